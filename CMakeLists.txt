@@ -1,0 +1,49 @@
+cmake_minimum_required(VERSION 3.22)
+project(tensorferry VERSION 0.1.0 LANGUAGES CXX)
+
+option(TENSORFERRY_TESTS "Build the C++ tests" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+# Contraction would fuse a multiplication with an addition, and results must not depend on the processor.
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off)
+
+include(GNUInstallDirs)
+include(cmake/dependencies.cmake)
+include(cmake/embed_recipes.cmake)
+
+file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.cc)
+list(FILTER library_sources EXCLUDE REGEX "/src/cli/[^/]*$")
+add_library(tensorferry STATIC ${library_sources} ${embedded_recipes})
+add_library(tensorferry::tensorferry ALIAS tensorferry)
+target_compile_features(tensorferry PUBLIC cxx_std_20)
+target_include_directories(tensorferry
+  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
+  PRIVATE src)
+target_link_libraries(tensorferry PRIVATE ${dependencies})
+
+file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.cc)
+if(cli_sources)
+add_executable(tensorferry_cli ${cli_sources})
+set_target_properties(tensorferry_cli PROPERTIES OUTPUT_NAME tensorferry)
+target_include_directories(tensorferry_cli PRIVATE src)
+target_compile_definitions(tensorferry_cli PRIVATE TENSORFERRY_VERSION="${PROJECT_VERSION}")
+target_link_libraries(tensorferry_cli PRIVATE tensorferry)
+endif()
+
+if(TENSORFERRY_TESTS)
+  find_package(GTest REQUIRED)
+  file(GLOB test_sources CONFIGURE_DEPENDS tests/unit/*.cc)
+  add_executable(unit_tests ${test_sources})
+  target_include_directories(unit_tests PRIVATE src)
+  # Tests are many and short: compiling them takes longer than running them.
+  target_compile_options(unit_tests PRIVATE -O0)
+  target_link_libraries(unit_tests PRIVATE tensorferry GTest::gmock GTest::gtest_main)
+endif()

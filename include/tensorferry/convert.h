@@ -1,0 +1,86 @@
+// Converts a checkpoint to another format, naming, layer layout or dtype.
+#pragma once
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "tensorferry/options.h"
+
+namespace tensorferry {
+
+// kMaxText and kHuggingFace rename and rearrange the weights; the other two keep the tree as it is.
+enum class Target { kMaxText, kHuggingFace, kOrbax, kSafetensors };
+
+enum class Compression { kNone, kZstd };
+
+// How Orbax output is stored. Every form has a checksum on each chunk that stock Orbax verifies.
+struct OrbaxOptions {
+  Compression compression = Compression::kNone;
+  int zarr = 3;
+  bool ocdbt = true;
+};
+
+struct ConvertOptions {
+  std::optional<Target> to;      // by default Hugging Face goes to MaxText, and MaxText to Hugging Face
+  std::optional<Layout> layout;  // by default scanned, or as it is if the source has MaxText's names
+  std::string dtype;             // bfloat16, float16 or float32; by default nothing is rounded
+  bool params_only = false;      // drop all but the weights of a training state
+  bool multimodal = false;       // carry the vision tower too
+  bool dry_run = false;          // check and plan, but write nothing
+  bool overwrite = false;        // replace a checkpoint that is at the destination
+  OrbaxOptions orbax;
+  Selection selection;
+  ModelOptions model;
+  Resources resources;
+};
+
+// A leaf of the source that the output does not hold.
+struct LeftOut {
+  std::string name;
+  std::string reason;
+};
+
+// An output tensor from which some of the source's values cannot be had back.
+struct Rounded {
+  std::string name;
+  std::int64_t values = 0;      // how many
+  std::int64_t overflowed = 0;  // of those, finite values that became infinite
+  std::int64_t total = 0;
+};
+
+// A stored tensor that is read more than once, because all that it feeds does not fit in memory.
+struct Detour {
+  std::string name;
+  double passes = 1;         // how many times over it is decoded
+  bool via_scratch = false;  // it is decoded into the scratch folder and read from there
+};
+
+struct ConvertReport {
+  std::string source;       // the folder or file that was read, with its step and item
+  std::string destination;  // for MaxText, the item that `load_parameters_path` takes
+  Target to = Target::kMaxText;
+  std::optional<Layout> layout;
+  std::string family;
+  bool dry_run = false;
+  std::int64_t tensors = 0;
+  std::int64_t bytes = 0;          // of tensor data, before compression
+  std::int64_t memory_bytes = 0;   // the most that the buffers take
+  std::int64_t scratch_bytes = 0;  // the most that the scratch folder holds
+  double seconds = 0;
+  std::vector<Detour> detours;
+  std::vector<Rounded> rounded;  // not known in a dry run
+  std::vector<LeftOut> left_out;
+  std::vector<std::string> notes;         // what was found, adapted or assumed
+  std::vector<std::string> warnings;      // what the user must know before using the output
+  std::vector<std::string> maxtext_args;  // key=value; they make stock MaxText load the output
+};
+
+// The whole plan is checked before the first byte is written. When this returns, the output is synced to
+// the disk; when it throws Error, the destination is as it was.
+ConvertReport convert(const std::string& source, const std::string& destination,
+                      const ConvertOptions& options = {});
+
+std::string to_json(const ConvertReport& report);
+
+}  // namespace tensorferry

@@ -1,0 +1,38 @@
+// Options that several operations share. An empty string or a zero means "not given".
+#pragma once
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+
+namespace tensorferry {
+
+// Whether MaxText's layers are stacked in one tensor for each weight, or kept apart.
+enum class Layout { kScanned, kUnscanned };
+
+// Which tree to take from a run folder or a step. By default: the newest step, and the item with the weights.
+struct Selection {
+  std::optional<std::int64_t> step;
+  std::string item;
+};
+
+// Says which model a checkpoint holds, where the checkpoint itself does not.
+struct ModelOptions {
+  std::string config;  // a config.json, or its folder
+  std::string model;   // a MaxText model name; with `config`, the sizes come from the config
+  std::string recipe;  // a recipe file, used in place of the built-in ones
+};
+
+// What an operation may use, and how it is watched. None of it changes the result.
+struct Resources {
+  std::int64_t memory = 0;  // bytes; by default 256 MiB a thread, at most a quarter of the memory limit
+  int threads = 0;          // by default one for each processor that the process may use
+  std::string scratch;      // a local folder for temporary data
+  // Called with bytes done and bytes in all, from any thread, one call at a time.
+  std::function<void(std::int64_t, std::int64_t)> progress;
+  // Set it from another thread or a signal handler to stop with Error::Kind::kCancelled.
+  const std::atomic<bool>* cancel = nullptr;
+};
+
+}  // namespace tensorferry

@@ -1,0 +1,30 @@
+// Builds errors in the project's manner: what is wrong, the likely cause, the fix.
+#pragma once
+#include <fmt/core.h>
+
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "tensorferry/error.h"
+
+namespace tensorferry {
+
+// Pass every name that came from a file through printable() first.
+template <class... Args>
+[[nodiscard]] Error invalid(fmt::format_string<Args...> format, Args&&... args) {
+  return {Error::Kind::kInvalid, fmt::format(format, std::forward<Args>(args)...)};
+}
+
+template <class... Args>
+[[nodiscard]] Error damaged(fmt::format_string<Args...> format, Args&&... args) {
+  return {Error::Kind::kDamaged, fmt::format(format, std::forward<Args>(args)...)};
+}
+
+// `error` with "likely cause" and "fix" paragraphs. An empty one is left out.
+[[nodiscard]] Error advise(const Error& error, std::string_view cause, std::string_view fix = {});
+
+// `error` with "`subject`: " in front.
+[[nodiscard]] Error about(std::string_view subject, const Error& error);
+
+}  // namespace tensorferry

@@ -1,0 +1,26 @@
+#include "core/path.h"
+
+#include "core/text.h"
+
+namespace tensorferry {
+
+std::string join(const Path& path, char separator) {
+  std::string name;
+  for (const Key& key : path) {
+    if (&key != path.data()) name += separator;
+    name += key.text;
+  }
+  return name;
+}
+
+Path parse_path(std::string_view name) {
+  std::vector<std::string> parts = split(name, '/');
+  Path path;
+  path.reserve(parts.size());
+  for (std::string& part : parts) path.push_back({std::move(part)});
+  return path;
+}
+
+std::string printable(const Path& path) { return printable(join(path)); }
+
+}  // namespace tensorferry

@@ -1,0 +1,58 @@
+// A stored array: what every lazy tensor is made of in the end.
+#pragma once
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "core/box.h"
+#include "core/dtype.h"
+
+namespace tensorferry {
+
+using Bytes = std::span<const std::byte>;
+using MutableBytes = std::span<std::byte>;
+
+// The decoded bytes of one chunk, laid out in C order over the grid's full cell shape.
+class ChunkReader {
+ public:
+  virtual ~ChunkReader() = default;
+  // Each read starts at or after the end of the one before, and stays inside the array's own shape.
+  virtual void read(std::int64_t offset, MutableBytes out) = 0;
+  // What was read may be trusted only after this returns: it verifies the chunk's checksum.
+  virtual void finish() {}
+};
+
+// Safe to use from several threads at once.
+class Source {
+ public:
+  // What it costs to read a part of a chunk.
+  enum class Access : std::uint8_t {
+    kRandom,       // only that part
+    kChecksummed,  // reading all of the chunk
+    kCompressed,   // decoding all of the chunk
+  };
+
+  Source(std::string name, DType dtype, Grid grid, Access access)
+      : name_(std::move(name)), grid_(std::move(grid)), dtype_(dtype), access_(access) {}
+  virtual ~Source() = default;
+
+  [[nodiscard]] const std::string& name() const { return name_; }
+  [[nodiscard]] DType dtype() const { return dtype_; }
+  [[nodiscard]] const Grid& grid() const { return grid_; }
+  [[nodiscard]] Access access() const { return access_; }
+
+  [[nodiscard]] virtual std::unique_ptr<ChunkReader> open(std::int64_t chunk) const = 0;
+
+  // Without reading data, throws Error if a chunk's file is absent or too short. Returns how many chunks
+  // were never stored, and so read as the fill value.
+  [[nodiscard]] virtual std::int64_t survey() const { return 0; }
+
+ private:
+  std::string name_;
+  Grid grid_;
+  DType dtype_;
+  Access access_;
+};
+
+}  // namespace tensorferry

@@ -1,0 +1,33 @@
+// Names and numbers as people read them.
+#pragma once
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace tensorferry {
+
+// `text` with control characters, direction overrides and bytes that are not UTF-8 escaped.
+[[nodiscard]] std::string printable(std::string_view text);
+
+// `word` as one argument of a shell command, quoted only if it has to be.
+[[nodiscard]] std::string shell_word(std::string_view word);
+
+// "1.11 GiB".
+[[nodiscard]] std::string format_bytes(std::int64_t bytes);
+
+// "1 tensor", "90,427 tensors".
+[[nodiscard]] std::string counted(std::int64_t count, std::string_view noun);
+
+// "a, b, c and 4 more", each made printable.
+[[nodiscard]] std::string listed(std::span<const std::string> names, std::size_t most = 8);
+
+// The value of `text` if it is nothing but decimal digits, and fits.
+[[nodiscard]] std::optional<std::int64_t> parse_index(std::string_view text);
+
+// Keeps empty parts, so that joining them gives `text` back.
+[[nodiscard]] std::vector<std::string> split(std::string_view text, char separator);
+
+}  // namespace tensorferry

@@ -1,0 +1,31 @@
+// A checkpoint's content: a flat list of leaves, each with its path.
+#pragma once
+#include <string>
+#include <vector>
+
+#include "core/path.h"
+#include "core/tensor.h"
+
+namespace tensorferry {
+
+struct Leaf {
+  enum class Kind : std::uint8_t {
+    kArray,
+    kScalar,     // a Python number, held as a tensor of rank 0
+    kRandomKey,  // a typed JAX key, held as its uint32 data; `text` names the generator
+    kString,     // held in `text`
+    kNone,
+    kEmptyDict,
+    kEmptyList,
+    kEmptyTuple,
+  };
+
+  Path path;
+  Tensor tensor;  // set for the first three kinds
+  Kind kind = Kind::kArray;
+  std::string text = {};
+};
+
+using Tree = std::vector<Leaf>;
+
+}  // namespace tensorferry

@@ -1,0 +1,38 @@
+// Opens a checkpoint of any format as a tree of lazy tensors. Only metadata is read.
+#pragma once
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/tree.h"
+#include "store/store.h"
+#include "tensorferry/options.h"
+
+namespace tensorferry {
+
+// config.json, the tokenizer and the like, by their names inside a model folder.
+using ModelFiles = std::map<std::string, Location>;
+
+// What a conversion records about the model, so that the way back needs no flags.
+using Provenance = std::map<std::string, std::string>;
+
+struct Checkpoint {
+  // kHuggingFace is safetensors with a config.json beside them.
+  enum class Format { kSafetensors, kHuggingFace, kOrbax };
+
+  Format format = Format::kSafetensors;
+  Location location;  // the item, model folder or file that holds the tree
+  std::optional<std::int64_t> step;
+  std::string item;
+  Tree tree;
+  ModelFiles files;
+  Provenance provenance;
+  std::optional<bool> scan_layers;  // as an Orbax step's metadata states it
+  std::vector<std::string> notes;   // what a user should hear about the way it was opened
+};
+
+// `url` is a run folder, a step, an item, a model folder or one file.
+[[nodiscard]] Checkpoint open_checkpoint(const std::string& url, const Selection& selection = {});
+
+}  // namespace tensorferry

@@ -1,0 +1,14 @@
+// The files that make a folder of weights into a model: config, tokenizer, chat template, licence.
+#pragma once
+#include "format/checkpoint.h"
+
+namespace tensorferry {
+
+inline constexpr const char* kConfigFile = "config.json";
+
+[[nodiscard]] bool is_model_file(std::string_view name);
+
+// Those that `folder` holds. None, if there is no such folder.
+[[nodiscard]] ModelFiles find_model_files(const Location& folder);
+
+}  // namespace tensorferry

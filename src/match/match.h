@@ -1,0 +1,34 @@
+// The one matcher: a tree against the tree that is expected, and one diagnosis of how they differ.
+#pragma once
+#include <string>
+#include <vector>
+
+#include "core/tree.h"
+
+namespace tensorferry {
+
+// Pairs leaves by path. It holds indices into the two trees, and looks at shapes but not at dtypes.
+struct Match {
+  struct Pair {
+    std::size_t found;
+    std::size_t expected;
+  };
+
+  std::vector<Pair> matched;
+  std::vector<Pair> misshapen;
+  std::vector<std::size_t> missing;  // in the expected tree
+  std::vector<std::size_t> surplus;  // in the found tree
+
+  // Zero matches is never success.
+  [[nodiscard]] bool ok() const {
+    return !matched.empty() && misshapen.empty() && missing.empty() && surplus.empty();
+  }
+};
+
+[[nodiscard]] Match match(const Tree& found, const Tree& expected);
+
+// Throws Error::Kind::kMismatch unless the trees match. The message starts with `subject` ("cannot convert
+// DIR"), gives one diagnosis and names the tensors with their dtypes and shapes, repeated layers folded.
+void require_match(const Tree& found, const Tree& expected, const std::string& subject);
+
+}  // namespace tensorferry

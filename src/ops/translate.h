@@ -1,0 +1,46 @@
+// The view step of every operation: a checkpoint's tree under the names and layout that are wanted. No tensor
+// data is read.
+#pragma once
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "format/checkpoint.h"
+#include "tensorferry/convert.h"
+
+namespace tensorferry {
+
+struct Translation {
+  Target to = Target::kMaxText;
+  Tree tree;  // as it is to be stored
+  std::optional<Layout> layout;
+  std::string family;
+  ModelFiles files;                   // to be carried as they are
+  std::optional<std::string> config;  // the text of config.json, where it is not that of `files`
+  Provenance provenance;
+  std::vector<LeftOut> left_out;
+  std::vector<std::string> notes;
+  std::vector<std::string> warnings;
+  std::vector<std::string> maxtext_args;  // all but the paths of the weights and of the tokenizer
+};
+
+// Uses `to`, `layout`, `dtype`, `params_only`, `multimodal` and `model` of the options. Throws Error if a
+// tensor is missing, surplus or misshapen.
+[[nodiscard]] Translation translate(Checkpoint source, const ConvertOptions& options);
+
+// What can be told about a checkpoint. A tree that is no known model gives an empty result, not an error.
+struct Identity {
+  std::string family;
+  std::optional<Layout> layout;
+};
+[[nodiscard]] Identity identify(const Checkpoint& checkpoint, const ModelOptions& model);
+
+// Two checkpoints under one naming, for comparing. Trees that share their naming stay as they are.
+struct Comparable {
+  Tree a;
+  Tree b;
+  std::vector<std::string> notes;
+};
+[[nodiscard]] Comparable make_comparable(Checkpoint a, Checkpoint b, const ModelOptions& model);
+
+}  // namespace tensorferry

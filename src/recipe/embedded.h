@@ -1,0 +1,13 @@
+// The files under recipes/, compiled in.
+#pragma once
+#include <map>
+#include <string_view>
+
+namespace tensorferry {
+
+// From a path below recipes/ to its text.
+using EmbeddedFiles = std::map<std::string_view, std::string_view>;
+
+[[nodiscard]] const EmbeddedFiles& embedded_files();
+
+}  // namespace tensorferry

@@ -1,0 +1,26 @@
+// Finds the weights in a MaxText tree, however a trainer wrapped them.
+#pragma once
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/tree.h"
+#include "tensorferry/convert.h"
+
+namespace tensorferry {
+
+// Weights have their collection as first key, with no wrapping: `params/decoder/decoder_norm/scale`,
+// `MoEBiasVar/decoder/...`.
+struct Unwrapped {
+  Tree weights;
+  std::vector<LeftOut> left_out;   // every other leaf: optimizer state, step, RNG and other bookkeeping
+  std::vector<std::string> notes;  // the wrapping that was found
+};
+
+// Nothing if `tree` holds no MaxText model.
+[[nodiscard]] std::optional<Unwrapped> unwrap_weights(const Tree& tree);
+
+// The tree that `load_parameters_path` takes: `params/<collection>/...` beside a `step` of 0.
+[[nodiscard]] Tree wrap_weights(Tree weights);
+
+}  // namespace tensorferry
