@@ -1,0 +1,30 @@
+// Whether stock MaxText or transformers will load a checkpoint as a given model. Only metadata is read.
+#pragma once
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "format/checkpoint.h"
+
+namespace tensorferry {
+
+// All text is escaped, and safe to print.
+struct Verdict {
+  bool matches = false;
+  std::string diagnosis;  // what is wrong, the tensors that show it and the likely cause; empty if it matches
+  std::string fix;        // a command that writes a checkpoint which does match, or empty
+  // One line for each tensor, or for each fold of repeated layers, with dtype and shape.
+  std::vector<std::string> missing, surplus, misshapen;
+  std::vector<std::string> notes;
+  std::int64_t matched = 0;
+};
+
+// `checkpoint` was opened from `url`. `against` is a config.json, a model folder, a MaxText model name or
+// another checkpoint. The model has `layout`; by default that of the other checkpoint, or else the
+// checkpoint's own.
+[[nodiscard]] Verdict check_against(const Checkpoint& checkpoint, const std::string& url,
+                                    const std::string& against, std::optional<Layout> layout,
+                                    const ModelOptions& model);
+
+}  // namespace tensorferry
