@@ -1,0 +1,27 @@
+import functools
+import subprocess
+
+import pytest
+
+from support.cli import ROOT
+from support.families import FAMILIES
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """tiny(family, **config_changes) is the folder of a random model. Tests share it: do not change it."""
+    from support import stock_transformers  # Slow to import, and many tests do without it.
+
+    @functools.cache
+    def model(family, **changes):
+        return stock_transformers.make_model(
+            tmp_path_factory.mktemp(family) / "hf", FAMILIES[family] | changes
+        )
+
+    return model
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """The folder of a real model, HuggingFaceTB/SmolLM2-135M-Instruct."""
+    return ROOT / subprocess.check_output([ROOT / "scripts/download-model.sh"], text=True).strip()

@@ -1,0 +1,69 @@
+"""Stock MaxText on a CPU. `args` is always the `maxtext_args` of a conversion's report."""
+
+import json
+import runpy
+import sys
+
+import jax
+import numpy as np
+from flax import linen, nnx
+from maxtext.configs import pyconfig
+from maxtext.utils import maxtext_utils, model_creation_utils
+
+from support.forked import forked
+
+# These say where and how to run, never what the model is. Without them MaxText calls Google Cloud.
+LOCAL = dict(
+    hardware="cpu",
+    skip_jax_distributed_system=True,
+    log_config=False,
+    jax_cache_dir="",
+    enable_tensorboard=False,
+    enable_goodput_recording=False,
+    monitor_goodput=False,
+    enable_gcp_goodput_metrics=False,
+    enable_gcp_step_deviation_metrics=False,
+    attention="dot_product",
+    sparse_matmul=False,
+    megablox=False,
+    per_device_batch_size=1,
+    max_target_length=24,
+    max_prefill_predict_length=4,
+)
+FLOAT32 = dict(dtype="float32", weight_dtype="float32", matmul_precision="highest")
+
+
+def parse(args):
+    return dict(arg.split("=", 1) for arg in args)
+
+
+def command_line(args, **flags):
+    return ["maxtext", *(f"{key}={value}" for key, value in (parse(args) | LOCAL | flags).items())]
+
+
+@forked
+def logits(args, ids, **flags):
+    """The float32 logits of the model as MaxText loads it for decoding and fine-tuning."""
+    jax.config.update("jax_disable_most_optimizations", True)  # Compiling takes longer than running.
+    config = pyconfig.initialize(command_line(args, **FLOAT32 | flags))
+    model = model_creation_utils.from_pretrained(config, maxtext_utils.get_mesh_from_config(config))
+    ids = np.asarray(ids, np.int32)
+    positions = np.arange(ids.shape[1], dtype=np.int32)[None]
+    with linen.logical_axis_rules(config.logical_axis_rules):
+        forward = nnx.jit(lambda model: model(ids, positions, np.ones_like(ids), enable_dropout=False))
+        return np.asarray(forward(model))
+
+
+@forked
+def train(args, folder, **flags):
+    """Pre-trains on synthetic data and returns each step's loss. Saves go to folder/run/checkpoints."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    folder.mkdir(parents=True, exist_ok=True)
+    metrics = folder / "metrics.jsonl"
+    run = dict(run_name="run", base_output_directory=folder, metrics_file=metrics, dataset_type="synthetic")
+    sys.argv = command_line(args, **run | dict(steps=1) | flags)
+    try:
+        runpy.run_module("maxtext.trainers.pre_train.train", run_name="__main__", alter_sys=True)
+    except SystemExit as stop:
+        assert not stop.code, stop.code
+    return [json.loads(line)["learning/loss"] for line in metrics.read_text().splitlines()]

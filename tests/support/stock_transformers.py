@@ -1,0 +1,99 @@
+"""transformers, as the maker of input models and the judge of exported ones."""
+
+import copy
+import json
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+import transformers.modeling_utils  # Slow to import, so do it before the forks.
+import transformers.models.llama.modeling_llama
+
+from support.forked import forked
+from support.weights import BF16, read_weights, write_model
+
+# Starts of names: as transformers saves a model that it made from a config, and as they are published.
+PUBLISHED_PREFIXES = {
+    "gemma3": ("vision_tower.", "vision_tower.vision_model."),
+    "llama4": ("", "language_model."),
+    "qwen3_5_moe": ("model.", "model.language_model."),
+}
+PUBLISHED_FUSED = ("gemma4", "gpt_oss", "llama4", "qwen3_5_moe")
+
+
+def distribution(name, shape, model_type, hidden):
+    """A mean and a deviation under which activations stay near 1 and every weight shows in the logits."""
+    gemma = model_type.startswith("gemma")
+    if name.endswith(("sinks", "A_log")):
+        return 0, 1
+    if "bias" in name:
+        return 0, 0.05 if "e_score" in name else 0.2
+    if "conv1d" in name:
+        return 0, 0.5
+    if len(shape) > 1:
+        return 0, hidden**-0.5
+    if name.endswith("layer_scalar"):
+        return 1, 0.05
+    # Some norms are damped, or a deep stack would magnify rounding errors.
+    scale = 0.4 if "linear_attn" in name or (gemma and ("q_norm" in name or "post_" in name)) else 1
+    adds_one = model_type.startswith(("gemma2", "gemma3", "qwen3_5"))
+    return scale - (adds_one and "linear_attn" not in name and "vision_tower" not in name), scale / 4
+
+
+@forked
+def make_model(folder, config, fused=False):
+    """Writes a random bfloat16 model under its published names, or with `fused` as transformers holds it."""
+    model_type = config["model_type"]
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(**copy.deepcopy(config))
+    )
+    with tempfile.TemporaryDirectory() as saved:
+        model.save_pretrained(saved, save_original_format=not fused and model_type not in PUBLISHED_FUSED)
+        shapes = {name: array.shape for name, array in read_weights(Path(saved)).items()}
+    hidden = config.get("text_config", config)["hidden_size"]
+    old, new = PUBLISHED_PREFIXES.get(model_type, ("", ""))
+    rng = np.random.default_rng(list(json.dumps(config).encode()))
+    weights = {}
+    for name, shape in sorted(shapes.items()):
+        values = rng.normal(*distribution(name, shape, model_type, hidden), shape)
+        # Gemma's w + 1 cannot be undone below 2^-16, even in float32; other tests look at that.
+        values = np.copysign(np.maximum(np.abs(values), 2**-12), values)
+        published = new + name.removeprefix(old) if name.startswith(old) else name
+        weights[published] = values.astype(np.float32 if "e_score" in name else BF16)
+    return write_model(folder, dict(config, architectures=[type(model).__name__]), weights)
+
+
+def load(folder):
+    """The model in float32. A missing, unexpected or misshapen key is an error."""
+    model, found = transformers.AutoModelForCausalLM.from_pretrained(
+        folder,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        output_loading_info=True,
+    )
+    assert not any(found.values()), found
+    return model
+
+
+@forked
+@torch.no_grad()
+def logits(folder, ids):
+    return load(folder)(torch.tensor(ids), use_cache=False).logits.numpy()
+
+
+@forked
+def chat(folder, question):
+    """The greedy answer, through the folder's own tokenizer, chat template and generation config."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    turns = [dict(role="user", content=question)]
+    prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
+    return tokenizer.decode(load(folder).generate(**prompt, max_new_tokens=12, do_sample=False)[0])
+
+
+@forked
+def respelled_config(folder):
+    """The folder's config.json as this release of transformers would save it."""
+    return json.loads(transformers.AutoConfig.from_pretrained(folder).to_json_string())

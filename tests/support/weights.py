@@ -1,0 +1,80 @@
+"""Hugging Face folders as dicts of NumPy arrays, through the safetensors package."""
+
+import hashlib
+import json
+
+import ml_dtypes
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+BF16 = ml_dtypes.bfloat16
+FP8 = ml_dtypes.float8_e4m3fn
+INDEX = "model.safetensors.index.json"
+DTYPES = dict(BF16=BF16, F8_E4M3=FP8, F16="f2", F32="f4", F64="f8", U8="u1", I32="i4", I64="i8", BOOL="?")
+
+
+def read_weights(path):
+    """The tensors of a safetensors file, or of all those in a folder."""
+    files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
+    assert files
+    return {
+        name: np.frombuffer(tensor["data"], DTYPES[tensor["dtype"]]).reshape(tensor["shape"])
+        for file in files
+        for name, tensor in safetensors.deserialize(file.read_bytes())
+    }
+
+
+def write_weights(file, weights, metadata=None):
+    contiguous = {name: np.asarray(array, order="C") for name, array in weights.items()}
+    safetensors.numpy.save_file(contiguous, file, metadata)
+    return file
+
+
+def read_config(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+def write_model(folder, config, weights, shards=1):
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    files = [f"model-{i + 1:05}-of-{shards:05}.safetensors" for i in range(shards)]
+    files = files if shards > 1 else ["model.safetensors"]
+    where = {name: files[i * shards // len(weights)] for i, name in enumerate(sorted(weights))}
+    for file in files:
+        write_weights(folder / file, {n: weights[n] for n in where if where[n] == file}, {"format": "pt"})
+    if shards > 1:
+        size = sum(array.nbytes for array in weights.values())
+        (folder / INDEX).write_text(json.dumps(dict(metadata=dict(total_size=size), weight_map=where)))
+    return folder
+
+
+def digests(arrays):
+    """Maps each name to (dtype, shape, SHA-256), so that == compares bit for bit and fails readably."""
+    return {
+        name: (array.dtype.name, list(array.shape), hashlib.sha256(array.tobytes()).hexdigest())
+        for name, array in arrays.items()
+    }
+
+
+def assert_same_weights(folder, other):
+    assert digests(read_weights(folder)) == digests(read_weights(other))
+
+
+def flatten(tree, prefix=""):
+    """The leaves of nested dicts, by their keys joined with a slash."""
+    if not isinstance(tree, dict):
+        return {prefix[:-1]: tree}
+    return {name: leaf for key in tree for name, leaf in flatten(tree[key], f"{prefix}{key}/").items()}
+
+
+def nest(leaves):
+    """The inverse of flatten()."""
+    tree = {}
+    for name, leaf in leaves.items():
+        *parents, last = name.split("/")
+        node = tree
+        for key in parents:
+            node = node.setdefault(key, {})
+        node[last] = leaf
+    return tree
