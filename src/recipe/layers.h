@@ -25,13 +25,15 @@ struct FlatTree {
   std::optional<Layout> layout;    // the one that was found; nothing for a tree with no layers
   std::optional<LayerPlan> plan;   // what the tree holds; nothing where it cannot tell its scheme
   std::vector<std::string> notes;  // old or faulty namings that were read
+  std::string old_naming;          // the keys of one layer that today's MaxText names otherwise, or empty
 };
 
 // Reads any layout and any naming of it. `known` settles what the tree alone cannot; a tree with another
-// number of layers than `known` is no error here, and the matcher names it.
+// number of layers than `known` is no error here, and the matcher names it. A tree that cannot tell its
+// scheme is flattened all the same. Throws Error for a pipeline's layers, and for stacks that disagree.
 [[nodiscard]] FlatTree flatten_layers(Tree tree, const std::optional<LayerPlan>& known);
 
-// From the flat form to the layout that MaxText loads.
+// From the flat form to the layout that MaxText loads. Throws Error if layers that share a stack differ.
 [[nodiscard]] Tree place_layers(Tree flat, const LayerPlan& plan, Layout layout);
 
 }  // namespace tensorferry
