@@ -15,6 +15,9 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 # Contraction would fuse a multiplication with an addition, and results must not depend on the processor.
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off)
 
+# GCC takes the moves of Boost's small_vector for reads out of bounds.
+add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-stringop-overread>)
+
 include(GNUInstallDirs)
 include(cmake/dependencies.cmake)
 include(cmake/embed_recipes.cmake)
@@ -22,6 +25,8 @@ include(cmake/embed_recipes.cmake)
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.cc)
 list(FILTER library_sources EXCLUDE REGEX "/src/cli/[^/]*$")
 add_library(tensorferry STATIC ${library_sources} ${embedded_recipes})
+# The element-wise kernels are plain loops that the compiler has to vectorise.
+set_source_files_properties(src/kernel/arithmetic.cc PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
 add_library(tensorferry::tensorferry ALIAS tensorferry)
 target_compile_features(tensorferry PUBLIC cxx_std_20)
 target_include_directories(tensorferry

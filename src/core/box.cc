@@ -73,6 +73,8 @@ Box Grid::box(std::int64_t number) const {
   return box;
 }
 
+Grid one_cell(const Shape& shape) { return {shape, slab_shape(shape, kMaxTensorBytes)}; }
+
 Shape slab_shape(const Shape& shape, std::int64_t elements) {
   Shape slab(shape.size(), 1);
   for (std::size_t axis = shape.size(); axis-- > 0;) {

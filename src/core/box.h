@@ -49,6 +49,8 @@ struct Grid {
   [[nodiscard]] Box box(std::int64_t number) const;
 };
 
+[[nodiscard]] Grid one_cell(const Shape& shape);
+
 // The largest cell of at most `elements` that is one unbroken run of an array of `shape`.
 [[nodiscard]] Shape slab_shape(const Shape& shape, std::int64_t elements);
 

@@ -1,0 +1,156 @@
+#include "kernel/arithmetic.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstring>
+#include <span>
+
+#include "kernel/float_bits.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernel/arithmetic.cc"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+// Highway compiles this once for each instruction set, and the compiler vectorises the plain loops.
+HWY_BEFORE_NAMESPACE();
+namespace tensorferry::HWY_NAMESPACE {
+using Floats = std::span<float>;
+using Operation = Step::Operation;
+
+template <class T>
+HWY_INLINE T load(const std::byte* from, std::size_t i) {
+  T value;
+  std::memcpy(&value, from + i * sizeof(T), sizeof(T));
+  return value;
+}
+
+HWY_INLINE void store_half(std::byte* to, std::size_t i, std::uint32_t bits) {
+  const auto half = static_cast<std::uint16_t>(bits);
+  std::memcpy(to + 2 * i, &half, 2);
+}
+
+// Rounding to odd lets a second rounding, to a narrower type, give what a single one would.
+float round_to_odd(double value) {
+  const auto nearest = static_cast<float>(value);
+  if (nearest == value || std::isnan(value)) return nearest;
+  return float_of((bits_of(nearest) - (std::abs(nearest) > std::abs(value) ? 1 : 0)) | 1);
+}
+
+void widen(const std::byte* HWY_RESTRICT from, DType dtype, bool rounds_again, Floats to) {
+  if (dtype == DType::kBfloat16) {
+    for (std::size_t i = 0; i < to.size(); ++i) to[i] = from_bfloat16(load<std::uint16_t>(from, i));
+  } else if (dtype == DType::kFloat16) {
+    for (std::size_t i = 0; i < to.size(); ++i) to[i] = from_float16(load<std::uint16_t>(from, i));
+  } else if (dtype == DType::kFloat32) {
+    std::memcpy(to.data(), from, to.size_bytes());
+  } else {
+    for (std::size_t i = 0; i < to.size(); ++i) {
+      const auto value = load<double>(from, i);
+      to[i] = rounds_again ? round_to_odd(value) : static_cast<float>(value);
+    }
+  }
+}
+
+void narrow(Floats from, DType dtype, std::byte* HWY_RESTRICT to) {
+  if (dtype == DType::kBfloat16) {
+    for (std::size_t i = 0; i < from.size(); ++i) store_half(to, i, bits_of(from[i]) >> 16);
+  } else if (dtype == DType::kFloat16) {
+    for (std::size_t i = 0; i < from.size(); ++i) store_half(to, i, to_float16(from[i]));
+  } else {
+    std::memcpy(to, from.data(), from.size_bytes());
+  }
+}
+
+void apply(Step step, Floats values) {
+  if (step.operation == Operation::kMultiply) {
+    for (float& value : values) value *= step.constant;
+  } else if (step.operation == Operation::kDivide) {
+    for (float& value : values) value /= step.constant;
+  } else if (step.operation == Operation::kAdd) {
+    for (float& value : values) value += step.constant;
+  }
+  if (step.result == DType::kBfloat16) {
+    for (float& value : values) value = from_bfloat16(to_bfloat16(value));
+  } else if (step.result == DType::kFloat16) {
+    for (float& value : values) value = from_float16(to_float16(value));
+  }
+}
+
+Step inverse(Step step, DType input) {
+  if (step.operation == Operation::kMultiply) return {Operation::kDivide, input, step.constant};
+  if (step.operation == Operation::kDivide) return {Operation::kMultiply, input, step.constant};
+  return {step.operation, input, -step.constant};
+}
+
+Loss count_loss(Floats before, Floats after) {
+  std::int32_t values = 0;
+  std::int32_t overflowed = 0;
+  for (std::size_t i = 0; i < before.size(); ++i) {
+    const std::uint32_t was = bits_of(before[i]);
+    const std::uint32_t is = bits_of(after[i]);
+    const std::int32_t changed = (was & ~kFloatSign) <= kFloatInfinity && was != is ? 1 : 0;
+    values += changed;
+    overflowed += (is & ~kFloatSign) == kFloatInfinity ? changed : 0;
+  }
+  return {values, overflowed};
+}
+
+Loss count_double_loss(const std::byte* before, Floats after) {
+  Loss loss;
+  for (std::size_t i = 0; i < after.size(); ++i) {
+    const auto was = load<double>(before, i);
+    if (was != after[i] && !std::isnan(was)) loss += {1, std::isinf(after[i]) ? 1 : 0};
+  }
+  return loss;
+}
+
+Loss run_steps(const std::byte* from, DType dtype, const Steps& steps, std::byte* to, std::int64_t count) {
+  constexpr std::int64_t kBlock = 1024;
+  const DType result = steps.back().result;
+  std::array<float, kBlock> input;
+  std::array<float, kBlock> work;
+  Loss loss;
+  for (std::int64_t done = 0; done < count; done += kBlock) {
+    const std::byte* block = from + done * size_of(dtype);
+    const Floats before = Floats(input).first(std::min(kBlock, count - done));
+    const Floats values = Floats(work).first(before.size());
+    widen(block, dtype, steps.front().result != DType::kFloat32, before);
+    std::ranges::copy(before, values.begin());
+    for (const Step& step : steps) apply(step, values);
+    narrow(values, result, to + done * size_of(result));
+    for (std::size_t i = steps.size(); i-- > 0;) {
+      apply(inverse(steps[i], i > 0 ? steps[i - 1].result : dtype), values);
+    }
+    loss += dtype == DType::kFloat64 ? count_double_loss(block, values) : count_loss(before, values);
+  }
+  return loss;
+}
+
+void run_float8(const std::byte* HWY_RESTRICT codes, float scale, std::byte* HWY_RESTRICT to,
+                std::size_t count) {
+  for (std::size_t i = 0; i < count; ++i) {
+    store_half(to, i, to_bfloat16(from_float8_e4m3fn(load<std::uint8_t>(codes, i)) * scale));
+  }
+}
+
+}  // namespace tensorferry::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace tensorferry {
+
+HWY_EXPORT(run_steps);
+HWY_EXPORT(run_float8);
+
+Loss apply_steps(const std::byte* from, DType dtype, const Steps& steps, std::byte* to, std::int64_t count) {
+  return HWY_DYNAMIC_DISPATCH(run_steps)(from, dtype, steps, to, count);
+}
+
+void scale_float8(const std::byte* codes, float scale, std::byte* to, std::int64_t count) {
+  HWY_DYNAMIC_DISPATCH(run_float8)(codes, scale, to, count);
+}
+
+}  // namespace tensorferry
+#endif

@@ -1,0 +1,37 @@
+// Element-wise work on contiguous values, dispatched at run time to the best instruction set.
+#pragma once
+#include <cstddef>
+#include <cstdint>
+
+#include "core/box.h"
+
+namespace tensorferry {
+
+// One float32 operation, then rounding to nearest even in `result`.
+struct Step {
+  enum class Operation : std::uint8_t { kNone, kMultiply, kDivide, kAdd };
+
+  Operation operation;
+  DType result;
+  float constant;
+};
+using Steps = boost::container::small_vector<Step, 2>;
+
+// The values that undoing the steps does not give back.
+struct Loss {
+  std::int64_t values = 0;
+  std::int64_t overflowed = 0;
+
+  void operator+=(const Loss& other) {
+    values += other.values;
+    overflowed += other.overflowed;
+  }
+};
+
+// `from` holds `count` wide floats of `dtype`, and `to` gets them in the last step's type.
+Loss apply_steps(const std::byte* from, DType dtype, const Steps& steps, std::byte* to, std::int64_t count);
+
+// bfloat16(float32(code) * scale) for each float8_e4m3fn code.
+void scale_float8(const std::byte* codes, float scale, std::byte* to, std::int64_t count);
+
+}  // namespace tensorferry

@@ -1,0 +1,46 @@
+// Copies between two strided layouts.
+#pragma once
+#include <cstddef>
+#include <cstdint>
+
+#include "core/box.h"
+
+namespace tensorferry {
+
+// One level of a loop nest, with the bytes that each side advances by.
+struct Stride {
+  std::int64_t count;
+  std::int64_t from;
+  std::int64_t to;
+};
+using Strides = boost::container::small_vector<Stride, 6>;
+
+// Orders `loops` by the destination, outermost first, and merges those that continue each other. Returns the
+// bytes that are contiguous on both sides, and drops the loops that cover them.
+std::int64_t simplify(Strides& loops, std::int64_t element_size);
+
+// Calls visit(from, to) with the two offsets of every point of the nest, in order.
+template <class Visit>
+void for_each_offset(const Strides& loops, Visit&& visit) {
+  if (loops.empty()) return visit(0, 0);
+  const Stride inner = loops.back();
+  Shape index(loops.size(), 0);
+  for (std::int64_t from = 0, to = 0;;) {
+    for (std::int64_t i = 0; i < inner.count; ++i) visit(from + i * inner.from, to + i * inner.to);
+    for (std::size_t level = loops.size() - 1;;) {
+      if (level-- == 0) return;
+      const Stride& loop = loops[level];
+      from += loop.from;
+      to += loop.to;
+      if (++index[level] < loop.count) break;
+      index[level] = 0;
+      from -= loop.count * loop.from;
+      to -= loop.count * loop.to;
+    }
+  }
+}
+
+// The two sides must not overlap. They need no alignment.
+void strided_copy(const std::byte* from, std::byte* to, std::int64_t element_size, Strides loops);
+
+}  // namespace tensorferry

@@ -1,0 +1,191 @@
+#include "view/dequantize.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstring>
+#include <functional>
+
+#include "core/error.h"
+#include "kernel/float_bits.h"
+#include "view/gather.h"
+#include "view/views.h"
+
+namespace tensorferry {
+namespace {
+
+std::vector<const Source*> sources_of(const Tensor& tensor) {
+  std::vector<const Source*> sources;
+  tensor.node().collect(sources);
+  return sources;
+}
+
+// The elements of a tensor in C order, fetched a stretch at a time.
+class Cursor {
+ public:
+  Cursor(const Tensor& tensor, std::int64_t read_ahead) : flat_(reshape(tensor, {volume(tensor.shape())})) {
+    // A checksummed chunk is read whole however little is wanted, so take more of it at once.
+    const bool is_random = sources_of(tensor).front()->access() == Source::Access::kRandom;
+    read_ahead_ = (is_random ? read_ahead : 512 * kKiB) / size_of(tensor.dtype());
+  }
+
+  const std::byte* at(std::int64_t first, std::int64_t count) {
+    const std::int64_t size = size_of(flat_.dtype());
+    if (first < first_ || first + count > first_ + count_) {
+      first_ = first;
+      count_ = std::min(std::max(count, read_ahead_), flat_.shape()[0] - first);
+      held_.resize(std::max<std::size_t>(held_.size(), count_ * size));
+      read_box(flat_, {{first_}, {count_}}, held_.data());
+    }
+    return &held_[(first - first_) * size];
+  }
+
+ private:
+  Tensor flat_;
+  std::int64_t read_ahead_ = 0;
+  std::int64_t first_ = 0;
+  std::int64_t count_ = 0;
+  std::vector<std::byte> held_;
+};
+
+// Writes `count` bfloat16 values, from element `first` on.
+using Widen = std::function<void(Cursor& codes, Cursor& scales, std::int64_t first, std::int64_t count,
+                                 std::byte* out)>;
+
+class WideningReader final : public ChunkReader {
+ public:
+  WideningReader(const Tensor& codes, const Tensor& scales, const Widen& widen)
+      : codes_(codes, 0), scales_(scales, 16 * kKiB), widen_(widen) {}
+
+  void read(std::int64_t offset, MutableBytes out) override {
+    for (std::int64_t done = 0; done < std::ssize(out); done += kWindowBytes) {
+      widen_(codes_, scales_, (offset + done) / 2, std::min(kWindowBytes, std::ssize(out) - done) / 2,
+             &out[done]);
+    }
+  }
+
+ private:
+  Cursor codes_;
+  Cursor scales_;
+  const Widen& widen_;
+};
+
+class Widened final : public Source {
+ public:
+  Widened(const Shape& shape, const Tensor& codes, Tensor scales, Widen widen)
+      : Source(sources_of(codes).front()->name(), DType::kBfloat16, one_cell(shape), Access::kRandom),
+        codes_(codes),
+        scales_(std::move(scales)),
+        widen_(std::move(widen)) {}
+
+  [[nodiscard]] std::unique_ptr<ChunkReader> open(std::int64_t /*chunk*/) const override {
+    return std::make_unique<WideningReader>(codes_, scales_, widen_);
+  }
+
+  [[nodiscard]] std::int64_t survey() const override {
+    std::int64_t filled = 0;
+    for (const Tensor& input : {codes_, scales_}) {
+      for (const Source* source : sources_of(input)) filled += source->survey();
+    }
+    return filled;
+  }
+
+ private:
+  Tensor codes_;
+  Tensor scales_;
+  Widen widen_;
+};
+
+constexpr std::int64_t kMxBlock = 32;
+using MxTable = std::array<std::array<std::uint16_t, 16>, 256>;
+
+// The bfloat16 for every scale and code.
+MxTable make_mx_table() {
+  constexpr std::array kMagnitudes{0.0F, 0.5F, 1.0F, 1.5F, 2.0F, 3.0F, 4.0F, 6.0F};
+  MxTable table{};
+  for (int scale = 0; scale < 256; ++scale) {
+    for (int code = 0; code < 16; ++code) {
+      const float magnitude = std::ldexp(kMagnitudes[code % 8], scale - 127);
+      table[scale][code] = to_bfloat16(code < 8 ? magnitude : -magnitude);
+    }
+  }
+  return table;
+}
+
+void widen_mx_values(Cursor& codes, Cursor& scales, std::int64_t first, std::int64_t count, std::byte* out) {
+  static const MxTable table = make_mx_table();
+  const std::int64_t first_block = first / kMxBlock;
+  const std::int64_t blocks = ceil_div(first + count, kMxBlock) - first_block;
+  const std::byte* pairs = codes.at(first_block * kMxBlock / 2, blocks * kMxBlock / 2);
+  const std::byte* powers = scales.at(first_block, blocks);
+  std::int64_t skip = first % kMxBlock;
+  for (std::int64_t block = 0; block < blocks; ++block, skip = 0) {
+    const auto& levels = table[std::to_integer<int>(powers[block])];
+    std::array<std::uint16_t, kMxBlock> values;
+    for (std::size_t i = 0; i < values.size(); i += 2) {
+      const auto pair = std::to_integer<unsigned>(*pairs++);
+      values[i] = levels[pair & 15];
+      values[i + 1] = levels[pair >> 4];
+    }
+    const std::int64_t taken = std::min(kMxBlock - skip, count);
+    std::memcpy(out, &values[skip], 2 * taken);
+    out += 2 * taken;
+    count -= taken;
+  }
+}
+
+}  // namespace
+
+Tensor widen_fp8(const Tensor& weight, const Tensor& scales, std::int64_t block_rows,
+                 std::int64_t block_columns) {
+  if (weight.dtype() != DType::kFloat8E4m3fn || weight.rank() < 2 || block_rows < 1 || block_columns < 1) {
+    throw invalid("{} in blocks of {} x {} cannot be widened: only float8_e4m3fn matrices can",
+                  format_type(weight.dtype(), weight.shape()), block_rows, block_columns);
+  }
+  const std::int64_t rows = weight.shape().end()[-2];
+  const std::int64_t columns = weight.shape().back();
+  Shape grid = weight.shape();
+  const std::int64_t down = grid.end()[-2] = ceil_div(rows, block_rows);
+  const std::int64_t across = grid.back() = ceil_div(columns, block_columns);
+  if (scales.shape() != grid || !is_wide_float(scales.dtype())) {
+    throw invalid("{} in blocks of {} x {} needs the scales {}, and has {}",
+                  format_type(weight.dtype(), weight.shape()), block_rows, block_columns,
+                  format_type(DType::kFloat32, grid), format_type(scales.dtype(), scales.shape()));
+  }
+  const auto widen = [=](Cursor& codes, Cursor& factors, std::int64_t first, std::int64_t count,
+                         std::byte* out) {
+    const std::byte* from = codes.at(first, count);
+    for (std::int64_t done = 0; done < count;) {
+      const std::int64_t line = (first + done) / columns;
+      const std::byte* line_scales =
+          factors.at((line / rows * down + line % rows / block_rows) * across, across);
+      std::int64_t column = (first + done) % columns;
+      for (std::int64_t block = column / block_columns; column < columns && done < count; ++block) {
+        float scale = 0;
+        std::memcpy(&scale, line_scales + block * sizeof scale, sizeof scale);
+        const std::int64_t run =
+            std::min({(block + 1) * block_columns - column, columns - column, count - done});
+        scale_float8(from + done, scale, out + 2 * done, run);
+        done += run;
+        column += run;
+      }
+    }
+  };
+  return stored(std::make_shared<Widened>(weight.shape(), weight, cast(scales, DType::kFloat32), widen));
+}
+
+Tensor widen_mxfp4(const Tensor& blocks, const Tensor& scales) {
+  Shape shape = scales.shape();
+  shape.push_back(kMxBlock / 2);
+  if (blocks.dtype() != DType::kUint8 || scales.dtype() != DType::kUint8 || scales.rank() == 0 ||
+      blocks.shape() != shape) {
+    throw invalid(
+        "MXFP4 needs blocks of uint8[..., n, 16] and scales of uint8[..., n], and these are {} and {}",
+        format_type(blocks.dtype(), blocks.shape()), format_type(scales.dtype(), scales.shape()));
+  }
+  shape.pop_back();
+  shape.back() *= kMxBlock;
+  return stored(std::make_shared<Widened>(shape, blocks, scales, widen_mx_values));
+}
+
+}  // namespace tensorferry

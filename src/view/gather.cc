@@ -1,0 +1,162 @@
+#include "view/gather.h"
+
+#include <algorithm>
+#include <array>
+#include <memory>
+
+#include "kernel/copy.h"
+
+namespace tensorferry {
+namespace {
+
+// Reading through a gap this short is cheaper than asking twice.
+constexpr std::int64_t kShortGap = 4 * kKiB;
+
+Strides byte_strides(const Walk& walk, const Shape& strides) {
+  Strides loops;
+  for (const Walk::Loop& loop : walk.loops)
+    loops.push_back({loop.count, loop.step * strides[loop.axis], loop.to});
+  return loops;
+}
+
+Box hull_of(std::span<const Transfer> transfers, const Shape& strides) {
+  const Box chunk = transfers.front().source->grid().box(transfers.front().chunk);
+  Box hull = transfers.front().walk.hull();
+  for (std::int64_t axis = 0; axis < std::ssize(hull.shape); ++axis) {
+    std::int64_t last = 0;
+    for (const Transfer& transfer : transfers) {
+      hull.origin[axis] = std::min(hull.origin[axis], transfer.walk.origin[axis]);
+      last = std::max(last, transfer.walk.last(axis));
+    }
+    hull.shape[axis] = last + 1 - hull.origin[axis];
+    const bool is_repeated =
+        std::any_of(hull.shape.begin(), hull.shape.begin() + axis, [](auto n) { return n > 1; });
+    if (is_repeated && (chunk.shape[axis] - hull.shape[axis]) * strides[axis] <= kShortGap) {
+      hull.origin[axis] = 0;
+      hull.shape[axis] = chunk.shape[axis];
+    }
+  }
+  return hull;
+}
+
+// Packs `box` of the chunk into `out`.
+void read_runs(ChunkReader& reader, const Box& box, const Shape& strides, std::int64_t size, std::byte* out) {
+  Strides loops = byte_strides(walk_box(box, strides_of(box.shape, size), 0), strides);
+  const std::int64_t run = simplify(loops, size);
+  const std::int64_t start = dot(box.origin, strides);
+  for_each_offset(loops, [&](std::int64_t from, std::int64_t to) {
+    reader.read(start + from, MutableBytes(out + to, run));
+  });
+}
+
+// Goes block by block through two small buffers: pack, compute, place.
+Loss copy_with_steps(const std::byte* from, DType dtype, const Steps& steps, std::byte* to, Strides loops) {
+  constexpr std::int64_t kBlock = 16 * kKiB;
+  constexpr std::int64_t kLine = 64;
+  alignas(64) std::array<std::byte, kBlock * sizeof(double)> packed;
+  alignas(64) std::array<std::byte, kBlock * sizeof(float)> computed;
+  const std::int64_t in_size = size_of(dtype);
+  const std::int64_t out_size = size_of(steps.back().result);
+
+  // A block first spans a cache line on each side, then grows along the source.
+  std::ranges::sort(loops, std::greater<>(), &Stride::from);
+  Grid blocks{Shape(loops.size()), Shape(loops.size(), 1)};
+  std::ranges::transform(loops, blocks.shape.begin(), &Stride::count);
+  const auto grow = [&](std::size_t i, std::int64_t wanted) {
+    const std::int64_t room = kBlock / (volume(blocks.cell) / blocks.cell[i]);
+    blocks.cell[i] = std::max(blocks.cell[i], std::min({wanted, room, loops[i].count}));
+  };
+  for (std::size_t i = 0; i < loops.size(); ++i) grow(i, kLine * out_size / loops[i].to);
+  for (std::size_t i = loops.size(); i-- > 0;) grow(i, kBlock);
+
+  Loss loss;
+  for (std::int64_t number = 0, count = blocks.size(); number < count; ++number) {
+    const Box block = blocks.box(number);
+    const Shape dense = strides_of(block.shape);
+    const std::byte* source = from;
+    std::byte* target = to;
+    Strides pack;
+    Strides place;
+    for (std::size_t i = 0; i < loops.size(); ++i) {
+      source += block.origin[i] * loops[i].from;
+      target += block.origin[i] * loops[i].to;
+      pack.push_back({block.shape[i], loops[i].from, dense[i] * in_size});
+      place.push_back({block.shape[i], dense[i] * out_size, loops[i].to});
+    }
+    strided_copy(source, packed.data(), in_size, std::move(pack));
+    loss += apply_steps(packed.data(), dtype, steps, computed.data(), volume(block.shape));
+    strided_copy(computed.data(), target, out_size, std::move(place));
+  }
+  return loss;
+}
+
+void deliver(Transfer& transfer, const Box& slab, const std::byte* window) {
+  const DType dtype = transfer.source->dtype();
+  const Shape strides = strides_of(slab.shape, size_of(dtype));
+  for (const Walk& part : clip(transfer.walk, slab)) {
+    const std::byte* from = window + dot(part.origin, strides);
+    std::byte* to = transfer.buffer + part.to;
+    if (transfer.steps.empty()) {
+      strided_copy(from, to, size_of(dtype), byte_strides(part, strides));
+    } else {
+      transfer.loss += copy_with_steps(from, dtype, transfer.steps, to, byte_strides(part, strides));
+    }
+  }
+}
+
+// A transfer that is one run on both sides needs no window.
+bool read_in_place(const Transfer& transfer, ChunkReader& reader, const Shape& strides, std::int64_t size) {
+  Strides loops = byte_strides(transfer.walk, strides);
+  const std::int64_t run = simplify(loops, size);
+  if (!loops.empty() || !transfer.steps.empty()) return false;
+  reader.read(dot(transfer.walk.origin, strides), MutableBytes(transfer.buffer + transfer.walk.to, run));
+  return true;
+}
+
+}  // namespace
+
+std::int64_t window_wanted(const Walk& walk, const Box& hull, std::int64_t element_size) {
+  constexpr std::int64_t kRunBytes = 128;
+  if (walk.loops.empty()) return kWindowBytes;
+  const Walk::Loop& fastest = *std::ranges::min_element(walk.loops, {}, &Walk::Loop::to);
+  const std::int64_t turns = std::min(fastest.count, ceil_div(kRunBytes, fastest.to));
+  const std::int64_t rows = std::min(turns * fastest.step, hull.shape[fastest.axis]);
+  return std::max(kWindowBytes, rows * strides_of(hull.shape, element_size)[fastest.axis]);
+}
+
+void gather(std::span<Transfer> transfers, ChunkReader& reader, MutableBytes window) {
+  const Source& source = *transfers.front().source;
+  const std::int64_t size = size_of(source.dtype());
+  const Shape strides = strides_of(source.grid().cell, size);
+  if (transfers.size() > 1 || !read_in_place(transfers.front(), reader, strides, size)) {
+    const Box hull = hull_of(transfers, strides);
+    const std::int64_t bytes =
+        std::min(window_wanted(transfers.front().walk, hull, size), std::ssize(window));
+    const Grid slabs{hull.shape, slab_shape(hull.shape, bytes / size)};
+    for (std::int64_t number = 0, count = slabs.size(); number < count; ++number) {
+      Box slab = slabs.box(number);
+      std::ranges::transform(slab.origin, hull.origin, slab.origin.begin(), std::plus<>());
+      read_runs(reader, slab, strides, size, window.data());
+      for (Transfer& transfer : transfers) deliver(transfer, slab, window.data());
+    }
+  }
+  reader.finish();
+}
+
+void read_box(const Tensor& tensor, const Box& box, std::byte* out) {
+  Transfers transfers;
+  lower(tensor, box, box.shape, 0, transfers);
+  const auto window = std::make_unique_for_overwrite<std::array<std::byte, kWindowBytes>>();
+  for (Transfer& transfer : transfers) {
+    transfer.buffer = out;
+    gather({&transfer, 1}, *transfer.source->open(transfer.chunk), *window);
+  }
+}
+
+std::vector<std::byte> read_tensor(const Tensor& tensor) {
+  std::vector<std::byte> bytes(tensor.bytes());
+  read_box(tensor, whole(tensor.shape()), bytes.data());
+  return bytes;
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,36 @@
+#include "view/lower.h"
+
+#include <cstdlib>
+
+namespace tensorferry {
+
+void lower(const Tensor& tensor, const Box& box, const Shape& layout, std::int64_t to, Transfers& out) {
+  if (volume(box.shape) == 0) return;
+  tensor.node().lower(walk_box(box, strides_of(layout, size_of(tensor.dtype())), to), {}, out);
+}
+
+Shape stored_distances(const Tensor& tensor) {
+  const auto locate = [&](const Shape& point) {
+    Transfers found;
+    tensor.node().lower({point}, {}, found);
+    const Transfer& transfer = found.front();
+    const Grid& grid = transfer.source->grid();
+    const Shape strides = strides_of(grid.shape);
+    return std::pair(transfer.source,
+                     dot(grid.box(transfer.chunk).origin, strides) + dot(transfer.walk.origin, strides));
+  };
+  Shape distances(tensor.rank(), 0);
+  if (tensor.bytes() == 0) return distances;
+  Shape point(tensor.rank(), 0);
+  const auto [source, start] = locate(point);
+  for (int axis = 0; axis < tensor.rank(); ++axis) {
+    if (tensor.shape()[axis] == 1) continue;
+    point[axis] = 1;
+    const auto [other, offset] = locate(point);
+    point[axis] = 0;
+    distances[axis] = other == source ? std::abs(offset - start) : kMaxTensorBytes;
+  }
+  return distances;
+}
+
+}  // namespace tensorferry
