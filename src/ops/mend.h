@@ -1,0 +1,18 @@
+// The command that rewrites a checkpoint in the form that stock MaxText loads.
+#pragma once
+#include <string>
+
+#include "format/checkpoint.h"
+
+namespace tensorferry {
+
+[[nodiscard]] inline std::string_view name_of(Layout layout) {
+  return layout == Layout::kScanned ? "scanned" : "unscanned";
+}
+
+// It can be pasted into a shell: it selects the step and item that were opened from `url`, and its
+// destination is a new folder beside the checkpoint.
+[[nodiscard]] std::string mending_command(const Checkpoint& checkpoint, const std::string& url, Layout layout,
+                                          bool params_only, const ModelOptions& model);
+
+}  // namespace tensorferry
