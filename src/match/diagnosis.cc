@@ -45,16 +45,12 @@ Finding fused(const Case& c) {
   };
   static constexpr std::array<Fusion, 3> kFusions{{
       {"/qkv_proj/", "/query/", "query, key and value are fused in `qkv_proj`", "fused_qkv"},
-      {"/wi/kernel", "/wi_0/kernel", "MLP's two input kernels are fused in `wi`", "fused_mlp"},
-      {"/wi", "/wi_0", "experts' two input kernels are fused in `wi`", "prefuse_moe_weights"},
+      {"/wi/kernel/", "/wi_0/kernel", "MLP's two input kernels are fused in `wi`", "fused_mlp"},
+      {"/wi/", "/wi_0", "experts' two input kernels are fused in `wi`", "prefuse_moe_weights"},
   }};
   for (const Fusion& fusion : kFusions) {
-    const auto is_fused = [&](const std::string& name) {
-      return containing(fusion.fused)(name) && !containing(fusion.part)(name);
-    };
-    if (std::ranges::none_of(c.surplus, is_fused) || !mentions(c.missing, fusion.part) ||
-        mentions(c.surplus, fusion.part))
-      continue;
+    const auto is_fused = [&](const std::string& name) { return containing(fusion.fused)(name + "/"); };
+    if (std::ranges::none_of(c.surplus, is_fused) || !mentions(c.missing, fusion.part)) continue;
     return Diagnosis{
         fmt::format("its {}, but the model has them apart", fusion.what), "",
         fmt::format("it was saved with {}=true. Fused weights are not taken apart.", fusion.flag)};
@@ -161,9 +157,9 @@ Finding shapes(const Case& c) {
 Finding nothing_matches(const Case& c) {
   if (!c.match.matched.empty()) return std::nullopt;
   if (c.found.empty()) return Diagnosis{"it holds no tensors"};
-  return Diagnosis{
-      fmt::format("none of its {} is one of the model's {}", tensors(c.found.size()), c.expected.size()), "",
-      "it is another model, or another part of the checkpoint (see --item)."};
+  return Diagnosis{fmt::format("nothing matches: it has {}, and the model has {} with other names",
+                               tensors(c.found.size()), c.expected.size()),
+                   "", "it is another model, or another part of the checkpoint (see --item)."};
 }
 
 Finding head(const Case& c) {
