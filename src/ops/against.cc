@@ -76,9 +76,11 @@ Diagnosis diagnose_layers(const FlatTree& flat, Layout layout) {
     return {fmt::format("its layers have an older naming ({}), which MaxText does not load", flat.old_naming),
             "", "it was saved by a release of MaxText whose decoder named its layers otherwise."};
   }
-  return {"its layers are stacked otherwise than the model's", "",
-          "it was saved by another release of MaxText, or with another param_scan_axis or "
-          "inhomogeneous_layer_cycle_interval."};
+  return {
+      flat.odd_stacking.empty() ? "its layers are arranged otherwise than the model's" : flat.odd_stacking,
+      "",
+      "it was saved by another release of MaxText, or with another param_scan_axis or "
+      "inhomogeneous_layer_cycle_interval."};
 }
 
 // First whether the weights are the model's at all, then whether MaxText will find them.

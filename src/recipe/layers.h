@@ -24,8 +24,9 @@ struct FlatTree {
   Tree tree;
   std::optional<Layout> layout;    // the one that was found; nothing for a tree with no layers
   std::optional<LayerPlan> plan;   // what the tree holds; nothing where it cannot tell its scheme
-  std::vector<std::string> notes;  // old or faulty namings that were read
+  std::vector<std::string> notes;  // old or faulty forms that were read, and what was assumed
   std::string old_naming;          // the keys of one layer that today's MaxText names otherwise, or empty
+  std::string odd_stacking;        // how its stacks differ from those that place_layers() makes, or empty
 };
 
 // Reads any layout and any naming of it. `known` settles what the tree alone cannot; a tree with another

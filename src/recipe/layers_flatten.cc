@@ -4,24 +4,12 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "recipe/layers.h"
-#include "recipe/roles.h"
-#include "recipe/schemes.h"
-#include "view/views.h"
+#include "recipe/unstack.h"
 
 namespace tensorferry {
 namespace {
 
 using Holds = Site::Holds;
-
-struct Layered {
-  const Leaf* leaf;
-  Address address;
-  Role role;
-  const Site* site = nullptr;
-
-  // RNG state and empty containers may belong to a whole block. They then stay where they are.
-  [[nodiscard]] bool needs_site() const { return leaf->tensor && role != Role::kRandom; }
-};
 
 struct Reading {
   const Scheme* scheme;
@@ -82,96 +70,6 @@ Reading choose_reading(std::vector<Reading> readings, const std::optional<LayerP
   return readings.front();
 }
 
-// The sizes of `count` layer axes from `axis` on; empty if `tensor` has too few. MaxText stacks one axis at a
-// time, so for a scalar the outer one comes last.
-Shape layer_sizes(const Tensor& tensor, int axis, std::size_t count) {
-  Shape rest = tensor.shape();
-  Shape sizes;
-  while (sizes.size() < count && rest.size() + sizes.size() >= count) {
-    const auto size = rest.begin() + std::min<std::ptrdiff_t>(axis, std::ssize(rest) - 1);
-    sizes.push_back(*size);
-    rest.erase(size);
-  }
-  return sizes;
-}
-
-// The sizes of each site's layer axes, as most of its parameters have them.
-struct Stacks {
-  int parameter_axis;
-  std::map<const Site*, Shape> sizes;
-  bool unanimous = true;
-};
-
-Stacks measure_stacks(const std::vector<Layered>& items, int parameter_axis) {
-  std::map<const Site*, std::map<Shape, std::pair<int, int>>> votes;  // of parameters, and of the others
-  for (const Layered& item : items) {
-    if (item.site == nullptr || !item.leaf->tensor) continue;
-    const bool is_parameter = item.role == Role::kParameter;
-    auto& tally = votes[item.site][layer_sizes(item.leaf->tensor, is_parameter ? parameter_axis : 0,
-                                               item.site->stacks.size())];
-    ++(is_parameter ? tally.first : tally.second);
-  }
-  Stacks stacks{parameter_axis};
-  for (const auto& [site, tallies] : votes) {
-    stacks.sizes[site] =
-        std::ranges::max_element(tallies, {}, [](const auto& vote) { return vote.second; })->first;
-    if (std::ranges::count_if(tallies, [](const auto& vote) { return vote.second.first > 0; }) > 1) {
-      stacks.unanimous = false;
-    }
-  }
-  return stacks;
-}
-
-// Variables are stacked on axis 0, but the router bias was once a parameter: there the shape decides.
-int layer_axis(const Layered& item, const Stacks& stacks) {
-  const Tensor& tensor = item.leaf->tensor;
-  const Shape& sizes = stacks.sizes.at(item.site);
-  const std::size_t count = item.site->stacks.size();
-  const int usual = item.role == Role::kParameter ? stacks.parameter_axis : 0;
-  const auto fail = [&](const std::string& problem) {
-    return Error(Error::Kind::kMismatch, fmt::format("{} is {}, {}", printable(item.leaf->path),
-                                                     format_type(tensor.dtype(), tensor.shape()), problem));
-  };
-  if (static_cast<std::size_t>(tensor.rank()) < count || sizes.size() < count) {
-    throw fail("but the tensors there need an axis for the layers");
-  }
-  if (std::ranges::any_of(sizes, [](std::int64_t size) { return size < 1 || size > kMaxLayers; }) ||
-      volume(sizes) > kMaxLayers) {
-    throw fail(fmt::format("but a stack holds 1 to {} layers", kMaxLayers));
-  }
-  if (layer_sizes(tensor, usual, count) == sizes) return usual;
-  if (item.role != Role::kParameter && layer_sizes(tensor, 1, count) == sizes) return 1;
-  throw fail(fmt::format("but the tensors beside it hold {} layers on axis {}", format_shape(sizes), usual));
-}
-
-struct Piece {
-  const Layered* item;
-  Tensor tensor;
-  std::int64_t block = 0;
-  std::int64_t position = 0;
-
-  std::int64_t& operator[](Coordinate which) { return which == Coordinate::kBlock ? block : position; }
-};
-
-// One piece for each layer that `item` holds. A leaf with no tensor is repeated.
-std::vector<Piece> unstack(const Layered& item, const Stacks& stacks) {
-  std::vector<Piece> pieces{{&item, item.leaf->tensor}};
-  if (item.site->number) pieces[0][*item.site->number] = item.address.number;
-  const int axis = item.leaf->tensor ? layer_axis(item, stacks) : 0;
-  for (std::size_t level = 0; level < item.site->stacks.size(); ++level) {
-    std::vector<Piece> finer;
-    for (const Piece& whole : pieces) {
-      for (std::int64_t index = 0; index < stacks.sizes.at(item.site).at(level); ++index) {
-        Piece& piece = finer.emplace_back(whole);
-        piece[item.site->stacks[level]] = index;
-        if (whole.tensor) piece.tensor = take(whole.tensor, std::min(axis, whole.tensor.rank() - 1), index);
-      }
-    }
-    pieces = std::move(finer);
-  }
-  return pieces;
-}
-
 // Turns a piece's coordinates into its layer number. A tree may hold only some of the layers, as an adapter
 // does, so the sizes are the larger of what it shows and what is known.
 class Numbering {
@@ -186,7 +84,6 @@ class Numbering {
     }
     if (local_layers_ > 0) plan_.cycle = local_layers_ + 1;
     if (blocks_ == 0 && plan_.cycle > 0) blocks_ = known.layers / plan_.cycle;
-    plan_.layers = 0;
     for (const Piece& piece : pieces) plan_.layers = std::max(plan_.layers, layer_of(piece) + 1);
   }
 
@@ -219,9 +116,14 @@ LayerPlan prior_plan(const Scheme& scheme, const std::optional<LayerPlan>& known
   LayerPlan plan = known && known->scheme == scheme.name ? *known : LayerPlan{scheme.name};
   if (plan.cycle == 0 && marker != nullptr && marker->scheme == scheme.name) plan.cycle = marker->cycle;
   if (plan.cycle == 0) plan.cycle = scheme.cycle;
-  // A marked tree is a whole model: if it has no blocks, none are missing from it.
-  if (marker != nullptr) plan.layers = 0;
   return plan;
+}
+
+bool is_adapter(const std::vector<Layered>& items) {
+  const auto is_factor = [](const Key& key) { return key.text.find("lora_") != std::string::npos; };
+  return std::ranges::all_of(items, [&](const Layered& item) {
+    return !item.needs_site() || std::ranges::any_of(item.leaf->path, is_factor);
+  });
 }
 
 Leaf flat_leaf(const Piece& piece, std::int64_t layer) {
@@ -274,28 +176,25 @@ FlatTree flatten_layers(Tree tree, const std::optional<LayerPlan>& known) {
   const Reading reading = choose_reading(possible_readings(items), known, marker);
   for (Layered& item : items) item.site = find_site(reading.scheme->sites(reading.layout), item);
 
-  Stacks stacks = measure_stacks(items, 1);
-  if (!stacks.unanimous && measure_stacks(items, 0).unanimous) {
-    stacks = measure_stacks(items, 0);
-    flat.notes.emplace_back("the layers are stacked on axis 0 (param_scan_axis=0)");
-  }
-  std::vector<Piece> pieces;
-  // Tensors go first: they vouch for the sizes by which the other leaves are repeated.
-  std::ranges::stable_partition(items,
-                                [](const Layered& item) { return static_cast<bool>(item.leaf->tensor); });
-  for (const Layered& item : items) {
-    if (!stacks.sizes.contains(item.site)) {
-      flat.tree.push_back(*item.leaf);
-    } else {
-      std::ranges::move(unstack(item, stacks), std::back_inserter(pieces));
-    }
-  }
+  const Unstacked unstacked = unstack_layers(items);
+  for (const Leaf* leaf : unstacked.unplaced) flat.tree.push_back(*leaf);
 
-  const LayerPlan prior = prior_plan(*reading.scheme, known, marker);
-  const Numbering numbering(pieces, prior);
-  for (const Piece& piece : pieces) flat.tree.push_back(flat_leaf(piece, numbering.layer_of(piece)));
+  LayerPlan prior = prior_plan(*reading.scheme, known, marker);
+  // Only an adapter may leave layers out. Any other tree has as many as it shows.
+  if (!is_adapter(items)) prior.layers = 0;
+  const Numbering numbering(unstacked.pieces, prior);
+  for (const Piece& piece : unstacked.pieces)
+    flat.tree.push_back(flat_leaf(piece, numbering.layer_of(piece)));
   flat.layout = reading.layout;
-  if (reading.certain) flat.plan = numbering.plan();
+  flat.odd_stacking = unstacked.odd_axis;
+  LayerPlan plan = numbering.plan();
+  if (known && known->scheme == plan.scheme && prior.cycle > 0 && plan.cycle != prior.cycle) {
+    flat.odd_stacking =
+        fmt::format("its blocks have {} layers, and the model's have {}", plan.cycle, prior.cycle);
+    plan.cycle = prior.cycle;
+  }
+  if (reading.certain) flat.plan = plan;
+  if (!flat.odd_stacking.empty()) flat.notes.push_back(flat.odd_stacking);
   if (prior.cycle == 0 && numbering.plan().cycle > 0) {
     flat.notes.push_back(
         fmt::format("a block is taken to have {}, as many as the tree shows; --model or --config would tell",

@@ -142,20 +142,30 @@ TEST(FlattenLayers, TellsTheSchemeOnlyWhereTheTreeDoes) {
   EXPECT_FALSE(flatten(flat_model(6, {"layer_scalar", "per_layer_input_gate"})).plan);
   const Tree adapter = flat_model(4, {"mlp/kernel_lora_a"});
   EXPECT_FALSE(flatten(adapter).plan);
-  EXPECT_THAT(flatten_layers(adapter, LayerPlan{"hybrid", 9}).plan, Optional(FieldsAre("hybrid", 4, 4, 0)));
+  EXPECT_THAT(flatten_layers(adapter, LayerPlan{"hybrid", 9}).plan, Optional(FieldsAre("hybrid", 9, 4, 0)));
   EXPECT_FALSE(flatten(tree_of({{"decoder/decoder_norm/scale", {2}}})).layout);
 }
 
-TEST(FlattenLayers, NumbersAPartialTreeByTheKnownPlan) {
+TEST(FlattenLayers, NumbersAnAdapterByTheKnownPlan) {
   const auto flat = [](const std::string& name, const Shape& shape, const LayerPlan& known) {
     return outline(flatten_layers({leaf_at("decoder/" + name, shape)}, known).tree);
   };
-  EXPECT_EQ(flat("moe_layers_0/a", {2}, {"groups", 4, 0, 3}), Outline{"decoder/layers_3/a [2]"});
-  EXPECT_EQ(flat("layers_remainder/layers_0/a", {2}, {"cycle", 7, 6}), Outline{"decoder/layers_6/a [2]"});
-  EXPECT_EQ(flat("layers/layers_1/a", {5, 2}, {"cycle", 8, 4}),
-            (Outline{"decoder/layers_1/a [5]", "decoder/layers_5/a [5]"}));
-  EXPECT_THAT(flatten(tree_of({{"decoder/layers/layers_1/a", {5, 2}}})).notes,
+  EXPECT_EQ(flat("moe_layers_0/lora_a", {2}, {"groups", 4, 0, 3}), Outline{"decoder/layers_3/lora_a [2]"});
+  EXPECT_EQ(flat("layers_remainder/layers_0/lora_a", {2}, {"cycle", 7, 6}),
+            Outline{"decoder/layers_6/lora_a [2]"});
+  EXPECT_EQ(flat("layers/layers_1/lora_a", {5, 2}, {"cycle", 8, 4}),
+            (Outline{"decoder/layers_1/lora_a [5]", "decoder/layers_5/lora_a [5]"}));
+  EXPECT_THAT(flatten(tree_of({{"decoder/layers/layers_1/lora_a", {5, 2}}})).notes,
               Contains(HasSubstr("taken to have 2 layers")));
+}
+
+TEST(FlattenLayers, ReadsBlocksOfAnotherLength) {
+  const Tree model = flat_model(8);
+  const FlatTree flat =
+      flatten_layers(place_layers(model, {"cycle", 8, 4}, Layout::kScanned), LayerPlan{"cycle", 8, 2});
+  EXPECT_EQ(contents(flat.tree), contents(model));
+  EXPECT_THAT(flat.plan, Optional(FieldsAre("cycle", 8, 2, 0)));
+  EXPECT_EQ(flat.odd_stacking, "its blocks have 4 layers, and the model's have 2");
 }
 
 TEST(FlattenLayers, TellsTheLayerAxisByShape) {
