@@ -1,0 +1,1 @@
+"""Times tensorferry against its peers on generated models. Run `make bench BENCH_ARGS=--help`."""
