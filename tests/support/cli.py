@@ -51,3 +51,9 @@ def peak_mib(*args, **options):
     with tempfile.NamedTemporaryFile("r") as record:
         run(*args, under=("/usr/bin/time", "--format=%M", f"--output={record.name}"), **options)
         return int(record.read().split()[-1]) / 1024
+
+
+def imported(model, folder, *flags):
+    """The tensors of a model once it is converted to MaxText in `folder`."""
+    convert(model, folder, *flags)
+    return digests(folder)

@@ -4,6 +4,10 @@ Sizes within a model differ from each other, so that a swapped axis cannot pass,
 are small enough to show in the logits of 24 tokens.
 """
 
+import pytest
+
+TOKENS = [[(7 + 29 * i) % 96 + 3 for i in range(24)]]
+
 LLAMA3_SCALING = dict(
     rope_type="llama3",
     factor=8.0,
@@ -155,3 +159,12 @@ FAMILIES = {
     "qwen3-moe": qwen3_moe(),
     "qwen3.5-moe": qwen3_5_moe(),
 }
+
+
+def families_and_layouts(quick):
+    """Parameters for every family in both layouts. `make test` runs those for which quick(family, layout)."""
+    return [
+        pytest.param(family, layout, marks=() if quick(family, layout) else pytest.mark.full)
+        for family in FAMILIES
+        for layout in ("scanned", "unscanned")
+    ]

@@ -65,5 +65,6 @@ def train(args, folder, **flags):
     try:
         runpy.run_module("maxtext.trainers.pre_train.train", run_name="__main__", alter_sys=True)
     except SystemExit as stop:
-        assert not stop.code, stop.code
+        if stop.code:
+            raise
     return [json.loads(line)["learning/loss"] for line in metrics.read_text().splitlines()]

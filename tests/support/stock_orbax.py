@@ -25,6 +25,6 @@ def read(item):
     return ocp.Checkpointer(handler).restore(item, args=ocp.args.PyTreeRestore(restore_args=on_host))
 
 
-# save(path, tree, use_ocdbt=, use_zarr3=, use_compression=) writes one item; restore(item) gives NumPy arrays.
+# save(path, tree, use_ocdbt=, use_zarr3=, use_compression=) writes one item; restore(item) reads one.
 save = forked(write)
 restore = forked(read)

@@ -43,14 +43,14 @@ def distribution(name, shape, model_type, hidden):
 
 
 @forked
-def make_model(folder, config, fused=False):
-    """Writes a random bfloat16 model under its published names, or with `fused` as transformers holds it."""
+def make_model(folder, config):
+    """Writes a random bfloat16 model under its published names."""
     model_type = config["model_type"]
     model = transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(**copy.deepcopy(config))
     )
     with tempfile.TemporaryDirectory() as saved:
-        model.save_pretrained(saved, save_original_format=not fused and model_type not in PUBLISHED_FUSED)
+        model.save_pretrained(saved, save_original_format=model_type not in PUBLISHED_FUSED)
         shapes = {name: array.shape for name, array in read_weights(Path(saved)).items()}
     hidden = config.get("text_config", config)["hidden_size"]
     old, new = PUBLISHED_PREFIXES.get(model_type, ("", ""))
@@ -97,3 +97,11 @@ def chat(folder, question):
 def respelled_config(folder):
     """The folder's config.json as this release of transformers would save it."""
     return json.loads(transformers.AutoConfig.from_pretrained(folder).to_json_string())
+
+
+@forked
+def save_fused(folder, destination):
+    """Saves a model as transformers holds it in memory, with each layer's experts in two tensors."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    model.save_pretrained(destination, save_original_format=False)
+    return destination

@@ -49,6 +49,14 @@ def write_model(folder, config, weights, shards=1):
     return folder
 
 
+def edited(model, folder, change=None, shards=1, **config):
+    """A copy of a model with those config fields, after `change` has edited its dict of weights."""
+    weights = {name: array.copy() for name, array in read_weights(model).items()}
+    if change:
+        change(weights)
+    return write_model(folder, read_config(model) | config, weights, shards)
+
+
 def digests(arrays):
     """Maps each name to (dtype, shape, SHA-256), so that == compares bit for bit and fails readably."""
     return {

@@ -1,0 +1,71 @@
+"""--dtype rounds as ml_dtypes does, and the report counts what is lost."""
+
+import numpy as np
+import pytest
+
+from support import cli
+from support.weights import BF16, digests, edited, read_weights, write_weights
+
+FLOATS = dict(bfloat16=BF16, float16=np.float16, float32=np.float32)
+
+
+def hard_values(dtype):
+    """Every 16-bit value; for float32, every upper half with lower halves at and around the ties."""
+    upper = np.arange(1 << 16, dtype=np.uint32)
+    if dtype != "float32":
+        return upper.astype(np.uint16).view(FLOATS[dtype])
+    lower = np.array([0, 1, 0x0FFF, 0x1000, 0x1001, 0x3000, 0x7FFF, 0x8000, 0x8001, 0xFFFF], np.uint32)
+    return (upper[:, None] << 16 | lower).view(np.float32)
+
+
+@pytest.mark.parametrize("to", FLOATS)
+@pytest.mark.parametrize("dtype", FLOATS)
+@np.errstate(over="ignore", invalid="ignore")
+def test_rounding_is_to_nearest_even(tmp_path, dtype, to):
+    source = dict(w=hard_values(dtype), step=np.arange(3))
+    file, output = write_weights(tmp_path / "source.safetensors", source), tmp_path / "output.safetensors"
+    report = cli.convert(file, output, "--to", "safetensors", "--dtype", to)
+
+    wide, found = source["w"].astype(np.float32), read_weights(output)
+    number, wanted = ~np.isnan(wide), wide.astype(FLOATS[to])
+    assert digests(found | dict(w=found["w"][number])) == digests(source | dict(w=wanted[number]))
+    assert np.isnan(found["w"][~number].astype(np.float32)).all()
+
+    changed = number & (wanted.astype(np.float32) != wide)
+    overflowed = changed & np.isinf(wanted.astype(np.float32))
+    counts = dict(name="w", values=changed.sum(), overflowed=overflowed.sum(), total=wide.size)
+    assert report["rounded"] == ([counts] if changed.any() else [])
+
+
+def test_only_weights_with_a_folded_constant_are_widened(tiny, tmp_path):
+    tensors = cli.imported(tiny("llama3.1"), tmp_path / "maxtext")
+    wide = [name for name, (dtype, _, _) in tensors.items() if dtype == "float32"]
+    assert wide == ["params/params/decoder/layers/self_attention/query/kernel"]
+
+
+def test_bfloat16_rounds_those_too_and_counts_what_cannot_come_back(tiny, tmp_path):
+    (rounded,) = cli.convert(tiny("llama3.1"), tmp_path / "maxtext", "--dtype", "bfloat16")["rounded"]
+    assert "float32" not in {dtype for dtype, _, _ in cli.digests(tmp_path / "maxtext").values()}
+    cli.convert(tmp_path / "maxtext", tmp_path / "back")
+    source, back = read_weights(tiny("llama3.1")), read_weights(tmp_path / "back")
+    assert rounded["name"].endswith("query/kernel")
+    assert rounded["values"] == sum((source[name] != back[name]).sum() for name in source) > 0
+
+
+def test_gemma_norms_too_small_to_survive_adding_one_are_counted(tiny, tmp_path):
+    def shrink(weights):
+        weights["model.norm.weight"][:3] = 1e-10
+
+    (rounded,) = cli.convert(edited(tiny("gemma3"), tmp_path / "hf", shrink), tmp_path / "maxtext")["rounded"]
+    assert rounded["name"].endswith("decoder_norm/scale")
+    assert rounded["values"] == 3
+
+
+def test_a_float16_model_comes_back_as_it_was(tiny, tmp_path):
+    def narrow(weights):
+        weights.update({name: array.astype(np.float16) for name, array in weights.items()})
+
+    source = edited(tiny("llama3.1"), tmp_path / "hf", narrow, torch_dtype="float16")
+    cli.convert(source, tmp_path / "maxtext")
+    cli.convert(tmp_path / "maxtext", tmp_path / "back")
+    assert digests(read_weights(tmp_path / "back")) == digests(read_weights(source))
