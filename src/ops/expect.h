@@ -22,8 +22,8 @@ struct Expectation {
   std::vector<std::string> notes;
 };
 
-// The config is the first of: `model.config`, that of the name `model.model`, the checkpoint's own. Throws
-// Error if there is none, or if the model's recipe refuses the config or the checkpoint.
-[[nodiscard]] Expectation expect(const Checkpoint& checkpoint, const ModelOptions& model);
+// The config is the first of: `options.config`, that of the name `options.model`, the checkpoint's own.
+// Throws Error if there is none, or if the model's recipe refuses the config or the checkpoint.
+[[nodiscard]] Expectation expect(const Checkpoint& checkpoint, const ModelOptions& options);
 
 }  // namespace tensorferry

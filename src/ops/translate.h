@@ -1,5 +1,5 @@
 // The view step of every operation: a checkpoint's tree under the names and layout that are wanted. No tensor
-// data is read.
+// data is read, but to make sure that a tied model's stored head repeats its embedding.
 #pragma once
 #include <optional>
 #include <string>

@@ -1,0 +1,69 @@
+version: 1
+name: deepseek3
+summary: DeepSeek V3 and R1
+model_types: [deepseek_v3]
+include: [blocks/deepseek]
+
+defaults:
+  vocab_size: 129280
+  hidden_size: 7168
+  intermediate_size: 18432
+  moe_intermediate_size: 2048
+  num_hidden_layers: 61
+  num_attention_heads: 128
+  max_position_embeddings: 4096
+  first_k_dense_replace: 3
+  n_routed_experts: 256
+  n_shared_experts: 1
+  num_experts_per_tok: 8
+  n_group: 8
+  topk_group: 4
+  routed_scaling_factor: 2.5
+  scoring_func: sigmoid
+  topk_method: noaux_tc
+  norm_topk_prob: true
+  rope_interleave: true
+
+let:
+  grouped: config.n_group and config.topk_group != config.n_group
+
+tensors:
+  - when: sparse
+    hf: model.layers.{layer}.mlp.gate.e_score_correction_bias
+    maxtext: DeepSeekMoeBlock_0/MoeBlock_0/gate/bias
+    collection: MoEBiasVar
+    axes: experts
+    dtype: float32
+
+leave_out:
+  # It is numbered as one more layer. Its own tensors tell it from a layer that the config forgot.
+  - when: shape('model.layers.{layers}.eh_proj.weight') or shape('model.layers.{layers}.enorm.weight')
+    hf: model.layers.{layers}.*
+    say: the multi-token-prediction layer, which the text model has no place for
+
+warnings:
+  - when: not config.norm_topk_prob or config.scoring_func != 'sigmoid' or config.topk_method != 'noaux_tc'
+    say: MaxText routes DeepSeek V3 by biased sigmoids that it makes sum to 1, and no argument gives this
+      config's norm_topk_prob, scoring_func or topk_method
+
+export:
+  - when: config.num_nextn_predict_layers and not complete
+    set: {num_nextn_predict_layers: 0}
+    say: config.json now has no multi-token-prediction layer, since the export has none
+
+arguments:
+  model_name: 'deepseek3-671b'
+  rope_interleave: config.rope_interleave ?? false
+  n_routing_groups: config.n_group if grouped
+  topk_routing_group: config.topk_group if grouped
+
+models:
+  deepseek3-671b:
+    architectures: [DeepseekV3ForCausalLM]
+    num_key_value_heads: 128
+    num_nextn_predict_layers: 0
+    max_position_embeddings: 163840
+    rope_scaling: {type: yarn, factor: 40.0, beta_fast: 32.0, beta_slow: 1.0, mscale: 1.0, mscale_all_dim: 1.0,
+                   original_max_position_embeddings: 4096}
+    bos_token_id: 0
+    eos_token_id: 1

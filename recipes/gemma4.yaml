@@ -1,0 +1,113 @@
+version: 1
+name: gemma4
+summary: Gemma 4, dense and mixture of experts; text only
+model_types: [gemma4, gemma4_text]
+include: [blocks/gemma]
+
+defaults:
+  vocab_size: 262144
+  num_hidden_layers: 30
+  sliding_window: 512
+  global_head_dim: 512
+  hidden_size_per_layer_input: 256
+  attention_k_eq_v: false
+  enable_moe_block: false
+  rope_parameters:
+    full_attention: {rope_type: proportional, partial_rotary_factor: 0.25, rope_theta: 1000000.0}
+    sliding_attention: {rope_type: default, rope_theta: 10000.0}
+
+let:
+  prefix: ('language_model_inside' if outer.text_config else 'plain')
+  expert_form: 'fused'
+  sparse: config.enable_moe_block
+  head_norms: true
+  has_value: not (is_global and config.attention_k_eq_v)
+  # transformers 5 saves the sizes of global layers in per_layer_config.
+  by_layer: config.per_layer_config
+  global_head_dim: by_layer[cycle - 1].head_dim ?? head_dim if by_layer != null else config.global_head_dim
+  global_kv_heads: (by_layer[cycle - 1].num_key_value_heads if by_layer != null
+    else config.num_global_key_value_heads if config.attention_k_eq_v) ?? kv_heads
+  layer_fields: (by_layer[layer].head_dim != null) + (by_layer[layer].num_key_value_heads != null)
+  rope_types: (['proportional', 'default'] if rotated_share == 1 else ['proportional'])
+  rotates_part: true
+
+layers:
+  scheme: blocks
+
+tensors:
+  - hf: model.layers.{layer}
+    tensors:
+      - hf: self_attn
+        maxtext: self_attention
+        sizes:
+          head_dim: global_head_dim if is_global else head_dim
+          kv_heads: global_kv_heads if is_global else kv_heads
+        include: blocks/attention
+      - {hf: layer_scalar, maxtext: layer_scalar, axes: 1}
+      - {hf: mlp, maxtext: "mlp{'/moe_block/shared_experts' if sparse else ''}", include: blocks/mlp}
+  - when: sparse
+    hf: model.layers.{layer}
+    maxtext: mlp
+    tensors:
+      - {hf: experts, maxtext: moe_block/MoeBlock_0, include: blocks/experts}
+      - {hf: router.proj.weight, maxtext: moe_block/MoeBlock_0/gate/kernel, axes: experts embed -> embed experts}
+      - {hf: router.per_expert_scale, maxtext: moe_block/MoeBlock_0/per_expert_scale, axes: experts}
+      - {hf: router.scale, maxtext: pre_forward_scale_2, axes: embed}
+      - {hf: pre_feedforward_layernorm_2.weight, maxtext: pre_feedforward_layernorm_2/scale, axes: embed}
+      - {hf: post_feedforward_layernorm_1.weight, maxtext: post_feedforward_layernorm_1/scale, axes: embed}
+      - {hf: post_feedforward_layernorm_2.weight, maxtext: post_feedforward_layernorm_2/scale, axes: embed}
+
+leave_out:
+  - hf: ["*vision_tower.*", "*embed_vision.*", "*audio_tower.*", "*embed_audio.*"]
+    say: a tower, which the text model has no place for
+
+refuse:
+  - when: config.hidden_size_per_layer_input or config.num_kv_shared_layers
+    say: >-
+      it is of the kind of Gemma 4 E2B and E4B, with per-layer inputs (hidden_size_per_layer_input) or layers
+      that share keys and values (num_kv_shared_layers), and no recipe covers that architecture
+  - when: config.layer_types and any_layer(config.layer_types[layer] != layer_type)
+    say: MaxText makes every sixth layer global and no other, and its layer_types say otherwise
+
+notes:
+  - when: layers % cycle
+    say: transformers makes the last layer global and MaxText does not, so with {layers} layers only MaxText
+      loads this model
+
+warnings:
+  - when: (rope.factor ?? 1) != 1 or (local_rope.rope_type ?? 'default') != 'default'
+    say: no MaxText argument scales Gemma 4's rotary embedding, so the logits will differ
+
+export:
+  - when: outer.vision_config or outer.audio_config
+    text_only: true
+    set: {architectures: ['Gemma4ForCausalLM'], model_type: 'gemma4_text'}
+    say: config.json and the names are those of the text model alone, since the export has no tower
+
+arguments:
+  model_name: ('gemma4-26b' if sparse else 'gemma4-31b')
+  global_head_dim: global_head_dim
+  global_num_kv_heads: global_kv_heads
+  share_kv_projections: config.attention_k_eq_v ?? false
+  global_rope_max_timescale: round(theta)
+  global_rope_proportion: rotated_share
+  local_rope_max_timescale: round(local_rope.rope_theta ?? 10000)
+  num_experts: experts if sparse
+  num_experts_per_tok: config.top_k_experts if sparse
+  base_moe_mlp_dim: expert_mlp if sparse
+
+models:
+  gemma4-31b:
+    architectures: [Gemma4ForConditionalGeneration]
+    eos_token_id: [1, 106]
+    text_config: {model_type: gemma4_text, hidden_size: 5376, intermediate_size: 21504, num_hidden_layers: 60,
+                  num_attention_heads: 32, num_key_value_heads: 16, num_global_key_value_heads: 4,
+                  attention_k_eq_v: true, sliding_window: 1024, final_logit_softcapping: 30.0,
+                  hidden_size_per_layer_input: 0, max_position_embeddings: 262144}
+  gemma4-26b:
+    like: gemma4-31b
+    text_config: {hidden_size: 2816, intermediate_size: 2112, num_hidden_layers: 30, num_attention_heads: 16,
+                  num_key_value_heads: 8, num_global_key_value_heads: 2, enable_moe_block: true, num_experts: 128,
+                  top_k_experts: 8, moe_intermediate_size: 704}
+  gemma4-e2b: &small "Gemma 4 E2B and E4B are another architecture, with per-layer inputs and shared keys and values"
+  gemma4-e4b: *small

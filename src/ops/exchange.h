@@ -1,0 +1,41 @@
+// Takes a model's weights from Hugging Face's names to MaxText's flat form, and back.
+#pragma once
+#include <algorithm>
+
+#include "ops/resolve.h"
+#include "ops/translate.h"
+#include "recipe/wrapping.h"
+
+namespace tensorferry {
+
+// The two functions below leave in `out.tree` the weights that the model has a place for, add to
+// `out.left_out` and `out.notes`, and tell the model what they found. They throw Error for what the recipe
+// refuses.
+
+// Widens packed weights, and detects how the names are spelled. Returns the recipe's `copies` that were
+// there.
+Tree sift_hf(Tree tree, Model& model, Translation& out);
+// Takes up the choices that `record` has. The layers stay as they are stored.
+void sift_maxtext(Unwrapped unwrapped, const Record& record, Model& model, Translation& out);
+
+// `out.tree` becomes the flat form. Returns what the way back needs to know.
+Record import_weights(Tree tree, Model& model, std::optional<DType> dtype, Translation& out);
+
+// `out.tree` gets Hugging Face's names, and `out.config` a config.json that is true of it.
+void export_weights(Unwrapped unwrapped, const Record& record, Resolved& resolved, std::optional<DType> dtype,
+                    Translation& out);
+
+// The dtype that the expected trees have, for messages.
+[[nodiscard]] DType nominal_dtype(const Model& model);
+
+// Sets `out.config` to `config` as it is true of weights that are widened and have `dtype`. `came_with` is
+// the dtype of the weights that the config was found with. `text` is kept, byte for byte, if nothing changes.
+void restate_config(const std::string& text, Value config, DType dtype, std::optional<DType> came_with,
+                    Translation& out);
+
+template <class T>
+void append(std::vector<T>& list, std::vector<T> more) {
+  std::ranges::move(more, std::back_inserter(list));
+}
+
+}  // namespace tensorferry

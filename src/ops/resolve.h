@@ -1,0 +1,52 @@
+// Works out which model a checkpoint holds, and records it for the way back.
+#pragma once
+#include <map>
+#include <optional>
+#include <string>
+
+#include "format/checkpoint.h"
+#include "recipe/model.h"
+
+namespace tensorferry {
+
+struct Resolved {
+  Model model;
+  std::string config_text;
+  bool config_is_carried = false;  // it is the checkpoint's own config.json
+  ModelFiles files;                // the checkpoint's, and those beside a config.json that was named
+  std::string user_recipe;         // the text of a recipe that is not built in
+  std::vector<std::string> notes;
+};
+
+// Which of two configs counts: the checkpoint's own, or that of the model name. One that is named by its path
+// outranks both.
+enum class Prefer : std::uint8_t { kCarried, kNamed };
+
+// Throws Error if there is no config, or no recipe for it.
+[[nodiscard]] Resolved require_model(const Checkpoint& checkpoint, const ModelOptions& options,
+                                     Prefer prefer = Prefer::kCarried);
+
+// For jobs that can do without a model: it throws Error only if `options` names one that cannot be had.
+[[nodiscard]] std::optional<Resolved> model_if_known(const Checkpoint& checkpoint,
+                                                     const ModelOptions& options);
+
+[[nodiscard]] std::string read_config(const Location& file);
+// `name` is for errors.
+[[nodiscard]] Value parse_config(const std::string& text, const std::string& name);
+
+// What a conversion to MaxText's names knew, and the tree does not show.
+struct Record {
+  std::string family;
+  std::string user_recipe;
+  std::map<std::string, std::string> choices;
+  bool multimodal = false;
+  bool complete = false;       // no weight of the source was left out
+  bool had_copies = false;     // the source held the recipe's `copies`
+  std::optional<DType> dtype;  // of the weights that config.json came with
+  std::map<std::string, DType> odd_dtypes;
+
+  [[nodiscard]] static Record read(const Provenance& provenance);
+  [[nodiscard]] Provenance write() const;
+};
+
+}  // namespace tensorferry

@@ -1,0 +1,238 @@
+#include "ops/translate.h"
+
+#include "core/error.h"
+#include "core/text.h"
+#include "format/model_files.h"
+#include "match/match.h"
+#include "ops/exchange.h"
+#include "ops/recast.h"
+#include "recipe/config.h"
+#include "recipe/packed.h"
+
+namespace tensorferry {
+namespace {
+
+std::optional<DType> requested_dtype(const std::string& name) {
+  if (name.empty()) return std::nullopt;
+  const std::optional<DType> dtype = find_dtype(name);
+  if (dtype && is_wide_float(*dtype) && dtype != DType::kFloat64) return dtype;
+  throw invalid("--dtype is bfloat16, float16 or float32, not {}", printable(name));
+}
+
+bool has_key(const Tree& tree, std::string_view part) {
+  return std::ranges::any_of(tree, [&](const Leaf& leaf) {
+    return std::ranges::any_of(leaf.path,
+                               [&](const Key& key) { return key.text.find(part) != std::string::npos; });
+  });
+}
+
+std::optional<Layout> layout_of(const Tree& tree) {
+  try {
+    return flatten_layers(tree, std::nullopt).layout;
+  } catch (const Error&) {
+    return std::nullopt;  // A layout that is not known is no obstacle to a job that does not change it.
+  }
+}
+
+class Translator {
+ public:
+  Translator(Checkpoint source, const ConvertOptions& options)
+      : source_(std::move(source)),
+        options_(options),
+        dtype_(requested_dtype(options.dtype)),
+        record_(Record::read(source_.provenance)),
+        maxtext_(unwrap_weights(source_.tree)) {
+    out_.to = options.to.value_or(maxtext_ ? Target::kHuggingFace : Target::kMaxText);
+    out_.files = source_.files;
+    out_.provenance = source_.provenance;
+  }
+
+  Translation run() && {
+    if (out_.to == Target::kHuggingFace) {
+      if (options_.layout)
+        throw invalid("--layout is for MaxText's layers, and Hugging Face has only one layout");
+      maxtext_ ? export_model() : widen_model();
+    } else if (maxtext_) {
+      rearrange_model();
+    } else if (out_.to == Target::kMaxText) {
+      import_model();
+    } else {
+      keep_tree();
+    }
+    return std::move(out_);
+  }
+
+ private:
+  Resolved adopt(Resolved resolved) {
+    resolved.model.scope().set("multimodal", options_.multimodal);
+    out_.family = resolved.model.recipe().name;
+    out_.files = resolved.files;
+    if (!resolved.config_is_carried) out_.config = resolved.config_text;
+    append(out_.notes, resolved.notes);
+    return resolved;
+  }
+
+  std::optional<Resolved> optional_model() {
+    std::optional<Resolved> resolved = model_if_known(source_, options_.model);
+    return resolved ? std::optional(adopt(std::move(*resolved))) : std::nullopt;
+  }
+
+  void give_arguments(Model& model) {
+    out_.maxtext_args = model.arguments();
+    out_.maxtext_args.emplace_back("override_model_config=true");
+    append(out_.warnings, model.said(model.recipe().warnings));
+  }
+
+  void state_layout() {
+    if (out_.layout)
+      out_.maxtext_args.push_back(fmt::format("scan_layers={}", out_.layout == Layout::kScanned));
+  }
+
+  void import_model() {
+    Resolved resolved = adopt(require_model(source_, options_.model));
+    Model& model = resolved.model;
+    record_ = import_weights(std::move(source_.tree), model, dtype_, out_);
+    record_.user_recipe = resolved.user_recipe;
+    out_.provenance = record_.write();
+    out_.layout = options_.layout.value_or(Layout::kScanned);
+    out_.tree = wrap_weights(place_layers(std::move(out_.tree), model.plan(), *out_.layout));
+    give_arguments(model);
+    state_layout();
+  }
+
+  void export_model() {
+    Resolved resolved = adopt(require_model(source_, options_.model));
+    export_weights(std::move(*maxtext_), record_, resolved, dtype_, out_);
+    out_.provenance = Record{.user_recipe = resolved.user_recipe}.write();
+  }
+
+  // Hugging Face to Hugging Face. The names stay, so any family will do.
+  void widen_model() {
+    static_cast<void>(optional_model());
+    if (!out_.config) {
+      // The error says what is missing.
+      if (!out_.files.contains(kConfigFile)) static_cast<void>(require_model(source_, options_.model));
+      out_.config = read_config(out_.files.at(kConfigFile));
+    }
+    const std::string text = *out_.config;
+    const Value config = parse_config(text, kConfigFile);
+    Widened widened = widen_packed(std::move(source_.tree), quantization_of(config));
+    out_.tree = std::move(widened.tree);
+    append(out_.left_out, std::move(widened.left_out));
+    append(out_.notes, std::move(widened.notes));
+    if (dtype_) recast(out_.tree, *dtype_);
+    restate_config(text, config, dtype_.value_or(stated_dtype(config).value_or(DType::kBfloat16)), {}, out_);
+  }
+
+  // A tree that is no MaxText model, in another format.
+  void keep_tree() {
+    if (options_.layout || (options_.params_only && source_.format != Checkpoint::Format::kHuggingFace)) {
+      throw invalid("{} is for a MaxText model, and this tree has no `decoder` with layers",
+                    options_.layout ? "--layout" : "--params-only");
+    }
+    static_cast<void>(optional_model());
+    out_.tree = std::move(source_.tree);
+    if (dtype_) recast(out_.tree, *dtype_);
+  }
+
+  // MaxText's names on both sides.
+  void rearrange_model() {
+    std::optional<Resolved> resolved = optional_model();
+    const std::optional<LayerPlan> known = resolved ? std::optional(resolved->model.plan()) : std::nullopt;
+    const bool for_maxtext = out_.to == Target::kMaxText;
+    // Weights alone get the wrapping that `load_parameters_path` takes. More than weights keep theirs.
+    const bool is_more = has_key(source_.tree, "opt_state") || has_key(source_.tree, "optimizer") ||
+                         has_key(maxtext_->weights, "_lora_");
+    if (options_.params_only || (for_maxtext && !maxtext_->odd_wrapping.empty() && !is_more)) {
+      out_.tree = wrap_weights(maxtext_->weights);
+      append(out_.left_out, maxtext_->left_out);
+      append(out_.notes, maxtext_->notes);
+    } else {
+      out_.tree = std::move(source_.tree);
+    }
+    if (for_maxtext || options_.layout) {
+      change_layout(known);
+    } else {
+      out_.layout = layout_of(out_.tree);
+    }
+    if (dtype_) {
+      recast(out_.tree, *dtype_);
+      record_.odd_dtypes.clear();
+    }
+    if (resolved) {
+      record_.user_recipe = resolved->user_recipe;
+      if (for_maxtext) describe(resolved->model);
+    }
+    out_.provenance = record_.write();
+    if (for_maxtext) state_layout();
+  }
+
+  void change_layout(const std::optional<LayerPlan>& known) {
+    FlatTree flat = flatten_layers(out_.tree, known);
+    if (!flat.layout) return;
+    out_.layout = options_.layout.value_or(*flat.layout);
+    append(out_.notes, std::move(flat.notes));
+    if (out_.layout == flat.layout && flat.old_naming.empty()) return;
+    if (!flat.plan) {
+      throw advise(invalid("its tree does not tell how this model arranges its layers"), "",
+                   "say which model it is with --model or --config");
+    }
+    out_.tree = place_layers(std::move(flat.tree), *flat.plan, *out_.layout);
+  }
+
+  // The arguments come from the config, so they are given only if the weights bear it out.
+  void describe(Model& model) {
+    Translation sifted;
+    try {
+      sift_maxtext(std::move(*maxtext_), record_, model, sifted);
+      const Tree flat = flatten_layers(std::move(sifted.tree), model.plan()).tree;
+      require_match(flat, expected_maxtext(model.mappings(), nominal_dtype(model)),
+                    "the weights differ from it");
+    } catch (const Error& error) {
+      const std::string_view message = error.what();
+      out_.warnings.push_back(fmt::format("MaxText's arguments cannot be taken from the config: {}",
+                                          message.substr(0, message.find('\n'))));
+      out_.files = source_.files;
+      out_.config.reset();
+      return;
+    }
+    give_arguments(model);
+    append(out_.notes, model.said(model.recipe().notes));
+    if (record_.family.empty() && !options_.model.model.empty()) {
+      // The name may have settled what the config cannot, and the way back will not have it.
+      record_.family = model.recipe().name;
+      record_.multimodal = options_.multimodal;
+      record_.choices = model.choices();
+    }
+  }
+
+  Checkpoint source_;
+  const ConvertOptions& options_;
+  std::optional<DType> dtype_;
+  Record record_;
+  std::optional<Unwrapped> maxtext_;
+  Translation out_;
+};
+
+}  // namespace
+
+Translation translate(Checkpoint source, const ConvertOptions& options) {
+  const std::string subject = "cannot convert " + source.location.shown();
+  try {
+    return Translator(std::move(source), options).run();
+  } catch (const Error& error) {
+    throw about(subject, error);
+  }
+}
+
+Identity identify(const Checkpoint& checkpoint, const ModelOptions& model) {
+  Identity identity;
+  if (const auto resolved = model_if_known(checkpoint, model))
+    identity.family = resolved->model.recipe().name;
+  // Only MaxText's paths have more than one key, and a large model's names are not worth a copy.
+  const auto is_nested = [](const Leaf& leaf) { return leaf.path.size() > 1; };
+  if (std::ranges::any_of(checkpoint.tree, is_nested)) identity.layout = layout_of(checkpoint.tree);
+  return identity;
+}
+
+}  // namespace tensorferry

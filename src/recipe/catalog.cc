@@ -1,0 +1,91 @@
+#include "recipe/catalog.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "recipe/embedded.h"
+#include "recipe/suggest.h"
+
+namespace tensorferry {
+namespace {
+
+constexpr std::string_view kEnding = ".yaml";
+constexpr std::string_view kLayerSchemes = "layers.yaml";  // not a recipe
+
+Error unknown_model(const std::string& model, std::span<const std::shared_ptr<const Recipe>> recipes) {
+  std::vector<std::string> known;
+  for (const auto& recipe : recipes) {
+    for (const auto& [name, config] : recipe->models) {
+      if (config.text() == nullptr) known.push_back(name);
+    }
+  }
+  return advise(invalid("there is no model named {}; {}", printable(model), suggest(model, known)), "",
+                "for a size that has no name, pass its config.json with --config");
+}
+
+}  // namespace
+
+std::vector<std::string> builtin_names() {
+  std::vector<std::string> names;
+  for (const auto& [path, text] : embedded_files()) {
+    if (path != kLayerSchemes) names.emplace_back(path.substr(0, path.size() - kEnding.size()));
+  }
+  std::ranges::sort(names);
+  return names;
+}
+
+std::optional<std::string_view> builtin_file(const std::string& name) {
+  const auto found = embedded_files().find(name + std::string(kEnding));
+  if (found == embedded_files().end() || found->first == kLayerSchemes) return std::nullopt;
+  return found->second;
+}
+
+std::vector<std::shared_ptr<const Recipe>> builtin_recipes(std::string_view word) {
+  std::vector<std::shared_ptr<const Recipe>> recipes;
+  for (const std::string& name : builtin_names()) {
+    const std::string file = name + std::string(kEnding);
+    const std::string_view text = embedded_files().at(file);
+    if (name.find('/') != std::string::npos || text.find(word) == std::string_view::npos) continue;
+    recipes.push_back(std::make_shared<const Recipe>(parse_recipe(text, file)));
+  }
+  return recipes;
+}
+
+std::shared_ptr<const Recipe> recipe_of_type(const std::string& model_type) {
+  for (const auto& recipe : builtin_recipes(model_type)) {
+    if (std::ranges::count(recipe->model_types, model_type) > 0) return recipe;
+  }
+  std::vector<std::string> known;
+  for (const auto& recipe : builtin_recipes())
+    std::ranges::copy(recipe->model_types, std::back_inserter(known));
+  throw advise(invalid("no recipe covers the model_type {}; those that have one are {}",
+                       printable(model_type), listed(known, known.size())),
+               "",
+               "write a recipe (docs/recipes.md) and pass it with --recipe, or keep the names as they are "
+               "with --to orbax or --to safetensors");
+}
+
+std::shared_ptr<const Recipe> recipe_of_model(const std::string& model) {
+  for (const auto& recipe : builtin_recipes(model)) {
+    if (recipe->models.contains(model)) return recipe;
+  }
+  throw unknown_model(model, builtin_recipes());
+}
+
+Value preset_config(const Recipe& recipe, const std::string& model) {
+  const auto found = recipe.models.find(model);
+  if (found == recipe.models.end()) throw unknown_model(model, {{std::make_shared<const Recipe>(recipe)}});
+  const Value& fields = found->second;
+  if (fields.text() != nullptr) {
+    throw invalid("the recipe {} does not cover {}: {}", printable(recipe.name), printable(model),
+                  printable(*fields.text()));
+  }
+  Value::Map base = recipe.defaults;
+  if (!fields["text_config"].is_null()) base = {{"text_config", recipe.defaults}};
+  if (!recipe.model_types.empty()) base["model_type"] = recipe.model_types[0];
+  base["torch_dtype"] = "bfloat16";
+  return Value(base).merged(fields);
+}
+
+}  // namespace tensorferry

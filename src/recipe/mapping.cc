@@ -1,0 +1,200 @@
+#include "recipe/mapping.h"
+
+#include <algorithm>
+#include <set>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "view/views.h"
+
+namespace tensorferry {
+namespace {
+
+Tensor as(const Tensor& tensor, DType dtype) {
+  return tensor.dtype() == dtype || dtype == DType::kFloat64 ? tensor : cast(tensor, dtype);
+}
+
+const Tensor& weight(const Tensors& tensors, const std::string& name) {
+  const Tensor& tensor = tensors.at(name);
+  if (is_wide_float(tensor.dtype())) return tensor;
+  throw advise(
+      invalid("{} is {}, and a weight must be a float of 16 bits or more", printable(name),
+              format_type(tensor.dtype(), tensor.shape())),
+      "the checkpoint is quantised in a way that its config does not state",
+      "use the unquantised model, or keep the bytes as they are with --to orbax or --to safetensors");
+}
+
+// Tensors that are joined or stacked need one dtype, and so do the layers of a rule. float32 holds the
+// others.
+class Census {
+ public:
+  void count(const Mapping& mapping, const Tensor& tensor) {
+    dtypes_[mapping.rule].insert(tensor.dtype());
+    if (!mapping.folds() && !mapping.rule->dtype) values_[tensor.dtype()] += volume(tensor.shape());
+  }
+  [[nodiscard]] DType shared(const Mapping& mapping) const {
+    const std::set<DType>& dtypes = dtypes_.at(mapping.rule);
+    return dtypes.size() == 1 ? *dtypes.begin() : DType::kFloat32;
+  }
+  [[nodiscard]] DType commonest() const {
+    const auto most = std::ranges::max_element(values_, {}, [](const auto& entry) { return entry.second; });
+    return most == values_.end() ? DType::kFloat32 : most->first;
+  }
+
+ private:
+  std::map<const Rule*, std::set<DType>> dtypes_;
+  std::map<DType, double> values_;
+};
+
+DType dtype_on_return(const Mapping& mapping, DType stored, DType commonest) {
+  const bool was_widened = mapping.folds() && !mapping.rule->dtype && stored == DType::kFloat32;
+  return was_widened && commonest != DType::kFloat64 ? commonest : stored;
+}
+
+void for_each_hf_name(std::span<const Mapping> mappings, const auto& action) {
+  for (const Mapping& mapping : mappings) {
+    for (std::size_t part = 0; part < mapping.hf.size(); ++part) {
+      for (std::int64_t i = 0; i < mapping.members(); ++i) action(mapping, mapping.hf_name(part, i));
+    }
+  }
+}
+
+Tensor resized(const Tensor& tensor, std::int64_t rows) {
+  if (rows <= tensor.shape()[0]) return slice(tensor, 0, 0, rows);
+  Shape padding = tensor.shape();
+  padding[0] = rows - padding[0];
+  return concat({{tensor, zeros(tensor.dtype(), padding)}}, 0);
+}
+
+std::vector<Tensor> forward(const Mapping& mapping, const Tensors& source, DType shared,
+                            std::optional<DType> dtype) {
+  std::vector<Tensor> parts;
+  for (std::size_t part = 0; part < mapping.hf.size(); ++part) {
+    std::vector<Tensor> members;
+    for (std::int64_t i = 0; i < mapping.members(); ++i) {
+      members.push_back(as(source.at(mapping.hf_name(part, i)), shared));
+    }
+    parts.push_back(mapping.stacked > 0 ? stack(members, 0) : members[0]);
+  }
+  parts = rearrange(parts, mapping.rule->axes.hf, mapping.rule->axes.maxtext, mapping.sizes);
+  for (Tensor& tensor : parts) {
+    if (mapping.scale != 1) tensor = multiply(tensor, mapping.scale);
+    if (mapping.offset != 0) tensor = add(tensor, mapping.offset);
+    tensor = as(tensor, mapping.rule->dtype.value_or(dtype.value_or(tensor.dtype())));
+    if (mapping.padded > 0) tensor = resized(tensor, mapping.padded);
+  }
+  return parts;
+}
+
+std::vector<Tensor> backward(const Mapping& mapping, const Tensors& source, DType shared) {
+  const Axes& axes = mapping.rule->axes;
+  std::vector<Tensor> parts;
+  for (std::size_t part = 0; part < mapping.maxtext.size(); ++part) {
+    Tensor tensor = as(source.at(mapping.maxtext[part]), shared);
+    if (mapping.padded > 0) tensor = resized(tensor, shape_of(axes.maxtext[part], mapping.sizes)[0]);
+    if (mapping.offset != 0) tensor = add(tensor, -mapping.offset);
+    if (mapping.scale != 1) tensor = divide(tensor, mapping.scale);
+    parts.push_back(tensor);
+  }
+  return rearrange(parts, axes.maxtext, axes.hf, mapping.sizes);
+}
+
+}  // namespace
+
+std::string Mapping::hf_name(std::size_t part, std::int64_t member) const {
+  return stacked > 0 ? hf[part].head + std::to_string(member) + hf[part].tail : hf[part].head;
+}
+
+Shape Mapping::hf_shape(std::size_t part) const {
+  Shape shape = shape_of(rule->axes.hf[part], sizes);
+  if (stacked == 0) return shape;
+  if (shape[0] != stacked) {
+    throw invalid("{}: the first axis has the size {}, but it stands for the {} of {{{}}}", rule->where,
+                  shape[0], counted(stacked, "value"), rule->stacks);
+  }
+  shape.erase(shape.begin());
+  return shape;
+}
+
+Shape Mapping::maxtext_shape(std::size_t part) const {
+  Shape shape = shape_of(rule->axes.maxtext[part], sizes);
+  if (padded > 0 && padded < shape[0]) {
+    throw invalid("{}: `pad` is {}, less than the first axis of {}", rule->where, padded, shape[0]);
+  }
+  shape[0] = std::max(shape[0], padded);
+  return shape;
+}
+
+Tree expected_hf(std::span<const Mapping> mappings, DType dtype) {
+  Tree tree;
+  for (const Mapping& mapping : mappings) {
+    for (std::size_t part = 0; part < mapping.hf.size(); ++part) {
+      const Tensor tensor = zeros(mapping.rule->dtype.value_or(dtype), mapping.hf_shape(part));
+      for (std::int64_t i = 0; i < mapping.members(); ++i)
+        tree.push_back({{{mapping.hf_name(part, i)}}, tensor});
+    }
+  }
+  return tree;
+}
+
+Tree expected_maxtext(std::span<const Mapping> mappings, DType dtype) {
+  Tree tree;
+  for (const Mapping& mapping : mappings) {
+    for (std::size_t part = 0; part < mapping.maxtext.size(); ++part) {
+      tree.push_back({parse_path(mapping.maxtext[part]),
+                      zeros(mapping.rule->dtype.value_or(dtype), mapping.maxtext_shape(part))});
+    }
+  }
+  return tree;
+}
+
+Mapped to_maxtext(std::span<const Mapping> mappings, const Tensors& source, std::optional<DType> dtype) {
+  Census before;
+  for_each_hf_name(mappings, [&](const Mapping& mapping, const std::string& name) {
+    before.count(mapping, weight(source, name));
+  });
+  Mapped result{.source_dtype = before.commonest()};
+  Census after;
+  for (const Mapping& mapping : mappings) {
+    const std::vector<Tensor> parts = forward(mapping, source, before.shared(mapping), dtype);
+    for (std::size_t part = 0; part < parts.size(); ++part) {
+      after.count(mapping, parts[part]);
+      result.tree.push_back({parse_path(mapping.maxtext[part]), parts[part]});
+    }
+  }
+  if (dtype) return result;
+  for_each_hf_name(mappings, [&](const Mapping& mapping, const std::string& name) {
+    const DType original = source.at(name).dtype();
+    if (original != dtype_on_return(mapping, after.shared(mapping), after.commonest())) {
+      result.odd_dtypes[name] = original;
+    }
+  });
+  return result;
+}
+
+Mapped to_hf(std::span<const Mapping> mappings, const Tensors& source, std::optional<DType> dtype,
+             const std::map<std::string, DType>& odd_dtypes) {
+  Census census;
+  for (const Mapping& mapping : mappings) {
+    for (const std::string& path : mapping.maxtext) census.count(mapping, weight(source, path));
+  }
+  Mapped result{.source_dtype = census.commonest()};
+  for (const Mapping& mapping : mappings) {
+    const DType shared = census.shared(mapping);
+    const DType usual = dtype_on_return(mapping, shared, result.source_dtype);
+    const std::vector<Tensor> parts = backward(mapping, source, shared);
+    for (std::size_t part = 0; part < parts.size(); ++part) {
+      for (std::int64_t i = 0; i < mapping.members(); ++i) {
+        std::string name = mapping.hf_name(part, i);
+        const auto odd = odd_dtypes.find(name);
+        DType wanted = odd != odd_dtypes.end() ? odd->second : usual;
+        if (dtype && !mapping.rule->dtype) wanted = *dtype;
+        const Tensor tensor = mapping.stacked > 0 ? take(parts[part], 0, i) : parts[part];
+        result.tree.push_back({{{std::move(name)}}, as(tensor, wanted)});
+      }
+    }
+  }
+  return result;
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,298 @@
+#include "recipe/recipe.h"
+
+#include <algorithm>
+#include <set>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "recipe/catalog.h"
+#include "recipe/schemes.h"
+#include "recipe/scope.h"
+#include "recipe/suggest.h"
+#include "recipe/yaml.h"
+
+namespace tensorferry {
+namespace {
+
+constexpr std::size_t kMaxRules = 2000;
+
+// What the groups around a rule add to it.
+struct Group {
+  std::vector<Expression> conditions;
+  std::string hf;
+  std::string maxtext;
+  Definitions sizes;
+};
+
+Value to_value(const Yaml& node) {
+  if (node.kind == Yaml::Kind::kList) {
+    Value::List list;
+    for (const Yaml& item : node.children) list.push_back(to_value(item));
+    return list;
+  }
+  if (node.kind == Yaml::Kind::kMap) {
+    Value::Map map;
+    for (const Yaml& entry : node.children) map[entry.key] = to_value(entry);
+    return map;
+  }
+  return node.kind == Yaml::Kind::kPlain ? parse_constant(node.scalar).value_or(node.scalar) : node.scalar;
+}
+
+std::string joined(const std::string& prefix, char separator, const std::string& name) {
+  return prefix.empty() ? name : prefix + separator + name;
+}
+
+class Loader {
+ public:
+  Recipe load(const Yaml& file) {
+    read_file(file, {});
+    recipe_.name = file.at("name").text();
+    if (const Yaml* summary = file.find("summary")) recipe_.summary = summary->text();
+    for (const Yaml& type : file.at("model_types").items()) recipe_.model_types.push_back(type.text());
+    for (const Yaml& model : file.entries("models")) read_model(model);
+    if (recipe_.rules.empty()) throw file.error("`tensors` is missing");
+    if (!recipe_.indices.contains(kLayer) || recipe_.scheme.empty()) {
+      throw file.error("`indices.layer` or `layers.scheme` is missing; blocks/decoder gives both");
+    }
+    check_names();
+    for (Rule& rule : recipe_.rules) find_indices(rule);
+    return std::move(recipe_);
+  }
+
+ private:
+  // Every expression passes through here, so that its names are checked once all files are read.
+  Expression noted(Expression expression) {
+    note_names(expression);
+    return expression;
+  }
+
+  void note_names(const Expression& expression) {
+    if (expression.kind == Expression::Kind::kName) names_.try_emplace(expression.name, expression.where);
+    for (const Expression& operand : expression.operands) note_names(operand);
+  }
+
+  Expression formula(const Yaml* node) {
+    return node != nullptr ? noted(parse_expression(node->text(), node->where)) : Expression();
+  }
+
+  Expression text(const Yaml& node) { return noted(parse_template(node.text(), node.where)); }
+
+  // Quotes make a text; anything else is an expression.
+  Expression definition(const Yaml& node) {
+    if (node.kind == Yaml::Kind::kQuoted) return text(node);
+    if (node.kind != Yaml::Kind::kList) return formula(&node);
+    Expression list{.kind = Expression::Kind::kCall, .name = "list", .where = node.where};
+    for (const Yaml& item : node.children) list.operands.push_back(definition(item));
+    return list;
+  }
+
+  void define(Definitions& definitions, std::span<const Yaml> entries) {
+    for (const Yaml& entry : entries) definitions[entry.key] = definition(entry);
+  }
+
+  // A file overrides what it includes. Its rules count each time that it is included, the rest only once.
+  void read_file(const Yaml& file, const Group& group, bool first_time = true) {
+    if (const Yaml& version = file.at("version"); version.text() != std::to_string(kRecipeVersion)) {
+      throw version.error(fmt::format("this is version {} of the language, and this program reads version {}",
+                                      printable(version.text()), kRecipeVersion));
+    }
+    file.allow_only({"version", "name", "summary", "model_types", "include", "defaults", "let", "indices",
+                     "layers", "choices", "tensors", "copies", "refuse", "leave_out", "warnings", "notes",
+                     "export", "arguments", "models"});
+    read_members(file, group);
+    if (first_time) read_sections(file);
+  }
+
+  void read_members(const Yaml& node, const Group& group) {
+    for (const Yaml& name : node.items("include")) {
+      const std::optional<std::string_view> text = builtin_file(name.text());
+      if (!text) {
+        throw name.error(fmt::format("there is no built-in file `{}`; {}", printable(name.text()),
+                                     suggest(name.text(), builtin_names())));
+      }
+      read_file(parse_yaml(*text, name.text() + ".yaml"), group, included_.insert(name.text()).second);
+    }
+    for (const Yaml& entry : node.items("tensors")) {
+      if (entry.find("tensors") != nullptr || entry.find("include") != nullptr) {
+        read_group(entry, group);
+      } else {
+        read_rule(entry, group);
+      }
+    }
+  }
+
+  void read_group(const Yaml& node, Group group) {
+    node.allow_only({"when", "hf", "maxtext", "sizes", "include", "tensors"});
+    group.conditions.push_back(formula(node.find("when")));
+    if (const Yaml* hf = node.find("hf")) group.hf = joined(group.hf, '.', text(*hf).source);
+    if (const Yaml* path = node.find("maxtext"))
+      group.maxtext = joined(group.maxtext, '/', text(*path).source);
+    define(group.sizes, node.entries("sizes"));
+    read_members(node, group);
+  }
+
+  void read_rule(const Yaml& node, const Group& group) {
+    node.allow_only({"when", "hf", "maxtext", "axes", "scale", "offset", "pad", "dtype", "collection"});
+    if (recipe_.rules.size() == kMaxRules) throw node.error(fmt::format("more than {} rules", kMaxRules));
+    Rule rule{.where = node.where, .conditions = group.conditions};
+    rule.conditions.push_back(formula(node.find("when")));
+    for (const Yaml& name : node.at("hf").items()) {
+      rule.hf.push_back(noted(parse_template(joined(group.hf, '.', name.text()), name.where)));
+    }
+    const Yaml* collection = node.find("collection");
+    std::string root = collection != nullptr ? collection->text() : "params";
+    if (!rule.hf.empty() && rule.hf[0].mentions(kLayer)) root += "/decoder/layers_{layer}";
+    for (const Yaml& path : node.at("maxtext").items()) {
+      rule.maxtext.push_back(
+          noted(parse_template(root + "/" + joined(group.maxtext, '/', path.text()), path.where)));
+    }
+
+    const Yaml& axes = node.at("axes");
+    rule.axes = parse_axes(axes.text(), axes.where);
+    if (rule.axes.hf.size() != rule.hf.size() || rule.axes.maxtext.size() != rule.maxtext.size()) {
+      throw axes.error(fmt::format("the axes are for {} and {} tensors, but `hf` has {} and `maxtext` has {}",
+                                   rule.axes.hf.size(), rule.axes.maxtext.size(), rule.hf.size(),
+                                   rule.maxtext.size()));
+    }
+    for (const std::string& name : rule.axes.names) {
+      const auto found = group.sizes.find(name);
+      rule.sizes[name] =
+          found != group.sizes.end() ? found->second : noted(parse_expression(name, axes.where));
+    }
+    rule.scale = formula(node.find("scale"));
+    rule.offset = formula(node.find("offset"));
+    rule.pad = formula(node.find("pad"));
+    if (const Yaml* dtype = node.find("dtype")) {
+      rule.dtype = find_dtype(dtype->text());
+      if (!rule.dtype || !is_wide_float(*rule.dtype) || rule.dtype == DType::kFloat64) {
+        throw dtype->error("`dtype` is bfloat16, float16 or float32");
+      }
+    }
+    recipe_.rules.push_back(std::move(rule));
+  }
+
+  void read_sections(const Yaml& file) {
+    for (const Yaml& entry : file.entries("defaults")) recipe_.defaults[entry.key] = to_value(entry);
+    for (const Yaml& entry : file.entries("let")) {
+      if (std::ranges::count(kGivenVariables, entry.key) > 0) throw entry.error(entry.key + " is built in");
+    }
+    define(recipe_.let, file.entries("let"));
+    define(recipe_.indices, file.entries("indices"));
+    if (const Yaml* layers = file.find("layers")) read_layers(*layers);
+    for (const Yaml& choice : file.entries("choices")) read_choice(choice);
+    for (const Yaml& copy : file.items("copies")) {
+      copy.allow_only({"when", "hf", "of", "say"});
+      recipe_.copies.push_back(
+          {formula(copy.find("when")), text(copy.at("hf")), text(copy.at("of")), text(copy.at("say"))});
+    }
+    read_remarks(recipe_.refuse, file.items("refuse"));
+    read_remarks(recipe_.leave_out, file.items("leave_out"));
+    read_remarks(recipe_.warnings, file.items("warnings"));
+    read_remarks(recipe_.notes, file.items("notes"));
+    for (const Yaml& edit : file.items("export")) {
+      edit.allow_only({"when", "text_only", "set", "say"});
+      recipe_.edits.push_back(
+          {formula(edit.find("when")), formula(edit.find("text_only")), {}, text(edit.at("say"))});
+      define(recipe_.edits.back().set, edit.entries("set"));
+    }
+    for (const Yaml& entry : file.entries("arguments")) {
+      std::erase_if(recipe_.arguments, [&](const auto& argument) { return argument.first == entry.key; });
+      recipe_.arguments.emplace_back(entry.key, definition(entry));
+    }
+  }
+
+  void read_layers(const Yaml& node) {
+    node.allow_only({"scheme", "cycle", "dense_layers"});
+    for (const Yaml& entry : node.entries()) {
+      if (entry.key != "scheme") recipe_.layers[entry.key] = formula(&entry);
+    }
+    const Yaml& scheme = node.at("scheme");
+    try {
+      recipe_.scheme = scheme_named(scheme.text()).name;
+    } catch (const Error& error) {
+      throw scheme.error(error.what());
+    }
+  }
+
+  void read_choice(const Yaml& node) {
+    auto choice = std::ranges::find(recipe_.choices, node.key, &Choice::name);
+    if (choice == recipe_.choices.end()) choice = recipe_.choices.insert(choice, {node.key, {}});
+    for (const Yaml& entry : node.entries()) {
+      std::erase_if(choice->forms, [&](const Choice::Form& form) { return form.name == entry.key; });
+      Choice::Form& form = choice->forms.emplace_back(Choice::Form{entry.key, {}});
+      for (const Yaml& prefix : entry.entries()) form.prefixes[prefix.key] = prefix.text();
+    }
+    if (choice->forms.empty()) throw node.error("a choice needs at least one form");
+    recipe_.let.try_emplace(node.key, parse_template(choice->forms[0].name, node.where));
+  }
+
+  void read_remarks(std::vector<Remark>& remarks, std::span<const Yaml> nodes) {
+    const bool about_tensors = &remarks == &recipe_.refuse || &remarks == &recipe_.leave_out;
+    for (const Yaml& node : nodes) {
+      about_tensors ? node.allow_only({"when", "hf", "maxtext", "say"}) : node.allow_only({"when", "say"});
+      Remark& remark =
+          remarks.emplace_back(Remark{.when = formula(node.find("when")), .say = text(node.at("say"))});
+      for (const Yaml& pattern : node.items("hf")) remark.hf.push_back(text(pattern));
+      for (const Yaml& pattern : node.items("maxtext")) remark.maxtext.push_back(text(pattern));
+    }
+  }
+
+  void read_model(const Yaml& node) {
+    Value config = to_value(node);
+    if (const Yaml* like = node.kind == Yaml::Kind::kQuoted ? nullptr : node.find("like")) {
+      if (!recipe_.models.contains(like->text()))
+        throw like->error("`like` must name a model above this one");
+      Value::Map fields = recipe_.models.at(like->text()).merged(config).map();
+      fields.erase("like");
+      config = std::move(fields);
+    }
+    recipe_.models[node.key] = config;
+  }
+
+  void check_names() const {
+    std::vector<std::string> known(kGivenVariables.begin(), kGivenVariables.end());
+    for (const Definitions* definitions : {&recipe_.let, &recipe_.indices}) {
+      for (const auto& entry : *definitions) known.push_back(entry.first);
+    }
+    std::ranges::sort(known);
+    for (const auto& [name, where] : names_) {
+      if (std::ranges::binary_search(known, name)) continue;
+      throw advise(invalid("{}: `{}` is not defined; {}", where, name, suggest(name, known)), "",
+                   fmt::format("define it under `let`, or write config.{0} for a field of config.json, or "
+                               "'{0}' for a text",
+                               name));
+    }
+  }
+
+  void find_indices(Rule& rule) const {
+    for (const auto& entry : recipe_.indices) {
+      const std::string& index = entry.first;
+      const auto has_index = [&](const Expression& name) { return name.mentions(index); };
+      if (std::ranges::any_of(rule.maxtext, has_index)) {
+        rule.repeats.push_back(index);
+      } else if (std::ranges::any_of(rule.hf, has_index)) {
+        const auto has_it_once = [&](const Expression& name) {
+          return std::ranges::count_if(name.operands, has_index) == 1 &&
+                 std::ranges::count(name.operands, index, &Expression::name) == 1;
+        };
+        if (!rule.stacks.empty() || !std::ranges::all_of(rule.hf, has_it_once)) {
+          throw invalid("{}: a rule stacks over one index, which each of its `hf` names has once, as {{{}}}",
+                        rule.where, index);
+        }
+        rule.stacks = index;
+      }
+    }
+  }
+
+  Recipe recipe_;
+  std::set<std::string> included_;
+  std::map<std::string, std::string> names_;  // each variable that is used, and where
+};
+
+}  // namespace
+
+Recipe parse_recipe(std::string_view text, const std::string& file) {
+  return Loader().load(parse_yaml(text, file));
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,93 @@
+// A model family as data: a recipe file, with all that it includes. docs/recipes.md is the reference.
+#pragma once
+#include <array>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/dtype.h"
+#include "recipe/axes.h"
+#include "recipe/expression.h"
+
+namespace tensorferry {
+
+inline constexpr int kRecipeVersion = 1;
+
+// The variables that every recipe has. Model gives them their values.
+inline constexpr std::array kGivenVariables{"config",    "outer",      "model",    "multimodal",
+                                            "exporting", "is_maxtext", "recorded", "complete"};
+
+// Pairs Hugging Face tensors with MaxText's. Towards MaxText the steps are: stack, rearrange, scale, offset,
+// pad.
+struct Rule {
+  std::string where;
+  std::vector<Expression> conditions;  // its own, and those of the groups around it
+  std::vector<Expression> hf;
+  std::vector<Expression> maxtext;   // whole paths of the flat form, from the collection on
+  std::vector<std::string> repeats;  // the indices that both sides have
+  std::string stacks;                // the index that only `hf` has, and that becomes the first axis
+  Axes axes;
+  Definitions sizes;  // of each named axis
+  Expression scale;
+  Expression offset;
+  Expression pad;  // the length of MaxText's first axis
+  std::optional<DType> dtype;
+};
+
+// Something in which checkpoints of one model differ. The variable `name` holds the form in use.
+struct Choice {
+  struct Form {
+    std::string name;
+    std::map<std::string, std::string> prefixes;  // from the start of a rule's name to that in the files
+  };
+  std::string name;
+  std::vector<Form> forms;
+};
+
+// An entry of `refuse`, `leave_out`, `warnings` or `notes`. In a pattern, * stands for any text.
+struct Remark {
+  Expression when;
+  std::vector<Expression> hf;
+  std::vector<Expression> maxtext;  // matched against the path after the collection
+  Expression say;
+};
+
+// A Hugging Face tensor that some files hold though it only repeats another.
+struct Copy {
+  Expression when;
+  Expression hf;
+  Expression of;
+  Expression say;  // the way out if the two differ
+};
+
+// A change to config.json that keeps it true of an export.
+struct Edit {
+  Expression when;
+  Expression text_only;
+  Definitions set;
+  Expression say;
+};
+
+struct Recipe {
+  std::string name;
+  std::string summary;
+  std::vector<std::string> model_types;
+  // From a MaxText model name to the fields of its config.json, or to the text of why it is refused.
+  Value::Map models;
+  Value::Map defaults;
+  Definitions let;
+  Definitions indices;
+  std::string scheme;  // of recipes/layers.yaml
+  Definitions layers;  // cycle and dense_layers
+  std::vector<Choice> choices;
+  std::vector<Rule> rules;
+  std::vector<Copy> copies;
+  std::vector<Remark> refuse, leave_out, warnings, notes;
+  std::vector<Edit> edits;
+  std::vector<std::pair<std::string, Expression>> arguments;
+};
+
+// `file` names the text in errors. Throws Error, with file and line, if the recipe is wrong.
+[[nodiscard]] Recipe parse_recipe(std::string_view text, const std::string& file);
+
+}  // namespace tensorferry

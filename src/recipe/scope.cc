@@ -1,0 +1,187 @@
+#include "recipe/scope.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "core/error.h"
+#include "core/text.h"
+
+namespace tensorferry {
+namespace {
+
+// A recipe can come with a checkpoint, so what it may cost is bounded.
+constexpr int kMaxDepth = 200;
+constexpr std::int64_t kMaxSteps = 20'000'000;
+constexpr std::int64_t kMaxCount = 16384;
+constexpr std::size_t kMaxText = 4096;
+
+std::string shown(const Value& value) { return printable(value.json().substr(0, 100)); }
+
+// A number picks from a list, or from a map whose keys are numerals ("05").
+Value index(const Value& container, const Value& key) {
+  if (key.text() != nullptr) return container[*key.text()];
+  const std::int64_t position = key.whole().value_or(-1);
+  if (position >= 0 && position < std::ssize(container.list())) return container.list()[position];
+  for (const auto& [name, value] : container.map()) {
+    if (parse_index(name) == position) return value;
+  }
+  return {};
+}
+
+Value position_in(const Value& list, const Value& item) {
+  const auto found = std::ranges::find(list.list(), item);
+  return found == list.list().end() ? Value() : Value(std::int64_t{found - list.list().begin()});
+}
+
+}  // namespace
+
+void Scope::set(const std::string& name, Value value) {
+  given_[name] = std::move(value);
+  known_.clear();
+}
+
+void Scope::set_shapes(std::function<Value(const std::string&)> shapes) {
+  shapes_ = std::move(shapes);
+  known_.clear();
+}
+
+Value Scope::variable(const std::string& name, const std::string& where) {
+  if (const auto found = indices_.find(name); found != indices_.end()) {
+    used_index_ = true;
+    return found->second;
+  }
+  for (const Value::Map* values : {&given_, &known_}) {
+    if (const auto found = values->find(name); found != values->end()) return found->second;
+  }
+  const auto definition = definitions_->find(name);
+  if (definition == definitions_->end()) {
+    throw invalid("{}: `{}` has a value only in a rule that has {{{}}} in its name", where, name, name);
+  }
+  const bool used_before = std::exchange(used_index_, false);
+  Value value = evaluate(definition->second);
+  if (!used_index_) known_[name] = value;
+  used_index_ |= used_before;
+  return value;
+}
+
+Value Scope::evaluate(const Expression& expression) {
+  if (expression.kind == Expression::Kind::kConstant) return expression.constant;
+  if (++depth_ > kMaxDepth || ++steps_ > kMaxSteps) {
+    throw invalid("{}: `{}` is defined by itself, or takes too long", expression.where,
+                  printable(expression.source));
+  }
+  Value value = expression.kind == Expression::Kind::kName ? variable(expression.name, expression.where)
+                                                           : call(expression);
+  --depth_;
+  return value;
+}
+
+std::string Scope::explained(const Expression& expression) const {
+  const auto found = definitions_->find(expression.source);
+  const std::string text = "`" + printable(expression.source) + "`";
+  return found == definitions_->end() ? text : fmt::format("{} ({})", text, printable(found->second.source));
+}
+
+double Scope::number(const Expression& expression) {
+  const Value value = evaluate(expression);
+  if (const auto number = value.number()) return *number;
+  throw invalid("{} is {}, but {} needs a number", explained(expression), shown(value), expression.where);
+}
+
+std::int64_t Scope::whole(const Expression& expression, std::int64_t least, std::int64_t most) {
+  const Value value = evaluate(expression);
+  if (const auto n = value.whole(); n && !value.is_bool() && *n >= least && *n <= most) return *n;
+  throw invalid("{} is {}, but {} needs a whole number from {} to {}", explained(expression), shown(value),
+                expression.where, least, most);
+}
+
+std::int64_t Scope::count(const std::string& index) {
+  return whole(counts_->at(index), index == kLayer ? 1 : 0, kMaxCount);
+}
+
+void Scope::for_each(const std::string& index, const std::function<void()>& action) {
+  const std::int64_t values = count(index);
+  const Value::Map before = indices_;
+  const bool used_before = used_index_;
+  for (std::int64_t i = 0; i < values; ++i) {
+    if (++steps_ > kMaxSteps) throw invalid("{}: the indices have too many values", counts_->at(index).where);
+    indices_[index] = i;
+    action();
+  }
+  indices_ = before;
+  used_index_ = used_before || !before.empty();
+}
+
+Value Scope::call(const Expression& expression) {
+  const std::string& name = expression.name;
+  const auto operand = [&](std::size_t i) { return evaluate(expression.operands[i]); };
+  if (name == "index") return index(operand(0), operand(1));
+  if (name == "if") return operand(operand(0).is_true() ? 1 : 2);
+  if (name == "not") return !operand(0).is_true();
+  if (name == "and" || name == "or" || name == "??") {
+    Value left = operand(0);
+    const bool settled = name == "??" ? !left.is_null() : left.is_true() == (name == "or");
+    return settled ? left : operand(1);
+  }
+  if (name == "==" || name == "!=") return (operand(0) == operand(1)) == (name == "==");
+  if (name == "in") return !position_in(operand(1), operand(0)).is_null();
+  if (name == "find") return position_in(operand(0), operand(1));
+  if (name == "starts_with") return operand(0).plain().starts_with(operand(1).plain());
+  if (name == "shape") return shapes_(operand(0).plain());
+  if (name == "len") {
+    const Value value = operand(0);
+    return std::int64_t{std::ssize(value.list()) + std::ssize(value.map())};
+  }
+  if (name == "any_layer") {
+    bool found = false;
+    for_each(kLayer, [&] { found = found || operand(0).is_true(); });
+    return found;
+  }
+  if (name == "list") {
+    Value::List list;
+    for (const Expression& item : expression.operands) list.push_back(evaluate(item));
+    if (Value(list).json().size() <= kMaxText) return list;
+  } else if (name == "text") {
+    std::string text;
+    for (const Expression& piece : expression.operands) text += evaluate(piece).plain();
+    if (text.size() <= kMaxText) return text;
+  } else {
+    return arithmetic(expression);
+  }
+  throw invalid("{}: this gives more than {} characters", expression.where, kMaxText);
+}
+
+Value Scope::arithmetic(const Expression& expression) {
+  const std::string& name = expression.name;
+  const double a = number(expression.operands[0]);
+  const double b = expression.operands.size() > 1 ? number(expression.operands[1]) : 0;
+  if (name == "<") return a < b;
+  if (name == "<=") return a <= b;
+  if (name == ">") return a > b;
+  if (name == ">=") return a >= b;
+  using Operation = double (*)(double, double);
+  static const std::map<std::string_view, Operation> kOperations = {
+      {"+", [](double x, double y) { return x + y; }},
+      {"-", [](double x, double y) { return x - y; }},
+      {"*", [](double x, double y) { return x * y; }},
+      {"/", [](double x, double y) { return x / y; }},
+      {"//", [](double x, double y) { return std::floor(x / y); }},
+      {"%", [](double x, double y) { return x - y * std::floor(x / y); }},
+      {"min", [](double x, double y) { return std::min(x, y); }},
+      {"max", [](double x, double y) { return std::max(x, y); }},
+      {"abs", [](double x, double) { return std::abs(x); }},
+      {"log", [](double x, double) { return std::log(x); }},
+      {"round", [](double x, double) { return std::round(x); }},
+      {"sqrt", [](double x, double) { return std::sqrt(x); }}};
+  const double result = kOperations.at(name)(a, b);
+  if (!std::isfinite(result)) {
+    const Expression& last = expression.operands.back();
+    throw invalid("{} is {}, so `{}` at {} has no value", explained(last), shown(evaluate(last)),
+                  printable(expression.source), expression.where);
+  }
+  const std::optional<std::int64_t> whole = Value(result).whole();
+  return whole ? Value(*whole) : Value(result);
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,52 @@
+// Evaluates a recipe's expressions for one config.
+#pragma once
+#include <functional>
+
+#include "recipe/expression.h"
+
+namespace tensorferry {
+
+inline constexpr const char* kLayer = "layer";
+
+// Every Error that it throws names the recipe's file and line.
+class Scope {
+ public:
+  // `definitions` and `counts` outlive the scope. `counts` says how many values each index has.
+  Scope(const Definitions& definitions, const Definitions& counts)
+      : definitions_(&definitions), counts_(&counts) {}
+
+  // Gives `name` a value, in place of any definition.
+  void set(const std::string& name, Value value);
+  // What shape() calls: it gives the shape of a tensor of the checkpoint, or null.
+  void set_shapes(std::function<Value(const std::string&)> shapes);
+
+  [[nodiscard]] Value evaluate(const Expression& expression);
+  [[nodiscard]] Value variable(const std::string& name, const std::string& where);
+  // True for a condition that is not given.
+  [[nodiscard]] bool holds(const Expression& condition) {
+    return !condition || evaluate(condition).is_true();
+  }
+  [[nodiscard]] double number(const Expression& expression);
+  [[nodiscard]] std::int64_t whole(const Expression& expression, std::int64_t least, std::int64_t most);
+  [[nodiscard]] std::int64_t count(const std::string& index);
+
+  // Calls `action` with `index` set to each of its values.
+  void for_each(const std::string& index, const std::function<void()>& action);
+
+ private:
+  Value call(const Expression& expression);
+  Value arithmetic(const Expression& expression);
+  [[nodiscard]] std::string explained(const Expression& expression) const;
+
+  const Definitions* definitions_;
+  const Definitions* counts_;
+  std::function<Value(const std::string&)> shapes_;
+  Value::Map given_;
+  Value::Map indices_;
+  Value::Map known_;  // the values of definitions that depend on no index
+  bool used_index_ = false;
+  int depth_ = 0;
+  std::int64_t steps_ = 0;
+};
+
+}  // namespace tensorferry

@@ -1,0 +1,36 @@
+// Cuts an expression or a pattern of axes into words, numbers, quoted texts and signs.
+#pragma once
+#include <string>
+#include <string_view>
+
+#include "tensorferry/error.h"
+
+namespace tensorferry {
+
+class Tokens {
+ public:
+  // Throws Error for a text that is too long to be parsed by recursion.
+  Tokens(std::string_view text, std::string where);
+
+  // Empty at the end.
+  [[nodiscard]] std::string_view peek() const { return token_; }
+  [[nodiscard]] bool at_word() const;
+  std::string_view next();
+  // Moves past the next token if it is `token`.
+  bool accept(std::string_view token);
+  void expect(std::string_view token);
+
+  // The text from the start of `first`, an earlier token, to the end of the last one that was taken.
+  [[nodiscard]] std::string since(std::string_view first) const { return {first.data(), taken_}; }
+  [[nodiscard]] const std::string& where() const { return where_; }
+  // Says that the next token is not `wanted`.
+  [[nodiscard]] Error unexpected(std::string_view wanted) const;
+
+ private:
+  std::string_view text_;
+  std::string_view token_;
+  const char* taken_ = nullptr;
+  std::string where_;
+};
+
+}  // namespace tensorferry

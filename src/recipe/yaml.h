@@ -1,0 +1,41 @@
+// A YAML document as plain data that remembers its lines, with accessors whose errors name them.
+#pragma once
+#include <initializer_list>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "tensorferry/error.h"
+
+namespace tensorferry {
+
+struct Yaml {
+  enum class Kind : std::uint8_t { kPlain, kQuoted, kList, kMap };
+
+  Kind kind = Kind::kPlain;
+  std::string where;  // "file:line"
+  std::string key;    // in the map that holds it
+  std::string scalar;
+  std::vector<Yaml> children;
+
+  // Each throws Error if the node is of another kind. A scalar counts as a list of one.
+  [[nodiscard]] const std::string& text() const;
+  [[nodiscard]] std::span<const Yaml> items() const;
+  [[nodiscard]] std::span<const Yaml> entries() const;
+
+  void allow_only(std::initializer_list<std::string_view> keys) const;
+  // Null, or an error, if the map lacks the key.
+  [[nodiscard]] const Yaml* find(std::string_view name) const;
+  [[nodiscard]] const Yaml& at(std::string_view name) const;
+  // Empty if the map lacks the key.
+  [[nodiscard]] std::span<const Yaml> items(std::string_view name) const;
+  [[nodiscard]] std::span<const Yaml> entries(std::string_view name) const;
+
+  [[nodiscard]] Error error(std::string_view message) const;
+};
+
+// Throws Error for bad syntax, a repeated key and a second document.
+[[nodiscard]] Yaml parse_yaml(std::string_view text, const std::string& file);
+
+}  // namespace tensorferry
