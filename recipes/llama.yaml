@@ -34,6 +34,8 @@ notes:
       assumed the rotary ordering `{rotary}`, since the config has {'the' if interleaved else 'no'} llama3
       scaling. The tensors cannot tell, and the wrong one ruins the model: pass --model with the model_name of
       the MaxText run (llama3.1-* has `pairs`, every other has `halves`)
+  - when: exporting and rope_type == 'llama3' and not interleaved
+    say: the config has Llama 3's rotary scaling, which MaxText does not apply with the ordering `halves`
 
 warnings:
   - when: rope_type == 'llama3' and not interleaved

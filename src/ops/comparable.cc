@@ -62,7 +62,7 @@ class Comparer {
     }
   }
 
-  void flatten(Side& side, Tree tree, const std::optional<LayerPlan>& known) {
+  static void flatten(Side& side, Tree tree, const std::optional<LayerPlan>& known) {
     side.checkpoint.tree = flatten_layers(std::move(tree), known).tree;
   }
 
@@ -114,6 +114,8 @@ class Comparer {
     for (const Choice& choice : model.recipe().choices) model.choose(choice, choices.at(choice.name));
     model.scope().set("multimodal", other.scope().variable("multimodal", ""));
     import(hf, model);
+    note_left_out(maxtext, cut_padding(other.mappings(), maxtext.checkpoint.tree));
+    cut_padding(model.mappings(), hf.checkpoint.tree);
     notes_.emplace_back(
         "they are compared layer by layer, under MaxText's names and with its folded constants");
     append(notes_, other.said(other.recipe().notes));

@@ -72,18 +72,9 @@ std::string folding_note(std::span<const Mapping> mappings, const Tensors& flat,
   }
   if (exporting || exact == 0) return "";
   return fmt::format(
-      "MaxText folds a scale or an offset into {}; they are stored as float32, so that the way "
-      "back is exact",
+      "MaxText folds a scale or an offset into {}, which are stored as float32 to keep them from being "
+      "rounded",
       counted(exact, "weight"));
-}
-
-void note_padding(std::span<const Mapping> mappings, Translation& out) {
-  for (const Mapping& mapping : mappings) {
-    const std::int64_t rows = shape_of(mapping.rule->axes.maxtext[0], mapping.sizes)[0];
-    if (mapping.padded <= rows) continue;
-    out.left_out.push_back({fmt::format("{}[{}:{}]", mapping.maxtext[0], rows, mapping.padded),
-                            fmt::format("padding past the {} of the config", counted(rows, "row"))});
-  }
 }
 
 void add_notes(Model& model, std::string folding, Translation& out) {
@@ -175,10 +166,25 @@ void export_weights(Unwrapped unwrapped, const Record& record, Resolved& resolve
     const auto original = std::ranges::find(out.tree, Path{{copy.original}}, &Leaf::path);
     if (original != out.tree.end()) out.tree.push_back({{{copy.name}}, original->tensor});
   }
-  note_padding(mappings, out);
+  append(out.left_out, cut_padding(mappings, flat.tree));
   add_notes(model, folding_note(mappings, model.tensors(), true), out);
   restate_config(resolved.config_text, model.config(), dtype.value_or(mapped.source_dtype),
                  resolved.config_is_carried ? record.dtype : std::nullopt, out);
+}
+
+std::vector<LeftOut> cut_padding(std::span<const Mapping> mappings, Tree& flat) {
+  std::vector<LeftOut> cut;
+  for (const Mapping& mapping : mappings) {
+    for (std::size_t part = 0; mapping.padded > 0 && part < mapping.maxtext.size(); ++part) {
+      const std::int64_t rows = shape_of(mapping.rule->axes.maxtext[part], mapping.sizes)[0];
+      const auto leaf = std::ranges::find(flat, parse_path(mapping.maxtext[part]), &Leaf::path);
+      if (mapping.padded <= rows || leaf == flat.end()) continue;
+      leaf->tensor = slice(leaf->tensor, 0, 0, rows);
+      cut.push_back({fmt::format("{}[{}:{}]", mapping.maxtext[part], rows, mapping.padded),
+                     fmt::format("padding past the {} of the config", counted(rows, "row"))});
+    }
+  }
+  return cut;
 }
 
 void restate_config(const std::string& text, Value config, DType dtype, std::optional<DType> came_with,

@@ -25,6 +25,9 @@ Record import_weights(Tree tree, Model& model, std::optional<DType> dtype, Trans
 void export_weights(Unwrapped unwrapped, const Record& record, Resolved& resolved, std::optional<DType> dtype,
                     Translation& out);
 
+// Cuts off the rows that a rule's `pad` adds, and lists them.
+std::vector<LeftOut> cut_padding(std::span<const Mapping> mappings, Tree& flat);
+
 // The dtype that the expected trees have, for messages.
 [[nodiscard]] DType nominal_dtype(const Model& model);
 

@@ -34,7 +34,19 @@ std::shared_ptr<const Recipe> builtin_recipe(const Value& config, const Location
 
 }  // namespace
 
-std::string read_config(const Location& file) { return file.read(kMaxConfigBytes); }
+Error no_config() {
+  return advise(
+      invalid("it has no config.json, so nothing says which model it is"), "",
+      "pass --config with the model's config.json or its folder, or --model with its MaxText name "
+      "(`tensorferry recipes` lists them). --to orbax and --to safetensors keep the names, and need "
+      "neither");
+}
+
+std::string read_config(const Location& file) {
+  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";  // transformers refuses a config that has one
+  const std::string text = file.read(kMaxConfigBytes);
+  return text.substr(text.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0);
+}
 
 Value parse_config(const std::string& text, const std::string& name) {
   try {
@@ -83,11 +95,7 @@ Resolved require_model(const Checkpoint& checkpoint, const ModelOptions& options
     config = preset_config(*recipe, options.model);
     text = config.json(2) + "\n";
   } else {
-    throw advise(
-        invalid("it has no config.json, so nothing says which model it is"), "",
-        "pass --config with the model's config.json or its folder, or --model with its MaxText name "
-        "(`tensorferry recipes` lists them). --to orbax and --to safetensors keep the names, and need "
-        "neither");
+    throw no_config();
   }
 
   Resolved resolved{Model(recipe, config), std::move(text), file != files.end() && options.config.empty(),

@@ -30,6 +30,8 @@ enum class Prefer : std::uint8_t { kCarried, kNamed };
 [[nodiscard]] std::optional<Resolved> model_if_known(const Checkpoint& checkpoint,
                                                      const ModelOptions& options);
 
+// Says that there is no config, and how to supply one.
+[[nodiscard]] Error no_config();
 [[nodiscard]] std::string read_config(const Location& file);
 // `name` is for errors.
 [[nodiscard]] Value parse_config(const std::string& text, const std::string& name);

@@ -21,8 +21,9 @@ std::optional<DType> requested_dtype(const std::string& name) {
 
 bool has_key(const Tree& tree, std::string_view part) {
   return std::ranges::any_of(tree, [&](const Leaf& leaf) {
-    return std::ranges::any_of(leaf.path,
-                               [&](const Key& key) { return key.text.find(part) != std::string::npos; });
+    return leaf.tensor && std::ranges::any_of(leaf.path, [&](const Key& key) {
+             return key.text.find(part) != std::string::npos;
+           });
   });
 }
 
@@ -49,9 +50,14 @@ class Translator {
 
   Translation run() && {
     if (out_.to == Target::kHuggingFace) {
-      if (options_.layout)
-        throw invalid("--layout is for MaxText's layers, and Hugging Face has only one layout");
-      maxtext_ ? export_model() : widen_model();
+      if (options_.layout && !options_.to) {
+        throw advise(invalid("with no --to it goes to Hugging Face, whose layers have no --layout"), "",
+                     "add --to maxtext to change the layout");
+      }
+      if (options_.layout) out_.notes.emplace_back("--layout has no effect on a Hugging Face model");
+      if (options_.params_only && !options_.to)
+        out_.notes.emplace_back("it goes to Hugging Face; for MaxText's weights alone, add --to maxtext");
+      maxtext_ ? export_model() : copy_model();
     } else if (maxtext_) {
       rearrange_model();
     } else if (out_.to == Target::kMaxText) {
@@ -106,22 +112,19 @@ class Translator {
     out_.provenance = Record{.user_recipe = resolved.user_recipe}.write();
   }
 
-  // Hugging Face to Hugging Face. The names stay, so any family will do.
-  void widen_model() {
-    static_cast<void>(optional_model());
-    if (!out_.config) {
-      // The error says what is missing.
-      if (!out_.files.contains(kConfigFile)) static_cast<void>(require_model(source_, options_.model));
-      out_.config = read_config(out_.files.at(kConfigFile));
-    }
-    const std::string text = *out_.config;
+  // Hugging Face's names on both sides, so any family will do. With --dtype, packed weights are widened.
+  void copy_model() {
+    if (!optional_model() && !out_.files.contains(kConfigFile)) throw no_config();
+    out_.tree = std::move(source_.tree);
+    if (!dtype_) return;
+    const std::string text = out_.config ? *out_.config : read_config(out_.files.at(kConfigFile));
     const Value config = parse_config(text, kConfigFile);
-    Widened widened = widen_packed(std::move(source_.tree), quantization_of(config));
+    Widened widened = widen_packed(std::move(out_.tree), quantization_of(config));
     out_.tree = std::move(widened.tree);
     append(out_.left_out, std::move(widened.left_out));
     append(out_.notes, std::move(widened.notes));
-    if (dtype_) recast(out_.tree, *dtype_);
-    restate_config(text, config, dtype_.value_or(stated_dtype(config).value_or(DType::kBfloat16)), {}, out_);
+    recast(out_.tree, *dtype_);
+    restate_config(text, config, *dtype_, std::nullopt, out_);
   }
 
   // A tree that is no MaxText model, in another format.
@@ -132,7 +135,12 @@ class Translator {
     }
     static_cast<void>(optional_model());
     out_.tree = std::move(source_.tree);
-    if (dtype_) recast(out_.tree, *dtype_);
+    if (!dtype_) return;
+    recast(out_.tree, *dtype_);
+    if (std::ranges::any_of(out_.tree, is_packing_scale, &Leaf::path)) {
+      out_.notes.emplace_back(
+          "packed weights and their scales stay as they are; --to hf with --dtype widens them");
+    }
   }
 
   // MaxText's names on both sides.

@@ -111,24 +111,29 @@ std::map<std::string, std::string> Model::choices() {
   return forms;
 }
 
+std::ptrdiff_t Model::names_found() {
+  return std::ranges::count_if(
+      mappings(), [&](const Mapping& mapping) { return tensors_->contains(mapping.hf_name(0, 0)); });
+}
+
 void Model::detect_choices() {
-  const auto hits = [&] {
-    return std::ranges::count_if(
-        mappings(), [&](const Mapping& mapping) { return tensors_->contains(mapping.hf_name(0, 0)); });
-  };
-  std::ptrdiff_t most = hits();
+  std::ptrdiff_t most = names_found();
   for (const Choice& choice : recipe_->choices) {
-    const Choice::Form* usual = &chosen(choice);
-    const Choice::Form* best = usual;
+    const Choice::Form& usual = chosen(choice);
+    choose(choice, usual.name);
     for (const Choice::Form& form : choice.forms) {
-      if (&form == usual) continue;
-      choose(choice, form.name);
-      if (const std::ptrdiff_t found = hits(); found > most) {
-        most = found;
-        best = &form;
+      if (&form == &usual) continue;
+      Model trial = *this;
+      trial.choose(choice, form.name);
+      try {
+        if (const std::ptrdiff_t found = trial.names_found(); found > most) {
+          most = found;
+          choose(choice, form.name);
+        }
+      } catch (const Error&) {
+        continue;  // The config's sizes rule this form out.
       }
     }
-    choose(choice, best->name);
   }
 }
 

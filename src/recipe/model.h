@@ -53,6 +53,7 @@ class Model {
  private:
   void set_config(Value config);
   const Choice::Form& chosen(const Choice& choice);
+  std::ptrdiff_t names_found();
   Mapping work_out(const Rule& rule);
   void repeat(const Rule& rule, std::size_t level, const std::function<void()>& action);
 
