@@ -2,6 +2,7 @@
 #pragma once
 #include <fmt/core.h>
 
+#include <atomic>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -26,5 +27,9 @@ template <class... Args>
 
 // `error` with "`subject`: " in front.
 [[nodiscard]] Error about(std::string_view subject, const Error& error);
+
+inline void throw_if_cancelled(const std::atomic<bool>* cancel) {
+  if (cancel != nullptr && *cancel) throw Error(Error::Kind::kCancelled, "interrupted");
+}
 
 }  // namespace tensorferry

@@ -55,6 +55,15 @@ std::optional<std::int64_t> parse_index(std::string_view text) {
   return value;
 }
 
+bool natural_less(std::string_view a, std::string_view b) {
+  const auto is_digit = [](char c) { return c >= '0' && c <= '9'; };
+  const auto [in_a, in_b] = std::ranges::mismatch(a, b);
+  const auto digits_a = std::find_if_not(in_a, a.end(), is_digit) - in_a;
+  const auto digits_b = std::find_if_not(in_b, b.end(), is_digit) - in_b;
+  const bool in_number = (digits_a > 0 && digits_b > 0) || (in_a != a.begin() && is_digit(in_a[-1]));
+  return in_number && digits_a != digits_b ? digits_a < digits_b : a < b;
+}
+
 std::vector<std::string> split(std::string_view text, char separator) {
   std::vector<std::string> parts;
   for (std::size_t end = 0; end != std::string_view::npos; text.remove_prefix(end + 1)) {

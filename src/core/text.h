@@ -27,6 +27,9 @@ namespace tensorferry {
 // The value of `text` if it is nothing but decimal digits, and fits.
 [[nodiscard]] std::optional<std::int64_t> parse_index(std::string_view text);
 
+// Orders runs of digits by their value, so that layers.9 comes before layers.10.
+[[nodiscard]] bool natural_less(std::string_view a, std::string_view b);
+
 // Keeps empty parts, so that joining them gives `text` back.
 [[nodiscard]] std::vector<std::string> split(std::string_view text, char separator);
 

@@ -1,5 +1,6 @@
 // A checkpoint's content: a flat list of leaves, each with its path.
 #pragma once
+#include <array>
 #include <string>
 #include <vector>
 
@@ -27,5 +28,11 @@ struct Leaf {
 };
 
 using Tree = std::vector<Leaf>;
+
+// In Python's words.
+[[nodiscard]] constexpr const char* kind_name(Leaf::Kind kind) {
+  constexpr std::array kNames{"array", "scalar", "key", "string", "None", "dict", "list", "tuple"};
+  return kNames.at(static_cast<std::size_t>(kind));
+}
 
 }  // namespace tensorferry

@@ -14,6 +14,9 @@ namespace tensorferry {
 // Writes are fastest from memory whose address has the same remainder by this as their offset in the file.
 inline constexpr std::int64_t kPageBytes = 4096;
 
+// Location::read() leaves this much capacity after the text, so that simdjson can parse it where it is.
+inline constexpr std::int64_t kReadSlack = 64;
+
 struct Entry {
   std::string name;
   bool is_folder = false;
@@ -95,6 +98,7 @@ struct Location {
   [[nodiscard]] bool is_folder() const;
   [[nodiscard]] std::vector<Entry> list() const { return store->list(path); }
   [[nodiscard]] Location resolved() const { return {store, store->resolve(path)}; }
+  [[nodiscard]] Location nearest_existing() const;  // itself, or a folder above it
 
   // These throw Error if the file is absent; read() also if it is longer than `limit` bytes.
   [[nodiscard]] std::unique_ptr<InputFile> open() const;

@@ -1,0 +1,21 @@
+// How flags, reports and messages spell the public enumerations.
+#pragma once
+#include <array>
+
+#include "tensorferry/convert.h"
+
+namespace tensorferry {
+
+// Each in the order of its enumeration.
+inline constexpr std::array kLayoutNames{"scanned", "unscanned"};
+inline constexpr std::array kTargetNames{"maxtext", "hf", "orbax", "safetensors"};
+inline constexpr std::array kCompressionNames{"none", "zstd"};
+
+[[nodiscard]] constexpr const char* name_of(Layout layout) {
+  return kLayoutNames.at(static_cast<std::size_t>(layout));
+}
+[[nodiscard]] constexpr const char* name_of(Target target) {
+  return kTargetNames.at(static_cast<std::size_t>(target));
+}
+
+}  // namespace tensorferry

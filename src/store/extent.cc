@@ -1,0 +1,54 @@
+#include "store/extent.h"
+
+#include <limits>
+
+#include "core/error.h"
+#include "core/text.h"
+
+namespace tensorferry {
+
+FileRef::FileRef(Location location, const std::optional<Entry>& seen)
+    : location_(std::move(location)), size_(seen ? seen->size : -1), version_(seen ? seen->version : 0) {}
+
+FileRef::FileRef(Location origin, std::shared_ptr<const InputFile> held)
+    : location_(std::move(origin)), held_(std::move(held)), size_(std::numeric_limits<std::int64_t>::max()) {}
+
+void FileRef::require(std::int64_t offset, std::int64_t length) const {
+  constexpr const char* kCause = "a copy or download did not finish.";
+  if (size_ < 0) throw advise(damaged("{} is missing", location_.shown()), kCause);
+  if (length > size_ - offset) {
+    throw advise(damaged("{} is truncated: it has {} bytes, and at least {} are needed", location_.shown(),
+                         size_, static_cast<std::uint64_t>(offset) + length),
+                 kCause);
+  }
+}
+
+std::shared_ptr<const InputFile> FileRef::open() const {
+  if (held_) return held_;
+  std::shared_ptr<const InputFile> file = location_.open();
+  if (file->entry().version != version_) {
+    throw Error(Error::Kind::kIo, fmt::format("{} changed while it was being read", location_.shown()));
+  }
+  return file;
+}
+
+std::string Extent::read(std::int64_t limit) const {
+  require();
+  if (length > limit) {
+    throw invalid("metadata in {} is {} long, and the limit is {}", file->location().shown(),
+                  format_bytes(length), format_bytes(limit));
+  }
+  std::string text;
+  text.reserve(length + kReadSlack);
+  text.resize(length);
+  file->open()->read(offset, std::as_writable_bytes(std::span(text)));
+  return text;
+}
+
+std::optional<Extent> whole_file(const Location& location) {
+  const std::optional<Entry> entry = location.stat();
+  if (!entry || entry->is_folder) return std::nullopt;
+  return Extent{std::make_shared<FileRef>(location, entry), 0, entry->size};
+}
+
+}  // namespace tensorferry

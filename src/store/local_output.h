@@ -1,0 +1,9 @@
+// Writes a local file at the speed of its disk.
+#pragma once
+#include "store/store.h"
+
+namespace tensorferry {
+
+[[nodiscard]] std::unique_ptr<OutputFile> create_local_file(const std::string& path, std::int64_t size);
+
+}  // namespace tensorferry

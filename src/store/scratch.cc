@@ -1,0 +1,42 @@
+#include "store/scratch.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <filesystem>
+
+namespace tensorferry {
+
+std::string scratch_folder(const std::string& folder) {
+  return folder.empty() ? std::filesystem::temp_directory_path().string() : folder;
+}
+
+void Scratch::append(Bytes bytes) {
+  entry_.size += std::ssize(bytes);
+  if (entry_.size - flushed_ <= in_memory_) {
+    tail_.insert(tail_.end(), bytes.begin(), bytes.end());
+    return;
+  }
+  if (!file_) {
+    std::string path = scratch_folder(folder_) + "/tensorferry-scratch-XXXXXX";
+    const int fd = ::mkostemp(path.data(), O_CLOEXEC);
+    if (fd < 0) throw system_error("make the scratch file", path);
+    ::unlink(path.c_str());
+    file_.emplace(fd, path);
+  }
+  file_->write(flushed_, tail_);
+  file_->write(flushed_ + std::ssize(tail_), bytes);
+  flushed_ = entry_.size;
+  tail_.clear();
+}
+
+void Scratch::read(std::int64_t offset, MutableBytes out) const {
+  const std::int64_t on_disk = std::clamp<std::int64_t>(flushed_ - offset, 0, std::ssize(out));
+  if (file_) file_->read(offset, out.first(on_disk));
+  if (on_disk == std::ssize(out)) return;
+  std::copy_n(&tail_[offset + on_disk - flushed_], out.size() - on_disk, &out[on_disk]);
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,77 @@
+#include "store/store.h"
+
+#include <algorithm>
+#include <filesystem>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "store/local_store.h"
+
+namespace tensorferry {
+
+bool stays_inside(std::string_view name) {
+  const auto leaves = [](const std::string& part) { return part.empty() || part == "." || part == ".."; };
+  return name.find('\0') == std::string_view::npos && std::ranges::none_of(split(name, '/'), leaves);
+}
+
+Location Location::operator/(std::string_view name) const {
+  if (!stays_inside(name)) throw invalid("the name '{}' would lead outside {}", printable(name), shown());
+  return {store, fmt::format("{}{}{}", path, path.ends_with('/') ? "" : "/", name)};
+}
+
+Location Location::parent() const {
+  const std::string own = name();
+  const std::filesystem::path full = own == "." || own == ".." ? store->resolve(path) : path;
+  return {store, full.has_parent_path() ? full.parent_path().string() : "."};
+}
+
+std::string Location::name() const { return path.substr(path.rfind('/') + 1); }
+
+std::string Location::shown() const { return printable(path); }
+
+bool Location::is_file() const {
+  const std::optional<Entry> entry = stat();
+  return entry && !entry->is_folder;
+}
+
+bool Location::is_folder() const {
+  const std::optional<Entry> entry = stat();
+  return entry && entry->is_folder;
+}
+
+std::unique_ptr<InputFile> Location::open() const {
+  std::unique_ptr<InputFile> file = store->open(path);
+  if (!file) throw damaged("{} is missing", shown());
+  return file;
+}
+
+std::string Location::read(std::int64_t limit) const {
+  const std::unique_ptr<InputFile> file = open();
+  const std::int64_t size = file->entry().size;
+  if (size > limit) {
+    throw invalid("{} is {} long, and the limit for such a file is {}", shown(), format_bytes(size),
+                  format_bytes(limit));
+  }
+  std::string text;
+  text.reserve(size + kReadSlack);
+  text.resize(size);
+  file->read(0, std::as_writable_bytes(std::span(text)));
+  return text;
+}
+
+Location Location::nearest_existing() const {
+  Location folder = *this;
+  while (!folder.stat()) folder = folder.parent();
+  return folder;
+}
+
+Location locate(const std::string& url) {
+  if (url.empty()) throw invalid("a path is empty");
+  if (const std::size_t end = url.find("://"); end != std::string::npos && end < url.find('/')) {
+    throw advise(invalid("{}: {}:// is not supported", printable(url), printable(url.substr(0, end))), {},
+                 "give a path on this machine");
+  }
+  return {local_store(), url.substr(0, std::max<std::size_t>(url.find_last_not_of('/') + 1, 1))};
+}
+
+}  // namespace tensorferry
