@@ -28,11 +28,21 @@ struct Checkpoint {
   Tree tree;
   ModelFiles files;
   Provenance provenance;
+  bool has_checksums = false;       // all of it is as we wrote it
   std::optional<bool> scan_layers;  // as an Orbax step's metadata states it
   std::vector<std::string> notes;   // what a user should hear about the way it was opened
 };
 
-// `url` is a run folder, a step, an item, a model folder or one file.
-[[nodiscard]] Checkpoint open_checkpoint(const std::string& url, const Selection& selection = {});
+// `where` is a run folder, a step, an item, a model folder or one file.
+[[nodiscard]] Checkpoint open_checkpoint(const Location& where, const Selection& selection = {});
+[[nodiscard]] inline Checkpoint open_checkpoint(const std::string& url, const Selection& selection = {}) {
+  return open_checkpoint(locate(url), selection);
+}
+
+// Whether `where` is a file, or a folder of safetensors files.
+[[nodiscard]] bool holds_safetensors(const Location& where);
+
+// Whether `where` is a checkpoint, whole or not, and holds nothing else that would be lost with it.
+[[nodiscard]] bool is_only_checkpoint(const Location& where);
 
 }  // namespace tensorferry

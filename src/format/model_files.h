@@ -6,6 +6,10 @@ namespace tensorferry {
 
 inline constexpr const char* kConfigFile = "config.json";
 
+// Holds the model files of a tree that transformers cannot load, so that nothing takes it for one that it
+// can.
+inline constexpr const char* kCarriedFolder = "huggingface";
+
 [[nodiscard]] bool is_model_file(std::string_view name);
 
 // Those that `folder` holds. None, if there is no such folder.

@@ -19,24 +19,19 @@ Strides byte_strides(const Walk& walk, const Shape& strides) {
   return loops;
 }
 
-Box hull_of(std::span<const Transfer> transfers, const Shape& strides) {
+// The hull, grown over the short gaps between its rows.
+Box box_to_read(std::span<const Transfer> transfers, const Shape& strides) {
   const Box chunk = transfers.front().source->grid().box(transfers.front().chunk);
-  Box hull = transfers.front().walk.hull();
-  for (std::int64_t axis = 0; axis < std::ssize(hull.shape); ++axis) {
-    std::int64_t last = 0;
-    for (const Transfer& transfer : transfers) {
-      hull.origin[axis] = std::min(hull.origin[axis], transfer.walk.origin[axis]);
-      last = std::max(last, transfer.walk.last(axis));
+  Box box = hull_of(transfers);
+  bool has_rows = false;
+  for (std::size_t axis = 0; axis < strides.size(); ++axis) {
+    if (has_rows && (chunk.shape[axis] - box.shape[axis]) * strides[axis] <= kShortGap) {
+      box.origin[axis] = 0;
+      box.shape[axis] = chunk.shape[axis];
     }
-    hull.shape[axis] = last + 1 - hull.origin[axis];
-    const bool is_repeated =
-        std::any_of(hull.shape.begin(), hull.shape.begin() + axis, [](auto n) { return n > 1; });
-    if (is_repeated && (chunk.shape[axis] - hull.shape[axis]) * strides[axis] <= kShortGap) {
-      hull.origin[axis] = 0;
-      hull.shape[axis] = chunk.shape[axis];
-    }
+    has_rows = has_rows || box.shape[axis] > 1;
   }
-  return hull;
+  return box;
 }
 
 // Packs `box` of the chunk into `out`.
@@ -113,8 +108,8 @@ bool read_in_place(const Transfer& transfer, ChunkReader& reader, const Shape& s
   return true;
 }
 
-}  // namespace
-
+// The window with which `walk` writes whole cache lines, when `hull` is read from the front to the back. It
+// is large if the walk's output runs along one of the chunk's outer axes.
 std::int64_t window_wanted(const Walk& walk, const Box& hull, std::int64_t element_size) {
   constexpr std::int64_t kRunBytes = 128;
   if (walk.loops.empty()) return kWindowBytes;
@@ -124,12 +119,14 @@ std::int64_t window_wanted(const Walk& walk, const Box& hull, std::int64_t eleme
   return std::max(kWindowBytes, rows * strides_of(hull.shape, element_size)[fastest.axis]);
 }
 
+}  // namespace
+
 void gather(std::span<Transfer> transfers, ChunkReader& reader, MutableBytes window) {
   const Source& source = *transfers.front().source;
   const std::int64_t size = size_of(source.dtype());
   const Shape strides = strides_of(source.grid().cell, size);
   if (transfers.size() > 1 || !read_in_place(transfers.front(), reader, strides, size)) {
-    const Box hull = hull_of(transfers, strides);
+    const Box hull = box_to_read(transfers, strides);
     const std::int64_t bytes =
         std::min(window_wanted(transfers.front().walk, hull, size), std::ssize(window));
     const Grid slabs{hull.shape, slab_shape(hull.shape, bytes / size)};

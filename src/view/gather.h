@@ -11,10 +11,6 @@ namespace tensorferry {
 // A window of this size stays in a core's cache between the read and the copy.
 inline constexpr std::int64_t kWindowBytes = 256 * kKiB;
 
-// The window with which `walk` writes whole cache lines, when `hull` is read from the front to the back. It
-// is large if the walk's output runs along one of the chunk's outer axes.
-[[nodiscard]] std::int64_t window_wanted(const Walk& walk, const Box& hull, std::int64_t element_size);
-
 // All `transfers` are from the chunk that `reader` reads. `window` is at least kWindowBytes long, and only as
 // much of it is touched as helps. It finishes the reader.
 void gather(std::span<Transfer> transfers, ChunkReader& reader, MutableBytes window);

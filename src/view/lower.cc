@@ -1,5 +1,6 @@
 #include "view/lower.h"
 
+#include <algorithm>
 #include <cstdlib>
 
 namespace tensorferry {
@@ -7,6 +8,20 @@ namespace tensorferry {
 void lower(const Tensor& tensor, const Box& box, const Shape& layout, std::int64_t to, Transfers& out) {
   if (volume(box.shape) == 0) return;
   tensor.node().lower(walk_box(box, strides_of(layout, size_of(tensor.dtype())), to), {}, out);
+}
+
+Box hull_of(std::span<const Transfer> transfers) {
+  Box hull = transfers.front().walk.hull();
+  for (const Transfer& transfer : transfers.subspan(1)) {
+    const Box box = transfer.walk.hull();
+    for (std::size_t axis = 0; axis < box.shape.size(); ++axis) {
+      const std::int64_t end =
+          std::max(hull.origin[axis] + hull.shape[axis], box.origin[axis] + box.shape[axis]);
+      hull.origin[axis] = std::min(hull.origin[axis], box.origin[axis]);
+      hull.shape[axis] = end - hull.origin[axis];
+    }
+  }
+  return hull;
 }
 
 Shape stored_distances(const Tensor& tensor) {

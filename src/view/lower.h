@@ -38,6 +38,9 @@ class Node {
 // Appends the transfers that put `box` of `tensor` at offset `to` of a buffer that has the shape `layout`.
 void lower(const Tensor& tensor, const Box& box, const Shape& layout, std::int64_t to, Transfers& out);
 
+// The smallest box around `transfers`, which are all from one chunk.
+[[nodiscard]] Box hull_of(std::span<const Transfer> transfers);
+
 // For each axis, how many elements apart two neighbours are in storage. Different arrays are very far apart.
 [[nodiscard]] Shape stored_distances(const Tensor& tensor);
 

@@ -1,0 +1,102 @@
+#include "format/checkpoint.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "format/model_files.h"
+#include "format/orbax/reader.h"
+#include "format/orbax/tree_metadata.h"
+#include "format/safetensors/header.h"
+#include "format/safetensors/reader.h"
+#include "format/sidecar.h"
+#include "store/extent.h"
+#include "store/staging.h"
+
+namespace tensorferry {
+namespace {
+
+bool has_file(const std::vector<Entry>& entries, bool (*matches)(std::string_view)) {
+  return std::ranges::any_of(entries,
+                             [&](const Entry& entry) { return !entry.is_folder && matches(entry.name); });
+}
+
+Error no_checkpoint(const Location& folder, const std::vector<Entry>& entries) {
+  const Error error = invalid("{} holds no safetensors files and no Orbax checkpoint", folder.shown());
+  const auto is_pickle = [](std::string_view name) {
+    return name.ends_with(".bin") || name.ends_with(".pth") || name.ends_with(".pt");
+  };
+  if (has_file(entries, is_pickle)) {
+    return advise(
+        error, "its weights are PyTorch pickles, which can run code and are not read.",
+        "download the safetensors files, or save the model again with transformers' save_pretrained");
+  }
+  if (has_file(entries, is_model_file)) return advise(error, "the weights were not downloaded.");
+  std::vector<std::string> inner;
+  for (const Entry& entry : entries) {
+    if (entry.is_folder) inner.push_back(entry.name);
+  }
+  return inner.empty() ? error : advise(error, {}, "give the path of a folder further in: " + listed(inner));
+}
+
+bool is_safetensors(const Location& file) try {
+  const std::optional<Extent> all = whole_file(file);
+  if (!all) return false;
+  const std::string start = Extent{all->file, 0, std::min<std::int64_t>(all->length, 32)}.read(32);
+  return safetensors::head_size(start, all->length) > 0 && start[safetensors::kLengthBytes] == '{';
+} catch (const Error&) {
+  return false;
+}
+
+}  // namespace
+
+Checkpoint open_checkpoint(const Location& where, const Selection& selection) {
+  const std::optional<Entry> entry = where.stat();
+  if (!entry) throw invalid("{} does not exist", where.shown());
+  if (entry->name == kConfigFile || entry->name == orbax::kTreeFile)
+    return open_checkpoint(where.parent(), selection);
+  const std::vector<Entry> entries = entry->is_folder ? where.list() : std::vector<Entry>();
+  const bool has_selection = selection.step || !selection.item.empty();
+  if (entry->is_folder &&
+      (has_selection || !has_file(entries, safetensors::is_weights_file) || orbax::is_item(where))) {
+    if (const std::optional<orbax::Found> found = orbax::find_item(where, selection))
+      return orbax::open_item(*found);
+    if (!has_file(entries, safetensors::is_weights_file)) throw no_checkpoint(where, entries);
+  }
+  if (has_selection)
+    throw invalid("{} is safetensors, which has no steps or items to choose from", where.shown());
+  if (where.resolved().path.find(kUnfinishedSuffix) != std::string::npos) {
+    throw advise(invalid("{} is unfinished", where.shown()),
+                 "a conversion was interrupted, or is still running.");
+  }
+  return entry->is_folder ? safetensors::open_folder(where) : safetensors::open_file(where);
+}
+
+bool holds_safetensors(const Location& where) {
+  return where.is_folder() ? has_file(where.list(), safetensors::is_weights_file) : where.is_file();
+}
+
+bool is_only_checkpoint(const Location& where) {
+  if (!where.is_folder()) return is_safetensors(where);
+  const std::vector<Entry> entries = where.list();
+  if (has_file(entries, safetensors::is_weights_file)) {
+    // Code is carried with a model, but in a folder that we did not write it may be someone's only copy.
+    const bool is_ours = (where / kSidecarFile).is_file();
+    return std::ranges::all_of(entries, [&](const Entry& entry) {
+      const std::string& name = entry.name;
+      return safetensors::is_weights_file(name) || name.ends_with(kSidecarFile) || name == kCarriedFolder ||
+             (is_model_file(name) && (is_ours || !name.ends_with(".py"))) || name == "README.md" ||
+             name == ".gitattributes" || name == ".cache";
+    });
+  }
+  if ((where / orbax::kTreeFile).is_file() || (where / orbax::kStepFile).is_file()) return true;
+  const auto is_step = [&](const Entry& entry) {
+    return entry.is_folder && orbax::step_number(entry.name) && orbax::is_step(where / entry.name);
+  };
+  return std::ranges::any_of(entries, is_step) && std::ranges::all_of(entries, [&](const Entry& entry) {
+           return is_step(entry) || entry.name == "metadata" ||
+                  entry.name.find(kUnfinishedSuffix) != std::string::npos;
+         });
+}
+
+}  // namespace tensorferry

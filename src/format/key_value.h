@@ -1,0 +1,26 @@
+// Values by key: what zarr arrays are stored in.
+#pragma once
+#include "store/extent.h"
+
+namespace tensorferry {
+
+// Safe to use from several threads at once.
+class KeyValues {
+ public:
+  virtual ~KeyValues() = default;
+  [[nodiscard]] virtual std::optional<Extent> find(const std::string& key) const = 0;
+};
+
+// Each key is a file below the folder.
+class FolderValues final : public KeyValues {
+ public:
+  explicit FolderValues(Location folder) : folder_(std::move(folder)) {}
+  [[nodiscard]] std::optional<Extent> find(const std::string& key) const override {
+    return whole_file(folder_ / key);
+  }
+
+ private:
+  Location folder_;
+};
+
+}  // namespace tensorferry

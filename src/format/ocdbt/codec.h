@@ -1,0 +1,58 @@
+// The bytes of OCDBT, TensorStore's key-value format: a manifest that points to a B+tree. No file is opened
+// here.
+#pragma once
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "format/stream.h"
+
+namespace tensorferry::ocdbt {
+
+struct DataFile {
+  std::string path;
+  std::size_t base_length = 0;  // this much of the path is inherited by the nodes in the file
+};
+
+// A stretch of the data file at index `file` of the table that was stored with it.
+struct Reference {
+  std::size_t file = 0;
+  std::int64_t offset = 0;
+  std::int64_t length = 0;
+};
+
+struct Manifest {
+  std::vector<DataFile> files;
+  std::optional<Reference> root;  // of the last version; nothing for an empty database
+  int height = 0;
+};
+
+// A key's value, or in an interior node the child that starts at the key.
+struct Item {
+  std::string_view key;
+  std::optional<Reference> reference;  // nothing for an inline value
+  std::string_view value;              // the inline value
+  std::size_t common_prefix = 0;       // of a child: this much of the key is left out of all keys below it
+};
+
+[[nodiscard]] Manifest decode_manifest(const OpenFile& file);
+
+// Streams the node, whose inline values may be far larger than its stored size. Fills `files` first.
+void decode_node(const OpenFile& file, const Reference& where, int height, std::vector<DataFile>& files,
+                 const std::function<void(const Item&)>& visit);
+
+struct Statistics {
+  std::int64_t keys = 0;
+  std::int64_t tree_bytes = 0;
+  std::int64_t value_bytes = 0;  // out of line
+};
+
+// `items` ascend by key. An interior node, of height 1, also needs each child's statistics.
+[[nodiscard]] std::string encode_node(int height, std::span<const std::string> files,
+                                      std::span<const Item> items, std::span<const Statistics> children);
+
+// `root` is a stretch of `file`.
+[[nodiscard]] std::string encode_manifest(const std::string& file, const std::optional<Reference>& root,
+                                          int height, const Statistics& statistics);
+
+}  // namespace tensorferry::ocdbt

@@ -1,0 +1,127 @@
+#include <xxhash.h>
+
+#include <algorithm>
+#include <deque>
+#include <map>
+#include <set>
+
+#include "core/error.h"
+#include "format/ocdbt/database.h"
+#include "kernel/checksum.h"
+#include "store/scratch.h"
+
+namespace tensorferry::ocdbt {
+namespace {
+
+// Keys are long and only ever looked up, so 128 bits of hash stand for each.
+using KeyHash = std::pair<std::uint64_t, std::uint64_t>;
+
+KeyHash hash_of(std::string_view key) {
+  const XXH128_hash_t hash = XXH3_128bits(key.data(), key.size());
+  return {hash.high64, hash.low64};
+}
+
+class Database final : public KeyValues {
+ public:
+  Database(const Location& folder, std::int64_t inline_memory)
+      : folder_(folder), inline_values_(std::make_shared<Scratch>("", inline_memory)) {
+    const Location manifest_file = folder / kManifestFile;
+    files_.push_back(std::make_shared<FileRef>(manifest_file, inline_values_));
+    const OpenFile file = manifest_file.open();
+    Manifest manifest;
+    try {
+      manifest = decode_manifest(file);
+    } catch (const Error& error) {
+      throw about(manifest_file.shown(), error);
+    }
+    std::vector<Child> unread;
+    if (manifest.root) unread.push_back(child_at(*manifest.root, manifest.files, {}, {}, manifest.height));
+    std::set<std::pair<std::size_t, std::int64_t>> seen;
+    while (!unread.empty()) {
+      const Child node = std::move(unread.back());
+      unread.pop_back();
+      if (!seen.emplace(node.where.file, node.where.offset).second) {
+        throw damaged("{}: its tree reaches one node twice", manifest_file.shown());
+      }
+      read_node(node, unread);
+    }
+    std::ranges::sort(values_, {}, &Value::key);
+  }
+
+  [[nodiscard]] std::optional<Extent> find(const std::string& key) const override {
+    const KeyHash hash = hash_of(key);
+    const auto found = std::ranges::lower_bound(values_, hash, {}, &Value::key);
+    if (found == values_.end() || found->key != hash) return std::nullopt;
+    return Extent{files_[found->where.file], found->where.offset, found->where.length};
+  }
+
+ private:
+  struct Value {
+    KeyHash key;
+    Reference where;  // into files_
+  };
+
+  struct Child {
+    Reference where;  // into files_
+    std::string base_path;
+    std::string key_prefix;
+    int height;
+  };
+
+  std::size_t file_number(const std::string& path) {
+    const auto [known, is_new] = numbers_.try_emplace(path, files_.size());
+    if (is_new) {
+      const Location file = folder_ / path;
+      files_.push_back(std::make_shared<FileRef>(file, file.stat()));
+    }
+    return known->second;
+  }
+
+  Child child_at(const Reference& where, const std::vector<DataFile>& files, const std::string& base_path,
+                 std::string key_prefix, int height) {
+    const DataFile& file = files[where.file];
+    return {{file_number(base_path + file.path), where.offset, where.length},
+            base_path + file.path.substr(0, file.base_length),
+            std::move(key_prefix),
+            height};
+  }
+
+  void read_node(const Child& node, std::vector<Child>& unread) {
+    const std::shared_ptr<const FileRef> file = files_[node.where.file];
+    file->require(node.where.offset, node.where.length);
+    std::vector<DataFile> files;
+    std::string key;
+    const auto visit = [&](const Item& item) {
+      key.assign(node.key_prefix).append(item.key);
+      if (!item.reference) {
+        values_.push_back({hash_of(key), {0, inline_values_->entry().size, std::ssize(item.value)}});
+        inline_values_->append(bytes_of(item.value));
+      } else if (node.height == 0) {
+        const std::size_t number = file_number(node.base_path + files[item.reference->file].path);
+        values_.push_back({hash_of(key), {number, item.reference->offset, item.reference->length}});
+      } else {
+        key.resize(node.key_prefix.size() + item.common_prefix);
+        unread.push_back(child_at(*item.reference, files, node.base_path, key, node.height - 1));
+      }
+    };
+    try {
+      decode_node(file->open(), node.where, node.height, files, visit);
+    } catch (const Error& error) {
+      throw about(file->location().shown(), error);
+    }
+  }
+
+  Location folder_;
+  std::shared_ptr<Scratch> inline_values_;
+  std::vector<std::shared_ptr<const FileRef>> files_;  // the first stands for the inline values
+  std::map<std::string, std::size_t> numbers_;
+  std::deque<Value> values_;
+};
+
+}  // namespace
+
+std::shared_ptr<const KeyValues> open_database(const Location& folder, std::int64_t inline_memory) {
+  return std::make_shared<Database>(folder, inline_memory);
+}
+
+}  // namespace tensorferry::ocdbt

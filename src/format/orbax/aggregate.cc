@@ -1,0 +1,189 @@
+#include "format/orbax/aggregate.h"
+
+#include <simdjson.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "format/flat_array.h"
+#include "format/orbax/tree_metadata.h"
+#include "view/gather.h"
+#include "view/views.h"
+
+namespace tensorferry::orbax {
+namespace {
+
+constexpr std::size_t kMaxLeaves = 1 << 21;
+
+struct Token {
+  enum Type { kNil, kBool, kInt, kFloat, kString, kBinary, kList, kMap, kExtension } type;
+  std::int64_t number = 0;  // the value, or the length
+  double real = 0;
+};
+
+template <class T>
+Tensor scalar(DType dtype, T value) {
+  return literal(dtype, {}, std::as_bytes(std::span(&value, 1)));
+}
+
+class Parser {
+ public:
+  explicit Parser(const Extent& file) : extent_(file), file_(file.file->open()) {}
+
+  Tree parse() && {
+    read_value(0);
+    return std::move(tree_);
+  }
+
+ private:
+  std::int64_t advance(std::int64_t count) {
+    extent_.file->require(position_, count);
+    position_ += count;
+    return position_ - count;
+  }
+
+  std::int64_t big_endian(int size) {
+    std::array<std::byte, 8> bytes{};
+    file_->read(advance(size), std::span(bytes).last(size));
+    std::ranges::reverse(bytes);
+    return std::bit_cast<std::int64_t>(bytes);
+  }
+
+  Token next() {
+    const auto tag = static_cast<int>(big_endian(1));
+    if (tag < 0x80 || tag >= 0xe0) return {Token::kInt, static_cast<std::int8_t>(tag)};
+    if (tag < 0xa0) return {tag < 0x90 ? Token::kMap : Token::kList, tag & 15};
+    if (tag < 0xc0) return {Token::kString, tag & 31};
+    if (tag == 0xc0) return {Token::kNil};
+    if (tag == 0xc1) throw damaged("byte {} is no msgpack", position_ - 1);
+    if (tag < 0xc4) return {Token::kBool, tag & 1};
+    if (tag < 0xc7) return {Token::kBinary, big_endian(1 << (tag - 0xc4))};
+    if (tag < 0xca) return {Token::kExtension, big_endian(1 << (tag - 0xc7))};
+    if (tag == 0xca)
+      return {Token::kFloat, 0, std::bit_cast<float>(static_cast<std::uint32_t>(big_endian(4)))};
+    if (tag == 0xcb) return {Token::kFloat, 0, std::bit_cast<double>(big_endian(8))};
+    if (tag < 0xd0) return {Token::kInt, big_endian(1 << (tag - 0xcc))};
+    if (tag < 0xd4) {
+      const int unused = 64 - (8 << (tag - 0xd0));
+      return {Token::kInt, big_endian(1 << (tag - 0xd0)) << unused >> unused};
+    }
+    if (tag < 0xd9) return {Token::kExtension, 1 << (tag - 0xd4)};
+    if (tag < 0xdc) return {Token::kString, big_endian(1 << (tag - 0xd9))};
+    return {tag < 0xde ? Token::kList : Token::kMap, big_endian(2 << (tag & 1))};
+  }
+
+  Token expect(Token::Type type) {
+    const Token token = next();
+    if (token.type != type) throw damaged("the msgpack before byte {} is not what Orbax writes", position_);
+    return token;
+  }
+
+  std::string read_text(std::int64_t length) {
+    std::string text = Extent{extent_.file, advance(length), length}.read(16 * kMiB);
+    if (!simdjson::validate_utf8(text)) throw damaged("the text before byte {} is not UTF-8", position_);
+    return text;
+  }
+
+  void add(Leaf::Kind kind, Tensor tensor = {}, std::string text = {}) {
+    if (tree_.size() == kMaxLeaves) throw invalid("it has more than the limit of {} leaves", kMaxLeaves);
+    tree_.push_back({path_, std::move(tensor), kind, std::move(text)});
+  }
+
+  Tensor read_array() {
+    expect(Token::kList);
+    Shape shape;
+    for (std::int64_t left = expect(Token::kList).number; left > 0 && shape.size() <= kMaxRank; --left) {
+      shape.push_back(expect(Token::kInt).number);
+    }
+    const std::string name = read_text(expect(Token::kString).number);
+    const std::optional<DType> dtype = find_dtype(name);
+    if (!dtype)
+      throw invalid("{} has the dtype {}, which is not supported", printable(path_), printable(name));
+    const std::int64_t length = expect(Token::kBinary).number;
+    if (length != checked_bytes(*dtype, shape)) {
+      throw damaged("{} has {} bytes, which do not make a {}", printable(path_), length,
+                    format_type(*dtype, shape));
+    }
+    return flat_array(stored_name(path_), *dtype, shape, {extent_.file, advance(length), length});
+  }
+
+  void read_extension(std::size_t depth) {
+    const std::int64_t type = big_endian(1);
+    if (type == 1 || type == 3)
+      return add(type == 1 ? Leaf::Kind::kArray : Leaf::Kind::kScalar, read_array());
+    if (type == 4) return read_value(depth + 1);  // a tuple
+    if (type != 2) throw invalid("{} has the unknown msgpack extension {}", printable(path_), type);
+    expect(Token::kList);
+    add(Leaf::Kind::kScalar,
+        scalar(DType::kComplex128, std::array{expect(Token::kFloat).real, expect(Token::kFloat).real}));
+  }
+
+  // An array above 1 GiB is a map of a mark, its shape and its pieces, which were just read as leaves.
+  void join_pieces(std::size_t first) {
+    Shape shape;
+    std::vector<Tensor> pieces;
+    for (const Leaf& leaf : std::span(tree_).subspan(first + 1)) {
+      if (!leaf.tensor) throw damaged("{} is a malformed chunked array", printable(path_));
+      if (leaf.path[path_.size()].text == "chunks") {
+        pieces.push_back(leaf.tensor);
+      } else if (leaf.tensor.bytes() == sizeof(std::int64_t)) {
+        read_box(leaf.tensor, whole(leaf.tensor.shape()),
+                 reinterpret_cast<std::byte*>(&shape.emplace_back()));
+      }
+    }
+    tree_.resize(first);
+    add(Leaf::Kind::kArray, reshape(concat(pieces, 0), shape));
+  }
+
+  void read_children(const Token& container, std::size_t depth) {
+    const bool is_list = container.type == Token::kList;
+    if (container.number == 0) return add(is_list ? Leaf::Kind::kEmptyList : Leaf::Kind::kEmptyDict);
+    const std::size_t first = tree_.size();
+    for (std::int64_t i = 0; i < container.number; ++i) {
+      const Token key = is_list ? Token{Token::kInt, i} : next();
+      path_.push_back(
+          {key.type == Token::kString ? read_text(key.number) : std::to_string(key.number), is_list});
+      read_value(depth + 1);
+      path_.pop_back();
+    }
+    if (tree_[first].path[path_.size()].text == "__msgpack_chunked_array__") join_pieces(first);
+  }
+
+  void read_value(std::size_t depth) {
+    if (depth > kMaxDepth) throw invalid("it is nested deeper than the limit of {}", kMaxDepth);
+    switch (const Token token = next(); token.type) {
+      case Token::kNil:
+        return add(Leaf::Kind::kNone);
+      case Token::kBool:
+        return add(Leaf::Kind::kScalar, scalar(DType::kBool, token.number != 0));
+      case Token::kInt:
+        return add(Leaf::Kind::kScalar, scalar(DType::kInt64, token.number));
+      case Token::kFloat:
+        return add(Leaf::Kind::kScalar, scalar(DType::kFloat64, token.real));
+      case Token::kString:
+        return add(Leaf::Kind::kString, {}, read_text(token.number));
+      case Token::kBinary:
+        return add(Leaf::Kind::kArray, flat_array(stored_name(path_), DType::kUint8, {token.number},
+                                                  {extent_.file, advance(token.number), token.number}));
+      case Token::kExtension:
+        return read_extension(depth);
+      default:
+        return read_children(token, depth);
+    }
+  }
+
+  Extent extent_;
+  std::shared_ptr<const InputFile> file_;
+  std::int64_t position_ = 0;
+  Path path_;
+  Tree tree_;
+};
+
+}  // namespace
+
+Tree decode_aggregate(const Extent& file) { return Parser(file).parse(); }
+
+}  // namespace tensorferry::orbax

@@ -1,0 +1,69 @@
+#include "format/orbax/names.h"
+
+#include <algorithm>
+#include <array>
+#include <unordered_map>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "format/model_files.h"
+#include "format/ocdbt/constants.h"
+#include "format/ocdbt/database.h"
+#include "format/orbax/tree_metadata.h"
+#include "format/sidecar.h"
+
+namespace tensorferry::orbax {
+namespace {
+
+constexpr auto kOwnFiles =
+    std::to_array<std::string_view>({kTreeFile, kStringsFile, kShardingFile, "array_metadatas", kStepFile,
+                                     kMarkerFile, kSidecarFile, kCarriedFolder, ocdbt::kManifestFile});
+
+std::string spelled(const Path& path) {
+  std::string text;
+  for (const Key& key : path) text += fmt::format("[\"{}\"]", printable(key.text));
+  return text;
+}
+
+void require_tree(const Tree& tree) {
+  std::vector<const Path*> paths;
+  for (const Leaf& leaf : tree) paths.push_back(&leaf.path);
+  std::ranges::sort(paths, [](const Path* a, const Path* b) { return *a < *b; });
+  for (std::size_t i = 1; i < paths.size(); ++i) {
+    if (std::ranges::mismatch(*paths[i - 1], *paths[i]).in1 != paths[i - 1]->end()) continue;
+    throw invalid("{} cannot be both a leaf and a level above {}", spelled(*paths[i - 1]),
+                  spelled(*paths[i]));
+  }
+}
+
+}  // namespace
+
+void require_distinct_names(const Tree& tree, bool ocdbt) {
+  require_tree(tree);
+  std::unordered_map<std::string, const Leaf*> leaves;
+  for (const Leaf& leaf : tree) {
+    if (leaf.kind > Leaf::Kind::kString) continue;
+    const auto [named, is_new] = leaves.try_emplace(stored_name(leaf.path), &leaf);
+    const std::string& name = named->first;
+    if (!is_new) {
+      throw advise(invalid("{} and {} would share the stored name {}", spelled(named->second->path),
+                           spelled(leaf.path), printable(name)),
+                   "Orbax joins keys with dots, and would load one value for both.", "rename one of them");
+    }
+    const bool is_taken = !ocdbt && std::ranges::count(kOwnFiles, name.substr(0, name.find('/'))) > 0;
+    const bool is_too_long = std::ssize(name) > ocdbt::kMaxKeyBytes / 2 || leaf.path.size() > kMaxDepth;
+    if (!leaf.path.empty() && (!stays_inside(name) || is_taken || is_too_long)) {
+      throw invalid("'{}' cannot be the name of an Orbax array", printable(name.substr(0, 200)));
+    }
+  }
+  // A slash makes folders without OCDBT, and nested objects among the strings.
+  for (const auto& [name, leaf] : leaves) {
+    for (std::size_t slash = name.find('/'); slash != std::string::npos; slash = name.find('/', slash + 1)) {
+      const auto above = leaves.find(name.substr(0, slash));
+      if (above == leaves.end() || (ocdbt && above->second->tensor)) continue;
+      throw invalid("{} would be stored inside {}", spelled(leaf->path), spelled(above->second->path));
+    }
+  }
+}
+
+}  // namespace tensorferry::orbax

@@ -1,0 +1,44 @@
+// The JSON files of an Orbax item: _METADATA, which lists the leaves, and those that add to it.
+#pragma once
+#include <map>
+#include <optional>
+
+#include "core/tree.h"
+
+namespace tensorferry::orbax {
+
+inline constexpr const char* kTreeFile = "_METADATA";
+inline constexpr const char* kStringsFile = "_strings.json";
+inline constexpr const char* kShardingFile = "_sharding";
+inline constexpr const char* kArrayMetadataFile = "array_metadatas/process_0";
+inline constexpr const char* kAggregateFile = "checkpoint";
+inline constexpr const char* kStepFile = "_CHECKPOINT_METADATA";
+inline constexpr const char* kMarkerFile = "commit_success.txt";
+
+inline constexpr std::size_t kMaxDepth = 256;
+
+struct TreeMetadata {
+  Tree leaves;                   // with paths and kinds, but no values
+  std::vector<bool> aggregated;  // for each leaf: its value is in the msgpack file
+  bool zarr3 = false;
+  std::optional<bool> ocdbt;
+  bool stores_every_chunk = false;
+};
+
+// The name of a leaf's zarr array or string.
+[[nodiscard]] inline std::string stored_name(const Path& path) { return join(path, '.'); }
+
+// The texts have spare capacity of kReadSlack bytes.
+[[nodiscard]] TreeMetadata decode_tree(const std::string& json);
+// From stored name to generator, for the typed random keys.
+[[nodiscard]] std::map<std::string, std::string> decode_key_types(const std::string& json);
+// From stored name to value.
+[[nodiscard]] std::map<std::string, std::string> decode_strings(const std::string& json);
+[[nodiscard]] std::optional<bool> decode_scan_layers(const std::string& step_json);
+
+// From file name to content: _METADATA, and the others where the tree needs them.
+[[nodiscard]] std::map<std::string, std::string> encode_tree(const Tree& tree, bool zarr3, bool ocdbt);
+// With no `item`, the step and the item are one folder.
+[[nodiscard]] std::string encode_step(const std::string& item, std::optional<bool> scan_layers);
+
+}  // namespace tensorferry::orbax

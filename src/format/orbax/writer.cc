@@ -1,0 +1,225 @@
+#include "format/orbax/writer.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "core/parallel.h"
+#include "format/ocdbt/database.h"
+#include "format/orbax/names.h"
+#include "format/orbax/tree_metadata.h"
+#include "format/tiling.h"
+#include "format/zarr/array.h"
+#include "format/zarr/chunk_encoder.h"
+
+namespace tensorferry::orbax {
+namespace {
+
+constexpr std::int64_t kDataFileBytes = 2 * kGiB;
+
+// A unit is a pack of chunks that are stored one after the other. Its buffer has room for them encoded, and
+// after that for their raw bytes unless those are encoded where they are.
+class ItemWriter final : public Writer {
+ public:
+  ItemWriter(const Tree& tree, const Store::Traits& traits, const OrbaxOptions& options, Placement placement)
+      : Writer(traits),
+        tree_(tree),
+        options_(options),
+        placement_(std::move(placement)),
+        encoder_(options.zarr, options.compression == Compression::kZstd) {
+    for (const bool small : {false, true}) {
+      for (const Leaf& leaf : tree) {
+        if (leaf.tensor && (leaf.tensor.bytes() < kSmallBytes) == small) add_array(leaf);
+      }
+    }
+    if (options.ocdbt) assign_files();
+  }
+
+  [[nodiscard]] std::int64_t unit_count() const override { return std::ssize(packs_); }
+
+  [[nodiscard]] Unit unit(std::int64_t number) const override {
+    const Pack& pack = packs_[number];
+    Unit unit{.bytes = encoder_.works_in_place() ? 0 : padded(pack.bound)};
+    for (std::int64_t chunk = pack.first_chunk; chunk < pack.first_chunk + pack.chunks; ++chunk) {
+      const std::size_t index = array_of(chunk);
+      const Array& array = arrays_[index];
+      unit.segments.push_back(
+          {index, array.tiles.box(chunk - array.first_chunk), array.tiles.cell, unit.bytes});
+      unit.bytes += encoder_.works_in_place() ? encoder_.bound(array.chunk_bytes) : array.chunk_bytes;
+    }
+    unit.bytes = padded(unit.bytes);
+    return unit;
+  }
+
+  Bytes encode(std::int64_t number, MutableBytes buffer) override {
+    std::int64_t chunk = packs_[number].first_chunk;
+    std::int64_t end = 0;
+    for (const Segment& segment : unit(number).segments) {
+      const std::int64_t raw = arrays_[segment.tensor].chunk_bytes;
+      const std::int64_t length =
+          encoder_.encode(buffer.subspan(segment.offset, raw), buffer.subspan(end, encoder_.bound(raw)));
+      lengths_[chunk++] = static_cast<std::int32_t>(length);
+      end += length;
+    }
+    std::ranges::fill(buffer.subspan(end, padded(end) - end), std::byte{0});
+    return buffer.first(padded(end));
+  }
+
+  void finish(Sidecar sidecar) override {
+    if (options_.ocdbt) {
+      write_index();
+    } else {
+      write_array_metadata(sidecar);
+    }
+    const std::string item = placement_.item_prefix();
+    for (const auto& [name, content] : encode_tree(tree_, options_.zarr == 3, options_.ocdbt)) {
+      sidecar.record(name, content);
+      staging().put(item + name, content);
+    }
+    staging().put(item + kSidecarFile, encode_sidecar(sidecar));
+    staging().put(placement_.step_prefix() + kStepFile, encode_step(placement_.item, placement_.scan_layers));
+    if (!placement_.item.empty()) staging().put(item + kMarkerFile, "");
+    staging().put(placement_.step_prefix() + kMarkerFile, "");
+  }
+
+ private:
+  struct Array {
+    const Path* path;
+    Grid tiles;
+    std::int64_t chunk_bytes;
+    std::int64_t first_chunk;  // counting through all arrays
+  };
+
+  struct Pack {
+    std::int64_t first_chunk;
+    std::int64_t chunks = 0;
+    std::int64_t bound = 0;
+    std::size_t file = 0;
+    std::int64_t offset = 0;
+  };
+
+  void add_array(const Leaf& leaf) {
+    add_tensor(leaf);
+    const Grid tiles = tiles_for(leaf.tensor);
+    const std::int64_t bytes = volume(tiles.cell) * size_of(leaf.tensor.dtype());
+    arrays_.push_back({&leaf.path, tiles, bytes, std::ssize(lengths_)});
+    for (std::int64_t left = tiles.size(); left > 0; --left) {
+      const std::int64_t held = packs_.empty() ? kMaxUnitBytes : packs_.back().bound;
+      const std::int64_t wanted = std::max(traits().min_part_bytes, bytes < kSmallBytes ? kPackBytes : 0);
+      if (!options_.ocdbt || held >= wanted || held + bytes > kMaxUnitBytes * 2 / 5)
+        packs_.push_back({std::ssize(lengths_)});
+      ++packs_.back().chunks;
+      packs_.back().bound += encoder_.bound(bytes);
+      lengths_.push_back(0);
+    }
+  }
+
+  // Where parts have a least size, each pack is a file of its own.
+  void assign_files() {
+    std::int64_t held = kDataFileBytes;
+    for (Pack& pack : packs_) {
+      if (held >= kDataFileBytes || traits().min_part_bytes > 0) {
+        files_.emplace_back(placement_.item_prefix() + ocdbt::IndexWriter::data_file(files_.size()));
+        held = 0;
+      }
+      held += pack.bound;
+      pack.file = files_.size() - 1;
+      pack.offset = files_.back().expect(encoder_.has_fixed_size() ? padded(pack.bound) : 0);
+    }
+  }
+
+  // Large packs are whole pages, so that each can go straight to the disk.
+  [[nodiscard]] std::int64_t padded(std::int64_t bytes) const {
+    return options_.ocdbt && bytes >= kSmallBytes ? round_up(bytes, kPageBytes) : bytes;
+  }
+
+  [[nodiscard]] std::size_t array_of(std::int64_t chunk) const {
+    return std::ranges::upper_bound(arrays_, chunk, {}, &Array::first_chunk) - arrays_.begin() - 1;
+  }
+
+  [[nodiscard]] zarr::Metadata metadata_of(std::size_t array) const {
+    return encoder_.metadata(tensors()[array].dtype(), arrays_[array].tiles);
+  }
+
+  [[nodiscard]] std::string metadata_key(std::size_t array) const {
+    return zarr::key_of(stored_name(*arrays_[array].path), zarr::metadata_name(options_.zarr));
+  }
+
+  [[nodiscard]] std::string chunk_key(std::int64_t chunk) const {
+    const std::size_t index = array_of(chunk);
+    const Array& array = arrays_[index];
+    return zarr::key_of(stored_name(*array.path),
+                        zarr::chunk_key(metadata_of(index), array.tiles.position(chunk - array.first_chunk)));
+  }
+
+  void store(std::int64_t number, Bytes encoded) override {
+    Pack& pack = packs_[number];
+    if (!options_.ocdbt) {
+      staging().put(placement_.item_prefix() + chunk_key(pack.first_chunk), encoded);
+    } else if (encoder_.has_fixed_size()) {
+      files_[pack.file].write(staging(), pack.offset, encoded);
+    } else {
+      pack.offset = files_[pack.file].append(staging(), encoded);
+    }
+  }
+
+  void write_index() {
+    struct Value {
+      std::string key;
+      std::optional<ocdbt::Reference> chunk;
+      std::size_t array;
+    };
+    std::vector<Value> values;
+    values.reserve(arrays_.size() + lengths_.size());
+    for (std::size_t array = 0; array < arrays_.size(); ++array)
+      values.push_back({metadata_key(array), {}, array});
+    for (const Pack& pack : packs_) {
+      std::int64_t offset = pack.offset;
+      for (std::int64_t chunk = pack.first_chunk; chunk < pack.first_chunk + pack.chunks;
+           offset += lengths_[chunk++]) {
+        values.push_back({chunk_key(chunk), ocdbt::Reference{pack.file, offset, lengths_[chunk]}});
+      }
+    }
+    std::ranges::sort(values, {}, &Value::key);
+    ocdbt::IndexWriter index(staging(), placement_.item_prefix());
+    for (Value& value : values) {
+      if (value.chunk) {
+        index.add(std::move(value.key), *value.chunk);
+      } else {
+        // Inline, where the node's checksum covers it.
+        index.add(std::move(value.key), zarr::encode_metadata(metadata_of(value.array)));
+      }
+    }
+    index.finish();
+  }
+
+  void write_array_metadata(Sidecar& sidecar) {
+    std::mutex recording;
+    parallel_for(arrays_.size(), writers(), [&](std::size_t array) {
+      const std::string content = zarr::encode_metadata(metadata_of(array));
+      staging().put(placement_.item_prefix() + metadata_key(array), content);
+      const std::scoped_lock lock(recording);
+      sidecar.record(metadata_key(array), content);
+    });
+  }
+
+  const Tree& tree_;
+  OrbaxOptions options_;
+  Placement placement_;
+  zarr::ChunkEncoder encoder_;
+  std::vector<Array> arrays_;
+  std::vector<Pack> packs_;
+  std::vector<std::int32_t> lengths_;  // of each chunk, encoded
+  std::deque<PartedFile> files_;
+};
+
+}  // namespace
+
+std::unique_ptr<Writer> make_writer(const Tree& tree, const Store::Traits& traits,
+                                    const OrbaxOptions& options, const Placement& placement) {
+  if (options.zarr != 2 && options.zarr != 3)
+    throw invalid("the zarr version is 2 or 3, not {}", options.zarr);
+  require_distinct_names(tree, options.ocdbt);
+  return std::make_unique<ItemWriter>(tree, traits, options, placement);
+}
+
+}  // namespace tensorferry::orbax

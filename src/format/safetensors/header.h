@@ -1,0 +1,35 @@
+// The head of a safetensors file: eight bytes of length, then JSON.
+#pragma once
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/box.h"
+
+namespace tensorferry::safetensors {
+
+// The limit of the reference implementation.
+inline constexpr std::int64_t kMaxJsonBytes = 100'000'000;
+inline constexpr std::int64_t kLengthBytes = 8;
+
+struct TensorEntry {
+  std::string name;
+  DType dtype;
+  Shape shape;
+  std::int64_t offset;  // from the end of the head
+  std::int64_t length;
+};
+
+// The size of the head, from the first bytes of a file. Throws Error that says what the file is instead.
+[[nodiscard]] std::int64_t head_size(std::string_view start, std::int64_t file_size);
+
+// The entries, in the order of their data, which is checked to fill the file. `head` has spare capacity of
+// kReadSlack bytes.
+[[nodiscard]] std::vector<TensorEntry> decode_head(const std::string& head, std::int64_t file_size);
+
+// The data starts on a page. There are always more than 7 bytes of padding, where the reference
+// implementation never has, so a file that another tool wrote anew does not have the size of head that a
+// sidecar recorded.
+[[nodiscard]] std::string encode_head(std::span<const TensorEntry> entries);
+
+}  // namespace tensorferry::safetensors

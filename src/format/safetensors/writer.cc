@@ -1,0 +1,196 @@
+#include "format/safetensors/writer.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "core/error.h"
+#include "core/json.h"
+#include "core/text.h"
+#include "format/safetensors/header.h"
+#include "format/safetensors/reader.h"
+#include "format/tiling.h"
+#include "kernel/checksum.h"
+
+namespace tensorferry::safetensors {
+namespace {
+
+constexpr std::int64_t kShardBytes = 5'000'000'000;
+
+void require_storable(const Leaf& leaf, const std::string& name) {
+  if (info(leaf.tensor.dtype()).safetensors.empty()) {
+    throw advise(
+        invalid("{} is {}, which safetensors cannot hold", printable(name), name_of(leaf.tensor.dtype())), {},
+        "use --to orbax");
+  }
+  if (name == "__metadata__") throw invalid("safetensors keeps the name __metadata__ for itself");
+}
+
+// Shards of leaves. Inside a shard, tensors of whole pages come first and wider types before narrower ones,
+// which keeps writes and elements aligned.
+std::vector<std::vector<const Leaf*>> deal_out(const Tree& tree, bool one_file) {
+  std::vector<std::pair<std::string, const Leaf*>> named;
+  for (const Leaf& leaf : tree) named.emplace_back(join(leaf.path), &leaf);
+  std::ranges::sort(named, natural_less, [](const auto& pair) -> const std::string& { return pair.first; });
+  std::vector<std::vector<const Leaf*>> shards(1);
+  std::int64_t bytes = 0;
+  for (std::size_t i = 0; i < named.size(); ++i) {
+    const auto& [name, leaf] = named[i];
+    require_storable(*leaf, name);
+    if (i > 0 && named[i - 1].first == name)
+      throw invalid("two paths would share the stored name {}", printable(name));
+    if (!one_file && bytes > 0 && bytes + leaf->tensor.bytes() > kShardBytes) {
+      shards.emplace_back();
+      bytes = 0;
+    }
+    bytes += leaf->tensor.bytes();
+    shards.back().push_back(leaf);
+  }
+  for (auto& shard : shards) {
+    std::ranges::stable_sort(shard, {}, [](const Leaf* leaf) {
+      return std::pair(leaf->tensor.bytes() % kPageBytes != 0, -size_of(leaf->tensor.dtype()));
+    });
+  }
+  return shards;
+}
+
+class ShardWriter final : public Writer {
+ public:
+  ShardWriter(const Tree& tree, const Store::Traits& traits, const std::string& file)
+      : Writer(traits), sidecar_name_(file.empty() ? kSidecarFile : sidecar_beside(file)) {
+    const auto dealt = deal_out(tree, !file.empty());
+    for (const auto& leaves : dealt) {
+      const std::string numbered =
+          fmt::format("model-{:05}-of-{:05}{}", shards_.size() + 1, dealt.size(), kSuffix);
+      const std::string name = dealt.size() > 1 ? numbered : kSingleFile;
+      add_shard(file.empty() ? name : file, leaves);
+    }
+  }
+
+  [[nodiscard]] std::int64_t unit_count() const override { return std::ssize(parts_); }
+
+  [[nodiscard]] Unit unit(std::int64_t number) const override {
+    const Part& part = parts_[number];
+    Unit unit{.bytes =
+                  part.offset % kPageBytes + (part.offset == 0 ? std::ssize(shards_[part.shard].head) : 0)};
+    for (std::int64_t slab = part.first_slab; slab < part.first_slab + part.slabs; ++slab) {
+      const std::size_t tensor = std::ranges::upper_bound(slab_ends_, slab) - slab_ends_.begin();
+      const Box box = grids_[tensor].box(slab - (tensor > 0 ? slab_ends_[tensor - 1] : 0));
+      unit.segments.push_back({tensor, box, box.shape, unit.bytes});
+      unit.bytes += volume(box.shape) * size_of(tensors()[tensor].dtype());
+    }
+    return unit;
+  }
+
+  Bytes encode(std::int64_t number, MutableBytes buffer) override {
+    const Part& part = parts_[number];
+    if (part.offset == 0) std::ranges::copy(bytes_of(shards_[part.shard].head), buffer.begin());
+    std::int64_t slab = part.first_slab;
+    for (const Segment& segment : unit(number).segments) {
+      const std::int64_t bytes = volume(segment.box.shape) * size_of(tensors()[segment.tensor].dtype());
+      crcs_[slab++] = crc32c(buffer.subspan(segment.offset, bytes));
+    }
+    return buffer.subspan(part.offset % kPageBytes);
+  }
+
+  void finish(Sidecar sidecar) override {
+    std::string weight_map;
+    std::int64_t total = 0;
+    std::size_t tensor = 0;
+    auto crc = crcs_.begin();
+    for (Shard& shard : shards_) {
+      if (shard.head_apart) shard.file.write(staging(), 0, bytes_of(shard.head));
+      sidecar.record(shard.file.name(), shard.head);
+      Sidecar::File& record = sidecar.files[shard.file.name()];
+      record.size = shard.file.size();
+      total += record.size - record.head_size;
+      for (; tensor < shard.end_tensor; ++tensor) {
+        record.slab_elements.push_back(volume(grids_[tensor].cell));
+        record.slab_crcs.insert(record.slab_crcs.end(), crc, crcs_.begin() + slab_ends_[tensor]);
+        crc = crcs_.begin() + slab_ends_[tensor];
+        weight_map += fmt::format("{}    {}: \"{}\"", tensor > 0 ? ",\n" : "", json_string(names()[tensor]),
+                                  shard.file.name());
+      }
+    }
+    staging().put(sidecar_name_, encode_sidecar(sidecar));
+    if (shards_.size() == 1) return;
+    staging().put(
+        kIndexFile,
+        fmt::format(
+            "{{\n  \"metadata\": {{\n    \"total_size\": {}\n  }},\n  \"weight_map\": {{\n{}\n  }}\n}}\n",
+            total, weight_map));
+  }
+
+ private:
+  struct Shard {
+    explicit Shard(const std::string& name) : file(name) {}
+    PartedFile file;
+    std::string head;
+    bool head_apart = true;  // otherwise it is too small to be a part of its own, and starts the first unit
+    std::size_t end_tensor = 0;
+  };
+
+  // A unit: slabs that follow each other in one shard.
+  struct Part {
+    std::size_t shard;
+    std::int64_t offset;
+    std::int64_t first_slab;
+    std::int64_t slabs;
+  };
+
+  void add_shard(const std::string& name, const std::vector<const Leaf*>& leaves) {
+    Shard& shard = shards_.emplace_back(name);
+    std::vector<TensorEntry> entries;
+    std::int64_t data_bytes = 0;
+    for (const Leaf* leaf : leaves) {
+      add_tensor(*leaf);
+      entries.push_back(
+          {names().back(), leaf->tensor.dtype(), leaf->tensor.shape(), data_bytes, leaf->tensor.bytes()});
+      data_bytes += leaf->tensor.bytes();
+    }
+    shard.head = encode_head(entries);
+    shard.end_tensor = tensors().size();
+    shard.head_apart = std::ssize(shard.head) >= traits().min_part_bytes || data_bytes == 0;
+    if (shard.head_apart) shard.file.expect(std::ssize(shard.head));
+
+    std::int64_t bytes = shard.head_apart ? 0 : std::ssize(shard.head);
+    std::int64_t slabs = 0;
+    const auto close_part = [&] {
+      if (slabs > 0)
+        parts_.push_back({shards_.size() - 1, shard.file.expect(bytes), std::ssize(crcs_) - slabs, slabs});
+      bytes = slabs = 0;
+    };
+    for (const Leaf* leaf : leaves) {
+      const Grid& grid = grids_.emplace_back(slabs_for(leaf->tensor));
+      for (std::int64_t i = 0, count = grid.size(); i < count; ++i) {
+        const std::int64_t slab_bytes = volume(grid.box(i).shape) * size_of(leaf->tensor.dtype());
+        const bool packs = slab_bytes < kSmallBytes && bytes < kPackBytes;
+        if (!packs && bytes >= traits().min_part_bytes) close_part();
+        crcs_.push_back(0);
+        bytes += slab_bytes;
+        ++slabs;
+        if (slab_bytes >= kSmallBytes && bytes >= traits().min_part_bytes) close_part();
+      }
+      slab_ends_.push_back(std::ssize(crcs_));
+    }
+    close_part();
+  }
+
+  void store(std::int64_t number, Bytes encoded) override {
+    shards_[parts_[number].shard].file.write(staging(), parts_[number].offset, encoded);
+  }
+
+  std::string sidecar_name_;
+  std::deque<Shard> shards_;
+  std::vector<Grid> grids_;              // of each tensor
+  std::vector<std::int64_t> slab_ends_;  // of each tensor, counting through all
+  std::vector<std::uint32_t> crcs_;      // of each slab
+  std::vector<Part> parts_;
+};
+
+}  // namespace
+
+std::unique_ptr<Writer> make_writer(const Tree& tree, const Store::Traits& traits, const std::string& file) {
+  return std::make_unique<ShardWriter>(tree, traits, file);
+}
+
+}  // namespace tensorferry::safetensors

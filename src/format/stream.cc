@@ -1,0 +1,171 @@
+#include "format/stream.h"
+
+#include <zstd.h>
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "core/error.h"
+#include "kernel/checksum.h"
+
+namespace tensorferry {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "every format here is little-endian");
+
+// So much is still in the cache when its checksum is taken.
+constexpr std::int64_t kPieceBytes = 256 * kKiB;
+
+class FileStream final : public Stream {
+ public:
+  FileStream(OpenFile file, std::int64_t offset, std::int64_t length, std::optional<std::uint32_t> crc)
+      : file_(std::move(file)), offset_(offset), end_(offset + length), expected_(crc) {}
+
+  std::int64_t read_some(MutableBytes out) override {
+    out = out.first(std::min({std::ssize(out), end_ - offset_, kPieceBytes}));
+    file_->read(offset_, out);
+    offset_ += std::ssize(out);
+    if (expected_) {
+      crc_ = crc32c(out, crc_);
+      if (offset_ == end_ && crc_ != *expected_) {
+        throw damaged("the data that ends at byte {} has the checksum {:08x}, and was written with {:08x}",
+                      end_, crc_, *expected_);
+      }
+    }
+    return std::ssize(out);
+  }
+
+ private:
+  OpenFile file_;
+  std::int64_t offset_;
+  std::int64_t end_;
+  std::optional<std::uint32_t> expected_;
+  std::uint32_t crc_ = 0;
+};
+
+class ZstdStream final : public Stream {
+ public:
+  explicit ZstdStream(std::unique_ptr<Stream> frames)
+      : frames_(std::move(frames)), state_(spare() ? std::move(spare()) : std::make_unique<State>()) {
+    ZSTD_DCtx_reset(state_->context.get(), ZSTD_reset_session_only);
+  }
+  ~ZstdStream() override { spare() = std::move(state_); }
+
+  std::int64_t read_some(MutableBytes out) override {
+    ZSTD_outBuffer output{out.data(), out.size(), 0};
+    while (output.pos == 0) {
+      if (input_.pos == input_.size) {
+        input_ = {state_->input.data(), static_cast<std::size_t>(frames_->read_some(state_->input)), 0};
+      }
+      if (input_.size == 0 && between_frames_) break;
+      const std::size_t wanted = ZSTD_decompressStream(state_->context.get(), &output, &input_);
+      if (ZSTD_isError(wanted) != 0) throw damaged("its zstd data is corrupt: {}", ZSTD_getErrorName(wanted));
+      between_frames_ = wanted == 0;
+      if (input_.size == 0 && output.pos == 0 && !between_frames_)
+        throw damaged("its zstd data is cut short");
+    }
+    return static_cast<std::int64_t>(output.pos);
+  }
+
+ private:
+  struct State {
+    std::unique_ptr<ZSTD_DCtx, decltype(&ZSTD_freeDCtx)> context{ZSTD_createDCtx(), ZSTD_freeDCtx};
+    std::array<std::byte, kPieceBytes> input;
+  };
+
+  // Setting a decoder up costs more than decoding a small chunk.
+  static std::unique_ptr<State>& spare() {
+    thread_local std::unique_ptr<State> state;
+    return state;
+  }
+
+  std::unique_ptr<Stream> frames_;
+  std::unique_ptr<State> state_;
+  ZSTD_inBuffer input_{};
+  bool between_frames_ = false;
+};
+
+class StreamReader final : public ChunkReader {
+ public:
+  StreamReader(std::unique_ptr<Stream> stream, std::int64_t size, Location where)
+      : stream_(std::move(stream)), size_(size), where_(std::move(where)) {}
+
+  void read(std::int64_t offset, MutableBytes out) override try {
+    position_ += skip(*stream_, offset - position_);
+    while (!out.empty()) {
+      const std::int64_t count = stream_->read_some(out);
+      if (count == 0) throw wrong_size();
+      position_ += count;
+      out = out.subspan(count);
+    }
+  } catch (const Error& error) {
+    throw about(where_.shown(), error);
+  }
+
+  void finish() override try {
+    position_ += skip(*stream_, size_ - position_ + 1);
+    if (position_ != size_) throw wrong_size();
+  } catch (const Error& error) {
+    throw about(where_.shown(), error);
+  }
+
+ private:
+  [[nodiscard]] Error wrong_size() const {
+    return damaged("a chunk of {} bytes decodes to {}", size_,
+                   position_ > size_ ? "more" : std::to_string(position_));
+  }
+
+  std::unique_ptr<Stream> stream_;
+  std::int64_t size_;
+  Location where_;
+  std::int64_t position_ = 0;
+};
+
+class PlainReader final : public ChunkReader {
+ public:
+  PlainReader(OpenFile file, std::int64_t start) : file_(std::move(file)), start_(start) {}
+  void read(std::int64_t offset, MutableBytes out) override { file_->read(start_ + offset, out); }
+
+ private:
+  OpenFile file_;
+  std::int64_t start_;
+};
+
+}  // namespace
+
+std::unique_ptr<Stream> file_stream(OpenFile file, std::int64_t offset, std::int64_t length,
+                                    std::optional<std::uint32_t> crc) {
+  return std::make_unique<FileStream>(std::move(file), offset, length, crc);
+}
+
+std::unique_ptr<Stream> crc_stream(OpenFile file, std::int64_t offset, std::int64_t length) {
+  std::uint32_t crc = 0;
+  if (length < 4) throw damaged("{} bytes are too few to end in a checksum", length);
+  file->read(offset + length - 4, std::as_writable_bytes(std::span(&crc, 1)));
+  return file_stream(std::move(file), offset, length - 4, crc);
+}
+
+std::unique_ptr<Stream> zstd_stream(std::unique_ptr<Stream> frames) {
+  return std::make_unique<ZstdStream>(std::move(frames));
+}
+
+std::int64_t skip(Stream& stream, std::int64_t count) {
+  std::array<std::byte, 64 * kKiB> dropped;
+  std::int64_t done = 0;
+  for (std::int64_t got = 1; got > 0 && done < count; done += got) {
+    got = stream.read_some(std::span(dropped).first(std::min(count - done, std::ssize(dropped))));
+  }
+  return done;
+}
+
+std::unique_ptr<ChunkReader> stream_reader(std::unique_ptr<Stream> stream, std::int64_t size,
+                                           const Location& where) {
+  return std::make_unique<StreamReader>(std::move(stream), size, where);
+}
+
+std::unique_ptr<ChunkReader> plain_reader(OpenFile file, std::int64_t offset) {
+  return std::make_unique<PlainReader>(std::move(file), offset);
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,14 @@
+// Cuts tensors into the pieces that units are made of, so that each piece is cheap to fetch from its source.
+#pragma once
+#include "core/tensor.h"
+
+namespace tensorferry {
+
+// Orbax chunks of about 1 to 8 MiB, cut up to eight ways on the first and the last axis, so that a device
+// which holds an eighth of either reads about an eighth.
+[[nodiscard]] Grid tiles_for(const Tensor& tensor);
+
+// Unbroken runs of at most 4 MiB that end, where they can, where a chunk of the source ends.
+[[nodiscard]] Grid slabs_for(const Tensor& tensor);
+
+}  // namespace tensorferry

@@ -1,0 +1,128 @@
+#include "format/zarr/array.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "core/error.h"
+#include "core/memory_source.h"
+#include "core/text.h"
+#include "format/stream.h"
+
+namespace tensorferry::zarr {
+namespace {
+
+constexpr std::int64_t kMaxChunks = 1 << 26;
+
+Source::Access access_of(const Metadata& metadata) {
+  if (metadata.zstd) return Source::Access::kCompressed;
+  return metadata.crc ? Source::Access::kChecksummed : Source::Access::kRandom;
+}
+
+class Array final : public Source {
+ public:
+  Array(std::shared_ptr<const KeyValues> values, std::string name, Metadata metadata, bool complete)
+      : Source(std::move(name), metadata.dtype, metadata.chunks, access_of(metadata)),
+        values_(std::move(values)),
+        metadata_(std::move(metadata)),
+        complete_(complete) {}
+
+  [[nodiscard]] std::unique_ptr<ChunkReader> open(std::int64_t chunk) const override {
+    const std::optional<Extent> value = find(chunk);
+    if (value) {
+      OpenFile file = value->file->open();
+      const std::optional<Extent> stored = metadata_.sharded ? find_in_shard(*value, file, chunk) : value;
+      if (stored) return decode(*stored, std::move(file));
+    }
+    return repeat_reader(Bytes(metadata_.fill).first(size_of(dtype())));
+  }
+
+  [[nodiscard]] std::int64_t survey() const override {
+    const std::int64_t count = grid().size();
+    if (count > kMaxChunks)
+      throw invalid("it has {}, and the limit is {}", counted(count, "chunk"), kMaxChunks);
+    std::int64_t filled = 0;
+    for (std::int64_t chunk = 0; chunk < count; ++chunk) {
+      const std::optional<Extent> value = find(chunk);
+      if (value && !metadata_.sharded) require_length(*value);
+      filled += value ? 0 : 1;
+    }
+    return filled;
+  }
+
+ private:
+  [[nodiscard]] std::int64_t chunk_bytes() const { return volume(grid().cell) * size_of(dtype()); }
+
+  // The stored value that is the chunk, or the shard that holds it.
+  [[nodiscard]] std::optional<Extent> find(std::int64_t chunk) const {
+    Shape position = grid().position(chunk);
+    for (std::size_t axis = 0; metadata_.sharded && axis < position.size(); ++axis) {
+      position[axis] /= metadata_.shard[axis] / grid().cell[axis];
+    }
+    const std::string key = key_of(name(), chunk_key(metadata_, position));
+    std::optional<Extent> value = values_->find(key);
+    if (!value && complete_)
+      throw advise(damaged("the chunk {} is missing", printable(key)), "a copy or download did not finish.");
+    if (value) value->require();
+    return value;
+  }
+
+  [[nodiscard]] std::optional<Extent> find_in_shard(const Extent& shard, const OpenFile& file,
+                                                    std::int64_t chunk) const {
+    const Shape counts = Grid{metadata_.shard, grid().cell}.counts();
+    Shape position = grid().position(chunk);
+    std::ranges::transform(position, counts, position.begin(), std::modulus<>());
+    std::array<std::uint64_t, 2> entry{};
+    const std::int64_t index_bytes = volume(counts) * std::int64_t{sizeof entry};
+    const std::int64_t stored_bytes = index_bytes + (metadata_.index_crc ? 4 : 0);
+    const Location& where = shard.file->location();
+    if (stored_bytes > shard.length) throw damaged("{}: a shard is too short for its index", where.shown());
+    const std::int64_t start = shard.offset + (metadata_.index_first ? 0 : shard.length - stored_bytes);
+    const auto index = metadata_.index_crc
+                           ? stream_reader(crc_stream(file, start, stored_bytes), index_bytes, where)
+                           : plain_reader(file, start);
+    index->read(dot(position, strides_of(counts, sizeof entry)), std::as_writable_bytes(std::span(entry)));
+    index->finish();
+    const auto [offset, length] = entry;
+    if (offset == ~std::uint64_t{0} && !complete_) return std::nullopt;
+    const auto room = static_cast<std::uint64_t>(shard.length);
+    if (offset > room || length > room - offset)
+      throw damaged("{}: a shard lacks one of its chunks", where.shown());
+    return Extent{shard.file, shard.offset + static_cast<std::int64_t>(offset),
+                  static_cast<std::int64_t>(length)};
+  }
+
+  void require_length(const Extent& stored) const {
+    const std::int64_t due = chunk_bytes() + (metadata_.crc ? 4 : 0);
+    if (!metadata_.zstd && stored.length != due) {
+      throw damaged("{}: a chunk has {} bytes, and {} are due", stored.file->location().shown(),
+                    stored.length, due);
+    }
+  }
+
+  [[nodiscard]] std::unique_ptr<ChunkReader> decode(const Extent& stored, OpenFile file) const {
+    require_length(stored);
+    if (access() == Access::kRandom) return plain_reader(std::move(file), stored.offset);
+    std::unique_ptr<Stream> stream = metadata_.crc
+                                         ? crc_stream(std::move(file), stored.offset, stored.length)
+                                         : file_stream(std::move(file), stored.offset, stored.length, {});
+    if (metadata_.zstd) stream = zstd_stream(std::move(stream));
+    return stream_reader(std::move(stream), chunk_bytes(), stored.file->location());
+  }
+
+  std::shared_ptr<const KeyValues> values_;
+  Metadata metadata_;
+  bool complete_;
+};
+
+}  // namespace
+
+std::string key_of(std::string_view name, std::string_view part) {
+  return name.empty() ? std::string(part) : fmt::format("{}/{}", name, part);
+}
+
+std::shared_ptr<const Source> open_array(std::shared_ptr<const KeyValues> values, std::string name,
+                                         Metadata metadata, bool complete) {
+  return std::make_shared<Array>(std::move(values), std::move(name), std::move(metadata), complete);
+}
+
+}  // namespace tensorferry::zarr

@@ -1,0 +1,198 @@
+#include "format/zarr/metadata.h"
+
+#include <fmt/format.h>
+#include <simdjson.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "kernel/arithmetic.h"
+
+namespace tensorferry::zarr {
+namespace {
+
+using simdjson::dom::array;
+using simdjson::dom::element;
+
+Error unsupported(std::string_view what, element value) {
+  return invalid("zarr {} {} is not supported", what, printable(simdjson::minify(value)));
+}
+
+template <class T>
+T field_or(simdjson::simdjson_result<element> field, T fallback) {
+  return field.error() != simdjson::SUCCESS || field.is_null() ? fallback : T(field.value());
+}
+
+Shape shape_of(array sizes) {
+  Shape shape;
+  for (const std::int64_t size : sizes) shape.push_back(size);
+  return shape;
+}
+
+// Orbax's fill is always zero. Others are understood for the common types, and refused for the rest.
+std::array<std::byte, 16> fill_of(element value, DType dtype) {
+  std::array<std::byte, 16> fill{};
+  const std::string text = simdjson::minify(value);
+  for (const char* zero : {"null", "0", "0.0", "false", "[0.0,0.0]", "[0,0]"}) {
+    if (text == zero) return fill;
+  }
+  if (dtype == DType::kFloat8E8m0fnu && value.is_number() && double(value) == 0x1p-127) return fill;
+  if (is_wide_float(dtype) && (value.is_number() || text == R"("NaN")")) {
+    const double number = value.is_number() ? double(value) : std::nan("");
+    std::memcpy(fill.data(), &number, sizeof number);
+    const auto wide = fill;
+    if (dtype != DType::kFloat64) {
+      apply_steps(wide.data(), DType::kFloat64, {{Step::Operation::kNone, dtype, 0}}, fill.data(), 1);
+    }
+  } else if (dtype <= DType::kUint64 && (value.is_int64() || value.is_bool())) {
+    const std::int64_t number = value.is_bool() ? 1 : std::int64_t(value);
+    std::memcpy(fill.data(), &number, sizeof number);
+  } else {
+    throw unsupported("fill value", value);
+  }
+  return fill;
+}
+
+char separator_of(simdjson::simdjson_result<element> field, std::string_view fallback) {
+  const auto separator = field_or(field, fallback);
+  if (separator != "." && separator != "/") throw unsupported("separator", field.value());
+  return separator.front();
+}
+
+void read_version_2(element root, Metadata& metadata) {
+  const std::string_view name = root["dtype"];
+  std::optional<DType> dtype = find_dtype(name, &DTypeInfo::zarr2);
+  if (!dtype) dtype = find_dtype(name);
+  if (!dtype) throw unsupported("dtype", root["dtype"]);
+  metadata.dtype = *dtype;
+  metadata.chunks.cell = shape_of(root["chunks"]);
+  metadata.key_has_c = false;
+  metadata.separator = separator_of(root["dimension_separator"], ".");
+  if (std::string_view(root["order"]) != "C") throw unsupported("order", root["order"]);
+  if (element filters = root["filters"]; !filters.is_null() && array(filters).size() > 0) {
+    throw unsupported("filter", filters);
+  }
+  const element compressor = root["compressor"];
+  metadata.zstd = !compressor.is_null();
+  if (metadata.zstd && std::string_view(compressor["id"]) != "zstd")
+    throw unsupported("compressor", compressor);
+}
+
+bool is_little_endian_bytes(element codec) {
+  return std::string_view(codec["name"]) == "bytes" &&
+         field_or<std::string_view>(codec["configuration"]["endian"], "little") == "little";
+}
+
+// Takes `bytes`, then perhaps `zstd`, then perhaps `crc32c`.
+void read_codecs(array codecs, bool& zstd, bool& crc) {
+  bool first = true;
+  for (const element codec : codecs) {
+    const std::string_view name = codec["name"];
+    if (std::exchange(first, false)) {
+      if (!is_little_endian_bytes(codec)) throw unsupported("codec", codec);
+    } else if (name == "zstd" && !zstd && !crc) {
+      zstd = true;
+    } else if (name == "crc32c" && !crc) {
+      crc = true;
+    } else {
+      throw unsupported("codec", codec);
+    }
+  }
+}
+
+void read_version_3(element root, Metadata& metadata) {
+  const std::optional<DType> dtype = find_dtype(root["data_type"]);
+  if (!dtype) throw unsupported("dtype", root["data_type"]);
+  metadata.dtype = *dtype;
+  if (std::string_view(root["chunk_grid"]["name"]) != "regular")
+    throw unsupported("grid", root["chunk_grid"]);
+  metadata.chunks.cell = shape_of(root["chunk_grid"]["configuration"]["chunk_shape"]);
+  if (auto transformers = root["storage_transformers"];
+      transformers.is_array() && array(transformers).size() > 0) {
+    throw unsupported("storage transformer", transformers.value());
+  }
+  const element keys = root["chunk_key_encoding"];
+  metadata.key_has_c = std::string_view(keys["name"]) == "default";
+  if (!metadata.key_has_c && std::string_view(keys["name"]) != "v2") throw unsupported("key encoding", keys);
+  metadata.separator = separator_of(keys["configuration"]["separator"], metadata.key_has_c ? "/" : ".");
+
+  const array codecs = root["codecs"];
+  metadata.sharded = codecs.size() == 1 && std::string_view(codecs.at(0)["name"]) == "sharding_indexed";
+  if (!metadata.sharded) return read_codecs(codecs, metadata.zstd, metadata.crc);
+  const element sharding = codecs.at(0)["configuration"];
+  metadata.shard = std::exchange(metadata.chunks.cell, shape_of(sharding["chunk_shape"]));
+  metadata.index_first = field_or<std::string_view>(sharding["index_location"], "end") == "start";
+  read_codecs(sharding["codecs"], metadata.zstd, metadata.crc);
+  bool index_zstd = false;
+  read_codecs(sharding["index_codecs"], index_zstd, metadata.index_crc);
+  if (index_zstd) throw unsupported("index codec", sharding["index_codecs"]);
+}
+
+void validate(const Metadata& metadata) {
+  const auto& [shape, cell] = metadata.chunks;
+  const Shape& outer = metadata.sharded ? metadata.shard : cell;
+  for (const Shape& sizes : {shape, cell, outer}) checked_bytes(metadata.dtype, sizes);
+  const auto divides = [](std::int64_t part, std::int64_t all) {
+    return part > 0 && all > 0 && all % part == 0;
+  };
+  if (cell.size() != shape.size() || !std::ranges::equal(cell, outer, divides)) {
+    throw damaged("its chunks of {} do not fit its shape {}", format_shape(cell), format_shape(shape));
+  }
+}
+
+}  // namespace
+
+std::string chunk_key(const Metadata& metadata, const Shape& position) {
+  std::string key = metadata.key_has_c ? "c" : "";
+  for (const std::int64_t index : position) {
+    if (!key.empty()) key += metadata.separator;
+    key += std::to_string(index);
+  }
+  return key.empty() ? "0" : key;
+}
+
+Metadata decode_metadata(const std::string& json) try {
+  thread_local simdjson::dom::parser parser;
+  const element root = parser.parse(json);
+  const std::int64_t version = root["zarr_format"];
+  if (version != 2 && version != 3) throw unsupported("version", root["zarr_format"]);
+  Metadata metadata{static_cast<int>(version)};
+  metadata.chunks.shape = shape_of(root["shape"]);
+  (version == 2 ? read_version_2 : read_version_3)(root, metadata);
+  metadata.fill = fill_of(root["fill_value"], metadata.dtype);
+  validate(metadata);
+  return metadata;
+} catch (const simdjson::simdjson_error& error) {
+  throw damaged("its zarr metadata is malformed: {}", error.what());
+}
+
+std::string encode_metadata(const Metadata& metadata) {
+  const DTypeInfo& type = info(metadata.dtype);
+  const std::string shape = format_shape(metadata.chunks.shape);
+  const std::string cell = format_shape(metadata.chunks.cell);
+  if (metadata.version == 2) {
+    return fmt::format(
+        R"({{"chunks":{},"compressor":{},"dimension_separator":".","dtype":"{}","fill_value":null,)"
+        R"("filters":null,"order":"C","shape":{},"zarr_format":2}})",
+        cell, metadata.zstd ? R"({"id":"zstd","level":1})" : "null",
+        type.zarr2.empty() ? type.name : type.zarr2, shape);
+  }
+  std::string codecs =
+      type.size > 1 ? R"({"configuration":{"endian":"little"},"name":"bytes"})" : R"({"name":"bytes"})";
+  if (metadata.zstd) codecs += R"(,{"configuration":{"checksum":true,"level":1},"name":"zstd"})";
+  if (metadata.crc) codecs += R"(,{"name":"crc32c"})";
+  std::string fill = metadata.dtype <= DType::kUint64 ? "0" : "0.0";
+  if (metadata.dtype == DType::kBool) fill = "false";
+  if (metadata.dtype >= DType::kComplex64) fill = "[0.0,0.0]";
+  if (metadata.dtype == DType::kFloat8E8m0fnu) fill = fmt::format("{}", 0x1p-127);
+  return fmt::format(
+      R"({{"chunk_grid":{{"configuration":{{"chunk_shape":{}}},"name":"regular"}},)"
+      R"("chunk_key_encoding":{{"name":"default"}},"codecs":[{}],"data_type":"{}","fill_value":{},)"
+      R"("node_type":"array","shape":{},"zarr_format":3}})",
+      cell, codecs, type.name, fill, shape);
+}
+
+}  // namespace tensorferry::zarr
