@@ -26,7 +26,8 @@ file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.cc)
 list(FILTER library_sources EXCLUDE REGEX "/src/cli/[^/]*$")
 add_library(tensorferry STATIC ${library_sources} ${embedded_recipes})
 # The element-wise kernels are plain loops that the compiler has to vectorise.
-set_source_files_properties(src/kernel/arithmetic.cc PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
+set_source_files_properties(src/kernel/arithmetic.cc src/kernel/values.cc
+  PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
 add_library(tensorferry::tensorferry ALIAS tensorferry)
 target_compile_features(tensorferry PUBLIC cxx_std_20)
 target_include_directories(tensorferry
@@ -35,13 +36,13 @@ target_include_directories(tensorferry
 target_link_libraries(tensorferry PRIVATE ${dependencies})
 
 file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.cc)
-if(cli_sources)
 add_executable(tensorferry_cli ${cli_sources})
 set_target_properties(tensorferry_cli PROPERTIES OUTPUT_NAME tensorferry)
 target_include_directories(tensorferry_cli PRIVATE src)
 target_compile_definitions(tensorferry_cli PRIVATE TENSORFERRY_VERSION="${PROJECT_VERSION}")
 target_link_libraries(tensorferry_cli PRIVATE tensorferry)
-endif()
+
+include(cmake/install.cmake)
 
 if(TENSORFERRY_TESTS)
   find_package(GTest REQUIRED)

@@ -19,6 +19,8 @@ struct OrbaxOptions {
   Compression compression = Compression::kNone;
   int zarr = 3;
   bool ocdbt = true;
+
+  friend bool operator==(const OrbaxOptions&, const OrbaxOptions&) = default;
 };
 
 struct ConvertOptions {

@@ -6,6 +6,7 @@
 
 #include "format/checkpoint.h"
 #include "recipe/model.h"
+#include "tensorferry/error.h"
 
 namespace tensorferry {
 

@@ -1,0 +1,54 @@
+// Finds damage in a checkpoint, or tells why a model will not load it.
+#pragma once
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "tensorferry/options.h"
+
+namespace tensorferry {
+
+struct CheckOptions {
+  // A config.json, a model folder, a MaxText model name or another checkpoint. With it only metadata is read;
+  // without it, every byte.
+  std::string against;
+  std::optional<Layout> layout;  // of the model; by default that of the checkpoint
+  Selection selection;
+  ModelOptions model;
+  Resources resources;
+};
+
+struct Damage {
+  std::string name;  // of a tensor; empty if the checkpoint cannot even be opened
+  std::string problem;
+};
+
+struct NonFinite {
+  std::string name;
+  std::int64_t nan = 0;
+  std::int64_t inf = 0;
+};
+
+struct CheckReport {
+  bool ok = false;
+  std::string path;  // the item, model folder or file that was read
+  std::int64_t tensors = 0;
+  std::int64_t bytes = 0;  // of tensor data that was read
+  std::vector<Damage> damaged;
+  std::vector<NonFinite> non_finite;
+  std::string diagnosis;  // why it does not fit the model
+  std::string fix;        // a command that writes a checkpoint which does, if there is one
+  // With dtype and shape, and repeated layers folded.
+  std::vector<std::string> missing;
+  std::vector<std::string> surplus;
+  std::vector<std::string> misshapen;
+  std::vector<std::string> notes;
+};
+
+// Damage is a result, not an exception. Throws Error if the check could not be done.
+CheckReport check(const std::string& checkpoint, const CheckOptions& options = {});
+
+std::string to_json(const CheckReport& report);
+
+}  // namespace tensorferry

@@ -1,0 +1,48 @@
+// Compares two checkpoints value by value, across formats and layer layouts.
+#pragma once
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "tensorferry/options.h"
+
+namespace tensorferry {
+
+struct DiffOptions {
+  // With neither, dtypes and bits must be the same. With either, |a - b| <= atol + rtol |b| must hold, and a
+  // NaN equals a NaN.
+  std::optional<double> atol;
+  std::optional<double> rtol;
+  Selection selection;  // applies to each side that is an Orbax checkpoint
+  ModelOptions model;
+  Resources resources;
+};
+
+struct Difference {
+  std::string name;
+  std::string reason;       // `values`, or how the shapes, dtypes or leaves differ
+  std::int64_t values = 0;  // how many differ
+  std::int64_t total = 0;
+  double max_abs = 0;  // infinite where a NaN meets a number
+  double max_rel = 0;
+};
+
+struct DiffReport {
+  bool equal = false;
+  std::string a;  // the items, model folders or files that were read
+  std::string b;
+  std::int64_t compared = 0;  // leaves that both have
+  double max_abs = 0;         // over all of those, within the tolerance or not
+  std::vector<std::string> only_in_a;
+  std::vector<std::string> only_in_b;
+  std::vector<Difference> differing;  // the largest first
+  std::vector<std::string> notes;
+};
+
+// Throws Error if the two could not be compared.
+DiffReport diff(const std::string& a, const std::string& b, const DiffOptions& options = {});
+
+std::string to_json(const DiffReport& report);
+
+}  // namespace tensorferry

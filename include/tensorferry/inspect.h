@@ -1,0 +1,56 @@
+// Lists what a checkpoint holds.
+#pragma once
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "tensorferry/options.h"
+
+namespace tensorferry {
+
+struct InspectOptions {
+  bool digest = false;  // read all data, and hash each tensor
+  Selection selection;
+  ModelOptions model;
+  Resources resources;
+};
+
+// Names and keys are as the file has them: escape them before they reach a terminal.
+struct TensorInfo {
+  std::string name;  // the keys joined with `/`
+  std::vector<std::string> path;
+  std::string dtype;  // NumPy's name
+  std::vector<std::int64_t> shape;
+  std::string sha256;      // of the little-endian bytes in C order, if it was asked for
+  std::string random_key;  // the generator, if this is the data of a typed JAX key
+};
+
+// A leaf that is no array.
+struct OtherLeaf {
+  std::string name;
+  std::vector<std::string> path;
+  std::string kind;   // `string`, `None`, or an empty `dict`, `list` or `tuple`
+  std::string value;  // of a string
+};
+
+struct InspectReport {
+  std::string path;    // the item, model folder or file that was read
+  std::string format;  // `orbax`, `hf` or `safetensors`
+  std::optional<std::int64_t> step;
+  std::string item;
+  std::string family;
+  std::optional<Layout> layout;
+  std::int64_t parameters = 0;  // the elements of all tensors
+  std::int64_t bytes = 0;       // before compression
+  std::vector<TensorInfo> tensors;
+  std::vector<OtherLeaf> other;
+  std::vector<std::string> notes;
+};
+
+// `checkpoint` is a run folder, a step, an item, a model folder or one file. Throws Error.
+InspectReport inspect(const std::string& checkpoint, const InspectOptions& options = {});
+
+std::string to_json(const InspectReport& report);
+
+}  // namespace tensorferry

@@ -1,0 +1,138 @@
+#include <fmt/core.h>
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <csignal>
+#include <cstdio>
+
+#include "cli/arguments.h"
+#include "cli/progress.h"
+#include "cli/render.h"
+#include "core/json.h"
+#include "core/text.h"
+
+namespace tensorferry::cli {
+namespace {
+
+enum Status { kYes = 0, kNo = 1, kFailed = 2 };
+
+std::atomic<bool> interrupted = false;
+std::atomic<int> interrupting_signal = 0;
+
+void on_interrupt(int signal) {
+  interrupting_signal = signal;
+  interrupted = true;
+}
+
+void prepare_process() {
+  // The first signal asks for a clean stop, and a second one kills.
+  struct sigaction action {};
+  action.sa_handler = on_interrupt;
+  action.sa_flags = static_cast<int>(SA_RESETHAND | SA_RESTART);
+  for (const int signal : {SIGINT, SIGTERM}) ::sigaction(signal, &action, nullptr);
+  // A file size limit is then an error like a full disk.
+  std::signal(SIGXFSZ, SIG_IGN);
+  // Each chunk in the scratch folder, and each shard being written, is an open file.
+  rlimit files{};
+  if (::getrlimit(RLIMIT_NOFILE, &files) != 0) return;
+  files.rlim_cur = files.rlim_max;
+  ::setrlimit(RLIMIT_NOFILE, &files);
+}
+
+// The library escapes what it quotes. This is the net below that.
+void show(std::FILE* stream, std::string_view text) {
+  const auto is_control = [](char c) {
+    return c != '\n' && std::iscntrl(static_cast<unsigned char>(c)) != 0;
+  };
+  std::string safe;
+  for (const std::string& line : split(text, '\n'))
+    safe += (std::ranges::any_of(line, is_control) ? printable(line) : line) + "\n";
+  std::fwrite(safe.data(), 1, safe.size() - 1, stream);
+}
+
+template <class Options, class Operation>
+auto perform(const Arguments& arguments, Options options, Operation operation) {
+  std::optional<ProgressBar> bar;
+  options.selection = arguments.selection;
+  options.model = arguments.model;
+  options.resources = arguments.resources;
+  options.resources.cancel = &interrupted;
+  if (!arguments.quiet) {
+    bar.emplace();
+    options.resources.progress = [&](std::int64_t done, std::int64_t total) { bar->update(done, total); };
+  }
+  auto report = operation(options);
+  bar.reset();
+  if (arguments.json) {
+    std::puts(to_json(report).c_str());
+    return report;
+  }
+  if (arguments.quiet) report.notes.clear();
+  for (const std::string& note : report.notes) show(stdout, "note: " + note + "\n");
+  show(stdout, render(report));
+  return report;
+}
+
+void show_recipes(const Arguments& arguments) {
+  if (arguments.first.empty()) {
+    show(stdout, arguments.json ? to_json(list_recipes()) + "\n" : render(list_recipes()));
+    return;
+  }
+  const std::string text = recipe_text(arguments.first);
+  show(stdout, arguments.json ? fmt::format("{{\"name\":{},\"text\":{}}}\n", json_string(arguments.first),
+                                            json_string(text))
+                              : text);
+}
+
+Status dispatch(const Arguments& arguments) {
+  const std::string& first = arguments.first;
+  const std::string& second = arguments.second;
+  if (arguments.command == "check") {
+    return perform(arguments, arguments.check, [&](const auto& options) { return check(first, options); }).ok
+               ? kYes
+               : kNo;
+  }
+  if (arguments.command == "diff") {
+    return perform(
+               arguments, arguments.diff,
+               [&](const auto& options) {
+                 return diff(first, second, options);
+               }).equal
+               ? kYes
+               : kNo;
+  }
+  if (arguments.command == "convert") {
+    perform(arguments, arguments.convert,
+            [&](const auto& options) { return convert(first, second, options); });
+  } else if (arguments.command == "inspect") {
+    perform(arguments, arguments.inspect, [&](const auto& options) { return inspect(first, options); });
+  } else {
+    show_recipes(arguments);
+  }
+  return kYes;
+}
+
+Status run_command(const std::vector<std::string>& words) try {
+  const std::optional<Arguments> arguments = parse_arguments(words);
+  const Status status = arguments ? dispatch(*arguments) : kYes;
+  if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0)
+    throw Error(Error::Kind::kIo, "cannot write the result to stdout");
+  return status;
+} catch (const std::exception& error) {
+  show(stderr, fmt::format("error: {}\n", error.what()));
+  if (std::ranges::count(words, "--json") > 0)
+    show(stdout, fmt::format("{{\"error\":{}}}\n", json_string(error.what())));
+  return kFailed;
+}
+
+}  // namespace
+}  // namespace tensorferry::cli
+
+int main(int argc, char** argv) {
+  using namespace tensorferry::cli;
+  prepare_process();
+  const Status status = run_command({argv + 1, argv + argc});
+  // Dying of the signal is what makes a calling shell stop its script too.
+  if (interrupted && std::fflush(stdout) == 0 && status == kFailed) std::raise(interrupting_signal);
+  return status;
+}

@@ -1,0 +1,180 @@
+#include "cli/render.h"
+
+#include <fmt/format.h>
+
+#include <map>
+
+#include "cli/table.h"
+#include "core/names.h"
+#include "core/text.h"
+
+namespace tensorferry::cli {
+namespace {
+
+constexpr std::size_t kMostLines = 20;
+
+std::string model_of(const std::string& family, const std::optional<Layout>& layout) {
+  return (family.empty() ? "" : ", " + printable(family)) +
+         (layout ? fmt::format(", {}", name_of(*layout)) : "");
+}
+
+std::string detours_of(const ConvertReport& report) {
+  Table table;
+  for (const Detour& detour : report.detours) {
+    table.add(detour.name, detour.via_scratch ? "in two passes, through the scratch folder"
+                                              : fmt::format("decoded {:.1f} times over", detour.passes));
+  }
+  if (report.detours.empty())
+    return report.dry_run ? "every tensor is read once and rearranged in memory\n" : "";
+  return "too large to rearrange in memory at once (more --memory is faster):\n" + table.folded(kMostLines);
+}
+
+std::string rounding_of(const ConvertReport& report) {
+  Table table;
+  Rounded all;
+  for (const Rounded& tensor : report.rounded) {
+    table.add(tensor.name, {});
+    all.values += tensor.values;
+    all.overflowed += tensor.overflowed;
+    all.total += tensor.total;
+  }
+  if (all.values == 0) return {};
+  return fmt::format(
+      "rounded: {} of {} in {} cannot come back exactly{}\n{}", fmt::group_digits(all.values),
+      counted(all.total, "value"), counted(std::ssize(report.rounded), "tensor"),
+      all.overflowed > 0 ? fmt::format(", and {} became infinite", fmt::group_digits(all.overflowed)) : "",
+      table.folded(5));
+}
+
+std::string left_out_of(const ConvertReport& report) {
+  std::map<std::string, std::pair<Table, std::int64_t>> by_reason;
+  for (const LeftOut& leaf : report.left_out) {
+    by_reason[leaf.reason].first.add(leaf.name, {});
+    ++by_reason[leaf.reason].second;
+  }
+  std::string text;
+  for (const auto& [reason, leaves] : by_reason)
+    text += fmt::format("left out ({}): {}\n{}", leaves.second, reason, leaves.first.folded(5));
+  return text;
+}
+
+std::string only_in(const std::vector<std::string>& names, const std::string& path) {
+  Table table;
+  for (const std::string& name : names) table.add(name, {});
+  return names.empty()
+             ? ""
+             : fmt::format("only in {} ({}):\n{}", printable(path), names.size(), table.folded(kMostLines));
+}
+
+}  // namespace
+
+std::string render(const InspectReport& report) {
+  std::string text = fmt::format("{}: {}", printable(report.path), report.format);
+  if (report.step) text += fmt::format(", step {}", *report.step);
+  if (!report.item.empty()) text += ", item " + printable(report.item);
+  text += fmt::format("{}\n{}, {}, {}\n\n", model_of(report.family, report.layout),
+                      counted(std::ssize(report.tensors), "tensor"), counted(report.parameters, "value"),
+                      format_bytes(report.bytes));
+  Table table;
+  for (const TensorInfo& tensor : report.tensors) {
+    const std::string digest = tensor.sha256.empty() ? "" : tensor.sha256 + "  ";
+    const std::string key = tensor.random_key.empty() ? "" : " key<" + printable(tensor.random_key) + ">";
+    table.add(tensor.name,
+              fmt::format("{}{}[{}]{}", digest, tensor.dtype, fmt::join(tensor.shape, ", "), key));
+  }
+  for (const OtherLeaf& leaf : report.other) {
+    table.add(leaf.name, leaf.kind == "string" ? fmt::format("\"{}\"", printable(leaf.value.substr(0, 200)))
+                                               : leaf.kind);
+  }
+  return text + table.folded(report.tensors.size() + report.other.size());
+}
+
+std::string render(const ConvertReport& report) {
+  std::string text = fmt::format("{} {} to {} ({}{})\n{}, {}", report.dry_run ? "would convert" : "converted",
+                                 printable(report.source), printable(report.destination), name_of(report.to),
+                                 model_of(report.family, report.layout), counted(report.tensors, "tensor"),
+                                 format_bytes(report.bytes));
+  if (report.dry_run) {
+    text += fmt::format("\nneeds {} of memory for buffers, {} of disk and {} of scratch space\n",
+                        format_bytes(report.memory_bytes), format_bytes(report.bytes),
+                        format_bytes(report.scratch_bytes));
+  } else {
+    text += fmt::format(" in {:.2f} s\n", report.seconds);
+  }
+  text += detours_of(report) + left_out_of(report) + rounding_of(report);
+  for (const std::string& warning : report.warnings) text += fmt::format("warning: {}\n", warning);
+  if (report.maxtext_args.empty()) return text;
+  std::vector<std::string> words;
+  for (const std::string& argument : report.maxtext_args) words.push_back(printable(shell_word(argument)));
+  return text + "\nMaxText's arguments:\n" + wrapped(words, " \\");
+}
+
+std::string render(const CheckReport& report) {
+  const std::string subject = printable(report.path);
+  if (report.ok && report.bytes == 0)
+    return fmt::format("{}: ok, {}\n", subject, counted(report.tensors, "tensor"));
+  if (report.ok)
+    return fmt::format("{}: ok, read {} in {}\n", subject, format_bytes(report.bytes),
+                       counted(report.tensors, "tensor"));
+  std::string text;
+  std::map<std::string, std::vector<std::string>> by_problem;
+  for (const Damage& damage : report.damaged) by_problem[damage.problem].push_back(damage.name);
+  std::size_t shown = 0;
+  for (const auto& [problem, names] : by_problem) {
+    if (shown++ == kMostLines) break;
+    Table table;
+    for (const std::string& name : names) table.add(name, {});
+    // One likely cause is enough where it would be repeated for many tensors.
+    text += names.front().empty() ? fmt::format("damaged: {}\n", problem)
+                                  : fmt::format("damaged: {}\n{}", problem.substr(0, problem.find('\n')),
+                                                table.folded(kMostLines));
+  }
+  if (report.tensors > 0 && !report.damaged.empty())
+    text += fmt::format("{}: {} of {} damaged\n", subject, report.damaged.size(),
+                        counted(report.tensors, "tensor"));
+  Table table;
+  for (const NonFinite& tensor : report.non_finite)
+    table.add(tensor.name, fmt::format("{} NaN, {} Inf", tensor.nan, tensor.inf));
+  if (!report.non_finite.empty()) {
+    text += fmt::format("{}: NaN or Inf in {}\n{}", subject, counted(std::ssize(report.non_finite), "tensor"),
+                        table.plain(kMostLines));
+  }
+  if (!report.diagnosis.empty()) text += report.diagnosis + "\n";
+  if (!report.fix.empty()) text += fmt::format("\nfix:\n  {}\n", report.fix);
+  return text;
+}
+
+std::string render(const DiffReport& report) {
+  const std::string pair = fmt::format("{} and {}", printable(report.a), printable(report.b));
+  if (report.equal) {
+    return fmt::format("{} are equal in all {}{}\n", pair, counted(report.compared, "tensor"),
+                       report.max_abs > 0
+                           ? fmt::format(", within the tolerance (largest difference {:.3g})", report.max_abs)
+                           : "");
+  }
+  Table table;
+  for (const Difference& tensor : report.differing) {
+    std::vector<std::string> parts;
+    if (tensor.reason != "values") parts.push_back(tensor.reason);
+    if (tensor.values > 0) {
+      parts.push_back(fmt::format("{} of {}, max abs {:.3g}, max rel {:.3g}",
+                                  fmt::group_digits(tensor.values), counted(tensor.total, "value"),
+                                  tensor.max_abs, tensor.max_rel));
+    }
+    table.add(tensor.name, fmt::to_string(fmt::join(parts, "; ")));
+  }
+  return fmt::format("{} differ: {} of the {} that both have\n{}{}{}", pair, report.differing.size(),
+                     counted(report.compared, "tensor"), table.plain(kMostLines),
+                     only_in(report.only_in_a, report.a), only_in(report.only_in_b, report.b));
+}
+
+std::string render(const std::vector<RecipeInfo>& recipes) {
+  std::string text;
+  for (const RecipeInfo& recipe : recipes) {
+    text += fmt::format("{}: {}\n{}", recipe.name, recipe.summary,
+                        recipe.models.empty() ? "" : wrapped(recipe.models));
+  }
+  return text + "\nThe indented names are what --model takes. `tensorferry recipes NAME` prints a recipe.\n";
+}
+
+}  // namespace tensorferry::cli

@@ -1,0 +1,13 @@
+// The reports as text for people, without their notes.
+#pragma once
+#include "tensorferry/tensorferry.h"
+
+namespace tensorferry::cli {
+
+[[nodiscard]] std::string render(const InspectReport& report);
+[[nodiscard]] std::string render(const ConvertReport& report);
+[[nodiscard]] std::string render(const CheckReport& report);
+[[nodiscard]] std::string render(const DiffReport& report);
+[[nodiscard]] std::string render(const std::vector<RecipeInfo>& recipes);
+
+}  // namespace tensorferry::cli

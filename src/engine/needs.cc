@@ -1,0 +1,69 @@
+#include "engine/needs.h"
+
+#include <algorithm>
+
+namespace tensorferry {
+namespace {
+
+// From this length on, a read costs its bytes more than its call.
+constexpr std::int64_t kGoodRun = 32 * kKiB;
+
+std::int64_t bytes_taken(const Need& need) {
+  std::int64_t elements = 0;
+  for (const Transfer& transfer : need.transfers) elements += transfer.walk.elements();
+  return elements * size_of(need.source->dtype());
+}
+
+std::optional<std::int64_t> spot_in_whole(const Need& need, const Unit& unit) {
+  const std::int64_t stored =
+      volume(need.source->grid().box(need.chunk).shape) * size_of(need.source->dtype());
+  if (16 * (stored - bytes_taken(need)) <= unit.bytes) return std::nullopt;
+  return 0;
+}
+
+// Needs that start within one good run of each other share a spot.
+std::optional<std::int64_t> spot_in_random(const Need& need) {
+  const Shape& cell = need.source->grid().cell;
+  const std::int64_t size = size_of(need.source->dtype());
+  const Box hull = hull_of(need.transfers);
+  std::int64_t run = size;
+  for (std::size_t axis = cell.size(); axis-- > 0;) {
+    run *= hull.shape[axis];
+    if (hull.shape[axis] < cell[axis]) break;
+  }
+  const std::int64_t spanned = volume(hull.shape) * size;
+  const bool is_sparse = 3 * bytes_taken(need) < 2 * spanned;
+  if (!is_sparse && (run >= kGoodRun || run == spanned)) return std::nullopt;
+  const Shape strides = strides_of(cell, size);
+  std::int64_t spot = 0;
+  for (std::size_t axis = 0; axis < cell.size(); ++axis) {
+    const std::int64_t together = std::max<std::int64_t>(kGoodRun / strides[axis], 1);
+    spot += hull.origin[axis] / together * together * strides[axis];
+    if (strides[axis] <= kGoodRun) break;
+  }
+  return spot;
+}
+
+}  // namespace
+
+std::vector<Need> needs_of(const Sink& sink, const Unit& unit, const Spilled& spilled, Transfers& transfers) {
+  transfers.clear();
+  for (const Segment& segment : unit.segments) {
+    const std::size_t first = transfers.size();
+    lower(sink.tensors()[segment.tensor], segment.box, segment.layout, segment.offset, transfers);
+    for (Transfer& transfer : std::span(transfers).subspan(first)) transfer.tag = segment.tensor;
+  }
+  const auto chunk_of = [](const Transfer& transfer) { return std::pair(transfer.source, transfer.chunk); };
+  if (!std::ranges::is_sorted(transfers, {}, chunk_of)) std::ranges::sort(transfers, {}, chunk_of);
+  std::vector<Need> needs;
+  for (auto first = transfers.begin(); first != transfers.end();) {
+    const auto last = std::find_if(first, transfers.end(),
+                                   [&](const Transfer& next) { return chunk_of(next) != chunk_of(*first); });
+    Need& need = needs.emplace_back(Need{first->source, first->chunk, {}, {first, last}});
+    need.spot = is_read_whole(need.source, spilled) ? spot_in_whole(need, unit) : spot_in_random(need);
+    first = last;
+  }
+  return needs;
+}
+
+}  // namespace tensorferry

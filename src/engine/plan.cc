@@ -1,0 +1,248 @@
+#include "engine/plan.h"
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+#include <unordered_map>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "store/store.h"
+
+namespace tensorferry {
+namespace {
+
+// Decoding so many times over costs about as much as writing a scratch file and reading it back.
+constexpr double kMostDecodes = 3;
+constexpr double kMostChecksummedReads = 16;
+
+// Bounds the plan itself. It is enough for 100 TB.
+constexpr std::int64_t kMaxUnits = 1 << 25;
+
+std::int64_t chunk_bytes(const Source& source) {
+  return volume(source.grid().cell) * size_of(source.dtype());
+}
+
+// Units, and the spots of chunks that they share. All links to one spot are next to each other.
+class Graph {
+ public:
+  struct Link {
+    std::uint32_t source;
+    std::uint32_t unit;
+    std::int64_t chunk;
+    std::int64_t spot;
+
+    [[nodiscard]] auto key() const { return std::tuple(source, chunk, spot); }
+  };
+
+  Graph(const Sink& sink, const Spilled& spilled) {
+    std::unordered_map<const Source*, std::uint32_t> numbers;
+    Transfers transfers;
+    for (std::uint32_t number = 0; number < sink.unit_count(); ++number) {
+      const Unit unit = sink.unit(number);
+      footprints.push_back(footprint_of(unit));
+      payload += payload_of(sink, unit);
+      first_link.push_back(links.size());
+      for (const Need& need : needs_of(sink, unit, spilled, transfers)) {
+        if (!need.spot && !spilled.contains(need.source)) continue;
+        const auto [known, is_new] = numbers.try_emplace(need.source, sources.size());
+        if (is_new) sources.push_back(need.source);
+        // A spilled chunk is linked even at a spot of its own, so that its last use is known.
+        links.push_back({known->second, number, need.chunk, need.spot.value_or(-1 - std::int64_t{number})});
+      }
+    }
+    first_link.push_back(links.size());
+    std::ranges::sort(links, {}, [](const Link& link) { return std::pair(link.key(), link.unit); });
+    spots_of_units.resize(links.size());
+    std::vector<std::uint32_t> next = first_link;
+    for (std::uint32_t i = 0, start = 0; i < links.size(); ++i) {
+      if (links[i].key() != links[start].key()) start = i;
+      spots_of_units[next[links[i].unit]++] = start;
+    }
+  }
+
+  // Each as the index of the first link to it.
+  [[nodiscard]] std::span<const std::uint32_t> spots_of(std::uint32_t unit) const {
+    return std::span(spots_of_units).subspan(first_link[unit], first_link[unit + 1] - first_link[unit]);
+  }
+
+  std::vector<const Source*> sources;
+  std::vector<std::int64_t> footprints;
+  std::vector<Link> links;
+  std::int64_t payload = 0;
+
+ private:
+  std::vector<std::uint32_t> first_link;
+  std::vector<std::uint32_t> spots_of_units;
+};
+
+// Grows each batch from the first unit that has none, through the spots that its units share.
+class Batcher {
+ public:
+  Batcher(const Graph& graph, bool in_order, Plan& plan)
+      : graph_(graph),
+        in_order_(in_order),
+        plan_(plan),
+        taken_(graph.footprints.size()),
+        visited_by_(graph.links.size(), kNone),
+        resume_at_(graph.links.size()),
+        reads_(graph.sources.size()) {
+    std::iota(resume_at_.begin(), resume_at_.end(), 0);
+    plan.order.clear();
+    plan.batches.clear();
+    for (std::uint32_t seed = 0; seed < taken_.size(); ++seed) {
+      if (!taken_[seed]) grow(seed);
+    }
+  }
+
+  // How many times over the chunks of `source` that have links are read.
+  [[nodiscard]] double passes(std::size_t source) const {
+    return static_cast<double>(reads_[source].all) / static_cast<double>(reads_[source].distinct);
+  }
+
+ private:
+  static constexpr std::uint32_t kNone = ~0U;
+
+  struct Reads {
+    std::int64_t all = 0;
+    std::int64_t distinct = 0;
+  };
+
+  void grow(std::uint32_t seed) {
+    Batch& batch = plan_.batches.emplace_back(Batch{plan_.order.size(), 0, 0});
+    take(seed, kMaxUnitBytes, batch);
+    for (std::size_t i = batch.first; i < plan_.order.size(); ++i) {
+      for (const std::uint32_t spot : graph_.spots_of(plan_.order[i])) {
+        if (visited_by_[spot] == seed) continue;
+        Reads& reads = reads_[graph_.links[spot].source];
+        reads.distinct += std::exchange(visited_by_[spot], seed) == kNone ? 1 : 0;
+        ++reads.all;
+        take_sharers(spot, batch);
+      }
+    }
+  }
+
+  void take_sharers(std::uint32_t spot, Batch& batch) {
+    const auto& links = graph_.links;
+    // Saving a pass is worth all the memory. Longer runs are worth only what lets batches overlap.
+    const bool saves_pass = is_read_whole(graph_.sources[links[spot].source], plan_.spilled);
+    const std::int64_t limit = plan_.budget.buffer_bytes / (saves_pass ? 1 : 2);
+    for (std::uint32_t& i = resume_at_[spot]; i < links.size() && links[i].key() == links[spot].key(); ++i) {
+      while (!taken_[links[i].unit]) {
+        if (!take(in_order_ ? plan_.order.back() + 1 : links[i].unit, limit, batch)) return;
+      }
+    }
+  }
+
+  bool take(std::uint32_t unit, std::int64_t limit, Batch& batch) {
+    if (batch.count > 0 && batch.bytes + graph_.footprints[unit] > limit) return false;
+    taken_[unit] = true;
+    plan_.order.push_back(unit);
+    ++batch.count;
+    batch.bytes += graph_.footprints[unit];
+    return true;
+  }
+
+  const Graph& graph_;
+  bool in_order_;
+  Plan& plan_;
+  std::vector<bool> taken_;
+  std::vector<std::uint32_t> visited_by_;
+  std::vector<std::uint32_t> resume_at_;
+  std::vector<Reads> reads_;
+};
+
+// Runs the batches of one spilled chunk together, so that few are in the scratch folder at once.
+void schedule_spills(const Graph& graph, bool in_order, Plan& plan) {
+  using Chunk = std::pair<std::uint32_t, std::int64_t>;
+  const auto for_each_spilled = [&](const Batch& batch, const auto& visit) {
+    for (const std::uint32_t unit : std::span(plan.order).subspan(batch.first, batch.count)) {
+      for (const std::uint32_t spot : graph.spots_of(unit)) {
+        const Graph::Link& link = graph.links[spot];
+        if (plan.spilled.contains(graph.sources[link.source])) visit(Chunk(link.source, link.chunk));
+      }
+    }
+  };
+  std::multimap<Chunk, Batch> sorted;
+  for (const Batch& batch : plan.batches) {
+    Chunk least(~0U, 0);
+    if (!in_order) for_each_spilled(batch, [&](const Chunk& chunk) { least = std::min(least, chunk); });
+    sorted.emplace(least, batch);
+  }
+  std::ranges::transform(sorted, plan.batches.begin(), [](const auto& entry) { return entry.second; });
+
+  std::map<Chunk, std::pair<std::size_t, std::size_t>> lives;
+  for (std::size_t i = 0; i < plan.batches.size(); ++i) {
+    for_each_spilled(plan.batches[i],
+                     [&](const Chunk& chunk) { lives.try_emplace(chunk, i, i).first->second.second = i; });
+  }
+  // A chunk may still be read while the batch after its last one starts.
+  std::vector<std::int64_t> held(plan.batches.size() + 2);
+  for (const auto& [chunk, life] : lives) {
+    const Source* source = graph.sources[chunk.first];
+    plan.batches[life.second].last_uses.emplace_back(source, chunk.second);
+    held[life.first] += chunk_bytes(*source);
+    held[life.second + 2] -= chunk_bytes(*source);
+  }
+  std::partial_sum(held.begin(), held.end(), held.begin());
+  plan.scratch_bytes = std::ranges::max(held);
+}
+
+// Returns false if it found arrays to spill, and so has to be done again.
+bool try_batches(const Sink& sink, Plan& plan) {
+  const Graph graph(sink, plan.spilled);
+  const Batcher batcher(graph, sink.is_ordered(), plan);
+  const std::size_t spilled_before = plan.spilled.size();
+  plan.bytes = graph.payload;
+  plan.detours.clear();
+  for (std::size_t i = 0; i < graph.sources.size(); ++i) {
+    const Source* source = graph.sources[i];
+    const double passes = batcher.passes(i);
+    if (plan.spilled.contains(source)) plan.detours.push_back({source->name(), 1, true});
+    // Reading a small array again costs too little to matter.
+    if (!is_read_whole(source, plan.spilled) || passes < 1.05) continue;
+    if (passes * static_cast<double>(volume(source->grid().shape) * size_of(source->dtype())) < 16 * kMiB)
+      continue;
+    plan.detours.push_back({source->name(), passes, false});
+    if (passes > (source->access() == Source::Access::kCompressed ? kMostDecodes : kMostChecksummedReads)) {
+      plan.spilled.insert(source);
+    }
+  }
+  if (plan.spilled.size() > spilled_before) return false;
+  if (!plan.spilled.empty()) schedule_spills(graph, sink.is_ordered(), plan);
+  return true;
+}
+
+}  // namespace
+
+std::int64_t payload_of(const Sink& sink, const Unit& unit) {
+  std::int64_t bytes = 0;
+  for (const Segment& segment : unit.segments)
+    bytes += volume(segment.box.shape) * size_of(sink.tensors()[segment.tensor].dtype());
+  return bytes;
+}
+
+std::int64_t footprint_of(const Unit& unit) { return round_up(unit.bytes, kPageBytes); }
+
+std::int64_t Plan::memory_bytes() const { return arena_bytes + budget.threads * budget.window_bytes; }
+
+Plan make_plan(const Sink& sink, const Resources& resources) {
+  if (sink.unit_count() > kMaxUnits) {
+    throw invalid("the output has {}, and the limit is {}", counted(sink.unit_count(), "unit"), kMaxUnits);
+  }
+  Plan plan{share_out(resources)};
+  while (!try_batches(sink, plan)) {
+  }
+  std::int64_t largest = 0;
+  std::int64_t all = 0;
+  for (const Batch& batch : plan.batches) {
+    largest = std::max(largest, batch.bytes);
+    all += batch.bytes;
+  }
+  // Enough to keep the threads and the store busy. More would only push the work out of the caches.
+  const std::int64_t useful = std::max(3 * largest, (plan.budget.threads + sink.writers()) * 8 * kMiB);
+  plan.arena_bytes = std::max(largest, std::min({useful, all, plan.budget.buffer_bytes}));
+  return plan;
+}
+
+}  // namespace tensorferry

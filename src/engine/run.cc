@@ -1,0 +1,282 @@
+#include "engine/run.h"
+
+#include <algorithm>
+#include <cfenv>
+#include <condition_variable>
+#include <deque>
+#include <list>
+#include <thread>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "engine/arena.h"
+#include "engine/spill.h"
+#include "view/gather.h"
+
+namespace tensorferry {
+namespace {
+
+// One chunk may take seconds to decode, so the reads themselves look out for a stop.
+class StoppableReader final : public ChunkReader {
+ public:
+  StoppableReader(std::unique_ptr<ChunkReader> reader, const std::atomic<bool>* cancel)
+      : reader_(std::move(reader)), cancel_(cancel) {}
+
+  void read(std::int64_t offset, MutableBytes out) override {
+    throw_if_cancelled(cancel_);
+    reader_->read(offset, out);
+  }
+  void finish() override { reader_->finish(); }
+
+ private:
+  std::unique_ptr<ChunkReader> reader_;
+  const std::atomic<bool>* cancel_;
+};
+
+// A unit in flight.
+struct Slot {
+  std::int64_t number;
+  MutableBytes buffer;
+  std::int64_t payload;
+  Bytes encoded;
+  bool dropped = false;
+};
+
+struct Read {
+  Transfers transfers;
+  std::shared_ptr<SpilledChunk> spill;
+};
+
+// A batch in flight. Its units are encoded only after all its reads have passed their checksums.
+struct Flight {
+  const Batch* batch;
+  std::byte* memory;
+  std::vector<Slot> slots;
+  std::vector<Read> reads;
+  std::size_t reads_left = 0;
+  std::size_t slots_left = 0;
+};
+using Flights = std::list<Flight>;
+
+class Executor {
+ public:
+  Executor(Sink& sink, const Plan& plan, const Resources& resources, const DamageHandler& on_damage)
+      : sink_(sink),
+        plan_(plan),
+        resources_(resources),
+        on_damage_(on_damage),
+        arena_(plan.arena_bytes),
+        losses_(sink.tensors().size()) {}
+
+  std::vector<Loss> run() {
+    {
+      std::vector<std::jthread> threads;
+      guarded([&] {
+        const auto most = static_cast<int>(plan_.order.size());
+        for (int i = 0; i < std::min(sink_.writers(), most); ++i)
+          threads.emplace_back([this] { guarded([&] { write(); }); });
+        for (int i = 0; i < plan_.budget.threads; ++i)
+          threads.emplace_back([this] { guarded([&] { compute(); }); });
+      });
+    }
+    if (failure_) std::rethrow_exception(failure_);
+    return std::move(losses_);
+  }
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+
+  struct Task {
+    Flights::iterator flight;
+    std::size_t index;  // of a read or a slot
+  };
+
+  template <class Work>
+  void guarded(Work work) {
+    try {
+      work();
+    } catch (...) {
+      const Lock lock(mutex_);
+      if (!failure_) failure_ = std::current_exception();
+    }
+    can_compute_.notify_all();
+    can_write_.notify_all();
+  }
+
+  [[nodiscard]] bool is_over() const {
+    return failure_ || (next_batch_ == plan_.batches.size() && flights_.empty());
+  }
+
+  // Finishing comes before starting, which keeps few buffers in use and those in the cache.
+  void compute() {
+    // A caller's thread may flush subnormals to zero, and new threads inherit that.
+    std::fesetenv(FE_DFL_ENV);
+    const Arena window(plan_.budget.window_bytes);
+    for (Lock lock(mutex_); !is_over();) {
+      throw_if_cancelled(resources_.cancel);
+      if (!to_encode_.empty()) {
+        encode(pop(to_encode_), lock);
+      } else if (!to_read_.empty()) {
+        read(pop(to_read_), window.all(), lock);
+      } else if (!start_batch(lock)) {
+        can_compute_.wait(lock);
+      }
+    }
+  }
+
+  static Task pop(std::deque<Task>& queue) {
+    const Task task = queue.front();
+    queue.pop_front();
+    return task;
+  }
+
+  bool start_batch(Lock& lock) {
+    // A spilled chunk is shared through a table, which batches must enter and leave in their order.
+    if (next_batch_ == plan_.batches.size() || (starting_ > 0 && !plan_.spilled.empty())) return false;
+    const Batch& batch = plan_.batches[next_batch_];
+    std::byte* memory = arena_.take(batch.bytes);
+    if (memory == nullptr) return false;
+    ++next_batch_;
+    ++starting_;
+    const auto flight = flights_.insert(flights_.end(), {&batch, memory});
+    lock.unlock();
+    lay_out(*flight);
+    lock.lock();
+    --starting_;
+    for (std::size_t i = 0; i < flight->reads.size(); ++i) to_read_.push_back({flight, i});
+    can_compute_.notify_all();
+    return true;
+  }
+
+  void lay_out(Flight& flight) {
+    std::map<std::pair<ChunkId, std::int64_t>, std::size_t> shared;
+    Transfers transfers;
+    std::byte* buffer = flight.memory;
+    for (const std::uint32_t number :
+         std::span(plan_.order).subspan(flight.batch->first, flight.batch->count)) {
+      const Unit unit = sink_.unit(number);
+      flight.slots.push_back({number, MutableBytes(buffer, unit.bytes), payload_of(sink_, unit)});
+      for (const Segment& segment : unit.segments) {
+        if (segment.box.shape == segment.layout) continue;
+        std::fill_n(buffer + segment.offset,
+                    volume(segment.layout) * size_of(sink_.tensors()[segment.tensor].dtype()), std::byte{0});
+      }
+      for (const Need& need : needs_of(sink_, unit, plan_.spilled, transfers)) {
+        const ChunkId chunk(need.source, need.chunk);
+        const std::optional<std::int64_t> spot = is_read_whole(need.source, plan_.spilled) ? 0 : need.spot;
+        const std::size_t index = spot ? shared.try_emplace({chunk, *spot}, flight.reads.size()).first->second
+                                       : flight.reads.size();
+        if (index == flight.reads.size()) flight.reads.push_back({{}, spill_of(chunk)});
+        for (Transfer& transfer : need.transfers)
+          flight.reads[index].transfers.emplace_back(std::move(transfer)).buffer = buffer;
+      }
+      buffer += footprint_of(unit);
+    }
+    for (const ChunkId& chunk : flight.batch->last_uses) spills_.erase(chunk);
+    flight.reads_left = flight.reads.size();
+    flight.slots_left = flight.slots.size();
+  }
+
+  std::shared_ptr<SpilledChunk> spill_of(const ChunkId& chunk) {
+    if (!plan_.spilled.contains(chunk.first)) return nullptr;
+    return spills_.try_emplace(chunk, std::make_shared<SpilledChunk>()).first->second;
+  }
+
+  // Returns the damage, if it is to be reported and not thrown.
+  std::optional<Error> fetch(Read& read, MutableBytes window) const {
+    const ChunkId chunk(read.transfers.front().source, read.transfers.front().chunk);
+    const auto decode = [&] {
+      return std::make_unique<StoppableReader>(chunk.first->open(chunk.second), resources_.cancel);
+    };
+    try {
+      const std::unique_ptr<ChunkReader> reader =
+          read.spill ? read.spill->open(chunk, resources_.scratch, window, decode) : decode();
+      gather(read.transfers, *reader, window);
+      return std::nullopt;
+    } catch (const Error& error) {
+      if (error.kind() == Error::Kind::kCancelled) throw;
+      if (on_damage_ && error.kind() == Error::Kind::kDamaged) return error;
+      throw about("cannot read " + printable(chunk.first->name()), error);
+    }
+  }
+
+  void read(const Task& task, MutableBytes window, Lock& lock) {
+    Flight& flight = *task.flight;
+    Read read = std::move(flight.reads[task.index]);
+    lock.unlock();
+    const std::optional<Error> damage = fetch(read, window);
+    read.spill.reset();
+    lock.lock();
+    for (const Transfer& transfer : read.transfers) {
+      losses_[transfer.tag] += transfer.loss;
+      if (!damage) continue;
+      on_damage_(transfer.tag, *damage);
+      for (Slot& slot : flight.slots) slot.dropped = slot.dropped || slot.buffer.data() == transfer.buffer;
+    }
+    if (--flight.reads_left > 0) return;
+    for (std::size_t i = 0; i < flight.slots.size(); ++i) to_encode_.push_back({task.flight, i});
+    can_compute_.notify_all();
+  }
+
+  void encode(const Task& task, Lock& lock) {
+    Slot& slot = task.flight->slots[task.index];
+    lock.unlock();
+    if (!slot.dropped) slot.encoded = sink_.encode(slot.number, slot.buffer);
+    lock.lock();
+    to_write_.emplace(task.flight->batch->first + task.index, task);
+    can_write_.notify_one();
+  }
+
+  void write() {
+    for (Lock lock(mutex_); !is_over();) {
+      if (to_write_.empty() || (sink_.is_ordered() && to_write_.begin()->first != units_done_)) {
+        can_write_.wait(lock);
+        continue;
+      }
+      throw_if_cancelled(resources_.cancel);
+      const Task task = to_write_.extract(to_write_.begin()).mapped();
+      const Slot& slot = task.flight->slots[task.index];
+      lock.unlock();
+      if (!slot.dropped) sink_.write(slot.number, slot.encoded);
+      lock.lock();
+      ++units_done_;
+      bytes_done_ += slot.payload;
+      if (resources_.progress) resources_.progress(bytes_done_, plan_.bytes);
+      if (--task.flight->slots_left > 0) continue;
+      arena_.give_back(task.flight->memory);
+      flights_.erase(task.flight);
+      can_compute_.notify_all();
+    }
+  }
+
+  Sink& sink_;
+  const Plan& plan_;
+  const Resources& resources_;
+  const DamageHandler& on_damage_;
+  std::map<ChunkId, std::shared_ptr<SpilledChunk>> spills_;
+
+  // Guards all below.
+  std::mutex mutex_;
+  std::condition_variable can_compute_;
+  std::condition_variable can_write_;
+  Arena arena_;
+  std::size_t next_batch_ = 0;
+  int starting_ = 0;
+  Flights flights_;
+  std::deque<Task> to_read_;
+  std::deque<Task> to_encode_;
+  std::map<std::size_t, Task> to_write_;  // by place in the plan's order
+  std::size_t units_done_ = 0;
+  std::int64_t bytes_done_ = 0;
+  std::vector<Loss> losses_;
+  std::exception_ptr failure_;
+};
+
+}  // namespace
+
+std::vector<Loss> run(Sink& sink, const Plan& plan, const Resources& resources,
+                      const DamageHandler& on_damage) {
+  return Executor(sink, plan, resources, on_damage).run();
+}
+
+}  // namespace tensorferry

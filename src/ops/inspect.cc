@@ -1,0 +1,102 @@
+#include "tensorferry/inspect.h"
+
+#include <fmt/format.h>
+#include <openssl/evp.h>
+
+#include <array>
+
+#include "core/error.h"
+#include "core/lists.h"
+#include "engine/run.h"
+#include "kernel/values.h"
+#include "ops/slab_sink.h"
+#include "ops/translate.h"
+
+namespace tensorferry {
+namespace {
+
+class DigestSink final : public SlabSink {
+ public:
+  DigestSink(std::vector<Tensor> tensors, std::vector<TensorInfo>& infos)
+      : SlabSink(std::move(tensors), 1), infos_(infos) {
+    start();
+  }
+
+  [[nodiscard]] bool is_ordered() const override { return true; }
+
+  Bytes encode(std::int64_t number, MutableBytes buffer) override {
+    clear_unused_bits(buffer, tensors()[unit(number).segments.front().tensor].dtype());
+    return buffer;
+  }
+
+  void write(std::int64_t number, Bytes bytes) override {
+    close_before(unit(number).segments.front().tensor);
+    EVP_DigestUpdate(context_.get(), bytes.data(), bytes.size());
+  }
+
+  // Tensors with no elements have no units, and are closed along with the others.
+  void close_before(std::size_t tensor) {
+    for (; current_ < tensor; ++current_) {
+      std::array<unsigned char, 32> digest{};
+      EVP_DigestFinal_ex(context_.get(), digest.data(), nullptr);
+      infos_[current_].sha256 = fmt::format("{:02x}", fmt::join(digest, ""));
+      start();
+    }
+  }
+
+ private:
+  void start() {
+    if (EVP_DigestInit_ex(context_.get(), EVP_sha256(), nullptr) != 1)
+      throw invalid("OpenSSL has no SHA-256");
+  }
+
+  std::vector<TensorInfo>& infos_;
+  std::unique_ptr<EVP_MD_CTX, decltype(&EVP_MD_CTX_free)> context_{EVP_MD_CTX_new(), EVP_MD_CTX_free};
+  std::size_t current_ = 0;
+};
+
+const char* format_name(Checkpoint::Format format) {
+  if (format == Checkpoint::Format::kOrbax) return "orbax";
+  return format == Checkpoint::Format::kHuggingFace ? "hf" : "safetensors";
+}
+
+}  // namespace
+
+InspectReport inspect(const std::string& checkpoint, const InspectOptions& options) {
+  Checkpoint opened = open_checkpoint(checkpoint, options.selection);
+  const Identity identity = identify(opened, options.model);
+  InspectReport report{opened.location.path, format_name(opened.format),
+                       opened.step,          opened.item,
+                       identity.family,      identity.layout};
+  report.notes = opened.notes;
+  std::vector<Tensor> tensors;
+  for (Leaf& leaf : opened.tree) {
+    std::string name = join(leaf.path);
+    std::vector<std::string> keys;
+    keys.reserve(leaf.path.size());
+    for (Key& key : std::exchange(leaf.path, {})) keys.push_back(std::move(key.text));
+    if (!leaf.tensor) {
+      report.other.push_back({std::move(name), std::move(keys), kind_name(leaf.kind), leaf.text});
+      continue;
+    }
+    const Shape& shape = leaf.tensor.shape();
+    report.tensors.push_back({std::move(name),
+                              std::move(keys),
+                              std::string(name_of(leaf.tensor.dtype())),
+                              {shape.begin(), shape.end()},
+                              {},
+                              leaf.text});
+    report.parameters += volume(shape);
+    report.bytes += leaf.tensor.bytes();
+    tensors.push_back(leaf.tensor);
+  }
+  if (!options.digest) return report;
+
+  append(report.notes, survey(tensors));
+  DigestSink sink(std::move(tensors), report.tensors);
+  run(sink, make_plan(sink, options.resources), options.resources);
+  sink.close_before(report.tensors.size());
+  return report;
+}
+
+}  // namespace tensorferry

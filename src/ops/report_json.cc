@@ -1,0 +1,109 @@
+// The reports as JSON. These field names are a contract with scripts.
+#include <fmt/format.h>
+
+#include <nlohmann/json.hpp>
+
+#include "core/json.h"
+#include "core/names.h"
+#include "tensorferry/tensorferry.h"
+
+namespace tensorferry {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LeftOut, name, reason)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Rounded, name, values, overflowed, total)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Detour, name, passes, via_scratch)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Difference, name, reason, values, total, max_abs, max_rel)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Damage, name, problem)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(NonFinite, name, nan, inf)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(OtherLeaf, name, path, kind, value)
+
+namespace {
+
+using nlohmann::json;
+
+json or_null(const std::string& text) { return text.empty() ? json() : json(text); }
+json or_null(const std::optional<Layout>& layout) { return layout ? json(name_of(*layout)) : json(); }
+
+void append_tensor(const TensorInfo& tensor, std::string& out) {
+  out += R"({"name":)" + json_string(tensor.name) + R"(,"path":[)";
+  for (const std::string& key : tensor.path)
+    out += (&key == tensor.path.data() ? "" : ",") + json_string(key);
+  fmt::format_to(std::back_inserter(out), R"(],"dtype":"{}","shape":[{}])", tensor.dtype,
+                 fmt::join(tensor.shape, ","));
+  if (!tensor.sha256.empty()) out += R"(,"sha256":)" + json_string(tensor.sha256);
+  if (!tensor.random_key.empty()) out += R"(,"random_key":)" + json_string(tensor.random_key);
+  out += '}';
+}
+
+}  // namespace
+
+std::string to_json(const InspectReport& report) {
+  std::string text = dump_json({{"path", report.path},
+                                {"format", report.format},
+                                {"step", report.step ? json(*report.step) : json()},
+                                {"item", or_null(report.item)},
+                                {"family", or_null(report.family)},
+                                {"layout", or_null(report.layout)},
+                                {"parameters", report.parameters},
+                                {"bytes", report.bytes},
+                                {"other", report.other},
+                                {"notes", report.notes}});
+  // The tensors go straight into the text: a document of 100,000 would take more than all the rest.
+  text.back() = ',';
+  text += R"("tensors":[)";
+  for (const TensorInfo& tensor : report.tensors) {
+    if (&tensor != report.tensors.data()) text += ',';
+    append_tensor(tensor, text);
+  }
+  text += "]}";
+  return text;
+}
+
+std::string to_json(const ConvertReport& report) {
+  return dump_json({{"source", report.source},
+                    {"destination", report.destination},
+                    {"to", name_of(report.to)},
+                    {"layout", or_null(report.layout)},
+                    {"family", or_null(report.family)},
+                    {"dry_run", report.dry_run},
+                    {"tensors", report.tensors},
+                    {"bytes", report.bytes},
+                    {"memory_bytes", report.memory_bytes},
+                    {"scratch_bytes", report.scratch_bytes},
+                    {"seconds", report.seconds},
+                    {"detours", report.detours},
+                    {"rounded", report.rounded},
+                    {"left_out", report.left_out},
+                    {"notes", report.notes},
+                    {"warnings", report.warnings},
+                    {"maxtext_args", report.maxtext_args}});
+}
+
+std::string to_json(const DiffReport& report) {
+  return dump_json({{"equal", report.equal},
+                    {"a", report.a},
+                    {"b", report.b},
+                    {"compared", report.compared},
+                    {"max_abs", report.max_abs},
+                    {"only_in_a", report.only_in_a},
+                    {"only_in_b", report.only_in_b},
+                    {"differing", report.differing},
+                    {"notes", report.notes}});
+}
+
+std::string to_json(const CheckReport& report) {
+  return dump_json({{"ok", report.ok},
+                    {"path", report.path},
+                    {"tensors", report.tensors},
+                    {"bytes", report.bytes},
+                    {"damaged", report.damaged},
+                    {"non_finite", report.non_finite},
+                    {"diagnosis", or_null(report.diagnosis)},
+                    {"fix", or_null(report.fix)},
+                    {"missing", report.missing},
+                    {"surplus", report.surplus},
+                    {"misshapen", report.misshapen},
+                    {"notes", report.notes}});
+}
+
+}  // namespace tensorferry
