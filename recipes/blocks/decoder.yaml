@@ -95,7 +95,6 @@ warnings:
     say: the arguments leave out attention_dropout and router_jitter_noise, which matter only in training
 
 arguments:
-  model_name: null
   base_emb_dim: embed
   base_num_query_heads: heads
   base_num_kv_heads: kv_heads

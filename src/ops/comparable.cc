@@ -88,10 +88,10 @@ class Comparer {
     return require_model(side.checkpoint, {.model = options_.model, .recipe = options_.recipe});
   }
 
-  void import(Side& side, Model& model) {
+  void import(Side& side, Resolved& resolved) {
     Translation imported;
     try {
-      import_weights(std::move(side.checkpoint.tree), model, std::nullopt, imported);
+      import_weights(std::move(side.checkpoint.tree), resolved, std::nullopt, imported);
     } catch (const Error& error) {
       throw about("cannot compare " + side.checkpoint.location.shown(), error);
     }
@@ -113,7 +113,7 @@ class Comparer {
     const std::map<std::string, std::string> choices = other.choices();
     for (const Choice& choice : model.recipe().choices) model.choose(choice, choices.at(choice.name));
     model.scope().set("multimodal", other.scope().variable("multimodal", ""));
-    import(hf, model);
+    import(hf, resolved);
     note_left_out(maxtext, cut_padding(other.mappings(), maxtext.checkpoint.tree));
     cut_padding(model.mappings(), hf.checkpoint.tree);
     notes_.emplace_back(
@@ -124,25 +124,26 @@ class Comparer {
   void respell_both() {
     auto& [a, b] = sides_;
     if (!a.checkpoint.files.contains(kConfigFile) || !b.checkpoint.files.contains(kConfigFile)) return;
-    std::vector<Model> models;
+    std::vector<Resolved> models;
     for (Side& side : sides_) {
       const Location& file = side.checkpoint.files.at(kConfigFile);
       const Value config = parse_config(read_config(file), file.shown());
       if (auto resolved = model_if_known(side.checkpoint, {.recipe = options_.recipe})) {
-        models.push_back(std::move(resolved->model));
+        models.push_back(std::move(*resolved));
       }
       Widened widened = widen_packed(side.checkpoint.tree, quantization_of(config));
       append(notes_, std::move(widened.notes));
       side.checkpoint.tree = std::move(widened.tree);
       note_left_out(side, widened.left_out);
     }
-    if (models.size() < 2 || models[0].recipe().name != models[1].recipe().name) return;
+    if (models.size() < 2 || models[0].model.recipe().name != models[1].model.recipe().name) return;
     for (std::size_t i = 0; i < 2; ++i) {
-      models[i].look_at(sides_.at(i).checkpoint.tree);
-      models[i].detect_choices();
+      models[i].model.look_at(sides_.at(i).checkpoint.tree);
+      models[i].model.detect_choices();
     }
     // Names that differ under one spelling are a difference to report.
-    if (same_names(a.checkpoint.tree, b.checkpoint.tree) || models[0].choices() == models[1].choices())
+    if (same_names(a.checkpoint.tree, b.checkpoint.tree) ||
+        models[0].model.choices() == models[1].model.choices())
       return;
     import(a, models[0]);
     import(b, models[1]);

@@ -86,12 +86,13 @@ void add_notes(Model& model, std::string folding, Translation& out) {
 
 DType nominal_dtype(const Model& model) { return stated_dtype(model.config()).value_or(DType::kBfloat16); }
 
-Tree sift_hf(Tree tree, Model& model, Translation& out) {
+Tree sift_hf(Tree tree, Resolved& resolved, Translation& out) {
+  Model& model = resolved.model;
   model.look_at(tree);
   model.check_refusals(tree, Naming::kHuggingFace);
   append(out.left_out, model.leave_out(tree, Naming::kHuggingFace));
   model.look_at({});  // Frees the names before the next index of them is made.
-  Widened widened = widen_packed(std::move(tree), quantization_of(model.config()));
+  Widened widened = widen_packed(std::move(tree), resolved.quantization);
   append(out.left_out, std::move(widened.left_out));
   append(out.notes, std::move(widened.notes));
   out.tree = std::move(widened.tree);
@@ -126,9 +127,10 @@ void sift_maxtext(Unwrapped unwrapped, const Record& record, Model& model, Trans
   append(out.left_out, model.leave_out(out.tree, Naming::kMaxText));
 }
 
-Record import_weights(Tree tree, Model& model, std::optional<DType> dtype, Translation& out) {
+Record import_weights(Tree tree, Resolved& resolved, std::optional<DType> dtype, Translation& out) {
+  Model& model = resolved.model;
   const std::size_t left_out_before = out.left_out.size();
-  const Tree copies = sift_hf(std::move(tree), model, out);
+  const Tree copies = sift_hf(std::move(tree), resolved, out);
   const std::vector<Mapping> mappings = model.mappings();
   require_match(out.tree, expected_hf(mappings, nominal_dtype(model)), kMismatchSubject);
   out.tree.clear();
@@ -139,6 +141,7 @@ Record import_weights(Tree tree, Model& model, std::optional<DType> dtype, Trans
   add_notes(model, dtype ? "" : folding_note(mappings, model.tensors(), false), out);
 
   return {.family = model.recipe().name,
+          .user_recipe = resolved.user_recipe,
           .choices = model.choices(),
           .multimodal = model.scope().variable("multimodal", "").is_true(),
           .complete = out.left_out.size() == left_out_before + copies.size(),

@@ -14,12 +14,12 @@ namespace tensorferry {
 
 // Widens packed weights, and detects how the names are spelled. Returns the recipe's `copies` that were
 // there.
-Tree sift_hf(Tree tree, Model& model, Translation& out);
+Tree sift_hf(Tree tree, Resolved& resolved, Translation& out);
 // Takes up the choices that `record` has. The layers stay as they are stored.
 void sift_maxtext(Unwrapped unwrapped, const Record& record, Model& model, Translation& out);
 
 // `out.tree` becomes the flat form. Returns what the way back needs to know.
-Record import_weights(Tree tree, Model& model, std::optional<DType> dtype, Translation& out);
+Record import_weights(Tree tree, Resolved& resolved, std::optional<DType> dtype, Translation& out);
 
 // `out.tree` gets Hugging Face's names, and `out.config` a config.json that is true of it.
 void export_weights(Unwrapped unwrapped, const Record& record, Resolved& resolved, std::optional<DType> dtype,

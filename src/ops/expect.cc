@@ -12,7 +12,7 @@ Expectation expect(const Checkpoint& checkpoint, const ModelOptions& options) {
   if (maxtext) {
     sift_maxtext(std::move(*maxtext), Record::read(checkpoint.provenance), model, sifted);
   } else {
-    sift_hf(checkpoint.tree, model, sifted);
+    sift_hf(checkpoint.tree, resolved, sifted);
   }
   return {model.recipe().name,
           model.plan(),

@@ -14,7 +14,7 @@ namespace {
 // What the names of pinned tensors end in, whatever their prefix, wrapping and layout.
 std::set<std::string> pinned_endings() {
   std::set<std::string> endings;
-  for (const auto& recipe : builtin_recipes(" dtype:")) {
+  for (const auto& recipe : builtin_recipes("dtype")) {
     for (const Rule& rule : recipe->rules) {
       if (!rule.dtype) continue;
       for (const auto* names : {&rule.hf, &rule.maxtext}) {

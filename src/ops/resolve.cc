@@ -6,6 +6,7 @@
 #include "core/text.h"
 #include "format/model_files.h"
 #include "recipe/catalog.h"
+#include "recipe/config.h"
 
 namespace tensorferry {
 namespace {
@@ -30,6 +31,19 @@ std::shared_ptr<const Recipe> builtin_recipe(const Value& config, const Location
   }
   if (!model.empty()) static_cast<void>(preset_config(*recipe, model));  // It may be one that is refused.
   return recipe;
+}
+
+Value own_quantization(const Checkpoint& checkpoint, const Value& config) {
+  const auto file = checkpoint.files.find(kConfigFile);
+  try {
+    if (file != checkpoint.files.end()) {
+      Value own = quantization_of(parse_json(read_config(file->second)));
+      if (!own.is_null()) return own;
+    }
+  } catch (const Error&) {
+    // A broken config.json is a good reason to have named another.
+  }
+  return quantization_of(config);
 }
 
 }  // namespace
@@ -98,8 +112,12 @@ Resolved require_model(const Checkpoint& checkpoint, const ModelOptions& options
     throw no_config();
   }
 
-  Resolved resolved{Model(recipe, config), std::move(text), file != files.end() && options.config.empty(),
-                    files, std::move(user_recipe)};
+  Resolved resolved{Model(recipe, config),
+                    std::move(text),
+                    file != files.end() && options.config.empty(),
+                    files,
+                    std::move(user_recipe),
+                    own_quantization(checkpoint, config)};
   if (!options.model.empty()) resolved.model.scope().set("model", options.model);
   if (const std::string type = config["model_type"].plain();
       std::ranges::count(recipe->model_types, type) == 0) {

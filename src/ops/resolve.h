@@ -16,6 +16,7 @@ struct Resolved {
   bool config_is_carried = false;  // it is the checkpoint's own config.json
   ModelFiles files;                // the checkpoint's, and those beside a config.json that was named
   std::string user_recipe;         // the text of a recipe that is not built in
+  Value quantization;              // how the checkpoint's weights are packed, which its own config knows best
   std::vector<std::string> notes;
 };
 

@@ -97,9 +97,7 @@ class Translator {
   void import_model() {
     Resolved resolved = adopt(require_model(source_, options_.model));
     Model& model = resolved.model;
-    record_ = import_weights(std::move(source_.tree), model, dtype_, out_);
-    record_.user_recipe = resolved.user_recipe;
-    out_.provenance = record_.write();
+    out_.provenance = import_weights(std::move(source_.tree), resolved, dtype_, out_).write();
     out_.layout = options_.layout.value_or(Layout::kScanned);
     out_.tree = wrap_weights(place_layers(std::move(out_.tree), model.plan(), *out_.layout));
     give_arguments(model);
@@ -226,10 +224,16 @@ class Translator {
 
 Translation translate(Checkpoint source, const ConvertOptions& options) {
   const std::string subject = "cannot convert " + source.location.shown();
+  const bool is_preset =
+      options.model.config.empty() && !source.files.contains(kConfigFile) && !options.model.model.empty();
   try {
     return Translator(std::move(source), options).run();
   } catch (const Error& error) {
-    throw about(subject, error);
+    const bool may_be_other_size = is_preset && error.kind() == Error::Kind::kMismatch;
+    throw advise(about(subject, error), "",
+                 may_be_other_size
+                     ? "if it is not of the size that --model names, add --config with its config.json"
+                     : "");
   }
 }
 

@@ -13,6 +13,17 @@ namespace {
 constexpr std::string_view kEnding = ".yaml";
 constexpr std::string_view kLayerSchemes = "layers.yaml";  // not a recipe
 
+// As a whole word: parsing a recipe takes milliseconds, and most names are a part of many others.
+bool has_word(std::string_view text, std::string_view word) {
+  constexpr std::string_view kSpace = " \n[]{},:";
+  for (std::size_t at = text.find(word, 1); at != std::string_view::npos; at = text.find(word, at + 1)) {
+    if (kSpace.find(text[at - 1]) != std::string_view::npos &&
+        text.find_first_of(kSpace, at) == at + word.size())
+      return true;
+  }
+  return false;
+}
+
 Error unknown_model(const std::string& model, std::span<const std::shared_ptr<const Recipe>> recipes) {
   std::vector<std::string> known;
   for (const auto& recipe : recipes) {
@@ -46,7 +57,7 @@ std::vector<std::shared_ptr<const Recipe>> builtin_recipes(std::string_view word
   for (const std::string& name : builtin_names()) {
     const std::string file = name + std::string(kEnding);
     const std::string_view text = embedded_files().at(file);
-    if (name.find('/') != std::string::npos || text.find(word) == std::string_view::npos) continue;
+    if (name.find('/') != std::string::npos || (!word.empty() && !has_word(text, word))) continue;
     recipes.push_back(std::make_shared<const Recipe>(parse_recipe(text, file)));
   }
   return recipes;

@@ -13,7 +13,7 @@ namespace tensorferry {
 [[nodiscard]] std::vector<std::string> builtin_names();
 [[nodiscard]] std::optional<std::string_view> builtin_file(const std::string& name);
 
-// The families whose own file holds `word`, sorted by name. Only those are parsed.
+// The families, sorted by name. With a `word`, only those whose own file has it are parsed.
 [[nodiscard]] std::vector<std::shared_ptr<const Recipe>> builtin_recipes(std::string_view word = "");
 
 // These throw Error, with near matches, if there is none.

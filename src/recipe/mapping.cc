@@ -32,9 +32,11 @@ class Census {
     dtypes_[mapping.rule].insert(tensor.dtype());
     if (!mapping.folds() && !mapping.rule->dtype) values_[tensor.dtype()] += volume(tensor.shape());
   }
+  [[nodiscard]] const std::set<DType>& dtypes(const Mapping& mapping) const {
+    return dtypes_.at(mapping.rule);
+  }
   [[nodiscard]] DType shared(const Mapping& mapping) const {
-    const std::set<DType>& dtypes = dtypes_.at(mapping.rule);
-    return dtypes.size() == 1 ? *dtypes.begin() : DType::kFloat32;
+    return dtypes(mapping).size() == 1 ? *dtypes(mapping).begin() : DType::kFloat32;
   }
   [[nodiscard]] DType commonest() const {
     const auto most = std::ranges::max_element(values_, {}, [](const auto& entry) { return entry.second; });
@@ -51,11 +53,9 @@ DType dtype_on_return(const Mapping& mapping, DType stored, DType commonest) {
   return was_widened && commonest != DType::kFloat64 ? commonest : stored;
 }
 
-void for_each_hf_name(std::span<const Mapping> mappings, const auto& action) {
-  for (const Mapping& mapping : mappings) {
-    for (std::size_t part = 0; part < mapping.hf.size(); ++part) {
-      for (std::int64_t i = 0; i < mapping.members(); ++i) action(mapping, mapping.hf_name(part, i));
-    }
+void for_each_hf_name(const Mapping& mapping, const auto& action) {
+  for (std::size_t part = 0; part < mapping.hf.size(); ++part) {
+    for (std::int64_t i = 0; i < mapping.members(); ++i) action(mapping.hf_name(part, i));
   }
 }
 
@@ -150,9 +150,9 @@ Tree expected_maxtext(std::span<const Mapping> mappings, DType dtype) {
 
 Mapped to_maxtext(std::span<const Mapping> mappings, const Tensors& source, std::optional<DType> dtype) {
   Census before;
-  for_each_hf_name(mappings, [&](const Mapping& mapping, const std::string& name) {
-    before.count(mapping, weight(source, name));
-  });
+  for (const Mapping& mapping : mappings) {
+    for_each_hf_name(mapping, [&](const std::string& name) { before.count(mapping, weight(source, name)); });
+  }
   Mapped result{.source_dtype = before.commonest()};
   Census after;
   for (const Mapping& mapping : mappings) {
@@ -163,12 +163,14 @@ Mapped to_maxtext(std::span<const Mapping> mappings, const Tensors& source, std:
     }
   }
   if (dtype) return result;
-  for_each_hf_name(mappings, [&](const Mapping& mapping, const std::string& name) {
-    const DType original = source.at(name).dtype();
-    if (original != dtype_on_return(mapping, after.shared(mapping), after.commonest())) {
-      result.odd_dtypes[name] = original;
-    }
-  });
+  for (const Mapping& mapping : mappings) {
+    const DType usual = dtype_on_return(mapping, after.shared(mapping), after.commonest());
+    if (before.dtypes(mapping) == std::set{usual}) continue;
+    for_each_hf_name(mapping, [&](const std::string& name) {
+      if (const DType original = source.at(name).dtype(); original != usual)
+        result.odd_dtypes[name] = original;
+    });
+  }
   return result;
 }
 

@@ -196,8 +196,13 @@ class Loader {
       define(recipe_.edits.back().set, edit.entries("set"));
     }
     for (const Yaml& entry : file.entries("arguments")) {
-      std::erase_if(recipe_.arguments, [&](const auto& argument) { return argument.first == entry.key; });
-      recipe_.arguments.emplace_back(entry.key, definition(entry));
+      auto& arguments = recipe_.arguments;
+      auto found =
+          std::ranges::find(arguments, entry.key, [](const auto& argument) { return argument.first; });
+      // The model's name leads, as people write it.
+      if (found == arguments.end())
+        found = arguments.insert(entry.key == "model_name" ? arguments.begin() : found, {entry.key, {}});
+      found->second = definition(entry);
     }
   }
 
