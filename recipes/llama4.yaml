@@ -85,6 +85,8 @@ refuse:
     say: its moe_layers do not follow interleave_moe_layer_step, as MaxText's do
 
 warnings:
+  - when: config.num_experts_per_tok != 1
+    say: MaxText runs Llama 4 only with one expert a token, and will refuse this num_experts_per_tok
   - when: config.no_rope_layers and any_layer(config.no_rope_layers[layer] != has_rope)
     say: no MaxText argument gives this config's pattern of no_rope_layers, so the logits will differ
   - when: config.attn_temperature_tuning and [config.floor_scale ?? 8192, config.attn_scale ?? 0.1] != [8192, 0.1]

@@ -86,16 +86,28 @@ void add_notes(Model& model, std::string folding, Translation& out) {
 
 DType nominal_dtype(const Model& model) { return stated_dtype(model.config()).value_or(DType::kBfloat16); }
 
+void widen_weights(const Value& quantization, Translation& out) {
+  Widened widened = widen_packed(std::move(out.tree), quantization);
+  out.tree = std::move(widened.tree);
+  append(out.left_out, std::move(widened.left_out));
+  append(out.notes, std::move(widened.notes));
+}
+
 Tree sift_hf(Tree tree, Resolved& resolved, Translation& out) {
   Model& model = resolved.model;
   model.look_at(tree);
   model.check_refusals(tree, Naming::kHuggingFace);
+  // Working out thousands of layers takes seconds, which the diagnosis is not worth.
+  if (const std::int64_t layers = model.plan().layers;
+      layers > std::max<std::int64_t>(std::ssize(tree), 1000)) {
+    throw Error(Error::Kind::kMismatch,
+                fmt::format("it has only {}, but its config has {}", counted(std::ssize(tree), "tensor"),
+                            counted(layers, "layer")));
+  }
   append(out.left_out, model.leave_out(tree, Naming::kHuggingFace));
   model.look_at({});  // Frees the names before the next index of them is made.
-  Widened widened = widen_packed(std::move(tree), resolved.quantization);
-  append(out.left_out, std::move(widened.left_out));
-  append(out.notes, std::move(widened.notes));
-  out.tree = std::move(widened.tree);
+  out.tree = std::move(tree);
+  widen_weights(resolved.quantization, out);
   model.look_at(out.tree);
   model.detect_choices();
 
@@ -103,6 +115,13 @@ Tree sift_hf(Tree tree, Resolved& resolved, Translation& out) {
   for (const CopyNames& copy : copies_of(model)) {
     const auto leaf = std::ranges::find(out.tree, Path{{copy.name}}, &Leaf::path);
     if (leaf == out.tree.end() || !leaf->tensor) continue;
+    if (!model.tensors().contains(copy.original)) {
+      out.notes.push_back(fmt::format("{} stands in for {}, which it repeats", printable(copy.name),
+                                      printable(copy.original)));
+      leaf->path = {{copy.original}};
+      model.look_at(out.tree);
+      continue;
+    }
     out.left_out.push_back({copy.name, "a copy of " + printable(copy.original)});
     copies.push_back(std::move(*leaf));
     out.tree.erase(leaf);

@@ -8,6 +8,9 @@
 
 namespace tensorferry {
 
+// Widens the packed weights of `out.tree`. `quantization` is a config's quantization_config.
+void widen_weights(const Value& quantization, Translation& out);
+
 // The two functions below leave in `out.tree` the weights that the model has a place for, add to
 // `out.left_out` and `out.notes`, and tell the model what they found. They throw Error for what the recipe
 // refuses.

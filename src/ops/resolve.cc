@@ -118,6 +118,9 @@ Resolved require_model(const Checkpoint& checkpoint, const ModelOptions& options
                     files,
                     std::move(user_recipe),
                     own_quantization(checkpoint, config)};
+  if (!resolved.user_recipe.empty() && options.recipe.empty()) {
+    resolved.notes.push_back(fmt::format("used the recipe {}, which the checkpoint carries", recipe->name));
+  }
   if (!options.model.empty()) resolved.model.scope().set("model", options.model);
   if (const std::string type = config["model_type"].plain();
       std::ranges::count(recipe->model_types, type) == 0) {

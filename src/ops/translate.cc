@@ -57,7 +57,7 @@ class Translator {
       if (options_.layout) out_.notes.emplace_back("--layout has no effect on a Hugging Face model");
       if (options_.params_only && !options_.to)
         out_.notes.emplace_back("it goes to Hugging Face; for MaxText's weights alone, add --to maxtext");
-      maxtext_ ? export_model() : copy_model();
+      maxtext_ ? export_model() : keep_tree();
     } else if (maxtext_) {
       rearrange_model();
     } else if (out_.to == Target::kMaxText) {
@@ -110,35 +110,28 @@ class Translator {
     out_.provenance = Record{.user_recipe = resolved.user_recipe}.write();
   }
 
-  // Hugging Face's names on both sides, so any family will do. With --dtype, packed weights are widened.
-  void copy_model() {
-    if (!optional_model() && !out_.files.contains(kConfigFile)) throw no_config();
-    out_.tree = std::move(source_.tree);
-    if (!dtype_) return;
-    const std::string text = out_.config ? *out_.config : read_config(out_.files.at(kConfigFile));
-    const Value config = parse_config(text, kConfigFile);
-    Widened widened = widen_packed(std::move(out_.tree), quantization_of(config));
-    out_.tree = std::move(widened.tree);
-    append(out_.left_out, std::move(widened.left_out));
-    append(out_.notes, std::move(widened.notes));
-    recast(out_.tree, *dtype_);
-    restate_config(text, config, *dtype_, std::nullopt, out_);
-  }
-
-  // A tree that is no MaxText model, in another format.
+  // A tree that is no MaxText model keeps its names, so any family will do.
   void keep_tree() {
-    if (options_.layout || (options_.params_only && source_.format != Checkpoint::Format::kHuggingFace)) {
+    const bool for_hf = out_.to == Target::kHuggingFace;
+    if (!optional_model() && for_hf && !out_.files.contains(kConfigFile)) throw no_config();
+    const bool has_config = out_.config || out_.files.contains(kConfigFile);
+    if (!for_hf && (options_.layout || (options_.params_only && !has_config))) {
       throw invalid("{} is for a MaxText model, and this tree has no `decoder` with layers",
                     options_.layout ? "--layout" : "--params-only");
     }
-    static_cast<void>(optional_model());
     out_.tree = std::move(source_.tree);
     if (!dtype_) return;
-    recast(out_.tree, *dtype_);
-    if (std::ranges::any_of(out_.tree, is_packing_scale, &Leaf::path)) {
+    const bool stays_packed = !for_hf && std::ranges::any_of(out_.tree, is_packing_scale, &Leaf::path);
+    if (stays_packed) {
       out_.notes.emplace_back(
           "packed weights and their scales stay as they are; --to hf with --dtype widens them");
+    } else if (has_config) {
+      const std::string text = out_.config ? *out_.config : read_config(out_.files.at(kConfigFile));
+      const Value config = parse_config(text, kConfigFile);
+      if (for_hf) widen_weights(quantization_of(config), out_);
+      restate_config(text, config, *dtype_, std::nullopt, out_);
     }
+    recast(out_.tree, *dtype_);
   }
 
   // MaxText's names on both sides.

@@ -111,23 +111,24 @@ std::map<std::string, std::string> Model::choices() {
   return forms;
 }
 
-std::ptrdiff_t Model::names_found() {
+std::ptrdiff_t Model::names_missing() {
   return std::ranges::count_if(
-      mappings(), [&](const Mapping& mapping) { return tensors_->contains(mapping.hf_name(0, 0)); });
+      mappings(), [&](const Mapping& mapping) { return !tensors_->contains(mapping.hf_name(0, 0)); });
 }
 
 void Model::detect_choices() {
-  std::ptrdiff_t most = names_found();
+  // By what is missing, so that the usual spelling needs no trials.
+  std::ptrdiff_t fewest = names_missing();
   for (const Choice& choice : recipe_->choices) {
     const Choice::Form& usual = chosen(choice);
     choose(choice, usual.name);
     for (const Choice::Form& form : choice.forms) {
-      if (&form == &usual) continue;
+      if (&form == &usual || fewest == 0) continue;
       Model trial = *this;
       trial.choose(choice, form.name);
       try {
-        if (const std::ptrdiff_t found = trial.names_found(); found > most) {
-          most = found;
+        if (const std::ptrdiff_t missing = trial.names_missing(); missing < fewest) {
+          fewest = missing;
           choose(choice, form.name);
         }
       } catch (const Error&) {

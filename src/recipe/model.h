@@ -26,7 +26,7 @@ class Model {
   void look_at(const Tree& tree);
   [[nodiscard]] const Tensors& tensors() const { return *tensors_; }
 
-  // Gives each choice the form under which tensors() has the most of the model's Hugging Face names.
+  // Gives each choice the form under which tensors() lacks the fewest of the model's Hugging Face names.
   void detect_choices();
   // Throws Error unless `form` is one of the choice's.
   void choose(const Choice& choice, const std::string& form);
@@ -53,7 +53,7 @@ class Model {
  private:
   void set_config(Value config);
   const Choice::Form& chosen(const Choice& choice);
-  std::ptrdiff_t names_found();
+  std::ptrdiff_t names_missing();
   Mapping work_out(const Rule& rule);
   void repeat(const Rule& rule, std::size_t level, const std::function<void()>& action);
 

@@ -46,7 +46,7 @@ class Loader {
  public:
   Recipe load(const Yaml& file) {
     read_file(file, {});
-    recipe_.name = file.at("name").text();
+    recipe_.name = printable(file.at("name").text());
     if (const Yaml* summary = file.find("summary")) recipe_.summary = summary->text();
     for (const Yaml& type : file.at("model_types").items()) recipe_.model_types.push_back(type.text());
     for (const Yaml& model : file.entries("models")) read_model(model);

@@ -117,8 +117,9 @@ Value parse_json(std::string_view text) {
 }
 
 std::optional<Value> parse_constant(std::string_view text) {
-  if (text == "null") return Value();
-  if (text == "true" || text == "false") return Value(text == "true");
+  if (text == "null" || text == "Null" || text == "NULL") return Value();
+  if (text == "true" || text == "True" || text == "TRUE") return Value(true);
+  if (text == "false" || text == "False" || text == "FALSE") return Value(false);
   const auto reads_all = [&](auto& number) {
     const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
     return error == std::errc() && end == text.data() + text.size();

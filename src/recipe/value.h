@@ -60,7 +60,7 @@ class Value {
 // Throws Error, with the line, if `text` is not JSON.
 [[nodiscard]] Value parse_json(std::string_view text);
 
-// The value of `null`, `true`, `false` or a number. Nothing for any other text.
+// The value of `null`, `true`, `false` or a number, as YAML spells them. Nothing for any other text.
 [[nodiscard]] std::optional<Value> parse_constant(std::string_view text);
 
 }  // namespace tensorferry

@@ -6,6 +6,7 @@
 #include <fstream>
 
 #include "core/error.h"
+#include "ops/expect.h"
 #include "ops/translate.h"
 #include "recipe/catalog.h"
 #include "recipe/model.h"
@@ -124,6 +125,10 @@ TEST_F(Translate, AStoredHeadOfATiedModelMustBeACopy) {
   Checkpoint source = model("qwen3-0.6b", R"({"vocab_size": 2, "hidden_size": 1})");
   tensor(source.tree, "lm_head.weight") = zeros(DType::kBfloat16, {2, 1});
   EXPECT_EQ(types(translate(saved(translate(source, {})), {}).tree), types(source.tree));
+  Checkpoint head_only = source;
+  std::erase_if(head_only.tree,
+                [](const Leaf& leaf) { return join(leaf.path) == "model.embed_tokens.weight"; });
+  EXPECT_THAT(translate(head_only, {}).notes, Contains(HasSubstr("stands in")));
   const std::array<std::uint16_t, 2> bits{0, 0x3f80};
   tensor(source.tree, "lm_head.weight") = literal(DType::kBfloat16, {2, 1}, std::as_bytes(std::span(bits)));
   EXPECT_THAT([&] { return translate(source, {}); }, ThrowsMessage<Error>(HasSubstr("tie_word_embeddings")));
@@ -181,6 +186,15 @@ TEST_F(Translate, APackedWeightNeedsItsScales) {
 
   const Checkpoint other = model("qwen3-0.6b", R"({"quantization_config": {"quant_method": "awq"}})");
   EXPECT_THAT([&] { return translate(other, {}); }, ThrowsMessage<Error>(HasSubstr("awq")));
+}
+
+TEST_F(Translate, APackedModelIsCheckedAgainstAName) {
+  Checkpoint source = model(
+      "qwen3-0.6b", R"({"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}})");
+  tensor(source.tree, "model.layers.0.mlp.up_proj.weight") = zeros(DType::kFloat8E4m3fn, {3072, 1024});
+  tensor(source.tree, "model.layers.0.mlp.up_proj.weight_scale_inv") = zeros(DType::kFloat32, {24, 8});
+  const Expectation expectation = expect(source, {.model = "qwen3-0.6b"});
+  EXPECT_EQ(types(expectation.found), types(expectation.expected));
 }
 
 TEST_F(Translate, AUsersRecipeTravelsWithTheCheckpoint) {
