@@ -146,6 +146,8 @@ Finding shapes(const Case& c) {
   std::string cause = "the config is that of another size of the model.";
   if (std::ranges::all_of(c.match.misshapen, is_table)) {
     cause = "the vocabulary has another size (vocab_size): it was padded, or tokens were added.";
+  } else if (!c.missing.empty() || !c.surplus.empty()) {
+    cause = "it is another model: the names of its tensors differ too.";
   } else if (c.match.misshapen.size() == 1) {
     cause = "that tensor was replaced, or saved transposed.";
   }

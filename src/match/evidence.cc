@@ -66,7 +66,7 @@ std::string contrast(const Tree& found, const Tree& expected, const Match& match
     theirs.add(expected[pair.expected], type_of(expected[pair.expected]));
   }
   if (ours.names.empty() || theirs.names.empty()) return "";
-  const Fold wanted = fold_names(theirs.names, theirs.kinds).front();
+  const Fold wanted = std::ranges::max(fold_names(theirs.names, theirs.kinds), {}, &Fold::count);
   // Its twin is the first name that ends most like it, leaving aside an NNX `value` key.
   const Fold twin = std::ranges::max(fold_names(ours.names, ours.kinds), {}, [&](const Fold& fold) {
     std::string_view name = ours.names[fold.first];

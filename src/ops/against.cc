@@ -140,7 +140,13 @@ void note_left_out(const std::vector<LeftOut>& left_out, Verdict& verdict) {
 }
 
 Verdict against_config(const Question& question) {
-  Expectation expectation = expect(question.checkpoint, question.model);
+  Expectation expectation;
+  try {
+    expectation = expect(question.checkpoint, question.model);
+  } catch (const Error& error) {
+    if (error.kind() != Error::Kind::kMismatch) throw;
+    return {.diagnosis = error.what()};
+  }
   Verdict verdict;
   if (expectation.is_maxtext) {
     const std::string wrapping = unwrap_weights(question.checkpoint.tree).value_or(Unwrapped{}).odd_wrapping;
@@ -168,7 +174,8 @@ Verdict against_checkpoint(const Checkpoint& other, Question question) {
   const std::optional<Unwrapped> theirs = unwrap_weights(other.tree);
   std::optional<Unwrapped> ours = unwrap_weights(checkpoint.tree);
   const bool is_hugging_face = checkpoint.format == Checkpoint::Format::kHuggingFace;
-  if (!theirs || (!ours && !is_hugging_face)) return compare(checkpoint.tree, other.tree);
+  if (!theirs) return compare(checkpoint.tree, other.tree);
+  if (!ours && !is_hugging_face) return compare(checkpoint.tree, theirs->weights);
 
   // Whatever loads the other checkpoint loads its like, be the naming or the wrapping ever so unusual.
   if (ours && ours->odd_wrapping == theirs->odd_wrapping && !question.layout) {

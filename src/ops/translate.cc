@@ -113,13 +113,17 @@ class Translator {
   // A tree that is no MaxText model keeps its names, so any family will do.
   void keep_tree() {
     const bool for_hf = out_.to == Target::kHuggingFace;
-    if (!optional_model() && for_hf && !out_.files.contains(kConfigFile)) throw no_config();
+    std::optional<Resolved> resolved = optional_model();
+    if (!resolved && for_hf && !out_.files.contains(kConfigFile)) throw no_config();
     const bool has_config = out_.config || out_.files.contains(kConfigFile);
-    if (!for_hf && (options_.layout || (options_.params_only && !has_config))) {
+    const bool lacks_layers = options_.layout && !layout_of(source_.tree);
+    if (!for_hf && (lacks_layers || (options_.params_only && !has_config))) {
       throw invalid("{} is for a MaxText model, and this tree has no `decoder` with layers",
-                    options_.layout ? "--layout" : "--params-only");
+                    lacks_layers ? "--layout" : "--params-only");
     }
     out_.tree = std::move(source_.tree);
+    // An optimizer's state has layers, though it holds no model.
+    if (options_.layout) change_layout(resolved ? std::optional(resolved->model.plan()) : std::nullopt);
     if (!dtype_) return;
     const bool stays_packed = !for_hf && std::ranges::any_of(out_.tree, is_packing_scale, &Leaf::path);
     if (stays_packed) {
@@ -171,7 +175,9 @@ class Translator {
     if (!flat.layout) return;
     out_.layout = options_.layout.value_or(*flat.layout);
     append(out_.notes, std::move(flat.notes));
-    if (out_.layout == flat.layout && flat.old_naming.empty()) return;
+    if (out_.layout == flat.layout && flat.old_naming.empty() && flat.odd_stacking.empty()) return;
+    // Where the scheme is not known, the flat form is the unscanned layout all the same.
+    if (!flat.plan && out_.layout == Layout::kUnscanned) flat.plan = {"uniform", std::ssize(flat.tree)};
     if (!flat.plan) {
       throw advise(invalid("its tree does not tell how this model arranges its layers"), "",
                    "say which model it is with --model or --config");

@@ -78,10 +78,13 @@ void require_alike(const Stack& stack, std::int64_t wanted) {
   }
 }
 
-Leaf build(Stack& stacked, const LayerPlan& plan) {
-  const Extent extent = extent_of(*stacked.site, plan);
+Shape layer_axes(const Site& site, const LayerPlan& plan) {
   Shape sizes;
-  for (const Coordinate which : stacked.site->stacks) sizes.push_back(extent.size(which));
+  for (const Coordinate which : site.stacks) sizes.push_back(extent_of(site, plan).size(which));
+  return sizes;
+}
+
+Leaf build(Stack& stacked, const Shape& sizes) {
   require_alike(stacked, volume(sizes));
   const Leaf& first = *stacked.layers.begin()->second;
   if (!first.tensor || sizes.empty()) return {std::move(stacked.path), first.tensor, first.kind, first.text};
@@ -152,7 +155,16 @@ Tree place_layers(Tree flat, const LayerPlan& given, Layout layout) {
     }
   }
   if (layout == Layout::kScanned) require_scannable(inner_keys, plan);
-  for (Stack& stacked : stacks) placed.push_back(build(stacked, plan));
+  for (Stack& stacked : stacks) {
+    const Shape sizes = layer_axes(*stacked.site, plan);
+    // Unscanned layers share one generator, which is saved with the first that uses it. It cannot be stacked.
+    if (std::ssize(stacked.layers) < volume(sizes) &&
+        role_of(*stacked.layers.begin()->second) == Role::kRandom) {
+      for (const auto& [layer, leaf] : stacked.layers) placed.push_back(*leaf);
+    } else {
+      placed.push_back(build(stacked, sizes));
+    }
+  }
   return placed;
 }
 

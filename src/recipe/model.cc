@@ -164,7 +164,7 @@ void Model::check_refusals(const Tree& tree, Naming naming) {
   const Patterns refused(recipe_->refuse, naming, scope_);
   for (const Leaf& leaf : tree) {
     if (const std::string* reason = refused.about(leaf)) {
-      throw invalid("it has {}: {}", printable(leaf.path), *reason);
+      throw Error(Error::Kind::kMismatch, fmt::format("it has {}: {}", printable(leaf.path), *reason));
     }
   }
 }

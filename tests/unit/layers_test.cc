@@ -240,6 +240,15 @@ TEST(Layers, AnyChainOfLayoutsGivesTheSameValues) {
   }
 }
 
+TEST(Layers, RngStateOfOnlyOneLayerIsNotStacked) {
+  Tree flat = flat_model(2);
+  flat.push_back(leaf_at("decoder/layers_0/attention/rngs/key"));
+  const Tree scanned = place_layers(flat, {"uniform", 2}, Layout::kScanned);
+  EXPECT_EQ(outline(scanned),
+            (Outline{"decoder/layers/w [1, 2]", "decoder/layers_0/attention/rngs/key [2]"}));
+  EXPECT_EQ(outline(flatten(scanned).tree), outline(flat));
+}
+
 TEST(Layers, SharedRngStateSurvivesARoundTrip) {
   for (const char* weight : {"layers/w_local", "layers/layers_0/w"}) {
     Tree scanned = tree_of({{std::string("decoder/") + weight, {3, 2}}, {"decoder/layers/rngs/key", {2, 4}}});
