@@ -2,6 +2,7 @@
 #pragma once
 #include <algorithm>
 
+#include "core/lists.h"
 #include "ops/resolve.h"
 #include "ops/translate.h"
 #include "recipe/wrapping.h"
@@ -38,10 +39,5 @@ std::vector<LeftOut> cut_padding(std::span<const Mapping> mappings, Tree& flat);
 // the dtype of the weights that the config was found with. `text` is kept, byte for byte, if nothing changes.
 void restate_config(const std::string& text, Value config, DType dtype, std::optional<DType> came_with,
                     Translation& out);
-
-template <class T>
-void append(std::vector<T>& list, std::vector<T> more) {
-  std::ranges::move(more, std::back_inserter(list));
-}
 
 }  // namespace tensorferry

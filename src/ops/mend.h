@@ -2,13 +2,10 @@
 #pragma once
 #include <string>
 
+#include "core/names.h"
 #include "format/checkpoint.h"
 
 namespace tensorferry {
-
-[[nodiscard]] inline std::string_view name_of(Layout layout) {
-  return layout == Layout::kScanned ? "scanned" : "unscanned";
-}
 
 // It can be pasted into a shell: it selects the step and item that were opened from `url`, and its
 // destination is a new folder beside the checkpoint.
