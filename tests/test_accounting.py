@@ -35,7 +35,7 @@ def test_a_config_with_another_count_of_layers_is_an_error(tiny, tmp_path, layer
     assert f"layers.{max(layers, 3) - 1}" in message
 
 
-@pytest.mark.parametrize("family", ["qwen3-moe", "mixtral", "deepseek3"])
+@pytest.mark.parametrize("family", ["qwen3-moe", "mixtral", "deepseek2"])
 def test_fused_and_separate_experts_give_the_same_tensors(tiny, tmp_path, family):
     separate = tiny(family)
     fused = stock_transformers.save_fused(separate, tmp_path / "fused")

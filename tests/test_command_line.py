@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pty
+import shlex
 import subprocess
 
 import pytest
@@ -73,7 +74,7 @@ def test_convert_ends_with_the_arguments_for_maxtext(tiny, tmp_path):
     report = cli.convert(tiny("qwen3"), tmp_path / "output", "--overwrite")
     assert (report["to"], report["layout"], report["family"]) == ("maxtext", "scanned", "qwen3")
     assert report["destination"] == str(tmp_path / "output/0/items")
-    assert set(report["maxtext_args"]) <= set(text.split())
+    assert set(report["maxtext_args"]) <= set(shlex.split(text.split("arguments:")[1]))
 
 
 def test_recipes_lists_the_families():
@@ -90,7 +91,7 @@ def test_threads_and_budget_do_not_change_the_files(tmp_path, to):
     for threads, memory in [(1, "64MiB"), (7, "1GiB")]:
         output = tmp_path / memory
         cli.convert(tmp_path / "maxtext", output, "--to", to, "--threads", threads, "--memory", memory)
-        contents.append({file.name: hash(file.read_bytes()) for file in output.iterdir()})
+        contents.append({file.name: hash(file.read_bytes()) for file in output.glob("*.*")})
     assert contents[0] == contents[1]
 
 

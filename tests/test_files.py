@@ -79,7 +79,7 @@ def test_an_ambiguous_step_lists_its_items(tmp_path):
         pytest.param(lambda file: file.write_text(LFS_POINTER), "LFS", id="lfs-pointer"),
         pytest.param(lambda file: file.write_text(""), "empty", id="empty"),
         pytest.param(lambda file: os.truncate(file, 20_000), "20000", id="truncated"),
-        pytest.param(os.remove, INDEX, id="absent"),
+        pytest.param(os.remove, "missing", id="absent"),
     ],
 )
 def test_a_bad_shard_has_its_own_diagnosis(sharded, tmp_path, harm, diagnosis):

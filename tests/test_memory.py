@@ -48,7 +48,7 @@ def test_eight_times_the_shards_take_about_the_same_memory(tmp_path):
     peaks = []
     for shards in (8, 64):
         model = shapes.deepseek3_fp8(
-            1024, 1024, 1 + shards // 4, 1, heads=4, experts=16, width=512, vocab=1024
+            1024, 1024, 1 + shards // 8, 1, heads=4, experts=64, width=512, vocab=1024
         )
         source = generate.write_model(tmp_path / f"source-{shards}", model, shards)
         output = tmp_path / f"output-{shards}"

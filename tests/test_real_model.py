@@ -21,10 +21,12 @@ def test_maxtext_meets_the_logits_of_transformers(smollm2, tmp_path, layout):
     np.testing.assert_allclose(stock_maxtext.logits(args, ids), expected, rtol=0, atol=1e-3)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+# Compiling a step for 30 separate layers takes minutes.
+@pytest.mark.parametrize("layout", ["scanned", pytest.param("unscanned", marks=pytest.mark.full)])
 def test_maxtext_trains_a_step(smollm2, tmp_path, layout):
     args = cli.convert(smollm2, tmp_path / "maxtext", "--layout", layout)["maxtext_args"]
-    (loss,) = stock_maxtext.train(args, tmp_path / "training", save_checkpoint_on_completion=False)
+    cheap = dict(opt_type="sgd", dtype="float32", remat_policy="none", save_checkpoint_on_completion=False)
+    (loss,) = stock_maxtext.train(args, tmp_path / "training", **cheap)
     assert np.isfinite(loss)
     # The step's checkpoint is one small update away from the source, and nowhere near a random start.
     run = tmp_path / "training/run/checkpoints"
@@ -40,6 +42,11 @@ def test_the_way_back_gives_the_original_folder(smollm2, tmp_path, layout):
     for file in set(smollm2.iterdir()) - {smollm2 / "model.safetensors"}:
         assert (back / file.name).read_bytes() == file.read_bytes(), file.name
 
+
+def test_transformers_generates_the_same_text_from_the_export(smollm2, tmp_path):
+    back = tmp_path / "back"
+    cli.convert(smollm2, tmp_path / "maxtext")
+    cli.convert(tmp_path / "maxtext", back)
     question = "What is the capital of France?"
     answer = stock_transformers.chat(back, question)
     assert "Paris" in answer

@@ -21,8 +21,10 @@ def decoder(model_type, hidden, heads, kv_heads, mlp, layers, **fields):
     config = dict(model_type=model_type, torch_dtype="bfloat16", vocab_size=112, rms_norm_eps=1e-5)
     config |= dict(hidden_size=hidden, intermediate_size=mlp, num_hidden_layers=layers)
     config |= dict(num_attention_heads=heads, num_key_value_heads=kv_heads, max_position_embeddings=65536)
-    config |= dict(pad_token_id=0, bos_token_id=1, eos_token_id=2)
-    return config | dict(tie_word_embeddings=model_type.startswith("gemma")) | fields
+    config |= dict(pad_token_id=0, bos_token_id=1, eos_token_id=2, tie_word_embeddings=False)
+    if model_type.startswith("gemma"):
+        config |= dict(tie_word_embeddings=True, rms_norm_eps=1e-6)
+    return config | fields
 
 
 def nested(model_type, text, **fields):
