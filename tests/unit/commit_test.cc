@@ -1,0 +1,212 @@
+// Conversions that are cut at every step, on a disk and in a bucket.
+#include <gtest/gtest.h>
+
+#include "engine/run.h"
+#include "fault_store.h"
+#include "format/safetensors/writer.h"
+#include "kernel/checksum.h"
+#include "memory_store.h"
+#include "ops/convert.h"
+#include "samples.h"
+#include "trees.h"
+#include "view/gather.h"
+
+namespace tensorferry {
+namespace {
+
+using Fault = FaultStore::Fault;
+
+constexpr Store::Traits kDisk{.concurrency = 1};
+constexpr Store::Traits kBucket{.renames = false, .min_part_bytes = 5 * kMiB, .concurrency = 1};
+
+// In a store of its own. It has MaxText's names and no config, as parsing a recipe would take most of the
+// time. Each seed gives other values in files of the same sizes.
+Location make_model(std::uint64_t seed, std::int64_t vocabulary = 16) {
+  Tree tree = tree_of({{"params/params/token_embedder/embedding", {vocabulary, 8}},
+                       {"params/params/decoder/layers/mlp/wo/kernel", {4, 2, 8}}});
+  Random random(seed);
+  for (Leaf& leaf : tree)
+    leaf.tensor = literal(DType::kBfloat16, leaf.tensor.shape(), bytes_of(random.bytes(leaf.tensor.bytes())));
+
+  Location folder{std::make_shared<MemoryStore>(), "/model"};
+  const std::unique_ptr<Writer> writer = safetensors::make_writer(tree, {}, "");
+  Staging staging(folder, Staging::Kind::kFolder);
+  staging.put("tokenizer.json", random.bytes(10));
+  writer->begin(staging);
+  run(*writer, make_plan(*writer, {}), {});
+  writer->finish({});
+  staging.commit();
+  return folder;
+}
+
+std::map<std::string, std::string> values_at(const Location& checkpoint) {
+  std::map<std::string, std::string> values;
+  for (const Leaf& leaf : open_checkpoint(checkpoint).tree)
+    values[join(leaf.path)] = text_of(read_tensor(leaf.tensor));
+  return values;
+}
+
+// Without the times, in which two runs differ.
+Files timeless(Files files) {
+  for (auto& [path, content] : files) {
+    if (path.ends_with("/_CHECKPOINT_METADATA"))
+      std::erase_if(content, [](char c) { return c >= '0' && c <= '9'; });
+  }
+  return files;
+}
+
+std::shared_ptr<MemoryStore> disk_holding(const Files& files) {
+  auto disk = std::make_shared<MemoryStore>(kDisk);
+  for (const auto& [path, content] : files) put({disk, path}, content);
+  disk->lose_power([] { return true; });
+  return disk;
+}
+
+struct OutputKind {
+  std::string name;
+  Target to;
+  OrbaxOptions orbax;
+  std::string path = "/runs/today/out";
+};
+
+void PrintTo(const OutputKind& kind, std::ostream* out) { *out << kind.name; }
+
+class Commit : public testing::TestWithParam<OutputKind> {
+ protected:
+  static Location output_in(const std::shared_ptr<Store>& store) { return {store, GetParam().path}; }
+  static bool is_file() { return GetParam().path.ends_with(".safetensors"); }
+
+  static void write(const Location& source, const std::shared_ptr<Store>& store, bool overwrite = false) {
+    convert(source, output_in(store),
+            {.to = GetParam().to,
+             .overwrite = overwrite,
+             .orbax = GetParam().orbax,
+             .resources = {.memory = 32 * kMiB, .threads = 1}});
+  }
+
+  static std::shared_ptr<MemoryStore> store_with(const Location* source,
+                                                 const Store::Traits& traits = kDisk) {
+    auto store = std::make_shared<MemoryStore>(traits);
+    if (source != nullptr) write(*source, store);
+    return store;
+  }
+
+  static std::vector<std::string> steps_of(const Location& source, const std::shared_ptr<Store>& store) {
+    const auto watched = std::make_shared<FaultStore>(store);
+    write(source, watched, true);
+    return watched->steps();
+  }
+
+  static void cut(const Location& source, const std::shared_ptr<Store>& store, std::size_t step,
+                  Fault fault) {
+    const auto failing = std::make_shared<FaultStore>(store);
+    failing->fail_after(step, fault);
+    EXPECT_EQ(error_of([&] { write(source, failing, true); }).substr(0, 6), "cut at");
+  }
+
+  // A single file is replaced in one step, but its sidecar cannot be replaced along with it.
+  static bool holds(const std::shared_ptr<Store>& store, Files wanted) {
+    Files found = files_at({store, "/"});
+    std::erase_if(found,
+                  [](const auto& file) { return file.first.find(kUnfinishedSuffix) != std::string::npos; });
+    if (is_file() && found.size() == 1) wanted.erase(GetParam().path + ".tensorferry.json");
+    return timeless(found) == timeless(wanted);
+  }
+
+  // `after_cut` may take the power away.
+  void cut_everywhere(const Location* before, Fault fault,
+                      const std::function<void(MemoryStore&)>& after_cut) {
+    const Files old_files = files_at({store_with(before), "/"});
+    const Files new_files = files_at({store_with(&new_), "/"});
+    const std::vector<std::string> steps = steps_of(new_, store_with(before));
+    for (std::size_t step = 0; step < steps.size() && !HasFailure(); ++step) {
+      SCOPED_TRACE(fmt::format("{} at step {}: {}", before ? "replacing" : "fresh", step, steps[step]));
+      const std::shared_ptr<MemoryStore> disk = disk_holding(old_files);
+      cut(new_, disk, step, fault);
+      after_cut(*disk);
+      EXPECT_TRUE(holds(disk, old_files) || holds(disk, new_files));
+      if (fault == Fault::kError && !output_in(disk).stat()) {
+        EXPECT_TRUE(files_at({disk, "/"}).empty());
+      }
+
+      write(new_, disk, output_in(disk).stat().has_value());
+      EXPECT_TRUE(timeless(files_at({disk, "/"})) == timeless(new_files))
+          << "running it again leaves something else";
+    }
+  }
+
+  void cut_everywhere(Fault fault, const std::function<void(MemoryStore&)>& after_cut) {
+    cut_everywhere(nullptr, fault, after_cut);
+    cut_everywhere(&old_, fault, after_cut);
+  }
+
+  const Location old_ = make_model(1);
+  const Location new_ = make_model(2);
+};
+
+TEST_P(Commit, AFullDiskLeavesTheOldOutputOrTheNew) {
+  cut_everywhere(Fault::kError, [](MemoryStore&) {});
+}
+
+TEST_P(Commit, AKillLeavesTheOldOutputOrTheNew) {
+  cut_everywhere(Fault::kKill, [](MemoryStore&) {});
+}
+
+TEST_P(Commit, APowerCutLeavesTheOldOutputOrTheNew) {
+  cut_everywhere(Fault::kKill, [](MemoryStore& disk) { disk.lose_power(); });
+}
+
+TEST_P(Commit, APowerCutThatKeepsSomeNamesLeavesTheOldOutputOrTheNew) {
+  Random random(3);
+  cut_everywhere(Fault::kKill,
+                 [&](MemoryStore& disk) { disk.lose_power([&] { return !random.one_in(3); }); });
+}
+
+TEST_P(Commit, AnAcknowledgedConversionSurvivesWithEveryFile) {
+  for (const Location* before : {&old_, static_cast<const Location*>(nullptr)}) {
+    const std::shared_ptr<MemoryStore> disk = store_with(before);
+    write(new_, disk, true);
+    const Files written = files_at({disk, "/"});
+    disk->lose_power();
+    for (const auto& [path, content] : written) EXPECT_EQ((Location{disk, path}.read(kMiB)), content) << path;
+  }
+}
+
+TEST_P(Commit, ABucketGetsEveryValue) {
+  // 11 MB: several parts, and slabs that are each too small to be one.
+  const Location large = make_model(4, 700'001);
+  const auto values = values_at(output_in(store_with(&large, kBucket)));
+  EXPECT_TRUE(values == values_at(large));
+}
+
+// Orbax has a marker, which goes last. Safetensors open as soon as every tensor is there.
+TEST_P(Commit, ACutConversionInABucketNeverOpensWithoutAllOfItsValues) {
+  const std::vector<std::string> steps = steps_of(new_, store_with(nullptr, kBucket));
+  const auto values = values_at(output_in(store_with(&new_)));
+  const bool has_marker = GetParam().to != Target::kSafetensors;
+  if (has_marker) {
+    EXPECT_TRUE(steps.back().ends_with("/commit_success.txt")) << steps.back();
+  }
+  for (std::size_t step = 0; step < steps.size(); ++step) {
+    SCOPED_TRACE(steps[step]);
+    const std::shared_ptr<MemoryStore> bucket = store_with(nullptr, kBucket);
+    cut(new_, bucket, step, Fault::kError);
+    EXPECT_TRUE(files_at({bucket, "/"}).empty());
+    cut(new_, bucket, step, Fault::kKill);
+    if (error_of([&] { std::ignore = open_checkpoint(output_in(bucket)); }) != "(no error)") continue;
+    EXPECT_FALSE(has_marker);
+    EXPECT_TRUE(values_at(output_in(bucket)) == values);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(
+    Outputs, Commit,
+    testing::Values(OutputKind{"MaxText", Target::kMaxText},
+                    OutputKind{"Ocdbt", Target::kOrbax, {.compression = Compression::kZstd}},
+                    OutputKind{"Files", Target::kOrbax, {.zarr = 2, .ocdbt = false}},
+                    OutputKind{"Folder", Target::kSafetensors},
+                    OutputKind{"OneFile", Target::kSafetensors, {}, "/runs/today/out.safetensors"}),
+    testing::PrintToStringParamName());
+
+}  // namespace
+}  // namespace tensorferry

@@ -1,0 +1,260 @@
+// Stores in memory: a disk that can lose its power, and a bucket. Paths are absolute.
+#pragma once
+#include <algorithm>
+#include <cstring>
+#include <functional>
+#include <map>
+#include <mutex>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "store/store.h"
+
+namespace tensorferry {
+
+// With `renames` it promises no more than POSIX: content is durable once its file is finished, and a name
+// once its folder is synced. Without, a file appears when it is finished, and a folder only while it has one.
+class MemoryStore final : public Store {
+ public:
+  explicit MemoryStore(const Traits& traits = {}) : traits_(traits) {}
+
+  // Unfinished files lose their content. Each change of names that was not synced stays if `survives()`.
+  void lose_power(const std::function<bool()>& survives = [] { return false; }) {
+    const Lock lock(mutex_);
+    for (const Change& change : std::exchange(unsynced_, {})) {
+      if (!traits_.renames || survives()) apply(change, &Node::durable);
+    }
+    revert(*root_);
+  }
+
+  [[nodiscard]] Traits traits() const override { return traits_; }
+
+  std::optional<Entry> stat(const std::string& path) override {
+    const Lock lock(mutex_);
+    const NodePtr node = find(path);
+    return node ? std::optional(node->entry(name_in(path))) : std::nullopt;
+  }
+
+  std::vector<Entry> list(const std::string& folder) override {
+    const Lock lock(mutex_);
+    std::vector<Entry> entries;
+    for (const auto& [name, node] : existing(folder)->names) entries.push_back(node->entry(name));
+    return entries;
+  }
+
+  std::unique_ptr<InputFile> open(const std::string& path) override {
+    const Lock lock(mutex_);
+    const NodePtr node = find(path);
+    if (node && node->is_folder) throw invalid("{} is not a regular file", path);
+    return node ? std::make_unique<Input>(node) : nullptr;
+  }
+
+  std::string resolve(const std::string& path) override { return path; }
+  std::optional<std::int64_t> free_bytes(const std::string& /*folder*/) override { return std::nullopt; }
+
+  std::unique_ptr<OutputFile> create(const std::string& path, std::int64_t /*size*/) override {
+    const Lock lock(mutex_);
+    const auto node = std::make_shared<Node>();
+    if (traits_.renames) link(path, node);
+    return std::make_unique<Output>(*this, path, node);
+  }
+
+  void remove(const std::string& path) override {
+    const Lock lock(mutex_);
+    if (!find(path)) return;
+    link(path, nullptr);
+    if (!traits_.renames && existing(folder_of(path))->names.empty() && !folder_of(path).empty())
+      remove(folder_of(path));
+  }
+
+  std::shared_ptr<void> claim(const std::string& folder) override {
+    const Lock lock = lock_to_rename();
+    const NodePtr node = make_folder(folder);
+    if (!node->claim.expired()) return nullptr;
+    const auto held = std::make_shared<bool>();
+    node->claim = held;
+    return held;
+  }
+
+  bool replaceable(const std::string& folder) override {
+    const Lock lock = lock_to_rename();
+    return find(folder) != root_;
+  }
+
+  void rename(const std::string& from, const std::string& to) override {
+    const Lock lock = lock_to_rename();
+    if (const NodePtr old = find(to); old && !old->names.empty()) throw refusal(to + " is not empty");
+    record({binding(to, existing(from)), binding(from, nullptr)});
+  }
+
+  void exchange(const std::string& a, const std::string& b) override {
+    const Lock lock = lock_to_rename();
+    record({binding(a, existing(b)), binding(b, existing(a))});
+  }
+
+  void sync(const std::string& folder) override {
+    const Lock lock = lock_to_rename();
+    const NodePtr node = existing(folder);
+    std::erase_if(unsynced_, [&](const Change& change) {
+      const bool is_here = change.front().folder == node;
+      if (is_here) apply(change, &Node::durable);
+      return is_here;
+    });
+  }
+
+ private:
+  using Lock = std::unique_lock<std::recursive_mutex>;
+  struct Node;
+  using NodePtr = std::shared_ptr<Node>;
+  using Names = std::map<std::string, NodePtr>;
+
+  struct Node {
+    bool is_folder = false;
+    Names names;
+    Names durable;
+    std::weak_ptr<void> claim;
+    std::string content;
+    bool finished = false;
+    std::uint64_t version = 0;
+
+    [[nodiscard]] Entry entry(const std::string& name) const {
+      return {name, is_folder, std::ssize(content), version};
+    }
+  };
+
+  struct Binding {
+    NodePtr folder;
+    std::string name;
+    NodePtr node;  // null removes the name
+  };
+  // Happens whole or not at all. Syncing the folder of the first binding makes it durable.
+  using Change = std::vector<Binding>;
+
+  class Input final : public InputFile {
+   public:
+    explicit Input(NodePtr node) : node_(std::move(node)), entry_(node_->entry({})) {}
+    [[nodiscard]] const Entry& entry() const override { return entry_; }
+
+    void read(std::int64_t offset, MutableBytes out) const override {
+      if (out.empty()) return;
+      if (std::ssize(out) > entry_.size - offset) throw damaged("a file ends at byte {}", entry_.size);
+      std::memcpy(out.data(), &node_->content[offset], out.size());
+    }
+
+   private:
+    NodePtr node_;
+    Entry entry_;
+  };
+
+  class Output final : public OutputFile {
+   public:
+    Output(MemoryStore& store, std::string path, NodePtr node)
+        : store_(store), path_(std::move(path)), node_(std::move(node)) {}
+
+    void write(std::int64_t offset, Bytes bytes) override {
+      if (bytes.empty()) return;
+      const Lock lock(store_.mutex_);
+      node_->content.resize(std::max(node_->content.size(), offset + bytes.size()));
+      std::memcpy(&node_->content[offset], bytes.data(), bytes.size());
+      node_->version = ++store_.writes_;
+      parts_[offset] = std::ssize(bytes);
+    }
+
+    void finish() override {
+      const Lock lock(store_.mutex_);
+      std::int64_t end = 0;
+      for (const auto& [offset, length] : parts_) {
+        if (offset != end) throw refusal(path_ + " has parts that overlap or leave a gap");
+        end += length;
+        if (length < store_.traits_.min_part_bytes && end < std::ssize(node_->content))
+          throw refusal(path_ + " has a part that is too small");
+      }
+      node_->finished = true;
+      if (!store_.traits_.renames) store_.link(path_, node_);
+    }
+
+   private:
+    MemoryStore& store_;
+    std::string path_;
+    NodePtr node_;
+    std::map<std::int64_t, std::int64_t> parts_;
+  };
+
+  static Error refusal(const std::string& why) { return {Error::Kind::kIo, why}; }
+  static std::string folder_of(const std::string& path) { return path.substr(0, path.rfind('/')); }
+  static std::string name_in(const std::string& path) { return path.substr(path.rfind('/') + 1); }
+
+  static void apply(const Change& change, Names Node::*which) {
+    for (const auto& [folder, name, node] : change) {
+      Names& names = (*folder).*which;
+      names.erase(name);
+      if (node) names.emplace(name, node);
+    }
+  }
+
+  static void revert(Node& node) {
+    if (!node.finished) node.content.clear();
+    node.names = node.durable;
+    for (const auto& [name, child] : node.names) revert(*child);
+  }
+
+  Lock lock_to_rename() {
+    if (!traits_.renames) throw std::logic_error("a store without rename was asked for what it cannot do");
+    return Lock(mutex_);
+  }
+
+  NodePtr find(const std::string& path) {
+    if (path.size() <= 1) return root_;
+    const NodePtr folder = find(folder_of(path));
+    if (!folder) return nullptr;
+    const auto found = folder->names.find(name_in(path));
+    return found == folder->names.end() ? nullptr : found->second;
+  }
+
+  NodePtr existing(const std::string& path) {
+    if (NodePtr node = find(path)) return node;
+    throw refusal(path + " does not exist");
+  }
+
+  NodePtr make_folder(const std::string& path) {
+    if (!find(path)) link(path, std::make_shared<Node>(Node{.is_folder = true}));
+    if (!find(path)->is_folder) throw refusal(path + " is a file");
+    return find(path);
+  }
+
+  Binding binding(const std::string& path, const NodePtr& node) {
+    return {make_folder(folder_of(path)), name_in(path), node};
+  }
+
+  void link(const std::string& path, const NodePtr& node) { record({binding(path, node)}); }
+
+  void record(const Change& change) {
+    apply(change, &Node::names);
+    unsynced_.push_back(change);
+  }
+
+  Traits traits_;
+  std::recursive_mutex mutex_;
+  NodePtr root_ = std::make_shared<Node>(Node{.is_folder = true});
+  std::vector<Change> unsynced_;
+  std::uint64_t writes_ = 0;
+};
+
+inline void put(const Location& file, std::string_view content) {
+  const std::unique_ptr<OutputFile> output = file.store->create(file.path, std::ssize(content));
+  output->write(0, std::as_bytes(std::span(content)));
+  output->finish();
+}
+
+// From path to content, for every file at or below `where`.
+using Files = std::map<std::string, std::string>;
+
+inline Files files_at(const Location& where) {
+  if (where.is_file()) return {{where.path, where.read(kGiB)}};
+  Files files;
+  if (!where.is_folder()) return files;
+  for (const Entry& entry : where.list()) files.merge(files_at(where / entry.name));
+  return files;
+}
+
+}  // namespace tensorferry
