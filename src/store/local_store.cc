@@ -118,7 +118,9 @@ class LocalStore final : public Store {
     const bool is_mount = ::statx(AT_FDCWD, folder.c_str(), 0, 0, &status) == 0 &&
                           (status.stx_attributes & STATX_ATTR_MOUNT_ROOT) != 0;
     std::error_code code;
-    return !is_mount && !fs::equivalent(folder, ".", code) && ::access((folder + "/..").c_str(), W_OK) == 0;
+    // A folder has to be read to be synced.
+    return !is_mount && !fs::equivalent(folder, ".", code) &&
+           ::access((folder + "/..").c_str(), R_OK | W_OK) == 0;
   }
 
   void rename(const std::string& from, const std::string& to) override {

@@ -27,7 +27,6 @@ Staging::Staging(const Location& destination, Kind kind)
     if (kind == Kind::kFile) root_ = destination_.parent();
     return;
   }
-  existing_ = destination_.parent().nearest_existing();
   root_.path += fmt::format("{}{}", inside_ ? "/" : "", kUnfinishedSuffix);
   claim_ = store.claim(root_.path);
   if (!claim_) throw invalid("another process is writing {}", destination.shown());
@@ -96,9 +95,10 @@ void Staging::commit() {
   }
   // From here the root may hold the old output, which must stay until the new name is durable.
   committed_ = true;
+  // Any folder above that we could have made may be new: an attempt that was cut leaves it unsynced.
   for (Location folder = destination_.parent(); !inside_; folder = folder.parent()) {
     store.sync(folder.path);
-    if (folder.path == existing_.path) break;
+    if (folder.path == "/" || !store.replaceable(folder.path)) break;
   }
   if (root_remains) store.remove(root_.path);
 }

@@ -43,7 +43,6 @@ class Staging {
 
   Location destination_;
   Kind kind_;
-  Location existing_;  // the lowest folder above the destination that was there before
   Location root_;
   bool inside_ = false;  // the root is in the destination, which cannot itself be replaced
   bool committed_ = false;

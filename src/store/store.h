@@ -72,7 +72,7 @@ class Store {
 
   // Makes `folder` and holds it until the result is dropped. Null if another process holds it.
   [[nodiscard]] virtual std::shared_ptr<void> claim(const std::string& folder) = 0;
-  // False if `folder` is a mount point or the working folder, or its parent is read-only.
+  // False if `folder` is a mount point or the working folder, or its parent cannot be both read and written.
   [[nodiscard]] virtual bool replaceable(const std::string& folder) = 0;
   // `to` is absent, a file or an empty folder.
   virtual void rename(const std::string& from, const std::string& to) = 0;

@@ -132,6 +132,8 @@ class Commit : public testing::TestWithParam<OutputKind> {
       write(new_, disk, output_in(disk).stat().has_value());
       EXPECT_TRUE(timeless(files_at({disk, "/"})) == timeless(new_files))
           << "running it again leaves something else";
+      disk->lose_power();
+      EXPECT_TRUE(holds(disk, new_files)) << "an acknowledged conversion is lost";
     }
   }
 
