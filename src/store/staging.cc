@@ -16,7 +16,7 @@ Staging::Staging(const Location& destination, Kind kind)
     : destination_(destination.resolved()), kind_(kind), root_(destination_) {
   Store& store = *root_.store;
   const bool is_folder = destination_.is_folder();
-  const bool is_taken = is_folder && !is_vacant(destination_);
+  const bool is_taken = is_folder ? !is_vacant(destination_) : destination_.is_file();
   inside_ = store.traits().renames && is_folder && !store.replaceable(destination_.path);
   if (is_taken && (inside_ || !store.traits().renames)) {
     throw advise(invalid("{} cannot be replaced in one step", destination.shown()),

@@ -201,6 +201,14 @@ TEST_P(Commit, ACutConversionInABucketNeverOpensWithoutAllOfItsValues) {
   }
 }
 
+TEST_P(Commit, ABucketRefusesToReplaceWhatItCouldNotKeepWhole) {
+  const std::shared_ptr<MemoryStore> bucket = store_with(&old_, kBucket);
+  const Files before = files_at({bucket, "/"});
+  const std::string error = error_of([&] { write(new_, bucket, true); });
+  EXPECT_NE(error.find("cannot be replaced in one step"), std::string::npos) << error;
+  EXPECT_TRUE(files_at({bucket, "/"}) == before);
+}
+
 INSTANTIATE_TEST_SUITE_P(
     Outputs, Commit,
     testing::Values(OutputKind{"MaxText", Target::kMaxText},
