@@ -174,6 +174,16 @@ TEST_P(Commit, AnAcknowledgedConversionSurvivesWithEveryFile) {
   }
 }
 
+TEST_P(Commit, WhatAKillLeftIsNeverTakenForASource) {
+  const std::vector<std::string> steps = steps_of(new_, store_with(nullptr));
+  const auto rename = std::ranges::find(steps, "rename " + GetParam().path);
+  const std::shared_ptr<MemoryStore> disk = store_with(nullptr);
+  cut(new_, disk, rename - steps.begin(), Fault::kKill);
+  const Location left{disk, GetParam().path + std::string(kUnfinishedSuffix)};
+  const std::string error = error_of([&] { std::ignore = open_checkpoint(left); });
+  EXPECT_NE(error.find("is unfinished"), std::string::npos) << error;
+}
+
 TEST_P(Commit, ABucketGetsEveryValue) {
   // 11 MB: several parts, and slabs that are each too small to be one.
   const Location large = make_model(4, 700'001);

@@ -135,7 +135,7 @@ std::optional<Found> find_item(const Location& folder, const Selection& selectio
   const std::string item_name = found.item.resolved().name();
   found.step = step_number(found.step_folder.name());
   if (!found.step) found.step = step_number(step_name);
-  if (is_unfinished(step_name) || is_unfinished(item_name) ||
+  if (is_unfinished(step_name) || is_unfinished(found.item.resolved().path) ||
       (!folder.store->traits().renames && !(found.item / kMarkerFile).is_file())) {
     throw advise(invalid("{} is unfinished", found.item.shown()),
                  "a save was interrupted, or is still running.");
