@@ -123,7 +123,13 @@ Loss run_steps(const std::byte* from, DType dtype, const Steps& steps, std::byte
     for (std::size_t i = steps.size(); i-- > 0;) {
       apply(inverse(steps[i], i > 0 ? steps[i - 1].result : dtype), values);
     }
-    loss += dtype == DType::kFloat64 ? count_double_loss(block, values) : count_loss(before, values);
+    Loss lost = dtype == DType::kFloat64 ? count_double_loss(block, values) : count_loss(before, values);
+    if (lost.overflowed > 0 && dtype == DType::kFloat16) {
+      // The largest float16 values round up to a finite bfloat16, and overflow only on the way back.
+      widen(to + done * size_of(result), result, false, values);
+      lost.overflowed = count_loss(before, values).overflowed;
+    }
+    loss += lost;
   }
   return loss;
 }

@@ -90,6 +90,19 @@ void expect_cast(Bytes from, DType dtype, const std::vector<double>& values, con
   });
 }
 
+TEST(Cast, EverySixteenBitValueGoesToEveryOtherType) {
+  std::vector<std::uint16_t> all(1 << 16);
+  std::iota(all.begin(), all.end(), 0);
+  for (const Format& from : {kBfloat16, kFloat16}) {
+    std::vector<double> values(all.size());
+    std::ranges::transform(all, values.begin(), [&](std::uint32_t bits) { return from.value(bits); });
+    for (const Format& to : {kBfloat16, kFloat16, kFloat32}) {
+      SCOPED_TRACE(testing::Message() << name_of(from.dtype) << " to " << name_of(to.dtype));
+      expect_cast(bytes_of_all(all), from.dtype, values, to);
+    }
+  }
+}
+
 // Every value of `format`, every tie between two, and the numbers of type T on each side of the tie.
 template <class T>
 std::vector<T> around_ties(const Format& format) {
