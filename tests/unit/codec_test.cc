@@ -199,6 +199,12 @@ TEST(Damage, Msgpack) {
   });
 }
 
+TEST(Msgpack, AFileThatOnlyStartsLikeItIsRefused) {
+  // TensorFlow gives this file the name that Orbax gives its tree. Its first letter is a msgpack number.
+  EXPECT_THROW(tree_in("model_checkpoint_path: \"model.ckpt\"\n"), Error);
+  EXPECT_THROW(tree_in("\x81\xc0\x01"), Error) << "a key of None";
+}
+
 TEST(Ocdbt, AnIndexOfManyLeavesFindsEveryKey) {
   constexpr int kKeys = 7000;
   const Location folder{std::make_shared<MemoryStore>(), "/item"};

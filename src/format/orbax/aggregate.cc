@@ -35,6 +35,8 @@ class Parser {
 
   Tree parse() && {
     read_value(0);
+    if (position_ < extent_.length)
+      throw damaged("it has {} bytes, and its msgpack tree ends at {}", extent_.length, position_);
     return std::move(tree_);
   }
 
@@ -144,6 +146,8 @@ class Parser {
     const std::size_t first = tree_.size();
     for (std::int64_t i = 0; i < container.number; ++i) {
       const Token key = is_list ? Token{Token::kInt, i} : next();
+      if (key.type != Token::kString && key.type != Token::kInt)
+        throw damaged("the key before byte {} is neither a string nor an integer", position_);
       path_.push_back(
           {key.type == Token::kString ? read_text(key.number) : std::to_string(key.number), is_list});
       read_value(depth + 1);
