@@ -205,6 +205,11 @@ TEST(Msgpack, AFileThatOnlyStartsLikeItIsRefused) {
   EXPECT_THROW(tree_in("\x81\xc0\x01"), Error) << "a key of None";
 }
 
+TEST(Msgpack, ANumberPastInt64KeepsItsValue) {
+  EXPECT_EQ(tree_in("\xcf\x7f" + std::string(7, '\xff')).at(0).tensor.dtype(), DType::kInt64);
+  EXPECT_EQ(tree_in("\xcf" + std::string(8, '\xff')).at(0).tensor.dtype(), DType::kUint64);
+}
+
 TEST(Ocdbt, AnIndexOfManyLeavesFindsEveryKey) {
   constexpr int kKeys = 7000;
   const Location folder{std::make_shared<MemoryStore>(), "/item"};

@@ -22,6 +22,7 @@ struct Token {
   enum Type { kNil, kBool, kInt, kFloat, kString, kBinary, kList, kMap, kExtension } type;
   std::int64_t number = 0;  // the value, or the length
   double real = 0;
+  bool is_unsigned = false;
 };
 
 template <class T>
@@ -67,7 +68,7 @@ class Parser {
     if (tag == 0xca)
       return {Token::kFloat, 0, std::bit_cast<float>(static_cast<std::uint32_t>(big_endian(4)))};
     if (tag == 0xcb) return {Token::kFloat, 0, std::bit_cast<double>(big_endian(8))};
-    if (tag < 0xd0) return {Token::kInt, big_endian(1 << (tag - 0xcc))};
+    if (tag < 0xd0) return {Token::kInt, big_endian(1 << (tag - 0xcc)), 0, true};
     if (tag < 0xd4) {
       const int unused = 64 - (8 << (tag - 0xd0));
       return {Token::kInt, big_endian(1 << (tag - 0xd0)) << unused >> unused};
@@ -164,7 +165,9 @@ class Parser {
       case Token::kBool:
         return add(Leaf::Kind::kScalar, scalar(DType::kBool, token.number != 0));
       case Token::kInt:
-        return add(Leaf::Kind::kScalar, scalar(DType::kInt64, token.number));
+        return add(
+            Leaf::Kind::kScalar,
+            scalar(token.is_unsigned && token.number < 0 ? DType::kUint64 : DType::kInt64, token.number));
       case Token::kFloat:
         return add(Leaf::Kind::kScalar, scalar(DType::kFloat64, token.real));
       case Token::kString:
