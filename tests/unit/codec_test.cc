@@ -210,6 +210,36 @@ TEST(Msgpack, ANumberPastInt64KeepsItsValue) {
   EXPECT_EQ(tree_in("\xcf" + std::string(8, '\xff')).at(0).tensor.dtype(), DType::kUint64);
 }
 
+// In each of these, a long name that is stored once would be copied for every entry below it.
+TEST(Damage, NamesThatMultiplyAreRefused) {
+  const std::string name(60'000, 'x');
+  const auto expect_refused = [](const auto& decode) {
+    const std::string error = error_of(decode);
+    EXPECT_NE(error.find("names take more than"), std::string::npos) << error.substr(0, 200);
+  };
+  expect_refused([&] { tree_in("\x81\xda\xea\x60" + name + "\xdc\x17\x70" + std::string(6000, '\xc0')); });
+
+  std::string strings = fmt::format(R"({{"{}":{{"":"")", name);
+  for (int i = 0; i < 6000; ++i) strings += fmt::format(R"(,"{}":"")", i);
+  strings.append("}}").reserve(strings.size() + 2 * kReadSlack);
+  expect_refused([&] { std::ignore = orbax::decode_strings(strings); });
+
+  // 6000 children, whose keys all share the 60,000 bytes of the first.
+  const auto column = [](int count, const std::string& varint) {
+    std::string bytes;
+    while (count-- > 0) bytes += varint;
+    return bytes;
+  };
+  const std::string length = "\xe0\xd4\x03";
+  const std::string node =
+      sealed(ocdbt::kNodeMagic, "\1\1\1\0d\xf0\x2e"s + column(6000, length) + std::string(5999, '\0') +
+                                    column(6000, length) + name + std::string(3 * 6000, '\0'));
+  const Location folder = file_with(node, "/item/d").parent();
+  put(folder / ocdbt::kManifestFile,
+      ocdbt::encode_manifest("d", ocdbt::Reference{0, 0, std::ssize(node)}, 1, {}));
+  expect_refused([&] { std::ignore = ocdbt::open_database(folder, 0); });
+}
+
 TEST(Ocdbt, AnIndexOfManyLeavesFindsEveryKey) {
   constexpr int kKeys = 7000;
   const Location folder{std::make_shared<MemoryStore>(), "/item"};

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "core/error.h"
+#include "format/name_limit.h"
 #include "format/ocdbt/codec.h"
 #include "format/ocdbt/constants.h"
 
@@ -129,15 +130,12 @@ class PrefixedStrings {
 };
 
 std::vector<DataFile> read_files(Body& body) {
-  constexpr std::int64_t kMaxTableBytes = 128 * kMiB;
   const std::int64_t count = body.number(kMaxEntries, "file count");
   PrefixedStrings paths(body, count, true);
   std::vector<DataFile> files;
-  for (std::int64_t bytes = 0; std::ssize(files) < count;) {
+  for (NameLimit names; std::ssize(files) < count;) {
     const std::string_view path = paths.next();
-    bytes += std::ssize(path);
-    if (bytes > kMaxTableBytes)
-      throw invalid("an OCDBT node's file names take more than the limit of 128 MiB");
+    names.count(path.size());
     files.push_back({std::string(path), paths.marked_length()});
   }
   return files;

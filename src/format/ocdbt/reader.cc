@@ -6,6 +6,7 @@
 #include <set>
 
 #include "core/error.h"
+#include "format/name_limit.h"
 #include "format/ocdbt/database.h"
 #include "kernel/checksum.h"
 #include "store/scratch.h"
@@ -71,6 +72,7 @@ class Database final : public KeyValues {
   std::size_t file_number(const std::string& path) {
     const auto [known, is_new] = numbers_.try_emplace(path, files_.size());
     if (is_new) {
+      names_.count(path.size());
       const Location file = folder_ / path;
       files_.push_back(std::make_shared<FileRef>(file, file.stat()));
     }
@@ -80,6 +82,7 @@ class Database final : public KeyValues {
   Child child_at(const Reference& where, const std::vector<DataFile>& files, const std::string& base_path,
                  std::string key_prefix, int height) {
     const DataFile& file = files[where.file];
+    names_.count(base_path.size() + file.base_length + key_prefix.size());
     return {{file_number(base_path + file.path), where.offset, where.length},
             base_path + file.path.substr(0, file.base_length),
             std::move(key_prefix),
@@ -116,6 +119,7 @@ class Database final : public KeyValues {
   std::vector<std::shared_ptr<const FileRef>> files_;  // the first stands for the inline values
   std::map<std::string, std::size_t> numbers_;
   std::deque<Value> values_;
+  NameLimit names_;
 };
 
 }  // namespace

@@ -9,6 +9,7 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "format/flat_array.h"
+#include "format/name_limit.h"
 #include "format/orbax/tree_metadata.h"
 #include "view/gather.h"
 #include "view/views.h"
@@ -92,6 +93,7 @@ class Parser {
 
   void add(Leaf::Kind kind, Tensor tensor = {}, std::string text = {}) {
     if (tree_.size() == kMaxLeaves) throw invalid("it has more than the limit of {} leaves", kMaxLeaves);
+    for (const Key& key : path_) names_.count(sizeof key + key.text.size());
     tree_.push_back({path_, std::move(tensor), kind, std::move(text)});
   }
 
@@ -187,6 +189,7 @@ class Parser {
   std::int64_t position_ = 0;
   Path path_;
   Tree tree_;
+  NameLimit names_;
 };
 
 }  // namespace

@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "format/name_limit.h"
 #include "format/orbax/leaf_types.h"
 #include "format/orbax/tree_metadata.h"
 
@@ -42,13 +43,14 @@ void read_leaf(object entry, TreeMetadata& metadata) {
 }
 
 // Orbax takes a name for a JSON pointer, in which a slash opens an object.
-void read_strings(object strings, const std::string& prefix, std::size_t depth,
+void read_strings(object strings, const std::string& prefix, std::size_t depth, NameLimit& names,
                   std::map<std::string, std::string>& out) {
   if (depth > kMaxDepth) throw invalid("it is nested deeper than the limit of {}", kMaxDepth);
   for (auto field : strings) {
     const std::string name = prefix + std::string(std::string_view(field.unescaped_key()));
+    names.count(name.size());
     if (field.value().type().value() == simdjson::ondemand::json_type::object) {
-      read_strings(field.value(), name + "/", depth + 1, out);
+      read_strings(field.value(), name + "/", depth + 1, names, out);
     } else {
       out[name] = std::string_view(field.value());
     }
@@ -94,7 +96,8 @@ std::map<std::string, std::string> decode_key_types(const std::string& json) {
 std::map<std::string, std::string> decode_strings(const std::string& json) {
   return read_object(json, [](object& root) {
     std::map<std::string, std::string> strings;
-    read_strings(root, "", 0, strings);
+    NameLimit names;
+    read_strings(root, "", 0, names, strings);
     return strings;
   });
 }
