@@ -63,6 +63,9 @@ Grid tiles_for(const Tensor& tensor) {
     if (tensor.rank() > 1 && bytes() >= 2 * kMinTileBytes && stays_wide)
       tile.back() = ceil_div(tile.back(), 2);
   }
+  // Halving a short axis can leave much padding: 9 heads in tiles of 2 are stored as 10.
+  if (const std::int64_t size = grid.shape.front(); round_up(size, tile.front()) > size + size / 32)
+    tile.front() = even_piece(size, tile.front(), ceil_div(tile.front(), 2), tile.front());
 
   // Small tiles keep the work in the cache. Huge tensors get larger ones, to keep their index small.
   const std::int64_t target = std::clamp(tensor.bytes() / 4096, 2 * kMinTileBytes, kMaxTileBytes);

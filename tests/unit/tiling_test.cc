@@ -59,6 +59,8 @@ void expect_bounded_tiles(const Tensor& tensor) {
   const std::int64_t bytes = volume(tiles.cell) * size_of(tensor.dtype());
   EXPECT_LE(bytes, 8 * kMiB) << format_shape(tiles.cell);
   EXPECT_GE(bytes, std::min(kMiB / 2, tensor.bytes())) << format_shape(tiles.cell);
+  // Tiles at the edges are stored padded.
+  EXPECT_LE(tiles.size() * bytes, tensor.bytes() * 11 / 10) << format_shape(tiles.cell);
 }
 
 TEST(Tiles, AreAboutOneToEightMiBWithLittlePadding) {
