@@ -11,6 +11,7 @@ namespace tensorferry {
 namespace {
 
 constexpr std::size_t kMaxPieces = 64;
+constexpr std::int64_t kMaxValues = kMaxTensorBytes / 8;  // of the widest float
 
 using Names = std::vector<std::string>;
 
@@ -172,8 +173,8 @@ Axes parse_axes(std::string_view text, const std::string& where) {
 }
 
 Shape shape_of(const Pattern& pattern, const AxisSizes& sizes) {
-  if (size_of(Axis{.terms = {pattern}}, sizes) > static_cast<double>(kMaxTensorBytes / 8)) {
-    throw invalid("the sizes give a tensor of more than {} values", kMaxTensorBytes / 8);
+  if (size_of(Axis{.terms = {pattern}}, sizes) > static_cast<double>(kMaxValues)) {
+    throw invalid("the sizes give a tensor of more than {} values", kMaxValues);
   }
   Shape shape;
   for (const Axis& axis : pattern) shape.push_back(static_cast<std::int64_t>(size_of(axis, sizes)));

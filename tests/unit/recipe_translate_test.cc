@@ -29,7 +29,7 @@ class Translate : public testing::Test {
 
   std::string write(const std::string& text) {
     std::filesystem::create_directories(folder_);
-    const std::string path = folder_ + "/" + std::to_string(++files_);
+    std::string path = folder_ + "/" + std::to_string(++files_);
     std::ofstream(path) << text;
     return path;
   }
