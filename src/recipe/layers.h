@@ -35,6 +35,6 @@ struct FlatTree {
 [[nodiscard]] FlatTree flatten_layers(Tree tree, const std::optional<LayerPlan>& known);
 
 // From the flat form to the layout that MaxText loads. Throws Error if layers that share a stack differ.
-[[nodiscard]] Tree place_layers(Tree flat, const LayerPlan& plan, Layout layout);
+[[nodiscard]] Tree place_layers(Tree flat, LayerPlan plan, Layout layout);
 
 }  // namespace tensorferry

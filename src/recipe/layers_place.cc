@@ -123,9 +123,8 @@ void require_scannable(const std::set<std::string_view>& keys, const LayerPlan& 
 
 }  // namespace
 
-Tree place_layers(Tree flat, const LayerPlan& given, Layout layout) {
-  const Scheme& scheme = scheme_named(given.scheme);
-  LayerPlan plan = given;
+Tree place_layers(Tree flat, LayerPlan plan, Layout layout) {
+  const Scheme& scheme = scheme_named(plan.scheme);
   if (plan.cycle == 0) plan.cycle = scheme.cycle;
 
   Tree placed;

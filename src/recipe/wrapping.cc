@@ -64,6 +64,7 @@ std::optional<Path> find_root(const Tree& tree) {
   if (roots.empty()) return std::nullopt;
   if (roots.size() == 1) return *roots.begin();
   std::vector<std::string> names;
+  names.reserve(roots.size());
   for (const Path& root : roots) names.push_back(join(root) + "/");
   throw invalid("it holds {} models, and nothing tells which is meant: {}", roots.size(), listed(names));
 }
