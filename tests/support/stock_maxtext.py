@@ -41,10 +41,15 @@ def command_line(args, **flags):
     return ["maxtext", *(f"{key}={value}" for key, value in (parse(args) | LOCAL | flags).items())]
 
 
+def tune_compiler(args):
+    """A tiny model takes longer to compile than to run; a real one is slower without the optimisations."""
+    jax.config.update("jax_disable_most_optimizations", int(parse(args).get("base_emb_dim", 0)) < 256)
+
+
 @forked
 def logits(args, ids, **flags):
     """The float32 logits of the model as MaxText loads it for decoding and fine-tuning."""
-    jax.config.update("jax_disable_most_optimizations", True)  # Compiling takes longer than running.
+    tune_compiler(args)
     config = pyconfig.initialize(command_line(args, **FLOAT32 | flags))
     model = model_creation_utils.from_pretrained(config, maxtext_utils.get_mesh_from_config(config))
     ids = np.asarray(ids, np.int32)
@@ -57,7 +62,7 @@ def logits(args, ids, **flags):
 @forked
 def train(args, folder, **flags):
     """Pre-trains on synthetic data and returns each step's loss. Saves go to folder/run/checkpoints."""
-    jax.config.update("jax_disable_most_optimizations", True)
+    tune_compiler(args)
     folder.mkdir(parents=True, exist_ok=True)
     metrics = folder / "metrics.jsonl"
     run = dict(run_name="run", base_output_directory=folder, metrics_file=metrics, dataset_type="synthetic")
