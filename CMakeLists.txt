@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(tensorferry VERSION 0.1.0 LANGUAGES CXX)
 
 option(TENSORFERRY_TESTS "Build the C++ tests" OFF)
+option(TENSORFERRY_PYTHON "Build the Python package" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -23,7 +24,7 @@ include(cmake/dependencies.cmake)
 include(cmake/embed_recipes.cmake)
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.cc)
-list(FILTER library_sources EXCLUDE REGEX "/src/cli/[^/]*$")
+list(FILTER library_sources EXCLUDE REGEX "/src/(cli|python)/[^/]*$")
 add_library(tensorferry STATIC ${library_sources} ${embedded_recipes})
 # The element-wise kernels are plain loops that the compiler has to vectorise.
 set_source_files_properties(src/kernel/arithmetic.cc src/kernel/values.cc
@@ -35,14 +36,25 @@ target_include_directories(tensorferry
   PRIVATE src)
 target_link_libraries(tensorferry PRIVATE ${dependencies})
 
+# Python's functions for the commands take the program's flags.
+set(command_sources ${PROJECT_SOURCE_DIR}/src/cli/arguments.cc ${PROJECT_SOURCE_DIR}/src/cli/perform.cc)
+add_library(commands OBJECT ${command_sources})
+target_include_directories(commands PUBLIC src)
+target_compile_definitions(commands PUBLIC TENSORFERRY_VERSION="${PROJECT_VERSION}")
+target_link_libraries(commands PUBLIC tensorferry)
+
 file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.cc)
+list(REMOVE_ITEM cli_sources ${command_sources})
 add_executable(tensorferry_cli ${cli_sources})
 set_target_properties(tensorferry_cli PROPERTIES OUTPUT_NAME tensorferry)
-target_include_directories(tensorferry_cli PRIVATE src)
-target_compile_definitions(tensorferry_cli PRIVATE TENSORFERRY_VERSION="${PROJECT_VERSION}")
-target_link_libraries(tensorferry_cli PRIVATE tensorferry)
+target_link_libraries(tensorferry_cli PRIVATE commands)
 
-include(cmake/install.cmake)
+if(TENSORFERRY_PYTHON OR SKBUILD)
+  include(cmake/python.cmake)
+endif()
+if(NOT SKBUILD)
+  include(cmake/install.cmake)
+endif()
 
 if(TENSORFERRY_TESTS)
   find_package(GTest REQUIRED)

@@ -2,12 +2,11 @@
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
-#include <charconv>
 
-#include "core/box.h"
 #include "core/error.h"
 #include "core/names.h"
 #include "core/text.h"
+#include "engine/budget.h"
 #include "recipe/suggest.h"
 
 namespace tensorferry::cli {
@@ -15,24 +14,6 @@ namespace {
 
 constexpr const char* kCheckpointHelp =
     "A run folder, a step, an item, a model folder or one safetensors file";
-
-std::int64_t parse_memory(const std::string& text) {
-  double amount = 0;
-  const char* end = text.data() + text.size();
-  std::string unit =
-      CLI::detail::to_lower(CLI::detail::trim_copy({std::from_chars(text.data(), end, amount).ptr, end}));
-  const bool is_decimal = unit.size() == 2 && unit[1] == 'b';
-  for (const char suffix : {'b', 'i'}) {
-    if (unit.ends_with(suffix)) unit.pop_back();
-  }
-  const std::size_t power = unit.size() == 1 ? std::string_view("kmgt").find(unit[0]) + 1 : 0;
-  const double bytes = amount * std::pow(is_decimal ? 1000 : 1024, power);
-  if ((power == 0 && !unit.empty()) || !(bytes >= 1e6 && bytes <= kMaxTensorBytes)) {
-    throw invalid("--memory takes a size of at least 1 MB, such as 512MiB or 2GB, and '{}' is none",
-                  printable(text));
-  }
-  return static_cast<std::int64_t>(bytes);
-}
 
 // An option whose values are the names of an enumeration.
 template <class Enum, class Field, class Names>

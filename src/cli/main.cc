@@ -5,7 +5,7 @@
 #include <csignal>
 #include <cstdio>
 
-#include "cli/arguments.h"
+#include "cli/perform.h"
 #include "cli/progress.h"
 #include "cli/render.h"
 #include "core/json.h"
@@ -50,64 +50,37 @@ void show(std::FILE* stream, std::string_view text) {
   std::fwrite(safe.data(), 1, safe.size() - 1, stream);
 }
 
-template <class Options, class Operation>
-auto perform(const Arguments& arguments, Options options, Operation operation) {
-  std::optional<ProgressBar> bar;
-  options.selection = arguments.selection;
-  options.model = arguments.model;
-  options.resources = arguments.resources;
-  options.resources.cancel = &interrupted;
-  if (!arguments.quiet) {
-    bar.emplace();
-    options.resources.progress = [&](std::int64_t done, std::int64_t total) { bar->update(done, total); };
-  }
-  auto report = operation(options);
-  bar.reset();
-  if (arguments.json) {
-    std::puts(to_json(report).c_str());
-    return report;
-  }
-  if (arguments.quiet) report.notes.clear();
-  for (const std::string& note : report.notes) show(stdout, "note: " + note + "\n");
-  show(stdout, render(report));
-  return report;
+Report perform_with_progress(Arguments arguments) {
+  ProgressBar bar;
+  arguments.resources.cancel = &interrupted;
+  if (!arguments.quiet)
+    arguments.resources.progress = [&](std::int64_t done, std::int64_t total) { bar.update(done, total); };
+  return perform(arguments);
 }
 
-void show_recipes(const Arguments& arguments) {
-  if (arguments.first.empty()) {
-    show(stdout, arguments.json ? to_json(list_recipes()) + "\n" : render(list_recipes()));
-    return;
+template <class Kind>
+Status present(const Kind& report, const Arguments& arguments) {
+  if (arguments.json) {
+    std::puts(to_json(report).c_str());
+  } else {
+    for (const std::string& note : arguments.quiet ? std::vector<std::string>() : report.notes)
+      show(stdout, "note: " + note + "\n");
+    show(stdout, render(report));
   }
-  const std::string text = recipe_text(arguments.first);
-  show(stdout, arguments.json ? fmt::format("{{\"name\":{},\"text\":{}}}\n", json_string(arguments.first),
-                                            json_string(text))
-                              : text);
+  if constexpr (std::is_same_v<Kind, CheckReport>) return report.ok ? kYes : kNo;
+  if constexpr (std::is_same_v<Kind, DiffReport>) return report.equal ? kYes : kNo;
+  return kYes;
 }
 
 Status dispatch(const Arguments& arguments) {
-  const std::string& first = arguments.first;
-  const std::string& second = arguments.second;
-  if (arguments.command == "check") {
-    return perform(arguments, arguments.check, [&](const auto& options) { return check(first, options); }).ok
-               ? kYes
-               : kNo;
+  if (arguments.command != "recipes") {
+    return std::visit([&](const auto& report) { return present(report, arguments); },
+                      perform_with_progress(arguments));
   }
-  if (arguments.command == "diff") {
-    return perform(
-               arguments, arguments.diff,
-               [&](const auto& options) {
-                 return diff(first, second, options);
-               }).equal
-               ? kYes
-               : kNo;
-  }
-  if (arguments.command == "convert") {
-    perform(arguments, arguments.convert,
-            [&](const auto& options) { return convert(first, second, options); });
-  } else if (arguments.command == "inspect") {
-    perform(arguments, arguments.inspect, [&](const auto& options) { return inspect(first, options); });
+  if (arguments.json) {
+    std::puts(recipes_json(arguments.first).c_str());
   } else {
-    show_recipes(arguments);
+    show(stdout, arguments.first.empty() ? render(list_recipes()) : recipe_text(arguments.first));
   }
   return kYes;
 }

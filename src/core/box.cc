@@ -73,6 +73,13 @@ Box Grid::box(std::int64_t number) const {
   return box;
 }
 
+std::int64_t Grid::number_at(const Shape& point) const {
+  std::int64_t number = 0;
+  for (std::size_t axis = 0; axis < shape.size(); ++axis)
+    number = number * ceil_div(shape[axis], cell[axis]) + point[axis] / cell[axis];
+  return number;
+}
+
 Grid one_cell(const Shape& shape) { return {shape, slab_shape(shape, kMaxTensorBytes)}; }
 
 Shape slab_shape(const Shape& shape, std::int64_t elements) {

@@ -47,6 +47,7 @@ struct Grid {
   [[nodiscard]] Shape counts() const;
   [[nodiscard]] Shape position(std::int64_t number) const;
   [[nodiscard]] Box box(std::int64_t number) const;
+  [[nodiscard]] std::int64_t number_at(const Shape& point) const;
 };
 
 [[nodiscard]] Grid one_cell(const Shape& shape);

@@ -28,6 +28,12 @@ template <class... Args>
 // `error` with "`subject`: " in front.
 [[nodiscard]] Error about(std::string_view subject, const Error& error);
 
+// What is wrong, without the cause and the fix.
+[[nodiscard]] inline std::string first_line(const Error& error) {
+  const std::string_view message = error.what();
+  return std::string(message.substr(0, message.find('\n')));
+}
+
 inline void throw_if_cancelled(const std::atomic<bool>* cancel) {
   if (cancel != nullptr && *cancel) throw Error(Error::Kind::kCancelled, "interrupted");
 }

@@ -21,6 +21,8 @@ struct Segment {
 struct Unit {
   std::vector<Segment> segments;
   std::int64_t bytes = 0;  // of the buffer, which starts on a page; padding around a box is zeroed
+  std::byte* memory =
+      nullptr;  // a buffer of the sink's own, which is outside the budget and need not start on a page
 };
 
 class Sink {

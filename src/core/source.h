@@ -44,6 +44,9 @@ class Source {
 
   [[nodiscard]] virtual std::unique_ptr<ChunkReader> open(std::int64_t chunk) const = 0;
 
+  // False for a chunk that only another process has.
+  [[nodiscard]] virtual bool has(std::int64_t /*chunk*/) const { return true; }
+
   // Without reading data, throws Error if a chunk's file is absent or too short. Returns how many chunks
   // were never stored, and so read as the fill value.
   [[nodiscard]] virtual std::int64_t survey() const { return 0; }

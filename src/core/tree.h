@@ -29,6 +29,14 @@ struct Leaf {
 
 using Tree = std::vector<Leaf>;
 
+[[nodiscard]] inline std::vector<Tensor> tensors_of(const Tree& tree) {
+  std::vector<Tensor> tensors;
+  for (const Leaf& leaf : tree) {
+    if (leaf.tensor) tensors.push_back(leaf.tensor);
+  }
+  return tensors;
+}
+
 // In Python's words.
 [[nodiscard]] constexpr const char* kind_name(Leaf::Kind kind) {
   constexpr std::array kNames{"array", "scalar", "key", "string", "None", "dict", "list", "tuple"};

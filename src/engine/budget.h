@@ -8,8 +8,12 @@ struct Budget {
   int threads;                // fewer than were asked for, if the memory is too little for them
   std::int64_t window_bytes;  // for each thread
   std::int64_t buffer_bytes;  // for the units in flight
+  std::int64_t memory_bytes;  // in all
 };
 
-[[nodiscard]] Budget share_out(const Resources& resources);
+// The bytes in a size as people write it: 512MiB, 2GB, 1.5g.
+[[nodiscard]] std::int64_t parse_memory(const std::string& text);
+
+[[nodiscard]] Budget budget_of(const Resources& resources);
 
 }  // namespace tensorferry

@@ -222,7 +222,9 @@ std::int64_t payload_of(const Sink& sink, const Unit& unit) {
   return bytes;
 }
 
-std::int64_t footprint_of(const Unit& unit) { return round_up(unit.bytes, kPageBytes); }
+std::int64_t footprint_of(const Unit& unit) {
+  return unit.memory != nullptr ? kPageBytes : round_up(unit.bytes, kPageBytes);
+}
 
 std::int64_t Plan::memory_bytes() const { return arena_bytes + budget.threads * budget.window_bytes; }
 
@@ -230,7 +232,7 @@ Plan make_plan(const Sink& sink, const Resources& resources) {
   if (sink.unit_count() > kMaxUnits) {
     throw invalid("the output has {}, and the limit is {}", counted(sink.unit_count(), "unit"), kMaxUnits);
   }
-  Plan plan{share_out(resources)};
+  Plan plan{budget_of(resources)};
   while (!try_batches(sink, plan)) {
   }
   std::int64_t largest = 0;

@@ -151,10 +151,11 @@ class Executor {
   void lay_out(Flight& flight) {
     std::map<std::pair<ChunkId, std::int64_t>, std::size_t> shared;
     Transfers transfers;
-    std::byte* buffer = flight.memory;
+    std::byte* unused = flight.memory;
     for (const std::uint32_t number :
          std::span(plan_.order).subspan(flight.batch->first, flight.batch->count)) {
       const Unit unit = sink_.unit(number);
+      std::byte* buffer = unit.memory != nullptr ? unit.memory : unused;
       flight.slots.push_back({number, MutableBytes(buffer, unit.bytes), payload_of(sink_, unit)});
       for (const Segment& segment : unit.segments) {
         if (segment.box.shape == segment.layout) continue;
@@ -170,7 +171,7 @@ class Executor {
         for (Transfer& transfer : need.transfers)
           flight.reads[index].transfers.emplace_back(std::move(transfer)).buffer = buffer;
       }
-      buffer += footprint_of(unit);
+      unused += footprint_of(unit);
     }
     for (const ChunkId& chunk : flight.batch->last_uses) spills_.erase(chunk);
     flight.reads_left = flight.reads.size();

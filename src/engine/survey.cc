@@ -8,15 +8,13 @@ namespace tensorferry {
 
 std::vector<std::string> survey(const std::vector<Tensor>& tensors) {
   std::unordered_set<const Source*> seen;
-  std::vector<const Source*> sources;
+
   std::vector<std::string> broken;
   std::vector<std::string> sparse;
   std::optional<Error> first;
   std::int64_t filled = 0;
   for (const Tensor& tensor : tensors) {
-    sources.clear();
-    tensor.node().collect(sources);
-    for (const Source* source : sources) {
+    for (const Source* source : sources_of(tensor)) {
       if (!seen.insert(source).second) continue;
       try {
         const std::int64_t absent = source->survey();

@@ -17,6 +17,15 @@ using ModelFiles = std::map<std::string, Location>;
 // What a conversion records about the model, so that the way back needs no flags.
 using Provenance = std::map<std::string, std::string>;
 
+// The key in a provenance under which all parts of one save of a training run have the same value.
+inline constexpr const char* kSaveId = "save_id";
+
+// What an Orbax step holds beside its tree.
+struct StepContent {
+  std::string metadata = "{}";               // the caller's own, as a JSON object
+  std::vector<std::string> iterator_states;  // of each process's data iterator, as JSON
+};
+
 struct Checkpoint {
   // kHuggingFace is safetensors with a config.json beside them.
   enum class Format { kSafetensors, kHuggingFace, kOrbax };
@@ -28,6 +37,7 @@ struct Checkpoint {
   Tree tree;
   ModelFiles files;
   Provenance provenance;
+  StepContent beside;
   bool has_checksums = false;       // all of it is as we wrote it
   std::optional<bool> scan_layers;  // as an Orbax step's metadata states it
   std::vector<std::string> notes;   // what a user should hear about the way it was opened

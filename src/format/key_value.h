@@ -23,4 +23,19 @@ class FolderValues final : public KeyValues {
   Location folder_;
 };
 
+// Each key's value comes from the first of several that has it.
+class JoinedValues final : public KeyValues {
+ public:
+  explicit JoinedValues(std::vector<std::shared_ptr<const KeyValues>> parts) : parts_(std::move(parts)) {}
+  [[nodiscard]] std::optional<Extent> find(const std::string& key) const override {
+    for (const auto& part : parts_) {
+      if (std::optional<Extent> value = part->find(key)) return value;
+    }
+    return std::nullopt;
+  }
+
+ private:
+  std::vector<std::shared_ptr<const KeyValues>> parts_;
+};
+
 }  // namespace tensorferry

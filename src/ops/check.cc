@@ -41,10 +41,9 @@ Tree intact_leaves(const Tree& tree, CheckReport& report) {
   for (const Leaf& leaf : tree) {
     if (!leaf.tensor) continue;
     ++report.tensors;
-    std::vector<const Source*> sources;
-    leaf.tensor.node().collect(sources);
+
     try {
-      for (const Source* source : sources) std::ignore = source->survey();
+      for (const Source* source : sources_of(leaf.tensor)) std::ignore = source->survey();
       intact.push_back(leaf);
     } catch (const Error& error) {
       if (error.kind() != Error::Kind::kDamaged) throw about(printable(leaf.path), error);
@@ -55,8 +54,7 @@ Tree intact_leaves(const Tree& tree, CheckReport& report) {
 }
 
 void read_everything(const Tree& leaves, const Resources& resources, CheckReport& report) {
-  std::vector<Tensor> tensors;
-  for (const Leaf& leaf : leaves) tensors.push_back(leaf.tensor);
+  std::vector<Tensor> tensors = tensors_of(leaves);
   append(report.notes, survey(tensors));
   SpecialsSink sink(std::move(tensors));
   const Plan plan = make_plan(sink, resources);

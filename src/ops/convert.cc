@@ -30,7 +30,7 @@ Output orbax_output(const Translation& translation, const Location& destination,
                     const OrbaxOptions& options) {
   orbax::Placement placement;
   if (translation.to == Target::kMaxText) placement = {"0", "items"};
-  if (translation.layout) placement.scan_layers = translation.layout == Layout::kScanned;
+  placement.content = {orbax::with_layout("{}", translation.layout)};
   return {orbax::make_writer(translation.tree, destination.store->traits(), options, placement),
           placement.item.empty() ? destination : destination / placement.step / placement.item,
           placement.item_prefix() + kCarriedFolder + "/"};
@@ -134,7 +134,7 @@ ConvertReport convert(const Location& source, const Location& destination, const
   if (is_file && !wanted.to) wanted.to = Target::kSafetensors;
 
   Checkpoint checkpoint = open_checkpoint(source, wanted.selection);
-  require_destination(destination, is_file, checkpoint, wanted.overwrite);
+  require_destination(destination, is_file, &checkpoint, wanted.overwrite);
   ConvertReport report{.source = checkpoint.location.path,
                        .dry_run = wanted.dry_run,
                        .notes = std::exchange(checkpoint.notes, {})};

@@ -24,7 +24,7 @@ bool holds_source(const Location& destination, const Checkpoint& source) {
 
 }  // namespace
 
-void require_destination(const Location& destination, bool is_file, const Checkpoint& source,
+void require_destination(const Location& destination, bool is_file, const Checkpoint* source,
                          bool overwrite) {
   if (destination.resolved().path.find(kUnfinishedSuffix) != std::string::npos) {
     throw invalid("{} would look unfinished, as its path has {} in it", destination.shown(),
@@ -37,7 +37,7 @@ void require_destination(const Location& destination, bool is_file, const Checkp
       throw invalid("cannot write {}: {} is a file", destination.shown(), above.shown());
     return;
   }
-  if (holds_source(destination, source)) {
+  if (source != nullptr && holds_source(destination, *source)) {
     throw advise(invalid("{} holds the source, which is never replaced", destination.shown()), {},
                  "give another destination");
   }
@@ -51,7 +51,8 @@ void require_destination(const Location& destination, bool is_file, const Checkp
                  "give another destination: even --overwrite replaces only a checkpoint");
   }
   if (!overwrite)
-    throw advise(invalid("{} exists", destination.shown()), {}, "add --overwrite to replace it");
+    throw advise(invalid("{} exists", destination.shown()), {},
+                 source != nullptr ? "add --overwrite to replace it" : "pass overwrite=True to replace it");
 }
 
 std::string lack_of_room(const Location& where, std::int64_t bytes, std::string_view purpose) {

@@ -6,15 +6,15 @@ namespace tensorferry {
 
 class SlabSink : public Sink {
  public:
-  [[nodiscard]] const std::vector<Tensor>& tensors() const final { return tensors_; }
-  [[nodiscard]] std::int64_t unit_count() const final { return ends_.empty() ? 0 : ends_.back(); }
-  // It has a segment for each tensor of its group.
-  [[nodiscard]] Unit unit(std::int64_t number) const final;
-
- protected:
   // Each `group` tensors in a row have one shape.
   SlabSink(std::vector<Tensor> tensors, std::size_t group);
 
+  [[nodiscard]] const std::vector<Tensor>& tensors() const final { return tensors_; }
+  [[nodiscard]] std::int64_t unit_count() const final { return ends_.empty() ? 0 : ends_.back(); }
+  // It has a segment for each tensor of its group.
+  [[nodiscard]] Unit unit(std::int64_t number) const override;
+
+ protected:
   [[nodiscard]] MutableBytes data_of(const Segment& segment, MutableBytes buffer) const {
     return buffer.subspan(segment.offset,
                           volume(segment.box.shape) * size_of(tensors_[segment.tensor].dtype()));

@@ -27,14 +27,6 @@ bool has_key(const Tree& tree, std::string_view part) {
   });
 }
 
-std::optional<Layout> layout_of(const Tree& tree) {
-  try {
-    return flatten_layers(tree, std::nullopt).layout;
-  } catch (const Error&) {
-    return std::nullopt;  // A layout that is not known is no obstacle to a job that does not change it.
-  }
-}
-
 class Translator {
  public:
   Translator(Checkpoint source, const ConvertOptions& options)
@@ -220,6 +212,14 @@ class Translator {
 };
 
 }  // namespace
+
+std::optional<Layout> layout_of(const Tree& tree) {
+  try {
+    return flatten_layers(tree, std::nullopt).layout;
+  } catch (const Error&) {
+    return std::nullopt;  // A layout that is not known is no obstacle to a job that does not change it.
+  }
+}
 
 Translation translate(Checkpoint source, const ConvertOptions& options) {
   const std::string subject = "cannot convert " + source.location.shown();

@@ -35,6 +35,9 @@ struct Identity {
 };
 [[nodiscard]] Identity identify(const Checkpoint& checkpoint, const ModelOptions& model);
 
+// Nothing for a tree that has no layers, or has them in no known way.
+[[nodiscard]] std::optional<Layout> layout_of(const Tree& tree);
+
 // Two checkpoints under one naming, for comparing. Trees that share their naming stay as they are.
 struct Comparable {
   Tree a;

@@ -28,6 +28,11 @@ Staging::Staging(const Location& destination, Kind kind)
     return;
   }
   root_.path += fmt::format("{}{}", inside_ ? "/" : "", kUnfinishedSuffix);
+  if (kind == Kind::kGuest) {
+    if (root_.is_folder()) return;
+    throw advise(invalid("this process does not see {}, which another has made", root_.shown()),
+                 "the processes do not share that file system.");
+  }
   claim_ = store.claim(root_.path);
   if (!claim_) throw invalid("another process is writing {}", destination.shown());
   for (const Entry& leftover : root_.list()) store.remove((root_ / leftover.name).path);
@@ -36,7 +41,7 @@ Staging::Staging(const Location& destination, Kind kind)
 Staging::~Staging() {
   try {
     if (claim_ && !committed_) root_.store->remove(root_.path);
-    if (claim_ || committed_) return;
+    if (claim_ || committed_ || kind_ == Kind::kGuest) return;
     for (const std::string& name : entries_) root_.store->remove((root_ / name).path);
   } catch (const std::exception&) {
     // What is left does not look finished, and the error that brought us here matters more.
@@ -76,12 +81,13 @@ void Staging::move_entries() {
 
 void Staging::commit() {
   Store& store = *root_.store;
-  if (!claim_) {
+  if (!store.traits().renames) {
     committed_ = true;
     return;
   }
   for (const std::string& folder : folders_) store.sync((root_ / folder).path);
   store.sync(root_.path);
+  if (kind_ == Kind::kGuest) return;
   std::shared_ptr<void> old_claim;
   bool root_remains = true;
   if (inside_ || kind_ == Kind::kFile) {

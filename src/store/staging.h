@@ -20,6 +20,7 @@ class Staging {
   enum class Kind : std::uint8_t {
     kFolder,  // the names of the files are relative to the destination
     kFile,    // the first file is the destination itself, and the others go beside it
+    kGuest,   // adds files to the folder that another process is staging; commit() only makes them durable
   };
 
   // What is at `destination` is replaced by commit(): the caller has decided that it may be. Leftovers of an

@@ -14,18 +14,12 @@
 namespace tensorferry {
 namespace {
 
-std::vector<const Source*> sources_of(const Tensor& tensor) {
-  std::vector<const Source*> sources;
-  tensor.node().collect(sources);
-  return sources;
-}
-
 // The elements of a tensor in C order, fetched a stretch at a time.
 class Cursor {
  public:
   Cursor(const Tensor& tensor, std::int64_t read_ahead) : flat_(reshape(tensor, {volume(tensor.shape())})) {
     // A checksummed chunk is read whole however little is wanted, so take more of it at once.
-    const bool is_random = sources_of(tensor).front()->access() == Source::Access::kRandom;
+    const bool is_random = source_of(tensor).access() == Source::Access::kRandom;
     read_ahead_ = (is_random ? read_ahead : 512 * kKiB) / size_of(tensor.dtype());
   }
 
@@ -73,7 +67,7 @@ class WideningReader final : public ChunkReader {
 class Widened final : public Source {
  public:
   Widened(const Shape& shape, const Tensor& codes, Tensor scales, Widen widen)
-      : Source(sources_of(codes).front()->name(), DType::kBfloat16, one_cell(shape), Access::kRandom),
+      : Source(source_of(codes).name(), DType::kBfloat16, one_cell(shape), Access::kRandom),
         codes_(codes),
         scales_(std::move(scales)),
         widen_(std::move(widen)) {}

@@ -10,6 +10,12 @@ void lower(const Tensor& tensor, const Box& box, const Shape& layout, std::int64
   tensor.node().lower(walk_box(box, strides_of(layout, size_of(tensor.dtype())), to), {}, out);
 }
 
+std::vector<const Source*> sources_of(const Tensor& tensor) {
+  std::vector<const Source*> sources;
+  tensor.node().collect(sources);
+  return sources;
+}
+
 Box hull_of(std::span<const Transfer> transfers) {
   Box hull = transfers.front().walk.hull();
   for (const Transfer& transfer : transfers.subspan(1)) {

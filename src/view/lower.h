@@ -38,6 +38,10 @@ class Node {
 // Appends the transfers that put `box` of `tensor` at offset `to` of a buffer that has the shape `layout`.
 void lower(const Tensor& tensor, const Box& box, const Shape& layout, std::int64_t to, Transfers& out);
 
+// The stored arrays below `tensor`, perhaps with repeats. A tensor that is no view has just one.
+[[nodiscard]] std::vector<const Source*> sources_of(const Tensor& tensor);
+[[nodiscard]] inline const Source& source_of(const Tensor& tensor) { return *sources_of(tensor).front(); }
+
 // The smallest box around `transfers`, which are all from one chunk.
 [[nodiscard]] Box hull_of(std::span<const Transfer> transfers);
 

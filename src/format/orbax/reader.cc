@@ -9,6 +9,7 @@
 #include "format/model_files.h"
 #include "format/ocdbt/database.h"
 #include "format/orbax/aggregate.h"
+#include "format/orbax/step.h"
 #include "format/orbax/tree_metadata.h"
 #include "format/sidecar.h"
 #include "format/zarr/array.h"
@@ -23,7 +24,8 @@ constexpr std::int64_t kMaxMetadataBytes = kGiB;
 
 class ItemReader {
  public:
-  explicit ItemReader(const Location& item) : item_(item), sidecar_(read_sidecar(item / kSidecarFile)) {}
+  ItemReader(const Location& item, const std::vector<Location>& others)
+      : item_(item), others_(others), sidecar_(read_sidecar(item / kSidecarFile)) {}
 
   [[nodiscard]] const Sidecar& sidecar() const { return sidecar_; }
 
@@ -113,7 +115,10 @@ class ItemReader {
     }
     if (arrays.empty()) return;
     if (metadata_.ocdbt.value_or((item_ / ocdbt::kManifestFile).is_file())) {
-      values_ = ocdbt::open_database(item_, 4 * kMiB + std::ssize(arrays) * kKiB / 2);
+      const std::int64_t inline_memory = 4 * kMiB + std::ssize(arrays) * kKiB / 2;
+      std::vector parts{ocdbt::open_database(item_, inline_memory)};
+      for (const Location& other : others_) parts.push_back(ocdbt::open_database(other, inline_memory));
+      values_ = std::make_shared<JoinedValues>(std::move(parts));
     } else {
       values_ = std::make_shared<FolderValues>(item_);
     }
@@ -136,6 +141,7 @@ class ItemReader {
   }
 
   Location item_;
+  const std::vector<Location>& others_;
   Sidecar sidecar_;
   TreeMetadata metadata_;
   std::shared_ptr<const KeyValues> values_;
@@ -143,8 +149,8 @@ class ItemReader {
 
 }  // namespace
 
-Checkpoint open_item(const Found& found) {
-  ItemReader reader(found.item);
+Checkpoint open_item(const Found& found, const std::vector<Location>& others) {
+  ItemReader reader(found.item, others);
   Checkpoint checkpoint{.format = Checkpoint::Format::kOrbax,
                         .location = found.item,
                         .step = found.step,
@@ -153,13 +159,8 @@ Checkpoint open_item(const Found& found) {
                         .provenance = reader.sidecar().model,
                         .has_checksums = !reader.sidecar().files.empty(),
                         .notes = found.notes};
-  if (const Location file = found.step_folder / kStepFile; file.is_file()) {
-    try {
-      checkpoint.scan_layers = decode_scan_layers(file.read(64 * kMiB));
-    } catch (const Error& error) {
-      throw about(file.shown(), error);
-    }
-  }
+  checkpoint.beside = read_step(found.step_folder, reader.sidecar());
+  checkpoint.scan_layers = states_scanned(checkpoint.beside.metadata);
   // Ours are in a folder of the item. People put theirs into the item, the step or the run.
   std::vector<Location> places{found.item / kCarriedFolder, found.item, found.step_folder};
   if (found.step) places.push_back(found.step_folder.parent());

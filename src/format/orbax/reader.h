@@ -4,6 +4,8 @@
 
 namespace tensorferry::orbax {
 
-[[nodiscard]] Checkpoint open_item(const Found& found);
+// `others` are items with further chunks of the same save, as the processes of a job keep them in local
+// folders.
+[[nodiscard]] Checkpoint open_item(const Found& found, const std::vector<Location>& others = {});
 
 }  // namespace tensorferry::orbax

@@ -102,12 +102,4 @@ std::map<std::string, std::string> decode_strings(const std::string& json) {
   });
 }
 
-std::optional<bool> decode_scan_layers(const std::string& step_json) {
-  return read_object(step_json, [](object& root) -> std::optional<bool> {
-    bool scanned = false;
-    if (root["custom_metadata"]["scan_layers"].get(scanned) != simdjson::SUCCESS) return std::nullopt;
-    return scanned;
-  });
-}
-
 }  // namespace tensorferry::orbax

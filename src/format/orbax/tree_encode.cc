@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <boost/algorithm/string/replace.hpp>
-#include <chrono>
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
@@ -15,10 +14,6 @@ namespace tensorferry::orbax {
 namespace {
 
 using nlohmann::json;
-
-// Every loader takes this name, while that of the v1 handler fails a v0 restore that has no arguments.
-constexpr const char* kHandler =
-    "orbax.checkpoint._src.handlers.standard_checkpoint_handler.StandardCheckpointHandler";
 
 // Python's spelling of the keys as a tuple. Readers only need it to be unique.
 std::string tuple_of(const Path& path) {
@@ -85,17 +80,6 @@ std::map<std::string, std::string> encode_tree(const Tree& tree, bool zarr3, boo
   if (!shardings.is_null()) files[kShardingFile] = dump_json(shardings);
   if (!arrays.is_null()) files[kArrayMetadataFile] = dump_json(arrays);
   return files;
-}
-
-std::string encode_step(const std::string& item, std::optional<bool> scan_layers) {
-  const std::int64_t now =
-      std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
-  return dump_json({{"item_handlers", item.empty() ? json(kHandler) : json{{item, kHandler}}},
-                    {"metrics", json::object()},
-                    {"performance_metrics", json::object()},
-                    {"init_timestamp_nsecs", now},
-                    {"commit_timestamp_nsecs", now},
-                    {"custom_metadata", scan_layers ? json{{"scan_layers", *scan_layers}} : json::object()}});
 }
 
 }  // namespace tensorferry::orbax

@@ -34,11 +34,8 @@ struct TreeMetadata {
 [[nodiscard]] std::map<std::string, std::string> decode_key_types(const std::string& json);
 // From stored name to value.
 [[nodiscard]] std::map<std::string, std::string> decode_strings(const std::string& json);
-[[nodiscard]] std::optional<bool> decode_scan_layers(const std::string& step_json);
 
 // From file name to content: _METADATA, and the others where the tree needs them.
 [[nodiscard]] std::map<std::string, std::string> encode_tree(const Tree& tree, bool zarr3, bool ocdbt);
-// With no `item`, the step and the item are one folder.
-[[nodiscard]] std::string encode_step(const std::string& item, std::optional<bool> scan_layers);
 
 }  // namespace tensorferry::orbax

@@ -1,6 +1,7 @@
 #include "format/orbax/writer.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "core/error.h"
 #include "core/parallel.h"
@@ -10,6 +11,7 @@
 #include "format/tiling.h"
 #include "format/zarr/array.h"
 #include "format/zarr/chunk_encoder.h"
+#include "view/lower.h"
 
 namespace tensorferry::orbax {
 namespace {
@@ -18,20 +20,22 @@ constexpr std::int64_t kDataFileBytes = 2 * kGiB;
 
 // A unit is a pack of chunks that are stored one after the other. Its buffer has room for them encoded, and
 // after that for their raw bytes unless those are encoded where they are.
-class ItemWriter final : public Writer {
+class ItemWriter final : public SharedWriter {
  public:
-  ItemWriter(const Tree& tree, const Store::Traits& traits, const OrbaxOptions& options, Placement placement)
-      : Writer(traits),
+  ItemWriter(const Tree& tree, const Store::Traits& traits, const OrbaxOptions& options, Placement placement,
+             const Share& share)
+      : SharedWriter(traits),
         tree_(tree),
         options_(options),
         placement_(std::move(placement)),
         encoder_(options.zarr, options.compression == Compression::kZstd) {
     for (const bool small : {false, true}) {
-      for (const Leaf& leaf : tree) {
-        if (leaf.tensor && (leaf.tensor.bytes() < kSmallBytes) == small) add_array(leaf);
+      for (std::size_t i = 0; i < tree.size(); ++i) {
+        if (!tree[i].tensor || (tree[i].tensor.bytes() < kSmallBytes) != small) continue;
+        add_array(tree[i], share.owned.empty() ? nullptr : &share.owned[i]);
       }
     }
-    if (options.ocdbt) assign_files();
+    if (options.ocdbt) assign_files(share);
   }
 
   [[nodiscard]] std::int64_t unit_count() const override { return std::ssize(packs_); }
@@ -64,6 +68,24 @@ class ItemWriter final : public Writer {
     return buffer.first(padded(end));
   }
 
+  [[nodiscard]] std::string records() const override {
+    std::string bytes;
+    for (const Pack& pack : options_.ocdbt ? packs_ : std::vector<Pack>()) {
+      std::int64_t offset = pack.offset;
+      for (std::int64_t chunk = pack.first_chunk; chunk < pack.first_chunk + pack.chunks;
+           offset += lengths_[chunk++]) {
+        const Record record{chunk, {file_numbers_[pack.file], offset, lengths_[chunk]}};
+        bytes.append(reinterpret_cast<const char*>(&record), sizeof record);
+      }
+    }
+    return bytes;
+  }
+
+  void add_records(const std::string& bytes) override {
+    for (std::size_t at = 0; at < bytes.size(); at += sizeof(Record))
+      std::memcpy(&records_.emplace_back(), &bytes[at], sizeof(Record));
+  }
+
   void finish(Sidecar sidecar) override {
     if (options_.ocdbt) {
       write_index();
@@ -75,8 +97,8 @@ class ItemWriter final : public Writer {
       sidecar.record(name, content);
       staging().put(item + name, content);
     }
+    write_step(placement_.content, placement_.item, staging(), placement_.step_prefix(), sidecar);
     staging().put(item + kSidecarFile, encode_sidecar(sidecar));
-    staging().put(placement_.step_prefix() + kStepFile, encode_step(placement_.item, placement_.scan_layers));
     if (!placement_.item.empty()) staging().put(item + kMarkerFile, "");
     staging().put(placement_.step_prefix() + kMarkerFile, "");
   }
@@ -97,28 +119,37 @@ class ItemWriter final : public Writer {
     std::int64_t offset = 0;
   };
 
-  void add_array(const Leaf& leaf) {
+  struct Record {
+    std::int64_t chunk;
+    ocdbt::Reference where;
+  };
+
+  void add_array(const Leaf& leaf, const std::vector<bool>* owned) {
     add_tensor(leaf);
-    const Grid tiles = tiles_for(leaf.tensor);
+    const Grid tiles = owned != nullptr ? source_of(leaf.tensor).grid() : tiles_for(leaf.tensor);
     const std::int64_t bytes = volume(tiles.cell) * size_of(leaf.tensor.dtype());
     arrays_.push_back({&leaf.path, tiles, bytes, std::ssize(lengths_)});
-    for (std::int64_t left = tiles.size(); left > 0; --left) {
-      const std::int64_t held = packs_.empty() ? kMaxUnitBytes : packs_.back().bound;
+    for (std::int64_t tile = 0, count = tiles.size(); tile < count; ++tile) {
+      const std::int64_t chunk = std::ssize(lengths_);
+      lengths_.push_back(0);
+      if (owned != nullptr && !(*owned)[tile]) continue;
+      const bool follows = !packs_.empty() && packs_.back().first_chunk + packs_.back().chunks == chunk;
+      const std::int64_t held = follows ? packs_.back().bound : kMaxUnitBytes;
       const std::int64_t wanted = std::max(traits().min_part_bytes, bytes < kSmallBytes ? kPackBytes : 0);
       if (!options_.ocdbt || held >= wanted || held + bytes > kMaxUnitBytes * 2 / 5)
-        packs_.push_back({std::ssize(lengths_)});
+        packs_.push_back({chunk});
       ++packs_.back().chunks;
       packs_.back().bound += encoder_.bound(bytes);
-      lengths_.push_back(0);
     }
   }
 
   // Where parts have a least size, each pack is a file of its own.
-  void assign_files() {
+  void assign_files(const Share& share) {
     std::int64_t held = kDataFileBytes;
     for (Pack& pack : packs_) {
       if (held >= kDataFileBytes || traits().min_part_bytes > 0) {
-        files_.emplace_back(placement_.item_prefix() + ocdbt::IndexWriter::data_file(files_.size()));
+        file_numbers_.push_back(files_.size() * share.size + share.rank);
+        files_.emplace_back(placement_.item_prefix() + ocdbt::IndexWriter::data_file(file_numbers_.back()));
         held = 0;
       }
       held += pack.bound;
@@ -172,13 +203,8 @@ class ItemWriter final : public Writer {
     values.reserve(arrays_.size() + lengths_.size());
     for (std::size_t array = 0; array < arrays_.size(); ++array)
       values.push_back({metadata_key(array), {}, array});
-    for (const Pack& pack : packs_) {
-      std::int64_t offset = pack.offset;
-      for (std::int64_t chunk = pack.first_chunk; chunk < pack.first_chunk + pack.chunks;
-           offset += lengths_[chunk++]) {
-        values.push_back({chunk_key(chunk), ocdbt::Reference{pack.file, offset, lengths_[chunk]}});
-      }
-    }
+    add_records(records());
+    for (const Record& record : records_) values.push_back({chunk_key(record.chunk), record.where});
     std::ranges::sort(values, {}, &Value::key);
     ocdbt::IndexWriter index(staging(), placement_.item_prefix());
     for (Value& value : values) {
@@ -210,16 +236,19 @@ class ItemWriter final : public Writer {
   std::vector<Pack> packs_;
   std::vector<std::int32_t> lengths_;  // of each chunk, encoded
   std::deque<PartedFile> files_;
+  std::vector<std::size_t> file_numbers_;  // of each file, among those of all processes
+  std::vector<Record> records_;
 };
 
 }  // namespace
 
-std::unique_ptr<Writer> make_writer(const Tree& tree, const Store::Traits& traits,
-                                    const OrbaxOptions& options, const Placement& placement) {
+std::unique_ptr<SharedWriter> make_writer(const Tree& tree, const Store::Traits& traits,
+                                          const OrbaxOptions& options, const Placement& placement,
+                                          const Share& share) {
   if (options.zarr != 2 && options.zarr != 3)
     throw invalid("the zarr version is 2 or 3, not {}", options.zarr);
   require_distinct_names(tree, options.ocdbt);
-  return std::make_unique<ItemWriter>(tree, traits, options, placement);
+  return std::make_unique<ItemWriter>(tree, traits, options, placement, share);
 }
 
 }  // namespace tensorferry::orbax

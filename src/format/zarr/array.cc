@@ -36,6 +36,10 @@ class Array final : public Source {
     return repeat_reader(Bytes(metadata_.fill).first(size_of(dtype())));
   }
 
+  [[nodiscard]] bool has(std::int64_t chunk) const override {
+    return values_->find(value_key(chunk)).has_value();
+  }
+
   [[nodiscard]] std::int64_t survey() const override {
     const std::int64_t count = grid().size();
     if (count > kMaxChunks)
@@ -52,13 +56,17 @@ class Array final : public Source {
  private:
   [[nodiscard]] std::int64_t chunk_bytes() const { return volume(grid().cell) * size_of(dtype()); }
 
-  // The stored value that is the chunk, or the shard that holds it.
-  [[nodiscard]] std::optional<Extent> find(std::int64_t chunk) const {
+  // Of the stored value that is the chunk, or the shard that holds it.
+  [[nodiscard]] std::string value_key(std::int64_t chunk) const {
     Shape position = grid().position(chunk);
     for (std::size_t axis = 0; metadata_.sharded && axis < position.size(); ++axis) {
       position[axis] /= metadata_.shard[axis] / grid().cell[axis];
     }
-    const std::string key = key_of(name(), chunk_key(metadata_, position));
+    return key_of(name(), chunk_key(metadata_, position));
+  }
+
+  [[nodiscard]] std::optional<Extent> find(std::int64_t chunk) const {
+    const std::string key = value_key(chunk);
     std::optional<Extent> value = values_->find(key);
     if (!value && complete_)
       throw advise(damaged("the chunk {} is missing", printable(key)), "a copy or download did not finish.");

@@ -1,0 +1,86 @@
+"""The program's commands as functions. Each takes its flags as keywords, and returns its JSON."""
+
+import json
+from typing import Any, TypedDict, Unpack
+
+from tensorferry import _core
+from tensorferry._options import PathLike, Size, text_of
+
+
+class Common(TypedDict, total=False):
+    step: int | None
+    item: str | None
+    config: PathLike | None
+    model: str | None
+    recipe: PathLike | None
+    memory: Size | None
+    threads: int | None
+    scratch: PathLike | None
+
+
+def _run(command: str, *paths: PathLike, **options: object) -> dict[str, Any]:
+    words = [command]
+    for name, value in options.items():
+        flag = "--" + name.replace("_", "-")
+        if value is not None and value is not False:
+            words.append(flag if value is True else f"{flag}={value}")
+    return dict(json.loads(_core.run_command([*words, "--", *map(text_of, paths)])))
+
+
+def convert(
+    src: PathLike,
+    dst: PathLike,
+    *,
+    to: str | None = None,
+    layout: str | None = None,
+    dtype: str | None = None,
+    params_only: bool = False,
+    multimodal: bool = False,
+    compress: str | None = None,
+    zarr: int | None = None,
+    no_ocdbt: bool = False,
+    dry_run: bool = False,
+    overwrite: bool = False,
+    **common: Unpack[Common],
+) -> dict[str, Any]:
+    """Converts between Hugging Face, MaxText, Orbax and safetensors."""
+    return _run(
+        "convert",
+        src,
+        dst,
+        to=to,
+        layout=layout,
+        dtype=dtype,
+        params_only=params_only,
+        multimodal=multimodal,
+        compress=compress,
+        zarr=zarr,
+        no_ocdbt=no_ocdbt,
+        dry_run=dry_run,
+        overwrite=overwrite,
+        **common,
+    )
+
+
+def inspect(path: PathLike, *, digest: bool = False, **common: Unpack[Common]) -> dict[str, Any]:
+    """Lists a checkpoint's tensors."""
+    return _run("inspect", path, digest=digest, **common)
+
+
+def check(
+    path: PathLike, *, against: PathLike | None = None, layout: str | None = None, **common: Unpack[Common]
+) -> dict[str, Any]:
+    """Finds damage, NaN and Inf, or why a model will not load it. The answer is in `ok`."""
+    return _run("check", path, against=against, layout=layout, **common)
+
+
+def diff(
+    a: PathLike, b: PathLike, *, atol: float | None = None, rtol: float | None = None, **common: Unpack[Common]
+) -> dict[str, Any]:
+    """Compares two checkpoints across formats and layouts. The answer is in `equal`."""
+    return _run("diff", a, b, atol=atol, rtol=rtol, **common)
+
+
+def recipes(name: str | None = None) -> dict[str, Any]:
+    """Lists the model families, or gives the text of one's recipe."""
+    return _run("recipes", *([name] if name else []))

@@ -1,0 +1,52 @@
+"""Moves shards between JAX's devices and the host, a window at a time where that is a copy."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorferry._arrays import Shape, bytes_of
+
+
+def shares_host_memory(device: Any) -> bool:
+    return bool(device.platform == "cpu")
+
+
+def fetcher(shard: Any) -> Callable[[Shape, Shape], NDArray[np.uint8]]:
+    """Copies boxes of a single-device array to the host. JAX would keep a host copy of the array itself."""
+    import jax
+
+    def fetch(origin: Shape, shape: Shape) -> NDArray[np.uint8]:
+        piece = jax.numpy.copy(shard) if shape == shard.shape else jax.lax.dynamic_slice(shard, origin, shape)
+        return bytes_of(np.asarray(piece))
+
+    return fetch
+
+
+def windows(shape: Shape, elements: int) -> Iterator[tuple[Shape, Shape]]:
+    """Boxes of at most `elements` that cover `shape`, each an unbroken run of it."""
+    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= elements)
+    inner = shape[axis + 1 :]
+    rows = elements // math.prod(inner)
+    for outer in itertools.product(*map(range, shape[:axis])):
+        for start in range(0, shape[axis], rows):
+            yield (*outer, start, *[0] * len(inner)), (*[1] * axis, min(rows, shape[axis] - start), *inner)
+
+
+@functools.cache
+def _updater() -> Any:
+    import jax
+
+    return jax.jit(jax.lax.dynamic_update_slice, donate_argnums=0)
+
+
+def put_window(shard: Any, window: NDArray[Any], origin: Shape) -> Any:
+    """`shard` with `window` written into it, in place on its device."""
+    import jax
+
+    device = shard.sharding if shard.committed else None
+    return _updater()(shard, jax.device_put(window, device, may_alias=False), origin).block_until_ready()

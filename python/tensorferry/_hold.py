@@ -1,0 +1,54 @@
+"""Hands a tree's arrays to the extension, without copying them."""
+
+import functools
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorferry import _core, _devices
+from tensorferry._arrays import Shape, bytes_of, describe, is_abstract, is_jax, origin_of, slices_of
+from tensorferry._errors import Error
+from tensorferry._tree import Leaf, name_of
+
+
+def hold(leaves: list[Leaf]) -> _core.Tree:
+    tree = _core.Tree()
+    for leaf in leaves:
+        kind = describe(tree, leaf)
+        if is_abstract(leaf.value):
+            raise Error(f"{name_of(leaf.path)} is abstract: it has a shape and no values")
+        if is_jax(leaf.value):
+            _hold_shards(tree, leaf, is_key=kind.kind == "key")
+        elif kind.dtype:
+            _hold_on_host(tree, np.asarray(leaf.value) if kind.kind == "scalar" else leaf.value)
+    return tree
+
+
+def _fetch(array: Any, origin: Shape, shape: Shape) -> NDArray[np.uint8]:
+    return bytes_of(np.asarray(array[slices_of(origin, shape)]))
+
+
+def _hold_on_host(tree: _core.Tree, array: Any) -> None:
+    is_plain = isinstance(array, np.ndarray) and array.flags.c_contiguous and array.dtype.isnative
+    data = bytes_of(array) if is_plain else functools.partial(_fetch, array)
+    tree.set_shards(array.shape, [((0,) * len(array.shape), data)], True)
+
+
+def _hold_shards(tree: _core.Tree, leaf: Leaf, is_key: bool) -> None:
+    import jax
+
+    if leaf.value.is_deleted():
+        raise Error(f"{name_of(leaf.path)} was deleted, or donated to a jitted function")
+    array = jax.random.key_data(leaf.value) if is_key else leaf.value
+    shards = {origin_of(shard.index): shard for shard in array.addressable_shards}
+    # XLA does not reuse a donated buffer while NumPy has a view of it, so on the CPU the view is a snapshot.
+    is_shared = all(_devices.shares_host_memory(shard.device) for shard in shards.values())
+    tree.set_shards(
+        array.sharding.shard_shape(array.shape),
+        [
+            (origin, bytes_of(np.asarray(shard.data)) if is_shared else _devices.fetcher(shard.data))
+            for origin, shard in shards.items()
+        ],
+        not is_shared,
+    )

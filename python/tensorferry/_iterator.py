@@ -1,0 +1,43 @@
+"""The state of a data iterator, stored as MaxText stores Grain's."""
+
+import json
+from typing import Any, Protocol
+
+from tensorferry import _core
+from tensorferry._errors import Error
+
+
+class Resumable(Protocol):
+    def get_state(self) -> Any: ...
+    def set_state(self, state: Any, /) -> None: ...
+
+
+def state_of(iterator: Resumable | None) -> str:
+    if iterator is None:
+        return ""
+    state = iterator.get_state()
+    try:
+        # Grain's DataLoader gives JSON that is encoded already.
+        return json.dumps(json.loads(state) if isinstance(state, bytes) else state)
+    except (TypeError, ValueError) as error:
+        raise Error(f"the iterator's state cannot be stored as JSON: {error}") from error
+
+
+def own_state(checkpoint: _core.Checkpoint, iterator: Resumable | None, rank: int, size: int) -> tuple[str, list[str]]:
+    """This process's stored state, or an empty one with a note that says why."""
+    states = checkpoint.iterator_states
+    if iterator is None:
+        return "", ["the step has a data iterator's state, and no iterator was passed for it"] if states else []
+    if not states:
+        return "", ["the checkpoint has no data iterator's state, so the iterator stays where it is"]
+    if len(states) != size:
+        raise Error(
+            f"the step has the data iterators of {len(states)} processes, and this job has {size}\n\n"
+            "fix: restore without the iterator, and deal the data out anew from the manager's iterator_states(step)"
+        )
+    return states[rank], []
+
+
+def resume(iterator: Resumable | None, state: str) -> None:
+    if iterator is not None and state:
+        iterator.set_state(state.encode() if isinstance(iterator.get_state(), bytes) else json.loads(state))

@@ -1,0 +1,73 @@
+"""Stacks and unstacks the layers of a MaxText tree that is in memory."""
+
+from typing import Any
+
+import numpy as np
+
+from tensorferry import _core
+from tensorferry._arrays import Shape, is_jax, slices_of, type_of
+from tensorferry._options import PathLike, model_options
+from tensorferry._tree import EMPTY, flatten, nest
+
+
+def stack_layers(tree: Any, *, cache: bool = False, config: PathLike | None = None, model: str | None = None) -> Any:
+    """The tree in MaxText's scanned layout, as nested dicts. Shardings are kept, and the layer axis has none.
+
+    With `cache`, it is a prefill KV cache: all layers, DeepSeek's dense ones first, go on axis 0 of one
+    `decoder/layers`. `config` or `model` is needed only where the tree does not tell its family.
+    """
+    return _restack(tree, True, cache, 0, model_options(config, model, None))
+
+
+def unstack_layers(
+    tree: Any,
+    *,
+    cache: bool = False,
+    dense_layers: int = 0,
+    config: PathLike | None = None,
+    model: str | None = None,
+) -> Any:
+    """The inverse of `stack_layers`. DeepSeek's stacked cache needs `dense_layers`, `config` or `model`."""
+    return _restack(tree, False, cache, dense_layers, model_options(config, model, None))
+
+
+def _restack(tree: Any, scanned: bool, cache: bool, dense_layers: int, model: _core.ModelOptions) -> Any:
+    described = _core.Tree()
+    arrays, results = [], []
+    for leaf in flatten(tree)[0]:
+        if not type_of(leaf).dtype:
+            results.append((leaf.path, EMPTY[leaf.empty]() if leaf.empty else leaf.value))
+            continue
+        # Only paths and shapes decide where a leaf goes. A typed key's own shape is the one that is stacked.
+        kind = type_of(leaf)
+        described.add_leaf(leaf.path, kind.kind, kind.text)
+        described.set_type(kind.dtype, np.shape(leaf.value))
+        arrays.append(leaf.value)
+    for path, shape, inputs, origin, size, axes in described.restack(scanned, cache, dense_layers, model):
+        parts = [arrays[index] for index in inputs]
+        is_unchanged = len(parts) == 1 and np.shape(parts[0]) == shape
+        results.append((path, parts[0] if is_unchanged else _assemble(parts, slices_of(origin, size), shape, axes)))
+    return nest(results)
+
+
+def _assemble(parts: list[Any], box: tuple[slice, ...], shape: Shape, axes: Shape) -> Any:
+    """`axes` gives, for each axis of the result, the axis of the parts that it is, or -1."""
+    own = [axis for axis, source in enumerate(axes) if source >= 0]
+    new = [axis for axis, source in enumerate(axes) if source < 0]
+
+    def join(numpy: Any, parts: list[Any]) -> Any:
+        pieces = [part[box].reshape([shape[axis] for axis in own]) for part in parts]
+        stacked = numpy.stack(pieces).reshape([shape[axis] for axis in new + own])
+        return stacked.transpose([int(axis) for axis in np.argsort(new + own)])
+
+    if not is_jax(parts[0]):
+        return np.ascontiguousarray(join(np, [np.asarray(part) for part in parts])).reshape(shape)
+    import jax
+
+    joined = join(jax.numpy, parts)
+    sharding = parts[0].sharding
+    if not isinstance(sharding, jax.sharding.NamedSharding):
+        return joined
+    spec = (*sharding.spec, *[None] * parts[0].ndim)
+    kept = jax.sharding.PartitionSpec(*(spec[source] if source >= 0 else None for source in axes))
+    return jax.device_put(joined, sharding.update(spec=kept))

@@ -1,0 +1,78 @@
+"""Gives NNX state the paths that a Linen training state has, as MaxText stores its runs."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tensorferry._tree import Leaf, Path
+
+
+def in_linen_layout(leaves: list[Leaf]) -> list[Leaf]:
+    if not any(leaf.variable for leaf in leaves):
+        return leaves
+    from flax import nnx
+
+    roots = {leaf.raw_path[:1] for leaf in leaves if leaf.variable}
+    if "model" in (root[0] for root in roots) and len(roots - {("model",), ("optimizer",)}) == 0:
+        model: Path = ("model",)
+    elif all(leaf.variable for leaf in leaves) and not any("opt_state" in leaf.path for leaf in leaves):
+        model = ()
+    else:
+        return leaves
+
+    def is_param(leaf: Leaf) -> bool:
+        return leaf.variable is not None and issubclass(leaf.variable, nnx.Param)
+
+    params = {leaf.raw_path[len(model) :] for leaf in leaves if is_param(leaf)}
+    taken = {leaf.path[0] for leaf in leaves if not leaf.variable}
+    if taken & {"params", "opt_state", "nnx_aux"}:
+        return leaves
+    placed = []
+    for leaf in leaves:
+        inner = _inside(leaf)
+        if leaf.variable is None or (leaf.raw_path == ("optimizer", "step") and "step" in taken):
+            placed.append(leaf)
+        elif leaf.raw_path == ("optimizer", "step"):
+            placed.append(replace(leaf, path=("step",), value=_as_int32(leaf.value)))
+        elif model and leaf.raw_path[0] == "optimizer":
+            placed.append(replace(leaf, path=(*_optimizer_path(leaf.raw_path[1:], params), *inner)))
+        else:
+            root = ("params", "params") if is_param(leaf) else ("nnx_aux", "model")
+            placed.append(replace(leaf, path=(*root, *_module_path(leaf.raw_path[len(model) :]), *inner)))
+    return placed + _gaps(placed)
+
+
+def _inside(leaf: Leaf) -> Path:
+    """The keys within a variable whose value is a tree."""
+    return leaf.path[len(leaf.raw_path) + 1 :]
+
+
+def _as_int32(step: Any) -> Any:
+    return np.asarray(step).astype(np.int32)
+
+
+def _module_path(keys: Path) -> Path:
+    """Linen names the modules of a list layers_0, layers_1."""
+    path: list[str] = []
+    for key in keys:
+        if isinstance(key, int) and path:
+            path[-1] += f"_{key}"
+        else:
+            path.append(str(key))
+    return tuple(path)
+
+
+def _optimizer_path(keys: Path, params: set[Path]) -> Path:
+    """Its integer keys are positions in optax's tuples, and its moments get Linen's collection."""
+    start = next((i for i in range(1, len(keys)) if keys[i:] in params), None)
+    return keys if start is None else (*keys[:start], "params", *_module_path(keys[start:]))
+
+
+def _gaps(leaves: list[Leaf]) -> list[Leaf]:
+    """NNX drops the empty states of an optax chain, and a list cannot have holes."""
+    levels = {
+        leaf.path[: i + 1] for leaf in leaves for i, key in enumerate(leaf.path) if isinstance(key, int)
+    }
+    holes = {(*level[:-1], index) for level in levels for index in range(int(level[-1]))} - levels
+    return [Leaf(path, None, "None") for path in sorted(holes, key=str)]

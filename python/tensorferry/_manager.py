@@ -1,0 +1,186 @@
+"""The checkpoints of a training run."""
+
+import json
+import operator
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+from tensorferry import _core, _iterator
+from tensorferry._errors import Error
+from tensorferry._hold import hold
+from tensorferry._iterator import Resumable
+from tensorferry._linen import in_linen_layout
+from tensorferry._options import PathLike, Size, metadata_json, model_options, resources, text_of
+from tensorferry._peers import Exchange, new_exchange
+from tensorferry._preemption import Preemption
+from tensorferry._restore import Wish, report, restore_from
+from tensorferry._tree import flatten
+
+
+class Attempts:
+    """Restores from each checkpoint that it is offered. The last one counts, once all processes agree."""
+
+    def __init__(self, wish: Wish, iterator: Resumable | None, exchange: Exchange | None) -> None:
+        self.wish = wish
+        self.iterator = iterator
+        self.place = (exchange.rank, exchange.size) if exchange else (0, 1)
+        self.notes: list[str] = []
+        self.tree: Any = None
+        self.checkpoint: _core.Checkpoint | None = None
+        self._iterator_state = ""
+        self._adaptations: list[str] = []
+
+    def __call__(self, checkpoint: _core.Checkpoint, weights_only: bool = False) -> None:
+        self.tree, self.checkpoint = None, checkpoint
+        self._iterator_state, notes = (
+            ("", []) if weights_only else _iterator.own_state(checkpoint, self.iterator, *self.place)
+        )
+        self.tree, adaptations = restore_from(checkpoint, self.wish, weights_only)
+        self._adaptations = adaptations + notes
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            self.notes += self._adaptations
+            _iterator.resume(self.iterator, self._iterator_state)
+        report(self.notes)
+
+
+class CheckpointManager:
+    """Saves the steps of a run in the background, keeps the newest, and resumes from the newest whole one.
+
+    Steps that `save_interval_steps` divides go to `directory`, which keeps the newest `max_to_keep` and those
+    that `keep_period` divides. With a `local_directory`, each process writes there first, also the steps that
+    `local_save_interval_steps` divides, and the copy to `directory` follows in the background. `memory` bounds
+    all that a save takes, the copies of arrays that may change included.
+
+    Under jax.distributed every process makes one, and calls `save` and `restore` with the same steps.
+    """
+
+    def __init__(
+        self,
+        directory: PathLike,
+        *,
+        max_to_keep: int | None = None,
+        keep_period: int | None = None,
+        save_interval_steps: int = 1,
+        local_directory: PathLike | None = None,
+        local_save_interval_steps: int | None = None,
+        local_max_to_keep: int = 2,
+        asynchronous: bool = True,
+        save_on_preemption: bool = False,
+        item: str | None = None,
+        compress: str = "none",
+        memory: Size | None = None,
+        threads: int | None = None,
+    ) -> None:
+        numbers = dict(
+            save_interval_steps=save_interval_steps,
+            max_to_keep=max_to_keep,
+            keep_period=keep_period,
+            local_save_interval_steps=save_interval_steps if local_save_interval_steps is None else local_save_interval_steps,
+            local_max_to_keep=local_max_to_keep,
+        )
+        for name, number in numbers.items():
+            if number is not None and number < 1:
+                raise Error(f"{name} is at least 1, not {number}")
+        self._directory = text_of(directory)
+        self._asynchronous = asynchronous
+        self._resources = resources(memory, threads)
+        self._exchange = new_exchange()
+        self._run = _core.Run(
+            self._directory,
+            text_of(local_directory),
+            tuple(number or 0 for number in numbers.values()),
+            item or "",
+            compress,
+            self._resources,
+            self._exchange,
+            new_exchange(),
+        )
+        self._preemption = Preemption(self._exchange is not None) if save_on_preemption else None
+        # A script that ends, or drops the manager, still gets its last save, or sees why not.
+        weakref.finalize(self, self._run.wait)
+
+    def should_save(self, step: int) -> bool:
+        return self.reached_preemption(step) or self._run.should_save(operator.index(step))
+
+    def reached_preemption(self, step: int) -> bool:
+        """Whether the job has been told to stop. After `save` of this step, it can."""
+        return self._preemption is not None and self._preemption.reached(operator.index(step))
+
+    def save(
+        self,
+        step: int,
+        tree: Any,
+        *,
+        iterator: Resumable | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        force: bool = False,
+    ) -> bool:
+        """Saves `step` if it is due, and returns whether it did. The arrays may be changed or donated at once.
+
+        An error of an earlier save is raised here. NNX state is stored in the Linen layout.
+        """
+        is_urgent = self.reached_preemption(step)
+        if not (force or self.should_save(step)):
+            self._run.raise_failure()
+            return False
+        held = hold(in_linen_layout(flatten(tree)[0]))
+        saved = self._run.save(
+            operator.index(step), held, metadata_json(metadata), _iterator.state_of(iterator), force or is_urgent
+        )
+        if is_urgent or not self._asynchronous:
+            self._run.wait()
+        return saved
+
+    def restore(
+        self,
+        step: int | None = None,
+        target: Any = None,
+        *,
+        iterator: Resumable | None = None,
+        partial: bool = False,
+        init: Callable[[], Any] | None = None,
+    ) -> Any:
+        """As `tensorferry.restore`, and sets `iterator` in place. With no step, it is the newest that is whole,
+        which `latest_step` gives from then on."""
+        wish = Wish(target, partial, init, model_options(None, None, None), self._resources)
+        with Attempts(wish, iterator, self._exchange) as attempts:
+            if self._run.restore(None if step is None else operator.index(step), attempts, attempts.notes) is None:
+                raise Error(f"{self._directory!r} has no step to restore")
+        return attempts.tree
+
+    def all_steps(self) -> list[int]:
+        """In either tier, but for those found damaged. It waits for a save that is under way."""
+        return sorted(self._run.steps())
+
+    def latest_step(self) -> int | None:
+        return max(self._run.steps(), default=None)
+
+    def metadata(self, step: int) -> dict[str, Any]:
+        return dict(json.loads(self._run.peek(step).metadata))
+
+    def iterator_states(self, step: int) -> list[Any]:
+        """The state of each process's data iterator."""
+        return [json.loads(state) for state in self._run.peek(step).iterator_states]
+
+    def wait_until_finished(self) -> None:
+        """Returns when every save is durable in every tier, or raises the error of one that failed."""
+        self._run.wait()
+
+    def close(self) -> None:
+        try:
+            self._run.wait()
+        finally:
+            if self._preemption:
+                self._preemption.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,128 @@
+"""Flattens trees into leaves with Orbax's paths, and builds them again. JAX is used only if it is loaded."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tensorferry._errors import Error
+
+# An integer is a position in a list or tuple. Every other key is a string, a dict's integer keys too.
+Path: TypeAlias = tuple[str | int, ...]
+Build: TypeAlias = Callable[[Iterator[Any]], Any]
+
+PLAIN = (np.ndarray, np.generic, bool, int, float, complex, str)
+EMPTY: dict[str, Callable[[], Any]] = {"None": lambda: None, "dict": dict, "list": list, "tuple": tuple}
+
+
+@dataclass(slots=True)
+class Leaf:
+    path: Path
+    value: Any
+    empty: str = ""  # the kind of a leaf that has no value: a key of EMPTY
+    variable: type | None = None  # the class of the NNX variable that holds it
+    raw_path: Path = ()  # within NNX state, with its integer keys as they are
+
+
+def name_of(path: Path) -> str:
+    return ascii("/".join(map(str, path)))[1:-1]
+
+
+def flatten(tree: Any) -> tuple[list[Leaf], Callable[[Iterable[Any]], Any]]:
+    """The leaves, and a function that makes a tree like this from a value for each that is not empty."""
+    leaves: list[Leaf] = []
+    build = _visit(tree, (), leaves)
+    return leaves, lambda values: build(iter(values))
+
+
+def _visit(node: Any, path: Path, leaves: list[Leaf]) -> Build:
+    if _is_nnx(node):
+        return _visit_nnx(node, path, leaves)
+    parts = None if isinstance(node, PLAIN) else _children(node)
+    if parts is None:
+        leaves.append(Leaf(path, node))
+        return next
+    children, assemble = parts
+    if not children:
+        kind = "dict" if isinstance(node, Mapping) else type(node).__name__
+        leaves.append(Leaf(path, None, kind if kind in EMPTY else "None"))
+    builds = [_visit(child, (*path, key), leaves) for key, child in children]
+    return lambda values: assemble([build(values) for build in builds])
+
+
+def _children(node: Any) -> tuple[list[tuple[str | int, Any]], Callable[[list[Any]], Any]] | None:
+    if node is None:
+        return [], lambda _: None
+    if type(node) is dict:
+        # Processes must agree on the order, and the caller gets its own back.
+        keys = sorted(node, key=str)
+        return [(str(key), node[key]) for key in keys], lambda values: node | dict(zip(keys, values, strict=True))
+    if type(node) in (list, tuple):
+        return list(enumerate(node)), type(node)
+    if isinstance(node, tuple) and hasattr(node, "_fields"):
+        return list(zip(node._fields, node, strict=True)), lambda values: type(node)(*values)
+    jax = sys.modules.get("jax")
+    if jax is None or isinstance(node, jax.Array):
+        return None
+    entries, treedef = jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda other: other is not node)
+    if entries and not entries[0][0]:
+        return None
+    return [(_key_of(keys[0]), child) for keys, child in entries], treedef.unflatten
+
+
+def _key_of(key: Any) -> str | int:
+    if hasattr(key, "idx"):
+        return int(key.idx)
+    return str(key.name if hasattr(key, "name") else key.key)
+
+
+def _is_nnx(node: Any) -> bool:
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(node, nnx.State | nnx.Pytree)
+
+
+def _visit_nnx(node: Any, path: Path, leaves: list[Leaf]) -> Build:
+    from flax import nnx
+
+    graph, state = (None, node) if isinstance(node, nnx.State) else nnx.split(node)
+    builds = []
+    for keys, variable in nnx.to_flat_state(state):
+        first = len(leaves)
+        builds.append((keys, _visit(variable, (*path, *map(str, keys)), leaves)))
+        for leaf in leaves[first:]:
+            leaf.variable, leaf.raw_path = type(variable), (*path, *keys)
+
+    def build(values: Iterator[Any]) -> Any:
+        filled = nnx.from_flat_state([(keys, each(values)) for keys, each in builds])
+        return filled if graph is None else nnx.merge(graph, filled)
+
+    return build
+
+
+def nest(leaves: Iterable[tuple[Path, Any]]) -> Any:
+    """Dicts and lists, from paths alone."""
+    root: dict[Any, Any] = {}
+    for path, value in leaves:
+        node, key = root, None
+        for next_key in path:
+            node, key = node.setdefault(key, _Level()), next_key
+            if not isinstance(node, _Level):
+                raise Error(f"{name_of(path)} lies below another leaf")
+        if key in node:
+            raise Error(f"{name_of(path)} is both a leaf and a level above others")
+        node[key] = value
+    return _settle(root.get(None, _Level()))
+
+
+class _Level(dict[Any, Any]):
+    """Tells a level that is being built from a leaf that is an empty dict."""
+
+
+def _settle(node: Any) -> Any:
+    if not isinstance(node, _Level):
+        return node
+    if node and node.keys() == set(range(len(node))):
+        return [_settle(node[index]) for index in range(len(node))]
+    return {key: _settle(child) for key, child in node.items()}

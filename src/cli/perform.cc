@@ -1,0 +1,28 @@
+#include "cli/perform.h"
+
+#include <fmt/core.h>
+
+#include "core/json.h"
+
+namespace tensorferry::cli {
+
+Report perform(const Arguments& arguments) {
+  const auto completed = [&](auto options) {
+    options.selection = arguments.selection;
+    options.model = arguments.model;
+    options.resources = arguments.resources;
+    return options;
+  };
+  if (arguments.command == "convert")
+    return convert(arguments.first, arguments.second, completed(arguments.convert));
+  if (arguments.command == "check") return check(arguments.first, completed(arguments.check));
+  if (arguments.command == "diff") return diff(arguments.first, arguments.second, completed(arguments.diff));
+  return inspect(arguments.first, completed(arguments.inspect));
+}
+
+std::string recipes_json(const std::string& name) {
+  if (name.empty()) return to_json(list_recipes());
+  return fmt::format(R"({{"name":{},"text":{}}})", json_string(name), json_string(recipe_text(name)));
+}
+
+}  // namespace tensorferry::cli

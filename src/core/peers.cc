@@ -1,0 +1,48 @@
+#include "core/peers.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+
+namespace tensorferry {
+namespace {
+
+// A message starts with one of these, ordered by how bad it is. A failure's kind of error comes next.
+enum Outcome : char { kDone = '0', kDamage, kFailure };
+
+}  // namespace
+
+std::vector<std::string> Peers::gather(const std::function<std::string()>& work) {
+  std::string message;
+  std::exception_ptr failure;
+  const auto fail = [&](Error::Kind kind, const char* what) {
+    failure = std::current_exception();
+    message = std::string{kind == Error::Kind::kDamaged ? kDamage : kFailure, static_cast<char>(kind)} + what;
+  };
+  try {
+    message = static_cast<char>(kDone) + work();
+  } catch (const Error& error) {
+    fail(error.kind(), error.what());
+  } catch (const std::exception& error) {
+    fail(Error::Kind::kInvalid, error.what());
+  }
+  std::vector<std::string> messages = exchange(message);
+  const auto worst =
+      std::ranges::max_element(messages, {}, [](const std::string& each) { return each.front(); });
+  if (failure && message.front() == worst->front()) std::rethrow_exception(failure);
+  if (worst->front() != kDone) {
+    throw Error(static_cast<Error::Kind>(worst->at(1)),
+                fmt::format("process {}: {}", worst - messages.begin(), worst->substr(2)));
+  }
+  for (std::string& each : messages) each.erase(0, 1);
+  return messages;
+}
+
+void Peers::together(const std::function<void()>& work) {
+  gather([&] {
+    work();
+    return std::string();
+  });
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,65 @@
+#include "ops/fill.h"
+
+#include "core/error.h"
+#include "engine/run.h"
+#include "ops/slab_sink.h"
+#include "view/views.h"
+
+namespace tensorferry {
+namespace {
+
+// A box of the wrong rank or past the edge is refused here.
+Tensor cut_out(const Request& request) {
+  Tensor tensor = request.leaf->tensor;
+  const Box& box = request.box;
+  if (!tensor || box.origin.size() != tensor.shape().size() || box.shape.size() != box.origin.size()) {
+    throw invalid("{} has no box of the shape {}", printable(request.leaf->path), format_shape(box.shape));
+  }
+  for (int axis = 0; axis < tensor.rank(); ++axis)
+    tensor = slice(tensor, axis, box.origin[axis], box.origin[axis] + box.shape[axis]);
+  if (tensor.bytes() != std::ssize(request.buffer))
+    throw invalid("a buffer for {} has the wrong size", printable(request.leaf->path));
+  return tensor;
+}
+
+class BufferSink final : public SlabSink {
+ public:
+  BufferSink(std::vector<Tensor> tensors, const std::vector<Request>& requests)
+      : SlabSink(std::move(tensors), 1), requests_(requests) {}
+
+  [[nodiscard]] Unit unit(std::int64_t number) const override {
+    Unit unit = SlabSink::unit(number);
+    const Segment& slab = unit.segments.front();
+    const Tensor& tensor = tensors()[slab.tensor];
+    unit.memory = &requests_[slab.tensor]
+                       .buffer[dot(slab.box.origin, strides_of(tensor.shape(), size_of(tensor.dtype())))];
+    return unit;
+  }
+
+ private:
+  const std::vector<Request>& requests_;
+};
+
+}  // namespace
+
+std::vector<Rounded> fill(const std::vector<Request>& requests, const Resources& resources) {
+  std::vector<Tensor> tensors;
+  tensors.reserve(requests.size());
+  for (const Request& request : requests) tensors.push_back(cut_out(request));
+  BufferSink sink(std::move(tensors), requests);
+  const std::vector<Loss> losses = run(sink, make_plan(sink, resources), resources);
+  std::vector<Rounded> rounded;
+  for (std::size_t i = 0; i < losses.size(); ++i) {
+    if (losses[i].values == 0) continue;
+    rounded.push_back({join(requests[i].leaf->path), losses[i].values, losses[i].overflowed,
+                       volume(requests[i].box.shape)});
+  }
+  return rounded;
+}
+
+void read_through(const Tree& tree, const Resources& resources) {
+  SlabSink sink(tensors_of(tree), 1);
+  run(sink, make_plan(sink, resources), resources);
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,22 @@
+// Reads boxes of tensors straight into the caller's buffers.
+#pragma once
+#include <vector>
+
+#include "core/tree.h"
+#include "tensorferry/convert.h"
+
+namespace tensorferry {
+
+struct Request {
+  const Leaf* leaf;
+  Box box;
+  MutableBytes buffer;  // gets the box in C order
+};
+
+// Returns the tensors whose values were rounded on the way. If it throws, the buffers hold nothing of use.
+std::vector<Rounded> fill(const std::vector<Request>& requests, const Resources& resources);
+
+// Reads all of `tree` and drops it. Throws Error if it is damaged.
+void read_through(const Tree& tree, const Resources& resources);
+
+}  // namespace tensorferry

@@ -1,0 +1,43 @@
+// An array in the caller's memory, or on its accelerators, as a stored array whose chunks are Orbax's tiles.
+#pragma once
+#include <functional>
+#include <map>
+#include <unordered_map>
+
+#include "core/source.h"
+
+namespace tensorferry {
+
+class HeldArray final : public Source {
+ public:
+  // Packs a box of one shard, in the shard's own coordinates, into a buffer. Called from any thread.
+  using Fetch = std::function<void(const Box& box, std::byte* out)>;
+
+  // `shards` cuts the array into equal parts. With `is_fleeting`, the caller may change or free them as soon
+  // as a save returns.
+  HeldArray(std::string name, DType dtype, const Grid& shards, bool is_fleeting);
+
+  // A shard that this process has. `data` is in C order, and `owner` keeps it alive.
+  void add_shard(const Shape& origin, const std::byte* data, std::shared_ptr<void> owner);
+  void add_shard(const Shape& origin, Fetch fetch);
+
+  [[nodiscard]] bool is_fleeting() const { return is_fleeting_; }
+  // Returns a task that copies a chunk to `place`, from where it is read once the task has run. Tasks may run
+  // side by side, but nothing may while this is called.
+  [[nodiscard]] std::function<void()> stage(std::int64_t chunk, std::byte* place) const;
+
+  [[nodiscard]] bool has(std::int64_t chunk) const override;
+  [[nodiscard]] std::unique_ptr<ChunkReader> open(std::int64_t chunk) const override;
+
+ private:
+  class Reader;
+
+  void fetch(std::int64_t chunk, std::byte* out) const;
+
+  Grid shards_;
+  bool is_fleeting_;
+  std::map<std::int64_t, Fetch> fetches_;
+  mutable std::unordered_map<std::int64_t, const std::byte*> staged_;
+};
+
+}  // namespace tensorferry

@@ -1,0 +1,48 @@
+// Writes a tree that the processes of a job hold between them as one Orbax checkpoint.
+#pragma once
+#include "core/peers.h"
+#include "engine/arena.h"
+#include "format/orbax/writer.h"
+
+namespace tensorferry {
+
+struct Snapshot {
+  Tree tree;  // of stored arrays, whose chunks become the checkpoint's
+  orbax::Placement placement;
+  Provenance provenance;
+};
+
+// All processes take each of the three steps. Dropping it before finish() leaves no checkpoint.
+class Save {
+ public:
+  // What is at `destination` will be replaced. `peers` outlives this.
+  Save(Snapshot snapshot, const Location& destination, const OrbaxOptions& options, Resources resources,
+       Peers& peers);
+
+  // Frees the caller's fleeting arrays: copies what fits in the memory budget, and writes the rest now. An
+  // error is kept for finish(), where the other processes are waiting to hear of it.
+  void detach() noexcept;
+
+  // When it returns, the checkpoint is durable. It may be called from another thread.
+  void finish();
+
+ private:
+  void stage_and_write();
+  void write_units(std::vector<std::int64_t> numbers);
+
+  Snapshot snapshot_;
+  Resources resources_;
+  Peers& peers_;
+  bool leads_ = false;
+  std::unique_ptr<orbax::SharedWriter> writer_;
+  std::optional<Staging> staging_;
+  std::optional<Arena> copies_;
+  std::vector<std::int64_t> unwritten_;
+  std::exception_ptr failure_;
+};
+
+// One checkpoint that is its own step and item, durable when this returns. `metadata` is a JSON object.
+void save_tree(const Location& destination, Tree tree, const std::string& metadata, bool overwrite,
+               const OrbaxOptions& options, const Resources& resources, Peers& peers);
+
+}  // namespace tensorferry

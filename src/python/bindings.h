@@ -1,0 +1,40 @@
+// What the parts of the extension share. They only adapt: behaviour lives in the library.
+#pragma once
+#include <nanobind/nanobind.h>
+
+#include <functional>
+#include <memory>
+
+#include "core/peers.h"
+#include "format/checkpoint.h"
+
+namespace tensorferry::python {
+
+namespace nb = nanobind;
+
+// A tree that Python describes leaf by leaf: with shards for a save, and without for a target.
+struct TreeBuilder {
+  Tree tree;
+};
+
+// Keeps a Python object alive, and may be dropped on any thread.
+[[nodiscard]] std::shared_ptr<nb::object> keep(nb::object object);
+
+// Takes the GIL for `call`. Python's DamagedError comes out as an Error of that kind.
+void call_python(const std::function<void()>& call);
+
+// Runs `work` without the GIL, and cancels it through `resources` on Ctrl-C.
+void interruptibly(Resources& resources, const std::function<void()>& work);
+
+[[nodiscard]] nb::tuple path_tuple(const Path& path);
+[[nodiscard]] nb::tuple shape_tuple(const Shape& shape);
+[[nodiscard]] Shape shape_from(nb::handle sizes);
+
+// `exchange` is None for a process on its own.
+[[nodiscard]] std::shared_ptr<Peers> peers_from(nb::handle exchange);
+
+void bind_trees(nb::module_& module);
+void bind_checkpoints(nb::module_& module);
+void bind_runs(nb::module_& module);
+
+}  // namespace tensorferry::python

@@ -1,0 +1,94 @@
+// Opening, matching and reading checkpoints.
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "engine/run.h"
+#include "ops/adapt.h"
+#include "ops/fill.h"
+#include "ops/state_paths.h"
+#include "python/bindings.h"
+
+namespace tensorferry::python {
+namespace {
+
+using Buffer = nb::ndarray<std::uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+
+nb::list leaves_of(const Checkpoint& self) {
+  nb::list leaves;
+  for (const Leaf& leaf : self.tree) {
+    const std::string dtype(leaf.tensor ? name_of(leaf.tensor.dtype()) : "");
+    leaves.append(nb::make_tuple(path_tuple(leaf.path), kind_name(leaf.kind), leaf.text, dtype,
+                                 shape_tuple(leaf.tensor ? leaf.tensor.shape() : Shape())));
+  }
+  return leaves;
+}
+
+Checkpoint adapted(const Checkpoint& self, const TreeBuilder& target, bool partial, bool weights_only,
+                   const ModelOptions& model) {
+  Adapted result = adapt(self, target.tree, {{partial, weights_only}, model});
+  return {.location = self.location, .tree = std::move(result.leaves), .notes = std::move(result.notes)};
+}
+
+// Each request is a leaf's index, the origin and shape of a box, and a buffer. Returns notes on rounding.
+std::vector<std::string> read(const Checkpoint& self, const nb::list& wanted, Resources resources) {
+  std::vector<Request> requests;
+  for (const nb::handle request : wanted) {
+    const auto buffer = nb::cast<Buffer>(request[3], false);
+    requests.push_back({&self.tree.at(nb::cast<std::size_t>(request[0])),
+                        {shape_from(request[1]), shape_from(request[2])},
+                        std::as_writable_bytes(std::span(buffer.data(), buffer.size()))});
+  }
+  std::vector<Rounded> rounded;
+  interruptibly(resources, [&] { rounded = fill(requests, resources); });
+  if (rounded.empty()) return {};
+  Rounded all;
+  for (const Rounded& tensor : rounded) {
+    all.values += tensor.values;
+    all.overflowed += tensor.overflowed;
+  }
+  return {fmt::format("{} rounded, of which {} became infinite, beginning in {}",
+                      counted(all.values, "value"), all.overflowed, printable(rounded.front().name))};
+}
+
+}  // namespace
+
+void bind_checkpoints(nb::module_& module) {
+  const nb::call_guard<nb::gil_scoped_release> released;
+  nb::class_<Checkpoint>(module, "Checkpoint")
+      .def(
+          "__init__",
+          [](Checkpoint* self, const std::string& path, std::optional<std::int64_t> step,
+             const std::string& item) {
+            new (self) Checkpoint(open_checkpoint(path, {step, item}));
+          },
+          nb::arg(), nb::arg().none(), nb::arg(), released)
+      .def("with_tree",
+           [](const Checkpoint& self, const TreeBuilder& builder) {
+             return Checkpoint{
+                 .format = Checkpoint::Format::kOrbax, .location = self.location, .tree = builder.tree};
+           })
+      .def_prop_ro("path", [](const Checkpoint& self) { return self.location.path; })
+      .def_ro("step", &Checkpoint::step)
+      .def_prop_ro("is_safetensors",
+                   [](const Checkpoint& self) { return self.format != Checkpoint::Format::kOrbax; })
+      .def_ro("notes", &Checkpoint::notes)
+      .def_prop_ro("metadata", [](const Checkpoint& self) { return self.beside.metadata; })
+      .def_prop_ro("iterator_states", [](const Checkpoint& self) { return self.beside.iterator_states; })
+      .def("leaves", leaves_of)
+      .def("has_optimizer",
+           [](const Checkpoint& self) {
+             return std::ranges::count(parts_of(self.tree), Part::kOptimizer) > 0;
+           })
+      .def(
+          "survey", [](const Checkpoint& self) { return survey(tensors_of(self.tree)); }, released)
+      .def("adapted", adapted, released)
+      .def("read", read);
+}
+
+}  // namespace tensorferry::python

@@ -1,0 +1,96 @@
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <future>
+
+#include "cli/perform.h"
+#include "core/error.h"
+#include "engine/budget.h"
+#include "python/bindings.h"
+
+namespace tensorferry::python {
+namespace {
+
+nb::object error_class(const char* name) { return nb::module_::import_("tensorferry._errors").attr(name); }
+
+void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    const char* name = "Error";
+    if (error.kind() == Error::Kind::kMismatch) name = "MismatchError";
+    if (error.kind() == Error::Kind::kDamaged) name = "DamagedError";
+    PyErr_SetString(error_class(name).ptr(), error.what());
+  }
+}
+
+std::string run_command(const std::vector<std::string>& words) {
+  std::optional<cli::Arguments> arguments = cli::parse_arguments(words);
+  if (!arguments) throw invalid("that is no command");
+  if (arguments->command == "recipes") return cli::recipes_json(arguments->first);
+  std::string json;
+  interruptibly(arguments->resources, [&] {
+    json = std::visit([](const auto& report) { return to_json(report); }, cli::perform(*arguments));
+  });
+  return json;
+}
+
+void bind_options(nb::module_& module) {
+  nb::class_<Resources>(module, "Resources")
+      .def("__init__",
+           [](Resources* self, const std::string& memory, int threads) {
+             new (self) Resources{memory.empty() ? 0 : parse_memory(memory), threads};
+           })
+      .def_prop_ro("budget", [](const Resources& self) { return budget_of(self).memory_bytes; });
+  nb::class_<ModelOptions>(module, "ModelOptions").def(nb::init<std::string, std::string, std::string>());
+}
+
+}  // namespace
+
+std::shared_ptr<nb::object> keep(nb::object object) {
+  return {new nb::object(std::move(object)), [](nb::object* kept) {
+            const nb::gil_scoped_acquire gil;
+            delete kept;
+          }};
+}
+
+void call_python(const std::function<void()>& call) {
+  const nb::gil_scoped_acquire gil;
+  try {
+    call();
+  } catch (const nb::python_error& error) {
+    if (!error.matches(error_class("DamagedError"))) throw;
+    throw Error(Error::Kind::kDamaged, nb::str(error.value()).c_str());
+  }
+}
+
+void interruptibly(Resources& resources, const std::function<void()>& work) {
+  std::atomic<bool> cancel = false;
+  resources.cancel = &cancel;
+  std::future<void> done = std::async(std::launch::async, work);
+  for (bool is_over = false; !is_over;) {
+    {
+      const nb::gil_scoped_release released;
+      is_over = done.wait_for(std::chrono::milliseconds(50)) == std::future_status::ready;
+    }
+    if (!cancel && PyErr_CheckSignals() != 0) cancel = true;
+  }
+  resources.cancel = nullptr;
+  if (cancel) throw nb::python_error();
+  done.get();
+}
+
+}  // namespace tensorferry::python
+
+NB_MODULE(_core, module) {
+  using namespace tensorferry::python;
+  nb::set_leak_warnings(false);
+  nb::register_exception_translator(translate_error);
+  module.attr("version") = TENSORFERRY_VERSION;
+  module.def("run_command", run_command);
+  bind_options(module);
+  bind_trees(module);
+  bind_checkpoints(module);
+  bind_runs(module);
+}

@@ -1,0 +1,122 @@
+// Trees that Python holds.
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/string.h>
+
+#include <cstring>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "ops/held_array.h"
+#include "ops/restack.h"
+#include "python/bindings.h"
+#include "view/views.h"
+
+namespace tensorferry::python {
+namespace {
+
+using Buffer = nb::ndarray<const std::uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+
+// An integer key is a position in a list.
+Path path_from(nb::handle keys) {
+  Path path;
+  for (const nb::handle key : keys)
+    path.push_back({nb::cast<std::string>(nb::str(key)), nb::isinstance<nb::int_>(key)});
+  return path;
+}
+
+Leaf::Kind kind_from(const std::string& name) {
+  auto kind = Leaf::Kind::kArray;
+  while (name != kind_name(kind)) kind = static_cast<Leaf::Kind>(static_cast<int>(kind) + 1);
+  return kind;
+}
+
+DType dtype_from(const std::string& name, const Path& path) {
+  const std::optional<DType> dtype = find_dtype(name);
+  if (!dtype) throw invalid("{} has the dtype {}, which cannot be stored", printable(path), printable(name));
+  return *dtype;
+}
+
+const std::byte* bytes_in(nb::handle buffer, std::int64_t expected) {
+  const auto bytes = nb::cast<Buffer>(buffer, false);
+  if (std::cmp_not_equal(bytes.size(), expected))
+    throw invalid("a shard has {} bytes, and {} are due", bytes.size(), expected);
+  return reinterpret_cast<const std::byte*>(bytes.data());
+}
+
+// A shard is its bytes, or a function from a box to the bytes of that.
+void add_shard(HeldArray& array, const Shape& shard_shape, const Shape& origin, nb::handle data) {
+  const std::int64_t size = size_of(array.dtype());
+  if (!nb::isinstance<nb::callable>(data))
+    return array.add_shard(origin, bytes_in(data, volume(shard_shape) * size), keep(nb::borrow(data)));
+  array.add_shard(origin, [fetch = keep(nb::borrow(data)), size](const Box& box, std::byte* out) {
+    const nb::gil_scoped_acquire gil;
+    const nb::object copy = (*fetch)(shape_tuple(box.origin), shape_tuple(box.shape));
+    const std::byte* bytes = bytes_in(copy, volume(box.shape) * size);
+    const nb::gil_scoped_release released;
+    std::memcpy(out, bytes, volume(box.shape) * size);
+  });
+}
+
+void add_leaf(TreeBuilder& self, nb::handle keys, const std::string& kind, const std::string& text) {
+  self.tree.push_back({path_from(keys), {}, kind_from(kind), text});
+}
+
+void set_type(TreeBuilder& self, const std::string& dtype, nb::handle shape) {
+  Leaf& leaf = self.tree.at(self.tree.size() - 1);
+  leaf.tensor = zeros(dtype_from(dtype, leaf.path), shape_from(shape));
+}
+
+void set_shards(TreeBuilder& self, nb::handle shard_shape, nb::handle shards, bool is_fleeting) {
+  Leaf& leaf = self.tree.at(self.tree.size() - 1);
+  if (leaf.tensor.bytes() == 0) return;
+  const Grid grid{leaf.tensor.shape(), shape_from(shard_shape)};
+  auto array = std::make_shared<HeldArray>(join(leaf.path), leaf.tensor.dtype(), grid, is_fleeting);
+  for (const nb::handle shard : shards) add_shard(*array, grid.cell, shape_from(shard[0]), shard[1]);
+  leaf.tensor = stored(std::move(array));
+}
+
+nb::list restack_tree(const TreeBuilder& builder, bool scanned, bool is_cache, std::int64_t dense_layers,
+                      const ModelOptions& model) {
+  nb::list leaves;
+  for (const Restacked& leaf : restack(
+           builder.tree, {scanned ? Layout::kScanned : Layout::kUnscanned, is_cache, dense_layers, model})) {
+    leaves.append(nb::make_tuple(
+        path_tuple(leaf.path), shape_tuple(leaf.shape), shape_tuple({leaf.inputs.begin(), leaf.inputs.end()}),
+        shape_tuple(leaf.box.origin), shape_tuple(leaf.box.shape), shape_tuple(leaf.axes)));
+  }
+  return leaves;
+}
+
+}  // namespace
+
+nb::tuple path_tuple(const Path& path) {
+  nb::list keys;
+  for (const Key& key : path) {
+    const std::optional<std::int64_t> index = key.is_index ? parse_index(key.text) : std::nullopt;
+    keys.append(index ? nb::cast(*index) : nb::cast(key.text));
+  }
+  return nb::tuple(keys);
+}
+
+nb::tuple shape_tuple(const Shape& shape) {
+  nb::list sizes;
+  for (const std::int64_t size : shape) sizes.append(size);
+  return nb::tuple(sizes);
+}
+
+Shape shape_from(nb::handle sizes) {
+  Shape shape;
+  for (const nb::handle size : sizes) shape.push_back(nb::cast<std::int64_t>(size));
+  return shape;
+}
+
+void bind_trees(nb::module_& module) {
+  nb::class_<TreeBuilder>(module, "Tree")
+      .def(nb::init<>())
+      .def("add_leaf", add_leaf)
+      .def("set_type", set_type)
+      .def("set_shards", set_shards)
+      .def("restack", restack_tree);
+}
+
+}  // namespace tensorferry::python

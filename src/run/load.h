@@ -1,0 +1,23 @@
+// The order in which a training job looks for its state.
+#pragma once
+#include "run/manager.h"
+
+namespace tensorferry {
+
+enum class Origin : std::uint8_t { kRun, kHuggingFace, kWeights, kState, kNothing };
+
+struct Origins {
+  Manager* run = nullptr;
+  std::string hugging_face;
+  std::string weights;
+  std::string state;
+  bool has_conversion = false;  // the caller can turn the tree at `state` into its own
+};
+
+// Restores from the first that is given, or of a run that has a step, and returns which that was. A source
+// that is given and cannot be used is an Error, never a reason to try the next.
+Origin load_first(const Origins& origins, Peers& peers,
+                  const std::function<void(const Checkpoint&, Origin)>& attempt,
+                  std::vector<std::string>& notes);
+
+}  // namespace tensorferry

@@ -1,0 +1,205 @@
+// Saving and retention. Resuming is in resume.cc.
+#include "run/manager.h"
+
+#include <algorithm>
+#include <chrono>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "format/orbax/folders.h"
+#include "ops/fill.h"
+#include "ops/translate.h"
+
+namespace tensorferry {
+namespace {
+
+// Later saves have ids that sort later.
+std::string new_save_id() {
+  return fmt::format("{:020}",
+                     std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count());
+}
+
+std::string item_of_newest(const Tier& tier) {
+  const std::map<std::int64_t, Location> steps = tier.steps();
+  for (auto step = steps.rbegin(); step != steps.rend(); ++step) {
+    try {
+      const std::optional<orbax::Found> found = orbax::find_item(step->second, {});
+      if (found && found->item.path != step->second.path) return found->item.name();
+    } catch (const Error&) {
+      // A damaged step is reported when it is restored.
+    }
+  }
+  return "default";
+}
+
+bool is_over(const std::future<void>& work) {
+  return work.valid() && work.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+}
+
+void collect(std::future<void>& work) {
+  if (work.valid()) work.get();
+}
+
+}  // namespace
+
+Manager::Manager(const Location& folder, ManagerOptions options, std::shared_ptr<Peers> peers,
+                 std::shared_ptr<Peers> copy_peers)
+    : persistent_(folder.resolved()),
+      options_(std::move(options)),
+      peers_(std::move(peers)),
+      copy_peers_(std::move(copy_peers)) {
+  if (options_.interval < 1 || options_.local_interval < 1) throw invalid("a save interval is at least 1");
+  if (folder.is_file()) throw invalid("{} is a file, not the folder of a run", folder.shown());
+  if (options_.local_folder) {
+    const Location local = options_.local_folder->resolved();
+    if (local.path == persistent_.folder().path)
+      throw invalid("the local and the persistent folder are both {}", local.shown());
+    local_.emplace(local, *peers_);
+  }
+  if (options_.item.empty()) options_.item = item_of_newest(persistent_);
+  if (!stays_inside(options_.item) || options_.item.find('/') != std::string::npos ||
+      options_.item == "iter") {
+    throw invalid("'{}' cannot be the name of an item", printable(options_.item));
+  }
+  count_local_steps();
+}
+
+// The saving thread may still start a copy.
+Manager::~Manager() {
+  if (saving_.valid()) saving_.wait();
+  if (copying_.valid()) copying_.wait();
+}
+
+bool Manager::should_save(std::int64_t step) const {
+  return step != last_step_ &&
+         (step % options_.interval == 0 || (local_ && step % options_.local_interval == 0));
+}
+
+void Manager::wait() {
+  settle();
+  collect(copying_);
+}
+
+void Manager::settle() {
+  if (!saving_.valid()) return;
+  const std::int64_t step = std::exchange(last_step_, -1);
+  saving_.get();
+  last_step_ = step;
+}
+
+void Manager::raise_failure() {
+  // Processes would see a failure at different calls, so they hear of it only where they meet.
+  if (peers_->size() > 1) return;
+  if (is_over(saving_)) settle();
+  if (!saving_.valid() && is_over(copying_)) copying_.get();
+}
+
+std::set<std::int64_t> Manager::damaged_steps() {
+  const std::scoped_lock lock(mutex_);
+  return damaged_;
+}
+
+void Manager::make_way(std::int64_t step) {
+  const Location place = persistent_.place_of(step);
+  if (!place.stat()) return;
+  try {
+    if (!damaged_steps().contains(step)) {
+      read_through(open_step(place, options_.item).tree, options_.resources);
+      throw advise(
+          invalid("step {} exists in {}", step, persistent_.folder().shown()),
+          "the run was started anew, or resumed from an older step, in a folder that has later ones.",
+          "resume from the newest step, or use another folder");
+    }
+  } catch (const Error& error) {
+    if (error.kind() != Error::Kind::kDamaged) throw;
+  }
+  persistent_.set_aside(step);
+}
+
+bool Manager::save(std::int64_t step, Tree tree, const std::string& metadata,
+                   const std::string& iterator_state, bool force) {
+  if (step < 0) throw invalid("a step is not negative, and this is {}", step);
+  settle();
+  const bool is_kept = force || step % options_.interval == 0;
+  if (step == last_step_) {
+    // A forced save of a step that is only local still has to reach the persistent folder.
+    if (force && local_) persist(step);
+    return false;
+  }
+  Snapshot snapshot{std::move(tree), {.item = options_.item}};
+  StepContent& content = snapshot.placement.content;
+  content.iterator_states = peers_->gather([&] {
+    if (is_over(copying_)) copying_.get();
+    content.metadata = orbax::with_layout(metadata, layout_of(snapshot.tree));
+    if (is_kept && peers_->rank() == 0) make_way(step);
+    return iterator_state;
+  });
+  if (std::ranges::all_of(content.iterator_states, &std::string::empty)) content.iterator_states.clear();
+  if (std::ranges::any_of(content.iterator_states, &std::string::empty))
+    throw invalid("only some of the processes passed an iterator");
+  snapshot.provenance[kSaveId] = peers_->gather(new_save_id).front();
+
+  std::shared_ptr<Save> save;
+  if (local_) {
+    peers_->together([&] {
+      save = std::make_shared<Save>(std::move(snapshot), local_->own().place_of(step), options_.orbax,
+                                    options_.resources, alone_);
+    });
+  } else {
+    save = std::make_shared<Save>(std::move(snapshot), persistent_.place_of(step), options_.orbax,
+                                  options_.resources, *peers_);
+  }
+  save->detach();
+  last_step_ = step;
+  saving_ = std::async(std::launch::async, [this, step, is_kept, save = std::move(save)]() mutable {
+    finish_save(step, is_kept, std::move(save));
+  });
+  return true;
+}
+
+void Manager::finish_save(std::int64_t step, bool is_kept, std::shared_ptr<Save> save) {
+  const auto finish = [&] { std::exchange(save, nullptr)->finish(); };
+  local_ ? peers_->together(finish) : finish();
+  {
+    const std::scoped_lock lock(mutex_);
+    damaged_.erase(step);
+  }
+  if (!local_) return retire(step, *peers_);
+  if (is_kept) {
+    collect(copying_);
+    copying_step_ = step;
+    copying_ = std::async(std::launch::async, [this, step] { copy_out(step); });
+  }
+
+  std::set<std::int64_t> spared = damaged_steps();
+  if (copying_.valid() && !is_over(copying_) && copying_step_ != step) spared.insert(copying_step_);
+  peers_->together([&] { local_->own().retire(step, options_.local_retention, spared); });
+  count_local_steps();
+}
+
+void Manager::persist(std::int64_t step) {
+  collect(copying_);
+  if (peers_->gather([&] { return persistent_.place_of(step).stat() ? "1" : ""; }).front().empty())
+    copy_out(step);
+}
+
+void Manager::copy_out(std::int64_t step) {
+  std::optional<Checkpoint> piece;
+  copy_peers_->together([&] { piece = open_step(local_->own().place_of(step), options_.item); });
+  complete(step, piece, *copy_peers_);
+  retire(step, *copy_peers_);
+}
+
+void Manager::complete(std::int64_t step, const std::optional<Checkpoint>& piece, Peers& peers) {
+  Snapshot snapshot;
+  if (piece) snapshot = {piece->tree, {.item = options_.item, .content = piece->beside}, piece->provenance};
+  Save(std::move(snapshot), persistent_.place_of(step), options_.orbax, options_.resources, peers).finish();
+}
+
+void Manager::retire(std::int64_t durable, Peers& peers) {
+  peers.together([&] {
+    if (peers.rank() == 0) persistent_.retire(durable, options_.retention, damaged_steps());
+  });
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,134 @@
+// Which steps a run has, and which of them it resumes from.
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "run/manager.h"
+
+namespace tensorferry {
+namespace {
+
+// For each step, how many of the processes list it.
+std::map<std::int64_t, int> tally(Peers& peers, const std::function<std::set<std::int64_t>()>& list) {
+  std::map<std::int64_t, int> counts;
+  for (const std::string& steps : peers.gather([&] { return fmt::to_string(fmt::join(list(), " ")); })) {
+    for (const std::string& word : split(steps, ' ')) {
+      if (const std::optional<std::int64_t> step = parse_index(word)) ++counts[*step];
+    }
+  }
+  return counts;
+}
+
+std::set<std::int64_t> numbers_of(const Tier& tier) {
+  std::set<std::int64_t> numbers;
+  for (const auto& [step, place] : tier.steps()) numbers.insert(step);
+  return numbers;
+}
+
+// False if `work` met damage.
+bool survives(const std::function<void()>& work, std::optional<Error>& damage) {
+  try {
+    work();
+    return true;
+  } catch (const Error& error) {
+    if (error.kind() != Error::Kind::kDamaged) throw;
+    damage = error;
+    return false;
+  }
+}
+
+}  // namespace
+
+void Manager::count_local_steps() {
+  if (local_) local_holders_ = tally(*peers_, [&] { return local_->steps(); });
+}
+
+std::set<std::int64_t> Manager::steps() {
+  settle();
+  // Several processes must give one answer without meeting, so they go by their last count.
+  if (peers_->size() == 1) count_local_steps();
+  std::set<std::int64_t> steps = numbers_of(persistent_);
+  for (const auto& [step, holders] : local_holders_) {
+    if (holders == peers_->size()) steps.insert(step);
+  }
+  for (const std::int64_t step : damaged_steps()) steps.erase(step);
+  return steps;
+}
+
+Checkpoint Manager::peek(std::int64_t step) {
+  settle();
+  if (const Location place = persistent_.place_of(step); place.stat()) return open_step(place, options_.item);
+  std::vector<std::string> notes;
+  std::optional<Checkpoint> piece = local_ ? local_->open(step, notes) : std::nullopt;
+  if (!piece) throw invalid("{} has no step {}", persistent_.folder().shown(), step);
+  return std::move(*piece);
+}
+
+// First from the local folders as they are, then from the persistent one, which the pieces in the local
+// folders can complete if it lacks the step.
+void Manager::restore_step(std::int64_t step, bool is_persistent, const Attempt& attempt,
+                           std::vector<std::string>& notes) {
+  std::optional<Checkpoint> piece;
+  std::optional<Error> damage;
+  if (local_ && local_holders_.contains(step)) {
+    const std::vector<std::string> ids = peers_->gather([&] {
+      piece = local_->open(step, notes);
+      return piece ? piece->provenance.at(kSaveId) : "";
+    });
+    // Pieces of an earlier try at this step belong to another state.
+    const std::string newest = std::ranges::max(ids);
+    if (ids[peers_->rank()] != newest) piece.reset();
+    const bool is_everywhere = !newest.empty() && std::ranges::count(ids, newest) == peers_->size();
+    if (is_everywhere && survives([&] { peers_->together([&] { attempt(piece.value()); }); }, damage)) return;
+    if (damage)
+      notes.push_back(fmt::format("the local copy of step {} does not do: {}", step, first_line(*damage)));
+    if (!is_persistent && (newest.empty() || peers_->size() == 1))
+      throw damage.value_or(damaged("no local copy of it can be read"));
+    if (!is_persistent) {
+      complete(step, piece, *peers_);
+      notes.push_back(fmt::format("step {} was completed into {} from the local folders that have it", step,
+                                  persistent_.folder().shown()));
+    }
+  }
+  peers_->together([&] { attempt(open_step(persistent_.place_of(step), options_.item)); });
+}
+
+std::optional<std::int64_t> Manager::restore(std::optional<std::int64_t> step, const Attempt& attempt,
+                                             std::vector<std::string>& notes) {
+  wait();
+  count_local_steps();
+  const std::map<std::int64_t, int> persistent = tally(*peers_, [&] { return numbers_of(persistent_); });
+  std::map<std::int64_t, int, std::greater<>> candidates(persistent.begin(), persistent.end());
+  candidates.insert(local_holders_.begin(), local_holders_.end());
+  const std::string run = persistent_.folder().shown();
+  if (step && !candidates.contains(*step)) throw invalid("{} has no step {}", run, *step);
+  if (const std::vector<std::string> names = persistent_.leftovers(); !names.empty()) {
+    notes.push_back(
+        fmt::format("left in {} by an interrupted save or removal, and ignored: {}", run, listed(names)));
+  }
+
+  std::optional<Error> damage;
+  for (const auto& candidate : candidates) {
+    const std::int64_t number = candidate.first;
+    if (step && number != *step) continue;
+    if (survives([&] { restore_step(number, persistent.contains(number), attempt, notes); }, damage)) {
+      last_step_ = number;
+      return number;
+    }
+    const std::scoped_lock lock(mutex_);
+    damaged_.insert(number);
+    notes.push_back(fmt::format("step {} is damaged: {}", number, first_line(damage.value())));
+  }
+  // Shards that were never all written are an interrupted save, and a run may start afresh after that.
+  if (!damage ||
+      (!step && persistent.empty() && peers_->size() > 1 &&
+       std::ranges::all_of(local_holders_, [&](const auto& held) { return held.second < peers_->size(); })))
+    return std::nullopt;
+  throw about(
+      step ? fmt::format("step {} is damaged", *step) : fmt::format("every step of {} is damaged", run),
+      *damage);
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,42 @@
+// A folder of steps.
+#pragma once
+#include <map>
+#include <set>
+
+#include "format/checkpoint.h"
+
+namespace tensorferry {
+
+struct Retention {
+  std::int64_t newest = 0;  // how many steps to keep; 0 keeps all
+  std::int64_t period = 0;  // steps that this divides are kept besides
+};
+
+class Tier {
+ public:
+  explicit Tier(Location folder) : folder_(std::move(folder)) {}
+  [[nodiscard]] const Location& folder() const { return folder_; }
+
+  // The committed steps.
+  [[nodiscard]] std::map<std::int64_t, Location> steps() const;
+  // What interrupted saves and removals have left.
+  [[nodiscard]] std::vector<std::string> leftovers() const;
+  // Where `step` is, or would be if it were named like the others.
+  [[nodiscard]] Location place_of(std::int64_t step) const;
+
+  // Renames a damaged step, so that no tool takes it for one and nothing of it is lost.
+  void set_aside(std::int64_t step) const;
+
+  // Removes, each in one step, what `durable` makes needless: older steps, and leftovers that nobody is
+  // writing. Steps in `spared` are neither removed nor counted.
+  void retire(std::int64_t durable, const Retention& retention, const std::set<std::int64_t>& spared) const;
+
+ private:
+  Location folder_;
+};
+
+// Throws Error::Kind::kDamaged also for a step of which too little is left to tell what it was.
+[[nodiscard]] Checkpoint open_step(const Location& step, const std::string& item,
+                                   const std::vector<Location>& more = {});
+
+}  // namespace tensorferry
