@@ -1,4 +1,5 @@
 #include <fmt/core.h>
+#include <malloc.h>
 #include <sys/resource.h>
 
 #include <algorithm>
@@ -30,6 +31,8 @@ void prepare_process() {
   action.sa_handler = on_interrupt;
   action.sa_flags = static_cast<int>(SA_RESETHAND | SA_RESTART);
   for (const int signal : {SIGINT, SIGTERM}) ::sigaction(signal, &action, nullptr);
+  // With glibc's fast bins, freeing a large tree leaves a long list that the next allocation has to merge.
+  ::mallopt(M_MXFAST, 0);
   // A file size limit is then an error like a full disk.
   std::signal(SIGXFSZ, SIG_IGN);
   // Each chunk in the scratch folder, and each shard being written, is an open file.

@@ -6,6 +6,7 @@
 #include <array>
 #include <boost/algorithm/string/replace.hpp>
 #include <charconv>
+#include <cstring>
 
 namespace tensorferry {
 
@@ -57,11 +58,15 @@ std::optional<std::int64_t> parse_index(std::string_view text) {
 
 bool natural_less(std::string_view a, std::string_view b) {
   const auto is_digit = [](char c) { return c >= '0' && c <= '9'; };
-  const auto [in_a, in_b] = std::ranges::mismatch(a, b);
+  // Names share long prefixes, which are passed a word at a time.
+  std::size_t same = 0;
+  while (same + 8 <= std::min(a.size(), b.size()) && std::memcmp(&a[same], &b[same], 8) == 0) same += 8;
+  const auto [in_a, in_b] = std::mismatch(a.begin() + same, a.end(), b.begin() + same, b.end());
   const auto digits_a = std::find_if_not(in_a, a.end(), is_digit) - in_a;
   const auto digits_b = std::find_if_not(in_b, b.end(), is_digit) - in_b;
   const bool in_number = (digits_a > 0 && digits_b > 0) || (in_a != a.begin() && is_digit(in_a[-1]));
-  return in_number && digits_a != digits_b ? digits_a < digits_b : a < b;
+  if (in_number && digits_a != digits_b) return digits_a < digits_b;
+  return in_b != b.end() && (in_a == a.end() || std::char_traits<char>::lt(*in_a, *in_b));
 }
 
 std::vector<std::string> split(std::string_view text, char separator) {

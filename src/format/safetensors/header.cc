@@ -84,8 +84,8 @@ std::vector<TensorEntry> decode_head(const std::string& head, std::int64_t file_
   } catch (const simdjson::simdjson_error& error) {
     throw damaged("its header is malformed: {}", error.what());
   }
-  std::ranges::stable_sort(entries, {},
-                           [](const TensorEntry& entry) { return std::pair(entry.offset, entry.length); });
+  const auto position = [](const TensorEntry& entry) { return std::pair(entry.offset, entry.length); };
+  if (!std::ranges::is_sorted(entries, {}, position)) std::ranges::stable_sort(entries, {}, position);
   std::int64_t end = 0;
   for (const TensorEntry& entry : entries) {
     if (entry.offset != end) {

@@ -1,9 +1,11 @@
 #include "format/safetensors/reader.h"
 
+#include <simdjson.h>
+
 #include <algorithm>
+#include <deque>
 #include <nlohmann/json.hpp>
 #include <set>
-#include <unordered_map>
 
 #include "core/error.h"
 #include "core/json.h"
@@ -16,37 +18,27 @@
 namespace tensorferry::safetensors {
 namespace {
 
-// From each tensor's name to the shard that should hold it.
-using WeightMap = std::unordered_map<std::string, std::string>;
+// The tensors that an index lists, each with the shard that should hold it.
+struct Index {
+  std::set<std::string, std::less<>> shards;
+  std::vector<std::pair<std::string, const std::string*>> tensors;
+};
 
-void append_leaves(std::vector<TensorEntry> entries, const Extent& data, const Sidecar::File* record,
-                   Tree& tree) {
-  const auto misfit = [&] {
-    return damaged("{} does not fit the record of it in its sidecar", data.file->location().shown());
-  };
-  if (record != nullptr && record->slab_elements.size() != entries.size()) throw misfit();
-  std::span<const std::uint32_t> crcs;
-  if (record != nullptr) crcs = record->slab_crcs;
-  for (std::size_t i = 0; i < entries.size(); ++i) {
-    TensorEntry& entry = entries[i];
-    Grid slabs = one_cell(entry.shape);
-    std::span<const std::uint32_t> own;
-    if (record != nullptr) {
-      slabs.cell = slab_shape(entry.shape, record->slab_elements[i]);
-      if (slabs.size() > std::ssize(crcs)) throw misfit();
-      own = crcs.first(slabs.size());
-      crcs = crcs.subspan(own.size());
-    }
-    Path path = parse_path(entry.name);
-    tree.push_back({std::move(path), flat_array(std::move(entry.name), entry.dtype, slabs,
-                                                {data.file, data.offset + entry.offset, entry.length},
-                                                {own.begin(), own.end()})});
-  }
-}
+struct Shard {
+  Extent data;
+  std::vector<TensorEntry> entries;
+  const Sidecar::File* record;
+};
 
-// `holders` gets the shard that each tensor was found in.
-void read_shard(const Location& folder, const std::string& name, const Sidecar& sidecar,
-                Checkpoint& checkpoint, WeightMap& holders) {
+// A tensor of a shard, and where its checksums start in the shard's record.
+struct Place {
+  std::string_view name;
+  const Shard* shard;
+  std::size_t entry;
+  std::size_t first_crc;
+};
+
+Shard read_shard(const Location& folder, const std::string& name, const Sidecar& sidecar) {
   const Location location = folder / name;
   const auto file = std::make_shared<FileRef>(location, location.stat());
   file->require(0, 0);
@@ -60,38 +52,81 @@ void read_shard(const Location& folder, const std::string& name, const Sidecar& 
   } catch (const Error& error) {
     throw about(location.shown(), error);
   }
-  for (const TensorEntry& entry : entries) {
-    if (const auto [other, is_new] = holders.try_emplace(entry.name, name); !is_new) {
-      throw damaged("{} is stored twice: in {} and in {}", printable(entry.name),
-                    (folder / other->second).shown(), location.shown());
-    }
-  }
-  const Sidecar::File* record = sidecar.verify(name, location, size, head);
-  checkpoint.has_checksums = checkpoint.has_checksums && record != nullptr;
-  append_leaves(std::move(entries), {file, std::ssize(head)}, record, checkpoint.tree);
+  return {{file, std::ssize(head)}, std::move(entries), sidecar.verify(name, location, size, head)};
 }
 
-WeightMap read_index(const Location& file) {
-  const nlohmann::json index = parse_json(file.read(kMaxJsonBytes), file.shown());
-  const auto map = index.find("weight_map");
-  if (map == index.end() || !map->is_object() || map->empty()) {
+Grid slabs_of(const Shard& shard, std::size_t entry) {
+  const Shape& shape = shard.entries[entry].shape;
+  return shard.record != nullptr ? Grid{shape, slab_shape(shape, shard.record->slab_elements[entry])}
+                                 : one_cell(shape);
+}
+
+void add_places(const Shard& shard, std::vector<Place>& places) {
+  const Sidecar::File* record = shard.record;
+  const auto misfit = [&] {
+    return damaged("{} does not fit the record of it in its sidecar", shard.data.file->location().shown());
+  };
+  if (record != nullptr && record->slab_elements.size() != shard.entries.size()) throw misfit();
+  std::size_t crcs = 0;
+  for (std::size_t i = 0; i < shard.entries.size(); ++i) {
+    places.push_back({shard.entries[i].name, &shard, i, crcs});
+    if (record != nullptr) crcs += slabs_of(shard, i).size();
+  }
+  if (record != nullptr && record->slab_crcs.size() != crcs) throw misfit();
+}
+
+Leaf leaf_at(const Place& place) {
+  const auto& [data, entries, record] = *place.shard;
+  const TensorEntry& entry = entries[place.entry];
+  const Grid slabs = slabs_of(*place.shard, place.entry);
+  std::span<const std::uint32_t> crcs;
+  if (record != nullptr) crcs = std::span(record->slab_crcs).subspan(place.first_crc, slabs.size());
+  return {parse_path(entry.name),
+          flat_array(entry.name, entry.dtype, slabs, {data.file, data.offset + entry.offset, entry.length},
+                     {crcs.begin(), crcs.end()})};
+}
+
+Index read_index(const Location& file) {
+  constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
+  std::string text = file.read(kMaxJsonBytes);
+  if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
+  Index index;
+  simdjson::dom::parser parser;
+  simdjson::dom::object map;
+  if (parser.parse(text)["weight_map"].get(map) != simdjson::SUCCESS || map.size() == 0) {
+    // The slower parser tells the line and column.
+    std::ignore = parse_json(text, file.shown());
     throw damaged("{} has no weight_map that lists tensors", file.shown());
   }
-  WeightMap shards;
-  for (const auto& [name, shard] : map->items()) {
-    if (!shard.is_string()) throw damaged("{} names no file for {}", file.shown(), printable(name));
-    const std::string_view path = shard.get_ref<const std::string&>();
-    shards.emplace(name, path.substr(path.starts_with("./") ? 2 : 0));
+  for (const auto [name, value] : map) {
+    std::string_view shard;
+    if (value.get(shard) != simdjson::SUCCESS)
+      throw damaged("{} names no file for {}", file.shown(), printable(name));
+    index.tensors.emplace_back(name,
+                               &*index.shards.emplace(shard.substr(shard.starts_with("./") ? 2 : 0)).first);
   }
-  return shards;
+  return index;
+}
+
+// Both lists are in the order of their names.
+void require_listed(const Location& folder, const Index& index, const std::vector<Place>& places) {
+  auto place = places.begin();
+  for (const auto& [name, shard] : index.tensors) {
+    while (place != places.end() && natural_less(place->name, name)) ++place;
+    if (place != places.end() && place->name == name) continue;
+    throw advise(
+        damaged("{} lacks {}, which the index places there", (folder / *shard).shown(), printable(name)),
+        "the shards and the index come from different saves.");
+  }
 }
 
 // With no index, names such as model-00002-of-00003.safetensors still tell all the shards.
-std::set<std::string> shards_by_name(const Location& folder, const std::vector<std::string>& files) {
+std::set<std::string, std::less<>> shards_by_name(const Location& folder,
+                                                  const std::vector<std::string>& files) {
   const std::string& name = files.front();
   const std::size_t of = name.rfind("-of-");
   const std::size_t dash = of == std::string::npos || of == 0 ? std::string::npos : name.rfind('-', of - 1);
-  std::set<std::string> shards{name};
+  std::set<std::string, std::less<>> shards{name};
   if (dash != std::string::npos) {
     const std::int64_t count =
         parse_index(name.substr(of + 4, name.size() - kSuffix.size() - of - 4)).value_or(0);
@@ -108,21 +143,26 @@ std::set<std::string> shards_by_name(const Location& folder, const std::vector<s
   return shards;
 }
 
-Checkpoint open_shards(const Location& folder, const std::set<std::string>& shards, const Sidecar& sidecar,
-                       const WeightMap& index) {
+Checkpoint open_shards(const Location& folder, Index index, const Sidecar& sidecar) {
   Checkpoint checkpoint{.location = folder, .provenance = sidecar.model, .has_checksums = true};
-  WeightMap holders;
-  for (const std::string& shard : shards) read_shard(folder, shard, sidecar, checkpoint, holders);
-  for (const auto& [name, shard] : index) {
-    if (holders.contains(name)) continue;
-    throw advise(
-        damaged("{} lacks {}, which the index places there", (folder / shard).shown(), printable(name)),
-        "the shards and the index come from different saves.");
+  std::deque<Shard> shards;
+  std::vector<Place> places;
+  for (const std::string& name : index.shards) {
+    add_places(shards.emplace_back(read_shard(folder, name, sidecar)), places);
+    checkpoint.has_checksums = checkpoint.has_checksums && shards.back().record != nullptr;
   }
-  const auto path_less = [](const Leaf& a, const Leaf& b) {
-    return std::ranges::lexicographical_compare(a.path, b.path, natural_less, &Key::text, &Key::text);
-  };
-  std::ranges::sort(checkpoint.tree, path_less);
+  // A merge sort makes use of the runs that are in order already.
+  std::ranges::stable_sort(places, natural_less, &Place::name);
+  std::ranges::stable_sort(index.tensors, natural_less,
+                           [](const auto& tensor) { return std::string_view(tensor.first); });
+  if (const auto twice = std::ranges::adjacent_find(places, {}, &Place::name); twice != places.end()) {
+    throw damaged("{} is stored twice: in {} and in {}", printable(twice->name),
+                  twice[0].shard->data.file->location().shown(),
+                  twice[1].shard->data.file->location().shown());
+  }
+  require_listed(folder, index, places);
+  checkpoint.tree.reserve(places.size());
+  std::ranges::transform(places, std::back_inserter(checkpoint.tree), leaf_at);
   return checkpoint;
 }
 
@@ -135,7 +175,7 @@ Checkpoint open_file(const Location& file) {
   const Location own = folder / sidecar_beside(file.name());
   if (file.name() == kIndexFile || (file.name() == kSingleFile && !own.is_file())) return open_folder(folder);
   Checkpoint checkpoint =
-      open_shards(folder, {file.name()}, read_sidecar(own.is_file() ? own : folder / kSidecarFile), {});
+      open_shards(folder, {{file.name()}}, read_sidecar(own.is_file() ? own : folder / kSidecarFile));
   checkpoint.location = file;
   return checkpoint;
 }
@@ -147,24 +187,23 @@ Checkpoint open_folder(const Location& folder) {
     if (entry.is_folder || entry.name.starts_with('.') || !is_weights_file(entry.name)) continue;
     (entry.name.ends_with(kSuffix) ? files : indexes).push_back(entry.name);
   }
-  WeightMap index;
-  std::set<std::string> shards;
+  Index index;
   // In the order in which transformers looks.
   if (std::ranges::binary_search(files, kSingleFile)) {
-    shards = {kSingleFile};
+    index.shards = {kSingleFile};
   } else if (indexes.size() == 1 || std::ranges::binary_search(indexes, kIndexFile)) {
     index = read_index(folder / (indexes.size() == 1 ? indexes.front() : kIndexFile));
-    for (const auto& [name, shard] : index) shards.insert(shard);
+
   } else if (files.empty()) {
     throw invalid("{} holds no safetensors file", folder.shown());
   } else {
-    shards = shards_by_name(folder, files);
+    index.shards = shards_by_name(folder, files);
   }
 
-  const Location own = folder / sidecar_beside(*shards.begin());
+  const Location own = folder / sidecar_beside(*index.shards.begin());
+  std::erase_if(files, [&](const std::string& file) { return index.shards.contains(file); });
   Checkpoint checkpoint =
-      open_shards(folder, shards, read_sidecar(own.is_file() ? own : folder / kSidecarFile), index);
-  std::erase_if(files, [&](const std::string& file) { return shards.contains(file); });
+      open_shards(folder, std::move(index), read_sidecar(own.is_file() ? own : folder / kSidecarFile));
   if (!files.empty()) checkpoint.notes.push_back("not read, as no part of the model: " + listed(files));
   checkpoint.files = find_model_files(folder);
   if (checkpoint.files.contains(kConfigFile)) {
