@@ -33,9 +33,9 @@ class Sink {
   [[nodiscard]] virtual std::int64_t unit_count() const = 0;
   [[nodiscard]] virtual Unit unit(std::int64_t number) const = 0;
 
-  // How many calls of write() may run at once.
-  [[nodiscard]] virtual int writers() const { return 1; }
-  // Whether write() must get the units one by one, in their order.
+  // How many threads call write(). With none, it never waits for a device and the computing threads call it.
+  [[nodiscard]] virtual int writers() const { return 0; }
+  // Whether write() must get the units one by one, in their order. That needs one writer.
   [[nodiscard]] virtual bool is_ordered() const { return false; }
 
   // Works on a filled buffer, on any of the computing threads. Returns the part of it that write() gets.

@@ -74,7 +74,7 @@ class Executor {
       guarded([&] {
         const auto most = static_cast<int>(plan_.order.size());
         for (int i = 0; i < std::min(sink_.writers(), most); ++i)
-          threads.emplace_back([this] { guarded([&] { write(); }); });
+          threads.emplace_back([this] { guarded([&] { serve_writes(); }); });
         for (int i = 0; i < plan_.budget.threads; ++i)
           threads.emplace_back([this] { guarded([&] { compute(); }); });
       });
@@ -114,12 +114,16 @@ class Executor {
     const Arena window(plan_.budget.window_bytes);
     for (Lock lock(mutex_); !is_over();) {
       throw_if_cancelled(resources_.cancel);
-      if (!to_encode_.empty()) {
+      // Writes into memory take turns in the kernel, so one thread keeps them going and the rest compute.
+      const bool can_write = sink_.writers() == 0 && !to_write_.empty();
+      if (can_write && writing_ == 0) {
+        write(lock);
+      } else if (!to_encode_.empty()) {
         encode(pop(to_encode_), lock);
       } else if (!to_read_.empty()) {
         read(pop(to_read_), window.all(), lock);
       } else if (!start_batch(lock)) {
-        can_compute_.wait(lock);
+        can_write ? write(lock) : can_compute_.wait(lock);
       }
     }
   }
@@ -228,26 +232,32 @@ class Executor {
     can_write_.notify_one();
   }
 
-  void write() {
+  void serve_writes() {
     for (Lock lock(mutex_); !is_over();) {
       if (to_write_.empty() || (sink_.is_ordered() && to_write_.begin()->first != units_done_)) {
         can_write_.wait(lock);
-        continue;
+      } else {
+        write(lock);
       }
-      throw_if_cancelled(resources_.cancel);
-      const Task task = to_write_.extract(to_write_.begin()).mapped();
-      const Slot& slot = task.flight->slots[task.index];
-      lock.unlock();
-      if (!slot.dropped) sink_.write(slot.number, slot.encoded);
-      lock.lock();
-      ++units_done_;
-      bytes_done_ += slot.payload;
-      if (resources_.progress) resources_.progress(bytes_done_, plan_.bytes);
-      if (--task.flight->slots_left > 0) continue;
-      arena_.give_back(task.flight->memory);
-      flights_.erase(task.flight);
-      can_compute_.notify_all();
     }
+  }
+
+  void write(Lock& lock) {
+    throw_if_cancelled(resources_.cancel);
+    const Task task = to_write_.extract(to_write_.begin()).mapped();
+    const Slot& slot = task.flight->slots[task.index];
+    ++writing_;
+    lock.unlock();
+    if (!slot.dropped) sink_.write(slot.number, slot.encoded);
+    lock.lock();
+    --writing_;
+    ++units_done_;
+    bytes_done_ += slot.payload;
+    if (resources_.progress) resources_.progress(bytes_done_, plan_.bytes);
+    if (--task.flight->slots_left > 0) return;
+    arena_.give_back(task.flight->memory);
+    flights_.erase(task.flight);
+    can_compute_.notify_all();
   }
 
   Sink& sink_;
@@ -263,6 +273,7 @@ class Executor {
   Arena arena_;
   std::size_t next_batch_ = 0;
   int starting_ = 0;
+  int writing_ = 0;
   Flights flights_;
   std::deque<Task> to_read_;
   std::deque<Task> to_encode_;

@@ -80,6 +80,11 @@ void transpose_typed(const std::byte* from, Starts rows, std::byte* to, Starts c
     for (std::size_t next_column = 0; next_column < columns.size(); next_column += kWidth) {
       // A block at the edge overlaps the one before it.
       const std::size_t c = std::min(next_column, columns.size() - kWidth);
+      // The target's rows are short and far apart, which the processor's own prefetching does not follow.
+      for (const std::int64_t ahead : columns.subspan(std::min(c + 16, columns.size() - kWidth), kWidth)) {
+        for (std::size_t at = band * sizeof(T); at < band_end * sizeof(T); at += 64)
+          __builtin_prefetch(to + ahead + at, 1);
+      }
       for (std::size_t next_row = band; next_row < band_end; next_row += kHeight) {
         const std::size_t r = std::min(next_row, rows.size() - kHeight);
         transpose_block<T>(from + c * sizeof(T), &rows[r], to + r * sizeof(T), &columns[c]);

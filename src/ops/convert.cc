@@ -31,7 +31,7 @@ Output orbax_output(const Translation& translation, const Location& destination,
   orbax::Placement placement;
   if (translation.to == Target::kMaxText) placement = {"0", "items"};
   placement.content = {orbax::with_layout("{}", translation.layout)};
-  return {orbax::make_writer(translation.tree, destination.store->traits(), options, placement),
+  return {orbax::make_writer(translation.tree, destination.traits(), options, placement),
           placement.item.empty() ? destination : destination / placement.step / placement.item,
           placement.item_prefix() + kCarriedFolder + "/"};
 }
@@ -46,7 +46,7 @@ Output safetensors_output(Translation& translation, const Location& destination,
     if (!leaf.tensor) translation.left_out.push_back({join(leaf.path), "safetensors holds only arrays"});
   }
   std::erase_if(translation.tree, [](const Leaf& leaf) { return !leaf.tensor; });
-  Output output{safetensors::make_writer(translation.tree, destination.store->traits(),
+  Output output{safetensors::make_writer(translation.tree, destination.traits(),
                                          is_file ? destination.resolved().name() : ""),
                 destination};
   if (!is_file) {

@@ -22,6 +22,7 @@ class DigestSink final : public SlabSink {
     start();
   }
 
+  [[nodiscard]] int writers() const override { return 1; }
   [[nodiscard]] bool is_ordered() const override { return true; }
 
   Bytes encode(std::int64_t number, MutableBytes buffer) override {

@@ -27,8 +27,7 @@ Save::Save(Snapshot snapshot, const Location& destination, const OrbaxOptions& o
   leads_ = share.leader == share.rank;
 
   peers.together([&] {
-    writer_ =
-        orbax::make_writer(snapshot_.tree, destination.store->traits(), options, snapshot_.placement, share);
+    writer_ = orbax::make_writer(snapshot_.tree, destination.traits(), options, snapshot_.placement, share);
     if (leads_) staging_.emplace(destination, Staging::Kind::kFolder);
   });
   peers.together([&] {

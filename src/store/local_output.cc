@@ -45,9 +45,7 @@ class LocalOutput final : public OutputFile {
 
  private:
   [[nodiscard]] int open_direct(std::int64_t size) const {
-    struct statfs system {};
-    if (size > 0 && size < kWorthDirect) return -1;
-    if (::fstatfs(cached_.fd(), &system) != 0 || system.f_type == TMPFS_MAGIC) return -1;
+    if ((size > 0 && size < kWorthDirect) || is_tmpfs(cached_.path())) return -1;
     return ::open(cached_.path().c_str(), O_WRONLY | O_DIRECT | O_CLOEXEC);
   }
 
@@ -64,6 +62,11 @@ class LocalOutput final : public OutputFile {
 };
 
 }  // namespace
+
+bool is_tmpfs(const std::string& path) {
+  struct statfs system {};
+  return ::statfs(path.c_str(), &system) == 0 && system.f_type == TMPFS_MAGIC;
+}
 
 std::unique_ptr<OutputFile> create_local_file(const std::string& path, std::int64_t size) {
   return std::make_unique<LocalOutput>(path, size);

@@ -4,6 +4,8 @@
 
 namespace tensorferry {
 
+[[nodiscard]] bool is_tmpfs(const std::string& path);
+
 [[nodiscard]] std::unique_ptr<OutputFile> create_local_file(const std::string& path, std::int64_t size);
 
 }  // namespace tensorferry

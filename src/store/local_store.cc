@@ -54,6 +54,8 @@ class LocalStore final : public Store {
  public:
   [[nodiscard]] Traits traits() const override { return {}; }
 
+  bool is_memory(const std::string& folder) override { return is_tmpfs(folder); }
+
   std::optional<Entry> stat(const std::string& path) override {
     struct stat status {};
     if (::stat(path.c_str(), &status) == 0) return entry_of(path.substr(path.rfind('/') + 1), status);

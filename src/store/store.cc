@@ -29,6 +29,12 @@ std::string Location::name() const { return path.substr(path.rfind('/') + 1); }
 
 std::string Location::shown() const { return printable(path); }
 
+Store::Traits Location::traits() const {
+  Store::Traits traits = store->traits();
+  if (traits.renames && store->is_memory(nearest_existing().path)) traits.concurrency = 0;
+  return traits;
+}
+
 bool Location::is_file() const {
   const std::optional<Entry> entry = stat();
   return entry && !entry->is_folder;

@@ -52,6 +52,8 @@ class Store {
 
   virtual ~Store() = default;
   [[nodiscard]] virtual Traits traits() const = 0;
+  // Whether files in `folder` live in memory, so that writing them is work for a processor and no wait.
+  [[nodiscard]] virtual bool is_memory(const std::string& /*folder*/) { return false; }
 
   [[nodiscard]] virtual std::optional<Entry> stat(const std::string& path) = 0;
   // Sorted by name.
@@ -94,6 +96,7 @@ struct Location {
   [[nodiscard]] std::string shown() const;  // escaped for a message
 
   [[nodiscard]] std::optional<Entry> stat() const { return store->stat(path); }
+  [[nodiscard]] Store::Traits traits() const;  // for writing here
   [[nodiscard]] bool is_file() const;
   [[nodiscard]] bool is_folder() const;
   [[nodiscard]] std::vector<Entry> list() const { return store->list(path); }

@@ -111,7 +111,7 @@ bool read_in_place(const Transfer& transfer, ChunkReader& reader, const Shape& s
 // The window with which `walk` writes whole cache lines, when `hull` is read from the front to the back. It
 // is large if the walk's output runs along one of the chunk's outer axes.
 std::int64_t window_wanted(const Walk& walk, const Box& hull, std::int64_t element_size) {
-  constexpr std::int64_t kRunBytes = 128;
+  constexpr std::int64_t kRunBytes = 256;
   if (walk.loops.empty()) return kWindowBytes;
   const Walk::Loop& fastest = *std::ranges::min_element(walk.loops, {}, &Walk::Loop::to);
   const std::int64_t turns = std::min(fastest.count, ceil_div(kRunBytes, fastest.to));

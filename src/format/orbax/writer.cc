@@ -17,6 +17,8 @@ namespace tensorferry::orbax {
 namespace {
 
 constexpr std::int64_t kDataFileBytes = 2 * kGiB;
+constexpr std::int64_t kStripes = 4;
+constexpr std::int64_t kStripeFromBytes = 32 * kMiB;
 
 // A unit is a pack of chunks that are stored one after the other. Its buffer has room for them encoded, and
 // after that for their raw bytes unless those are encoded where they are.
@@ -143,18 +145,25 @@ class ItemWriter final : public SharedWriter {
     }
   }
 
-  // Where parts have a least size, each pack is a file of its own.
+  // Packs go round several files, since the kernel takes some writes to one file one at a time. Where parts
+  // have a least size, each pack is a file of its own.
   void assign_files(const Share& share) {
-    std::int64_t held = kDataFileBytes;
+    std::int64_t held = 0;
+    std::size_t first_file = 0;
+    std::size_t turn = 0;
     for (Pack& pack : packs_) {
-      if (held >= kDataFileBytes || traits().min_part_bytes > 0) {
+      if (held >= kStripes * kDataFileBytes || traits().min_part_bytes > 0) {
+        first_file = files_.size();
+        held = 0;
+        turn = 0;
+      }
+      pack.file = first_file + (held < kStripeFromBytes ? 0 : turn++ % kStripes);
+      held += pack.bound;
+      if (pack.file == files_.size()) {
         file_numbers_.push_back(files_.size() * share.size + share.rank);
         files_.emplace_back(placement_.item_prefix() + ocdbt::IndexWriter::data_file(file_numbers_.back()));
-        held = 0;
       }
-      held += pack.bound;
-      pack.file = files_.size() - 1;
-      pack.offset = files_.back().expect(encoder_.has_fixed_size() ? padded(pack.bound) : 0);
+      pack.offset = files_[pack.file].expect(encoder_.has_fixed_size() ? padded(pack.bound) : 0);
     }
   }
 
