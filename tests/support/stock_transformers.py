@@ -103,5 +103,7 @@ def respelled_config(folder):
 def save_fused(folder, destination):
     """Saves a model as transformers holds it in memory, with each layer's experts in two tensors."""
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    for weight in model.parameters():  # transformers widens DeepSeek's router as it loads it.
+        weight.data = weight.data.bfloat16()
     model.save_pretrained(destination, save_original_format=False)
     return destination
