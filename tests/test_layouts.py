@@ -145,3 +145,14 @@ def test_a_training_state_resumes_in_the_other_layout(training_run, layouts, tmp
     assert stock_maxtext.train(args, tmp_path, steps=5, **flags) == pytest.approx(losses[3:], abs=1e-4)
     relaid(item, tmp_path / "back", layouts[0])
     assert cli.digests(tmp_path / "back") == cli.digests(checkpoints / "2")
+
+
+@pytest.mark.parametrize("flags", [["--params-only"], ["--layout", "unscanned"], ["--compress", "zstd"]])
+def test_a_flag_that_only_maxtext_has_implies_it(llama, tmp_path, flags):
+    state = save(tmp_path / "run/7/items", llama | {"opt_state/0/count": np.array(7)})
+    report = cli.convert(state, tmp_path / "implied", *flags)
+    assert report["to"] == "maxtext"
+    assert any("arguments lack" in note for note in report["notes"])
+    assert cli.digests(tmp_path / "implied") == cli.imported(
+        state, tmp_path / "told", "--to", "maxtext", *flags
+    )

@@ -24,7 +24,9 @@ struct OrbaxOptions {
 };
 
 struct ConvertOptions {
-  std::optional<Target> to;      // by default Hugging Face goes to MaxText, and MaxText to Hugging Face
+  // By default Hugging Face goes to MaxText, and MaxText to Hugging Face. With `layout`, `params_only` or
+  // other `orbax` options, MaxText stays MaxText.
+  std::optional<Target> to;
   std::optional<Layout> layout;  // by default scanned, or as it is if the source has MaxText's names
   std::string dtype;             // bfloat16, float16 or float32; by default nothing is rounded
   bool params_only = false;      // drop all but the weights of a training state

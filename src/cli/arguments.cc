@@ -102,7 +102,9 @@ void add_convert(CLI::App& app, Arguments& arguments) {
       "--no-ocdbt", [&options] { options.orbax.ocdbt = false; }, "Store each Orbax chunk as a file");
   command.add_flag("--dry-run", options.dry_run, "Check, and state memory and disk needs");
   command.add_flag("--overwrite", options.overwrite, "Replace a checkpoint that is at DST");
-  command.footer("With no --to, Hugging Face goes to MaxText and MaxText goes to Hugging Face.");
+  command.footer(
+      "With no --to, Hugging Face goes to MaxText and MaxText goes to Hugging Face,\n"
+      "unless --layout, --params-only or a form of Orbax output keeps it in MaxText's format.");
 }
 
 void add_commands(CLI::App& app, Arguments& arguments) {

@@ -35,6 +35,12 @@ std::optional<Layout> layout_of(const Tree& tree) {
   }
 }
 
+// An option that means nothing to a Hugging Face model says that a MaxText checkpoint is to stay one.
+Target default_target(bool is_maxtext, const ConvertOptions& options) {
+  const bool stays = options.layout || options.params_only || options.orbax != OrbaxOptions();
+  return is_maxtext && !stays ? Target::kHuggingFace : Target::kMaxText;
+}
+
 class Translator {
  public:
   Translator(Checkpoint source, const ConvertOptions& options)
@@ -43,20 +49,14 @@ class Translator {
         dtype_(requested_dtype(options.dtype)),
         record_(Record::read(source_.provenance)),
         maxtext_(unwrap_weights(source_.tree)) {
-    out_.to = options.to.value_or(maxtext_ ? Target::kHuggingFace : Target::kMaxText);
+    out_.to = options.to.value_or(default_target(maxtext_.has_value(), options));
     out_.files = source_.files;
     out_.provenance = source_.provenance;
   }
 
   Translation run() && {
     if (out_.to == Target::kHuggingFace) {
-      if (options_.layout && !options_.to) {
-        throw advise(invalid("with no --to it goes to Hugging Face, whose layers have no --layout"), "",
-                     "add --to maxtext to change the layout");
-      }
       if (options_.layout) out_.notes.emplace_back("--layout has no effect on a Hugging Face model");
-      if (options_.params_only && !options_.to)
-        out_.notes.emplace_back("it goes to Hugging Face; for MaxText's weights alone, add --to maxtext");
       maxtext_ ? export_model() : keep_tree();
     } else if (maxtext_) {
       rearrange_model();
@@ -165,6 +165,10 @@ class Translator {
     if (resolved) {
       record_.user_recipe = resolved->user_recipe;
       if (for_maxtext) describe(resolved->model);
+    } else if (for_maxtext) {
+      out_.notes.emplace_back(
+          "it has no config.json, so the arguments lack the model's name and sizes: add those of its run, or "
+          "convert with --config or --model");
     }
     out_.provenance = record_.write();
     if (for_maxtext) state_layout();
