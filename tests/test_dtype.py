@@ -69,3 +69,10 @@ def test_a_float16_model_comes_back_as_it_was(tiny, tmp_path):
     cli.convert(source, tmp_path / "maxtext")
     cli.convert(tmp_path / "maxtext", tmp_path / "back")
     assert digests(read_weights(tmp_path / "back")) == digests(read_weights(source))
+
+
+@pytest.mark.parametrize(("short", "name"), [("bf16", "bfloat16"), ("fp16", "float16"), ("f32", "float32")])
+def test_short_names_of_dtypes(tmp_path, short, name):
+    file = write_weights(tmp_path / "a.safetensors", dict(w=np.ones(3)))
+    found = cli.imported(file, tmp_path / "b.safetensors", "--dtype", short)
+    assert found == digests(dict(w=np.ones(3, FLOATS[name])))

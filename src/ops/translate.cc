@@ -14,6 +14,9 @@ namespace {
 
 std::optional<DType> requested_dtype(const std::string& name) {
   if (name.empty()) return std::nullopt;
+  if (name == "bf16") return DType::kBfloat16;
+  if (name == "fp16" || name == "f16") return DType::kFloat16;
+  if (name == "fp32" || name == "f32") return DType::kFloat32;
   const std::optional<DType> dtype = find_dtype(name);
   if (dtype && is_wide_float(*dtype) && dtype != DType::kFloat64) return dtype;
   throw invalid("--dtype is bfloat16, float16 or float32, not {}", printable(name));
