@@ -20,6 +20,7 @@ def test_help_names_every_command():
     for command in COMMANDS:
         assert command in text
         assert "--json" in cli.run(command, "--help").stdout
+    assert "--layout scanned|unscanned" in cli.run("convert", "--help").stdout
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 #include "cli/arguments.h"
 
+#include <fmt/format.h>
+
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <charconv>
@@ -42,7 +44,9 @@ void add_choice(CLI::App& command, const std::string& flag, Field& field, const 
   const auto set = [&field, choices](const std::string& name) {
     field = static_cast<Enum>(std::ranges::find(choices, name) - choices.begin());
   };
-  command.add_option_function<std::string>(flag, set, help)->check(CLI::IsMember(choices))->type_name("");
+  command.add_option_function<std::string>(flag, set, help)
+      ->check(CLI::IsMember(choices).description(""))
+      ->type_name(fmt::to_string(fmt::join(choices, "|")));
 }
 
 void add_output_flags(CLI::App& command, Arguments& arguments) {
@@ -89,15 +93,15 @@ void add_convert(CLI::App& app, Arguments& arguments) {
   add_choice<Target>(command, "--to", options.to, kTargetNames,
                      "orbax and safetensors keep the tree as it is");
   add_choice<Layout>(command, "--layout", options.layout, kLayoutNames,
-                     "How MaxText's layers are stored [scanned]");
+                     "How MaxText's layers are stored [as they are; scanned for an import]");
   command.add_option("--dtype", options.dtype, "Round to bfloat16, float16 or float32")->type_name("T");
   command.add_flag("--params-only", options.params_only, "Keep only the weights of a training state");
   command.add_flag("--multimodal", options.multimodal, "Carry the vision tower too");
   add_choice<Compression>(command, "--compress", options.orbax.compression, kCompressionNames,
                           "How Orbax chunks are stored [none]");
   command.add_option("--zarr", options.orbax.zarr, "The zarr version of Orbax output [3]")
-      ->check(CLI::IsMember({2, 3}))
-      ->type_name("");
+      ->check(CLI::IsMember({2, 3}).description(""))
+      ->type_name("2|3");
   command.add_flag_callback(
       "--no-ocdbt", [&options] { options.orbax.ocdbt = false; }, "Store each Orbax chunk as a file");
   command.add_flag("--dry-run", options.dry_run, "Check, and state memory and disk needs");
