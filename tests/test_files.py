@@ -149,3 +149,11 @@ def test_scalars_and_empty_tensors_in_one_file(tmp_path):
         write_weights(tmp_path / "a.safetensors", weights), tmp_path / "b.safetensors", "--to", "safetensors"
     )
     assert digests(read_weights(tmp_path / "b.safetensors")) == digests(weights)
+
+
+def test_an_adapter_beside_a_model_is_named_and_its_config_is_not_carried(sharded, tmp_path):
+    (sharded / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    write_weights(sharded / "adapter_model.safetensors", {"q_proj.lora_A.weight": np.ones((2, 48))})
+    assert any("not merged" in note for note in cli.convert(sharded, tmp_path / "maxtext")["notes"])
+    cli.convert(tmp_path / "maxtext", tmp_path / "back")
+    assert list((tmp_path / "back").glob("adapter*")) == []

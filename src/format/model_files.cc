@@ -36,6 +36,8 @@ ModelFiles find_model_files(const Location& folder) {
       if (!inner.is_folder) files.emplace(name, folder / name);
     }
   }
+  // An adapter beside a model is not carried, and transformers would look for its weights.
+  if (files.contains(kConfigFile)) files.erase(kAdapterConfigFile);
   return files;
 }
 

@@ -5,6 +5,7 @@
 namespace tensorferry {
 
 inline constexpr const char* kConfigFile = "config.json";
+inline constexpr const char* kAdapterConfigFile = "adapter_config.json";
 
 // Holds the model files of a tree that transformers cannot load, so that nothing takes it for one that it
 // can.

@@ -169,6 +169,9 @@ Checkpoint open_folder(const Location& folder) {
   checkpoint.files = find_model_files(folder);
   if (checkpoint.files.contains(kConfigFile)) {
     checkpoint.format = Checkpoint::Format::kHuggingFace;
+    if ((folder / kAdapterConfigFile).is_file()) {
+      checkpoint.notes.emplace_back("this is the base model alone: the PEFT adapter beside it is not merged");
+    }
   } else {
     checkpoint.files.merge(find_model_files(folder / kCarriedFolder));
   }
