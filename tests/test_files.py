@@ -157,3 +157,15 @@ def test_an_adapter_beside_a_model_is_named_and_its_config_is_not_carried(sharde
     assert any("not merged" in note for note in cli.convert(sharded, tmp_path / "maxtext")["notes"])
     cli.convert(tmp_path / "maxtext", tmp_path / "back")
     assert list((tmp_path / "back").glob("adapter*")) == []
+
+
+def test_what_is_no_whole_model_is_told_from_a_model_without_a_config(sharded, tmp_path):
+    assert f"give the folder {sharded}," in cli.refusal(sharded / SHARD, tmp_path / "output")
+
+    (tmp_path / "lora").mkdir()
+    (tmp_path / "lora/adapter_config.json").write_text('{"peft_type": "LORA"}')
+    write_weights(tmp_path / "lora/adapter_model.safetensors", {"q_proj.lora_A.weight": np.ones((2, 48))})
+    assert "PEFT adapter" in cli.refusal(tmp_path / "lora", tmp_path / "output")
+
+    stock_orbax.save(tmp_path / "counter", dict(step=np.array(3)))
+    assert "no model's weights" in cli.refusal(tmp_path / "counter", tmp_path / "output")

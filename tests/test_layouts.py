@@ -156,3 +156,12 @@ def test_a_flag_that_only_maxtext_has_implies_it(llama, tmp_path, flags):
     assert cli.digests(tmp_path / "implied") == cli.imported(
         state, tmp_path / "told", "--to", "maxtext", *flags
     )
+
+
+def test_only_a_misfit_suggests_that_the_model_has_another_size(llama, tmp_path):
+    flags = (tmp_path / "hf", "--model", "llama2-7b")
+    assert "add --config" in cli.refusal(save(tmp_path / "small", llama), *flags)
+    factor = {WEIGHTS + "decoder/layers/mlp/wo/kernel_lora_a": np.ones((4, 3, 2))}
+    message = cli.refusal(save(tmp_path / "adapted", llama | factor), *flags)
+    assert "LoRA" in message
+    assert "add --config" not in message

@@ -13,8 +13,6 @@
 namespace tensorferry {
 namespace {
 
-constexpr const char* kMismatchSubject = "its tensors are not those of its config";
-
 struct CopyNames {
   std::string name;
   std::string original;

@@ -9,6 +9,9 @@
 
 namespace tensorferry {
 
+// How an import's or an export's Error starts if names or shapes differ from the model's.
+inline constexpr const char* kMismatchSubject = "its tensors are not those of its config";
+
 // Widens the packed weights of `out.tree`. `quantization` is a config's quantization_config.
 void widen_weights(const Value& quantization, Translation& out);
 

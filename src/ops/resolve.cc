@@ -48,7 +48,16 @@ Value own_quantization(const Checkpoint& checkpoint, const Value& config) {
 
 }  // namespace
 
-Error no_config() {
+Error no_config(const Checkpoint& checkpoint) {
+  if (checkpoint.files.contains(kAdapterConfigFile)) {
+    return advise(invalid("it is a PEFT adapter, not a model"), "",
+                  "merge it into its base model with PEFT's merge_and_unload, and convert that");
+  }
+  const Location folder = checkpoint.location.parent();
+  if (checkpoint.location.is_file() && (folder / kConfigFile).is_file()) {
+    return advise(invalid("one file is read without the config.json and the shards beside it"), "",
+                  fmt::format("give the folder {}, or name the config with --config", folder.shown()));
+  }
   return advise(
       invalid("it has no config.json, so nothing says which model it is"), "",
       "pass --config with the model's config.json or its folder, or --model with its MaxText name "
@@ -109,7 +118,7 @@ Resolved require_model(const Checkpoint& checkpoint, const ModelOptions& options
     config = preset_config(*recipe, options.model);
     text = config.json(2) + "\n";
   } else {
-    throw no_config();
+    throw no_config(checkpoint);
   }
 
   Resolved resolved{Model(recipe, config),

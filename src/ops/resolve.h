@@ -33,7 +33,7 @@ enum class Prefer : std::uint8_t { kCarried, kNamed };
                                                      const ModelOptions& options);
 
 // Says that there is no config, and how to supply one.
-[[nodiscard]] Error no_config();
+[[nodiscard]] Error no_config(const Checkpoint& checkpoint);
 [[nodiscard]] std::string read_config(const Location& file);
 // `name` is for errors.
 [[nodiscard]] Value parse_config(const std::string& text, const std::string& name);

@@ -98,6 +98,11 @@ class Translator {
   }
 
   void import_model() {
+    // Hugging Face's names are one key each, with dots in it.
+    if (source_.format == Checkpoint::Format::kOrbax && !has_key(source_.tree, ".")) {
+      throw advise(invalid("it holds no model's weights under MaxText's or Hugging Face's names"), "",
+                   "keep the tree as it is with --to orbax or --to safetensors");
+    }
     Resolved resolved = adopt(require_model(source_, options_.model));
     Model& model = resolved.model;
     out_.provenance = import_weights(std::move(source_.tree), resolved, dtype_, out_).write();
@@ -117,7 +122,7 @@ class Translator {
   void keep_tree() {
     const bool for_hf = out_.to == Target::kHuggingFace;
     std::optional<Resolved> resolved = optional_model();
-    if (!resolved && for_hf && !out_.files.contains(kConfigFile)) throw no_config();
+    if (!resolved && for_hf && !out_.files.contains(kConfigFile)) throw no_config(source_);
     const bool has_config = out_.config || out_.files.contains(kConfigFile);
     const bool lacks_layers = options_.layout && !layout_of(source_.tree);
     if (!for_hf && (lacks_layers || (options_.params_only && !has_config))) {
@@ -235,7 +240,7 @@ Translation translate(Checkpoint source, const ConvertOptions& options) {
   try {
     return Translator(std::move(source), options).run();
   } catch (const Error& error) {
-    const bool may_be_other_size = is_preset && error.kind() == Error::Kind::kMismatch;
+    const bool may_be_other_size = is_preset && std::string_view(error.what()).starts_with(kMismatchSubject);
     throw advise(about(subject, error), "",
                  may_be_other_size
                      ? "if it is not of the size that --model names, add --config with its config.json"
