@@ -165,3 +165,10 @@ def test_only_a_misfit_suggests_that_the_model_has_another_size(llama, tmp_path)
     message = cli.refusal(save(tmp_path / "adapted", llama | factor), *flags)
     assert "LoRA" in message
     assert "add --config" not in message
+
+
+def test_the_config_may_come_from_the_checkpoint_that_a_run_started_from(tiny, llama, tmp_path):
+    cli.convert(tiny("llama2"), tmp_path / "start")
+    cli.convert(save(tmp_path / "run/7/items", llama), tmp_path / "hf", "--config", tmp_path / "start")
+    assert_same_weights(tmp_path / "hf", tiny("llama2"))
+    assert (tmp_path / "hf/config.json").read_bytes() == (tiny("llama2") / "config.json").read_bytes()

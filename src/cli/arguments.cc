@@ -62,7 +62,8 @@ CLI::App& add_command(CLI::App& app, const std::string& name, const std::string&
   };
   add("Source", "--step", "N", arguments.selection.step, "The step of a run [the newest]");
   add("Source", "--item", "NAME", arguments.selection.item, "The item of a step [the one with the weights]");
-  add("Source", "--config", "PATH", arguments.model.config, "The model's config.json, or its folder");
+  add("Source", "--config", "PATH", arguments.model.config,
+      "The model's config.json, or a folder that carries it");
   add("Source", "--model", "NAME", arguments.model.model, "A MaxText model name, such as llama3.1-8b");
   add("Source", "--recipe", "FILE", arguments.model.recipe, "A recipe for a family that is not built in");
   const auto set_memory = [&arguments](const std::string& text) {

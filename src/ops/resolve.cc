@@ -33,6 +33,22 @@ std::shared_ptr<const Recipe> builtin_recipe(const Value& config, const Location
   return recipe;
 }
 
+// Those beside a config.json, or those that a converted checkpoint carries.
+ModelFiles named_files(const Location& named) {
+  if (named.is_folder() && !(named / kConfigFile).stat()) {
+    try {
+      ModelFiles carried = open_checkpoint(named).files;
+      if (carried.contains(kConfigFile)) return carried;
+    } catch (const Error&) {
+      // What the user needs to hear is that config.json is missing.
+    }
+  }
+  const Location file = named.is_folder() ? named / kConfigFile : named;
+  ModelFiles files = file.name() == kConfigFile ? find_model_files(file.parent()) : ModelFiles();
+  files[kConfigFile] = file;
+  return files;
+}
+
 Value own_quantization(const Checkpoint& checkpoint, const Value& config) {
   const auto file = checkpoint.files.find(kConfigFile);
   try {
@@ -96,12 +112,7 @@ Resolved require_model(const Checkpoint& checkpoint, const ModelOptions& options
 
   ModelFiles files = checkpoint.files;
   if (!options.config.empty()) {
-    const Location named = locate(options.config);
-    const Location file = named.is_folder() ? named / kConfigFile : named;
-    if (file.name() == kConfigFile) {
-      for (auto& [name, location] : find_model_files(file.parent())) files[name] = std::move(location);
-    }
-    files[kConfigFile] = file;
+    for (auto& [name, location] : named_files(locate(options.config))) files[name] = std::move(location);
   } else if (prefer == Prefer::kNamed && !options.model.empty()) {
     files.erase(kConfigFile);
   }
