@@ -169,3 +169,14 @@ def test_what_is_no_whole_model_is_told_from_a_model_without_a_config(sharded, t
 
     stock_orbax.save(tmp_path / "counter", dict(step=np.array(3)))
     assert "no model's weights" in cli.refusal(tmp_path / "counter", tmp_path / "output")
+
+
+def test_a_model_in_the_hub_s_cache_is_its_main_snapshot(tiny, tmp_path):
+    model = tmp_path / "hub/models--org--name"
+    shutil.copytree(tiny("llama2"), model / "snapshots/0ld")
+    shutil.copytree(tiny("qwen3"), model / "snapshots/abc")
+    (model / "refs").mkdir()
+    (model / "refs/main").write_text("abc")
+    assert cli.digests(model) == cli.digests(tiny("qwen3"))
+    fix = cli.report("check", model, "--against", model, "--layout", "scanned", status=1, cwd=tmp_path)["fix"]
+    assert fix.split()[3] == "abc-scanned"

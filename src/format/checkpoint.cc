@@ -39,6 +39,17 @@ Error no_checkpoint(const Location& folder, const std::vector<Entry>& entries) {
   return inner.empty() ? error : advise(error, {}, "give the path of a folder further in: " + listed(inner));
 }
 
+// In the Hub's cache, a model's folder has one snapshot for each revision.
+std::optional<Location> main_snapshot(const Location& folder) {
+  const Location ref = folder / "refs" / "main";
+  if (!ref.is_file() || !(folder / "snapshots").is_folder()) return std::nullopt;
+  const std::string revision = split(ref.read(kKiB), '\n').front();
+  for (const Entry& entry : (folder / "snapshots").list()) {
+    if (entry.name == revision) return folder / "snapshots" / revision;
+  }
+  return std::nullopt;
+}
+
 bool is_safetensors(const Location& file) try {
   const std::optional<Extent> all = whole_file(file);
   if (!all) return false;
@@ -55,6 +66,8 @@ Checkpoint open_checkpoint(const Location& where, const Selection& selection) {
   if (!entry) throw invalid("{} does not exist", where.shown());
   if (entry->name == kConfigFile || entry->name == orbax::kTreeFile)
     return open_checkpoint(where.parent(), selection);
+  if (const std::optional<Location> snapshot = entry->is_folder ? main_snapshot(where) : std::nullopt)
+    return open_checkpoint(*snapshot, selection);
   const std::vector<Entry> entries = entry->is_folder ? where.list() : std::vector<Entry>();
   const bool has_selection = selection.step || !selection.item.empty();
   if (entry->is_folder &&

@@ -7,12 +7,14 @@
 namespace tensorferry {
 namespace {
 
-// A folder inside the run would pass for one of its steps or items.
+// A folder inside the run would pass for one of its steps or items, and one in the Hub's cache for a
+// revision.
 std::string new_folder(const Checkpoint& checkpoint, std::string_view ending) {
   Location top = checkpoint.location.resolved();
   if (!checkpoint.item.empty()) top = top.parent();
   if (checkpoint.step) top = top.parent();
-  const bool beside = !top.store->traits().renames || top.is_file() || top.store->replaceable(top.path);
+  const bool beside = top.parent().name() != "snapshots" &&
+                      (!top.store->traits().renames || top.is_file() || top.store->replaceable(top.path));
   const std::string stem = fmt::format("{}-{}", beside ? top.path : top.name(), ending);
   std::string name = stem;
   for (int attempt = 2; locate(name).stat(); ++attempt) name = fmt::format("{}-{}", stem, attempt);
