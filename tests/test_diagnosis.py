@@ -200,3 +200,9 @@ def test_the_metadata_of_a_very_large_model_is_checked_in_little_memory_and_few_
     assert "it has 120 layers, but the model has 122" in text
     assert len(text.splitlines()) < 40
     assert "model.layers.{120..121}.mlp.experts.{0..255}.up_proj.weight" in text
+
+
+def test_a_model_with_hugging_face_s_names_in_orbax_stands_for_its_config(tiny, tmp_path):
+    cli.convert(tiny("qwen3"), tmp_path / "copy", "--to", "orbax")
+    cli.convert(tiny("qwen3"), tmp_path / "maxtext")
+    assert cli.report("check", tmp_path / "maxtext", "--against", tmp_path / "copy")["ok"]

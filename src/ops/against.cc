@@ -174,6 +174,10 @@ Verdict against_checkpoint(const Checkpoint& other, Question question) {
   const std::optional<Unwrapped> theirs = unwrap_weights(other.tree);
   std::optional<Unwrapped> ours = unwrap_weights(checkpoint.tree);
   const bool is_hugging_face = checkpoint.format == Checkpoint::Format::kHuggingFace;
+  if (ours && !theirs && other.files.contains(kConfigFile)) {
+    question.model.config = other.files.at(kConfigFile).path;
+    return against_config(question);
+  }
   if (!theirs) return compare(checkpoint.tree, other.tree);
   if (!ours && !is_hugging_face) return compare(checkpoint.tree, theirs->weights);
 
