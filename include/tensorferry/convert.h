@@ -81,7 +81,8 @@ struct ConvertReport {
 };
 
 // The whole plan is checked before the first byte is written. When this returns, the output is synced to
-// the disk; when it throws Error, the destination is as it was.
+// the disk. When it throws Error, the destination is as it was; only if the last sync or the removal of the
+// old output failed does it hold the new output, whole.
 ConvertReport convert(const std::string& source, const std::string& destination,
                       const ConvertOptions& options = {});
 

@@ -1,14 +1,43 @@
 #include "store/staging.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/text.h"
 
 namespace tensorferry {
+namespace {
+
+// In a root that is inside the destination: the names that are being moved out, in order, between slashes.
+constexpr const char* kMovingFile = ".moving";
+constexpr std::int64_t kMaxMovingBytes = 16 << 20;
+
+// The names that an attempt was moving into `folder` when it was cut. None if it had moved them all.
+std::set<std::string> half_moved(const Location& folder) {
+  const Location root = folder / std::string(kUnfinishedSuffix);
+  if (!(root / kMovingFile).is_file()) return {};
+  const std::vector<std::string> names = split((root / kMovingFile).read(kMaxMovingBytes), '/');
+  if (names.back().empty() || !(root / names.back()).stat()) return {};
+  return {names.begin(), names.end()};
+}
+
+void remove_half_moved(const Location& folder) {
+  const std::set<std::string> names = half_moved(folder);
+  if (names.empty()) return;
+  for (const Entry& entry : folder.list()) {
+    if (names.contains(entry.name)) folder.store->remove((folder / entry.name).path);
+  }
+  folder.store->sync(folder.path);
+}
+
+}  // namespace
 
 bool is_vacant(const Location& folder) {
-  return std::ranges::all_of(folder.list(), [](const Entry& entry) {
-    return entry.name == kUnfinishedSuffix || entry.name == "lost+found";
+  const std::set<std::string> leftovers = half_moved(folder);
+  return std::ranges::all_of(folder.list(), [&](const Entry& entry) {
+    return entry.name == kUnfinishedSuffix || entry.name == "lost+found" || leftovers.contains(entry.name);
   });
 }
 
@@ -30,11 +59,13 @@ Staging::Staging(const Location& destination, Kind kind)
   root_.path += fmt::format("{}{}", inside_ ? "/" : "", kUnfinishedSuffix);
   claim_ = store.claim(root_.path);
   if (!claim_) throw invalid("another process is writing {}", destination.shown());
+  if (is_folder) remove_half_moved(destination_);
   for (const Entry& leftover : root_.list()) store.remove((root_ / leftover.name).path);
 }
 
 Staging::~Staging() {
   try {
+    if (inside_ && !committed_) remove_half_moved(destination_);
     if (claim_ && !committed_) root_.store->remove(root_.path);
     if (claim_ || committed_) return;
     for (const std::string& name : entries_) root_.store->remove((root_ / name).path);
@@ -79,6 +110,10 @@ void Staging::commit() {
   if (!claim_) {
     committed_ = true;
     return;
+  }
+  if (inside_) {
+    put(kMovingFile, fmt::to_string(fmt::join(entries_, "/")));
+    entries_.pop_back();
   }
   for (const std::string& folder : folders_) store.sync((root_ / folder).path);
   store.sync(root_.path);

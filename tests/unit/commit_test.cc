@@ -219,6 +219,30 @@ TEST_P(Commit, ABucketRefusesToReplaceWhatItCouldNotKeepWhole) {
   EXPECT_TRUE(files_at({bucket, "/"}) == before);
 }
 
+// The root of a store is like a mount point: the output is moved into it entry by entry.
+TEST(CommitIntoAMountPoint, WhatACutLeftIsWholeOrClearedByTheNextAttempt) {
+  const Location source = make_model(1);
+  const auto write = [&](const std::shared_ptr<Store>& store) {
+    convert(source, {store, "/"},
+            {.to = Target::kSafetensors, .resources = {.memory = 32 * kMiB, .threads = 1}});
+  };
+  const auto watched = std::make_shared<FaultStore>(disk_holding({}));
+  write(watched);
+  const Files whole = files_at({watched, "/"});
+  for (const Fault fault : {Fault::kKill, Fault::kError}) {
+    for (std::size_t step = 0; step < watched->steps().size(); ++step) {
+      SCOPED_TRACE(watched->steps()[step]);
+      const std::shared_ptr<MemoryStore> disk = disk_holding({});
+      const auto failing = std::make_shared<FaultStore>(disk);
+      failing->fail_after(step, fault);
+      EXPECT_EQ(error_of([&] { write(failing); }).substr(0, 6), "cut at");
+      if (std::ranges::includes(files_at({disk, "/"}), whole)) continue;
+      write(disk);
+      EXPECT_TRUE(files_at({disk, "/"}) == whole);
+    }
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(
     Outputs, Commit,
     testing::Values(OutputKind{"MaxText", Target::kMaxText},
