@@ -5,7 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
-#include "core/text.h"
+#include "core/json.h"
 
 namespace tensorferry {
 
@@ -107,14 +107,7 @@ bool operator==(const Value& a, const Value& b) {
   return a.data_.index() == b.data_.index() && a.list() == b.list() && a.map() == b.map();
 }
 
-Value parse_json(std::string_view text) {
-  try {
-    return JsonBridge::read(nlohmann::json::parse(text), 0);
-  } catch (const nlohmann::json::exception& error) {
-    const std::string_view message = error.what();
-    throw invalid("it is not JSON: {}", printable(message.substr(message.find(' ') + 1, 300)));
-  }
-}
+Value parse_json(std::string_view text) { return JsonBridge::read(parse_json(text, "it"), 0); }
 
 std::optional<Value> parse_constant(std::string_view text) {
   if (text == "null" || text == "Null" || text == "NULL") return Value();
