@@ -1,6 +1,7 @@
 #include "recipe/catalog.h"
 
 #include <algorithm>
+#include <mutex>
 
 #include "core/error.h"
 #include "core/text.h"
@@ -53,12 +54,17 @@ std::optional<std::string_view> builtin_file(const std::string& name) {
 }
 
 std::vector<std::shared_ptr<const Recipe>> builtin_recipes(std::string_view word) {
+  static std::mutex mutex;
+  static std::map<std::string, std::shared_ptr<const Recipe>> parsed;
+  const std::scoped_lock lock(mutex);
   std::vector<std::shared_ptr<const Recipe>> recipes;
   for (const std::string& name : builtin_names()) {
     const std::string file = name + std::string(kEnding);
     const std::string_view text = embedded_files().at(file);
     if (name.find('/') != std::string::npos || (!word.empty() && !has_word(text, word))) continue;
-    recipes.push_back(std::make_shared<const Recipe>(parse_recipe(text, file)));
+    std::shared_ptr<const Recipe>& recipe = parsed[name];
+    if (!recipe) recipe = std::make_shared<const Recipe>(parse_recipe(text, file));
+    recipes.push_back(recipe);
   }
   return recipes;
 }
