@@ -1,6 +1,7 @@
 """config.json and the files around it, in the spellings and sizes that occur."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -116,3 +117,16 @@ def test_a_built_in_recipe_serves_as_the_start_of_a_user_s_own(tiny, tmp_path):
     lines = [*recipe.read_text().splitlines(), "no_such_field: 1"]
     recipe.write_text("\n".join(lines))
     assert f"mine.yaml:{len(lines)}" in cli.refusal(tiny("qwen3"), tmp_path / "output", "--recipe", recipe)
+
+
+def test_an_export_from_a_model_name_says_that_it_has_no_tokenizer(tiny, tmp_path):
+    cli.convert(tiny("qwen3"), tmp_path / "maxtext")
+    shutil.rmtree(tmp_path / "maxtext/0/items/huggingface")
+    recipe = dict(version=1, name="mine", model_types=["qwen3"], include=["qwen3"])
+    recipe["models"] = dict(tiny=read_config(tiny("qwen3")))
+    (tmp_path / "mine.yaml").write_text(json.dumps(recipe))
+    report = cli.convert(
+        tmp_path / "maxtext", tmp_path / "hf", "--recipe", tmp_path / "mine.yaml", "--model", "tiny"
+    )
+    assert any("no tokenizer" in note for note in report["notes"])
+    assert_same_weights(tmp_path / "hf", tiny("qwen3"))

@@ -114,6 +114,11 @@ class Translator {
 
   void export_model() {
     Resolved resolved = adopt(require_model(source_, options_.model));
+    if (!resolved.files.contains(kConfigFile)) {
+      out_.notes.emplace_back(
+          "config.json is that of MaxText's preset, and --model brings no tokenizer: copy one in, or pass "
+          "the original model's folder with --config");
+    }
     export_weights(std::move(*maxtext_), record_, resolved, dtype_, out_);
     out_.provenance = Record{.user_recipe = resolved.user_recipe}.write();
   }
