@@ -130,3 +130,9 @@ def test_an_export_from_a_model_name_says_that_it_has_no_tokenizer(tiny, tmp_pat
     )
     assert any("no tokenizer" in note for note in report["notes"])
     assert_same_weights(tmp_path / "hf", tiny("qwen3"))
+
+
+def test_a_mistyped_model_name_is_refused_with_a_recipe_of_one_s_own(tiny, tmp_path):
+    (tmp_path / "mine.yaml").write_text(cli.run("recipes", "llama").stdout)
+    flags = ("--recipe", tmp_path / "mine.yaml", "--model", "lama3.1-8b")
+    assert "did you mean llama3.1-8b" in cli.refusal(tiny("llama3.1"), tmp_path / "maxtext", *flags)

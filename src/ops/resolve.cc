@@ -29,7 +29,6 @@ std::shared_ptr<const Recipe> builtin_recipe(const Value& config, const Location
     throw invalid("--model {} is of the family {}, but {} is of the family {}", printable(model),
                   recipe_of_model(model)->name, file.shown(), recipe->name);
   }
-  if (!model.empty()) static_cast<void>(preset_config(*recipe, model));  // It may be one that is refused.
   return recipe;
 }
 
@@ -124,6 +123,9 @@ Resolved require_model(const Checkpoint& checkpoint, const ModelOptions& options
     text = read_config(file->second);
     config = parse_config(text, file->second.shown());
     if (!recipe) recipe = builtin_recipe(config, file->second, options.model);
+    // The name may be mistyped, or one that is refused.
+    if (!options.model.empty() && !recipe->models.empty())
+      static_cast<void>(preset_config(*recipe, options.model));
   } else if (!options.model.empty()) {
     if (!recipe) recipe = recipe_of_model(options.model);
     config = preset_config(*recipe, options.model);
