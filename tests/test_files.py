@@ -149,3 +149,34 @@ def test_scalars_and_empty_tensors_in_one_file(tmp_path):
         write_weights(tmp_path / "a.safetensors", weights), tmp_path / "b.safetensors", "--to", "safetensors"
     )
     assert digests(read_weights(tmp_path / "b.safetensors")) == digests(weights)
+
+
+def test_an_adapter_beside_a_model_is_named_and_its_config_is_not_carried(sharded, tmp_path):
+    (sharded / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    write_weights(sharded / "adapter_model.safetensors", {"q_proj.lora_A.weight": np.ones((2, 48))})
+    assert any("not merged" in note for note in cli.convert(sharded, tmp_path / "maxtext")["notes"])
+    cli.convert(tmp_path / "maxtext", tmp_path / "back")
+    assert list((tmp_path / "back").glob("adapter*")) == []
+
+
+def test_what_is_no_whole_model_is_told_from_a_model_without_a_config(sharded, tmp_path):
+    assert f"give the folder {sharded}," in cli.refusal(sharded / SHARD, tmp_path / "output")
+
+    (tmp_path / "lora").mkdir()
+    (tmp_path / "lora/adapter_config.json").write_text('{"peft_type": "LORA"}')
+    write_weights(tmp_path / "lora/adapter_model.safetensors", {"q_proj.lora_A.weight": np.ones((2, 48))})
+    assert "PEFT adapter" in cli.refusal(tmp_path / "lora", tmp_path / "output")
+
+    stock_orbax.save(tmp_path / "counter", dict(step=np.array(3)))
+    assert "no model's weights" in cli.refusal(tmp_path / "counter", tmp_path / "output")
+
+
+def test_a_model_in_the_hub_s_cache_is_its_main_snapshot(tiny, tmp_path):
+    model = tmp_path / "hub/models--org--name"
+    shutil.copytree(tiny("llama2"), model / "snapshots/0ld")
+    shutil.copytree(tiny("qwen3"), model / "snapshots/abc")
+    (model / "refs").mkdir()
+    (model / "refs/main").write_text("abc")
+    assert cli.digests(model) == cli.digests(tiny("qwen3"))
+    fix = cli.report("check", model, "--against", model, "--layout", "scanned", status=1, cwd=tmp_path)["fix"]
+    assert fix.split()[3] == "abc-scanned"

@@ -145,3 +145,30 @@ def test_a_training_state_resumes_in_the_other_layout(training_run, layouts, tmp
     assert stock_maxtext.train(args, tmp_path, steps=5, **flags) == pytest.approx(losses[3:], abs=1e-4)
     relaid(item, tmp_path / "back", layouts[0])
     assert cli.digests(tmp_path / "back") == cli.digests(checkpoints / "2")
+
+
+@pytest.mark.parametrize("flags", [["--params-only"], ["--layout", "unscanned"], ["--compress", "zstd"]])
+def test_a_flag_that_only_maxtext_has_implies_it(llama, tmp_path, flags):
+    state = save(tmp_path / "run/7/items", llama | {"opt_state/0/count": np.array(7)})
+    report = cli.convert(state, tmp_path / "implied", *flags)
+    assert report["to"] == "maxtext"
+    assert any("arguments lack" in note for note in report["notes"])
+    assert cli.digests(tmp_path / "implied") == cli.imported(
+        state, tmp_path / "told", "--to", "maxtext", *flags
+    )
+
+
+def test_only_a_misfit_suggests_that_the_model_has_another_size(llama, tmp_path):
+    flags = (tmp_path / "hf", "--model", "llama2-7b")
+    assert "add --config" in cli.refusal(save(tmp_path / "small", llama), *flags)
+    factor = {WEIGHTS + "decoder/layers/mlp/wo/kernel_lora_a": np.ones((4, 3, 2))}
+    message = cli.refusal(save(tmp_path / "adapted", llama | factor), *flags)
+    assert "LoRA" in message
+    assert "add --config" not in message
+
+
+def test_the_config_may_come_from_the_checkpoint_that_a_run_started_from(tiny, llama, tmp_path):
+    cli.convert(tiny("llama2"), tmp_path / "start")
+    cli.convert(save(tmp_path / "run/7/items", llama), tmp_path / "hf", "--config", tmp_path / "start")
+    assert_same_weights(tmp_path / "hf", tiny("llama2"))
+    assert (tmp_path / "hf/config.json").read_bytes() == (tiny("llama2") / "config.json").read_bytes()

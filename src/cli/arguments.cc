@@ -1,5 +1,7 @@
 #include "cli/arguments.h"
 
+#include <fmt/format.h>
+
 #include <CLI/CLI.hpp>
 #include <algorithm>
 
@@ -23,7 +25,9 @@ void add_choice(CLI::App& command, const std::string& flag, Field& field, const 
   const auto set = [&field, choices](const std::string& name) {
     field = static_cast<Enum>(std::ranges::find(choices, name) - choices.begin());
   };
-  command.add_option_function<std::string>(flag, set, help)->check(CLI::IsMember(choices))->type_name("");
+  command.add_option_function<std::string>(flag, set, help)
+      ->check(CLI::IsMember(choices).description(""))
+      ->type_name(fmt::to_string(fmt::join(choices, "|")));
 }
 
 void add_output_flags(CLI::App& command, Arguments& arguments) {
@@ -39,7 +43,8 @@ CLI::App& add_command(CLI::App& app, const std::string& name, const std::string&
   };
   add("Source", "--step", "N", arguments.selection.step, "The step of a run [the newest]");
   add("Source", "--item", "NAME", arguments.selection.item, "The item of a step [the one with the weights]");
-  add("Source", "--config", "PATH", arguments.model.config, "The model's config.json, or its folder");
+  add("Source", "--config", "PATH", arguments.model.config,
+      "The model's config.json, or a folder that carries it");
   add("Source", "--model", "NAME", arguments.model.model, "A MaxText model name, such as llama3.1-8b");
   add("Source", "--recipe", "FILE", arguments.model.recipe, "A recipe for a family that is not built in");
   const auto set_memory = [&arguments](const std::string& text) {
@@ -70,20 +75,22 @@ void add_convert(CLI::App& app, Arguments& arguments) {
   add_choice<Target>(command, "--to", options.to, kTargetNames,
                      "orbax and safetensors keep the tree as it is");
   add_choice<Layout>(command, "--layout", options.layout, kLayoutNames,
-                     "How MaxText's layers are stored [scanned]");
+                     "How MaxText's layers are stored [as they are; scanned for an import]");
   command.add_option("--dtype", options.dtype, "Round to bfloat16, float16 or float32")->type_name("T");
   command.add_flag("--params-only", options.params_only, "Keep only the weights of a training state");
   command.add_flag("--multimodal", options.multimodal, "Carry the vision tower too");
   add_choice<Compression>(command, "--compress", options.orbax.compression, kCompressionNames,
                           "How Orbax chunks are stored [none]");
   command.add_option("--zarr", options.orbax.zarr, "The zarr version of Orbax output [3]")
-      ->check(CLI::IsMember({2, 3}))
-      ->type_name("");
+      ->check(CLI::IsMember({2, 3}).description(""))
+      ->type_name("2|3");
   command.add_flag_callback(
       "--no-ocdbt", [&options] { options.orbax.ocdbt = false; }, "Store each Orbax chunk as a file");
   command.add_flag("--dry-run", options.dry_run, "Check, and state memory and disk needs");
   command.add_flag("--overwrite", options.overwrite, "Replace a checkpoint that is at DST");
-  command.footer("With no --to, Hugging Face goes to MaxText and MaxText goes to Hugging Face.");
+  command.footer(
+      "With no --to, Hugging Face goes to MaxText and MaxText goes to Hugging Face,\n"
+      "unless --layout, --params-only or a form of Orbax output keeps it in MaxText's format.");
 }
 
 void add_commands(CLI::App& app, Arguments& arguments) {

@@ -29,8 +29,23 @@ std::shared_ptr<const Recipe> builtin_recipe(const Value& config, const Location
     throw invalid("--model {} is of the family {}, but {} is of the family {}", printable(model),
                   recipe_of_model(model)->name, file.shown(), recipe->name);
   }
-  if (!model.empty()) static_cast<void>(preset_config(*recipe, model));  // It may be one that is refused.
   return recipe;
+}
+
+// Those beside a config.json, or those that a converted checkpoint carries.
+ModelFiles named_files(const Location& named) {
+  if (named.is_folder() && !(named / kConfigFile).stat()) {
+    try {
+      ModelFiles carried = open_checkpoint(named).files;
+      if (carried.contains(kConfigFile)) return carried;
+    } catch (const Error&) {
+      // What the user needs to hear is that config.json is missing.
+    }
+  }
+  const Location file = named.is_folder() ? named / kConfigFile : named;
+  ModelFiles files = file.name() == kConfigFile ? find_model_files(file.parent()) : ModelFiles();
+  files[kConfigFile] = file;
+  return files;
 }
 
 Value own_quantization(const Checkpoint& checkpoint, const Value& config) {
@@ -48,7 +63,16 @@ Value own_quantization(const Checkpoint& checkpoint, const Value& config) {
 
 }  // namespace
 
-Error no_config() {
+Error no_config(const Checkpoint& checkpoint) {
+  if (checkpoint.files.contains(kAdapterConfigFile)) {
+    return advise(invalid("it is a PEFT adapter, not a model"), "",
+                  "merge it into its base model with PEFT's merge_and_unload, and convert that");
+  }
+  const Location folder = checkpoint.location.parent();
+  if (checkpoint.location.is_file() && (folder / kConfigFile).is_file()) {
+    return advise(invalid("one file is read without the config.json and the shards beside it"), "",
+                  fmt::format("give the folder {}, or name the config with --config", folder.shown()));
+  }
   return advise(
       invalid("it has no config.json, so nothing says which model it is"), "",
       "pass --config with the model's config.json or its folder, or --model with its MaxText name "
@@ -87,12 +111,7 @@ Resolved require_model(const Checkpoint& checkpoint, const ModelOptions& options
 
   ModelFiles files = checkpoint.files;
   if (!options.config.empty()) {
-    const Location named = locate(options.config);
-    const Location file = named.is_folder() ? named / kConfigFile : named;
-    if (file.name() == kConfigFile) {
-      for (auto& [name, location] : find_model_files(file.parent())) files[name] = std::move(location);
-    }
-    files[kConfigFile] = file;
+    for (auto& [name, location] : named_files(locate(options.config))) files[name] = std::move(location);
   } else if (prefer == Prefer::kNamed && !options.model.empty()) {
     files.erase(kConfigFile);
   }
@@ -104,12 +123,15 @@ Resolved require_model(const Checkpoint& checkpoint, const ModelOptions& options
     text = read_config(file->second);
     config = parse_config(text, file->second.shown());
     if (!recipe) recipe = builtin_recipe(config, file->second, options.model);
+    // The name may be mistyped, or one that is refused.
+    if (!options.model.empty() && !recipe->models.empty())
+      static_cast<void>(preset_config(*recipe, options.model));
   } else if (!options.model.empty()) {
     if (!recipe) recipe = recipe_of_model(options.model);
     config = preset_config(*recipe, options.model);
     text = config.json(2) + "\n";
   } else {
-    throw no_config();
+    throw no_config(checkpoint);
   }
 
   Resolved resolved{Model(recipe, config),

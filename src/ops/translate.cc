@@ -14,6 +14,9 @@ namespace {
 
 std::optional<DType> requested_dtype(const std::string& name) {
   if (name.empty()) return std::nullopt;
+  if (name == "bf16") return DType::kBfloat16;
+  if (name == "fp16" || name == "f16") return DType::kFloat16;
+  if (name == "fp32" || name == "f32") return DType::kFloat32;
   const std::optional<DType> dtype = find_dtype(name);
   if (dtype && is_wide_float(*dtype) && dtype != DType::kFloat64) return dtype;
   throw invalid("--dtype is bfloat16, float16 or float32, not {}", printable(name));
@@ -27,6 +30,12 @@ bool has_key(const Tree& tree, std::string_view part) {
   });
 }
 
+// An option that means nothing to a Hugging Face model says that a MaxText checkpoint is to stay one.
+Target default_target(bool is_maxtext, const ConvertOptions& options) {
+  const bool stays = options.layout || options.params_only || options.orbax != OrbaxOptions();
+  return is_maxtext && !stays ? Target::kHuggingFace : Target::kMaxText;
+}
+
 class Translator {
  public:
   Translator(Checkpoint source, const ConvertOptions& options)
@@ -35,20 +44,14 @@ class Translator {
         dtype_(requested_dtype(options.dtype)),
         record_(Record::read(source_.provenance)),
         maxtext_(unwrap_weights(source_.tree)) {
-    out_.to = options.to.value_or(maxtext_ ? Target::kHuggingFace : Target::kMaxText);
+    out_.to = options.to.value_or(default_target(maxtext_.has_value(), options));
     out_.files = source_.files;
     out_.provenance = source_.provenance;
   }
 
   Translation run() && {
     if (out_.to == Target::kHuggingFace) {
-      if (options_.layout && !options_.to) {
-        throw advise(invalid("with no --to it goes to Hugging Face, whose layers have no --layout"), "",
-                     "add --to maxtext to change the layout");
-      }
       if (options_.layout) out_.notes.emplace_back("--layout has no effect on a Hugging Face model");
-      if (options_.params_only && !options_.to)
-        out_.notes.emplace_back("it goes to Hugging Face; for MaxText's weights alone, add --to maxtext");
       maxtext_ ? export_model() : keep_tree();
     } else if (maxtext_) {
       rearrange_model();
@@ -87,6 +90,11 @@ class Translator {
   }
 
   void import_model() {
+    // Hugging Face's names are one key each, with dots in it.
+    if (source_.format == Checkpoint::Format::kOrbax && !has_key(source_.tree, ".")) {
+      throw advise(invalid("it holds no model's weights under MaxText's or Hugging Face's names"), "",
+                   "keep the tree as it is with --to orbax or --to safetensors");
+    }
     Resolved resolved = adopt(require_model(source_, options_.model));
     Model& model = resolved.model;
     out_.provenance = import_weights(std::move(source_.tree), resolved, dtype_, out_).write();
@@ -98,6 +106,11 @@ class Translator {
 
   void export_model() {
     Resolved resolved = adopt(require_model(source_, options_.model));
+    if (!resolved.files.contains(kConfigFile)) {
+      out_.notes.emplace_back(
+          "config.json is that of MaxText's preset, and --model brings no tokenizer: copy one in, or pass "
+          "the original model's folder with --config");
+    }
     export_weights(std::move(*maxtext_), record_, resolved, dtype_, out_);
     out_.provenance = Record{.user_recipe = resolved.user_recipe}.write();
   }
@@ -106,7 +119,7 @@ class Translator {
   void keep_tree() {
     const bool for_hf = out_.to == Target::kHuggingFace;
     std::optional<Resolved> resolved = optional_model();
-    if (!resolved && for_hf && !out_.files.contains(kConfigFile)) throw no_config();
+    if (!resolved && for_hf && !out_.files.contains(kConfigFile)) throw no_config(source_);
     const bool has_config = out_.config || out_.files.contains(kConfigFile);
     const bool lacks_layers = options_.layout && !layout_of(source_.tree);
     if (!for_hf && (lacks_layers || (options_.params_only && !has_config))) {
@@ -157,6 +170,10 @@ class Translator {
     if (resolved) {
       record_.user_recipe = resolved->user_recipe;
       if (for_maxtext) describe(resolved->model);
+    } else if (for_maxtext) {
+      out_.notes.emplace_back(
+          "it has no config.json, so the arguments lack the model's name and sizes: add those of its run, or "
+          "convert with --config or --model");
     }
     out_.provenance = record_.write();
     if (for_maxtext) state_layout();
@@ -228,7 +245,7 @@ Translation translate(Checkpoint source, const ConvertOptions& options) {
   try {
     return Translator(std::move(source), options).run();
   } catch (const Error& error) {
-    const bool may_be_other_size = is_preset && error.kind() == Error::Kind::kMismatch;
+    const bool may_be_other_size = is_preset && std::string_view(error.what()).starts_with(kMismatchSubject);
     throw advise(about(subject, error), "",
                  may_be_other_size
                      ? "if it is not of the size that --model names, add --config with its config.json"
