@@ -23,7 +23,8 @@ Save::Save(Snapshot snapshot, const Location& destination, const OrbaxOptions& o
            Peers& peers)
     : snapshot_(std::move(snapshot)), resources_(std::move(resources)), peers_(peers) {
   const orbax::Share share = share_out(
-      snapshot_.tree, snapshot_.provenance.contains(kSaveId) ? snapshot_.provenance.at(kSaveId) : "", peers);
+      snapshot_.tree, snapshot_.provenance.contains(kSaveId) ? snapshot_.provenance.at(kSaveId) : "",
+      snapshot_.is_piece, peers);
   leads_ = share.leader == share.rank;
 
   peers.together([&] {

@@ -10,6 +10,7 @@ struct Snapshot {
   Tree tree;  // of stored arrays, whose chunks become the checkpoint's
   orbax::Placement placement;
   Provenance provenance;
+  bool is_piece = false;  // processes that take no part in this save hold the rest of the chunks
 };
 
 // All processes take each of the three steps. Dropping it before finish() leaves no checkpoint.

@@ -33,7 +33,7 @@ std::string holdings(const Tree& tree, const std::string& version) {
 
 }  // namespace
 
-orbax::Share share_out(const Tree& tree, const std::string& version, Peers& peers) {
+orbax::Share share_out(const Tree& tree, const std::string& version, bool is_piece, Peers& peers) {
   const std::vector<std::string> all = peers.gather([&] { return holdings(tree, version); });
   std::vector<int> present;
   for (int rank = 0; rank < peers.size(); ++rank) {
@@ -59,8 +59,9 @@ orbax::Share share_out(const Tree& tree, const std::string& version, Peers& peer
         holders.clear();
         std::ranges::copy_if(present, std::back_inserter(holders),
                              [&](int rank) { return (all[rank][kHashBytes + bit / 8] >> bit % 8 & 1) != 0; });
-        if (holders.empty()) throw damaged("a part of {} is held by no process", printable(tree[i].path));
-        share.owned[i].push_back(holders[turn % holders.size()] == peers.rank());
+        if (holders.empty() && !is_piece)
+          throw damaged("a part of {} is held by no process", printable(tree[i].path));
+        share.owned[i].push_back(!holders.empty() && holders[turn % holders.size()] == peers.rank());
       }
     }
   });

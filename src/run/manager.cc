@@ -141,6 +141,7 @@ bool Manager::save(std::int64_t step, Tree tree, const std::string& metadata,
 
   std::shared_ptr<Save> save;
   if (local_) {
+    snapshot.is_piece = peers_->size() > 1;
     peers_->together([&] {
       save = std::make_shared<Save>(std::move(snapshot), local_->own().place_of(step), options_.orbax,
                                     options_.resources, alone_);
