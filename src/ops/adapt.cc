@@ -139,8 +139,9 @@ class Adapter {
       throw conflict(format_type(from, leaf.tensor.shape()), format_type(to, leaf.tensor.shape()));
     }
     if (is_float && to != DType::kFloat64) leaf.tensor = cast(leaf.tensor, to);
-    // A Python number has no dtype to speak of.
-    if (leaf.kind != Leaf::Kind::kScalar && wanted.kind != Leaf::Kind::kScalar) {
+    // A Python number has no dtype to speak of, and a counter keeps its value or is refused.
+    const bool is_counter = is_integer(from) && is_integer(to) && leaf.tensor.rank() == 0;
+    if (leaf.kind != Leaf::Kind::kScalar && wanted.kind != Leaf::Kind::kScalar && !is_counter) {
       listed_[fmt::format("cast from {} to {}", name_of(from), name_of(to))].push_back(join(leaf.path));
     }
     return leaf;
