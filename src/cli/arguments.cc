@@ -126,7 +126,8 @@ Error usage_error(const CLI::App& app, const CLI::ParseError& error) {
   const CLI::App& command = parsed.empty() ? app : *parsed.front();
   const std::string help =
       fmt::format("see `tensorferry {}--help`", parsed.empty() ? "" : command.get_name() + " ");
-  const std::vector<std::string> extras = app.remaining(true);
+  std::vector<std::string> extras = app.remaining(true);
+  std::erase(extras, "--");
   if (extras.empty()) return advise(invalid("{}", printable(error.what())), {}, help);
   std::vector<std::string> known;
   for (const CLI::Option* option : command.get_options()) known.push_back(option->get_name());
