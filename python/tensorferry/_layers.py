@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from tensorferry import _core
-from tensorferry._arrays import Shape, is_jax, slices_of, type_of
+from tensorferry._arrays import Shape, is_abstract, is_jax, slices_of, type_of
 from tensorferry._options import PathLike, model_options
 from tensorferry._tree import EMPTY, flatten, nest
 
@@ -64,10 +64,12 @@ def _assemble(parts: list[Any], box: tuple[slice, ...], shape: Shape, axes: Shap
         return np.ascontiguousarray(join(np, [np.asarray(part) for part in parts])).reshape(shape)
     import jax
 
+    # Under jit an array has no sharding to ask for, and the compiler carries it along.
+    sharding, kept = getattr(parts[0], "sharding", None), None
+    if isinstance(sharding, jax.sharding.NamedSharding):
+        spec = (*sharding.spec, *[None] * parts[0].ndim)
+        kept = sharding.update(spec=jax.sharding.PartitionSpec(*(spec[i] if i >= 0 else None for i in axes)))
+    if is_abstract(parts[0]):
+        return jax.ShapeDtypeStruct(shape, parts[0].dtype, sharding=kept)
     joined = join(jax.numpy, parts)
-    sharding = parts[0].sharding
-    if not isinstance(sharding, jax.sharding.NamedSharding):
-        return joined
-    spec = (*sharding.spec, *[None] * parts[0].ndim)
-    kept = jax.sharding.PartitionSpec(*(spec[source] if source >= 0 else None for source in axes))
-    return jax.device_put(joined, sharding.update(spec=kept))
+    return joined if kept is None else jax.device_put(joined, kept)
