@@ -37,6 +37,14 @@ def windows(shape: Shape, elements: int) -> Iterator[tuple[Shape, Shape]]:
             yield (*outer, start, *[0] * len(inner)), (*[1] * axis, min(rows, shape[axis] - start), *inner)
 
 
+def zeros(shape: Shape, dtype: str, device: Any) -> Any:
+    """Made where it is to be: given only `device`, JAX would make it on the default one and copy it over."""
+    import jax
+
+    with jax.default_device(device):
+        return jax.numpy.zeros(shape, dtype, device=device)
+
+
 @functools.cache
 def _updater() -> Any:
     import jax

@@ -101,7 +101,7 @@ class Reader:
                 {each: _devices.put_window(shards[each], self._as(dtype, index, window), start) for each in devices}
             )
 
-        shards.update({device: jax.numpy.zeros(shape, dtype, device=device) for device in devices})
+        shards.update({device: _devices.zeros(shape, dtype, device) for device in devices})
         for start, size in _devices.windows(shape, elements):
             # Staging may flush, which replaces the list of deliveries, so it comes first.
             deliver = put_window(self._stage(index, tuple(map(operator.add, origin, start)), size), start)
