@@ -17,6 +17,8 @@ def text_of(path: PathLike | None) -> str:
 
 
 def resources(memory: Size | None, threads: int | None) -> _core.Resources:
+    if threads is not None and threads < 1:
+        raise Error(f"threads is at least 1, not {threads}")
     return _core.Resources("" if memory is None else str(memory), threads or 0)
 
 
