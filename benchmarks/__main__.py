@@ -24,7 +24,7 @@ def figures(measure: Measure | None) -> tuple[str, str]:
 
 def print_row(row: Row) -> None:
     ratio = f"{row.ours.seconds / row.peer.seconds:.2f}x" if row.peer else ""
-    result = "met" if row.met else "MISSED"
+    result = {True: "met", False: "MISSED", None: ""}[row.met]
     print_line(row.job, *figures(row.ours), row.peer_name, *figures(row.peer), ratio, row.target, result)
 
 

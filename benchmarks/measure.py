@@ -44,6 +44,10 @@ def measure(command: Command, output: Path) -> Measure:
         return Measure(time.perf_counter() - start, int(record.read()) / 1024)
 
 
+def summary(runs: Sequence[Measure]) -> Measure:
+    return Measure(statistics.median(each.seconds for each in runs), max(each.peak_mib for each in runs))
+
+
 def race(commands: Sequence[Command], output: Path, repeats: int) -> list[Measure]:
     """The median time and the highest peak of each command. They take turns, and all write `output`."""
     runs: list[list[Measure]] = [[] for _ in commands]
@@ -54,7 +58,4 @@ def race(commands: Sequence[Command], output: Path, repeats: int) -> list[Measur
             measure(command, output)
             measures.append(measure(command, output))
     remove(output)
-    return [
-        Measure(statistics.median(each.seconds for each in measures), max(each.peak_mib for each in measures))
-        for measures in runs
-    ]
+    return [summary(measures) for measures in runs]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,13 +15,15 @@ from benchmarks.measure import Command, Measure, race, remove, run
 
 THREAD_BUDGET_MIB = 256
 
+Limits = dict[str, float | None]  # by peer, the most that we may take of its time
+
 
 @dataclass
 class Row:
     job: str
     ours: Measure
     target: str
-    met: bool
+    met: bool | None  # None where there is no target
     peer_name: str = ""
     peer: Measure | None = None
 
@@ -53,8 +56,8 @@ class Bench:
         )
 
 
-def memory_row(job: str, ours: Measure, model: str, budget_mib: int) -> Row:
-    bound = budget_mib + 32 + 2 * len(MODELS[model][0]().tensors) / 1024
+def memory_row(job: str, ours: Measure, model: str, budget_mib: int, copies: int = 1) -> Row:
+    bound = budget_mib + 32 + 2 * copies * len(MODELS[model][0]().tensors) / 1024
     return Row(job, ours, f"at most {bound:.0f} MiB", ours.peak_mib <= bound)
 
 
@@ -152,6 +155,56 @@ def metadata_only(bench: Bench) -> Iterator[Row]:
         yield Row(f"671B, {job}", ours, "under 2 s and 300 MiB", ours.seconds < 2 and ours.peak_mib < 300)
 
 
+def checkpointing(bench: Bench, tree: str, devices: int, saves: int = 0) -> dict[str, dict[str, Measure]]:
+    """The measures by job and contender. Their MiB are what the job took beyond the arrays themselves."""
+    python = ("env", f"PYTHONPATH={bench.inputs.program.parent}/python", sys.executable)
+    repeats = 0 if saves else bench.repeats
+    printed = run([*python, "-m", "benchmarks.checkpointing", tree, devices, repeats, bench.output, saves])
+    jobs = json.loads(printed.splitlines()[-1])
+    return {job: {name: Measure(*each) for name, each in jobs[job].items()} for job in jobs}
+
+
+JOB_NAMES = dict(save="save", blocked="save and next step", warm="restore", cold="restore, cold cache")
+
+
+def against_peers(label: str, jobs: dict[str, dict[str, Measure]], **limits: Limits) -> Iterator[Row]:
+    for job, peer_limits in limits.items():
+        for name, limit in peer_limits.items():
+            ours, peer = jobs[job]["tensorferry"], jobs[job][name]
+            target = f"at most {limit:.2f}x" if limit else ""
+            met = ours.seconds <= limit * peer.seconds if limit else None
+            yield Row(f"{label}, {JOB_NAMES[job]}", ours, target, met, name, peer)
+
+
+def training_state(tree: str, copies: int, devices: int, bench: Bench) -> Iterator[Row]:
+    """`tree` holds that many copies of the 0.6B model's tensors."""
+    label, jobs = f"{tree} on {devices}", checkpointing(bench, tree, devices)
+    restores: Limits = {"Orbax": 1 / 6, "Orbax, no zstd": 1 / 2.5, "safetensors": 1}
+    yield from against_peers(
+        label,
+        jobs,
+        save={"write + fsync": 1.15, "Orbax": 1 / 3, "Orbax, no zstd": 1 / 1.5},
+        blocked={"Orbax": 1},
+        warm=restores,
+        cold=dict.fromkeys(restores),
+    )
+    budget = THREAD_BUDGET_MIB * len(os.sched_getaffinity(0))
+    for job in ("save", "warm"):
+        for name, suffix in (("tensorferry", ""), ("device copies", ", device copies")):
+            yield memory_row(f"{label}, {JOB_NAMES[job]}{suffix}", jobs[job][name], "0.6B", budget, copies)
+
+
+def small_leaves(devices: int, bench: Bench) -> Iterator[Row]:
+    limits: Limits = {"Orbax": 0.1, "Orbax, no zstd": 0.1}
+    jobs = checkpointing(bench, "10000-leaves", devices)
+    yield from against_peers(f"10,000 leaves on {devices}", jobs, save=limits, warm=limits)
+
+
+def creep(bench: Bench) -> Iterator[Row]:
+    ours = checkpointing(bench, "1.2GB", 1, saves=50)["creep"]["tensorferry"]
+    yield Row("1.2GB on 1, growth over 50 saves", ours, "under 4 MiB", ours.peak_mib < 4)
+
+
 GROUPS: dict[str, Callable[[Bench], Iterator[Row]]] = {
     "0.6B": partial(both_ways, "0.6B"),
     "0.6B-tmpfs": on_tmpfs,
@@ -165,4 +218,10 @@ GROUPS: dict[str, Callable[[Bench], Iterator[Row]]] = {
     "mxfp4": partial(widened, "MXFP4"),
     "inspect": many_tensors,
     "671B": metadata_only,
+    "1.2GB-on-1": partial(training_state, "1.2GB", 1, 1),
+    "1.2GB-on-8": partial(training_state, "1.2GB", 1, 8),
+    "6GB-on-1": partial(training_state, "6GB", 3, 1),
+    "6GB-on-8": partial(training_state, "6GB", 3, 8),
+    "leaves": partial(small_leaves, 1),
+    "50-saves": creep,
 }
