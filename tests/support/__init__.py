@@ -9,4 +9,4 @@ os.environ.update(JAX_PLATFORMS="cpu", HF_HUB_OFFLINE="1", DECOUPLE_GCLOUD="TRUE
 # The models are tiny and the tests run side by side.
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
 
-pytest.register_assert_rewrite("support.cli", "support.weights")
+pytest.register_assert_rewrite("support.cli", "support.training", "support.weights")

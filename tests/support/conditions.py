@@ -1,0 +1,71 @@
+"""What the tests of the Python package do to it from outside, and what they see of it."""
+
+import contextlib
+import logging
+import resource
+import signal
+from unittest import mock
+
+import pytest
+
+each_device_kind = pytest.mark.parametrize("device_kind", ["cpu", "accelerator"])
+
+
+def devices_of_kind(device_kind):
+    """With "accelerator", arrays are copied to and from the host as if it could not reach their memory."""
+    if device_kind == "cpu":
+        return contextlib.nullcontext()
+    return mock.patch("tensorferry._devices.shares_host_memory", lambda device: False)
+
+
+@contextlib.contextmanager
+def warnings():
+    """Yields the list of the warnings that the package logs."""
+    messages, logger = [], logging.getLogger("tensorferry")
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logger.addHandler(handler)
+    try:
+        yield messages
+    finally:
+        logger.removeHandler(handler)
+
+
+def assert_mentions(said, *words):
+    """`said` is an error or a list of notes."""
+    text = "\n".join(said) if isinstance(said, list | tuple) else str(said)
+    assert all(word in text for word in words), f"not all of {words} are in:\n{text}"
+
+
+@contextlib.contextmanager
+def files_limited_to(size, fatal=False):
+    """A write beyond `size` fails as on a full disk, or with `fatal` ends the process there and then."""
+    if fatal:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    soft, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (soft, hard))
+
+
+def files(folder):
+    return {path.relative_to(folder): path.stat().st_size for path in folder.rglob("*") if path.is_file()}
+
+
+def damage(folder, how):
+    """Harms the largest file below `folder`."""
+    sizes = files(folder)
+    path = folder / max(sizes, key=sizes.get)
+    data = bytearray(path.read_bytes())
+    middle = len(data) // 2
+    if how == "deleted":
+        path.unlink()
+    elif how == "truncated":
+        path.write_bytes(data[:middle])
+    else:
+        # Zeros may be padding, which nothing reads.
+        data[next(i for i in range(middle, len(data)) if data[i])] ^= 0x10
+        path.write_bytes(data)
