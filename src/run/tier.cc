@@ -3,23 +3,42 @@
 #include <ranges>
 
 #include "core/error.h"
+#include "core/text.h"
 #include "format/orbax/reader.h"
 #include "store/staging.h"
 
 namespace tensorferry {
+namespace {
 
-std::map<std::int64_t, Location> Tier::steps() const {
-  std::map<std::int64_t, Location> steps;
-  if (!folder_.stat()) return steps;
-  for (const Entry& entry : folder_.list()) {
+using StepsByPrefix = std::map<std::string, std::map<std::int64_t, Location>>;
+
+StepsByPrefix steps_in(const Location& folder) {
+  StepsByPrefix steps;
+  if (!folder.is_folder()) return steps;
+  for (const Entry& entry : folder.list()) {
     const std::optional<std::int64_t> number = orbax::step_number(entry.name);
     if (!entry.is_folder || !number || entry.name.find(kUnfinishedSuffix) != std::string::npos) continue;
     // A plain number is a step even if it is damaged, while `eval_100` has to show that it is one.
-    const Location step = folder_ / entry.name;
-    if (entry.name.find('_') == std::string::npos || orbax::is_step(step)) steps.emplace(*number, step);
+    const Location step = folder / entry.name;
+    const std::string prefix = entry.name.substr(0, entry.name.rfind('_') + 1);
+    if (prefix.empty() || orbax::is_step(step)) steps[prefix].emplace(*number, step);
   }
   return steps;
 }
+
+}  // namespace
+
+Tier::Tier(Location folder) : folder_(std::move(folder)) {
+  const StepsByPrefix steps = steps_in(folder_);
+  if (steps.empty() || steps.contains("")) return;
+  prefix_ = steps.begin()->first;
+  if (steps.size() == 1) return;
+  throw advise(invalid("{} holds steps that begin with {} and with {}", folder_.shown(), printable(prefix_),
+                       printable(steps.rbegin()->first)),
+               {}, "move those that are not this run's to another folder");
+}
+
+std::map<std::int64_t, Location> Tier::steps() const { return steps_in(folder_)[prefix_]; }
 
 std::vector<std::string> Tier::leftovers() const {
   std::vector<std::string> names;
@@ -34,7 +53,7 @@ std::vector<std::string> Tier::leftovers() const {
 Location Tier::place_of(std::int64_t step) const {
   const std::map<std::int64_t, Location> all = steps();
   if (all.contains(step)) return all.at(step);
-  if (all.empty()) return folder_ / std::to_string(step);
+  if (all.empty()) return folder_ / (prefix_ + std::to_string(step));
   const std::string model = all.rbegin()->second.name();
   const std::size_t digits = model.rfind('_') + 1;
   return folder_ / fmt::format("{}{:0{}}", model.substr(0, digits), step,

@@ -14,7 +14,8 @@ struct Retention {
 
 class Tier {
  public:
-  explicit Tier(Location folder) : folder_(std::move(folder)) {}
+  // Only the folders with the prefix that its steps have now are steps: `best_100` beside `100` is not one.
+  explicit Tier(Location folder);
   [[nodiscard]] const Location& folder() const { return folder_; }
 
   // The committed steps.
@@ -33,6 +34,7 @@ class Tier {
 
  private:
   Location folder_;
+  std::string prefix_;
 };
 
 // Throws Error::Kind::kDamaged also for a step of which too little is left to tell what it was.

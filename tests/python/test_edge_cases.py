@@ -1,0 +1,41 @@
+"""Unusual trees, folders and timings, where a checkpoint could be lost or a value silently wrong."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import tensorferry
+from flax import nnx
+from tensorferry import CheckpointManager
+
+from support.conditions import assert_mentions, devices_of_kind, each_device_kind, warnings
+from support.trees import mesh_of, sharding
+from support.worker import in_worker
+
+
+def run_script(script, folder):
+    package = str(Path(tensorferry.__file__).parents[1])
+    command = [sys.executable, "-c", f"import sys; sys.path.insert(0, {package!r})\n{script}"]
+    return subprocess.check_output(command, cwd=folder, text=True).strip()
+
+
+def test_a_checkpoint_beside_the_steps_is_not_one_of_them(tmp_path):
+    with CheckpointManager(tmp_path, max_to_keep=1) as manager:
+        tensorferry.save(tmp_path / "best_1", {"w": 1})
+        manager.save(2, {"w": 2})
+    tensorferry.save(tmp_path / "best_3", {"w": 3})
+    with CheckpointManager(tmp_path, max_to_keep=1) as manager:
+        assert manager.restore() == {"w": 2}
+        manager.save(4, {"w": 4})
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["4", "best_1", "best_3"]
+    (tmp_path / "4").rename(tmp_path / "step_4")
+    with pytest.raises(tensorferry.Error, match="best_ and with step_"):
+        CheckpointManager(tmp_path)
