@@ -138,6 +138,7 @@ bool Manager::save(std::int64_t step, Tree tree, const std::string& metadata,
   if (std::ranges::any_of(content.iterator_states, &std::string::empty))
     throw invalid("only some of the processes passed an iterator");
   snapshot.provenance[kSaveId] = peers_->gather(new_save_id).front();
+  if (local_) snapshot.provenance[kRunFolder] = persistent_.folder().path;
 
   std::shared_ptr<Save> save;
   if (local_) {
@@ -194,6 +195,7 @@ void Manager::copy_out(std::int64_t step) {
 void Manager::complete(std::int64_t step, const std::optional<Checkpoint>& piece, Peers& peers) {
   Snapshot snapshot;
   if (piece) snapshot = {piece->tree, {.item = options_.item, .content = piece->beside}, piece->provenance};
+  snapshot.provenance.erase(kRunFolder);
   Save(std::move(snapshot), persistent_.place_of(step), options_.orbax, options_.resources, peers).finish();
 }
 

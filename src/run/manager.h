@@ -22,6 +22,9 @@ struct ManagerOptions {
 // Restores the caller's state from a checkpoint. It throws Error::Kind::kDamaged to have another one tried.
 using Attempt = std::function<void(const Checkpoint&)>;
 
+// The key in a local step's provenance that names the persistent folder of its run.
+inline constexpr const char* kRunFolder = "run_folder";
+
 // Used from one thread. In a job of several processes, all construct it and call save() and restore() alike.
 class Manager {
  public:
@@ -64,6 +67,8 @@ class Manager {
   void complete(std::int64_t step, const std::optional<Checkpoint>& piece, Peers& peers);
   void retire(std::int64_t durable, Peers& peers);
   void count_local_steps();
+  [[nodiscard]] std::optional<Checkpoint> own_piece(std::int64_t step, bool is_persistent,
+                                                    std::vector<std::string>& notes) const;
   void restore_step(std::int64_t step, bool is_persistent, const Attempt& attempt,
                     std::vector<std::string>& notes);
 

@@ -66,6 +66,25 @@ Checkpoint Manager::peek(std::int64_t step) {
   return std::move(*piece);
 }
 
+// A local folder outlives jobs, so it may hold another run, or an abandoned try at a step of this one.
+std::optional<Checkpoint> Manager::own_piece(std::int64_t step, bool is_persistent,
+                                             std::vector<std::string>& notes) const {
+  std::optional<Checkpoint> piece = local_.value().open(step, notes);
+  if (!piece) return piece;
+  std::optional<Error> damage;
+  Provenance kept;
+  if (is_persistent &&
+      survives([&] { kept = open_step(persistent_.place_of(step), options_.item).provenance; }, damage)) {
+    return kept[kSaveId] == piece->provenance.at(kSaveId) ? piece : std::nullopt;
+  }
+  const std::string& run = piece->provenance[kRunFolder];
+  if (run.empty() || run == persistent_.folder().path) return piece;
+  throw advise(invalid("{} is a step of the run in {}, not of {}", piece->location.shown(), printable(run),
+                       persistent_.folder().shown()),
+               "an earlier job used the same local folder.",
+               "give each run a local folder of its own, or empty this one");
+}
+
 // First from the local folders as they are, then from the persistent one, which the pieces in the local
 // folders can complete if it lacks the step.
 void Manager::restore_step(std::int64_t step, bool is_persistent, const Attempt& attempt,
@@ -74,7 +93,7 @@ void Manager::restore_step(std::int64_t step, bool is_persistent, const Attempt&
   std::optional<Error> damage;
   if (local_ && local_holders_.contains(step)) {
     const std::vector<std::string> ids = peers_->gather([&] {
-      piece = local_->open(step, notes);
+      piece = own_piece(step, is_persistent, notes);
       return piece ? piece->provenance.at(kSaveId) : "";
     });
     // Pieces of an earlier try at this step belong to another state.

@@ -39,3 +39,20 @@ def test_a_checkpoint_beside_the_steps_is_not_one_of_them(tmp_path):
     (tmp_path / "4").rename(tmp_path / "step_4")
     with pytest.raises(tensorferry.Error, match="best_ and with step_"):
         CheckpointManager(tmp_path)
+
+
+def test_the_local_steps_of_another_run_are_refused(tmp_path):
+    with CheckpointManager(tmp_path / "old", local_directory=tmp_path / "local") as manager:
+        manager.save(5, {"w": 5})
+    manager = CheckpointManager(tmp_path / "new", local_directory=tmp_path / "local")
+    with pytest.raises(tensorferry.Error, match=r"of the run in .*old"):
+        tensorferry.load_state({"w": 0}, manager=manager)
+
+
+def test_an_abandoned_local_step_loses_to_the_persistent_one(tmp_path):
+    with CheckpointManager(tmp_path / "run", local_directory=tmp_path / "local") as manager:
+        manager.save(5, {"w": "abandoned"})
+    shutil.rmtree(tmp_path / "run")
+    with CheckpointManager(tmp_path / "run") as manager:
+        manager.save(5, {"w": "kept"})
+    assert CheckpointManager(tmp_path / "run", local_directory=tmp_path / "local").restore() == {"w": "kept"}
