@@ -47,6 +47,10 @@ class PythonPeers final : public Peers {
 // Its threads may need the GIL to finish, so it is not held while they are waited for.
 struct Run {
   std::unique_ptr<Manager> manager;
+  std::recursive_mutex mutex;
+
+  // Python's threads take turns. Called without the GIL, which the one that has the turn may need.
+  [[nodiscard]] std::unique_lock<std::recursive_mutex> turn() { return std::unique_lock(mutex); }
 
   ~Run() {
     const nb::gil_scoped_release released;
@@ -113,7 +117,10 @@ std::optional<std::int64_t> restore(Run& self, std::optional<std::int64_t> step,
   const auto call = [&](const Checkpoint& checkpoint) {
     call_python([&] { attempt(nb::cast(checkpoint, nb::rv_policy::copy)); });
   };
-  return with_notes(list, [&](Notes& notes) { return self.manager->restore(step, call, notes); });
+  return with_notes(list, [&](Notes& notes) {
+    const auto turn = self.turn();
+    return self.manager->restore(step, call, notes);
+  });
 }
 
 int load(Run* run, const std::string& hugging_face, const std::string& weights, const std::string& state,
@@ -124,8 +131,10 @@ int load(Run* run, const std::string& hugging_face, const std::string& weights, 
   const auto call = [&](const Checkpoint& checkpoint, Origin origin) {
     call_python([&] { attempt(nb::cast(checkpoint, nb::rv_policy::copy), static_cast<int>(origin)); });
   };
-  return with_notes(list,
-                    [&](Notes& notes) { return static_cast<int>(load_first(origins, *peers, call, notes)); });
+  return with_notes(list, [&](Notes& notes) {
+    const auto turn = run != nullptr ? run->turn() : std::unique_lock<std::recursive_mutex>();
+    return static_cast<int>(load_first(origins, *peers, call, notes));
+  });
 }
 
 }  // namespace
@@ -141,22 +150,49 @@ void bind_runs(nb::module_& module) {
   module.def("save", save_one, any, any, any, any, any, any, optional);
   nb::class_<Run>(module, "Run")
       .def("__init__", make_run, any, any, any, any, any, any, optional, optional)
-      .def("should_save", [](Run& self, std::int64_t step) { return self.manager->should_save(step); })
+      .def(
+          "should_save",
+          [](Run& self, std::int64_t step) {
+            const auto turn = self.turn();
+            return self.manager->should_save(step);
+          },
+          released)
       .def(
           "save",
           [](Run& self, std::int64_t step, TreeBuilder& builder, const std::string& metadata,
              const std::string& iterator, bool force) {
+            const auto turn = self.turn();
             return self.manager->save(step, std::move(builder.tree), metadata, iterator, force);
           },
           released)
       .def(
-          "wait", [](Run& self) { self.manager->wait(); }, released)
+          "wait",
+          [](Run& self) {
+            const auto turn = self.turn();
+            self.manager->wait();
+          },
+          released)
       .def(
-          "raise_failure", [](Run& self) { self.manager->raise_failure(); }, released)
+          "raise_failure",
+          [](Run& self) {
+            const auto turn = self.turn();
+            self.manager->raise_failure();
+          },
+          released)
       .def(
-          "steps", [](Run& self) { return self.manager->steps(); }, released)
+          "steps",
+          [](Run& self) {
+            const auto turn = self.turn();
+            return self.manager->steps();
+          },
+          released)
       .def(
-          "peek", [](Run& self, std::int64_t step) { return self.manager->peek(step); }, released)
+          "peek",
+          [](Run& self, std::int64_t step) {
+            const auto turn = self.turn();
+            return self.manager->peek(step);
+          },
+          released)
       .def("restore", restore, optional, any, any);
   module.def("load", load, optional, any, any, any, any, optional, any, any);
 }

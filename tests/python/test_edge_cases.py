@@ -56,3 +56,12 @@ def test_an_abandoned_local_step_loses_to_the_persistent_one(tmp_path):
     with CheckpointManager(tmp_path / "run") as manager:
         manager.save(5, {"w": "kept"})
     assert CheckpointManager(tmp_path / "run", local_directory=tmp_path / "local").restore() == {"w": "kept"}
+
+
+def test_another_thread_may_watch_a_manager(tmp_path):
+    with CheckpointManager(tmp_path, max_to_keep=2) as manager, ThreadPoolExecutor(2) as pool:
+        for step in range(20):
+            manager.save(step, {"w": step})
+            watchers = [pool.submit(manager.latest_step) for _ in range(2)]
+            manager.wait_until_finished()
+            assert [watcher.result() for watcher in watchers] == [step, step]
