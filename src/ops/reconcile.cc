@@ -58,6 +58,9 @@ Partners reconcile(const Tree& found, const Tree& wanted, Leniency leniency, Led
     std::optional<std::size_t>& partner = partners[i];
     if (leniency.weights_only && wanted_parts[i] != Part::kWeight) {
       partner.reset();
+      // The step and the optimizer start afresh as a matter of course, but a copy of the weights may not.
+      if (wanted_parts[i] == Part::kBeside && wanted[i].tensor && wanted[i].tensor.rank() > 0)
+        ledger["beside the weights, and left as initialised"].push_back(join(wanted[i].path));
     } else if (partner) {
       is_used[*partner] = true;
       has.push_back({wanted[i].path, found[*partner].tensor});

@@ -65,3 +65,10 @@ def test_another_thread_may_watch_a_manager(tmp_path):
             watchers = [pool.submit(manager.latest_step) for _ in range(2)]
             manager.wait_until_finished()
             assert [watcher.result() for watcher in watchers] == [step, step]
+
+
+def test_a_load_of_weights_lists_the_arrays_beside_them(tmp_path):
+    tensorferry.save(tmp_path / "weights", {"params": {"w": np.ones(2)}})
+    target = {"params": {"w": np.zeros(2)}, "ema": {"w": np.zeros(2)}, "step": 0}
+    loaded = tensorferry.load_state(target, weights_path=tmp_path / "weights")
+    assert loaded.notes == ["beside the weights, and left as initialised (1): ema/w"]
