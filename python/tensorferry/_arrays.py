@@ -46,7 +46,11 @@ def type_of(leaf: Leaf) -> Type:
     if not (hasattr(value, "shape") and hasattr(value, "dtype")):
         raise Error(f"{name_of(leaf.path)} is a {type(value).__name__}, not an array, a number or a string")
     if isinstance(value.dtype, np.dtype):
-        return Type("array", "", value.dtype.name, tuple(value.shape))
+        # An abstract array may claim 64 bits that JAX, as it is configured, would drop in silence.
+        dtype = value.dtype
+        if is_abstract(value):
+            dtype = sys.modules["jax"].dtypes.canonicalize_dtype(dtype)
+        return Type("array", "", dtype.name, tuple(value.shape))
     if not is_jax(value):
         raise Error(f"{name_of(leaf.path)} is a {type(value).__name__}: convert it to a NumPy or JAX array")
     import jax

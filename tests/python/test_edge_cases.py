@@ -72,3 +72,14 @@ def test_a_load_of_weights_lists_the_arrays_beside_them(tmp_path):
     target = {"params": {"w": np.zeros(2)}, "ema": {"w": np.zeros(2)}, "step": 0}
     loaded = tensorferry.load_state(target, weights_path=tmp_path / "weights")
     assert loaded.notes == ["beside the weights, and left as initialised (1): ema/w"]
+
+
+@in_worker
+def test_64_bits_that_jax_cannot_hold_are_not_dropped_in_silence(tmp_path):
+    tensorferry.save(tmp_path / "int", {"w": np.array([2**40 + 1])})
+    with pytest.raises(tensorferry.MismatchError, match="int32 cannot hold"):
+        tensorferry.restore(tmp_path / "int", {"w": jax.ShapeDtypeStruct((1,), np.int64)})
+    tensorferry.save(tmp_path / "float", {"w": np.array([0.1])})
+    with warnings() as notes:
+        tensorferry.restore(tmp_path / "float", {"w": jax.ShapeDtypeStruct((1,), np.float64)})
+    assert_mentions(notes, "float64 to float32")
