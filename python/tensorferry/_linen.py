@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorferry._arrays import is_abstract
 from tensorferry._tree import Leaf, Path
 
 
@@ -49,7 +50,7 @@ def _inside(leaf: Leaf) -> Path:
 
 
 def _as_int32(step: Any) -> Any:
-    return np.asarray(step).astype(np.int32)
+    return step if is_abstract(step) else np.asarray(step).astype(np.int32)
 
 
 def _module_path(keys: Path) -> Path:

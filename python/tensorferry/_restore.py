@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from tensorferry import _core
 from tensorferry._arrays import NUMBERS, Type, describe, is_abstract, is_jax, type_of
 from tensorferry._errors import Error
+from tensorferry._linen import in_linen_layout
 from tensorferry._read import Reader
 from tensorferry._tree import EMPTY, Leaf, flatten, name_of, nest
 
@@ -39,7 +40,7 @@ def restore_from(checkpoint: _core.Checkpoint, wish: Wish, weights_only: bool = 
     leaves, build = flatten(wish.target)
     leaves = [leaf for leaf in leaves if not leaf.empty]
     wanted = _core.Tree()
-    types = [describe(wanted, leaf) for leaf in leaves]
+    types = [describe(wanted, leaf) for leaf in _as_saved(leaves, checkpoint)]
     adapted = checkpoint.adapted(wanted, wish.partial, weights_only, wish.model)
     reader = Reader(adapted, wish.resources)
     absent = [index for index, (_, kind, *_) in enumerate(reader.leaves) if kind == "None"]
@@ -52,6 +53,16 @@ def restore_from(checkpoint: _core.Checkpoint, wish: Wish, weights_only: bool = 
     reader.finish()
     tree = build(kept[index] if index in kept else results[index]() for index in range(len(leaves)))
     return tree, adapted.notes + reader.notes
+
+
+def _as_saved(leaves: list[Leaf], checkpoint: _core.Checkpoint) -> list[Leaf]:
+    """With the paths that a manager gives them, if all those are stored: exact paths are never ambiguous."""
+    saved = in_linen_layout(leaves)
+    if saved is leaves:
+        return leaves
+    renamed = [replace(leaf, path=other.path) for leaf, other in zip(leaves, saved, strict=False)]
+    stored = {path for path, *_ in checkpoint.leaves()}
+    return renamed if all(leaf.path in stored for leaf in renamed) else leaves
 
 
 def _as_stored(checkpoint: _core.Checkpoint, resources: _core.Resources) -> tuple[Any, list[str]]:

@@ -83,3 +83,15 @@ def test_64_bits_that_jax_cannot_hold_are_not_dropped_in_silence(tmp_path):
     with warnings() as notes:
         tensorferry.restore(tmp_path / "float", {"w": jax.ShapeDtypeStruct((1,), np.float64)})
     assert_mentions(notes, "float64 to float32")
+
+
+@in_worker
+def test_nnx_names_that_look_like_wrappings(tmp_path):
+    def model(first):
+        value, w, inner = (nnx.Param(jnp.full(2, first + i)) for i in range(3))
+        return nnx.Dict(value=value, w=w, base=nnx.Dict(w=inner))
+
+    with CheckpointManager(tmp_path) as manager:
+        manager.save(1, model(1))
+        restored = manager.restore(1, model(10))
+    assert [restored.value[0], restored.w[0], restored.base.w[0]] == [1, 2, 3]
