@@ -1,8 +1,10 @@
 """Moves shards between JAX's devices and the host, a window at a time where that is a copy."""
 
+import contextlib
 import functools
 import itertools
 import math
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,10 +18,19 @@ def shares_host_memory(device: Any) -> bool:
     return bool(device.platform == "cpu")
 
 
+@contextlib.contextmanager
+def outside_mesh() -> Iterator[None]:
+    """Under the caller's `jax.set_mesh`, JAX refuses to compute on one device alone."""
+    jax = sys.modules.get("jax")
+    with jax.set_mesh(None) if jax and not jax.sharding.get_mesh().empty else contextlib.nullcontext():
+        yield
+
+
 def fetcher(shard: Any) -> Callable[[Shape, Shape], NDArray[np.uint8]]:
     """Copies boxes of a single-device array to the host. JAX would keep a host copy of the array itself."""
     import jax
 
+    @outside_mesh()
     def fetch(origin: Shape, shape: Shape) -> NDArray[np.uint8]:
         piece = jax.numpy.copy(shard) if shape == shard.shape else jax.lax.dynamic_slice(shard, origin, shape)
         return bytes_of(np.asarray(piece))

@@ -55,6 +55,7 @@ class Reader:
         self._requests.append((index, origin, shape, bytes_of(array)))
         return array
 
+    @_devices.outside_mesh()
     def finish(self) -> None:
         self.notes += self._checkpoint.read(self._requests, self._resources)
         for deliver in self._deliveries:
@@ -77,6 +78,7 @@ class Reader:
         self._staged_bytes += size
         return self.request(index, origin, shape)
 
+    @_devices.outside_mesh()
     def _fill_shard(
         self, index: int, dtype: str, origin: Shape, shape: Shape, devices: list[Any], shards: dict[Any, Any]
     ) -> None:

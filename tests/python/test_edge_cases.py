@@ -95,3 +95,13 @@ def test_nnx_names_that_look_like_wrappings(tmp_path):
         manager.save(1, model(1))
         restored = manager.restore(1, model(10))
     assert [restored.value[0], restored.w[0], restored.base.w[0]] == [1, 2, 3]
+
+
+@in_worker
+def test_windows_are_copied_under_set_mesh(tmp_path):
+    values, mesh = np.arange(2**23, dtype=np.int32), mesh_of(2)
+    manager = CheckpointManager(tmp_path, memory="32MiB", threads=1)
+    with devices_of_kind("accelerator"), jax.set_mesh(mesh), manager:
+        state = {"w": jax.device_put(values, sharding(mesh, "x"))}
+        manager.save(1, state)
+        assert np.array_equal(manager.restore(1, state)["w"], values)
