@@ -40,14 +40,14 @@ class Reader:
         shape = self.leaves[index][4]
         shards: dict[Any, Any] = {}
         if sharding is None:
-            self._fill_shard(index, dtype, (0,) * len(shape), shape, [None], shards)
+            self._fill_shard(index, dtype, (0,) * len(shape), shape, [None], None, shards)
             return lambda: shards[None]
         shard_shape = sharding.shard_shape(shape)
         holders: dict[Shape, list[Any]] = {}
         for device, slices in sharding.addressable_devices_indices_map(shape).items():
             holders.setdefault(origin_of(slices), []).append(device)
         for origin, devices in holders.items():
-            self._fill_shard(index, dtype, origin, shard_shape, devices, shards)
+            self._fill_shard(index, dtype, origin, shard_shape, devices, sharding.memory_kind, shards)
         return lambda: jax.make_array_from_single_device_arrays(shape, sharding, list(shards.values()), dtype=dtype)
 
     def request(self, index: int, origin: Shape, shape: Shape) -> NDArray[Any]:
@@ -80,18 +80,28 @@ class Reader:
 
     @_devices.outside_mesh()
     def _fill_shard(
-        self, index: int, dtype: str, origin: Shape, shape: Shape, devices: list[Any], shards: dict[Any, Any]
+        self,
+        index: int,
+        dtype: str,
+        origin: Shape,
+        shape: Shape,
+        devices: list[Any],
+        memory_kind: str | None,
+        shards: dict[Any, Any],
     ) -> None:
         import jax
 
         is_shared = _devices.shares_host_memory(devices[0] or jax.local_devices()[0])
         elements = max(self._window_bytes // np.dtype(self.leaves[index][3]).itemsize, 1)
-        if is_shared or math.prod(shape) <= elements:
+        # JAX cannot update an array that is offloaded to the host, so such a shard moves in one piece.
+        is_offloaded = memory_kind is not None and memory_kind != devices[0].default_memory().kind
+        if is_shared or is_offloaded or math.prod(shape) <= elements:
             whole = (self.request if is_shared else self._stage)(index, origin, shape)
 
             def put() -> None:
                 for device in devices:
-                    shards[device] = jax.device_put(self._as(dtype, index, whole), device, may_alias=is_shared)
+                    place = device and jax.sharding.SingleDeviceSharding(device, memory_kind=memory_kind)
+                    shards[device] = jax.device_put(self._as(dtype, index, whole), place, may_alias=is_shared)
                     if not is_shared:
                         shards[device].block_until_ready()
 

@@ -105,3 +105,14 @@ def test_windows_are_copied_under_set_mesh(tmp_path):
         state = {"w": jax.device_put(values, sharding(mesh, "x"))}
         manager.save(1, state)
         assert np.array_equal(manager.restore(1, state)["w"], values)
+
+
+@in_worker
+@each_device_kind
+def test_an_offloaded_target_keeps_its_memory_kind(tmp_path, device_kind):
+    offloaded = sharding(mesh_of(2), "x").with_memory_kind("pinned_host")
+    state = {"w": jax.device_put(np.arange(4), offloaded)}
+    tensorferry.save(tmp_path / "state", state)
+    with devices_of_kind(device_kind):
+        restored = tensorferry.restore(tmp_path / "state", state)["w"]
+    assert (restored.sharding, restored.tolist()) == (offloaded, [0, 1, 2, 3])
