@@ -102,6 +102,7 @@ class CheckpointManager:
             new_exchange(),
         )
         self._preemption = Preemption(self._exchange is not None) if save_on_preemption else None
+        self._calm_step: int | None = None
         # A script that ends, or drops the manager, still gets its last save, or sees why not.
         weakref.finalize(self, self._run.wait)
 
@@ -110,6 +111,10 @@ class CheckpointManager:
 
     def reached_preemption(self, step: int) -> bool:
         """Whether the job has been told to stop. After `save` of this step, it can."""
+        # A notice that comes after `save` has let this step pass counts from the next step on.
+        return operator.index(step) != self._calm_step and self._is_preempted(step)
+
+    def _is_preempted(self, step: int) -> bool:
         return self._preemption is not None and self._preemption.reached(operator.index(step))
 
     def save(
@@ -125,14 +130,15 @@ class CheckpointManager:
 
         An error of an earlier save is raised here. NNX state is stored in the Linen layout.
         """
-        is_urgent = self.reached_preemption(step)
+        step = operator.index(step)
+        is_urgent = self._is_preempted(step)
+        self._calm_step = None if is_urgent else step
         if not (force or self.should_save(step)):
             self._run.raise_failure()
             return False
         held = hold(in_linen_layout(flatten(tree)[0]))
-        saved = self._run.save(
-            operator.index(step), held, metadata_json(metadata), _iterator.state_of(iterator), force or is_urgent
-        )
+        position = _iterator.state_of(iterator)
+        saved = self._run.save(step, held, metadata_json(metadata), position, force or is_urgent)
         if is_urgent or not self._asynchronous:
             self._run.wait()
         return saved

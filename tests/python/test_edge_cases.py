@@ -116,3 +116,14 @@ def test_an_offloaded_target_keeps_its_memory_kind(tmp_path, device_kind):
     with devices_of_kind(device_kind):
         restored = tensorferry.restore(tmp_path / "state", state)["w"]
     assert (restored.sharding, restored.tolist()) == (offloaded, [0, 1, 2, 3])
+
+
+@in_worker
+def test_a_notice_just_after_save_does_not_stop_the_loop_unsaved(tmp_path):
+    with CheckpointManager(tmp_path, save_interval_steps=100, save_on_preemption=True) as manager:
+        for step in range(1, 10):
+            manager.save(step, {"w": step})
+            signal.raise_signal(signal.SIGTERM)
+            if manager.reached_preemption(step):
+                break
+        assert manager.all_steps() == [step] == [2]
