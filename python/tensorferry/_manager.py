@@ -1,5 +1,6 @@
 """The checkpoints of a training run."""
 
+import atexit
 import json
 import operator
 import weakref
@@ -104,7 +105,8 @@ class CheckpointManager:
         self._preemption = Preemption(self._exchange is not None) if save_on_preemption else None
         self._calm_step: int | None = None
         # A script that ends, or drops the manager, still gets its last save, or sees why not.
-        weakref.finalize(self, self._run.wait)
+        # Exit handlers run newest first, and this one must come before jax.distributed shuts down.
+        atexit.register(weakref.finalize(self, self._run.wait))
 
     def should_save(self, step: int) -> bool:
         return self.reached_preemption(step) or self._run.should_save(operator.index(step))

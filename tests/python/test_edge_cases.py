@@ -127,3 +127,14 @@ def test_a_notice_just_after_save_does_not_stop_the_loop_unsaved(tmp_path):
             if manager.reached_preemption(step):
                 break
         assert manager.all_steps() == [step] == [2]
+
+
+def test_the_last_save_ends_before_older_exit_handlers_run(tmp_path):
+    script = """
+import atexit, os, weakref, numpy, tensorferry
+weakref.finalize(os, int)
+atexit.register(lambda: print(os.listdir("run")))
+manager = tensorferry.CheckpointManager("run")
+manager.save(1, {"w": numpy.ones(2**22)})
+"""
+    assert run_script(script, tmp_path) == "['1']"
