@@ -54,6 +54,7 @@ def restore(
     target's value, or gets that of `init()` if the target's is abstract.
     """
     checkpoint = _core.Checkpoint(text_of(path), step, item or "")
+    report(checkpoint.notes)
     wish = Wish(target, partial, init, model_options(config, model, recipe), resources(memory, threads))
     tree, notes = restore_from(checkpoint, wish)
     report(notes)
@@ -63,6 +64,7 @@ def restore(
 def open(path: PathLike, *, step: int | None = None, item: str | None = None) -> Any:
     """The stored tree, as dicts and lists of LazyArray. Only metadata is read."""
     checkpoint = _core.Checkpoint(text_of(path), step, item or "")
+    report(checkpoint.notes)
 
     def value_of(index: int, kind: str, text: str, dtype: str, shape: tuple[int, ...]) -> Any:
         if dtype:

@@ -67,6 +67,8 @@ def load_state(
     with Attempts(wish, iterator, exchange) as attempts:
 
         def attempt(checkpoint: _core.Checkpoint, origin: int) -> None:
+            if SOURCES[origin] != "run":
+                attempts.notes += checkpoint.notes
             if SOURCES[origin] == "state" and convert and checkpoint.is_safetensors:
                 checkpoint = _converted(checkpoint, convert, wish)
                 attempts(checkpoint, weights_only=not checkpoint.has_optimizer())

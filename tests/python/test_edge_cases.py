@@ -138,3 +138,13 @@ manager = tensorferry.CheckpointManager("run")
 manager.save(1, {"w": numpy.ones(2**22)})
 """
     assert run_script(script, tmp_path) == "['1']"
+
+
+def test_what_the_reader_passes_over_is_reported(tmp_path):
+    tensorferry.save(tmp_path / "1", {"w": 1})
+    (tmp_path / "2.orbax-checkpoint-tmp").mkdir()
+    with warnings() as notes:
+        tensorferry.open(tmp_path)
+        tensorferry.restore(tmp_path)
+        tensorferry.load_state({"w": 0}, state_path=tmp_path)
+    assert notes == ["passed over as unfinished: 2.orbax-checkpoint-tmp"] * 3
