@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from tensorferry import _core
 from tensorferry._errors import Error
+from tensorferry._options import as_json
 
 
 class Resumable(Protocol):
@@ -18,7 +19,7 @@ def state_of(iterator: Resumable | None) -> str:
     state = iterator.get_state()
     try:
         # Grain's DataLoader gives JSON that is encoded already.
-        return json.dumps(json.loads(state) if isinstance(state, bytes) else state)
+        return json.dumps(json.loads(state) if isinstance(state, bytes) else state, default=as_json)
     except (TypeError, ValueError) as error:
         raise Error(f"the iterator's state cannot be stored as JSON: {error}") from error
 

@@ -26,8 +26,15 @@ def model_options(config: PathLike | None, model: str | None, recipe: PathLike |
     return _core.ModelOptions(text_of(config), model or "", text_of(recipe))
 
 
+def as_json(value: Any) -> Any:
+    """Lets NumPy's and JAX's numbers, such as a loss, into JSON."""
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"it has a {type(value).__name__}")
+    return value.tolist()
+
+
 def metadata_json(metadata: Mapping[str, Any] | None) -> str:
     try:
-        return json.dumps(dict(metadata or {}), allow_nan=False)
+        return json.dumps(dict(metadata or {}), allow_nan=False, default=as_json)
     except (TypeError, ValueError) as error:
         raise Error(f"the metadata cannot be stored as JSON: {error}") from error

@@ -148,3 +148,9 @@ def test_what_the_reader_passes_over_is_reported(tmp_path):
         tensorferry.restore(tmp_path)
         tensorferry.load_state({"w": 0}, state_path=tmp_path)
     assert notes == ["passed over as unfinished: 2.orbax-checkpoint-tmp"] * 3
+
+
+def test_metadata_may_hold_numpy_numbers(tmp_path):
+    with CheckpointManager(tmp_path) as manager:
+        manager.save(np.int64(1), {"w": 1}, metadata={"loss": np.float32(0.5), "seen": np.arange(2)})
+        assert json.dumps(manager.metadata(1), sort_keys=True) == '{"loss": 0.5, "seen": [0, 1]}'
