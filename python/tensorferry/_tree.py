@@ -1,6 +1,7 @@
 """Flattens trees into leaves with Orbax's paths, and builds them again. JAX is used only if it is loaded."""
 
 import sys
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -27,7 +28,7 @@ class Leaf:
 
 
 def name_of(path: Path) -> str:
-    return ascii("/".join(map(str, path)))[1:-1]
+    return ascii("/".join(map(str, path)))[1:-1] or "the tree"
 
 
 def flatten(tree: Any) -> tuple[list[Leaf], Callable[[Iterable[Any]], Any]]:
@@ -55,7 +56,7 @@ def _visit(node: Any, path: Path, leaves: list[Leaf]) -> Build:
 def _children(node: Any) -> tuple[list[tuple[str | int, Any]], Callable[[list[Any]], Any]] | None:
     if node is None:
         return [], lambda _: None
-    if type(node) is dict:
+    if type(node) in (dict, OrderedDict, defaultdict):
         # Processes must agree on the order, and the caller gets its own back.
         keys = sorted(node, key=str)
         return [(str(key), node[key]) for key in keys], lambda values: node | dict(zip(keys, values, strict=True))

@@ -154,3 +154,13 @@ def test_metadata_may_hold_numpy_numbers(tmp_path):
     with CheckpointManager(tmp_path) as manager:
         manager.save(np.int64(1), {"w": 1}, metadata={"loss": np.float32(0.5), "seen": np.arange(2)})
         assert json.dumps(manager.metadata(1), sort_keys=True) == '{"loss": 0.5, "seen": [0, 1]}'
+
+
+def test_an_ordered_dict_needs_no_jax(tmp_path):
+    script = """
+import collections, tensorferry
+tensorferry.save("tree", collections.OrderedDict(b=1, a=2))
+tree = tensorferry.restore("tree", collections.OrderedDict(b=0, a=0))
+print(type(tree).__name__, list(tree.items()), "jax" in sys.modules)
+"""
+    assert run_script(script, tmp_path) == "OrderedDict [('b', 1), ('a', 2)] False"
