@@ -12,13 +12,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import tensorferry
 from flax import nnx
-from tensorferry import CheckpointManager
 
+import tensorferry
 from support.conditions import assert_mentions, devices_of_kind, each_device_kind, warnings
 from support.trees import mesh_of, sharding
 from support.worker import in_worker
+from tensorferry import CheckpointManager
 
 
 def run_script(script, folder):
