@@ -69,7 +69,8 @@ Error no_config(const Checkpoint& checkpoint) {
                   "merge it into its base model with PEFT's merge_and_unload, and convert that");
   }
   const Location folder = checkpoint.location.parent();
-  if (checkpoint.location.is_file() && (folder / kConfigFile).is_file()) {
+  // A tree in memory has no store.
+  if (folder.store && checkpoint.location.is_file() && (folder / kConfigFile).is_file()) {
     return advise(invalid("one file is read without the config.json and the shards beside it"), "",
                   fmt::format("give the folder {}, or name the config with --config", folder.shown()));
   }
