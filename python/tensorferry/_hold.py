@@ -18,6 +18,8 @@ def hold(leaves: list[Leaf]) -> _core.Tree:
         kind = describe(tree, leaf)
         if is_abstract(leaf.value):
             raise Error(f"{name_of(leaf.path)} is abstract: it has a shape and no values")
+        if isinstance(leaf.value, np.ma.MaskedArray):
+            raise Error(f"{name_of(leaf.path)} is a masked array: save its data and its mask apart")
         if is_jax(leaf.value):
             _hold_shards(tree, leaf, is_key=kind.kind == "key")
         elif kind.dtype:
@@ -38,6 +40,8 @@ def _hold_on_host(tree: _core.Tree, array: Any) -> None:
 def _hold_shards(tree: _core.Tree, leaf: Leaf, is_key: bool) -> None:
     import jax
 
+    if isinstance(leaf.value, jax.core.Tracer):
+        raise Error(f"{name_of(leaf.path)} has no values yet: save outside jax.jit")
     if leaf.value.is_deleted():
         raise Error(f"{name_of(leaf.path)} was deleted, or donated to a jitted function")
     array = jax.random.key_data(leaf.value) if is_key else leaf.value

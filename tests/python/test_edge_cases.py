@@ -164,3 +164,8 @@ tree = tensorferry.restore("tree", collections.OrderedDict(b=0, a=0))
 print(type(tree).__name__, list(tree.items()), "jax" in sys.modules)
 """
     assert run_script(script, tmp_path) == "OrderedDict [('b', 1), ('a', 2)] False"
+
+
+def test_a_masked_array_is_refused(tmp_path):
+    with pytest.raises(tensorferry.Error, match="w is a masked array"):
+        tensorferry.save(tmp_path / "tree", {"w": np.ma.masked_equal([1, 2], 2)})
