@@ -5,6 +5,7 @@ set(missing_packages "")
 
 # `library` is empty for a package that has only headers.
 function(require_package package header library)
+  set(required_packages ${required_packages} ${package} PARENT_SCOPE)
   find_path(${package}_INCLUDE_DIR ${header})
   if(library)
     find_library(${package}_LIBRARY ${library})

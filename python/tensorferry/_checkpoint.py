@@ -28,7 +28,13 @@ def save(
     """
     held = hold(flatten(tree)[0])
     _core.save(
-        text_of(path), held, overwrite, metadata_json(metadata), compress, resources(memory, threads), new_exchange()
+        text_of(path),
+        held,
+        overwrite,
+        metadata_json(metadata),
+        compress,
+        resources(memory, threads),
+        new_exchange(),
     )
 
 

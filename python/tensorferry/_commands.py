@@ -75,7 +75,12 @@ def check(
 
 
 def diff(
-    a: PathLike, b: PathLike, *, atol: float | None = None, rtol: float | None = None, **common: Unpack[Common]
+    a: PathLike,
+    b: PathLike,
+    *,
+    atol: float | None = None,
+    rtol: float | None = None,
+    **common: Unpack[Common],
 ) -> dict[str, Any]:
     """Compares two checkpoints across formats and layouts. The answer is in `equal`."""
     return _run("diff", a, b, atol=atol, rtol=rtol, **common)

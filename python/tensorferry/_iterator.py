@@ -24,11 +24,15 @@ def state_of(iterator: Resumable | None) -> str:
         raise Error(f"the iterator's state cannot be stored as JSON: {error}") from error
 
 
-def own_state(checkpoint: _core.Checkpoint, iterator: Resumable | None, rank: int, size: int) -> tuple[str, list[str]]:
+def own_state(
+    checkpoint: _core.Checkpoint, iterator: Resumable | None, rank: int, size: int
+) -> tuple[str, list[str]]:
     """This process's stored state, or an empty one with a note that says why."""
     states = checkpoint.iterator_states
     if iterator is None:
-        return "", ["the step has a data iterator's state, and no iterator was passed for it"] if states else []
+        return "", [
+            "the step has a data iterator's state, and no iterator was passed for it"
+        ] if states else []
     if not states:
         return "", ["the checkpoint has no data iterator's state, so the iterator stays where it is"]
     if len(states) != size:

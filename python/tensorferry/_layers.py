@@ -10,7 +10,9 @@ from tensorferry._options import PathLike, model_options
 from tensorferry._tree import EMPTY, flatten, nest
 
 
-def stack_layers(tree: Any, *, cache: bool = False, config: PathLike | None = None, model: str | None = None) -> Any:
+def stack_layers(
+    tree: Any, *, cache: bool = False, config: PathLike | None = None, model: str | None = None
+) -> Any:
     """The tree in MaxText's scanned layout, as nested dicts. Shardings are kept, and the layer axis has none.
 
     With `cache`, it is a prefill KV cache: all layers, DeepSeek's dense ones first, go on axis 0 of one
@@ -46,7 +48,9 @@ def _restack(tree: Any, scanned: bool, cache: bool, dense_layers: int, model: _c
     for path, shape, inputs, origin, size, axes in described.restack(scanned, cache, dense_layers, model):
         parts = [arrays[index] for index in inputs]
         is_unchanged = len(parts) == 1 and np.shape(parts[0]) == shape
-        results.append((path, parts[0] if is_unchanged else _assemble(parts, slices_of(origin, size), shape, axes)))
+        results.append(
+            (path, parts[0] if is_unchanged else _assemble(parts, slices_of(origin, size), shape, axes))
+        )
     return nest(results)
 
 

@@ -82,7 +82,9 @@ class CheckpointManager:
             save_interval_steps=save_interval_steps,
             max_to_keep=max_to_keep,
             keep_period=keep_period,
-            local_save_interval_steps=save_interval_steps if local_save_interval_steps is None else local_save_interval_steps,
+            local_save_interval_steps=save_interval_steps
+            if local_save_interval_steps is None
+            else local_save_interval_steps,
             local_max_to_keep=local_max_to_keep,
         )
         for name, number in numbers.items():
@@ -158,7 +160,10 @@ class CheckpointManager:
         which `latest_step` gives from then on."""
         wish = Wish(target, partial, init, model_options(None, None, None), self._resources)
         with Attempts(wish, iterator, self._exchange) as attempts:
-            if self._run.restore(None if step is None else operator.index(step), attempts, attempts.notes) is None:
+            if (
+                self._run.restore(None if step is None else operator.index(step), attempts, attempts.notes)
+                is None
+            ):
                 raise Error(f"{self._directory!r} has no step to restore")
         return attempts.tree
 

@@ -48,7 +48,9 @@ class Reader:
             holders.setdefault(origin_of(slices), []).append(device)
         for origin, devices in holders.items():
             self._fill_shard(index, dtype, origin, shard_shape, devices, sharding.memory_kind, shards)
-        return lambda: jax.make_array_from_single_device_arrays(shape, sharding, list(shards.values()), dtype=dtype)
+        return lambda: jax.make_array_from_single_device_arrays(
+            shape, sharding, list(shards.values()), dtype=dtype
+        )
 
     def request(self, index: int, origin: Shape, shape: Shape) -> NDArray[Any]:
         array = allocate(shape, self.leaves[index][3])
@@ -68,7 +70,9 @@ class Reader:
             return array
         converted = array.astype(dtype)
         if not np.array_equal(converted, array, equal_nan=True):
-            raise MismatchError(f"{name_of(self.leaves[index][0])} is {array.dtype}, with values that {dtype} cannot hold")
+            raise MismatchError(
+                f"{name_of(self.leaves[index][0])} is {array.dtype}, with values that {dtype} cannot hold"
+            )
         return converted
 
     def _stage(self, index: int, origin: Shape, shape: Shape) -> NDArray[Any]:
@@ -110,7 +114,10 @@ class Reader:
 
         def put_window(window: NDArray[Any], start: Shape) -> Callable[[], None]:
             return lambda: shards.update(
-                {each: _devices.put_window(shards[each], self._as(dtype, index, window), start) for each in devices}
+                {
+                    each: _devices.put_window(shards[each], self._as(dtype, index, window), start)
+                    for each in devices
+                }
             )
 
         shards.update({device: _devices.zeros(shape, dtype, device) for device in devices})

@@ -33,7 +33,9 @@ def report(notes: Iterable[str]) -> None:
         logger.warning("%s", note)
 
 
-def restore_from(checkpoint: _core.Checkpoint, wish: Wish, weights_only: bool = False) -> tuple[Any, list[str]]:
+def restore_from(
+    checkpoint: _core.Checkpoint, wish: Wish, weights_only: bool = False
+) -> tuple[Any, list[str]]:
     """The tree, and notes on every adaptation."""
     if wish.target is None:
         return _as_stored(checkpoint, wish.resources)
@@ -114,7 +116,9 @@ def sharding_of(like: Any) -> Any:
     import jax
 
     sharding = like.sharding
-    if isinstance(sharding, jax.sharding.NamedSharding) and isinstance(sharding.mesh, jax.sharding.AbstractMesh):
+    if isinstance(sharding, jax.sharding.NamedSharding) and isinstance(
+        sharding.mesh, jax.sharding.AbstractMesh
+    ):
         mesh = jax.sharding.get_mesh()
         if sharding.mesh.empty:
             return None

@@ -59,7 +59,9 @@ def _children(node: Any) -> tuple[list[tuple[str | int, Any]], Callable[[list[An
     if type(node) in (dict, OrderedDict, defaultdict):
         # Processes must agree on the order, and the caller gets its own back.
         keys = sorted(node, key=str)
-        return [(str(key), node[key]) for key in keys], lambda values: node | dict(zip(keys, values, strict=True))
+        return [
+            (str(key), node[key]) for key in keys
+        ], lambda values: node | dict(zip(keys, values, strict=True))
     if type(node) in (list, tuple):
         return list(enumerate(node)), type(node)
     if isinstance(node, tuple) and hasattr(node, "_fields"):

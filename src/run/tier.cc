@@ -100,6 +100,7 @@ Checkpoint open_step(const Location& step, const std::string& item, const std::v
     return *found;
   };
   std::vector<Location> items;
+  items.reserve(more.size());
   for (const Location& other : more) items.push_back(find(other).item);
   return orbax::open_item(find(step), items);
 }

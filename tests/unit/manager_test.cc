@@ -24,13 +24,16 @@ std::string values_of(std::int64_t step) { return Random(step).bytes(2 * kShardB
 // One array in two shards, of which a process holds `shards`.
 Tree state_at(std::int64_t step, const std::vector<std::int64_t>& shards = {0, 1}) {
   const auto values = std::make_shared<std::string>(values_of(step));
-  auto array = std::make_shared<HeldArray>("w", DType::kUint8, Grid{{2, kShardBytes}, {1, kShardBytes}}, true);
-  for (const std::int64_t shard : shards) array->add_shard({shard, 0}, bytes_in(*values) + shard * kShardBytes, values);
+  auto array =
+      std::make_shared<HeldArray>("w", DType::kUint8, Grid{{2, kShardBytes}, {1, kShardBytes}}, true);
+  for (const std::int64_t shard : shards)
+    array->add_shard({shard, 0}, bytes_in(*values) + shard * kShardBytes, values);
   return {{{{"w"}}, stored(array)}};
 }
 
 ManagerOptions options_on(const std::shared_ptr<Store>& store, const std::string& local_folder) {
-  ManagerOptions options{.retention = {1}, .local_retention = {1}, .resources = {.memory = 4 * kMiB, .threads = 1}};
+  ManagerOptions options{
+      .retention = {1}, .local_retention = {1}, .resources = {.memory = 4 * kMiB, .threads = 1}};
   if (!local_folder.empty()) options.local_folder = {store, local_folder};
   return options;
 }
@@ -39,7 +42,9 @@ ManagerOptions options_on(const std::shared_ptr<Store>& store, const std::string
 std::int64_t resume(Manager& manager, std::optional<std::int64_t> step = {}) {
   std::vector<std::string> notes;
   std::string values;
-  const auto read = [&](const Checkpoint& checkpoint) { values = text_of(read_tensor(checkpoint.tree.at(0).tensor)); };
+  const auto read = [&](const Checkpoint& checkpoint) {
+    values = text_of(read_tensor(checkpoint.tree.at(0).tensor));
+  };
   const std::int64_t taken = manager.restore(step, read, notes).value_or(-1);
   EXPECT_TRUE(taken < 0 || values == values_of(taken)) << "step " << taken;
   return taken;
@@ -47,8 +52,12 @@ std::int64_t resume(Manager& manager, std::optional<std::int64_t> step = {}) {
 
 class PowerCut : public testing::TestWithParam<std::string> {
  protected:
-  static Manager manager_on(const std::shared_ptr<Store>& store, const std::string& local_folder = GetParam()) {
-    return {{store, "/runs/a"}, options_on(store, local_folder), std::make_shared<Peers>(), std::make_shared<Peers>()};
+  static Manager manager_on(const std::shared_ptr<Store>& store,
+                            const std::string& local_folder = GetParam()) {
+    return {{store, "/runs/a"},
+            options_on(store, local_folder),
+            std::make_shared<Peers>(),
+            std::make_shared<Peers>()};
   }
 
   // Returns the last step that was acknowledged.
@@ -127,12 +136,14 @@ void expect_resume_after_a_wipe(bool is_replicated, std::int64_t expected) {
     parallel_for(2, 2, [&](std::size_t rank) {
       ManagerOptions options = options_on(disk, fmt::format("/fast{}", rank));
       options.interval = 2;
-      Manager manager({disk, "/run"}, options, std::make_shared<ThreadPeers>(rooms[0], rank), std::make_shared<ThreadPeers>(rooms[1], rank));
+      Manager manager({disk, "/run"}, options, std::make_shared<ThreadPeers>(rooms[0], rank),
+                      std::make_shared<ThreadPeers>(rooms[1], rank));
       work(manager, static_cast<std::int64_t>(rank));
     });
   };
   job([&](Manager& manager, std::int64_t rank) {
-    for (const std::int64_t step : {2, 3}) manager.save(step, is_replicated ? state_at(step) : state_at(step, {rank}), "{}", "", false);
+    for (const std::int64_t step : {2, 3})
+      manager.save(step, is_replicated ? state_at(step) : state_at(step, {rank}), "{}", "", false);
     manager.wait();
   });
   disk->remove("/fast0");
