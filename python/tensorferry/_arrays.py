@@ -17,6 +17,8 @@ Shape: TypeAlias = tuple[int, ...]
 NUMBERS = (bool, int, float, complex)
 # XLA takes a buffer over without a copy only if it starts on a cache line.
 ALIGNMENT = 64
+# A counter that is kept must not keep a block alive.
+SMALL_BYTES = 64 * 2**10
 
 
 class Type(NamedTuple):
@@ -80,11 +82,24 @@ def bytes_of(array: NDArray[Any]) -> NDArray[np.uint8]:
     return np.ascontiguousarray(array, array.dtype.newbyteorder("<")).reshape(-1).view(np.uint8)
 
 
-def allocate(shape: Shape, dtype: str) -> NDArray[Any]:
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.empty(size + ALIGNMENT, np.uint8)
-    start = -memory.__array_interface__["data"][0] % ALIGNMENT
-    return memory[start : start + size].view(dtype).reshape(shape)
+class Pool:
+    """Cuts arrays out of blocks. NumPy asks for huge pages only from 4 MiB on, and without them the page
+    faults cost more than the reading. A block lives as long as any of its arrays."""
+
+    def __init__(self, block_bytes: int = 0) -> None:
+        self._block_bytes = block_bytes
+        self._unused = np.empty(0, np.uint8)
+
+    def allocate(self, shape: Shape, dtype: str) -> NDArray[Any]:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        is_alone = size < SMALL_BYTES or size > self._block_bytes // 2
+        if not is_alone and size + ALIGNMENT > self._unused.size:
+            self._unused = np.empty(self._block_bytes, np.uint8)
+        memory = np.empty(size + ALIGNMENT, np.uint8) if is_alone else self._unused
+        start = -memory.__array_interface__["data"][0] % ALIGNMENT
+        if not is_alone:
+            self._unused = memory[start + size :]
+        return memory[start : start + size].view(dtype).reshape(shape)
 
 
 def origin_of(index: tuple[slice, ...]) -> Shape:

@@ -38,7 +38,7 @@ def own_state(
     if len(states) != size:
         raise Error(
             f"the step has the data iterators of {len(states)} processes, and this job has {size}\n\n"
-            "fix: restore without the iterator, and deal the data out anew from the manager's iterator_states(step)"
+            "fix: restore without the iterator, and deal the data out anew from iterator_states(step)"
         )
     return states[rank], []
 

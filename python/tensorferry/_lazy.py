@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from tensorferry import _core
-from tensorferry._arrays import Shape, allocate, bytes_of
+from tensorferry._arrays import Shape, bytes_of
 
 
 class LazyArray:
@@ -67,6 +67,6 @@ class LazyArray:
         return self._read(tuple(origin), tuple(shape))[tuple(within)]
 
     def _read(self, origin: Shape, shape: Shape) -> NDArray[Any]:
-        array = allocate(shape, self.dtype.name)
+        array = np.empty(shape, self.dtype)
         self._checkpoint.read([(self._index, origin, shape, bytes_of(array))], _core.Resources("", 0))
         return array

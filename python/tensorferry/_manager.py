@@ -55,8 +55,8 @@ class CheckpointManager:
 
     Steps that `save_interval_steps` divides go to `directory`, which keeps the newest `max_to_keep` and those
     that `keep_period` divides. With a `local_directory`, each process writes there first, also the steps that
-    `local_save_interval_steps` divides, and the copy to `directory` follows in the background. `memory` bounds
-    all that a save takes, the copies of arrays that may change included.
+    `local_save_interval_steps` divides, and the copy to `directory` follows in the background. `memory`
+    bounds all that a save takes, the copies of arrays that may change included.
 
     Under jax.distributed every process makes one, and calls `save` and `restore` with the same steps.
     """
@@ -130,7 +130,7 @@ class CheckpointManager:
         metadata: Mapping[str, Any] | None = None,
         force: bool = False,
     ) -> bool:
-        """Saves `step` if it is due, and returns whether it did. The arrays may be changed or donated at once.
+        """Saves `step` if it is due, and returns whether it did. Its arrays may then be changed or donated.
 
         An error of an earlier save is raised here. NNX state is stored in the Linen layout.
         """
@@ -156,8 +156,8 @@ class CheckpointManager:
         partial: bool = False,
         init: Callable[[], Any] | None = None,
     ) -> Any:
-        """As `tensorferry.restore`, and sets `iterator` in place. With no step, it is the newest that is whole,
-        which `latest_step` gives from then on."""
+        """As `tensorferry.restore`, and sets `iterator` in place. With no step, it is the newest that is
+        whole, which `latest_step` gives from then on."""
         wish = Wish(target, partial, init, model_options(None, None, None), self._resources)
         with Attempts(wish, iterator, self._exchange) as attempts:
             if (

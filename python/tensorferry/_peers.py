@@ -1,4 +1,4 @@
-"""Lets the processes of a jax.distributed job exchange messages, from any thread and without their devices."""
+"""Lets the processes of a jax.distributed job exchange messages, from any thread and with no device."""
 
 import itertools
 import sys

@@ -8,7 +8,7 @@ from tensorferry._errors import Error
 
 
 class Preemption:
-    """Catches SIGTERM until it is closed. In a job of several processes JAX does, and picks one step for all."""
+    """Catches SIGTERM until it is closed. With several processes JAX does, and picks one step for all."""
 
     def __init__(self, is_distributed: bool) -> None:
         self._is_distributed = is_distributed

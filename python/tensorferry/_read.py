@@ -9,9 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorferry import _core, _devices
-from tensorferry._arrays import Shape, allocate, bytes_of, origin_of
+from tensorferry._arrays import Pool, Shape, bytes_of, origin_of
 from tensorferry._errors import MismatchError
 from tensorferry._tree import name_of
+
+# The shards of a state are mostly freed together, by the first step that donates them.
+BLOCK_BYTES = 32 * 2**20
 
 
 class Reader:
@@ -27,6 +30,7 @@ class Reader:
         self._requests: list[tuple[int, Shape, Shape, NDArray[np.uint8]]] = []
         self._deliveries: list[Callable[[], None]] = []
         self._staged_bytes = 0
+        self._pool = Pool(BLOCK_BYTES)
 
     def on_host(self, index: int, dtype: str) -> Callable[[], NDArray[Any]]:
         shape = self.leaves[index][4]
@@ -46,14 +50,20 @@ class Reader:
         holders: dict[Shape, list[Any]] = {}
         for device, slices in sharding.addressable_devices_indices_map(shape).items():
             holders.setdefault(origin_of(slices), []).append(device)
+        if _devices.shares_host_memory(next(iter(sharding.device_set))):
+            buffers = {origin: self.request(index, origin, shard_shape, self._pool) for origin in holders}
+            # One call hands all the shards over, and none is copied.
+            return lambda: jax.make_array_from_callback(
+                shape, sharding, lambda slices: self._as(dtype, index, buffers[origin_of(slices)]), dtype
+            )
         for origin, devices in holders.items():
             self._fill_shard(index, dtype, origin, shard_shape, devices, sharding.memory_kind, shards)
         return lambda: jax.make_array_from_single_device_arrays(
             shape, sharding, list(shards.values()), dtype=dtype
         )
 
-    def request(self, index: int, origin: Shape, shape: Shape) -> NDArray[Any]:
-        array = allocate(shape, self.leaves[index][3])
+    def request(self, index: int, origin: Shape, shape: Shape, pool: Pool | None = None) -> NDArray[Any]:
+        array = (pool or Pool()).allocate(shape, self.leaves[index][3])
         self._requests.append((index, origin, shape, bytes_of(array)))
         return array
 
@@ -100,7 +110,11 @@ class Reader:
         # JAX cannot update an array that is offloaded to the host, so such a shard moves in one piece.
         is_offloaded = memory_kind is not None and memory_kind != devices[0].default_memory().kind
         if is_shared or is_offloaded or math.prod(shape) <= elements:
-            whole = (self.request if is_shared else self._stage)(index, origin, shape)
+            whole = (
+                self.request(index, origin, shape, self._pool)
+                if is_shared
+                else self._stage(index, origin, shape)
+            )
 
             def put() -> None:
                 for device in devices:
