@@ -97,7 +97,9 @@ Grid slabs_for(const Tensor& tensor) {
     const std::int64_t page_rows = kPageBytes / std::gcd(kPageBytes, row_bytes);
     if (rows < seam && rows > page_rows) rows -= rows % page_rows;
   } else if (seam > rows) {
-    rows = even_piece(seam, rows, ceil_div(rows, 8), rows);
+    // A slab that straddles two chunks ties them together, so a larger one is better if only that divides.
+    const std::int64_t larger = even_piece(seam, rows, ceil_div(rows, 8), 2 * rows);
+    rows = seam % larger == 0 ? larger : even_piece(seam, rows, ceil_div(rows, 8), rows);
   } else {
     rows = seam * std::clamp<std::int64_t>(kMaxSlabBytes / 8 / (seam * row_bytes), 1, rows / seam);
   }

@@ -8,7 +8,7 @@ namespace tensorferry {
 // which holds an eighth of either reads about an eighth.
 [[nodiscard]] Grid tiles_for(const Tensor& tensor);
 
-// Unbroken runs of at most 4 MiB that end, where they can, where a chunk of the source ends.
+// Unbroken runs of 4 MiB, or at most 8, that end, where they can, where a chunk of the source ends.
 [[nodiscard]] Grid slabs_for(const Tensor& tensor);
 
 }  // namespace tensorferry

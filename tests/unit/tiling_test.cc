@@ -85,18 +85,18 @@ TEST(Tiles, AnEighthOfTheFirstOrLastAxisReadsAboutAnEighth) {
 
 void expect_bounded_slabs(const Tensor& tensor) {
   const Grid slabs = slabs_for(tensor);
-  EXPECT_LE(volume(slabs.cell) * size_of(tensor.dtype()), 4 * kMiB) << format_shape(slabs.cell);
+  EXPECT_LE(volume(slabs.cell) * size_of(tensor.dtype()), 8 * kMiB) << format_shape(slabs.cell);
   // The sidecar records only the volume.
   EXPECT_EQ(slab_shape(slabs.shape, volume(slabs.cell)), slabs.cell);
   EXPECT_LE(slabs.size(), 1 + tensor.bytes() / (128 * kKiB)) << format_shape(slabs.cell);
 }
 
-TEST(Slabs, AreUnbrokenRunsOfAtMostFourMiB) {
+TEST(Slabs, AreUnbrokenRunsOfAtMostEightMiB) {
   for (const auto& shapes : {kKernels, kAwkward}) for_each_tensor(shapes, expect_bounded_slabs);
 }
 
 TEST(Slabs, EndWhereTheChunksOfTheSourceEnd) {
-  for (const std::int64_t rows : {1, 7, 160, 1000, 9600}) {
+  for (const std::int64_t rows : {1, 7, 160, 1000, 2374, 9600}) {
     const Grid chunks{{16 * 9600, 2560}, {rows, 2560}};
     const Tensor tensor =
         stored(std::make_shared<ChunkedSource>(DType::kBfloat16, chunks, Source::Access::kCompressed, ""));
