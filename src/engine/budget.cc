@@ -33,8 +33,9 @@ std::int64_t parse_memory(const std::string& text) {
   const std::size_t power = unit.size() == 1 ? std::string_view("kmgt").find(unit[0]) + 1 : 0;
   const double bytes = amount * std::pow(is_decimal ? 1000 : 1024, power);
   if ((power == 0 && !unit.empty()) || !(bytes >= 1e6 && bytes <= kMaxTensorBytes)) {
-    throw invalid("the memory budget is a size of at least 1 MB, such as 512MiB or 2GB, and '{}' is none",
-                  printable(text));
+    throw invalid(
+        "the memory budget (--memory) is a size of at least 1 MB, such as 512MiB or 2GB, and '{}' is none",
+        printable(text));
   }
   return static_cast<std::int64_t>(bytes);
 }
