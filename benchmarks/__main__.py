@@ -5,9 +5,12 @@ import os
 import re
 from pathlib import Path
 
+from benchmarks import rows
 from benchmarks.inputs import Inputs
 from benchmarks.measure import Measure
-from benchmarks.rows import GROUPS, Bench, Row
+from benchmarks.rows import Bench, Row
+
+GROUPS = {**rows.GROUPS}
 
 COLUMNS = {"job": 44, "seconds": 7, "MiB": 5, "peer": 17, "its seconds": 11, "its MiB": 7, "ratio": 6}
 COLUMNS |= {"target": 21, "result": 6}

@@ -9,10 +9,11 @@
 
 namespace tensorferry {
 
-// kMaxText and kHuggingFace rename and rearrange the weights; the other two keep the tree as it is.
-enum class Target { kMaxText, kHuggingFace, kOrbax, kSafetensors };
+// kOrbax and kSafetensors keep the tree as it is; the others rename and rearrange the weights.
+enum class Target { kMaxText, kHuggingFace, kOrbax, kSafetensors, kPeft };
 
-enum class Compression { kNone, kZstd };
+// kPlanes compresses each byte of the elements apart, which suits floating-point weights.
+enum class Compression { kNone, kZstd, kPlanes };
 
 // How Orbax output is stored. Every form has a checksum on each chunk that stock Orbax verifies.
 struct OrbaxOptions {
@@ -33,7 +34,9 @@ struct ConvertOptions {
   bool multimodal = false;       // carry the vision tower too
   bool dry_run = false;          // check and plan, but write nothing
   bool overwrite = false;        // replace a checkpoint that is at the destination
+  bool resume = false;           // go on with an unfinished conversion to the destination, if there is one
   OrbaxOptions orbax;
+  AdapterOptions adapter;
   Selection selection;
   ModelOptions model;
   Resources resources;

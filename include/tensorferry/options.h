@@ -24,6 +24,13 @@ struct ModelOptions {
   std::string recipe;  // a recipe file, used in place of the built-in ones
 };
 
+// A LoRA adapter, and what its checkpoint may not have recorded.
+struct AdapterOptions {
+  std::string path;             // a PEFT folder or a MaxText adapter, to be merged into the weights
+  std::optional<double> alpha;  // `lora_alpha`
+  std::string quantize;         // TYPE[:TILE]: how QLoRA quantised the base, such as nf4:64
+};
+
 // What an operation may use, and how it is watched. None of it changes the result.
 struct Resources {
   std::int64_t memory = 0;  // bytes; by default 256 MiB a thread, at most a quarter of the memory limit

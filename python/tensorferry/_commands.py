@@ -41,6 +41,10 @@ def convert(
     no_ocdbt: bool = False,
     dry_run: bool = False,
     overwrite: bool = False,
+    resume: bool = False,
+    adapter: PathLike | None = None,
+    lora_alpha: float | None = None,
+    quantize: str | None = None,
     **common: Unpack[Common],
 ) -> dict[str, Any]:
     """Converts between Hugging Face, MaxText, Orbax and safetensors."""
@@ -58,6 +62,10 @@ def convert(
         no_ocdbt=no_ocdbt,
         dry_run=dry_run,
         overwrite=overwrite,
+        resume=resume,
+        adapter=adapter,
+        lora_alpha=lora_alpha,
+        quantize=quantize,
         **common,
     )
 

@@ -66,6 +66,15 @@ void add_path(CLI::App& command, const char* name, std::string& field, const cha
   command.add_option(name, field, help)->required()->option_text(" ");
 }
 
+void add_adapter(CLI::App& command, AdapterOptions& options) {
+  const auto add = [&](const char* flag, const char* value, auto& field, const char* text) {
+    command.add_option(flag, field, text)->type_name(value)->group("Adapter");
+  };
+  add("--adapter", "A", options.path, "A PEFT or MaxText adapter to merge into the weights");
+  add("--lora-alpha", "X", options.alpha, "The adapter's alpha, where nothing recorded it");
+  add("--quantize", "TYPE[:TILE]", options.quantize, "How QLoRA quantised the base, such as nf4:64");
+}
+
 void add_convert(CLI::App& app, Arguments& arguments) {
   CLI::App& command =
       add_command(app, "convert", "Convert between Hugging Face, MaxText, Orbax and safetensors", arguments);
@@ -88,6 +97,8 @@ void add_convert(CLI::App& app, Arguments& arguments) {
       "--no-ocdbt", [&options] { options.orbax.ocdbt = false; }, "Store each Orbax chunk as a file");
   command.add_flag("--dry-run", options.dry_run, "Check, and state memory and disk needs");
   command.add_flag("--overwrite", options.overwrite, "Replace a checkpoint that is at DST");
+  command.add_flag("--resume", options.resume, "Go on with a conversion that was killed");
+  add_adapter(command, options.adapter);
   command.footer(
       "With no --to, Hugging Face goes to MaxText and MaxText goes to Hugging Face,\n"
       "unless --layout, --params-only or a form of Orbax output keeps it in MaxText's format.");

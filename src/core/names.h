@@ -8,8 +8,8 @@ namespace tensorferry {
 
 // Each in the order of its enumeration.
 inline constexpr std::array kLayoutNames{"scanned", "unscanned"};
-inline constexpr std::array kTargetNames{"maxtext", "hf", "orbax", "safetensors"};
-inline constexpr std::array kCompressionNames{"none", "zstd"};
+inline constexpr std::array kTargetNames{"maxtext", "hf", "orbax", "safetensors", "peft"};
+inline constexpr std::array kCompressionNames{"none", "zstd", "planes"};
 
 [[nodiscard]] constexpr const char* name_of(Layout layout) {
   return kLayoutNames.at(static_cast<std::size_t>(layout));

@@ -7,85 +7,14 @@
 #include "core/lists.h"
 #include "core/text.h"
 #include "engine/run.h"
-#include "format/model_files.h"
-#include "format/orbax/writer.h"
 #include "format/safetensors/reader.h"
-#include "format/safetensors/writer.h"
 #include "ops/destination.h"
-#include "ops/translate.h"
+#include "ops/output.h"
 #include "store/local_store.h"
 #include "store/scratch.h"
 
 namespace tensorferry {
 namespace {
-
-// A format's writer, and where the things around its tensors go.
-struct Output {
-  std::unique_ptr<Writer> writer;
-  Location tree;                            // the item, model folder or file
-  std::optional<std::string> files_prefix;  // of the model files; nothing if there is no place for them
-};
-
-Output orbax_output(const Translation& translation, const Location& destination,
-                    const OrbaxOptions& options) {
-  orbax::Placement placement;
-  if (translation.to == Target::kMaxText) placement = {"0", "items"};
-  placement.content = {orbax::with_layout("{}", translation.layout)};
-  return {orbax::make_writer(translation.tree, destination.traits(), options, placement),
-          placement.item.empty() ? destination : destination / placement.step / placement.item,
-          placement.item_prefix() + kCarriedFolder + "/"};
-}
-
-Output safetensors_output(Translation& translation, const Location& destination, bool is_file,
-                          const OrbaxOptions& options) {
-  if (options != OrbaxOptions())
-    throw invalid("--compress, --zarr and --no-ocdbt are for Orbax output, and this is safetensors");
-  bool is_nested = false;
-  for (const Leaf& leaf : translation.tree) {
-    is_nested = is_nested || leaf.path.size() > 1;
-    if (!leaf.tensor) translation.left_out.push_back({join(leaf.path), "safetensors holds only arrays"});
-  }
-  std::erase_if(translation.tree, [](const Leaf& leaf) { return !leaf.tensor; });
-  Output output{safetensors::make_writer(translation.tree, destination.traits(),
-                                         is_file ? destination.resolved().name() : ""),
-                destination};
-  if (!is_file) {
-    output.files_prefix = is_nested ? std::string(kCarriedFolder) + "/" : "";
-  } else if (!translation.files.empty()) {
-    translation.notes.emplace_back(
-        "one file has no place for the config and tokenizer: write a folder to carry them");
-  }
-  return output;
-}
-
-std::vector<std::string> loading_arguments(const Translation& translation, const Location& item) {
-  if (translation.to != Target::kMaxText) return {};
-  const Location full = item.resolved();
-  std::vector<std::string> arguments{"load_parameters_path=" + full.path};
-  append(arguments, translation.maxtext_args);
-  if (translation.files.contains("tokenizer.json") || translation.files.contains("tokenizer_config.json")) {
-    append(arguments, {"tokenizer_type=huggingface", "tokenizer_path=" + (full / kCarriedFolder).path});
-  }
-  return arguments;
-}
-
-void carry_files(const Translation& translation, const std::string& prefix, Staging& staging) {
-  constexpr std::int64_t kPieceBytes = 8 * kMiB;
-  if (translation.config) staging.put(prefix + kConfigFile, *translation.config);
-  for (const auto& [name, location] : translation.files) {
-    if (name == kConfigFile && translation.config) continue;
-    const std::unique_ptr<InputFile> from = location.open();
-    const std::int64_t size = from->entry().size;
-    const std::unique_ptr<OutputFile> to = staging.create(prefix + name, size);
-    std::vector<std::byte> piece;
-    for (std::int64_t done = 0; done < size; done += kPieceBytes) {
-      piece.resize(std::min(kPieceBytes, size - done));
-      from->read(done, piece);
-      to->write(done, piece);
-    }
-    to->finish();
-  }
-}
 
 // The system's temporary folder is often small, or memory, so scratch files go beside the output.
 std::string scratch_for(const Location& destination, const std::string& given) {
@@ -139,9 +68,7 @@ ConvertReport convert(const Location& source, const Location& destination, const
                        .dry_run = wanted.dry_run,
                        .notes = std::exchange(checkpoint.notes, {})};
   Translation translation = translate(std::move(checkpoint), wanted);
-  const bool is_orbax = translation.to == Target::kMaxText || translation.to == Target::kOrbax;
-  const Output output = is_orbax ? orbax_output(translation, destination, wanted.orbax)
-                                 : safetensors_output(translation, destination, is_file, wanted.orbax);
+  const Output output = make_output(translation, destination, is_file, wanted.orbax);
   if (translation.tree.empty()) throw invalid("{} holds nothing to convert", printable(report.source));
   append(report.notes, translation.notes);
   append(report.notes, survey(output.writer->tensors()));
