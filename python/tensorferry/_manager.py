@@ -13,9 +13,9 @@ from tensorferry._hold import hold
 from tensorferry._iterator import Resumable
 from tensorferry._linen import in_linen_layout
 from tensorferry._options import PathLike, Size, metadata_json, model_options, resources, text_of
-from tensorferry._peers import Exchange, new_exchange
+from tensorferry._peers import Exchange, new_exchange, together
 from tensorferry._preemption import Preemption
-from tensorferry._restore import Wish, report, restore_from
+from tensorferry._restore import Wish, logger, report, restore_from
 from tensorferry._tree import flatten
 
 
@@ -50,6 +50,14 @@ class Attempts:
         report(self.notes)
 
 
+def _finish_unclosed(run: _core.Run) -> None:
+    try:
+        run.wait()
+    except Error as error:
+        logger.error("the last save failed: %s", error)
+        _core.fail_at_exit()
+
+
 class CheckpointManager:
     """Saves the steps of a run in the background, keeps the newest, and resumes from the newest whole one.
 
@@ -75,6 +83,8 @@ class CheckpointManager:
         save_on_preemption: bool = False,
         item: str | None = None,
         compress: str = "none",
+        zarr: int = 3,
+        ocdbt: bool = True,
         memory: Size | None = None,
         threads: int | None = None,
     ) -> None:
@@ -87,28 +97,33 @@ class CheckpointManager:
             else local_save_interval_steps,
             local_max_to_keep=local_max_to_keep,
         )
-        for name, number in numbers.items():
-            if number is not None and number < 1:
-                raise Error(f"{name} is at least 1, not {number}")
-        self._directory = text_of(directory)
+        # Saves go on in threads of their own, and an exchange serves one thread.
+        self._exchange, self._check_exchange, copy_exchange = (new_exchange() for _ in range(3))
+        with together(self._check_exchange):
+            for name, number in numbers.items():
+                if number is not None and number < 1:
+                    raise Error(f"{name} is at least 1, not {number}")
+            self._directory, local = text_of(directory), text_of(local_directory)
+            self._resources = resources(memory, threads)
         self._asynchronous = asynchronous
-        self._resources = resources(memory, threads)
-        self._exchange = new_exchange()
         self._run = _core.Run(
             self._directory,
-            text_of(local_directory),
+            local,
             tuple(number or 0 for number in numbers.values()),
             item or "",
             compress,
+            zarr,
+            ocdbt,
             self._resources,
             self._exchange,
-            new_exchange(),
+            copy_exchange,
         )
         self._preemption = Preemption(self._exchange is not None) if save_on_preemption else None
         self._calm_step: int | None = None
         # A script that ends, or drops the manager, still gets its last save, or sees why not.
         # Exit handlers run newest first, and this one must come before jax.distributed shuts down.
-        atexit.register(weakref.finalize(self, self._run.wait))
+        self._finalizer = weakref.finalize(self, _finish_unclosed, self._run)
+        atexit.register(self._finalizer)
 
     def should_save(self, step: int) -> bool:
         return self.reached_preemption(step) or self._run.should_save(operator.index(step))
@@ -134,15 +149,18 @@ class CheckpointManager:
 
         An error of an earlier save is raised here. NNX state is stored in the Linen layout.
         """
+        if not self._finalizer.alive:
+            raise Error(f"the manager of {self._directory!r} is closed")
         step = operator.index(step)
         is_urgent = self._is_preempted(step)
         self._calm_step = None if is_urgent else step
         if not (force or self.should_save(step)):
             self._run.raise_failure()
             return False
-        held = hold(in_linen_layout(flatten(tree)[0]))
-        position = _iterator.state_of(iterator)
-        saved = self._run.save(step, held, metadata_json(metadata), position, force or is_urgent)
+        with together(self._check_exchange):
+            held = hold(in_linen_layout(flatten(tree)[0]))
+            beside = metadata_json(metadata), _iterator.state_of(iterator)
+        saved = self._run.save(step, held, *beside, force or is_urgent)
         if is_urgent or not self._asynchronous:
             self._run.wait()
         return saved
@@ -186,6 +204,9 @@ class CheckpointManager:
         self._run.wait()
 
     def close(self) -> None:
+        """Waits as `wait_until_finished` does. From then on the run can be read, and not saved to."""
+        atexit.unregister(self._finalizer)
+        self._finalizer.detach()
         try:
             self._run.wait()
         finally:

@@ -1,7 +1,9 @@
 """Lets the processes of a jax.distributed job exchange messages, from any thread and with no device."""
 
+import contextlib
 import itertools
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from tensorferry._errors import Error
@@ -36,6 +38,20 @@ class Exchange:
 
     def _key(self, round_number: int, rank: int) -> str:
         return f"tensorferry/{self._channel}/{round_number}/{rank}"
+
+
+@contextlib.contextmanager
+def together(exchange: Exchange | None) -> Iterator[None]:
+    """If the block raises in any process, it raises in all, so that none waits for one that has given up."""
+    try:
+        yield
+    except Exception as error:
+        if exchange:
+            exchange(f"!{error}".encode(errors="replace"))
+        raise
+    for rank, message in enumerate(exchange(b".") if exchange else []):
+        if message.startswith(b"!"):
+            raise Error(f"process {rank} failed: {message[1:].decode()}")
 
 
 def new_exchange() -> Exchange | None:

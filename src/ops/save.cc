@@ -7,6 +7,7 @@
 #include "core/parallel.h"
 #include "engine/run.h"
 #include "engine/subset.h"
+#include "format/orbax/optimizer_item.h"
 #include "ops/destination.h"
 #include "ops/held_array.h"
 #include "ops/share.h"
@@ -21,27 +22,41 @@ constexpr std::int64_t kEnginePerThread = 32 * kMiB;
 
 Save::Save(Snapshot snapshot, const Location& destination, const OrbaxOptions& options, Resources resources,
            Peers& peers)
-    : snapshot_(std::move(snapshot)), resources_(std::move(resources)), peers_(peers) {
-  const orbax::Share share = share_out(
-      snapshot_.tree, snapshot_.provenance.contains(kSaveId) ? snapshot_.provenance.at(kSaveId) : "",
-      snapshot_.is_piece, peers);
-  leads_ = share.leader == share.rank;
+    : provenance_(std::move(snapshot.provenance)), resources_(std::move(resources)), peers_(peers) {
+  // A local step is read back as one item, to be copied to its run.
+  if (!provenance_.contains(kRunFolder)) {
+    Tree optimizer = orbax::take_optimizer_item(snapshot.tree, snapshot.placement.item);
+    // A process that has lost its piece has no tree to tell by.
+    if (std::ranges::count(peers.gather([&] { return optimizer.empty() ? "" : "1"; }), "1") > 0)
+      items_.push_back({std::move(optimizer), {.step = orbax::kOptimizerItem}});
+  }
+  items_.push_back({std::move(snapshot.tree), std::move(snapshot.placement)});
+
+  std::vector<orbax::Share> shares;
+  const std::string id = provenance_.contains(kSaveId) ? provenance_.at(kSaveId) : "";
+  for (Item& item : items_) shares.push_back(share_out(item.tree, id, snapshot.is_piece, peers));
+  leads_ = shares.back().leader == shares.back().rank;
 
   peers.together([&] {
-    writer_ = orbax::make_writer(snapshot_.tree, destination.traits(), options, snapshot_.placement, share);
+    for (std::size_t i = 0; i < items_.size(); ++i) {
+      Item& item = items_[i];
+      item.writer = orbax::make_writer(item.tree, destination.traits(), options, item.placement, shares[i]);
+    }
     if (leads_) staging_.emplace(destination, Staging::Kind::kFolder);
   });
   peers.together([&] {
     if (!leads_) staging_.emplace(destination, Staging::Kind::kGuest);
   });
-  writer_->begin(*staging_);
-  unwritten_.resize(writer_->unit_count());
-  std::iota(unwritten_.begin(), unwritten_.end(), 0);
+  for (Item& item : items_) {
+    item.writer->begin(*staging_);
+    item.unwritten.resize(item.writer->unit_count());
+    std::iota(item.unwritten.begin(), item.unwritten.end(), 0);
+  }
 }
 
-void Save::write_units(std::vector<std::int64_t> numbers) {
+void Save::write_units(const Item& item, std::vector<std::int64_t> numbers) {
   if (numbers.empty()) return;
-  Subset units(*writer_, std::move(numbers));
+  Subset units(*item.writer, std::move(numbers));
   run(units, make_plan(units, resources_), resources_);
 }
 
@@ -59,40 +74,48 @@ void Save::stage_and_write() {
   const std::int64_t room = budget.memory_bytes - resources_.memory;
   copies_.emplace(room);
   std::int64_t used = 0;
-  std::vector<std::function<void()>> copy_tasks;
-  std::vector<std::int64_t> now;
-  std::erase_if(unwritten_, [&](std::int64_t number) {
-    const Unit unit = writer_->unit(number);
-    const bool fits = used + unit.bytes <= room;
-    for (const Segment& segment : unit.segments) {
-      const auto* array = dynamic_cast<const HeldArray*>(&source_of(writer_->tensors()[segment.tensor]));
-      if (array == nullptr || !array->is_fleeting()) continue;
-      if (!fits) {
-        now.push_back(number);
-        return true;
+  for (Item& item : items_) {
+    std::vector<std::function<void()>> copy_tasks;
+    std::vector<std::int64_t> now;
+    std::erase_if(item.unwritten, [&](std::int64_t number) {
+      const Unit unit = item.writer->unit(number);
+      const bool fits = used + unit.bytes <= room;
+      for (const Segment& segment : unit.segments) {
+        const auto* array = dynamic_cast<const HeldArray*>(&source_of(item.writer->tensors()[segment.tensor]));
+        if (array == nullptr || !array->is_fleeting()) continue;
+        if (!fits) {
+          now.push_back(number);
+          return true;
+        }
+        copy_tasks.push_back(array->stage(array->grid().number_at(segment.box.origin), &copies_->all()[used]));
+        used += volume(segment.box.shape) * size_of(array->dtype());
       }
-      copy_tasks.push_back(array->stage(array->grid().number_at(segment.box.origin), &copies_->all()[used]));
-      used += volume(segment.box.shape) * size_of(array->dtype());
-    }
-    return false;
-  });
-  parallel_for(copy_tasks.size(), budget.threads, [&](std::size_t i) { copy_tasks[i](); });
-  write_units(std::move(now));
+      return false;
+    });
+    parallel_for(copy_tasks.size(), budget.threads, [&](std::size_t i) { copy_tasks[i](); });
+    write_units(item, std::move(now));
+  }
 }
 
 void Save::finish() {
-  const std::vector<std::string> records = peers_.gather([&] {
-    if (failure_) std::rethrow_exception(failure_);
-    write_units(std::move(unwritten_));
-    copies_.reset();
-    if (leads_) return std::string();
-    staging_->commit();
-    return writer_->records();
-  });
+  std::vector<std::vector<std::string>> records;
+  for (Item& item : items_) {
+    records.push_back(peers_.gather([&] {
+      if (failure_) std::rethrow_exception(failure_);
+      write_units(item, std::move(item.unwritten));
+      if (&item == &items_.back()) {
+        copies_.reset();
+        if (!leads_) staging_->commit();
+      }
+      return leads_ ? std::string() : item.writer->records();
+    }));
+  }
   peers_.together([&] {
     if (!leads_) return;
-    for (const std::string& each : records) writer_->add_records(each);
-    writer_->finish({snapshot_.provenance});
+    for (std::size_t i = 0; i < items_.size(); ++i) {
+      for (const std::string& each : records[i]) items_[i].writer->add_records(each);
+      items_[i].writer->finish({provenance_});
+    }
     staging_->commit();
   });
 }

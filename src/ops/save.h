@@ -1,10 +1,15 @@
 // Writes a tree that the processes of a job hold between them as one Orbax checkpoint.
 #pragma once
+#include <deque>
+
 #include "core/peers.h"
 #include "engine/arena.h"
 #include "format/orbax/writer.h"
 
 namespace tensorferry {
+
+// The key in a local step's provenance that names the persistent folder of its run.
+inline constexpr const char* kRunFolder = "run_folder";
 
 struct Snapshot {
   Tree tree;  // of stored arrays, whose chunks become the checkpoint's
@@ -28,17 +33,23 @@ class Save {
   void finish();
 
  private:
-  void stage_and_write();
-  void write_units(std::vector<std::int64_t> numbers);
+  struct Item {
+    Tree tree;
+    orbax::Placement placement;
+    std::unique_ptr<orbax::SharedWriter> writer;
+    std::vector<std::int64_t> unwritten;
+  };
 
-  Snapshot snapshot_;
+  void stage_and_write();
+  void write_units(const Item& item, std::vector<std::int64_t> numbers);
+
+  std::deque<Item> items_;  // the last one completes the step
+  Provenance provenance_;
   Resources resources_;
   Peers& peers_;
   bool leads_ = false;
-  std::unique_ptr<orbax::SharedWriter> writer_;
   std::optional<Staging> staging_;
   std::optional<Arena> copies_;
-  std::vector<std::int64_t> unwritten_;
   std::exception_ptr failure_;
 };
 

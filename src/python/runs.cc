@@ -6,10 +6,14 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <cstdio>
+#include <cstdlib>
 
 #include "core/error.h"
 #include "core/names.h"
 #include "core/text.h"
+#include "format/orbax/optimizer_item.h"
+#include "ops/fill.h"
 #include "python/bindings.h"
 #include "run/load.h"
 
@@ -58,11 +62,12 @@ struct Run {
   }
 };
 
-OrbaxOptions orbax_options(const std::string& compress) {
+OrbaxOptions orbax_options(const std::string& compress, int zarr = 3, bool ocdbt = true) {
+  if (zarr != 2 && zarr != 3) throw invalid("zarr is 2 or 3, not {}", zarr);
   const auto* name = std::ranges::find(kCompressionNames, compress);
   if (name == kCompressionNames.end())
-    throw invalid("compress is 'none' or 'zstd', not '{}'", printable(compress));
-  return {static_cast<Compression>(name - kCompressionNames.begin())};
+    throw invalid("compress is 'none', 'zstd' or 'planes', not '{}'", printable(compress));
+  return {static_cast<Compression>(name - kCompressionNames.begin()), zarr, ocdbt};
 }
 
 void save_one(const std::string& path, TreeBuilder& builder, bool overwrite, const std::string& metadata,
@@ -75,7 +80,7 @@ void save_one(const std::string& path, TreeBuilder& builder, bool overwrite, con
 }
 
 void make_run(Run* self, const std::string& folder, const std::string& local_folder, nb::handle numbers,
-              const std::string& item, const std::string& compress, const Resources& resources,
+              const std::string& item, const std::string& compress, int zarr, bool ocdbt, const Resources& resources,
               nb::handle exchange, nb::handle copy_exchange) {
   const Shape n = shape_from(numbers);
   ManagerOptions options{.interval = n.at(0),
@@ -83,7 +88,7 @@ void make_run(Run* self, const std::string& folder, const std::string& local_fol
                          .local_interval = n.at(3),
                          .local_retention = {n.at(4)},
                          .item = item,
-                         .orbax = orbax_options(compress),
+                         .orbax = orbax_options(compress, zarr, ocdbt),
                          .resources = resources};
   if (!local_folder.empty()) options.local_folder = locate(local_folder);
   const std::shared_ptr<Peers> peers = peers_from(exchange);
@@ -115,11 +120,30 @@ auto with_notes(nb::list& list, Work work) {
 std::optional<std::int64_t> restore(Run& self, std::optional<std::int64_t> step, const nb::callable& attempt,
                                     nb::list list) {
   const auto call = [&](const Checkpoint& checkpoint) {
-    call_python([&] { attempt(nb::cast(checkpoint, nb::rv_policy::copy)); });
+    Checkpoint whole = orbax::with_optimizer_item(checkpoint);
+    call_python([&] { attempt(nb::cast(std::move(whole))); });
   };
   return with_notes(list, [&](Notes& notes) {
     const auto turn = self.turn();
     return self.manager->restore(step, call, notes);
+  });
+}
+
+// Finds out which steps are damaged, from the newest down to the first that is whole.
+void examine(Run& self, const Resources& resources) {
+  const auto turn = self.turn();
+  const auto read = [&](const Checkpoint& step) {
+    read_through(orbax::with_optimizer_item(step).tree, resources);
+  };
+  Notes repeated_by_the_restore;
+  self.manager->restore(std::nullopt, read, repeated_by_the_restore);
+}
+
+// Python's exit handlers cannot set the exit status. This one runs after all of them.
+void fail_at_exit() {
+  std::ignore = std::atexit([] {
+    std::ignore = std::fflush(nullptr);
+    std::_Exit(EXIT_FAILURE);
   });
 }
 
@@ -129,7 +153,9 @@ int load(Run* run, const std::string& hugging_face, const std::string& weights, 
   const Origins origins{run != nullptr ? run->manager.get() : nullptr, hugging_face, weights, state,
                         has_conversion};
   const auto call = [&](const Checkpoint& checkpoint, Origin origin) {
-    call_python([&] { attempt(nb::cast(checkpoint, nb::rv_policy::copy), static_cast<int>(origin)); });
+    const bool continues = origin == Origin::kRun || origin == Origin::kState;
+    Checkpoint whole = continues ? orbax::with_optimizer_item(checkpoint) : checkpoint;
+    call_python([&] { attempt(nb::cast(std::move(whole)), static_cast<int>(origin)); });
   };
   return with_notes(list, [&](Notes& notes) {
     const auto turn = run != nullptr ? run->turn() : std::unique_lock<std::recursive_mutex>();
@@ -149,7 +175,7 @@ void bind_runs(nb::module_& module) {
   const auto optional = nb::arg().none();
   module.def("save", save_one, any, any, any, any, any, any, optional);
   nb::class_<Run>(module, "Run")
-      .def("__init__", make_run, any, any, any, any, any, any, optional, optional)
+      .def("__init__", make_run, any, any, any, any, any, any, any, any, optional, optional)
       .def(
           "should_save",
           [](Run& self, std::int64_t step) {
@@ -193,7 +219,9 @@ void bind_runs(nb::module_& module) {
             return self.manager->peek(step);
           },
           released)
+      .def("examine", examine, released)
       .def("restore", restore, optional, any, any);
+  module.def("fail_at_exit", fail_at_exit);
   module.def("load", load, optional, any, any, any, any, optional, any, any);
 }
 

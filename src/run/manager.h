@@ -22,9 +22,6 @@ struct ManagerOptions {
 // Restores the caller's state from a checkpoint. It throws Error::Kind::kDamaged to have another one tried.
 using Attempt = std::function<void(const Checkpoint&)>;
 
-// The key in a local step's provenance that names the persistent folder of its run.
-inline constexpr const char* kRunFolder = "run_folder";
-
 // Used from one thread. In a job of several processes, all construct it and call save() and restore() alike.
 class Manager {
  public:

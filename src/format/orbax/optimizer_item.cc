@@ -1,0 +1,39 @@
+#include "format/orbax/optimizer_item.h"
+
+#include "core/error.h"
+#include "format/orbax/reader.h"
+
+namespace tensorferry::orbax {
+namespace {
+
+constexpr std::string_view kModelItem = "model_params";
+
+}  // namespace
+
+Tree take_optimizer_item(Tree& tree, const std::string& item) {
+  if (item != kModelItem) return {};
+  Tree model;
+  Tree optimizer;
+  for (const Leaf& leaf : tree) {
+    const bool is_optimizer = leaf.path.size() > 1 && leaf.path.front().text == kOptimizerItem;
+    Path& path = (is_optimizer ? optimizer : model).emplace_back(leaf).path;
+    if (is_optimizer) path.erase(path.begin());
+  }
+  if (model.empty()) return {};
+  tree = std::move(model);
+  return optimizer;
+}
+
+Checkpoint with_optimizer_item(Checkpoint checkpoint) {
+  if (checkpoint.item != kModelItem) return checkpoint;
+  const Location folder = checkpoint.location.resolved().parent() / kOptimizerItem;
+  if (!folder.is_folder()) return checkpoint;
+  if (!is_item(folder)) throw damaged("{} holds no tree", folder.shown());
+  for (Leaf& leaf : open_item({folder, folder}).tree) {
+    leaf.path.insert(leaf.path.begin(), {kOptimizerItem});
+    checkpoint.tree.push_back(std::move(leaf));
+  }
+  return checkpoint;
+}
+
+}  // namespace tensorferry::orbax
