@@ -1,0 +1,1 @@
+"""Runs stock MaxText with its checkpoints on tensorferry: `python -m tensorferry.maxtext MODULE ARGS...`"""

@@ -1,0 +1,69 @@
+"""Finds and replaces functions of the installed MaxText and Tunix, once they prove to be as expected."""
+
+import functools
+import importlib.metadata
+import inspect
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+from tensorferry._errors import Error
+from tensorferry._restore import logger
+
+TESTED = {"maxtext": "0.2.7", "google-tunix": "0.1.8"}
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _unfit(problem: str) -> Error:
+    installed = ", ".join(f"{package} {_version(package) or 'absent'}" for package in TESTED)
+    return Error(
+        f"{problem}\n\ninstalled: {installed}\n\nfix: install the tested versions, "
+        + " and ".join(f"{package}=={version}" for package, version in TESTED.items())
+        + " (the second only for fine-tuning)"
+    )
+
+
+def check_versions(with_tunix: bool) -> None:
+    find("maxtext.common.checkpointing")
+    for package in TESTED if with_tunix else ["maxtext"]:
+        if _version(package) != TESTED[package]:
+            logger.warning("%s is %s, and %s was tested", package, _version(package), TESTED[package])
+
+
+def find(name: str) -> Any:
+    """The module, class or function of that dotted name."""
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError) as error:
+        raise _unfit(f"the launcher needs {name}: {error}") from error
+
+
+def replace(owner: str, *functions: Callable[..., Any]) -> None:
+    """Puts each function in the place of the one of its name in the module or class `owner`.
+
+    It takes any of that one's parameters, by name, and a parameter `stock` is given that function itself.
+    """
+    for function in functions:
+        setattr(find(owner), function.__name__, _joined(f"{owner}.{function.__name__}", function))
+
+
+def _joined(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    stock = find(name)
+    signature = inspect.signature(stock)
+    wanted = inspect.signature(function).parameters
+    if lacking := sorted(wanted.keys() - signature.parameters.keys() - {"stock"}):
+        raise _unfit(f"the launcher needs {name} to take {', '.join(lacking)}")
+
+    @functools.wraps(stock)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs)
+        given.apply_defaults()
+        return function(**{key: stock if key == "stock" else given.arguments[key] for key in wanted})
+
+    return call

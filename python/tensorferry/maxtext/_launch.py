@@ -1,0 +1,88 @@
+"""The command line: picks the entry point, joins MaxText, and reports our errors."""
+
+import importlib.util
+import re
+import runpy
+import sys
+
+from tensorferry._errors import Error
+from tensorferry.maxtext import _converters, _flags, _joint, _sources
+
+FINE_TUNING = "maxtext.trainers.post_train.sft.train_sft"
+ENTRY_POINTS = (
+    "maxtext.trainers.pre_train.train",
+    FINE_TUNING,
+    "maxtext.trainers.post_train.sft.train_sft_native",
+    "maxtext.inference.decode",
+    "maxtext.utils.generate_param_only_checkpoint",
+    "maxtext.utils.standalone_checkpointer",
+)
+USAGE = "\n  ".join(
+    [
+        "usage: python -m tensorferry.maxtext MODULE [ARGS...]\n\n"
+        "ARGS are MaxText's own. MODULE is a module of yours that calls MaxText, or one of:",
+        *ENTRY_POINTS,
+        *_converters.CONVERTERS,
+    ]
+)
+# The package's advice names its keywords, and here people have MaxText's flags.
+ADVICE = {
+    r"pass conversion_fn, a function": "set checkpoint_conversion_fn to the dotted name of a function",
+    r"pass it as hf_path": "give it as load_parameters_path",
+    r"if that is meant, pass partial=True.*": "give the flags of the model that the checkpoint holds",
+}
+
+
+def main(words: list[str]) -> int:
+    if not words or words[0] in ("-h", "--help"):
+        print(USAGE, file=sys.stdout if words else sys.stderr)
+        return 0 if words else 2
+    module, *args = words
+    try:
+        if module in _converters.CONVERTERS:
+            _converters.run(module, args)
+        else:
+            _run(module, args)
+    except Exception as raised:
+        # MaxText wraps the error of a save in one of its own.
+        error = raised if isinstance(raised, Error) else raised.__cause__
+        if not isinstance(error, Error):
+            raise
+        message = str(error)
+        for ours, theirs in ADVICE.items():
+            message = re.sub(ours, theirs, message)
+        print(f"error: {message}", file=sys.stderr)
+        return 2
+    return 0
+
+
+def _run(module: str, args: list[str]) -> None:
+    is_maxtexts = module.split(".")[0].lower() == "maxtext"
+    if is_maxtexts and module not in ENTRY_POINTS:
+        raise Error(f"{module} is not an entry point whose checkpoints tensorferry takes over\n\n{USAGE}")
+    if not is_maxtexts and not _exists(module):
+        raise Error(f"there is no module {module!r}\n\n{USAGE}")
+    join(with_tunix=module == FINE_TUNING or (not is_maxtexts and _exists("tunix")))
+    sys.argv = [module, *args, *_sources.model_flags(args)]
+    runpy.run_module(module, run_name="__main__", alter_sys=True)
+
+
+def _exists(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except (ImportError, ValueError):
+        return False
+
+
+def join(with_tunix: bool) -> None:
+    """From here on, MaxText's saves and restores in this process are ours."""
+    _joint.check_versions(with_tunix)
+    from tensorferry.maxtext import _training, _weights
+
+    _flags.install()
+    _training.install()
+    _weights.install()
+    if with_tunix:
+        from tensorferry.maxtext import _tunix
+
+        _tunix.install()

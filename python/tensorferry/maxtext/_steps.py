@@ -1,0 +1,33 @@
+"""The manager that MaxText's flags describe."""
+
+import os
+from typing import Any
+
+from tensorferry._manager import CheckpointManager
+
+
+class Steps(CheckpointManager):
+    def load_checkpointables(self, step: int, targets: dict[str, Any]) -> dict[str, Any]:
+        """Orbax's method, which standalone_checkpointer calls."""
+        return {"items": self.restore(step, targets["items"])}
+
+    def pass_over_damage(self) -> None:
+        """Reads the newest steps, so that `latest_step` is the one that a restore will take."""
+        self._run.examine(self._resources)
+
+
+def storage(use_ocdbt: bool, use_zarr3: bool) -> dict[str, Any]:
+    return dict(ocdbt=use_ocdbt, zarr=3 if use_zarr3 else 2)
+
+
+def steps_of(config: Any, **options: Any) -> Steps:
+    limits = config.checkpoint_storage_concurrent_gb, config.checkpoint_storage_device_host_concurrent_gb
+    half_the_host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
+    usual = dict(
+        save_interval_steps=config.checkpoint_period,
+        max_to_keep=config.max_num_checkpoints_to_keep,
+        asynchronous=config.async_checkpointing,
+        memory=min([half_the_host, *(limit * 10**9 for limit in limits if limit)]),
+        **storage(config.checkpoint_storage_use_ocdbt, config.checkpoint_storage_use_zarr3),
+    )
+    return Steps(str(config.checkpoint_dir), **usual | options)
