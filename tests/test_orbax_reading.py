@@ -72,7 +72,7 @@ def sharded_tree(on_host=False):
     }
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", [form for form in FORMS if "planes" not in form])
 def test_every_storage_form(tmp_path, form):
     ocdbt, zarr, compression = FORMS[form]
     options = dict(use_ocdbt=ocdbt, use_zarr3=zarr == 3, use_compression=compression == "zstd")

@@ -1,5 +1,6 @@
 #include "format/stream.h"
 
+#define ZSTD_STATIC_LINKING_ONLY
 #include <zstd.h>
 
 #include <algorithm>
@@ -7,6 +8,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "format/decoder_memory.h"
 #include "kernel/checksum.h"
 
 namespace tensorferry {
@@ -50,7 +52,9 @@ class ZstdStream final : public Stream {
       : frames_(std::move(frames)), state_(spare() ? std::move(spare()) : std::make_unique<State>()) {
     ZSTD_DCtx_reset(state_->context.get(), ZSTD_reset_session_only);
   }
-  ~ZstdStream() override { spare() = std::move(state_); }
+  ~ZstdStream() override {
+    if (is_usual()) spare() = std::move(state_);
+  }
 
   std::int64_t read_some(MutableBytes out) override {
     ZSTD_outBuffer output{out.data(), out.size(), 0};
@@ -59,6 +63,7 @@ class ZstdStream final : public Stream {
         input_ = {state_->input.data(), static_cast<std::size_t>(frames_->read_some(state_->input)), 0};
       }
       if (input_.size == 0 && between_frames_) break;
+      if (between_frames_ || !memory_) make_room();
       const std::size_t wanted = ZSTD_decompressStream(state_->context.get(), &output, &input_);
       if (ZSTD_isError(wanted) != 0) throw damaged("its zstd data is corrupt: {}", ZSTD_getErrorName(wanted));
       between_frames_ = wanted == 0;
@@ -80,6 +85,21 @@ class ZstdStream final : public Stream {
     return state;
   }
 
+  [[nodiscard]] bool is_usual() const { return !memory_ || memory_->is_usual(); }
+
+  // For the frame that starts here. zstd itself refuses a window above its default limit.
+  void make_room() {
+    std::uint64_t window = 1U << ZSTD_WINDOWLOG_LIMIT_DEFAULT;
+    ZSTD_frameHeader header;
+    if (ZSTD_getFrameHeader(&header, state_->input.data() + input_.pos, input_.size - input_.pos) == 0)
+      window = std::min<std::uint64_t>({window, header.windowSize, header.frameContentSize});
+    if (memory_ && window <= window_) return;
+    window_ = window;
+    memory_.emplace(window);
+  }
+
+  std::optional<DecoderMemory> memory_;
+  std::uint64_t window_ = 0;
   std::unique_ptr<Stream> frames_;
   std::unique_ptr<State> state_;
   ZSTD_inBuffer input_{};

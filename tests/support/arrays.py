@@ -30,7 +30,7 @@ DTYPES = [
 # The ways in which Orbax stores an item: (OCDBT, zarr version, compression).
 FORMS = {
     f"{'ocdbt' if ocdbt else 'files'}-zarr{zarr}-{compression}": (ocdbt, zarr, compression)
-    for ocdbt, zarr, compression in itertools.product((True, False), (3, 2), ("none", "zstd"))
+    for ocdbt, zarr, compression in itertools.product((True, False), (3, 2), ("none", "zstd", "planes"))
 }
 
 

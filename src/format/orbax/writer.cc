@@ -30,7 +30,7 @@ class ItemWriter final : public SharedWriter {
         tree_(tree),
         options_(options),
         placement_(std::move(placement)),
-        encoder_(options.zarr, options.compression == Compression::kZstd) {
+        encoder_(options.zarr, options.compression) {
     for (const bool small : {false, true}) {
       for (std::size_t i = 0; i < tree.size(); ++i) {
         if (!tree[i].tensor || (tree[i].tensor.bytes() < kSmallBytes) != small) continue;
@@ -62,7 +62,8 @@ class ItemWriter final : public SharedWriter {
     for (const Segment& segment : unit(number).segments) {
       const std::int64_t raw = arrays_[segment.tensor].chunk_bytes;
       const std::int64_t length =
-          encoder_.encode(buffer.subspan(segment.offset, raw), buffer.subspan(end, encoder_.bound(raw)));
+          encoder_.encode(buffer.subspan(segment.offset, raw), tensors()[segment.tensor].dtype(),
+                          buffer.subspan(end, encoder_.bound(raw)));
       lengths_[chunk++] = static_cast<std::int32_t>(length);
       end += length;
     }

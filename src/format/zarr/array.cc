@@ -7,6 +7,7 @@
 #include "core/memory_source.h"
 #include "core/text.h"
 #include "format/stream.h"
+#include "format/zarr/blosc.h"
 
 namespace tensorferry::zarr {
 namespace {
@@ -14,7 +15,7 @@ namespace {
 constexpr std::int64_t kMaxChunks = 1 << 26;
 
 Source::Access access_of(const Metadata& metadata) {
-  if (metadata.zstd) return Source::Access::kCompressed;
+  if (metadata.is_compressed()) return Source::Access::kCompressed;
   return metadata.crc ? Source::Access::kChecksummed : Source::Access::kRandom;
 }
 
@@ -101,7 +102,7 @@ class Array final : public Source {
 
   void require_length(const Extent& stored) const {
     const std::int64_t due = chunk_bytes() + (metadata_.crc ? 4 : 0);
-    if (!metadata_.zstd && stored.length != due) {
+    if (!metadata_.is_compressed() && stored.length != due) {
       throw damaged("{}: a chunk has {} bytes, and {} are due", stored.file->location().shown(),
                     stored.length, due);
     }
@@ -110,10 +111,13 @@ class Array final : public Source {
   [[nodiscard]] std::unique_ptr<ChunkReader> decode(const Extent& stored, OpenFile file) const {
     require_length(stored);
     if (access() == Access::kRandom) return plain_reader(std::move(file), stored.offset);
-    std::unique_ptr<Stream> stream = metadata_.crc
-                                         ? crc_stream(std::move(file), stored.offset, stored.length)
-                                         : file_stream(std::move(file), stored.offset, stored.length, {});
+    std::unique_ptr<Stream> stream = metadata_.crc ? crc_stream(file, stored.offset, stored.length)
+                                                   : file_stream(file, stored.offset, stored.length, {});
     if (metadata_.zstd) stream = zstd_stream(std::move(stream));
+    if (metadata_.blosc) {
+      stream = blosc_stream(std::move(stream), std::move(file), stored.offset,
+                            stored.length - (metadata_.crc ? 4 : 0), metadata_);
+    }
     return stream_reader(std::move(stream), chunk_bytes(), stored.file->location());
   }
 

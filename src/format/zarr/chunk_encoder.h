@@ -1,28 +1,31 @@
-// Encodes a zarr chunk so that TensorStore verifies it: with a CRC-32C, or as a zstd frame with a checksum.
+// Encodes a zarr chunk so that TensorStore verifies it: with a CRC-32C, or in zstd frames with checksums.
 #pragma once
 #include "core/source.h"
 #include "format/zarr/metadata.h"
+#include "tensorferry/convert.h"
 
 namespace tensorferry::zarr {
 
 class ChunkEncoder {
  public:
-  ChunkEncoder(int version, bool compress) : version_(version), compress_(compress) {}
+  ChunkEncoder(int version, Compression compression) : version_(version), compression_(compression) {}
 
   [[nodiscard]] Metadata metadata(DType dtype, const Grid& chunks) const;
 
-  [[nodiscard]] bool has_fixed_size() const { return !compress_; }
+  [[nodiscard]] bool has_fixed_size() const { return compression_ == Compression::kNone; }
   // Whether encode() may be given an `out` that starts with the raw bytes.
-  [[nodiscard]] bool works_in_place() const { return version_ == 3 && !compress_; }
+  [[nodiscard]] bool works_in_place() const { return version_ == 3 && has_fixed_size(); }
   // The encoded size, or the most that it can be.
   [[nodiscard]] std::int64_t bound(std::int64_t raw_bytes) const;
 
   // Returns the encoded size.
-  std::int64_t encode(Bytes raw, MutableBytes out) const;
+  std::int64_t encode(Bytes raw, DType dtype, MutableBytes out) const;
 
  private:
+  [[nodiscard]] bool ends_in_crc() const { return version_ == 3 && compression_ != Compression::kZstd; }
+
   int version_;
-  bool compress_;
+  Compression compression_;
 };
 
 }  // namespace tensorferry::zarr

@@ -76,9 +76,11 @@ void read_version_2(element root, Metadata& metadata) {
     throw unsupported("filter", filters);
   }
   const element compressor = root["compressor"];
-  metadata.zstd = !compressor.is_null();
-  if (metadata.zstd && std::string_view(compressor["id"]) != "zstd")
-    throw unsupported("compressor", compressor);
+  if (compressor.is_null()) return;
+  metadata.zstd = std::string_view(compressor["id"]) == "zstd";
+  metadata.blosc = std::string_view(compressor["id"]) == "blosc";
+  if (!metadata.is_compressed()) throw unsupported("compressor", compressor);
+  metadata.shuffle = static_cast<int>(field_or<std::int64_t>(compressor["shuffle"], -1));
 }
 
 bool is_little_endian_bytes(element codec) {
@@ -86,17 +88,17 @@ bool is_little_endian_bytes(element codec) {
          field_or<std::string_view>(codec["configuration"]["endian"], "little") == "little";
 }
 
-// Takes `bytes`, then perhaps `zstd`, then perhaps `crc32c`.
-void read_codecs(array codecs, bool& zstd, bool& crc) {
+// Takes `bytes`, then perhaps `zstd` or `blosc`, then perhaps `crc32c`.
+void read_codecs(array codecs, Metadata& metadata) {
   bool first = true;
   for (const element codec : codecs) {
     const std::string_view name = codec["name"];
     if (std::exchange(first, false)) {
       if (!is_little_endian_bytes(codec)) throw unsupported("codec", codec);
-    } else if (name == "zstd" && !zstd && !crc) {
-      zstd = true;
-    } else if (name == "crc32c" && !crc) {
-      crc = true;
+    } else if ((name == "zstd" || name == "blosc") && !metadata.is_compressed() && !metadata.crc) {
+      (name == "zstd" ? metadata.zstd : metadata.blosc) = true;
+    } else if (name == "crc32c" && !metadata.crc) {
+      metadata.crc = true;
     } else {
       throw unsupported("codec", codec);
     }
@@ -121,14 +123,15 @@ void read_version_3(element root, Metadata& metadata) {
 
   const array codecs = root["codecs"];
   metadata.sharded = codecs.size() == 1 && std::string_view(codecs.at(0)["name"]) == "sharding_indexed";
-  if (!metadata.sharded) return read_codecs(codecs, metadata.zstd, metadata.crc);
+  if (!metadata.sharded) return read_codecs(codecs, metadata);
   const element sharding = codecs.at(0)["configuration"];
   metadata.shard = std::exchange(metadata.chunks.cell, shape_of(sharding["chunk_shape"]));
   metadata.index_first = field_or<std::string_view>(sharding["index_location"], "end") == "start";
-  read_codecs(sharding["codecs"], metadata.zstd, metadata.crc);
-  bool index_zstd = false;
-  read_codecs(sharding["index_codecs"], index_zstd, metadata.index_crc);
-  if (index_zstd) throw unsupported("index codec", sharding["index_codecs"]);
+  read_codecs(sharding["codecs"], metadata);
+  Metadata index;
+  read_codecs(sharding["index_codecs"], index);
+  if (index.is_compressed()) throw unsupported("index codec", sharding["index_codecs"]);
+  metadata.index_crc = index.crc;
 }
 
 void validate(const Metadata& metadata) {
@@ -174,15 +177,21 @@ std::string encode_metadata(const Metadata& metadata) {
   const std::string shape = format_shape(metadata.chunks.shape);
   const std::string cell = format_shape(metadata.chunks.cell);
   if (metadata.version == 2) {
+    const char* compressor = metadata.zstd ? R"({"id":"zstd","level":1})" : "null";
+    if (metadata.blosc) compressor = R"({"blocksize":0,"clevel":1,"cname":"zstd","id":"blosc","shuffle":1})";
     return fmt::format(
         R"({{"chunks":{},"compressor":{},"dimension_separator":".","dtype":"{}","fill_value":null,)"
         R"("filters":null,"order":"C","shape":{},"zarr_format":2}})",
-        cell, metadata.zstd ? R"({"id":"zstd","level":1})" : "null",
-        type.zarr2.empty() ? type.name : type.zarr2, shape);
+        cell, compressor, type.zarr2.empty() ? type.name : type.zarr2, shape);
   }
   std::string codecs =
       type.size > 1 ? R"({"configuration":{"endian":"little"},"name":"bytes"})" : R"({"name":"bytes"})";
   if (metadata.zstd) codecs += R"(,{"configuration":{"checksum":true,"level":1},"name":"zstd"})";
+  if (metadata.blosc) {
+    codecs += fmt::format(R"(,{{"configuration":{{"blocksize":0,"clevel":1,"cname":"zstd",)"
+                          R"("shuffle":"shuffle","typesize":{}}},"name":"blosc"}})",
+                          type.size);
+  }
   if (metadata.crc) codecs += R"(,{"name":"crc32c"})";
   std::string fill = metadata.dtype <= DType::kUint64 ? "0" : "0.0";
   if (metadata.dtype == DType::kBool) fill = "false";

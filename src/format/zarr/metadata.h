@@ -16,10 +16,14 @@ struct Metadata {
   bool index_first = false;
   bool index_crc = false;
   bool zstd = false;
+  bool blosc = false;
+  int shuffle = -1;  // Blosc's, where zarr 2 states it
   bool crc = false;  // each encoded chunk ends in its CRC-32C
   bool key_has_c = true;
   char separator = '/';
   std::array<std::byte, 16> fill{};
+
+  [[nodiscard]] bool is_compressed() const { return zstd || blosc; }
 };
 
 [[nodiscard]] constexpr const char* metadata_name(int version) {
