@@ -36,16 +36,15 @@ target_include_directories(tensorferry
   PRIVATE src)
 target_link_libraries(tensorferry PRIVATE ${dependencies})
 
-# Python's functions for the commands take the program's flags.
-set(command_sources ${PROJECT_SOURCE_DIR}/src/cli/arguments.cc ${PROJECT_SOURCE_DIR}/src/cli/perform.cc)
+# The Python package runs the same commands.
+file(GLOB command_sources CONFIGURE_DEPENDS src/cli/*.cc)
+list(FILTER command_sources EXCLUDE REGEX "/main.cc$")
 add_library(commands OBJECT ${command_sources})
 target_include_directories(commands PUBLIC src)
 target_compile_definitions(commands PUBLIC TENSORFERRY_VERSION="${PROJECT_VERSION}")
 target_link_libraries(commands PUBLIC tensorferry)
 
-file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.cc)
-list(REMOVE_ITEM cli_sources ${command_sources})
-add_executable(tensorferry_cli ${cli_sources})
+add_executable(tensorferry_cli src/cli/main.cc)
 set_target_properties(tensorferry_cli PROPERTIES OUTPUT_NAME tensorferry)
 target_link_libraries(tensorferry_cli PRIVATE commands)
 

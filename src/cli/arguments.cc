@@ -98,6 +98,9 @@ void add_convert(CLI::App& app, Arguments& arguments) {
   command.add_flag("--dry-run", options.dry_run, "Check, and state memory and disk needs");
   command.add_flag("--overwrite", options.overwrite, "Replace a checkpoint that is at DST");
   command.add_flag("--resume", options.resume, "Go on with a conversion that was killed");
+  command.add_option("--ray", arguments.ray, "Spread the work over a Ray cluster")
+      ->type_name("ADDRESS")
+      ->group("Resources");
   add_adapter(command, options.adapter);
   command.footer(
       "With no --to, Hugging Face goes to MaxText and MaxText goes to Hugging Face,\n"

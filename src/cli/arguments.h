@@ -1,10 +1,15 @@
 // The command line, parsed.
 #pragma once
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "tensorferry/tensorferry.h"
+
+namespace tensorferry {
+class Cluster;
+}
 
 namespace tensorferry::cli {
 
@@ -19,6 +24,8 @@ struct Arguments {
   Resources resources;
   InspectOptions inspect;
   ConvertOptions convert;
+  std::string ray;                   // an address
+  std::shared_ptr<Cluster> cluster;  // at that address; only the Python package can supply it
   CheckOptions check;
   DiffOptions diff;
 };

@@ -1,104 +1,29 @@
-#include <fmt/core.h>
-#include <malloc.h>
-#include <sys/resource.h>
+#include <unistd.h>
 
-#include <algorithm>
-#include <csignal>
-#include <cstdio>
+#include <filesystem>
 
-#include "cli/perform.h"
-#include "cli/progress.h"
-#include "cli/render.h"
-#include "core/json.h"
+#include "cli/program.h"
+#include "core/error.h"
 #include "core/text.h"
 
 namespace tensorferry::cli {
 namespace {
 
-enum Status { kYes = 0, kNo = 1, kFailed = 2 };
+// The flag of this command that only the Python package can serve, if any.
+const char* package_flag(const Arguments& arguments) { return arguments.ray.empty() ? nullptr : "--ray"; }
 
-std::atomic<bool> interrupted = false;
-std::atomic<int> interrupting_signal = 0;
-
-void on_interrupt(int signal) {
-  interrupting_signal = signal;
-  interrupted = true;
-}
-
-void prepare_process() {
-  // The first signal asks for a clean stop, and a second one kills.
-  struct sigaction action {};
-  action.sa_handler = on_interrupt;
-  action.sa_flags = static_cast<int>(SA_RESETHAND | SA_RESTART);
-  for (const int signal : {SIGINT, SIGTERM}) ::sigaction(signal, &action, nullptr);
-  // With glibc's fast bins, freeing a large tree leaves a long list that the next allocation has to merge.
-  ::mallopt(M_MXFAST, 0);
-  // A file size limit is then an error like a full disk.
-  std::signal(SIGXFSZ, SIG_IGN);
-  // Each chunk in the scratch folder, and each shard being written, is an open file.
-  rlimit files{};
-  if (::getrlimit(RLIMIT_NOFILE, &files) != 0) return;
-  files.rlim_cur = files.rlim_max;
-  ::setrlimit(RLIMIT_NOFILE, &files);
-}
-
-// The library escapes what it quotes. This is the net below that.
-void show(std::FILE* stream, std::string_view text) {
-  const auto is_control = [](char c) {
-    return c != '\n' && std::iscntrl(static_cast<unsigned char>(c)) != 0;
-  };
-  std::string safe;
-  for (const std::string& line : split(text, '\n'))
-    safe += (std::ranges::any_of(line, is_control) ? printable(line) : line) + "\n";
-  std::fwrite(safe.data(), 1, safe.size() - 1, stream);
-}
-
-Report perform_with_progress(Arguments arguments) {
-  ProgressBar bar;
-  arguments.resources.cancel = &interrupted;
-  if (!arguments.quiet)
-    arguments.resources.progress = [&](std::int64_t done, std::int64_t total) { bar.update(done, total); };
-  return perform(arguments);
-}
-
-template <class Kind>
-Status present(const Kind& report, const Arguments& arguments) {
-  if (arguments.json) {
-    std::puts(to_json(report).c_str());
-  } else {
-    for (const std::string& note : arguments.quiet ? std::vector<std::string>() : report.notes)
-      show(stdout, "note: " + note + "\n");
-    show(stdout, render(report));
-  }
-  if constexpr (std::is_same_v<Kind, CheckReport>) return report.ok ? kYes : kNo;
-  if constexpr (std::is_same_v<Kind, DiffReport>) return report.equal ? kYes : kNo;
-  return kYes;
-}
-
-Status dispatch(const Arguments& arguments) {
-  if (arguments.command != "recipes") {
-    return std::visit([&](const auto& report) { return present(report, arguments); },
-                      perform_with_progress(arguments));
-  }
-  if (arguments.json) {
-    std::puts(recipes_json(arguments.first).c_str());
-  } else {
-    show(stdout, arguments.first.empty() ? render(list_recipes()) : recipe_text(arguments.first));
-  }
-  return kYes;
-}
-
-Status run_command(const std::vector<std::string>& words) try {
-  const std::optional<Arguments> arguments = parse_arguments(words);
-  const Status status = arguments ? dispatch(*arguments) : kYes;
-  if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0)
-    throw Error(Error::Kind::kIo, "cannot write the result to stdout");
-  return status;
-} catch (const std::exception& error) {
-  show(stderr, fmt::format("error: {}\n", error.what()));
-  if (std::ranges::count(words, "--json") > 0)
-    show(stdout, fmt::format("{{\"error\":{}}}\n", json_string(error.what())));
-  return kFailed;
+// pip puts the package's own command beside this program.
+[[noreturn]] void hand_over(const char* flag, char** argv) {
+  std::error_code ignored;
+  std::string script =
+      std::filesystem::read_symlink("/proc/self/exe", ignored).replace_filename("tensorferry-python");
+  argv[0] = script.data();
+  if (!ignored) ::execv(argv[0], argv);
+  std::string command = "python -m tensorferry";
+  while (*++argv != nullptr) command += fmt::format(" {}", shell_word(*argv));
+  throw advise(
+      invalid("{} needs tensorferry's Python package, which is not installed beside this program", flag), {},
+      "install the package with pip, and run\n  " + command);
 }
 
 }  // namespace
@@ -106,9 +31,7 @@ Status run_command(const std::vector<std::string>& words) try {
 
 int main(int argc, char** argv) {
   using namespace tensorferry::cli;
-  prepare_process();
-  const Status status = run_command({argv + 1, argv + argc});
-  // Dying of the signal is what makes a calling shell stop its script too.
-  if (interrupted && std::fflush(stdout) == 0 && status == kFailed) std::raise(interrupting_signal);
-  return status;
+  return run_program({argv + 1, argv + argc}, [&](const Arguments& arguments) {
+    if (const char* flag = package_flag(arguments)) hand_over(flag, argv);
+  });
 }

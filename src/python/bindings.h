@@ -17,6 +17,9 @@ struct TreeBuilder {
   Tree tree;
 };
 
+// One of the classes in _errors.py.
+[[nodiscard]] nb::object error_class(const char* name);
+
 // Keeps a Python object alive, and may be dropped on any thread.
 [[nodiscard]] std::shared_ptr<nb::object> keep(nb::object object);
 

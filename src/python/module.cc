@@ -5,14 +5,13 @@
 #include <future>
 
 #include "cli/perform.h"
+#include "cli/program.h"
 #include "core/error.h"
 #include "engine/budget.h"
 #include "python/bindings.h"
 
 namespace tensorferry::python {
 namespace {
-
-nb::object error_class(const char* name) { return nb::module_::import_("tensorferry._errors").attr(name); }
 
 void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
@@ -25,10 +24,21 @@ void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
   }
 }
 
+// Supplies what the native program cannot: one line for each flag that needs Python.
+void extend(cli::Arguments& arguments, const std::vector<std::string>& words) {
+  const nb::gil_scoped_acquire gil;
+  std::ignore = std::tie(arguments, words);
+}
+
+int run_program(const std::vector<std::string>& words) {
+  return cli::run_program(words, [&](cli::Arguments& arguments) { extend(arguments, words); });
+}
+
 std::string run_command(const std::vector<std::string>& words) {
   std::optional<cli::Arguments> arguments = cli::parse_arguments(words);
   if (!arguments) throw invalid("that is no command");
   if (arguments->command == "recipes") return cli::recipes_json(arguments->first);
+  extend(*arguments, words);
   std::string json;
   interruptibly(arguments->resources, [&] {
     json = std::visit([](const auto& report) { return to_json(report); }, cli::perform(*arguments));
@@ -47,6 +57,8 @@ void bind_options(nb::module_& module) {
 }
 
 }  // namespace
+
+nb::object error_class(const char* name) { return nb::module_::import_("tensorferry._errors").attr(name); }
 
 std::shared_ptr<nb::object> keep(nb::object object) {
   return {new nb::object(std::move(object)), [](nb::object* kept) {
@@ -89,6 +101,7 @@ NB_MODULE(_core, module) {
   nb::register_exception_translator(translate_error);
   module.attr("version") = TENSORFERRY_VERSION;
   module.def("run_command", run_command);
+  module.def("run_program", run_program, nb::call_guard<nb::gil_scoped_release>());
   bind_options(module);
   bind_trees(module);
   bind_checkpoints(module);
