@@ -8,6 +8,7 @@ from tensorferry._layers import stack_layers, unstack_layers
 from tensorferry._lazy import LazyArray
 from tensorferry._load import Loaded, load_state
 from tensorferry._manager import CheckpointManager
+from tensorferry._targets import lora_targets
 
 __version__: str = _core.version
 
@@ -23,6 +24,7 @@ __all__ = [
     "diff",
     "inspect",
     "load_state",
+    "lora_targets",
     "open",
     "recipes",
     "restore",

@@ -4,10 +4,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tensorferry import _core
+from tensorferry._adapter import adapter_of, with_record
 from tensorferry._hold import hold
 from tensorferry._lazy import LazyArray
 from tensorferry._options import PathLike, Size, metadata_json, model_options, resources, text_of
-from tensorferry._peers import new_exchange
+from tensorferry._peers import new_exchange, together
 from tensorferry._restore import Wish, report, restore_from
 from tensorferry._tree import EMPTY, flatten, nest
 
@@ -18,24 +19,22 @@ def save(
     *,
     overwrite: bool = False,
     metadata: Mapping[str, Any] | None = None,
+    lora: Mapping[str, Any] | None = None,
     compress: str = "none",
     memory: Size | None = None,
     threads: int | None = None,
 ) -> None:
     """Writes `tree` as a checkpoint that stock Orbax reads. It is durable when this returns.
 
-    Under jax.distributed every process calls it, and each writes its own shards.
+    Under jax.distributed every process calls it, and each writes its own shards. With `lora`, which
+    `load_state` returns, the base weights are left out and that record is stored.
     """
-    held = hold(flatten(tree)[0])
-    _core.save(
-        text_of(path),
-        held,
-        overwrite,
-        metadata_json(metadata),
-        compress,
-        resources(memory, threads),
-        new_exchange(),
-    )
+    exchange = new_exchange()
+    with together(exchange):
+        held = hold(flatten(tree)[0] if lora is None else adapter_of(tree))
+        place, beside = text_of(path), metadata_json(with_record(metadata, lora))
+        limits = resources(memory, threads)
+    _core.save(place, held, overwrite, beside, compress, limits, exchange)
 
 
 def restore(

@@ -16,6 +16,9 @@ def hold(leaves: list[Leaf]) -> _core.Tree:
     tree = _core.Tree()
     for leaf in leaves:
         kind = describe(tree, leaf)
+        if kind.dtype == "uint4" and "qvalue" in leaf.path[-2:]:
+            # qwix's nf4. Orbax cannot open a checkpoint with a uint4 in it, and the bytes are the same.
+            tree.set_type("uint8", kind.shape)
         if is_abstract(leaf.value):
             raise Error(f"{name_of(leaf.path)} is abstract: it has a shape and no values")
         if isinstance(leaf.value, np.ma.MaskedArray):

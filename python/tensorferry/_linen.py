@@ -41,7 +41,21 @@ def in_linen_layout(leaves: list[Leaf]) -> list[Leaf]:
         else:
             root = ("params", "params") if is_param(leaf) else ("nnx_aux", "model")
             placed.append(replace(leaf, path=(*root, *_module_path(leaf.raw_path[len(model) :]), *inner)))
-    return placed + _gaps(placed)
+    return placed + gaps(placed)
+
+
+def in_adapter_layout(leaves: list[Leaf]) -> list[Leaf]:
+    """From the Linen layout to the one that MaxText's lora_restore_path reads: the model is at the root."""
+    roots = (("params", "params"), ("nnx_aux", "model"))
+    inside = {leaf.path[2:3] for leaf in leaves if leaf.path[:2] in roots}
+    if inside & {(), ("params",), *(leaf.path[:1] for leaf in leaves)}:
+        return leaves
+    return [
+        replace(leaf, path=(*leaf.path[2:], *["value"] * (leaf.path[-1] != "value")))
+        if leaf.path[:2] in roots
+        else leaf
+        for leaf in leaves
+    ]
 
 
 def _inside(leaf: Leaf) -> Path:
@@ -70,7 +84,7 @@ def _optimizer_path(keys: Path, params: set[Path]) -> Path:
     return keys if start is None else (*keys[:start], "params", *_module_path(keys[start:]))
 
 
-def _gaps(leaves: list[Leaf]) -> list[Leaf]:
+def gaps(leaves: list[Leaf]) -> list[Leaf]:
     """NNX drops the empty states of an optax chain, and a list cannot have holes."""
     levels = {
         leaf.path[: i + 1] for leaf in leaves for i, key in enumerate(leaf.path) if isinstance(key, int)

@@ -1,21 +1,23 @@
 """The restore order of a training job."""
 
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 from tensorferry import _core
+from tensorferry._adapter import check_changes
 from tensorferry._errors import Error
 from tensorferry._hold import hold
 from tensorferry._iterator import Resumable
 from tensorferry._manager import Attempts, CheckpointManager
 from tensorferry._options import PathLike, Size, model_options, resources, text_of
-from tensorferry._peers import new_exchange
+from tensorferry._peers import Exchange, new_exchange, together
 from tensorferry._restore import Wish, initial_values, logger, restore_from
 from tensorferry._tree import flatten
+from tensorferry._tuning import Tuning, has_adapter
 
-Source: TypeAlias = Literal["run", "huggingface", "weights", "state", "nothing"]
+Source: TypeAlias = Literal["run", "adapter", "huggingface", "weights", "state", "nothing"]
 Conversion: TypeAlias = Callable[[dict[str, Any]], Any]
 
 # In the extension's order.
@@ -29,6 +31,7 @@ class Loaded:
     path: str | None  # what was read
     step: int | None  # the number of its step folder, for a source that continues a run
     notes: list[str]  # damage that was passed over, and every adaptation
+    lora: dict[str, Any] | None = None  # the adapter's record, to pass to `save`
 
 
 def load_state(
@@ -40,6 +43,9 @@ def load_state(
     weights_path: PathLike | None = None,
     state_path: PathLike | None = None,
     conversion_fn: Conversion | str | None = None,
+    adapter_path: PathLike | None = None,
+    lora: Any = None,
+    allow_changed: Collection[str] = (),
     partial: bool = False,
     init: Callable[[], Any] | None = None,
     config: PathLike | None = None,
@@ -58,13 +64,25 @@ def load_state(
     5. Nothing: the state is as initialised.
 
     What is not restored keeps the target's value, or gets that of `init()` if the target's is abstract.
+
+    A target with a LoRA adapter gets its base from 2 or 3, quantised where the target's is, and its adapter
+    from 1, `adapter_path` or 4, or else as initialised. `lora` is its qwix.LoraRule. An adapter that was
+    trained with another "alpha", "base" or "quantization" is refused unless `allow_changed` lists that.
     """
-    if target is None:
-        raise Error("load_state needs a target")
-    convert = _imported(conversion_fn)
-    wish = Wish(target, partial, init, model_options(config, model, recipe), resources(memory, threads))
     exchange = new_exchange()
-    with Attempts(wish, iterator, exchange) as attempts:
+    with together(exchange):
+        if target is None:
+            raise Error("load_state needs a target")
+        check_changes(allow_changed)
+        convert = _imported(conversion_fn)
+        wish = Wish(target, partial, init, model_options(config, model, recipe), resources(memory, threads))
+        tuning = Tuning(wish, lora, allow_changed) if has_adapter(target) else None
+        if not tuning and (lora is not None or adapter_path):
+            raise Error("the target has no adapter: no weight's name ends in lora_a or lora_b")
+        base = text_of(hf_path), text_of(weights_path)
+        # An adapter's own checkpoint comes first, and tells whether the base is needed.
+        paths = *(("", text_of(adapter_path)) if tuning else base), text_of(state_path)
+    with Attempts(replace(wish, choose=tuning.choose) if tuning else wish, iterator, exchange) as attempts:
 
         def attempt(checkpoint: _core.Checkpoint, origin: int) -> None:
             if SOURCES[origin] != "run":
@@ -75,15 +93,32 @@ def load_state(
             else:
                 attempts(checkpoint, weights_only=SOURCES[origin] in ("huggingface", "weights"))
 
-        paths = text_of(hf_path), text_of(weights_path), text_of(state_path)
         run = manager._run if manager else None
         source = SOURCES[_core.load(run, *paths, convert is not None, exchange, attempt, attempts.notes)]
-    if source == "nothing" or attempts.checkpoint is None:
+        checkpoint, state = (None, None) if source == "nothing" else (attempts.checkpoint, attempts.tree)
+        if tuning:
+            if checkpoint:
+                tuning.take_adapter(checkpoint, state)
+                source = "adapter" if source == "weights" else source
+            if any(base) and (tuning.lacks_base or not checkpoint):
+                origin, opened = _opened(*base, exchange)
+                tuning.take_base(opened, exchange)
+                source, checkpoint = (source, checkpoint) if checkpoint else (origin, opened)
+            state = tuning.finish()
+            attempts.notes += tuning.notes
+    record = tuning.record if tuning and lora is not None else None
+    if checkpoint is None:
         logger.info("nothing to restore: the state is as initialised")
-        return Loaded(_initial(target, init), "nothing", None, None, attempts.notes)
-    logger.info("restored from %r (%s)", attempts.checkpoint.path, source)
-    step = attempts.checkpoint.step if source in ("run", "state") else None
-    return Loaded(attempts.tree, source, attempts.checkpoint.path, step, attempts.notes)
+        return Loaded(state if tuning else _initial(target, init), source, None, None, attempts.notes, record)
+    logger.info("restored from %r (%s)", checkpoint.path, source)
+    step = checkpoint.step if source in ("run", "state") else None
+    return Loaded(state, source, checkpoint.path, step, attempts.notes, record)
+
+
+def _opened(hf_path: str, weights_path: str, exchange: Exchange | None) -> tuple[Source, _core.Checkpoint]:
+    opened: list[_core.Checkpoint] = []
+    origin = _core.load(None, hf_path, weights_path, "", False, exchange, lambda it, _: opened.append(it), [])
+    return SOURCES[origin], opened[0]
 
 
 def _imported(function: Conversion | str | None) -> Conversion | None:

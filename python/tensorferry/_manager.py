@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from tensorferry import _core, _iterator
+from tensorferry._adapter import adapter_of, with_record
 from tensorferry._errors import Error
 from tensorferry._hold import hold
 from tensorferry._iterator import Resumable
@@ -143,11 +144,13 @@ class CheckpointManager:
         *,
         iterator: Resumable | None = None,
         metadata: Mapping[str, Any] | None = None,
+        lora: Mapping[str, Any] | None = None,
         force: bool = False,
     ) -> bool:
         """Saves `step` if it is due, and returns whether it did. Its arrays may then be changed or donated.
 
-        An error of an earlier save is raised here. NNX state is stored in the Linen layout.
+        An error of an earlier save is raised here. NNX state is stored in the Linen layout. With `lora`,
+        which `load_state` returns, the base weights are left out and that record is stored.
         """
         if not self._finalizer.alive:
             raise Error(f"the manager of {self._directory!r} is closed")
@@ -158,8 +161,8 @@ class CheckpointManager:
             self._run.raise_failure()
             return False
         with together(self._check_exchange):
-            held = hold(in_linen_layout(flatten(tree)[0]))
-            beside = metadata_json(metadata), _iterator.state_of(iterator)
+            held = hold(in_linen_layout(flatten(tree)[0]) if lora is None else adapter_of(tree))
+            beside = metadata_json(with_record(metadata, lora)), _iterator.state_of(iterator)
         saved = self._run.save(step, held, *beside, force or is_urgent)
         if is_urgent or not self._asynchronous:
             self._run.wait()

@@ -10,7 +10,7 @@ import numpy as np
 from tensorferry import _core
 from tensorferry._arrays import NUMBERS, Type, describe, is_abstract, is_jax, type_of
 from tensorferry._errors import Error
-from tensorferry._linen import in_linen_layout
+from tensorferry._linen import in_adapter_layout, in_linen_layout
 from tensorferry._read import Reader
 from tensorferry._tree import EMPTY, Leaf, flatten, name_of, nest
 
@@ -26,11 +26,36 @@ class Wish:
     init: Callable[[], Any] | None
     model: _core.ModelOptions
     resources: _core.Resources
+    # Given a checkpoint and `weights_only`, the leaves to restore. All that is not restored stays as it is.
+    choose: Callable[[_core.Checkpoint, bool], list[int]] | None = None
 
 
 def report(notes: Iterable[str]) -> None:
     for note in notes:
         logger.warning("%s", note)
+
+
+class Restoring:
+    """A checkpoint that has been found to fit `leaves`. No data has been read."""
+
+    def __init__(
+        self, checkpoint: _core.Checkpoint, leaves: list[Leaf], wish: Wish, weights_only: bool
+    ) -> None:
+        wanted = _core.Tree()
+        self._leaves = leaves
+        self._types = [describe(wanted, leaf) for leaf in _as_saved(leaves, checkpoint)]
+        self._adapted = checkpoint.adapted(wanted, wish.partial, weights_only, wish.model)
+        self._reader = Reader(self._adapted, wish.resources)
+        self.present = [index for index, (_, kind, *_) in enumerate(self._reader.leaves) if kind != "None"]
+
+    def read(self, indices: list[int]) -> dict[int, Any]:
+        results = {i: _request(self._reader, i, self._leaves[i].value, self._types[i]) for i in indices}
+        self._reader.finish()
+        return {index: result() for index, result in results.items()}
+
+    @property
+    def notes(self) -> list[str]:
+        return self._adapted.notes + self._reader.notes
 
 
 def restore_from(
@@ -41,30 +66,25 @@ def restore_from(
         return _as_stored(checkpoint, wish.resources)
     leaves, build = flatten(wish.target)
     leaves = [leaf for leaf in leaves if not leaf.empty]
-    wanted = _core.Tree()
-    types = [describe(wanted, leaf) for leaf in _as_saved(leaves, checkpoint)]
-    adapted = checkpoint.adapted(wanted, wish.partial, weights_only, wish.model)
-    reader = Reader(adapted, wish.resources)
-    absent = [index for index, (_, kind, *_) in enumerate(reader.leaves) if kind == "None"]
-    kept = initial_values(leaves, absent, wish.init)
-    results = {
-        index: _request(reader, index, leaf.value, types[index])
-        for index, leaf in enumerate(leaves)
-        if index not in kept
-    }
-    reader.finish()
-    tree = build(kept[index] if index in kept else results[index]() for index in range(len(leaves)))
-    return tree, adapted.notes + reader.notes
+    if wish.choose:
+        chosen = wish.choose(checkpoint, weights_only)
+        restoring = Restoring(checkpoint, [leaves[index] for index in chosen], wish, weights_only)
+        values = {chosen[index]: value for index, value in restoring.read(restoring.present).items()}
+    else:
+        restoring = Restoring(checkpoint, leaves, wish, weights_only)
+        values = initial_values(leaves, sorted(set(range(len(leaves))) - set(restoring.present)), wish.init)
+        values |= restoring.read(restoring.present)
+    return build(values.get(index, leaf.value) for index, leaf in enumerate(leaves)), restoring.notes
 
 
 def _as_saved(leaves: list[Leaf], checkpoint: _core.Checkpoint) -> list[Leaf]:
     """With the paths that a manager gives them, if all those are stored: exact paths are never ambiguous."""
-    saved = in_linen_layout(leaves)
-    if saved is leaves:
-        return leaves
-    renamed = [replace(leaf, path=other.path) for leaf, other in zip(leaves, saved, strict=False)]
     stored = {path for path, *_ in checkpoint.leaves()}
-    return renamed if all(leaf.path in stored for leaf in renamed) else leaves
+    linen = in_linen_layout(leaves)[: len(leaves)]
+    for saved in (linen, in_adapter_layout(linen)):
+        if all(leaf.path in stored for leaf in saved):
+            return [replace(leaf, path=other.path) for leaf, other in zip(leaves, saved, strict=True)]
+    return leaves
 
 
 def _as_stored(checkpoint: _core.Checkpoint, resources: _core.Resources) -> tuple[Any, list[str]]:

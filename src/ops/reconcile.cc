@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "match/diagnosis.h"
 #include "ops/state_paths.h"
+#include "recipe/roles.h"
 
 namespace tensorferry {
 namespace {
@@ -25,6 +26,11 @@ void pair_by(Path (*spell)(const Path&), const Tree& found, const Tree& wanted, 
     partners[sides[1].front()] = sides[0].front();
     is_paired[sides[0].front()] = true;
   }
+}
+
+// Training gathers these, so weights may come without any.
+bool is_statistic(const Leaf& leaf) {
+  return role_of(leaf) == Role::kQuantization || std::ranges::count(leaf.path, Key{"batch_stats"}) > 0;
 }
 
 void require_fit(const Tree& found, const Tree& wanted) {
@@ -50,6 +56,7 @@ Partners reconcile(const Tree& found, const Tree& wanted, Leniency leniency, Led
   const std::vector<Part> found_parts = parts_of(found);
   const std::vector<Part> wanted_parts = parts_of(wanted);
   Partners partners = pair_up(found, wanted);
+  const bool has_statistics = std::ranges::any_of(found, is_statistic);
   // What has to match, with partners under one path.
   Tree has;
   Tree needs;
@@ -67,6 +74,8 @@ Partners reconcile(const Tree& found, const Tree& wanted, Leniency leniency, Led
       needs.push_back(wanted[i]);
     } else if (wanted_parts[i] == Part::kRandom) {
       ledger["RNG state that the checkpoint lacks, left at its default"].push_back(join(wanted[i].path));
+    } else if (leniency.weights_only && is_statistic(wanted[i]) && !has_statistics) {
+      ledger["statistics that the checkpoint lacks, left as initialised"].push_back(join(wanted[i].path));
     } else if (leniency.partial) {
       ledger["absent from the checkpoint, and left as initialised"].push_back(join(wanted[i].path));
     } else {

@@ -1,6 +1,7 @@
 #include "ops/state_paths.h"
 
 #include <algorithm>
+#include <unordered_set>
 
 #include "core/text.h"
 #include "recipe/roles.h"
@@ -43,6 +44,31 @@ std::vector<Part> parts_of(const Tree& state) {
   return parts;
 }
 
+std::vector<Share> shares_of(const Tree& state) {
+  const std::vector<Part> parts = parts_of(state);
+  // A moment's path ends with that of its weight.
+  std::unordered_set<std::string> trained;
+  for (std::size_t i = 0; i < state.size(); ++i) {
+    if (parts[i] != Part::kOptimizer || !state[i].tensor) continue;
+    const Path& path = state[i].path;
+    for (auto key = path.begin(); key != path.end(); ++key)
+      trained.insert(join(common_path({key, path.end()})));
+  }
+  std::vector<Share> shares;
+  for (std::size_t i = 0; i < state.size(); ++i) {
+    const Path path = common_path(state[i].path);
+    if (parts[i] != Part::kWeight || path.empty()) {
+      shares.push_back(Share::kRest);
+    } else if (path.back().text.ends_with("lora_a") || path.back().text.ends_with("lora_b")) {
+      shares.push_back(Share::kFactor);
+    } else {
+      const bool changes = role_of(state[i]) != Role::kParameter || trained.contains(join(path));
+      shares.push_back(changes ? Share::kVariable : Share::kBase);
+    }
+  }
+  return shares;
+}
+
 Path bare_path(const Path& path) {
   const bool is_boxed = path.size() > 1 && (path.back().text == "value" || path.back().text == "raw_value");
   return {path.begin(), path.end() - (is_boxed ? 1 : 0)};
@@ -53,9 +79,8 @@ Path common_path(const Path& path) {
   Path common;
   for (const Key& key : bare) {
     const bool is_last = &key == &bare.back();
-    if (!is_last &&
-        (key.text == "params" || (common.empty() && (holds_model(key) || key.text == "optimizer"))))
-      continue;
+    const bool is_wrapping = holds_model(key) || key.text == "optimizer" || key.text == "optimizer_state";
+    if (!is_last && (key.text == "params" || (common.empty() && is_wrapping))) continue;
     if (!common.empty() && parse_index(key.text)) {
       common.back().text += "_" + key.text;
     } else {

@@ -13,6 +13,16 @@ enum class Part : std::uint8_t {
 
 [[nodiscard]] std::vector<Part> parts_of(const Tree& state);
 
+// What a run that trains an adapter does with a leaf.
+enum class Share : std::uint8_t {
+  kBase,      // a weight that it never changes
+  kFactor,    // of the adapter
+  kVariable,  // of the model, which starts as the base's and may change: a statistic, a weight with moments
+  kRest,      // RNG state, the optimizer, the step
+};
+
+[[nodiscard]] std::vector<Share> shares_of(const Tree& state);
+
 // Without NNX's last key `value`.
 [[nodiscard]] Path bare_path(const Path& path);
 

@@ -8,6 +8,7 @@
 #include "core/text.h"
 #include "ops/held_array.h"
 #include "ops/restack.h"
+#include "ops/state_paths.h"
 #include "python/bindings.h"
 #include "view/views.h"
 
@@ -87,6 +88,13 @@ nb::list restack_tree(const TreeBuilder& builder, bool scanned, bool is_cache, s
   return leaves;
 }
 
+nb::list shares(const TreeBuilder& builder) {
+  static constexpr std::array kNames{"base", "factor", "variable", "rest"};
+  nb::list names;
+  for (const Share share : shares_of(builder.tree)) names.append(kNames.at(static_cast<std::size_t>(share)));
+  return names;
+}
+
 }  // namespace
 
 nb::tuple path_tuple(const Path& path) {
@@ -116,6 +124,7 @@ void bind_trees(nb::module_& module) {
       .def("add_leaf", add_leaf)
       .def("set_type", set_type)
       .def("set_shards", set_shards)
+      .def("shares", shares)
       .def("restack", restack_tree);
 }
 

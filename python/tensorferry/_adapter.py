@@ -1,0 +1,131 @@
+"""Which leaves of a state are an adapter's, and the record that is stored with them."""
+
+import json
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tensorferry import _core
+from tensorferry._arrays import describe
+from tensorferry._errors import Error, MismatchError
+from tensorferry._linen import gaps, in_adapter_layout, in_linen_layout
+from tensorferry._tree import Leaf, flatten
+
+# MaxText's `custom_metadata.lora`, and `base`.
+Record: TypeAlias = dict[str, Any]
+
+CHANGES = ("alpha", "base", "quantization")
+
+
+def shares_of(leaves: list[Leaf]) -> list[str]:
+    """Each leaf's: base, factor, variable or rest. The Linen layout shows what only NNX's classes tell."""
+    tree = _core.Tree()
+    for leaf in in_linen_layout(leaves)[: len(leaves)]:
+        describe(tree, leaf)
+    return tree.shares()
+
+
+def stored_shares(checkpoint: _core.Checkpoint) -> set[str]:
+    tree = _core.Tree()
+    for path, kind, text, dtype, _ in checkpoint.leaves():
+        if dtype:
+            tree.add_leaf(path, kind, text)
+    return set(tree.shares())
+
+
+def adapter_of(tree: Any) -> list[Leaf]:
+    """All that training an adapter changes, as it is stored."""
+    leaves = flatten(tree)[0]
+    shares = shares_of(leaves)
+    if "factor" not in shares:
+        raise Error("lora is given, but the tree has no adapter: no weight's name ends in lora_a or lora_b")
+    kept = [leaf for leaf, share in zip(leaves, shares, strict=True) if share != "base"]
+    kept = in_adapter_layout(in_linen_layout(kept))
+    return kept + gaps(kept)
+
+
+def with_record(metadata: Mapping[str, Any] | None, record: Mapping[str, Any] | None) -> Record:
+    if not isinstance(record, Mapping | None):
+        raise Error(f"lora is the record that load_state returns, not a {type(record).__name__}")
+    return dict(metadata or {}) | ({} if record is None else {"lora": dict(record)})
+
+
+def record_of(rule: Any) -> Record:
+    """From a qwix.LoraRule, or a copy of a record."""
+    if isinstance(rule, Mapping) and rule.keys() >= {"lora_rank", "lora_alpha"}:
+        return dict(rule)
+    if not all(hasattr(rule, name) for name in ("rank", "alpha", "module_path", "weight_qtype", "tile_size")):
+        raise Error(f"lora is a qwix.LoraRule, not a {type(rule).__name__}")
+    qtype = rule.weight_qtype
+    return dict(
+        enable_lora=True,
+        lora_rank=int(rule.rank),
+        lora_alpha=float(rule.alpha),
+        lora_module_path=rule.module_path,
+        lora_weight_qtype=qtype if isinstance(qtype, str | None) else np.dtype(qtype).name,
+        lora_tile_size=(qtype is not None and rule.tile_size) or None,
+    )
+
+
+def record_in(metadata: str | Mapping[str, Any]) -> Record:
+    """Empty where nothing was recorded."""
+    record = (json.loads(metadata) if isinstance(metadata, str) else metadata).get("lora")
+    return record if isinstance(record, dict) else {}
+
+
+def check_changes(names: Collection[str]) -> None:
+    if isinstance(names, str) or not set(names) <= set(CHANGES):
+        raise Error(f"what may change is a list from {list(CHANGES)}, not {names!r}")
+
+
+def require_same(path: str, stored: Record, now: Record, allowed: Collection[str]) -> list[str]:
+    """Compares what both records state, and returns notes on the changes that are allowed."""
+    if stored.get("lora_rank") and now.get("lora_rank") not in (None, stored["lora_rank"]):
+        raise MismatchError(
+            f"the adapter in {path!r} has rank {stored['lora_rank']!r}, and this run has {now['lora_rank']}"
+            f"\n\nfix: set the rank to {stored['lora_rank']!r}, or start a run in another folder"
+        )
+    changes = dict(_differences(stored, now))
+    refused = [name for name in changes if name not in allowed]
+    if refused:
+        lines = "".join(f"\n  {changes[name]}" for name in refused)
+        raise MismatchError(
+            f"the adapter in {path!r} was not trained like this:\n{lines}\n\n"
+            f"fix: if that is meant, pass allow_changed={refused}"
+        )
+    return [f"changed, as allowed: {text}" for text in changes.values()]
+
+
+def _differences(stored: Record, now: Record) -> Iterable[tuple[str, str]]:
+    both = stored.keys() & now.keys()
+    if "lora_alpha" in both and stored["lora_alpha"] != now["lora_alpha"]:
+        yield "alpha", f"its alpha is {stored['lora_alpha']!r}, and this run's is {now['lora_alpha']!r}"
+    if "lora_weight_qtype" in both and _quantization(stored) != _quantization(now):
+        yield "quantization", f"its base was {_quantization(stored)}, and this run's is {_quantization(now)}"
+    old, new = sums_in(stored), sums_in(now)
+    shared = sorted(old.keys() & new.keys())
+    differing = [kind for kind in shared if old[kind] != new[kind]] if shared else sorted(new)
+    if old and differing:
+        more = f" and {len(differing) - 4} more" if len(differing) > 4 else ""
+        yield (
+            "base",
+            f"its base {_origin(stored)} has other weights than this run's {_origin(now)}: "
+            f"{ascii(', '.join(differing[:4]))[1:-1]}{more} differ",
+        )
+
+
+def sums_in(record: Record) -> dict[str, str]:
+    base = record.get("base")
+    sums = base.get("sums") if isinstance(base, dict) else None
+    return sums if isinstance(sums, dict) else {}
+
+
+def _origin(record: Record) -> str:
+    path = record["base"].get("path")
+    return f"({path!r})" if path else "(read from no checkpoint)"
+
+
+def _quantization(record: Record) -> str:
+    qtype, tile = record["lora_weight_qtype"], record.get("lora_tile_size")
+    return "not quantised" if not qtype else f"{qtype!r} in tiles of {tile!r}" if tile else repr(qtype)
