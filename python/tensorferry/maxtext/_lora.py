@@ -1,0 +1,136 @@
+"""What changes with lora.enable_lora: how the adapter is made, loaded and saved."""
+
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+from flax import linen, nnx
+
+import tensorferry
+from tensorferry import CheckpointManager, Loaded, _core
+from tensorferry._adapter import CHANGES, Record, record_in, shares_of
+from tensorferry._errors import Error, MismatchError
+from tensorferry._quantized import FIELDS
+from tensorferry._sums import Sums
+from tensorferry._tree import flatten
+from tensorferry.maxtext._adapted import Adapted
+from tensorferry.maxtext._joint import find, replace
+
+UTILS = "maxtext.utils.lora_utils"
+# MaxText refuses flags that it does not know.
+ALLOW = "TENSORFERRY_LORA_ALLOW"
+
+default_pattern = find(f"{UTILS}._get_lora_module_path")
+
+# That of this process's run, from when its adapter is made.
+_record: Record = {}
+
+
+def install() -> None:
+    replace(UTILS, apply_lora_to_model, restore_lora_from_path)
+    replace("maxtext.utils.train_utils", setup_train_loop)
+    replace("maxtext.utils.sharding", assert_params_sufficiently_sharded)
+
+
+def save(manager: CheckpointManager, step: int, tree: Any, config: Any, **keywords: Any) -> bool:
+    return manager.save(step, tree, lora=_record, **keywords)
+
+
+def load_state(target: Any, config: Any, **keywords: Any) -> Loaded:
+    if not _record:
+        raise Error("lora.enable_lora is set, but only pre-training and fine-tuning make an adapter")
+    allowed = re.findall(r"[^,\s]+", os.environ.get(ALLOW, ""))
+    if not set(allowed) <= set(CHANGES):
+        raise Error(f"{ALLOW} is a list from {','.join(CHANGES)}, not {os.environ[ALLOW]!r}")
+    try:
+        adapter = str(config.lora.lora_restore_path)
+        loaded = tensorferry.load_state(
+            target, adapter_path=adapter, lora=_record, allow_changed=allowed, **keywords
+        )
+    except MismatchError as error:
+        raise MismatchError(_in_flags(str(error))) from None
+    _record.update(loaded.lora or {})
+    return loaded
+
+
+def _in_flags(advice: str) -> str:
+    def variable(found: re.Match[str]) -> str:
+        return f"run with {ALLOW}=" + ",".join(re.findall("[a-z]+", found[1]))
+
+    advice = re.sub(r"pass allow_changed=(.*)$", variable, advice)
+    return re.sub(r" as (hf_path or )?weights_path", " as load_parameters_path", advice)
+
+
+def _begin(config: Any) -> None:
+    """Flags that are not given come from the adapter that the run starts from."""
+    flags, path = config.lora, str(config.lora.lora_restore_path)
+    stored = record_in(_core.Checkpoint(path, None, "").metadata) if path else {}
+    _record.clear()
+    _record.update(
+        enable_lora=True,
+        lora_rank=flags.lora_rank or stored.get("lora_rank"),
+        lora_alpha=flags.lora_alpha or stored.get("lora_alpha"),
+        lora_module_path=flags.lora_module_path or stored.get("lora_module_path") or default_pattern(config),
+        lora_weight_qtype=flags.lora_weight_qtype or None,
+        lora_tile_size=(flags.lora_weight_qtype and flags.lora_tile_size) or None,
+    )
+    if lacking := [f"lora.{name}" for name in ("lora_rank", "lora_alpha") if not _record[name]]:
+        raise Error(f"lora.enable_lora needs {' and '.join(lacking)} above 0")
+
+
+def setup_train_loop(
+    stock: Any, config: Any, recorder: Any, devices: Any, elastic_retry_cache: Any, mesh: Any
+) -> Any:
+    """Pre-training gives its optimizer only the adapter, but never makes one."""
+    if not config.lora.enable_lora:
+        return stock(config, recorder, devices, elastic_retry_cache, mesh)
+    _begin(config)
+    creation = find("maxtext.utils.model_creation_utils")
+    create_base = creation.create_nnx_abstract_model
+
+    def create_adapted(config: Any, mesh: Any, devices: Any) -> tuple[Callable[[], Any], Any]:
+        create, base = create_base(config, mesh, devices)
+        with linen.logical_axis_rules(config.logical_axis_rules):
+            adapted = Adapted(base, mesh, config, _record)
+        return lambda: adapted.traced(create()), adapted.abstract
+
+    with mock.patch.object(creation, "create_nnx_abstract_model", create_adapted):
+        return stock(config, recorder, devices, elastic_retry_cache, mesh)
+
+
+def assert_params_sufficiently_sharded(stock: Any, params: Any, mesh: Any, tolerance: float) -> None:
+    """Factors are replicated on purpose, and so are scales whose tiles do not divide among the devices."""
+
+    def counts(path: tuple[Any, ...], variable: Any) -> bool:
+        is_scale = path[-2:-1] == ("array",) and path[-1] in FIELDS[1:]
+        return not is_scale and not isinstance(variable, nnx.LoRAParam)
+
+    stock(nnx.filter_state(params, counts) if _record else params, mesh, tolerance)
+
+
+def apply_lora_to_model(model: Any, mesh: Any, mt_config: Any) -> Any:
+    """Fine-tuning has loaded the base by now."""
+    if not mt_config.lora.enable_lora:
+        return model
+    _begin(mt_config)
+    _record["base"] = dict(path=str(mt_config.load_parameters_path) or None, sums=_sums_of(model))
+    return Adapted(model, mesh, mt_config, _record).made_from(model)
+
+
+def _sums_of(model: Any) -> dict[str, str]:
+    leaves, sums = flatten(nnx.state(model))[0], Sums()
+    for leaf, share in zip(leaves, shares_of(leaves), strict=True):
+        if share == "base":
+            sums.add(leaf.path, leaf.value)
+    return sums.as_text()
+
+
+def restore_lora_from_path(model: Any, mt_config: Any) -> Any:
+    if not mt_config.lora.enable_lora:
+        raise Error("lora.lora_restore_path is set, but lora.enable_lora is not")
+    # Pre-training, which passes a state, has read it with the rest, unless it has resumed from a later one.
+    if mt_config.lora.lora_restore_path and not isinstance(model, nnx.State):
+        nnx.update(model, load_state(nnx.state(model, nnx.LoRAParam), mt_config).state)
+    return model
