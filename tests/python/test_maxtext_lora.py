@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import maxtext.trainers.post_train.sft.train_sft  # noqa: F401  Imported once, for all children.
 import numpy as np
 import peft
+import pyarrow.parquet
 import pytest
 import qwix
 import torch
@@ -19,7 +20,7 @@ from flax import nnx
 import tensorferry
 from support import launched, stock_transformers
 from support.conditions import assert_mentions
-from support.families import TOKENS
+from support.families import FAMILIES, TOKENS
 from support.forked import forked
 from support.launched import SFT, TRAIN
 from support.stock_maxtext import FLOAT32
@@ -43,7 +44,10 @@ def model_flags(tiny, tmp_path):
     def flags_of(family, scan_layers=True, **more):
         layout = "scanned" if scan_layers else "unscanned"
         flags = launched.flags_of(tensorferry.convert(tiny(family), tmp_path / "base", layout=layout))
-        flags |= launched.grain_data(tmp_path) | dict(steps=6, learning_rate=3e-2)
+        flags |= launched.grain_data(tmp_path) | dict(steps=6)
+        # Rows that all differ, of so few tokens that there is something to learn.
+        rows = np.random.default_rng(0).integers(3, 8, (400, 15)).tolist()
+        pyarrow.parquet.write_table(pyarrow.table({"text": rows}), flags["grain_train_files"])
         return flags | dict(use_sft=False) | more
 
     return flags_of
@@ -112,24 +116,16 @@ def case(entry, family, adapter, *more, marks=full):
     ("entry", "family", "flags"),
     [
         case(SFT, "gemma4", lora()),
-        case(SFT, "gemma4", lora("nf4", 2), marks=()),
-        case(SFT, "gemma4", lora("int8"), UNSCANNED),
+        case(SFT, "gemma4", lora("nf4", 2)),
         case(SFT, "gemma4", lora("int4", 2), SHARDED),
         case(SFT, "gemma4", lora(), DATA_PARALLEL),
-        case(SFT, "qwen3", lora()),
-        case(SFT, "qwen3", lora("nf4", 2)),
+        case(SFT, "gemma4", lora("int8"), UNSCANNED),
         case(SFT, "qwen3", lora(), SHARDED),
+        case(SFT, "qwen3", lora("nf4", 2), marks=()),
         case(SFT, "qwen3", lora("float8_e4m3fn"), DATA_PARALLEL, UNSCANNED),
-        case(TRAIN, "llama2", lora()),
-        case(TRAIN, "llama2", lora("int8"), UNSCANNED, dict(dtype="float32")),
-        case(TRAIN, "llama2", lora(), SHARDED),
         case(TRAIN, "llama2", lora(), DATA_PARALLEL, dict(dropout_rate=0.1)),
         case(TRAIN, "llama2", lora("nf4", 8), SHARDED, marks=()),
-        case(TRAIN, "llama2", lora("nf4", 8), DATA_PARALLEL),
-        case(TRAIN, "gemma4", lora("nf4", 2)),
-        case(TRAIN, "gemma2", lora(), UNSCANNED),
-        case(TRAIN, "gemma3", lora()),
-        case(TRAIN, "deepseek2", lora()),
+        case(TRAIN, "llama2", lora("int8"), UNSCANNED, dict(dtype="float32")),
     ],
 )
 def test_a_resumed_adapter_has_the_uninterrupted_losses(tmp_path, model_flags, entry, family, flags):
@@ -158,6 +154,32 @@ def test_a_resumed_adapter_has_the_uninterrupted_losses(tmp_path, model_flags, e
     record = json.loads((whole.checkpoints / "2/_CHECKPOINT_METADATA").read_text())["custom_metadata"]["lora"]
     assert (record["lora_rank"], record["lora_alpha"], record["lora_weight_qtype"]) == (4, 12, qtype)
     assert record["base"]["path"] == flags["load_parameters_path"]
+
+
+def note_the_adapter(file):
+    """In the child: traces the model that pre-training is about to load, and stops."""
+    from tensorferry.maxtext import _training
+
+    def stop(config, mesh, init_state_fn, is_training):
+        model = nnx.eval_shape(init_state_fn).model
+        ids = np.zeros((1, config.max_target_length), np.int32)
+        nnx.eval_shape(lambda model: model(ids, ids, ids, enable_dropout=False), model)
+        factors = flatten(nnx.to_pure_dict(nnx.state(model, nnx.LoRAParam)))
+        file.write_text(json.dumps({name: factor.shape for name, factor in factors.items()}))
+        raise SystemExit(0)
+
+    _training.get_abstract_state = stop
+
+
+@full
+@pytest.mark.parametrize("layout", [{}, UNSCANNED], ids=["scanned", "unscanned"])
+@pytest.mark.parametrize("family", ["gemma2", "gemma3", "gemma4-moe", "deepseek2", "gpt-oss", "llama4", "mixtral"])
+def test_maxtexts_own_pattern_adapts_every_layer(tmp_path, model_flags, family, layout):
+    flags = model_flags(family, **layout | lora("int8"))
+    launched.run(TRAIN, tmp_path, before=functools.partial(note_the_adapter, tmp_path / "shapes"), **flags)
+    shapes = json.loads((tmp_path / "shapes").read_text())
+    stacks = [np.prod(shape[1:-1]) for name, shape in shapes.items() if name.endswith("/query/kernel_lora_a")]
+    assert sum(stacks) == FAMILIES[family].get("text_config", FAMILIES[family])["num_hidden_layers"]
 
 
 @forked

@@ -17,7 +17,7 @@ from tensorferry._tree import bare, flatten
 from tensorferry.maxtext._joint import find
 
 QTYPES = ("int8", "int4", "nf4", "float8_e4m3fn")
-REPLICATED = dict(sharding=jax.sharding.PartitionSpec(), out_sharding=None, sharding_names=None)
+SHARDING_KEYS = {"sharding", "out_sharding", "sharding_names"}
 
 DenseGeneral = find("maxtext.layers.linears.DenseGeneral")
 HowToQuantize = find("qwix._src.core.qarray.HowToQuantize")
@@ -131,7 +131,7 @@ class Adapted:
             if isinstance(node, nnx.LoRAParam):
                 adapted.add("/".join(map(str, path[:-1])))
             if isinstance(node, nnx.LoRAParam) or (path[-2:-1] == ("array",) and not self._divides(node)):
-                node.set_metadata(**REPLICATED)
+                _replicate(node)
         missed = ", ".join(path for path in self._targets if path not in adapted)
         if not adapted:
             raise Error(f"qwix can adapt none of the modules that the LoRA pattern matches: {missed}")
@@ -151,7 +151,8 @@ class Adapted:
 
         def factor(stack: Any) -> Any:
             value = jax.numpy.moveaxis(stack, tuple(range(depth)), tuple(layer_axes))
-            return nnx.LoRAParam(value, **kernel.get_metadata() | REPLICATED)
+            names = kernel.get_metadata().keys() - SHARDING_KEYS
+            return nnx.LoRAParam(value, **{name: kernel.get_metadata(name) for name in names})
 
         he_uniform = jax.nn.initializers.he_uniform(batch_axis=tuple(range(depth)))
         module.kernel_lora_a = factor(he_uniform(key, (*layers, math.prod(inputs), rank), dtype))
@@ -177,3 +178,8 @@ class Adapted:
     def _placed(self, variable: Any) -> Any:
         sharding = with_sharding(variable, self._mesh).get_value()
         return variable.replace(jax.ShapeDtypeStruct(variable.shape, variable.dtype, sharding=sharding))
+
+
+def _replicate(variable: Any) -> None:
+    for name in SHARDING_KEYS & variable.get_metadata().keys():
+        variable.del_metadata(name)

@@ -32,6 +32,7 @@ def install() -> None:
     replace(UTILS, apply_lora_to_model, restore_lora_from_path)
     replace("maxtext.utils.train_utils", setup_train_loop)
     replace("maxtext.utils.sharding", assert_params_sufficiently_sharded)
+    replace("maxtext.utils.max_utils", l2norm_pytree)
 
 
 def save(manager: CheckpointManager, step: int, tree: Any, config: Any, **keywords: Any) -> bool:
@@ -108,6 +109,13 @@ def assert_params_sufficiently_sharded(stock: Any, params: Any, mesh: Any, toler
         return not is_scale and not isinstance(variable, nnx.LoRAParam)
 
     stock(nnx.filter_state(params, counts) if _record else params, mesh, tolerance)
+
+
+def l2norm_pytree(stock: Any, x: Any) -> Any:
+    """The logged norm of the weights leaves the quantised ones out. With 4-bit ones it would raise."""
+    if _record.get("lora_weight_qtype") and isinstance(x, nnx.State):
+        x = nnx.filter_state(x, lambda path, _: path[-2:-1] != ("array",))
+    return stock(x)
 
 
 def apply_lora_to_model(model: Any, mesh: Any, mt_config: Any) -> Any:
