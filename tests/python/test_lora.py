@@ -218,12 +218,16 @@ def test_a_whole_state_with_nf4_arrays_saves_and_restores(tmp_path, qwen3):
     tensorferry.save(tmp_path / "array", dict(w=array))
     restored = tensorferry.restore(tmp_path / "array", jax.eval_shape(lambda: dict(w=array)))["w"]
     np.testing.assert_array_equal(qwix.dequantize(restored), qwix.dequantize(array))
-    np.testing.assert_array_equal(stock_orbax.read(tmp_path / "array")["w"]["qvalue"], array.qvalue.astype(int))
+    np.testing.assert_array_equal(
+        stock_orbax.read(tmp_path / "array")["w"]["qvalue"], array.qvalue.astype(int)
+    )
 
 
 def quantize_in_two_processes(index, folder):
     like = dict(qvalue=np.empty((48, 6), np.int8), scale=np.empty((1, 6), np.float32))
-    shapes = sharded_on(mesh_of(2), dict(kernel=dict(array=like), kernel_lora_a=np.empty((48, 2), np.float32)))
+    shapes = sharded_on(
+        mesh_of(2), dict(kernel=dict(array=like), kernel_lora_a=np.empty((48, 2), np.float32))
+    )
     init = lambda: jax.tree.map(lambda leaf: jnp.ones(leaf.shape, leaf.dtype), shapes)  # noqa: E731
     keywords = dict(init=init, weights_path=folder / "base", lora=qwix.LoraRule(rank=2, alpha=2))
     loaded = tensorferry.load_state(shapes, **keywords)

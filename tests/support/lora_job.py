@@ -78,7 +78,8 @@ class Setup:
         if self.framework == "nnx":
             objects = nnx.merge(nnx.graphdef(nnx.eval_shape(self.objects)), state, copy=True)
             differentiate = nnx.value_and_grad(
-                lambda model: cross_entropy(model(batch[:, :-1]), batch), argnums=nnx.DiffState(0, nnx.LoRAParam)
+                lambda model: cross_entropy(model(batch[:, :-1]), batch),
+                argnums=nnx.DiffState(0, nnx.LoRAParam),
             )
             loss, gradients = differentiate(objects["model"])
             objects["optimizer"].update(objects["model"], gradients)
@@ -86,7 +87,10 @@ class Setup:
 
         def whole(factors):
             return jax.tree.map(
-                lambda new, old: old if new is None else new, factors, state["params"], is_leaf=lambda x: x is None
+                lambda new, old: old if new is None else new,
+                factors,
+                state["params"],
+                is_leaf=lambda x: x is None,
             )
 
         def loss_of(factors):

@@ -80,7 +80,9 @@ class Adapted:
         values |= zip(new, jitted(*jax.tree.leaves(nnx.state(base))), strict=True)
         for array in quantized:
             weight = weights[array.weight.path]
-            values |= array.from_weight(weight.astype(array.weight.value.dtype), self._record["lora_weight_qtype"])
+            values |= array.from_weight(
+                weight.astype(array.weight.value.dtype), self._record["lora_weight_qtype"]
+            )
             weight.delete()
         return nnx.merge(self._graph, build(values[index] for index in range(len(leaves))))
 
@@ -92,13 +94,19 @@ class Adapted:
         qtype, tile = self._record["lora_weight_qtype"], self._record["lora_tile_size"]
         try:
             if qtype:
-                jax.eval_shape(lambda x: qwix.quantize(x, qtype, tiled_axes={0: tile or 1}), np.ones(tile or 1, "f"))
+                jax.eval_shape(
+                    lambda x: qwix.quantize(x, qtype, tiled_axes={0: tile or 1}), np.ones(tile or 1, "f")
+                )
         except (TypeError, ValueError) as error:
-            raise Error(f"lora.lora_weight_qtype={qtype}: {error}\n\nfix: use one of {', '.join(QTYPES)}") from error
+            raise Error(
+                f"lora.lora_weight_qtype={qtype}: {error}\n\nfix: use one of {', '.join(QTYPES)}"
+            ) from error
         for path, module in self._modules(base).items():
             if tile and isinstance(module, DenseGeneral) and module.in_features_shape[-1] % tile:
                 size = module.in_features_shape[-1]
-                raise Error(f"lora.lora_tile_size={tile} does not divide {size}, the last input axis of {path}")
+                raise Error(
+                    f"lora.lora_tile_size={tile} does not divide {size}, the last input axis of {path}"
+                )
 
     def _apply(self, model: Any) -> Any:
         record, rngs = self._record, model.decoder.rngs

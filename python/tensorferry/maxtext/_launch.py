@@ -77,11 +77,12 @@ def _exists(module: str) -> bool:
 def join(with_tunix: bool) -> None:
     """From here on, MaxText's saves and restores in this process are ours."""
     _joint.check_versions(with_tunix)
-    from tensorferry.maxtext import _training, _weights
+    from tensorferry.maxtext import _lora, _training, _weights
 
     _flags.install()
     _training.install()
     _weights.install()
+    _lora.install()
     if with_tunix:
         from tensorferry.maxtext import _tunix
 

@@ -9,7 +9,7 @@ from unittest import mock
 from flax import linen, nnx
 
 import tensorferry
-from tensorferry import CheckpointManager, Loaded, _core
+from tensorferry import Loaded, _core
 from tensorferry._adapter import CHANGES, Record, record_in, shares_of
 from tensorferry._errors import Error, MismatchError
 from tensorferry._quantized import FIELDS
@@ -35,11 +35,14 @@ def install() -> None:
     replace("maxtext.utils.max_utils", l2norm_pytree)
 
 
-def save(manager: CheckpointManager, step: int, tree: Any, config: Any, **keywords: Any) -> bool:
-    return manager.save(step, tree, lora=_record, **keywords)
+def record() -> Record | None:
+    return _record or None
 
 
 def load_state(target: Any, config: Any, **keywords: Any) -> Loaded:
+    _require_enabled(config)
+    if not config.lora.enable_lora:
+        return tensorferry.load_state(target, **keywords)
     if not _record:
         raise Error("lora.enable_lora is set, but only pre-training and fine-tuning make an adapter")
     allowed = re.findall(r"[^,\s]+", os.environ.get(ALLOW, ""))
@@ -54,6 +57,11 @@ def load_state(target: Any, config: Any, **keywords: Any) -> Loaded:
         raise MismatchError(_in_flags(str(error))) from None
     _record.update(loaded.lora or {})
     return loaded
+
+
+def _require_enabled(config: Any) -> None:
+    if config.lora.lora_restore_path and not config.lora.enable_lora:
+        raise Error("lora.lora_restore_path is set, but lora.enable_lora is not")
 
 
 def _in_flags(advice: str) -> str:
@@ -136,8 +144,7 @@ def _sums_of(model: Any) -> dict[str, str]:
 
 
 def restore_lora_from_path(model: Any, mt_config: Any) -> Any:
-    if not mt_config.lora.enable_lora:
-        raise Error("lora.lora_restore_path is set, but lora.enable_lora is not")
+    _require_enabled(mt_config)
     # Pre-training, which passes a state, has read it with the rest, unless it has resumed from a later one.
     if mt_config.lora.lora_restore_path and not isinstance(model, nnx.State):
         nnx.update(model, load_state(nnx.state(model, nnx.LoRAParam), mt_config).state)

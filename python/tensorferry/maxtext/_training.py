@@ -8,8 +8,7 @@ import jax
 from flax import linen
 
 from tensorferry._errors import Error
-from tensorferry._load import load_state
-from tensorferry.maxtext import _sources
+from tensorferry.maxtext import _lora, _sources
 from tensorferry.maxtext._data import grain_iterator
 from tensorferry.maxtext._joint import find, replace
 from tensorferry.maxtext._steps import Steps, steps_of, storage
@@ -100,6 +99,7 @@ def save_checkpoint(
         to_checkpoint_dict(state),
         iterator=grain_iterator(config, data_iterator),
         metadata=dict(scan_layers=config.scan_layers),
+        lora=_lora.record(),
         force=force or is_last or is_preempted,
     )
 
@@ -143,8 +143,9 @@ def _restore(
     config: Any, target: Any, manager: Steps | None, data_iterator: Any, init: Callable[[], Any] | None
 ) -> tuple[Any, str]:
     """The state, whose caches are still the target's, and its source."""
-    loaded = load_state(
+    loaded = _lora.load_state(
         to_checkpoint_dict(target),
+        config,
         manager=manager,
         iterator=grain_iterator(config, data_iterator),
         init=init,

@@ -6,10 +6,9 @@ from typing import Any
 from flax import nnx
 
 from tensorferry._iterator import resume, state_of
-from tensorferry._load import load_state
 from tensorferry._restore import logger
 from tensorferry._tree import flatten, nest
-from tensorferry.maxtext import _flags
+from tensorferry.maxtext import _flags, _lora
 from tensorferry.maxtext._data import grain_iterator
 from tensorferry.maxtext._joint import find, replace
 from tensorferry.maxtext._steps import steps_of
@@ -78,7 +77,9 @@ class CheckpointManager:
             return self._steps.save(step, None)  # It may have an earlier save's error to raise.
         tree = _as_stored(_trained(model, optimizer, save_only_lora_params))
         position = None if self._position.state is None else self._position
-        return self._steps.save(step, tree, iterator=position, metadata=custom_metadata, force=force)
+        return self._steps.save(
+            step, tree, iterator=position, metadata=custom_metadata, lora=_lora.record(), force=force
+        )
 
     def maybe_restore(
         self, model: Any, optimizer: Any = None, restore_only_lora_params: bool = False
@@ -87,7 +88,7 @@ class CheckpointManager:
             return 0, {}
         target = _trained(model, optimizer, restore_only_lora_params)
         position = self._position if self._config.dataset_type == "grain" else None
-        loaded = load_state(_as_stored(target), manager=self._steps, iterator=position)
+        loaded = _lora.load_state(_as_stored(target), self._config, manager=self._steps, iterator=position)
         values = {leaf.path: leaf.value for leaf in flatten(loaded.state)[0]}
         leaves, build = flatten(target)
         state = build(values[leaf.path] for leaf in leaves if not leaf.empty)

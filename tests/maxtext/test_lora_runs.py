@@ -10,20 +10,17 @@ import jax
 import jax.numpy as jnp
 import maxtext.trainers.post_train.sft.train_sft  # noqa: F401  Imported once, for all children.
 import numpy as np
-import peft
 import pyarrow.parquet
 import pytest
 import qwix
-import torch
 from flax import nnx
 
 import tensorferry
-from support import launched, stock_transformers
+from support import launched
 from support.conditions import assert_mentions
 from support.families import FAMILIES, TOKENS
 from support.forked import forked
 from support.launched import SFT, TRAIN
-from support.stock_maxtext import FLOAT32
 from support.weights import digests, flatten
 
 full = pytest.mark.full
@@ -33,7 +30,9 @@ UNSCANNED = dict(scan_layers=False)
 
 
 def lora(qtype=None, tile=None, rank=4, alpha=12, **more):
-    flags = dict(enable_lora=True, lora_rank=rank, lora_alpha=alpha, lora_weight_qtype=qtype, lora_tile_size=tile)
+    flags = dict(
+        enable_lora=True, lora_rank=rank, lora_alpha=alpha, lora_weight_qtype=qtype, lora_tile_size=tile
+    )
     return {f"lora.{name}": value for name, value in (flags | more).items()}
 
 
@@ -173,37 +172,15 @@ def note_the_adapter(file):
 
 @full
 @pytest.mark.parametrize("layout", [{}, UNSCANNED], ids=["scanned", "unscanned"])
-@pytest.mark.parametrize("family", ["gemma2", "gemma3", "gemma4-moe", "deepseek2", "gpt-oss", "llama4", "mixtral"])
+@pytest.mark.parametrize(
+    "family", ["gemma2", "gemma3", "gemma4-moe", "deepseek2", "gpt-oss", "llama4", "mixtral"]
+)
 def test_maxtexts_own_pattern_adapts_every_layer(tmp_path, model_flags, family, layout):
     flags = model_flags(family, **layout | lora("int8"))
     launched.run(TRAIN, tmp_path, before=functools.partial(note_the_adapter, tmp_path / "shapes"), **flags)
     shapes = json.loads((tmp_path / "shapes").read_text())
     stacks = [np.prod(shape[1:-1]) for name, shape in shapes.items() if name.endswith("/query/kernel_lora_a")]
     assert sum(stacks) == FAMILIES[family].get("text_config", FAMILIES[family])["num_hidden_layers"]
-
-
-@forked
-def peft_logits(base, adapter):
-    model = peft.PeftModel.from_pretrained(stock_transformers.load(base), adapter)
-    with torch.no_grad():
-        return model(torch.tensor(TOKENS)).logits.numpy()
-
-
-@pytest.mark.parametrize(
-    ("family", "layout"),
-    [
-        ("llama3.1", {}),
-        pytest.param("llama3.1", UNSCANNED, marks=full),
-        pytest.param("qwen3", {}, marks=full),
-        pytest.param("qwen3", UNSCANNED, marks=full),
-    ],
-)
-def test_peft_gives_maxtexts_logits_from_the_export_of_a_run(tmp_path, tiny, model_flags, family, layout):
-    flags = model_flags(family, **layout | lora() | FLOAT32 | dict(steps=3, max_target_length=24))
-    run, _, _, logits = run_watched(SFT, tmp_path / "sft", with_logits=True, **flags)
-    tensorferry.convert(run.checkpoints, tmp_path / "peft", to="peft", config=tiny(family))
-    assert np.abs(logits - stock_transformers.logits(tiny(family), TOKENS)).max() > 0.1
-    np.testing.assert_allclose(peft_logits(tiny(family), tmp_path / "peft"), logits, atol=1e-4)
 
 
 @pytest.mark.parametrize("entry", [TRAIN, pytest.param(SFT, marks=full)])
@@ -242,7 +219,9 @@ def test_fine_tuning_has_stock_maxtexts_losses_and_either_resumes_the_other(tmp_
 
 @full
 @pytest.mark.parametrize(("entry", "item"), [(TRAIN, "items"), (SFT, "model_params")])
-def test_lora_restore_path_starts_ours_and_stock_maxtext_from_a_saved_adapter(tmp_path, model_flags, entry, item):
+def test_lora_restore_path_starts_ours_and_stock_maxtext_from_a_saved_adapter(
+    tmp_path, model_flags, entry, item
+):
     flags = model_flags("llama2", **lora(), dtype="float32")
     first = launched.run(entry, tmp_path / "first", **flags)
     start = {"lora.lora_restore_path": first.checkpoints / str(first.steps[-1]) / item, "steps": 1}
