@@ -27,7 +27,7 @@ file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.cc)
 list(FILTER library_sources EXCLUDE REGEX "/src/(cli|python)/[^/]*$")
 add_library(tensorferry STATIC ${library_sources} ${embedded_recipes})
 # The element-wise kernels are plain loops that the compiler has to vectorise.
-set_source_files_properties(src/kernel/arithmetic.cc src/kernel/values.cc
+set_source_files_properties(src/kernel/arithmetic.cc src/kernel/low_rank.cc src/kernel/values.cc
   PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
 add_library(tensorferry::tensorferry ALIAS tensorferry)
 target_compile_features(tensorferry PUBLIC cxx_std_20)

@@ -34,6 +34,17 @@ struct OtherLeaf {
   std::string value;  // of a string
 };
 
+// A LoRA adapter. What nothing has recorded is empty.
+struct AdapterInfo {
+  std::string form;  // `peft` or `maxtext`
+  std::int64_t rank = 0;
+  std::optional<double> alpha;
+  std::vector<std::string> targets;  // the last key of each module that has factors
+  std::string quantize;              // how QLoRA quantised the base, or `none`
+  std::string base;
+  bool with_base = false;  // the checkpoint holds the base's weights too
+};
+
 struct InspectReport {
   std::string path;    // the item, model folder or file that was read
   std::string format;  // `orbax`, `hf` or `safetensors`
@@ -41,6 +52,7 @@ struct InspectReport {
   std::string item;
   std::string family;
   std::optional<Layout> layout;
+  std::optional<AdapterInfo> adapter;
   std::int64_t parameters = 0;  // the elements of all tensors
   std::int64_t bytes = 0;       // before compression
   std::vector<TensorInfo> tensors;

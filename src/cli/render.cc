@@ -18,6 +18,18 @@ std::string model_of(const std::string& family, const std::optional<Layout>& lay
          (layout ? fmt::format(", {}", name_of(*layout)) : "");
 }
 
+std::string adapter_of(const std::optional<AdapterInfo>& adapter) {
+  if (!adapter) return "";
+  std::string text = fmt::format(
+      "{} LoRA adapter in {} form: rank {}, alpha {}, on {}", adapter->with_base ? "a model with a" : "a",
+      adapter->form == "peft" ? "PEFT's" : "MaxText's", adapter->rank,
+      adapter->alpha ? fmt::to_string(*adapter->alpha) : "not recorded", listed(adapter->targets, 12));
+  if (!adapter->base.empty()) text += "; its base is " + printable(adapter->base);
+  if (!adapter->quantize.empty() && adapter->quantize != "none")
+    text += "; QLoRA with " + printable(adapter->quantize);
+  return text + "\n";
+}
+
 std::string detours_of(const ConvertReport& report) {
   Table table;
   for (const Detour& detour : report.detours) {
@@ -72,9 +84,9 @@ std::string render(const InspectReport& report) {
   std::string text = fmt::format("{}: {}", printable(report.path), report.format);
   if (report.step) text += fmt::format(", step {}", *report.step);
   if (!report.item.empty()) text += ", item " + printable(report.item);
-  text += fmt::format("{}\n{}, {}, {}\n\n", model_of(report.family, report.layout),
-                      counted(std::ssize(report.tensors), "tensor"), counted(report.parameters, "value"),
-                      format_bytes(report.bytes));
+  text += fmt::format("{}\n{}{}, {}, {}\n\n", model_of(report.family, report.layout),
+                      adapter_of(report.adapter), counted(std::ssize(report.tensors), "tensor"),
+                      counted(report.parameters, "value"), format_bytes(report.bytes));
   Table table;
   for (const TensorInfo& tensor : report.tensors) {
     const std::string digest = tensor.sha256.empty() ? "" : tensor.sha256 + "  ";

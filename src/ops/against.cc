@@ -7,6 +7,8 @@
 #include "format/model_files.h"
 #include "match/diagnosis.h"
 #include "ops/expect.h"
+#include "ops/lora/adapter.h"
+#include "ops/lora/judge.h"
 #include "ops/mend.h"
 #include "ops/translate.h"
 #include "recipe/layers.h"
@@ -227,15 +229,26 @@ Verdict check_against(const Checkpoint& checkpoint, const std::string& url, cons
                       std::optional<Layout> layout, const ModelOptions& model) {
   Question question{checkpoint, url, layout, model};
   const Location location = locate(against);
+  const auto is_adapter = [](const Checkpoint& some) {
+    const lora::Content content = lora::content_of(some);
+    return content == lora::Content::kPeft || content == lora::Content::kFactors;
+  };
   if (!location.stat() && against.find('/') == std::string::npos && !against.ends_with(".json")) {
     question.model.model = against;
   } else if (const std::optional<Checkpoint> other = open_other(location, against)) {
+    if (is_adapter(checkpoint) && !is_adapter(*other))
+      return lora::check_fit(checkpoint, url, other, layout, model);
     return against_checkpoint(*other, question);
   } else {
     const bool is_weights_file = location.is_file() && !against.ends_with(".json");
     question.model.config = is_weights_file ? location.parent().path : against;
   }
-  return against_config(question);
+  if (!is_adapter(checkpoint)) return against_config(question);
+  // A model folder's own weights also serve for a family that has no recipe.
+  const bool has_weights = location.is_folder() && holds_safetensors(location);
+  return lora::check_fit(checkpoint, url,
+                         has_weights ? std::optional(open_checkpoint(location)) : std::nullopt, layout,
+                         question.model);
 }
 
 }  // namespace tensorferry

@@ -9,6 +9,7 @@
 #include "engine/run.h"
 #include "kernel/values.h"
 #include "ops/against.h"
+#include "ops/lora/judge.h"
 #include "ops/slab_sink.h"
 
 namespace tensorferry {
@@ -90,8 +91,9 @@ CheckReport check(const std::string& checkpoint, const CheckOptions& options) {
   report.path = opened.location.path;
   report.notes = opened.notes;
   const Tree intact = intact_leaves(opened.tree, report);
-  report.ok = true;
-  if (!against.empty()) {
+  report.diagnosis = lora::flaw_of(opened);
+  report.ok = report.diagnosis.empty();
+  if (report.ok && !against.empty()) {
     Verdict verdict = check_against(opened, checkpoint, against, options.layout, options.model);
     report.ok = verdict.matches;
     report.diagnosis = std::move(verdict.diagnosis);

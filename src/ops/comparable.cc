@@ -5,6 +5,8 @@
 #include "core/text.h"
 #include "format/model_files.h"
 #include "ops/exchange.h"
+#include "ops/lora/adapter.h"
+#include "ops/lora/judge.h"
 #include "recipe/config.h"
 #include "recipe/packed.h"
 
@@ -158,8 +160,17 @@ class Comparer {
 }  // namespace
 
 Comparable make_comparable(Checkpoint a, Checkpoint b, const ModelOptions& model) {
-  if (same_names(a.tree, b.tree)) return {std::move(a.tree), std::move(b.tree), {}};
-  return Comparer(std::move(a), std::move(b), model).run();
+  const auto has_adapter = [](const Checkpoint& side) {
+    return lora::content_of(side) != lora::Content::kNoAdapter;
+  };
+  Comparable settings = has_adapter(a) && has_adapter(b) ? lora::align(a, b, model) : Comparable();
+  const bool stays = same_names(a.tree, b.tree) || lora::is_peft(a) || lora::is_peft(b);
+  Comparable result = stays ? Comparable{std::move(a.tree), std::move(b.tree)}
+                            : Comparer(std::move(a), std::move(b), model).run();
+  append(result.a, std::move(settings.a));
+  append(result.b, std::move(settings.b));
+  append(result.notes, std::move(settings.notes));
+  return result;
 }
 
 }  // namespace tensorferry

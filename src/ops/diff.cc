@@ -1,4 +1,4 @@
-#include "tensorferry/diff.h"
+#include "ops/diff.h"
 
 #include <algorithm>
 #include <cmath>
@@ -83,6 +83,11 @@ Checkpoint open_side(const std::string& url, const Selection& selection) {
 
 }  // namespace
 
+void compare_values(std::vector<Tensor> pairs, const DiffOptions& options, std::vector<Difference>& results) {
+  DiffSink sink(std::move(pairs), options, results);
+  run(sink, make_plan(sink, options.resources), options.resources);
+}
+
 DiffReport diff(const std::string& a, const std::string& b, const DiffOptions& options) {
   if (!(options.atol.value_or(0) >= 0 && options.rtol.value_or(0) >= 0))
     throw invalid("a tolerance is a number, and not negative");
@@ -115,8 +120,7 @@ DiffReport diff(const std::string& a, const std::string& b, const DiffOptions& o
   }
 
   append(report.notes, survey(tensors));
-  DiffSink sink(std::move(tensors), options, results);
-  run(sink, make_plan(sink, options.resources), options.resources);
+  compare_values(std::move(tensors), options, results);
   std::ranges::stable_sort(results, std::greater<>(), &Difference::max_abs);
   for (Difference& result : results) {
     report.max_abs = std::max(report.max_abs, result.max_abs);

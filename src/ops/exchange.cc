@@ -29,20 +29,6 @@ std::vector<CopyNames> copies_of(Model& model) {
   return copies;
 }
 
-bool same_values(const Tensor& a, const Tensor& b) {
-  if (a.shape() != b.shape() || !is_wide_float(a.dtype())) return false;
-  if (a.dtype() != b.dtype()) return same_values(cast(a, DType::kFloat32), cast(b, DType::kFloat32));
-  const Grid slabs{a.shape(), slab_shape(a.shape(), kMiB)};
-  std::vector<std::byte> left(volume(slabs.cell) * size_of(a.dtype()));
-  std::vector<std::byte> right(left.size());
-  for (std::int64_t slab = 0; slab < slabs.size(); ++slab) {
-    read_box(a, slabs.box(slab), left.data());
-    read_box(b, slabs.box(slab), right.data());
-    if (std::memcmp(left.data(), right.data(), left.size()) != 0) return false;
-  }
-  return true;
-}
-
 // A copy is dropped only if it is one. This is the only data that a translation reads.
 void require_true_copies(const Tree& found, Model& model) {
   for (const CopyNames& copy : copies_of(model)) {
@@ -81,6 +67,30 @@ void add_notes(Model& model, std::string folding, Translation& out) {
 }
 
 }  // namespace
+
+std::optional<DType> requested_dtype(const std::string& name) {
+  if (name.empty()) return std::nullopt;
+  if (name == "bf16") return DType::kBfloat16;
+  if (name == "fp16" || name == "f16") return DType::kFloat16;
+  if (name == "fp32" || name == "f32") return DType::kFloat32;
+  const std::optional<DType> dtype = find_dtype(name);
+  if (dtype && is_wide_float(*dtype) && dtype != DType::kFloat64) return dtype;
+  throw invalid("--dtype is bfloat16, float16 or float32, not {}", printable(name));
+}
+
+bool same_values(const Tensor& a, const Tensor& b) {
+  if (a.shape() != b.shape() || !is_wide_float(a.dtype())) return false;
+  if (a.dtype() != b.dtype()) return same_values(cast(a, DType::kFloat32), cast(b, DType::kFloat32));
+  const Grid slabs{a.shape(), slab_shape(a.shape(), kMiB)};
+  std::vector<std::byte> left(volume(slabs.cell) * size_of(a.dtype()));
+  std::vector<std::byte> right(left.size());
+  for (std::int64_t slab = 0; slab < slabs.size(); ++slab) {
+    read_box(a, slabs.box(slab), left.data());
+    read_box(b, slabs.box(slab), right.data());
+    if (std::memcmp(left.data(), right.data(), left.size()) != 0) return false;
+  }
+  return true;
+}
 
 DType nominal_dtype(const Model& model) { return stated_dtype(model.config()).value_or(DType::kBfloat16); }
 

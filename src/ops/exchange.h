@@ -12,6 +12,12 @@ namespace tensorferry {
 // How an import's or an export's Error starts if names or shapes differ from the model's.
 inline constexpr const char* kMismatchSubject = "its tensors are not those of its config";
 
+// The value of --dtype. Throws Error for one that it does not take.
+[[nodiscard]] std::optional<DType> requested_dtype(const std::string& name);
+
+// Reads both, on this thread.
+[[nodiscard]] bool same_values(const Tensor& a, const Tensor& b);
+
 // Widens the packed weights of `out.tree`. `quantization` is a config's quantization_config.
 void widen_weights(const Value& quantization, Translation& out);
 

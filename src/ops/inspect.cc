@@ -9,6 +9,7 @@
 #include "core/lists.h"
 #include "engine/run.h"
 #include "kernel/values.h"
+#include "ops/lora/judge.h"
 #include "ops/slab_sink.h"
 #include "ops/translate.h"
 
@@ -70,6 +71,7 @@ InspectReport inspect(const std::string& checkpoint, const InspectOptions& optio
                        opened.step,          opened.item,
                        identity.family,      identity.layout};
   report.notes = opened.notes;
+  report.adapter = lora::info_of(opened, report.notes);
   std::vector<Tensor> tensors;
   for (Leaf& leaf : opened.tree) {
     std::string name = join(leaf.path);

@@ -6,7 +6,9 @@
 #include "core/lists.h"
 #include "format/model_files.h"
 #include "format/orbax/writer.h"
+#include "format/safetensors/reader.h"
 #include "format/safetensors/writer.h"
+#include "ops/lora/settings.h"
 
 namespace tensorferry {
 namespace {
@@ -15,7 +17,10 @@ Output orbax_output(const Translation& translation, const Location& destination,
                     const OrbaxOptions& options) {
   orbax::Placement placement;
   if (translation.to == Target::kMaxText) placement = {"0", "items"};
-  placement.content = {orbax::with_layout("{}", translation.layout)};
+  Value::Map metadata;
+  if (const auto record = translation.provenance.find(lora::kRecord); record != translation.provenance.end())
+    metadata[lora::kRecord] = parse_json(record->second);
+  placement.content = {orbax::with_layout(Value(metadata).json(), translation.layout)};
   return {orbax::make_writer(translation.tree, destination.traits(), options, placement),
           placement.item.empty() ? destination : destination / placement.step / placement.item,
           placement.item_prefix() + kCarriedFolder + "/"};
@@ -25,6 +30,11 @@ Output safetensors_output(Translation& translation, const Location& destination,
                           const OrbaxOptions& options) {
   if (options != OrbaxOptions())
     throw invalid("--compress, --zarr and --no-ocdbt are for Orbax output, and this is safetensors");
+  if (translation.to == Target::kPeft) {
+    if (is_file) throw invalid("a PEFT adapter is a folder, since its config lies beside its weights");
+    return {safetensors::make_writer(translation.tree, destination.traits(), safetensors::kAdapterFile),
+            destination, ""};
+  }
   bool is_nested = false;
   for (const Leaf& leaf : translation.tree) {
     is_nested = is_nested || leaf.path.size() > 1;
@@ -55,8 +65,10 @@ Output make_output(Translation& translation, const Location& destination, bool i
 std::vector<std::string> loading_arguments(const Translation& translation, const Location& item) {
   if (translation.to != Target::kMaxText) return {};
   const Location full = item.resolved();
-  std::vector<std::string> arguments{"load_parameters_path=" + full.path};
+  std::vector<std::string> arguments{
+      (translation.is_adapter ? "lora.lora_restore_path=" : "load_parameters_path=") + full.path};
   append(arguments, translation.maxtext_args);
+  if (translation.is_adapter) return arguments;
   if (translation.files.contains("tokenizer.json") || translation.files.contains("tokenizer_config.json")) {
     append(arguments, {"tokenizer_type=huggingface", "tokenizer_path=" + (full / kCarriedFolder).path});
   }
@@ -65,7 +77,10 @@ std::vector<std::string> loading_arguments(const Translation& translation, const
 
 void carry_files(const Translation& translation, const std::string& prefix, Staging& staging) {
   constexpr std::int64_t kPieceBytes = 8 * kMiB;
-  if (translation.config) staging.put(prefix + kConfigFile, *translation.config);
+  if (translation.to == Target::kPeft) staging.put(kAdapterConfigFile, translation.adapter_config);
+  // Beside an adapter, transformers would take the base's config for that of a whole model.
+  const std::string folder = translation.to == Target::kPeft ? std::string(kCarriedFolder) + "/" : prefix;
+  if (translation.config) staging.put(folder + kConfigFile, *translation.config);
   for (const auto& [name, location] : translation.files) {
     if (name == kConfigFile && translation.config) continue;
     const std::unique_ptr<InputFile> from = location.open();

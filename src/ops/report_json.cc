@@ -24,6 +24,17 @@ using nlohmann::json;
 json or_null(const std::string& text) { return text.empty() ? json() : json(text); }
 json or_null(const std::optional<Layout>& layout) { return layout ? json(name_of(*layout)) : json(); }
 
+json or_null(const std::optional<AdapterInfo>& adapter) {
+  if (!adapter) return {};
+  return {{"form", adapter->form},
+          {"rank", adapter->rank},
+          {"alpha", adapter->alpha ? json(*adapter->alpha) : json()},
+          {"targets", adapter->targets},
+          {"quantize", or_null(adapter->quantize)},
+          {"base", or_null(adapter->base)},
+          {"with_base", adapter->with_base}};
+}
+
 void append_tensor(const TensorInfo& tensor, std::string& out) {
   out += R"({"name":)" + json_string(tensor.name) + R"(,"path":[)";
   for (const std::string& key : tensor.path)
@@ -44,6 +55,7 @@ std::string to_json(const InspectReport& report) {
                                 {"item", or_null(report.item)},
                                 {"family", or_null(report.family)},
                                 {"layout", or_null(report.layout)},
+                                {"adapter", or_null(report.adapter)},
                                 {"parameters", report.parameters},
                                 {"bytes", report.bytes},
                                 {"other", report.other},

@@ -64,10 +64,6 @@ Value own_quantization(const Checkpoint& checkpoint, const Value& config) {
 }  // namespace
 
 Error no_config(const Checkpoint& checkpoint) {
-  if (checkpoint.files.contains(kAdapterConfigFile)) {
-    return advise(invalid("it is a PEFT adapter, not a model"), "",
-                  "merge it into its base model with PEFT's merge_and_unload, and convert that");
-  }
   const Location folder = checkpoint.location.parent();
   // A tree in memory has no store.
   if (folder.store && checkpoint.location.is_file() && (folder / kConfigFile).is_file()) {
@@ -97,7 +93,8 @@ Value parse_config(const std::string& text, const std::string& name) {
   }
 }
 
-Resolved require_model(const Checkpoint& checkpoint, const ModelOptions& options, Prefer prefer) {
+Resolved require_model(const Checkpoint& checkpoint, const ModelOptions& options, Prefer prefer,
+                       const std::optional<std::string>& edited) {
   std::string user_recipe = Record::read(checkpoint.provenance).user_recipe;
   std::string recipe_name = "the recipe that the checkpoint carries";
   if (!options.recipe.empty()) {
@@ -135,12 +132,14 @@ Resolved require_model(const Checkpoint& checkpoint, const ModelOptions& options
     throw no_config(checkpoint);
   }
 
+  if (edited) config = parse_json(text = *edited);
+
   Resolved resolved{Model(recipe, config),
                     std::move(text),
                     file != files.end() && options.config.empty(),
                     files,
                     std::move(user_recipe),
-                    own_quantization(checkpoint, config)};
+                    edited ? quantization_of(config) : own_quantization(checkpoint, config)};
   if (!resolved.user_recipe.empty() && options.recipe.empty()) {
     resolved.notes.push_back(fmt::format("used the recipe {}, which the checkpoint carries", recipe->name));
   }
@@ -154,9 +153,10 @@ Resolved require_model(const Checkpoint& checkpoint, const ModelOptions& options
   return resolved;
 }
 
-std::optional<Resolved> model_if_known(const Checkpoint& checkpoint, const ModelOptions& options) {
+std::optional<Resolved> model_if_known(const Checkpoint& checkpoint, const ModelOptions& options,
+                                       const std::optional<std::string>& edited) {
   try {
-    return require_model(checkpoint, options);
+    return require_model(checkpoint, options, Prefer::kCarried, edited);
   } catch (const Error&) {
     if (options.config.empty() && options.model.empty() && options.recipe.empty()) return std::nullopt;
     throw;

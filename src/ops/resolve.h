@@ -24,13 +24,16 @@ struct Resolved {
 // outranks both.
 enum class Prefer : std::uint8_t { kCarried, kNamed };
 
-// Throws Error if there is no config, or no recipe for it.
+// Throws Error if there is no config, or no recipe for it. `edited` is a text that stands in for the
+// config's.
 [[nodiscard]] Resolved require_model(const Checkpoint& checkpoint, const ModelOptions& options,
-                                     Prefer prefer = Prefer::kCarried);
+                                     Prefer prefer = Prefer::kCarried,
+                                     const std::optional<std::string>& edited = {});
 
 // For jobs that can do without a model: it throws Error only if `options` names one that cannot be had.
 [[nodiscard]] std::optional<Resolved> model_if_known(const Checkpoint& checkpoint,
-                                                     const ModelOptions& options);
+                                                     const ModelOptions& options,
+                                                     const std::optional<std::string>& edited = {});
 
 // Says that there is no config, and how to supply one.
 [[nodiscard]] Error no_config(const Checkpoint& checkpoint);

@@ -5,22 +5,15 @@
 #include "format/model_files.h"
 #include "match/match.h"
 #include "ops/exchange.h"
+#include "ops/lora/exchange.h"
+#include "ops/lora/maxtext.h"
+#include "ops/lora/merge.h"
 #include "ops/recast.h"
 #include "recipe/config.h"
 #include "recipe/packed.h"
 
 namespace tensorferry {
 namespace {
-
-std::optional<DType> requested_dtype(const std::string& name) {
-  if (name.empty()) return std::nullopt;
-  if (name == "bf16") return DType::kBfloat16;
-  if (name == "fp16" || name == "f16") return DType::kFloat16;
-  if (name == "fp32" || name == "f32") return DType::kFloat32;
-  const std::optional<DType> dtype = find_dtype(name);
-  if (dtype && is_wide_float(*dtype) && dtype != DType::kFloat64) return dtype;
-  throw invalid("--dtype is bfloat16, float16 or float32, not {}", printable(name));
-}
 
 bool has_key(const Tree& tree, std::string_view part) {
   return std::ranges::any_of(tree, [&](const Leaf& leaf) {
@@ -31,9 +24,10 @@ bool has_key(const Tree& tree, std::string_view part) {
 }
 
 // An option that means nothing to a Hugging Face model says that a MaxText checkpoint is to stay one.
-Target default_target(bool is_maxtext, const ConvertOptions& options) {
+Target default_target(bool is_maxtext, bool is_adapter, const ConvertOptions& options) {
   const bool stays = options.layout || options.params_only || options.orbax != OrbaxOptions();
-  return is_maxtext && !stays ? Target::kHuggingFace : Target::kMaxText;
+  if (!is_maxtext || stays) return Target::kMaxText;
+  return is_adapter ? Target::kPeft : Target::kHuggingFace;
 }
 
 class Translator {
@@ -43,14 +37,23 @@ class Translator {
         options_(options),
         dtype_(requested_dtype(options.dtype)),
         record_(Record::read(source_.provenance)),
-        maxtext_(unwrap_weights(source_.tree)) {
-    out_.to = options.to.value_or(default_target(maxtext_.has_value(), options));
-    out_.files = source_.files;
-    out_.provenance = source_.provenance;
+        maxtext_(unwrap_weights(source_.tree)),
+        content_(lora::content_of(source_)) {
+    out_.to =
+        options.to.value_or(default_target(maxtext_.has_value(), content_ == Content::kFactors, options));
+    if (content_ == Content::kFactors && out_.to == Target::kHuggingFace) out_.to = Target::kPeft;
   }
 
   Translation run() && {
-    if (out_.to == Target::kHuggingFace) {
+    merge_adapter();
+    out_.files = source_.files;
+    out_.provenance = source_.provenance;
+    if (out_.to == Target::kPeft) {
+      lora::export_adapter({std::move(source_), options_.adapter}, options_, out_);
+    } else if (content_ == Content::kPeft && out_.to == Target::kMaxText) {
+      lora::import_adapter({std::move(source_), options_.adapter}, options_, out_);
+      state_layout();
+    } else if (out_.to == Target::kHuggingFace) {
       if (options_.layout) out_.notes.emplace_back("--layout has no effect on a Hugging Face model");
       maxtext_ ? export_model() : keep_tree();
     } else if (maxtext_) {
@@ -64,6 +67,44 @@ class Translator {
   }
 
  private:
+  using Content = lora::Content;
+
+  // Merges the adapter that is named, or one that an export would otherwise drop.
+  void merge_adapter() {
+    const AdapterOptions& given = options_.adapter;
+    const bool is_named = !given.path.empty();
+    const bool keeps_tree = out_.to == Target::kOrbax || out_.to == Target::kSafetensors;
+    const bool has_settings = given.alpha || !given.quantize.empty();
+    if (is_named && (content_ != Content::kNoAdapter || out_.to == Target::kPeft))
+      throw invalid(
+          "--adapter takes a base model, which has no LoRA factors of its own, and gives a whole model");
+    if (content_ == Content::kPeft && out_.to != Target::kMaxText && (!keeps_tree || has_settings)) {
+      throw advise(
+          invalid("it is a PEFT adapter, not a model"), "",
+          "convert it with --to maxtext, or merge it: tensorferry convert BASE DST --adapter ADAPTER");
+    }
+    if (content_ == Content::kNoAdapter && !is_named && (has_settings || out_.to == Target::kPeft)) {
+      throw advise(invalid("it holds no LoRA factors, which --to peft, --lora-alpha and --quantize are for"),
+                   "", "to merge an adapter into it, name that with --adapter");
+    }
+    if (!is_named && (content_ != Content::kFactorsAndBase || out_.to != Target::kHuggingFace)) return;
+    try {
+      Checkpoint adapter = is_named ? lora::open_adapter(given.path) : source_;
+      if (is_named) append(out_.notes, adapter.notes);
+      out_.config = lora::merge_adapter(source_, {std::move(adapter), given}, options_, out_);
+    } catch (const Error& error) {
+      throw is_named ? about("merging " + printable(given.path), error) : error;
+    }
+    maxtext_ = unwrap_weights(source_.tree);
+    // Its `step` is not the source's.
+    if (maxtext_) maxtext_->left_out.clear();
+    content_ = Content::kNoAdapter;
+  }
+
+  Resolved required_model() {
+    return adopt(require_model(source_, options_.model, Prefer::kCarried, out_.config));
+  }
+
   Resolved adopt(Resolved resolved) {
     resolved.model.scope().set("multimodal", options_.multimodal);
     out_.family = resolved.model.recipe().name;
@@ -74,7 +115,7 @@ class Translator {
   }
 
   std::optional<Resolved> optional_model() {
-    std::optional<Resolved> resolved = model_if_known(source_, options_.model);
+    std::optional<Resolved> resolved = model_if_known(source_, options_.model, out_.config);
     return resolved ? std::optional(adopt(std::move(*resolved))) : std::nullopt;
   }
 
@@ -95,7 +136,7 @@ class Translator {
       throw advise(invalid("it holds no model's weights under MaxText's or Hugging Face's names"), "",
                    "keep the tree as it is with --to orbax or --to safetensors");
     }
-    Resolved resolved = adopt(require_model(source_, options_.model));
+    Resolved resolved = required_model();
     Model& model = resolved.model;
     out_.provenance = import_weights(std::move(source_.tree), resolved, dtype_, out_).write();
     out_.layout = options_.layout.value_or(Layout::kScanned);
@@ -105,7 +146,7 @@ class Translator {
   }
 
   void export_model() {
-    Resolved resolved = adopt(require_model(source_, options_.model));
+    Resolved resolved = required_model();
     if (!resolved.files.contains(kConfigFile)) {
       out_.notes.emplace_back(
           "config.json is that of MaxText's preset, and --model brings no tokenizer: copy one in, or pass "
@@ -122,7 +163,7 @@ class Translator {
     if (!resolved && for_hf && !out_.files.contains(kConfigFile)) throw no_config(source_);
     const bool has_config = out_.config || out_.files.contains(kConfigFile);
     const bool lacks_layers = options_.layout && !layout_of(source_.tree);
-    if (!for_hf && (lacks_layers || (options_.params_only && !has_config))) {
+    if (!for_hf && (lacks_layers || (options_.params_only && !has_config && content_ != Content::kPeft))) {
       throw invalid("{} is for a MaxText model, and this tree has no `decoder` with layers",
                     lacks_layers ? "--layout" : "--params-only");
     }
@@ -134,7 +175,7 @@ class Translator {
     if (stays_packed) {
       out_.notes.emplace_back(
           "packed weights and their scales stay as they are; --to hf with --dtype widens them");
-    } else if (has_config) {
+    } else if (has_config && content_ != Content::kPeft) {
       const std::string text = out_.config ? *out_.config : read_config(out_.files.at(kConfigFile));
       const Value config = parse_config(text, kConfigFile);
       if (for_hf) widen_weights(quantization_of(config), out_);
@@ -149,9 +190,17 @@ class Translator {
     const std::optional<LayerPlan> known = resolved ? std::optional(resolved->model.plan()) : std::nullopt;
     const bool for_maxtext = out_.to == Target::kMaxText;
     // Weights alone get the wrapping that `load_parameters_path` takes. More than weights keep theirs.
-    const bool is_more = has_key(source_.tree, "opt_state") || has_key(source_.tree, "optimizer") ||
-                         has_key(maxtext_->weights, "_lora_");
-    if (options_.params_only || (for_maxtext && !maxtext_->odd_wrapping.empty() && !is_more)) {
+    const bool has_optimizer = has_key(source_.tree, "opt_state") || has_key(source_.tree, "optimizer");
+    const bool is_more = has_optimizer || content_ != Content::kNoAdapter;
+    std::optional<lora::Adapter> adapter;
+    if (content_ != Content::kNoAdapter) adapter.emplace(source_, options_.adapter);
+    const bool is_adapter = adapter && content_ == Content::kFactors;
+    const bool is_loadable = std::ranges::any_of(
+        source_.tree, [](const Leaf& leaf) { return leaf.path.front().text == "decoder"; });
+    if (is_adapter && (options_.params_only || (for_maxtext && !(has_optimizer && is_loadable)))) {
+      out_.tree = lora::wrap_factors(adapter->factors);
+      append(out_.left_out, adapter->left_out);
+    } else if (options_.params_only || (for_maxtext && !maxtext_->odd_wrapping.empty() && !is_more)) {
       out_.tree = wrap_weights(maxtext_->weights);
       append(out_.left_out, maxtext_->left_out);
       append(out_.notes, maxtext_->notes);
@@ -167,15 +216,16 @@ class Translator {
       recast(out_.tree, *dtype_);
       record_.odd_dtypes.clear();
     }
-    if (resolved) {
-      record_.user_recipe = resolved->user_recipe;
-      if (for_maxtext) describe(resolved->model);
-    } else if (for_maxtext) {
+    if (resolved) record_.user_recipe = resolved->user_recipe;
+    if (resolved && for_maxtext && !is_adapter) {
+      describe(resolved->model);
+    } else if (for_maxtext && !is_adapter) {
       out_.notes.emplace_back(
           "it has no config.json, so the arguments lack the model's name and sizes: add those of its run, or "
           "convert with --config or --model");
     }
     out_.provenance = record_.write();
+    if (adapter) lora::keep_adapter(*adapter, is_adapter, known ? known->layers : 0, out_);
     if (for_maxtext) state_layout();
   }
 
@@ -203,11 +253,9 @@ class Translator {
       require_match(flat, expected_maxtext(model.mappings(), nominal_dtype(model)),
                     "the weights differ from it");
     } catch (const Error& error) {
-      const std::string_view message = error.what();
-      out_.warnings.push_back(fmt::format("MaxText's arguments cannot be taken from the config: {}",
-                                          message.substr(0, message.find('\n'))));
+      out_.warnings.push_back("MaxText's arguments cannot be taken from the config: " + first_line(error));
       out_.files = source_.files;
-      out_.config.reset();
+      if (options_.adapter.path.empty()) out_.config.reset();
       return;
     }
     give_arguments(model);
@@ -225,6 +273,7 @@ class Translator {
   std::optional<DType> dtype_;
   Record record_;
   std::optional<Unwrapped> maxtext_;
+  Content content_;
   Translation out_;
 };
 
@@ -238,8 +287,8 @@ std::optional<Layout> layout_of(const Tree& tree) {
   }
 }
 
-Translation translate(Checkpoint source, const ConvertOptions& options) {
-  const std::string subject = "cannot convert " + source.location.shown();
+Translation translate(Checkpoint source, const ConvertOptions& options, std::string_view verb) {
+  const std::string subject = fmt::format("cannot {} {}", verb, source.location.shown());
   const bool is_preset =
       options.model.config.empty() && !source.files.contains(kConfigFile) && !options.model.model.empty();
   try {

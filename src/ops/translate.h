@@ -17,6 +17,8 @@ struct Translation {
   std::string family;
   ModelFiles files;                   // to be carried as they are
   std::optional<std::string> config;  // the text of config.json, where it is not that of `files`
+  std::string adapter_config;         // the text of adapter_config.json, for PEFT
+  bool is_adapter = false;            // the tree is what `lora.lora_restore_path` loads
   Provenance provenance;
   std::vector<LeftOut> left_out;
   std::vector<std::string> notes;
@@ -24,9 +26,11 @@ struct Translation {
   std::vector<std::string> maxtext_args;  // all but the paths of the weights and of the tokenizer
 };
 
-// Uses `to`, `layout`, `dtype`, `params_only`, `multimodal` and `model` of the options. Throws Error if a
-// tensor is missing, surplus or misshapen.
-[[nodiscard]] Translation translate(Checkpoint source, const ConvertOptions& options);
+// Uses `to`, `layout`, `dtype`, `params_only`, `multimodal`, `adapter` and `model` of the options. With the
+// dtype float32, merged weights are not rounded. Throws Error, which starts with "cannot `verb`", if a tensor
+// is missing, surplus or misshapen.
+[[nodiscard]] Translation translate(Checkpoint source, const ConvertOptions& options,
+                                    std::string_view verb = "convert");
 
 // What can be told about a checkpoint. A tree that is no known model gives an empty result, not an error.
 struct Identity {

@@ -201,15 +201,17 @@ Checkpoint open_folder(const Location& folder) {
   }
 
   const Location own = folder / sidecar_beside(*index.shards.begin());
+  const bool is_adapter = index.shards.contains(kAdapterFile);
   std::erase_if(files, [&](const std::string& file) { return index.shards.contains(file); });
   Checkpoint checkpoint =
       open_shards(folder, std::move(index), read_sidecar(own.is_file() ? own : folder / kSidecarFile));
   if (!files.empty()) checkpoint.notes.push_back("not read, as no part of the model: " + listed(files));
   checkpoint.files = find_model_files(folder);
-  if (checkpoint.files.contains(kConfigFile)) {
+  if (checkpoint.files.contains(kConfigFile) && !is_adapter) {
     checkpoint.format = Checkpoint::Format::kHuggingFace;
     if ((folder / kAdapterConfigFile).is_file()) {
-      checkpoint.notes.emplace_back("this is the base model alone: the PEFT adapter beside it is not merged");
+      checkpoint.notes.emplace_back(
+          "this is the base model alone: the PEFT adapter beside it is not merged unless --adapter names it");
     }
   } else {
     checkpoint.files.merge(find_model_files(folder / kCarriedFolder));

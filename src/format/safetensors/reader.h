@@ -7,6 +7,7 @@ namespace tensorferry::safetensors {
 inline constexpr std::string_view kSuffix = ".safetensors";
 inline constexpr std::string_view kIndexSuffix = ".safetensors.index.json";
 inline constexpr const char* kSingleFile = "model.safetensors";
+inline constexpr const char* kAdapterFile = "adapter_model.safetensors";
 inline constexpr const char* kIndexFile = "model.safetensors.index.json";
 
 [[nodiscard]] inline bool is_weights_file(std::string_view name) {

@@ -1,0 +1,34 @@
+// Takes LoRA factors across the rule of the weight that they adapt.
+//
+// One axis of a matrix, the input, is the same in all tensors of a rule, and the other may be cut, joined or
+// reordered. So each factor follows the rule along its own axis, with the rank in place of the other. Where
+// tensors are joined, their ranks add up.
+#pragma once
+#include "recipe/mapping.h"
+#include "recipe/model.h"
+#include "view/merge.h"
+
+namespace tensorferry {
+
+// By Hugging Face name, or by joined path of the flat form. Rows and columns are those of that weight.
+using FactorMap = std::map<std::string, Factors>;
+
+// Moves the factors of the mapping's tensors from `from`, which has the names of `naming`, to `to`. A folded
+// constant goes into the scale. Throws Error if the rule's tensors are no matrices.
+void map_factors(const Mapping& mapping, Naming naming, FactorMap& from, FactorMap& to);
+
+// MaxText's kernel of a Hugging Face matrix, as far as quantising it goes.
+struct KernelForm {
+  bool input_is_last = true;  // of the Hugging Face matrix
+  std::int64_t inputs = 0;
+  std::int64_t tiled_size = 0;  // of the kernel's last input axis
+};
+[[nodiscard]] KernelForm kernel_form(const Mapping& mapping);
+
+// The same change with another scale, which is folded into the columns' factor in float32.
+[[nodiscard]] Factors with_scale(const Factors& factors, double scale);
+
+// With zeros before and after the ranks that it has, or with the first `rank` alone.
+[[nodiscard]] Tensor with_rank(const Tensor& factor, std::int64_t rank, std::int64_t before = 0);
+
+}  // namespace tensorferry
