@@ -13,12 +13,17 @@ namespace tensorferry {
 using Bytes = std::span<const std::byte>;
 using MutableBytes = std::span<std::byte>;
 
+// Over a network, reading so many bytes takes about as long as asking for them.
+inline constexpr std::int64_t kRemoteRunBytes = kMiB;
+
 // The decoded bytes of one chunk, laid out in C order over the grid's full cell shape.
 class ChunkReader {
  public:
   virtual ~ChunkReader() = default;
   // Each read starts at or after the end of the one before, and stays inside the array's own shape.
   virtual void read(std::int64_t offset, MutableBytes out) = 0;
+  // Tells that the next reads go through this stretch, with no gap in it that is worth a second request.
+  virtual void expect(std::int64_t /*offset*/, std::int64_t /*length*/) {}
   // What was read may be trusted only after this returns: it verifies the chunk's checksum.
   virtual void finish() {}
 };
@@ -43,6 +48,9 @@ class Source {
   [[nodiscard]] Access access() const { return access_; }
 
   [[nodiscard]] virtual std::unique_ptr<ChunkReader> open(std::int64_t chunk) const = 0;
+
+  // Whether each read waits for a network, so that they should be long and many should be in flight.
+  [[nodiscard]] virtual bool is_remote() const { return false; }
 
   // False for a chunk that only another process has.
   [[nodiscard]] virtual bool has(std::int64_t /*chunk*/) const { return true; }

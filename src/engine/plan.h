@@ -26,6 +26,8 @@ struct Plan {
   Spilled spilled;
   std::vector<Detour> detours;
   std::int64_t bytes = 0;  // of tensor data
+  int readers = 0;         // further threads, which keep reads from a remote store in flight
+  std::int64_t reader_window_bytes = 0;
   std::int64_t arena_bytes = 0;
   std::int64_t scratch_bytes = 0;
 

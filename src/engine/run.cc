@@ -26,6 +26,7 @@ class StoppableReader final : public ChunkReader {
     throw_if_cancelled(cancel_);
     reader_->read(offset, out);
   }
+  void expect(std::int64_t offset, std::int64_t length) override { reader_->expect(offset, length); }
   void finish() override { reader_->finish(); }
 
  private:
@@ -40,6 +41,7 @@ struct Slot {
   std::int64_t payload;
   Bytes encoded;
   bool dropped = false;
+  std::map<std::size_t, Loss> losses;
 };
 
 struct Read {
@@ -60,11 +62,12 @@ using Flights = std::list<Flight>;
 
 class Executor {
  public:
-  Executor(Sink& sink, const Plan& plan, const Resources& resources, const DamageHandler& on_damage)
+  Executor(Sink& sink, const Plan& plan, const Resources& resources, const DamageHandler& on_damage, const UnitHandler& on_written)
       : sink_(sink),
         plan_(plan),
         resources_(resources),
         on_damage_(on_damage),
+        on_written_(on_written),
         arena_(plan.arena_bytes),
         losses_(sink.tensors().size()) {}
 
@@ -205,6 +208,10 @@ class Executor {
     }
   }
 
+  static Slot& slot_of(Flight& flight, const Transfer& transfer) {
+    return *std::ranges::find(flight.slots, transfer.buffer, [](const Slot& slot) { return slot.buffer.data(); });
+  }
+
   void read(const Task& task, MutableBytes window, Lock& lock) {
     Flight& flight = *task.flight;
     Read read = std::move(flight.reads[task.index]);
@@ -214,9 +221,10 @@ class Executor {
     lock.lock();
     for (const Transfer& transfer : read.transfers) {
       losses_[transfer.tag] += transfer.loss;
+      if (on_written_ && transfer.loss.values > 0) slot_of(flight, transfer).losses[transfer.tag] += transfer.loss;
       if (!damage) continue;
       on_damage_(transfer.tag, *damage);
-      for (Slot& slot : flight.slots) slot.dropped = slot.dropped || slot.buffer.data() == transfer.buffer;
+      slot_of(flight, transfer).dropped = true;
     }
     if (--flight.reads_left > 0) return;
     for (std::size_t i = 0; i < flight.slots.size(); ++i) to_encode_.push_back({task.flight, i});
@@ -249,6 +257,7 @@ class Executor {
     ++writing_;
     lock.unlock();
     if (!slot.dropped) sink_.write(slot.number, slot.encoded);
+    if (!slot.dropped && on_written_) on_written_(slot.number, slot.losses);
     lock.lock();
     --writing_;
     ++units_done_;
@@ -264,6 +273,7 @@ class Executor {
   const Plan& plan_;
   const Resources& resources_;
   const DamageHandler& on_damage_;
+  const UnitHandler& on_written_;
   std::map<ChunkId, std::shared_ptr<SpilledChunk>> spills_;
 
   // Guards all below.
@@ -287,8 +297,8 @@ class Executor {
 }  // namespace
 
 std::vector<Loss> run(Sink& sink, const Plan& plan, const Resources& resources,
-                      const DamageHandler& on_damage) {
-  return Executor(sink, plan, resources, on_damage).run();
+                      const DamageHandler& on_damage, const UnitHandler& on_written) {
+  return Executor(sink, plan, resources, on_damage, on_written).run();
 }
 
 }  // namespace tensorferry

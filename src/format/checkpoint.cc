@@ -39,6 +39,10 @@ Error no_checkpoint(const Location& folder, const std::vector<Entry>& entries) {
   return inner.empty() ? error : advise(error, {}, "give the path of a folder further in: " + listed(inner));
 }
 
+Error unfinished(const Location& where) {
+  return advise(invalid("{} is unfinished", where.shown()), "a conversion was interrupted, or is still running.");
+}
+
 // In the Hub's cache, a model's folder has one snapshot for each revision.
 std::optional<Location> main_snapshot(const Location& folder) {
   const Location ref = folder / "refs" / "main";
@@ -59,30 +63,40 @@ bool is_safetensors(const Location& file) try {
   return false;
 }
 
-}  // namespace
-
-Checkpoint open_checkpoint(const Location& where, const Selection& selection) {
+Checkpoint open_any(const Location& given, const Selection& selection, orbax::Unmarked unmarked) {
+  const Location where = given.snapshot(false);
   const std::optional<Entry> entry = where.stat();
   if (!entry) throw invalid("{} does not exist", where.shown());
   if (entry->name == kConfigFile || entry->name == orbax::kTreeFile)
-    return open_checkpoint(where.parent(), selection);
+    return open_any(where.parent(), selection, unmarked);
   if (const std::optional<Location> snapshot = entry->is_folder ? main_snapshot(where) : std::nullopt)
-    return open_checkpoint(*snapshot, selection);
+    return open_any(*snapshot, selection, unmarked);
   const std::vector<Entry> entries = entry->is_folder ? where.list() : std::vector<Entry>();
   const bool has_selection = selection.step || !selection.item.empty();
   if (entry->is_folder &&
       (has_selection || !has_file(entries, safetensors::is_weights_file) || orbax::is_item(where))) {
-    if (const std::optional<orbax::Found> found = orbax::find_item(where, selection))
+    if (const std::optional<orbax::Found> found = orbax::find_item(where, selection, unmarked))
       return orbax::open_item(*found);
+    if (is_flagged(where)) throw unfinished(where);
     if (!has_file(entries, safetensors::is_weights_file)) throw no_checkpoint(where, entries);
   }
   if (has_selection)
     throw invalid("{} is safetensors, which has no steps or items to choose from", where.shown());
-  if (where.resolved().path.find(kUnfinishedSuffix) != std::string::npos) {
-    throw advise(invalid("{} is unfinished", where.shown()),
-                 "a conversion was interrupted, or is still running.");
+  if (where.resolved().path.find(kUnfinishedSuffix) != std::string::npos ||
+      is_flagged(entry->is_folder ? where : where.parent())) {
+    throw unfinished(where);
   }
   return entry->is_folder ? safetensors::open_folder(where) : safetensors::open_file(where);
+}
+
+}  // namespace
+
+Checkpoint open_checkpoint(const Location& where, const Selection& selection) {
+  return open_any(where, selection, orbax::Unmarked::kRefuse);
+}
+
+Checkpoint open_to_check(const Location& where, const Selection& selection) {
+  return open_any(where, selection, orbax::Unmarked::kOpen);
 }
 
 bool holds_safetensors(const Location& where) {

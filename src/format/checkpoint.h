@@ -49,6 +49,9 @@ struct Checkpoint {
   return open_checkpoint(locate(url), selection);
 }
 
+// Also opens an Orbax checkpoint in a bucket that lacks its commit marker, for a caller that reads all of it.
+[[nodiscard]] Checkpoint open_to_check(const Location& where, const Selection& selection);
+
 // Whether `where` is a file, or a folder of safetensors files.
 [[nodiscard]] bool holds_safetensors(const Location& where);
 

@@ -22,6 +22,8 @@ class FlatArray final : public Source {
                          bytes_.file->location());
   }
 
+  [[nodiscard]] bool is_remote() const override { return bytes_.file->is_remote(); }
+
  private:
   Extent bytes_;
   std::vector<std::uint32_t> crcs_;

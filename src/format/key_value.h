@@ -9,6 +9,7 @@ class KeyValues {
  public:
   virtual ~KeyValues() = default;
   [[nodiscard]] virtual std::optional<Extent> find(const std::string& key) const = 0;
+  [[nodiscard]] virtual bool is_remote() const { return false; }
 };
 
 // Each key is a file below the folder.
@@ -18,6 +19,7 @@ class FolderValues final : public KeyValues {
   [[nodiscard]] std::optional<Extent> find(const std::string& key) const override {
     return whole_file(folder_ / key);
   }
+  [[nodiscard]] bool is_remote() const override { return folder_.store->traits().is_remote; }
 
  private:
   Location folder_;
@@ -33,6 +35,7 @@ class JoinedValues final : public KeyValues {
     }
     return std::nullopt;
   }
+  [[nodiscard]] bool is_remote() const override { return parts_.front()->is_remote(); }
 
  private:
   std::vector<std::shared_ptr<const KeyValues>> parts_;

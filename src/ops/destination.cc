@@ -10,7 +10,9 @@ namespace tensorferry {
 namespace {
 
 bool is_within(const Location& inner, const Location& outer) {
-  return inner.store == outer.store && (inner.resolved().path + "/").starts_with(outer.resolved().path + "/");
+  // A URL tells its store, and each use of one gets a store of its own.
+  const bool same_store = inner.store == outer.store || inner.store->traits().is_remote;
+  return same_store && (inner.resolved().path + "/").starts_with(outer.resolved().path + "/");
 }
 
 // The source's files may be links, as they are in the Hub's cache.
@@ -30,6 +32,9 @@ void require_destination(const Location& destination, bool is_file, const Checkp
     throw invalid("{} would look unfinished, as its path has {} in it", destination.shown(),
                   kUnfinishedSuffix);
   }
+  if (!destination.store->traits().is_writable) {
+    throw advise(invalid("{} can only be read", destination.shown()), {}, "write to a folder or a bucket");
+  }
   const std::optional<Entry> entry = destination.stat();
   if (!entry) {
     const Location above = destination.nearest_existing();
@@ -46,6 +51,11 @@ void require_destination(const Location& destination, bool is_file, const Checkp
                   is_file ? "file" : "folder");
   }
   if (entry->is_folder && is_vacant(destination)) return;
+  // In a bucket, a single file appears before the attempt that writes it is over.
+  if (is_file && !destination.store->traits().renames &&
+      Staging::journal_folder(destination, Staging::Kind::kFile).stat()) {
+    return;
+  }
   if (!is_only_checkpoint(destination)) {
     throw advise(invalid("{} exists, and is not just a checkpoint", destination.shown()), {},
                  "give another destination: even --overwrite replaces only a checkpoint");

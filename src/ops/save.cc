@@ -45,7 +45,7 @@ Save::Save(Snapshot snapshot, const Location& destination, const OrbaxOptions& o
     if (leads_) staging_.emplace(destination, Staging::Kind::kFolder);
   });
   peers.together([&] {
-    if (!leads_) staging_.emplace(destination, Staging::Kind::kGuest);
+    if (!leads_) staging_.emplace(destination, Staging::Kind::kFolder, Staging::Role::kGuest);
   });
   for (Item& item : items_) {
     item.writer->begin(*staging_);

@@ -25,11 +25,8 @@ void FileRef::require(std::int64_t offset, std::int64_t length) const {
 
 std::shared_ptr<const InputFile> FileRef::open() const {
   if (held_) return held_;
-  std::shared_ptr<const InputFile> file = location_.open();
-  if (file->entry().version != version_) {
-    throw Error(Error::Kind::kIo, fmt::format("{} changed while it was being read", location_.shown()));
-  }
-  return file;
+  require(0, 0);
+  return location_.store->open_unchanged(location_.path, {.size = size_, .version = version_});
 }
 
 std::string Extent::read(std::int64_t limit) const {

@@ -13,6 +13,7 @@ class FileRef {
   FileRef(Location origin, std::shared_ptr<const InputFile> held);
 
   [[nodiscard]] const Location& location() const { return location_; }
+  [[nodiscard]] bool is_remote() const { return !held_ && location_.store->traits().is_remote; }
   // Throws Error unless the file has this stretch.
   void require(std::int64_t offset, std::int64_t length) const;
   // Throws Error if the file has changed since it was seen.

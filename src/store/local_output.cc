@@ -18,8 +18,8 @@ constexpr std::int64_t kWorthDirect = 256 * kKiB;
 // Whole pages go around the page cache, which saves a copy and leaves the final sync nothing to do.
 class LocalOutput final : public OutputFile {
  public:
-  LocalOutput(const std::string& path, std::int64_t size)
-      : cached_(Descriptor::open(path, O_WRONLY | O_CREAT | O_TRUNC)), direct_(open_direct(size), path) {
+  LocalOutput(const std::string& path, std::int64_t size, int flags)
+      : cached_(Descriptor::open(path, O_WRONLY | flags)), direct_(open_direct(size), path) {
     // Direct writes run side by side only inside space that the file already has.
     if (direct_ && size > 0 && ::fallocate(direct_.fd(), 0, 0, size) != 0 &&
         (errno == ENOSPC || errno == EDQUOT)) {
@@ -41,7 +41,8 @@ class LocalOutput final : public OutputFile {
     write_cached(offset + done, bytes.subspan(done));
   }
 
-  void finish() override { cached_.sync(); }
+  void finish() override { flush(); }
+  void flush() override { cached_.sync(); }
 
  private:
   [[nodiscard]] int open_direct(std::int64_t size) const {
@@ -69,7 +70,11 @@ bool is_tmpfs(const std::string& path) {
 }
 
 std::unique_ptr<OutputFile> create_local_file(const std::string& path, std::int64_t size) {
-  return std::make_unique<LocalOutput>(path, size);
+  return std::make_unique<LocalOutput>(path, size, O_CREAT | O_TRUNC);
+}
+
+std::unique_ptr<OutputFile> join_local_file(const std::string& path, std::int64_t size) {
+  return std::make_unique<LocalOutput>(path, size, O_CREAT);
 }
 
 }  // namespace tensorferry

@@ -102,6 +102,11 @@ class LocalStore final : public Store {
     return create_local_file(path, size);
   }
 
+  std::unique_ptr<OutputFile> join(const std::string& path, std::int64_t size) override {
+    make_folders(fs::path(path).parent_path());
+    return join_local_file(path, size);
+  }
+
   void remove(const std::string& path) override {
     std::error_code code;
     fs::remove_all(path, code);

@@ -13,43 +13,83 @@ inline constexpr std::string_view kUnfinishedSuffix = ".orbax-checkpoint-tmp";
 // Whether `folder` holds nothing but what a fresh disk or an earlier attempt leaves.
 [[nodiscard]] bool is_vacant(const Location& folder);
 
-// Files are written under a temporary name. A store without rename gets them in place, so there the caller
-// must write last the file that makes the output look finished.
+// Whether `folder`, in a store without rename, was begun by a Staging and never committed or wholly discarded.
+[[nodiscard]] bool is_flagged(const Location& folder);
+
+// Removes a folder from a store without rename. A cut leaves it flagged, with no commit marker.
+void discard(const Location& folder);
+
+// Files are written under a temporary name. A store without rename gets them in place: there a file named
+// kUnfinishedSuffix flags the folder until the commit, and commit markers are held back until then.
 class Staging {
  public:
   enum class Kind : std::uint8_t {
     kFolder,  // the names of the files are relative to the destination
     kFile,    // the first file is the destination itself, and the others go beside it
-    kGuest,   // adds files to the folder that another process is staging; commit() only makes them durable
   };
 
-  // What is at `destination` is replaced by commit(): the caller has decided that it may be. Leftovers of an
-  // earlier attempt are cleared, and an attempt that is still running is an Error.
-  Staging(const Location& destination, Kind kind);
+  enum class Role : std::uint8_t {
+    kFresh,    // clears what an earlier attempt has left
+    kResumed,  // goes on from it
+    kGuest,    // adds files to what another process is staging; commit() only makes them durable
+  };
+
+  // A folder for the caller's own records of an attempt. Whatever clears the attempt removes it first, and the
+  // commit removes it too.
+  [[nodiscard]] static Location journal_folder(const Location& destination, Kind kind);
+
+  // What is at `destination` is replaced: the caller has decided that it may be. That happens in commit(), or
+  // at once for a folder in a store without rename. Another attempt that is still running is an Error, here
+  // or in commit().
+  Staging(const Location& destination, Kind kind, Role role = Role::kFresh);
   Staging(const Staging&) = delete;
-  // Removes what was not committed.
+  // Removes what was not committed, unless keep() was called.
   ~Staging();
+
+  [[nodiscard]] const Location& root() const { return root_; }
+  // Leaves the files for a later attempt if this one fails.
+  void keep() { keeps_ = true; }
 
   // These are safe to call from any thread. Finish each file before the commit.
   [[nodiscard]] std::unique_ptr<OutputFile> create(const std::string& name, std::int64_t size);
+  [[nodiscard]] std::unique_ptr<OutputFile> join(const std::string& name, std::int64_t size);
+  // Counts a file that an earlier attempt or another process has written as part of the output.
+  void adopt(const std::string& name);
   void put(const std::string& name, Bytes content);
   void put(const std::string& name, std::string_view content) {
     put(name, std::as_bytes(std::span(content)));
   }
 
+  // Makes the names of the files that were made so far durable.
+  void sync();
+
   void commit();
 
  private:
+  void begin_in_place();
+  void remove_journal();
+  void require_own_flag();
+  void commit_in_place();
+  void clean_up();
   void move_entries();
+  void sync_names();
+  void sync_above();
 
   Location destination_;
   Kind kind_;
+  Role role_;
   Location root_;
   bool inside_ = false;  // the root is in the destination, which cannot itself be replaced
   bool committed_ = false;
+  bool keeps_ = false;
+  std::string flag_;                  // what this attempt wrote into the flag
+  std::vector<std::string> markers_;  // held back, in their order
   std::shared_ptr<void> claim_;
   std::mutex mutex_;
-  std::set<std::string> folders_;
+  std::mutex syncing_;
+  bool root_is_durable_ = false;    // guarded by syncing_
+  std::set<std::string> unsynced_;  // folders with new names in them
+  std::set<std::string> known_entries_;
   std::vector<std::string> entries_;  // of the root, in the order in which they were made
 };
 

@@ -14,12 +14,29 @@ bool stays_inside(std::string_view name) {
   return name.find('\0') == std::string_view::npos && std::ranges::none_of(split(name, '/'), leaves);
 }
 
+int requests_in_flight(const Location& where) {
+  const Store::Traits traits = where.store->traits();
+  return traits.is_remote ? traits.concurrency : 1;
+}
+
+Error changed_while_read(const std::string& path) {
+  return {Error::Kind::kIo, fmt::format("{} changed while it was being read", printable(path))};
+}
+
+std::unique_ptr<InputFile> Store::open_unchanged(const std::string& path, const Entry& seen) {
+  std::unique_ptr<InputFile> file = open(path);
+  if (!file) throw damaged("{} is missing", printable(path));
+  if (file->entry().version != seen.version) throw changed_while_read(path);
+  return file;
+}
+
 Location Location::operator/(std::string_view name) const {
   if (!stays_inside(name)) throw invalid("the name '{}' would lead outside {}", printable(name), shown());
   return {store, fmt::format("{}{}{}", path, path.ends_with('/') ? "" : "/", name)};
 }
 
 Location Location::parent() const {
+  if (path == store->root()) return *this;
   const std::string own = name();
   const std::filesystem::path full = own == "." || own == ".." ? store->resolve(path) : path;
   return {store, full.has_parent_path() ? full.parent_path().string() : "."};
@@ -63,6 +80,11 @@ std::string Location::read(std::int64_t limit) const {
   text.resize(size);
   file->read(0, std::as_writable_bytes(std::span(text)));
   return text;
+}
+
+Location Location::snapshot(bool at_any_cost) const {
+  std::shared_ptr<Store> listed = store->snapshot(path, at_any_cost);
+  return {listed ? std::move(listed) : store, path};
 }
 
 Location Location::nearest_existing() const {

@@ -76,6 +76,8 @@ class Widened final : public Source {
     return std::make_unique<WideningReader>(codes_, scales_, widen_);
   }
 
+  [[nodiscard]] bool is_remote() const override { return sources_of(codes_).front()->is_remote(); }
+
   [[nodiscard]] std::int64_t survey() const override {
     std::int64_t filled = 0;
     for (const Tensor& input : {codes_, scales_}) {

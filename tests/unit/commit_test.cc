@@ -191,32 +191,47 @@ TEST_P(Commit, ABucketGetsEveryValue) {
   EXPECT_TRUE(values == values_at(large));
 }
 
-// Orbax has a marker, which goes last. Safetensors open as soon as every tensor is there.
-TEST_P(Commit, ACutConversionInABucketNeverOpensWithoutAllOfItsValues) {
-  const std::vector<std::string> steps = steps_of(new_, store_with(nullptr, kBucket));
-  const auto values = values_at(output_in(store_with(&new_)));
-  const bool has_marker = GetParam().to != Target::kSafetensors;
-  if (has_marker) {
-    EXPECT_TRUE(steps.back().ends_with("/commit_success.txt")) << steps.back();
-  }
-  for (std::size_t step = 0; step < steps.size(); ++step) {
-    SCOPED_TRACE(steps[step]);
-    const std::shared_ptr<MemoryStore> bucket = store_with(nullptr, kBucket);
-    cut(new_, bucket, step, Fault::kError);
-    EXPECT_TRUE(files_at({bucket, "/"}).empty());
-    cut(new_, bucket, step, Fault::kKill);
-    if (error_of([&] { std::ignore = open_checkpoint(output_in(bucket)); }) != "(no error)") continue;
-    EXPECT_FALSE(has_marker);
-    EXPECT_TRUE(values_at(output_in(bucket)) == values);
+TEST_P(Commit, ACutConversionInABucketOpensWholeOrNotAtAllAndCanBeRunAgain) {
+  const Files new_files = files_at({store_with(&new_, kBucket), "/"});
+  const auto old_values = values_at(output_in(store_with(&old_)));
+  const auto new_values = values_at(output_in(store_with(&new_)));
+  for (const Location* before : {static_cast<const Location*>(nullptr), &old_}) {
+    const std::vector<std::string> steps = steps_of(new_, store_with(before, kBucket));
+    for (std::size_t step = 0; step < steps.size() && !HasFailure(); ++step) {
+      SCOPED_TRACE(fmt::format("{} at step {}: {}", before ? "replacing" : "fresh", step, steps[step]));
+      const std::shared_ptr<MemoryStore> bucket = store_with(before, kBucket);
+      cut(new_, bucket, step, Fault::kKill);
+      const bool opens = error_of([&] { std::ignore = open_checkpoint(output_in(bucket)); }) == "(no error)";
+      if (opens) {
+        const auto values = values_at(output_in(bucket));
+        EXPECT_TRUE(values == new_values || (before != nullptr && values == old_values));
+      }
+      write(new_, bucket, opens);
+      EXPECT_TRUE(timeless(files_at({bucket, "/"})) == timeless(new_files));
+    }
   }
 }
 
-TEST_P(Commit, ABucketRefusesToReplaceWhatItCouldNotKeepWhole) {
-  const std::shared_ptr<MemoryStore> bucket = store_with(&old_, kBucket);
-  const Files before = files_at({bucket, "/"});
-  const std::string error = error_of([&] { write(new_, bucket, true); });
-  EXPECT_NE(error.find("cannot be replaced in one step"), std::string::npos) << error;
-  EXPECT_TRUE(files_at({bucket, "/"}) == before);
+TEST_P(Commit, AConversionThatFailsInABucketLeavesNothing) {
+  const std::vector<std::string> steps = steps_of(new_, store_with(nullptr, kBucket));
+  for (std::size_t step = 0; step < steps.size(); ++step) {
+    if (!steps[step].starts_with("finish")) continue;
+    const std::shared_ptr<MemoryStore> bucket = store_with(nullptr, kBucket);
+    cut(new_, bucket, step, Fault::kError);
+    EXPECT_TRUE(files_at({bucket, "/"}).empty()) << steps[step];
+  }
+}
+
+TEST(CommitInABucket, NeitherOfTwoWritersFinishes) {
+  const Location folder{std::make_shared<MemoryStore>(kBucket), "/out"};
+  Staging first(folder, Staging::Kind::kFolder);
+  Staging second(folder, Staging::Kind::kFolder);
+  for (Staging* staging : {&first, &second}) {
+    staging->put(kCommitMarker, "");
+    const std::string error = error_of([&] { staging->commit(); });
+    EXPECT_NE(error.find("another process has written to /out"), std::string::npos) << error;
+  }
+  EXPECT_TRUE(is_flagged(folder) && !(folder / kCommitMarker).stat());
 }
 
 // The root of a store is like a mount point: the output is moved into it entry by entry.

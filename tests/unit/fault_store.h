@@ -45,7 +45,18 @@ class FaultStore final : public Store {
     return std::make_unique<Output>(*this, path, inner_->create(path, size));
   }
 
+  std::unique_ptr<OutputFile> join(const std::string& path, std::int64_t size) override {
+    step("join", path);
+    return std::make_unique<Output>(*this, path, inner_->join(path, size));
+  }
+
+  void drop_uploads(const std::string& path) override {
+    step("remove", path);
+    inner_->drop_uploads(path);
+  }
+
   void remove(const std::string& path) override {
+    if (!traits().renames) unmark({inner_, path});
     if (Location{inner_, path}.is_folder()) {
       for (const Entry& entry : list(path)) remove(path + "/" + entry.name);
     }
@@ -89,11 +100,22 @@ class FaultStore final : public Store {
       inner_->finish();
     }
 
+    void flush() override {
+      store_.step("flush", path_);
+      inner_->flush();
+    }
+
    private:
     FaultStore& store_;
     std::string path_;
     std::unique_ptr<OutputFile> inner_;
   };
+
+  void unmark(const Location& folder) {
+    if ((folder / kCommitMarker).is_file()) remove((folder / kCommitMarker).path);
+    for (const Entry& entry : folder.is_folder() ? folder.list() : std::vector<Entry>())
+      unmark(folder / entry.name);
+  }
 
   void step(const std::string& action, const std::string& path) {
     const std::scoped_lock lock(mutex_);

@@ -56,7 +56,19 @@ class MemoryStore final : public Store {
     const Lock lock(mutex_);
     const auto node = std::make_shared<Node>();
     if (traits_.renames) link(path, node);
+    unfinished_[path] = node;
     return std::make_unique<Output>(*this, path, node);
+  }
+
+  std::unique_ptr<OutputFile> join(const std::string& path, std::int64_t size) override {
+    const Lock lock(mutex_);
+    const NodePtr node = !traits_.renames && unfinished_.contains(path) ? unfinished_.at(path) : find(path);
+    return node ? std::make_unique<Output>(*this, path, node) : create(path, size);
+  }
+
+  void drop_uploads(const std::string& path) override {
+    const Lock lock(mutex_);
+    std::erase_if(unfinished_, [&](const auto& file) { return (file.first + "/").starts_with(path + "/"); });
   }
 
   void remove(const std::string& path) override {
@@ -82,7 +94,7 @@ class MemoryStore final : public Store {
   }
 
   void rename(const std::string& from, const std::string& to) override {
-    const Lock lock = lock_to_rename();
+    const Lock lock(mutex_);
     if (const NodePtr old = find(to); old && !old->names.empty()) throw refusal(to + " is not empty");
     record({binding(to, existing(from)), binding(from, nullptr)});
   }
@@ -114,7 +126,8 @@ class MemoryStore final : public Store {
     Names durable;
     std::weak_ptr<void> claim;
     std::string content;
-    bool finished = false;
+    std::map<std::int64_t, std::int64_t> parts;
+    std::string flushed;  // what a power cut leaves of the content
     std::uint64_t version = 0;
 
     [[nodiscard]] Entry entry(const std::string& name) const {
@@ -157,27 +170,32 @@ class MemoryStore final : public Store {
       node_->content.resize(std::max(node_->content.size(), offset + bytes.size()));
       std::memcpy(&node_->content[offset], bytes.data(), bytes.size());
       node_->version = ++store_.writes_;
-      parts_[offset] = std::ssize(bytes);
+      node_->parts[offset] = std::ssize(bytes);
     }
 
     void finish() override {
       const Lock lock(store_.mutex_);
       std::int64_t end = 0;
-      for (const auto& [offset, length] : parts_) {
+      for (const auto& [offset, length] : node_->parts) {
         if (offset != end) throw refusal(path_ + " has parts that overlap or leave a gap");
         end += length;
         if (length < store_.traits_.min_part_bytes && end < std::ssize(node_->content))
           throw refusal(path_ + " has a part that is too small");
       }
-      node_->finished = true;
+      flush();
+      store_.unfinished_.erase(path_);
       if (!store_.traits_.renames) store_.link(path_, node_);
+    }
+
+    void flush() override {
+      const Lock lock(store_.mutex_);
+      node_->flushed = node_->content;
     }
 
    private:
     MemoryStore& store_;
     std::string path_;
     NodePtr node_;
-    std::map<std::int64_t, std::int64_t> parts_;
   };
 
   static Error refusal(const std::string& why) { return {Error::Kind::kIo, why}; }
@@ -193,7 +211,7 @@ class MemoryStore final : public Store {
   }
 
   static void revert(Node& node) {
-    if (!node.finished) node.content.clear();
+    node.content = node.flushed;
     node.names = node.durable;
     for (const auto& [name, child] : node.names) revert(*child);
   }
@@ -237,6 +255,7 @@ class MemoryStore final : public Store {
   std::recursive_mutex mutex_;
   NodePtr root_ = std::make_shared<Node>(Node{.is_folder = true});
   std::vector<Change> unsynced_;
+  Names unfinished_;  // by path
   std::uint64_t writes_ = 0;
 };
 

@@ -56,6 +56,8 @@ class Database final : public KeyValues {
     return Extent{files_[found->where.file], found->where.offset, found->where.length};
   }
 
+  [[nodiscard]] bool is_remote() const override { return folder_.store->traits().is_remote; }
+
  private:
   struct Value {
     KeyHash key;

@@ -4,9 +4,11 @@
 #include <array>
 
 #include "core/error.h"
+#include "core/parallel.h"
 #include "core/text.h"
 #include "format/ocdbt/database.h"
 #include "format/orbax/tree_metadata.h"
+#include "store/staging.h"
 
 namespace tensorferry::orbax {
 namespace {
@@ -48,26 +50,59 @@ std::string choose_item(const Location& step, const Names& items, const std::str
                "choose one with --item NAME, or give its path");
 }
 
+bool lacks_marker(const Location& folder) {
+  return !folder.store->traits().renames && !(folder / kCommitMarker).is_file();
+}
+
+// A conversion flags the run, and a save the step.
+bool was_interrupted(const Location& folder) {
+  return is_flagged(folder) || is_flagged(folder.parent()) || is_flagged(folder.parent().parent());
+}
+
+Error unfinished_error(const Error& error) {
+  return advise(error, "a save was interrupted, or is still running.");
+}
+
+Error unmarked_error(const Location& folder) {
+  return advise(
+      invalid("{} looks unfinished: it has no {}, which is what marks a finished checkpoint in a bucket",
+              folder.shown(), kCommitMarker),
+      "a save was interrupted or is still running, or the checkpoint was copied from a disk, where it needs "
+      "no marker.",
+      fmt::format("read all of it, which changes nothing:\n  tensorferry check {}\nIf it is whole, put an empty "
+                  "{} into the step's folder and into each item's",
+                  shell_word(folder.shown()), kCommitMarker));
+}
+
 // Nothing if `run` has no steps. A store without rename has only the marker to tell a finished one.
 std::optional<Location> choose_step(const Location& run, const std::optional<std::int64_t>& wanted,
-                                    Names& notes) {
+                                    Unmarked policy, Names& notes) {
   std::multimap<std::int64_t, std::string> steps;
+  std::multimap<std::int64_t, std::string> unmarked;
   Names unfinished;
-  for (const Entry& entry : run.list()) {
-    const std::optional<std::int64_t> number =
-        step_number(entry.name.substr(0, entry.name.find(kUnfinishedSuffix)));
-    if (!entry.is_folder || !number) continue;
-    const bool unmarked = !run.store->traits().renames && !(run / entry.name / kMarkerFile).is_file();
-    if (is_unfinished(entry.name) || unmarked) {
-      unfinished.push_back(entry.name);
-    } else {
-      steps.emplace(*number, entry.name);
-    }
+  const std::vector<Entry> entries = run.list();
+  std::mutex sorting;
+  parallel_for(entries.size(), requests_in_flight(run), [&](std::size_t i) {
+    const std::string& name = entries[i].name;
+    const std::optional<std::int64_t> number = step_number(name.substr(0, name.find(kUnfinishedSuffix)));
+    if (!entries[i].is_folder || !number) return;
+    const bool is_finished = !is_unfinished(name) && !lacks_marker(run / name);
+    const bool may_be_whole = !is_finished && !is_unfinished(name) && !was_interrupted(run / name);
+    const std::scoped_lock lock(sorting);
+    if (is_finished) steps.emplace(*number, name);
+    if (!is_finished) unfinished.push_back(name);
+    if (may_be_whole) unmarked.emplace(*number, name);
+  });
+  std::ranges::sort(unfinished, natural_less);
+  if (wanted) std::erase_if(unmarked, [&](const auto& step) { return step.first != *wanted; });
+  const bool has_step = std::ranges::any_of(steps, [&](const auto& step) { return is_step(run / step.second); });
+  if (!unmarked.empty() && (!has_step || (wanted && !steps.contains(*wanted)))) {
+    if (policy == Unmarked::kOpen) return run / unmarked.rbegin()->second;
+    throw unmarked_error(run / unmarked.rbegin()->second);
   }
-  if (std::ranges::none_of(steps, [&](const auto& step) { return is_step(run / step.second); })) {
+  if (!has_step) {
     if (unfinished.empty()) return std::nullopt;
-    throw advise(invalid("{} has only unfinished steps: {}", run.shown(), listed(unfinished)),
-                 "a save was interrupted, or is still running.");
+    throw unfinished_error(invalid("{} has only unfinished steps: {}", run.shown(), listed(unfinished)));
   }
   if (!unfinished.empty()) notes.push_back("passed over as unfinished: " + listed(unfinished));
   const auto prefix = [](const std::string& name) {
@@ -109,12 +144,12 @@ bool is_step(const Location& folder) {
          std::ranges::any_of(items_of(folder), [](const std::string& item) { return !step_number(item); });
 }
 
-std::optional<Found> find_item(const Location& folder, const Selection& selection) {
+std::optional<Found> find_item(const Location& folder, const Selection& selection, Unmarked unmarked) {
   Found found{folder, folder};
   if (!is_step(folder)) {
     // MaxText keeps a run's steps in `checkpoints`, beside its logs.
     const Location run = (folder / "checkpoints").is_folder() ? folder / "checkpoints" : folder;
-    const std::optional<Location> step = choose_step(run, selection.step, found.notes);
+    const std::optional<Location> step = choose_step(run, selection.step, unmarked, found.notes);
     if (!step) return std::nullopt;
     found.item = found.step_folder = *step;
   }
@@ -135,10 +170,19 @@ std::optional<Found> find_item(const Location& folder, const Selection& selectio
   const std::string item_name = found.item.resolved().name();
   found.step = step_number(found.step_folder.name());
   if (!found.step) found.step = step_number(step_name);
+  const bool is_unmarked = lacks_marker(found.item) || lacks_marker(found.step_folder);
   if (is_unfinished(step_name) || is_unfinished(found.item.resolved().path) ||
-      (!folder.store->traits().renames && !(found.item / kMarkerFile).is_file())) {
-    throw advise(invalid("{} is unfinished", found.item.shown()),
-                 "a save was interrupted, or is still running.");
+      (is_unmarked && was_interrupted(found.item))) {
+    throw unfinished_error(invalid("{} is unfinished", found.item.shown()));
+  }
+  // Orbax asks for the step's marker only where it looks for steps, and for the item's where it loads one.
+  if (lacks_marker(found.item) && (found.item.path == folder.path || lacks_marker(found.step_folder))) {
+    if (unmarked == Unmarked::kRefuse) throw unmarked_error(found.item);
+    found.notes.push_back(fmt::format(
+        "it has no {0}, so other commands take it for unfinished. If it is whole, put an empty {0} into {1}",
+        kCommitMarker,
+        found.item.path == found.step_folder.path ? found.item.shown()
+                                                  : found.step_folder.shown() + " and " + found.item.shown()));
   }
   if (selection.step && selection.step != found.step)
     throw invalid("{} is not step {}", found.item.shown(), *selection.step);

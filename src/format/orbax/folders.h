@@ -18,7 +18,11 @@ struct Found {
   std::vector<std::string> notes;
 };
 
+// What to do with a checkpoint in a bucket that has no commit marker, and no sign of an interrupted save either.
+enum class Unmarked : std::uint8_t { kRefuse, kOpen };
+
 // Nothing if `folder` is no run, step or item. Throws Error that lists the choices if there is a real one.
-[[nodiscard]] std::optional<Found> find_item(const Location& folder, const Selection& selection);
+[[nodiscard]] std::optional<Found> find_item(const Location& folder, const Selection& selection,
+                                             Unmarked unmarked = Unmarked::kRefuse);
 
 }  // namespace tensorferry::orbax

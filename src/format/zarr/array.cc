@@ -37,6 +37,8 @@ class Array final : public Source {
     return repeat_reader(Bytes(metadata_.fill).first(size_of(dtype())));
   }
 
+  [[nodiscard]] bool is_remote() const override { return values_->is_remote(); }
+
   [[nodiscard]] bool has(std::int64_t chunk) const override {
     return values_->find(value_key(chunk)).has_value();
   }
