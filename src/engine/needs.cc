@@ -25,6 +25,7 @@ std::optional<std::int64_t> spot_in_whole(const Need& need, const Unit& unit) {
 std::optional<std::int64_t> spot_in_random(const Need& need) {
   const Shape& cell = need.source->grid().cell;
   const std::int64_t size = size_of(need.source->dtype());
+  const std::int64_t good_run = need.source->is_remote() ? kRemoteRunBytes : kGoodRun;
   const Box hull = hull_of(need.transfers);
   std::int64_t run = size;
   for (std::size_t axis = cell.size(); axis-- > 0;) {
@@ -33,13 +34,13 @@ std::optional<std::int64_t> spot_in_random(const Need& need) {
   }
   const std::int64_t spanned = volume(hull.shape) * size;
   const bool is_sparse = 3 * bytes_taken(need) < 2 * spanned;
-  if (!is_sparse && (run >= kGoodRun || run == spanned)) return std::nullopt;
+  if (!is_sparse && (run >= good_run || run == spanned)) return std::nullopt;
   const Shape strides = strides_of(cell, size);
   std::int64_t spot = 0;
   for (std::size_t axis = 0; axis < cell.size(); ++axis) {
-    const std::int64_t together = std::max<std::int64_t>(kGoodRun / strides[axis], 1);
+    const std::int64_t together = std::max<std::int64_t>(good_run / strides[axis], 1);
     spot += hull.origin[axis] / together * together * strides[axis];
-    if (strides[axis] <= kGoodRun) break;
+    if (strides[axis] <= good_run) break;
   }
   return spot;
 }

@@ -15,12 +15,41 @@ namespace {
 // Decoding so many times over costs about as much as writing a scratch file and reading it back.
 constexpr double kMostDecodes = 3;
 constexpr double kMostChecksummedReads = 16;
+constexpr double kMostDownloads = 2;
+
+constexpr int kRemoteReads = 32;
+constexpr std::int64_t kReaderWindowBytes = kMiB;
+// Its stack and its connection's buffers, and the same with the state of zstd.
+constexpr std::int64_t kReaderOverhead = kMiB;
+constexpr std::int64_t kDecodingReaderOverhead = 4 * kMiB;
 
 // Bounds the plan itself. It is enough for 100 TB.
 constexpr std::int64_t kMaxUnits = 1 << 25;
 
 std::int64_t chunk_bytes(const Source& source) {
   return volume(source.grid().cell) * size_of(source.dtype());
+}
+
+double most_passes(const Source& source) {
+  if (source.is_remote()) return kMostDownloads;
+  return source.access() == Source::Access::kCompressed ? kMostDecodes : kMostChecksummedReads;
+}
+
+// They get up to a quarter of the memory for buffers.
+void add_readers(const Sink& sink, Plan& plan) {
+  std::int64_t overhead = 0;
+  for (const Tensor& tensor : sink.tensors()) {
+    for (const Source* source : sources_of(tensor)) {
+      if (!source->is_remote()) continue;
+      const bool decodes = source->access() == Source::Access::kCompressed;
+      overhead = std::max(overhead, decodes ? kDecodingReaderOverhead : kReaderOverhead);
+    }
+  }
+  if (overhead == 0 || plan.budget.threads >= kRemoteReads) return;
+  plan.reader_window_bytes = std::min(plan.budget.window_bytes, kReaderWindowBytes);
+  const std::int64_t each = plan.reader_window_bytes + overhead;
+  plan.readers = static_cast<int>(std::min<std::int64_t>(plan.budget.buffer_bytes / 4 / each, kRemoteReads));
+  plan.budget.buffer_bytes -= plan.readers * each;
 }
 
 // Units, and the spots of chunks that they share. All links to one spot are next to each other.
@@ -204,9 +233,7 @@ bool try_batches(const Sink& sink, Plan& plan) {
     if (passes * static_cast<double>(volume(source->grid().shape) * size_of(source->dtype())) < 16 * kMiB)
       continue;
     plan.detours.push_back({source->name(), passes, false});
-    if (passes > (source->access() == Source::Access::kCompressed ? kMostDecodes : kMostChecksummedReads)) {
-      plan.spilled.insert(source);
-    }
+    if (passes > most_passes(*source)) plan.spilled.insert(source);
   }
   if (plan.spilled.size() > spilled_before) return false;
   if (!plan.spilled.empty()) schedule_spills(graph, sink.is_ordered(), plan);
@@ -226,13 +253,16 @@ std::int64_t footprint_of(const Unit& unit) {
   return unit.memory != nullptr ? kPageBytes : round_up(unit.bytes, kPageBytes);
 }
 
-std::int64_t Plan::memory_bytes() const { return arena_bytes + budget.threads * budget.window_bytes; }
+std::int64_t Plan::memory_bytes() const {
+  return arena_bytes + budget.threads * budget.window_bytes + readers * reader_window_bytes;
+}
 
 Plan make_plan(const Sink& sink, const Resources& resources) {
   if (sink.unit_count() > kMaxUnits) {
     throw invalid("the output has {}, and the limit is {}", counted(sink.unit_count(), "unit"), kMaxUnits);
   }
   Plan plan{budget_of(resources)};
+  add_readers(sink, plan);
   while (!try_batches(sink, plan)) {
   }
   std::int64_t largest = 0;
@@ -242,7 +272,8 @@ Plan make_plan(const Sink& sink, const Resources& resources) {
     all += batch.bytes;
   }
   // Enough to keep the threads and the store busy. More would only push the work out of the caches.
-  const std::int64_t useful = std::max(3 * largest, (plan.budget.threads + sink.writers()) * 8 * kMiB);
+  const std::int64_t useful =
+      std::max(3 * largest, (plan.budget.threads + plan.readers + sink.writers()) * 8 * kMiB);
   plan.arena_bytes = std::max(largest, std::min({useful, all, plan.budget.buffer_bytes}));
   return plan;
 }

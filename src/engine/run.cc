@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "core/error.h"
+#include "core/stop.h"
 #include "core/text.h"
 #include "engine/arena.h"
 #include "engine/spill.h"
@@ -62,7 +63,8 @@ using Flights = std::list<Flight>;
 
 class Executor {
  public:
-  Executor(Sink& sink, const Plan& plan, const Resources& resources, const DamageHandler& on_damage, const UnitHandler& on_written)
+  Executor(Sink& sink, const Plan& plan, const Resources& resources, const DamageHandler& on_damage,
+           const UnitHandler& on_written)
       : sink_(sink),
         plan_(plan),
         resources_(resources),
@@ -78,6 +80,8 @@ class Executor {
         const auto most = static_cast<int>(plan_.order.size());
         for (int i = 0; i < std::min(sink_.writers(), most); ++i)
           threads.emplace_back([this] { guarded([&] { serve_writes(); }); });
+        for (int i = 0; i < plan_.readers; ++i)
+          threads.emplace_back([this] { guarded([&] { serve_reads(); }); });
         for (int i = 0; i < plan_.budget.threads; ++i)
           threads.emplace_back([this] { guarded([&] { compute(); }); });
       });
@@ -96,11 +100,14 @@ class Executor {
 
   template <class Work>
   void guarded(Work work) {
+    const StopScope on_cancel(resources_.cancel);
+    const StopScope on_failure(&has_failed_);
     try {
       work();
     } catch (...) {
       const Lock lock(mutex_);
       if (!failure_) failure_ = std::current_exception();
+      has_failed_ = true;
     }
     can_compute_.notify_all();
     can_write_.notify_all();
@@ -115,6 +122,8 @@ class Executor {
     // A caller's thread may flush subnormals to zero, and new threads inherit that.
     std::fesetenv(FE_DFL_ENV);
     const Arena window(plan_.budget.window_bytes);
+    // A thread that waits for a network cannot encode.
+    const bool reads = plan_.readers <= plan_.budget.threads;
     for (Lock lock(mutex_); !is_over();) {
       throw_if_cancelled(resources_.cancel);
       // Writes into memory take turns in the kernel, so one thread keeps them going and the rest compute.
@@ -123,10 +132,22 @@ class Executor {
         write(lock);
       } else if (!to_encode_.empty()) {
         encode(pop(to_encode_), lock);
-      } else if (!to_read_.empty()) {
+      } else if (reads && !to_read_.empty()) {
+        read(pop(to_read_), window.all(), lock);
+      } else if (!reads || !start_batch(lock)) {
+        can_write ? write(lock) : can_compute_.wait(lock);
+      }
+    }
+  }
+
+  void serve_reads() {
+    std::fesetenv(FE_DFL_ENV);
+    const Arena window(plan_.reader_window_bytes);
+    for (Lock lock(mutex_); !is_over();) {
+      if (!to_read_.empty()) {
         read(pop(to_read_), window.all(), lock);
       } else if (!start_batch(lock)) {
-        can_write ? write(lock) : can_compute_.wait(lock);
+        can_compute_.wait(lock);
       }
     }
   }
@@ -209,7 +230,8 @@ class Executor {
   }
 
   static Slot& slot_of(Flight& flight, const Transfer& transfer) {
-    return *std::ranges::find(flight.slots, transfer.buffer, [](const Slot& slot) { return slot.buffer.data(); });
+    return *std::ranges::find(flight.slots, transfer.buffer,
+                              [](const Slot& slot) { return slot.buffer.data(); });
   }
 
   void read(const Task& task, MutableBytes window, Lock& lock) {
@@ -221,7 +243,8 @@ class Executor {
     lock.lock();
     for (const Transfer& transfer : read.transfers) {
       losses_[transfer.tag] += transfer.loss;
-      if (on_written_ && transfer.loss.values > 0) slot_of(flight, transfer).losses[transfer.tag] += transfer.loss;
+      if (on_written_ && transfer.loss.values > 0)
+        slot_of(flight, transfer).losses[transfer.tag] += transfer.loss;
       if (!damage) continue;
       on_damage_(transfer.tag, *damage);
       slot_of(flight, transfer).dropped = true;
@@ -275,6 +298,8 @@ class Executor {
   const DamageHandler& on_damage_;
   const UnitHandler& on_written_;
   std::map<ChunkId, std::shared_ptr<SpilledChunk>> spills_;
+
+  std::atomic<bool> has_failed_ = false;
 
   // Guards all below.
   std::mutex mutex_;

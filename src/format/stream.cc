@@ -19,30 +19,53 @@ static_assert(std::endian::native == std::endian::little, "every format here is 
 // So much is still in the cache when its checksum is taken.
 constexpr std::int64_t kPieceBytes = 256 * kKiB;
 
+// Reads that go forward through one stretch of a file.
+class Pass {
+ public:
+  explicit Pass(OpenFile file) : file_(std::move(file)) {}
+
+  void expect(std::int64_t offset, std::int64_t length) { stream_ = file_->stream(offset, length); }
+  void read(std::int64_t offset, MutableBytes out) { (stream_ ? *stream_ : *file_).read(offset, out); }
+
+ private:
+  OpenFile file_;
+  std::unique_ptr<const InputFile> stream_;
+};
+
 class FileStream final : public Stream {
  public:
-  FileStream(OpenFile file, std::int64_t offset, std::int64_t length, std::optional<std::uint32_t> crc)
-      : file_(std::move(file)), offset_(offset), end_(offset + length), expected_(crc) {}
+  // With `crc_follows`, the checksum is in the four bytes after the stretch.
+  FileStream(OpenFile file, std::int64_t offset, std::int64_t length, std::optional<std::uint32_t> crc,
+             bool crc_follows)
+      : pass_(std::move(file)),
+        offset_(offset),
+        end_(offset + length),
+        expected_(crc),
+        crc_follows_(crc_follows) {
+    pass_.expect(offset, length + (crc_follows ? 4 : 0));
+  }
 
   std::int64_t read_some(MutableBytes out) override {
     out = out.first(std::min({std::ssize(out), end_ - offset_, kPieceBytes}));
-    file_->read(offset_, out);
+    if (!out.empty()) pass_.read(offset_, out);
     offset_ += std::ssize(out);
-    if (expected_) {
-      crc_ = crc32c(out, crc_);
-      if (offset_ == end_ && crc_ != *expected_) {
-        throw damaged("the data that ends at byte {} has the checksum {:08x}, and was written with {:08x}",
-                      end_, crc_, *expected_);
-      }
+    if (expected_ || crc_follows_) crc_ = crc32c(out, crc_);
+    if (offset_ < end_) return std::ssize(out);
+    if (crc_follows_ && !expected_)
+      pass_.read(end_, std::as_writable_bytes(std::span(&expected_.emplace(), 1)));
+    if (expected_ && crc_ != *expected_) {
+      throw damaged("the data that ends at byte {} has the checksum {:08x}, and was written with {:08x}",
+                    end_, crc_, *expected_);
     }
     return std::ssize(out);
   }
 
  private:
-  OpenFile file_;
+  Pass pass_;
   std::int64_t offset_;
   std::int64_t end_;
   std::optional<std::uint32_t> expected_;
+  bool crc_follows_;
   std::uint32_t crc_ = 0;
 };
 
@@ -144,11 +167,12 @@ class StreamReader final : public ChunkReader {
 
 class PlainReader final : public ChunkReader {
  public:
-  PlainReader(OpenFile file, std::int64_t start) : file_(std::move(file)), start_(start) {}
-  void read(std::int64_t offset, MutableBytes out) override { file_->read(start_ + offset, out); }
+  PlainReader(OpenFile file, std::int64_t start) : pass_(std::move(file)), start_(start) {}
+  void read(std::int64_t offset, MutableBytes out) override { pass_.read(start_ + offset, out); }
+  void expect(std::int64_t offset, std::int64_t length) override { pass_.expect(start_ + offset, length); }
 
  private:
-  OpenFile file_;
+  Pass pass_;
   std::int64_t start_;
 };
 
@@ -156,14 +180,12 @@ class PlainReader final : public ChunkReader {
 
 std::unique_ptr<Stream> file_stream(OpenFile file, std::int64_t offset, std::int64_t length,
                                     std::optional<std::uint32_t> crc) {
-  return std::make_unique<FileStream>(std::move(file), offset, length, crc);
+  return std::make_unique<FileStream>(std::move(file), offset, length, crc, false);
 }
 
 std::unique_ptr<Stream> crc_stream(OpenFile file, std::int64_t offset, std::int64_t length) {
-  std::uint32_t crc = 0;
   if (length < 4) throw damaged("{} bytes are too few to end in a checksum", length);
-  file->read(offset + length - 4, std::as_writable_bytes(std::span(&crc, 1)));
-  return file_stream(std::move(file), offset, length - 4, crc);
+  return std::make_unique<FileStream>(std::move(file), offset, length - 4, std::nullopt, true);
 }
 
 std::unique_ptr<Stream> zstd_stream(std::unique_ptr<Stream> frames) {

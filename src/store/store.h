@@ -49,10 +49,10 @@ class OutputFile {
   virtual void write(std::int64_t offset, Bytes bytes) = 0;
   // When this returns, the content is durable. That includes the parts that other processes have flushed.
   virtual void finish() = 0;
-  // Makes the parts whose write() has returned durable, and keeps them for Store::join() even if this object is
-  // then dropped. Other threads may be writing.
+  // Makes the parts whose write() has returned durable, and keeps them for Store::join() even if this object
+  // is then dropped. Other threads may be writing.
   virtual void flush() = 0;
-}; }
+};
 
 // Every method is safe to call from any thread, and throws Error with the path and the cause.
 class Store {
@@ -62,7 +62,7 @@ class Store {
     std::int64_t min_part_bytes = 0;  // for every part of a file but its last
     int concurrency = 4;              // writes worth having in flight
     bool is_writable = true;
-    bool is_remote = false;           // each call waits for a network
+    bool is_remote = false;  // each call waits for a network
   };
 
   virtual ~Store() = default;
@@ -78,7 +78,8 @@ class Store {
   // For a file that was seen as `seen`. Opening it, or else reading it, throws Error if it has changed since.
   [[nodiscard]] virtual std::unique_ptr<InputFile> open_unchanged(const std::string& path, const Entry& seen);
   // A store for reading that lists what is below `folder` once, and then answers stat() and list() from
-  // memory. Null where that would gain nothing, or would take more than one request and `at_any_cost` is false.
+  // memory. Null where that would gain nothing, or would take more than one request and `at_any_cost` is
+  // false.
   [[nodiscard]] virtual std::shared_ptr<Store> snapshot(const std::string& /*folder*/, bool /*at_any_cost*/) {
     return nullptr;
   }
@@ -91,8 +92,8 @@ class Store {
 
   // Makes the folders above it too. `size` is the file's final size, or 0 if that is not known.
   [[nodiscard]] virtual std::unique_ptr<OutputFile> create(const std::string& path, std::int64_t size) = 0;
-  // Like create(), but keeps the parts that earlier or concurrent processes have flushed. One of them finishes
-  // the file. In a bucket, writing to a file that is finished already does nothing.
+  // Like create(), but keeps the parts that earlier or concurrent processes have flushed. One of them
+  // finishes the file. In a bucket, writing to a file that is finished already does nothing.
   [[nodiscard]] virtual std::unique_ptr<OutputFile> join(const std::string& path, std::int64_t size) = 0;
   // Drops the parts of unfinished files at or below `path` that no listing shows.
   virtual void drop_uploads(const std::string& /*path*/) {}
@@ -132,14 +133,15 @@ struct Location {
   [[nodiscard]] std::vector<Entry> list() const { return store->list(path); }
   [[nodiscard]] Location resolved() const { return {store, store->resolve(path)}; }
   [[nodiscard]] Location snapshot(bool at_any_cost) const;  // see Store::snapshot()
-  [[nodiscard]] Location nearest_existing() const;  // itself, or a folder above it
+  [[nodiscard]] Location nearest_existing() const;          // itself, or a folder above it
 
   // These throw Error if the file is absent; read() also if it is longer than `limit` bytes.
   [[nodiscard]] std::unique_ptr<InputFile> open() const;
   [[nodiscard]] std::string read(std::int64_t limit) const;
 };
 
-// `url` is a path of this machine, or begins with gs://, s3:// or hf://. The path of the result is such a URL too.
+// `url` is a path of this machine, or begins with gs://, s3:// or hf://. The path of the result is such a URL
+// too.
 [[nodiscard]] Location locate(const std::string& url);
 
 // How many threads to ask with, where there are many small questions about files at `where`.

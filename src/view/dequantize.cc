@@ -18,8 +18,10 @@ namespace {
 class Cursor {
  public:
   Cursor(const Tensor& tensor, std::int64_t read_ahead) : flat_(reshape(tensor, {volume(tensor.shape())})) {
-    // A checksummed chunk is read whole however little is wanted, so take more of it at once.
-    const bool is_random = source_of(tensor).access() == Source::Access::kRandom;
+    // A checksummed chunk is read whole however little is wanted, and a request is slow, so take more at
+    // once.
+    const Source& source = source_of(tensor);
+    const bool is_random = source.access() == Source::Access::kRandom && !source.is_remote();
     read_ahead_ = (is_random ? read_ahead : 512 * kKiB) / size_of(tensor.dtype());
   }
 

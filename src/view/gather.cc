@@ -34,8 +34,33 @@ Box box_to_read(std::span<const Transfer> transfers, const Shape& strides) {
   return box;
 }
 
+// Reads a box from its front to its back, and tells the reader of each stretch before it begins.
+class HullReader {
+ public:
+  HullReader(ChunkReader& reader, const Box& hull, const Shape& strides, std::int64_t size)
+      : reader_(reader), stretch_(size) {
+    for (std::size_t axis = strides.size(); axis-- > 0;) {
+      if (hull.shape[axis] > 1 && strides[axis] - stretch_ > kRemoteRunBytes) break;
+      stretch_ += (hull.shape[axis] - 1) * strides[axis];
+    }
+  }
+
+  void read(std::int64_t offset, MutableBytes out) {
+    if (offset >= end_) {
+      reader_.expect(offset, stretch_);
+      end_ = offset + stretch_;
+    }
+    reader_.read(offset, out);
+  }
+
+ private:
+  ChunkReader& reader_;
+  std::int64_t stretch_;
+  std::int64_t end_ = 0;
+};
+
 // Packs `box` of the chunk into `out`.
-void read_runs(ChunkReader& reader, const Box& box, const Shape& strides, std::int64_t size, std::byte* out) {
+void read_runs(HullReader& reader, const Box& box, const Shape& strides, std::int64_t size, std::byte* out) {
   Strides loops = byte_strides(walk_box(box, strides_of(box.shape, size), 0), strides);
   const std::int64_t run = simplify(loops, size);
   const std::int64_t start = dot(box.origin, strides);
@@ -130,10 +155,11 @@ void gather(std::span<Transfer> transfers, ChunkReader& reader, MutableBytes win
     const std::int64_t bytes =
         std::min(window_wanted(transfers.front().walk, hull, size), std::ssize(window));
     const Grid slabs{hull.shape, slab_shape(hull.shape, bytes / size)};
+    HullReader runs(reader, hull, strides, size);
     for (std::int64_t number = 0, count = slabs.size(); number < count; ++number) {
       Box slab = slabs.box(number);
       std::ranges::transform(slab.origin, hull.origin, slab.origin.begin(), std::plus<>());
-      read_runs(reader, slab, strides, size, window.data());
+      read_runs(runs, slab, strides, size, window.data());
       for (Transfer& transfer : transfers) deliver(transfer, slab, window.data());
     }
   }

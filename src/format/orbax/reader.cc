@@ -122,7 +122,9 @@ class ItemReader {
     } else {
       values_ = std::make_shared<FolderValues>(item_);
     }
-    const int threads = std::min(usable_processors(), static_cast<int>(arrays.size() / 1024 + 1));
+    // Without OCDBT, each array's metadata is a file of its own.
+    const int threads = std::max(std::min(usable_processors(), static_cast<int>(arrays.size() / 1024 + 1)),
+                                 requests_in_flight(item_));
     parallel_for(arrays.size(), threads,
                  [&](std::size_t i) { arrays[i]->second->tensor = open_array(arrays[i]->first); });
   }
@@ -150,20 +152,23 @@ class ItemReader {
 }  // namespace
 
 Checkpoint open_item(const Found& found, const std::vector<Location>& others) {
-  ItemReader reader(found.item, others);
+  // A bucket is listed once, and not asked about each file.
+  const Location step = found.step_folder.snapshot(true);
+  const Location item{step.store, found.item.path};
+  ItemReader reader(item, others);
   Checkpoint checkpoint{.format = Checkpoint::Format::kOrbax,
-                        .location = found.item,
+                        .location = item,
                         .step = found.step,
-                        .item = found.item.path == found.step_folder.path ? "" : found.item.resolved().name(),
+                        .item = item.path == step.path ? "" : item.resolved().name(),
                         .tree = reader.read(),
                         .provenance = reader.sidecar().model,
                         .has_checksums = !reader.sidecar().files.empty(),
                         .notes = found.notes};
-  checkpoint.beside = read_step(found.step_folder, reader.sidecar());
+  checkpoint.beside = read_step(step, reader.sidecar());
   checkpoint.scan_layers = states_scanned(checkpoint.beside.metadata);
   // Ours are in a folder of the item. People put theirs into the item, the step or the run.
-  std::vector<Location> places{found.item / kCarriedFolder, found.item, found.step_folder};
-  if (found.step) places.push_back(found.step_folder.parent());
+  std::vector<Location> places{item / kCarriedFolder, item, step};
+  if (found.step) places.push_back(step.parent());
   const auto place =
       std::ranges::find_if(places, [](const Location& folder) { return (folder / kConfigFile).is_file(); });
   checkpoint.files = find_model_files(place == places.end() ? places.front() : *place);

@@ -3,12 +3,12 @@
 #include <simdjson.h>
 
 #include <algorithm>
-#include <deque>
 #include <nlohmann/json.hpp>
 #include <set>
 
 #include "core/error.h"
 #include "core/json.h"
+#include "core/parallel.h"
 #include "core/text.h"
 #include "format/flat_array.h"
 #include "format/model_files.h"
@@ -145,11 +145,14 @@ std::set<std::string, std::less<>> shards_by_name(const Location& folder,
 
 Checkpoint open_shards(const Location& folder, Index index, const Sidecar& sidecar) {
   Checkpoint checkpoint{.location = folder, .provenance = sidecar.model, .has_checksums = true};
-  std::deque<Shard> shards;
+  const std::vector<std::string> names(index.shards.begin(), index.shards.end());
+  std::vector<Shard> shards(names.size());
+  parallel_for(names.size(), requests_in_flight(folder),
+               [&](std::size_t i) { shards[i] = read_shard(folder, names[i], sidecar); });
   std::vector<Place> places;
-  for (const std::string& name : index.shards) {
-    add_places(shards.emplace_back(read_shard(folder, name, sidecar)), places);
-    checkpoint.has_checksums = checkpoint.has_checksums && shards.back().record != nullptr;
+  for (const Shard& shard : shards) {
+    add_places(shard, places);
+    checkpoint.has_checksums = checkpoint.has_checksums && shard.record != nullptr;
   }
   // A merge sort makes use of the runs that are in order already.
   std::ranges::stable_sort(places, natural_less, &Place::name);

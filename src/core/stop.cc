@@ -1,0 +1,24 @@
+#include "core/stop.h"
+
+#include <exception>
+
+#include "core/error.h"
+
+namespace tensorferry {
+namespace {
+
+thread_local const StopScope* innermost = nullptr;
+
+}  // namespace
+
+StopScope::StopScope(const std::atomic<bool>* flag) : flag_(flag), outer_(std::exchange(innermost, this)) {}
+
+StopScope::~StopScope() { innermost = outer_; }
+
+void StopScope::throw_if_stopped() {
+  if (std::uncaught_exceptions() > 0) return;
+  for (const StopScope* scope = innermost; scope != nullptr; scope = scope->outer_)
+    throw_if_cancelled(scope->flag_);
+}
+
+}  // namespace tensorferry
