@@ -11,7 +11,8 @@ namespace tensorferry {
 // dropped.
 using DamageHandler = std::function<void(std::size_t tensor, const Error& error)>;
 
-// Hears of each unit once it is written, on the thread that wrote it, with the values that each tensor lost in it.
+// Hears of each unit once it is written, on the thread that wrote it, with the values that each tensor lost
+// in it.
 using UnitHandler = std::function<void(std::int64_t number, const std::map<std::size_t, Loss>& losses)>;
 
 // Without reading data, throws Error that names the tensors whose files are absent or cut short. Returns

@@ -40,7 +40,8 @@ Error no_checkpoint(const Location& folder, const std::vector<Entry>& entries) {
 }
 
 Error unfinished(const Location& where) {
-  return advise(invalid("{} is unfinished", where.shown()), "a conversion was interrupted, or is still running.");
+  return advise(invalid("{} is unfinished", where.shown()),
+                "a conversion was interrupted, or is still running.");
 }
 
 // In the Hub's cache, a model's folder has one snapshot for each revision.

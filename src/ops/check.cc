@@ -82,7 +82,8 @@ CheckReport check(const std::string& checkpoint, const CheckOptions& options) {
   CheckReport report{.path = checkpoint};
   Checkpoint opened;
   try {
-    opened = options.against.empty() ? open_to_check(locate(checkpoint), options.selection) : open_checkpoint(checkpoint, options.selection);
+    opened = options.against.empty() ? open_to_check(locate(checkpoint), options.selection)
+                                     : open_checkpoint(checkpoint, options.selection);
   } catch (const Error& error) {
     if (error.kind() != Error::Kind::kDamaged) throw;
     report.damaged.push_back({"", error.what()});

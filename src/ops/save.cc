@@ -81,13 +81,15 @@ void Save::stage_and_write() {
       const Unit unit = item.writer->unit(number);
       const bool fits = used + unit.bytes <= room;
       for (const Segment& segment : unit.segments) {
-        const auto* array = dynamic_cast<const HeldArray*>(&source_of(item.writer->tensors()[segment.tensor]));
+        const auto* array =
+            dynamic_cast<const HeldArray*>(&source_of(item.writer->tensors()[segment.tensor]));
         if (array == nullptr || !array->is_fleeting()) continue;
         if (!fits) {
           now.push_back(number);
           return true;
         }
-        copy_tasks.push_back(array->stage(array->grid().number_at(segment.box.origin), &copies_->all()[used]));
+        copy_tasks.push_back(
+            array->stage(array->grid().number_at(segment.box.origin), &copies_->all()[used]));
         used += volume(segment.box.shape) * size_of(array->dtype());
       }
       return false;

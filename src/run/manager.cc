@@ -23,7 +23,7 @@ std::string item_of_newest(const Tier& tier) {
   const std::map<std::int64_t, Location> steps = tier.steps();
   for (auto step = steps.rbegin(); step != steps.rend(); ++step) {
     try {
-      const std::optional<orbax::Found> found = orbax::find_item(step->second, {});
+      const std::optional<orbax::Found> found = orbax::find_item(step->second.snapshot(false), {});
       if (found && found->item.path != step->second.path) return found->item.name();
     } catch (const Error&) {
       // A damaged step is reported when it is restored.
@@ -100,8 +100,8 @@ std::set<std::int64_t> Manager::damaged_steps() {
 }
 
 void Manager::make_way(std::int64_t step) {
+  if (!persistent_.has(step)) return persistent_.set_aside_if_unmarked(step);
   const Location place = persistent_.place_of(step);
-  if (!place.stat()) return;
   try {
     if (!damaged_steps().contains(step)) {
       read_through(open_step(place, options_.item).tree, options_.resources);
@@ -181,8 +181,7 @@ void Manager::finish_save(std::int64_t step, bool is_kept, std::shared_ptr<Save>
 
 void Manager::persist(std::int64_t step) {
   collect(copying_);
-  if (peers_->gather([&] { return persistent_.place_of(step).stat() ? "1" : ""; }).front().empty())
-    copy_out(step);
+  if (peers_->gather([&] { return persistent_.has(step) ? "1" : ""; }).front().empty()) copy_out(step);
 }
 
 void Manager::copy_out(std::int64_t step) {
@@ -196,6 +195,9 @@ void Manager::complete(std::int64_t step, const std::optional<Checkpoint>& piece
   Snapshot snapshot;
   if (piece) snapshot = {piece->tree, {.item = options_.item, .content = piece->beside}, piece->provenance};
   snapshot.provenance.erase(kRunFolder);
+  peers.together([&] {
+    if (peers.rank() == 0) persistent_.set_aside_if_unmarked(step);
+  });
   Save(std::move(snapshot), persistent_.place_of(step), options_.orbax, options_.resources, peers).finish();
 }
 

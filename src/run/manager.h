@@ -66,6 +66,9 @@ class Manager {
   void count_local_steps();
   [[nodiscard]] std::optional<Checkpoint> own_piece(std::int64_t step, bool is_persistent,
                                                     std::vector<std::string>& notes) const;
+  int agree_on_pieces(std::int64_t step, bool is_persistent, std::optional<Checkpoint>& piece,
+                      std::vector<std::string>& notes) const;
+  void catch_up(std::int64_t resumed, std::vector<std::string>& notes);
   void restore_step(std::int64_t step, bool is_persistent, const Attempt& attempt,
                     std::vector<std::string>& notes);
 
@@ -79,7 +82,7 @@ class Manager {
   std::map<std::int64_t, int> local_holders_;  // for each step, how many processes have it locally
 
   std::future<void> saving_;
-  std::future<void> copying_;  // set by the thread of saving_
+  std::future<void> copying_;  // set by the thread of saving_, or while there is none
   std::int64_t copying_step_ = -1;
   std::mutex mutex_;
   std::set<std::int64_t> damaged_;  // guarded by mutex_

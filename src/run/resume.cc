@@ -59,7 +59,7 @@ std::set<std::int64_t> Manager::steps() {
 
 Checkpoint Manager::peek(std::int64_t step) {
   settle();
-  if (const Location place = persistent_.place_of(step); place.stat()) return open_step(place, options_.item);
+  if (persistent_.has(step)) return open_step(persistent_.place_of(step), options_.item);
   std::vector<std::string> notes;
   std::optional<Checkpoint> piece = local_ ? local_->open(step, notes) : std::nullopt;
   if (!piece) throw invalid("{} has no step {}", persistent_.folder().shown(), step);
@@ -85,6 +85,40 @@ std::optional<Checkpoint> Manager::own_piece(std::int64_t step, bool is_persiste
                "give each run a local folder of its own, or empty this one");
 }
 
+// Returns how many of the processes have a piece of the newest try at `step`. This one's goes into `piece`.
+int Manager::agree_on_pieces(std::int64_t step, bool is_persistent, std::optional<Checkpoint>& piece,
+                             std::vector<std::string>& notes) const {
+  const std::vector<std::string> ids = peers_->gather([&] {
+    piece = own_piece(step, is_persistent, notes);
+    return piece ? piece->provenance.at(kSaveId) : "";
+  });
+  // Pieces of an earlier try at this step belong to another state.
+  const std::string newest = std::ranges::max(ids);
+  if (ids[peers_->rank()] != newest) piece.reset();
+  return newest.empty() ? 0 : static_cast<int>(std::ranges::count(ids, newest));
+}
+
+// A job may have died between a local save and its copy to the persistent folder.
+void Manager::catch_up(std::int64_t resumed, std::vector<std::string>& notes) {
+  if (!local_) return;
+  const std::map<std::int64_t, int> copied = tally(*peers_, [&] { return numbers_of(persistent_); });
+  std::int64_t step = -1;
+  for (const auto& [number, holders] : local_holders_) {
+    if (number <= resumed && number % options_.interval == 0) step = number;
+  }
+  std::optional<Checkpoint> piece;
+  if (step < 0 || copied.lower_bound(step) != copied.end() || agree_on_pieces(step, false, piece, notes) == 0)
+    return;
+  notes.push_back(
+      fmt::format("step {} had not reached {}, and is copied there now", step, persistent_.folder().shown()));
+  copying_step_ = step;
+  copying_ = std::async(std::launch::async, [this, step, piece = std::move(piece)] {
+    // An older step may have lost a part. The next save makes up for that.
+    std::optional<Error> damage;
+    if (survives([&] { complete(step, piece, *copy_peers_); }, damage)) retire(step, *copy_peers_);
+  });
+}
+
 // First from the local folders as they are, then from the persistent one, which the pieces in the local
 // folders can complete if it lacks the step.
 void Manager::restore_step(std::int64_t step, bool is_persistent, const Attempt& attempt,
@@ -92,18 +126,12 @@ void Manager::restore_step(std::int64_t step, bool is_persistent, const Attempt&
   std::optional<Checkpoint> piece;
   std::optional<Error> damage;
   if (local_ && local_holders_.contains(step)) {
-    const std::vector<std::string> ids = peers_->gather([&] {
-      piece = own_piece(step, is_persistent, notes);
-      return piece ? piece->provenance.at(kSaveId) : "";
-    });
-    // Pieces of an earlier try at this step belong to another state.
-    const std::string newest = std::ranges::max(ids);
-    if (ids[peers_->rank()] != newest) piece.reset();
-    const bool is_everywhere = !newest.empty() && std::ranges::count(ids, newest) == peers_->size();
+    const int holders = agree_on_pieces(step, is_persistent, piece, notes);
+    const bool is_everywhere = holders == peers_->size();
     if (is_everywhere && survives([&] { peers_->together([&] { attempt(piece.value()); }); }, damage)) return;
     if (damage)
       notes.push_back(fmt::format("the local copy of step {} does not do: {}", step, first_line(*damage)));
-    if (!is_persistent && (newest.empty() || peers_->size() == 1))
+    if (!is_persistent && (holders == 0 || peers_->size() == 1))
       throw damage.value_or(damaged("no local copy of it can be read"));
     if (!is_persistent) {
       complete(step, piece, *peers_);
@@ -134,6 +162,7 @@ std::optional<std::int64_t> Manager::restore(std::optional<std::int64_t> step, c
     if (step && number != *step) continue;
     if (survives([&] { restore_step(number, persistent.contains(number), attempt, notes); }, damage)) {
       last_step_ = number;
+      if (!step) catch_up(number, notes);
       return number;
     }
     const std::scoped_lock lock(mutex_);

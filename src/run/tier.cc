@@ -1,8 +1,11 @@
 #include "run/tier.h"
 
-#include <ranges>
+#include <algorithm>
+#include <array>
+#include <mutex>
 
 #include "core/error.h"
+#include "core/parallel.h"
 #include "core/text.h"
 #include "format/orbax/reader.h"
 #include "store/staging.h"
@@ -10,20 +13,48 @@
 namespace tensorferry {
 namespace {
 
-using StepsByPrefix = std::map<std::string, std::map<std::int64_t, Location>>;
+using Steps = std::map<std::int64_t, Location>;
+using StepsByPrefix = std::map<std::string, Steps>;
 
+// Trainers keep further copies under such names, in a folder that may have no step of the run yet.
+constexpr auto kSideCopies = std::to_array<std::string_view>({"best", "eval", "export"});
+
+bool is_side_copy(const std::string& prefix) {
+  return std::ranges::any_of(
+      split(prefix, '_'), [](const std::string& word) { return std::ranges::count(kSideCopies, word) > 0; });
+}
+
+// Finished or not, where only a marker tells.
 StepsByPrefix steps_in(const Location& folder) {
   StepsByPrefix steps;
   if (!folder.is_folder()) return steps;
-  for (const Entry& entry : folder.list()) {
-    const std::optional<std::int64_t> number = orbax::step_number(entry.name);
-    if (!entry.is_folder || !number || entry.name.find(kUnfinishedSuffix) != std::string::npos) continue;
-    // A plain number is a step even if it is damaged, while `eval_100` has to show that it is one.
-    const Location step = folder / entry.name;
-    const std::string prefix = entry.name.substr(0, entry.name.rfind('_') + 1);
-    if (prefix.empty() || orbax::is_step(step)) steps[prefix].emplace(*number, step);
-  }
+  const std::vector<Entry> entries = folder.list();
+  std::mutex adding;
+  parallel_for(entries.size(), requests_in_flight(folder), [&](std::size_t i) {
+    const std::string& name = entries[i].name;
+    const std::optional<std::int64_t> number = orbax::step_number(name);
+    if (!entries[i].is_folder || !number || name.find(kUnfinishedSuffix) != std::string::npos) return;
+    // A plain number is a step even if it is damaged, while `step_100` has to show that it is one.
+    const Location step = folder / name;
+    const std::string prefix = name.substr(0, name.rfind('_') + 1);
+    if (!prefix.empty() && (is_side_copy(prefix) || !orbax::is_step(step.snapshot(false)))) return;
+    const std::scoped_lock lock(adding);
+    steps[prefix].emplace(*number, step);
+  });
   return steps;
+}
+
+// Takes those that lack their marker out of `steps`, and returns them.
+Steps take_unmarked(Steps& steps) {
+  std::vector<std::pair<std::int64_t, Location>> all(steps.begin(), steps.end());
+  Steps unmarked;
+  std::mutex moving;
+  parallel_for(all.size(), all.empty() ? 1 : requests_in_flight(all.front().second), [&](std::size_t i) {
+    if (!orbax::lacks_marker(all[i].second)) return;
+    const std::scoped_lock lock(moving);
+    unmarked.insert(steps.extract(all[i].first));
+  });
+  return unmarked;
 }
 
 }  // namespace
@@ -38,11 +69,24 @@ Tier::Tier(Location folder) : folder_(std::move(folder)) {
                {}, "move those that are not this run's to another folder");
 }
 
-std::map<std::int64_t, Location> Tier::steps() const { return steps_in(folder_)[prefix_]; }
+std::map<std::int64_t, Location> Tier::steps() const {
+  Steps steps = steps_in(folder_)[prefix_];
+  take_unmarked(steps);
+  return steps;
+}
+
+bool Tier::has(std::int64_t step) const {
+  const Location place = place_of(step);
+  return place.stat() && !orbax::lacks_marker(place);
+}
 
 std::vector<std::string> Tier::leftovers() const {
   std::vector<std::string> names;
   if (!folder_.stat()) return names;
+  if (!folder_.store->traits().renames) {
+    Steps steps = steps_in(folder_)[prefix_];
+    for (const auto& [number, place] : take_unmarked(steps)) names.push_back(place.name());
+  }
   for (const Entry& entry : folder_.list()) {
     if (entry.is_folder && entry.name.find(kUnfinishedSuffix) != std::string::npos)
       names.push_back(entry.name);
@@ -51,7 +95,7 @@ std::vector<std::string> Tier::leftovers() const {
 }
 
 Location Tier::place_of(std::int64_t step) const {
-  const std::map<std::int64_t, Location> all = steps();
+  const Steps all = steps_in(folder_)[prefix_];
   if (all.contains(step)) return all.at(step);
   if (all.empty()) return folder_ / (prefix_ + std::to_string(step));
   const std::string model = all.rbegin()->second.name();
@@ -69,19 +113,35 @@ void Tier::set_aside(std::int64_t step) const {
   folder_.store->sync(folder_.path);
 }
 
+void Tier::set_aside_if_unmarked(std::int64_t step) const {
+  if (folder_.store->traits().renames) return;
+  const Location place = place_of(step);
+  if (place.stat() && orbax::lacks_marker(place) && !is_flagged(place)) set_aside(step);
+}
+
 void Tier::retire(std::int64_t durable, const Retention& retention,
                   const std::set<std::int64_t>& spared) const {
   Store& store = *folder_.store;
-  const std::map<std::int64_t, Location> all = steps();
+  const bool renames = store.traits().renames;
+  Steps all = steps_in(folder_)[prefix_];
+  // A bucket has no locks, but nobody still writes a step that is older than a finished one.
+  for (const auto& [number, place] : take_unmarked(all)) {
+    if (number < durable && is_flagged(place)) discard(place);
+  }
   std::int64_t seen = 0;
   for (auto step = all.rbegin(); step != all.rend() && retention.newest > 0; ++step) {
     const auto& [number, place] = *step;
     if (number > durable || spared.contains(number)) continue;
     if (++seen <= retention.newest || (retention.period > 0 && number % retention.period == 0)) continue;
+    if (!renames) {
+      discard(place);
+      continue;
+    }
     const std::string doomed = fmt::format("{}{}-removed", place.path, kUnfinishedSuffix);
     store.remove(doomed);
     store.rename(place.path, doomed);
   }
+  if (!renames) return;
   const std::vector<std::string> names = leftovers();
   // The new names must be durable first, or a power cut could bring back half a step.
   if (!names.empty()) store.sync(folder_.path);
@@ -102,7 +162,7 @@ Checkpoint open_step(const Location& step, const std::string& item, const std::v
   std::vector<Location> items;
   items.reserve(more.size());
   for (const Location& other : more) items.push_back(find(other).item);
-  return orbax::open_item(find(step), items);
+  return orbax::open_item(find(step.snapshot(true)), items);
 }
 
 }  // namespace tensorferry

@@ -14,12 +14,13 @@ struct Retention {
 
 class Tier {
  public:
-  // Only the folders with the prefix that its steps have now are steps: `best_100` beside `100` is not one.
+  // Only the folders with the prefix that its steps have now are steps. `best_100` never is one.
   explicit Tier(Location folder);
   [[nodiscard]] const Location& folder() const { return folder_; }
 
   // The committed steps.
   [[nodiscard]] std::map<std::int64_t, Location> steps() const;
+  [[nodiscard]] bool has(std::int64_t step) const;
   // What interrupted saves and removals have left.
   [[nodiscard]] std::vector<std::string> leftovers() const;
   // Where `step` is, or would be if it were named like the others.
@@ -28,8 +29,11 @@ class Tier {
   // Renames a damaged step, so that no tool takes it for one and nothing of it is lost.
   void set_aside(std::int64_t step) const;
 
-  // Removes, each in one step, what `durable` makes needless: older steps, and leftovers that nobody is
-  // writing. Steps in `spared` are neither removed nor counted.
+  // Does that to a folder in a bucket that is in the place of `step`, has no marker, and may not be ours.
+  void set_aside_if_unmarked(std::int64_t step) const;
+
+  // Removes, each at one stroke or with its marker first, what `durable` makes needless: older steps, and
+  // leftovers that nobody is writing. Steps in `spared` are neither removed nor counted.
   void retire(std::int64_t durable, const Retention& retention, const std::set<std::int64_t>& spared) const;
 
  private:

@@ -82,7 +82,7 @@ bool is_flagged(const Location& folder) { return flag_of(folder).is_file(); }
 void discard(const Location& folder) {
   if (!is_flagged(folder)) write_file(flag_of(folder), {});
   clear_flagged(folder);
-  folder.store->remove(flag_of(folder).path);
+  folder.store->remove(folder.path);
 }
 
 Location Staging::journal_folder(const Location& destination, Kind kind) {
@@ -117,7 +117,8 @@ Staging::Staging(const Location& destination, Kind kind, Role role)
 }
 
 void Staging::remove_journal() {
-  const Location journal = root_.store->traits().renames ? root_ / kJournalFolder : journal_folder(destination_, kind_);
+  const Location journal =
+      root_.store->traits().renames ? root_ / kJournalFolder : journal_folder(destination_, kind_);
   if (!journal.stat()) return;
   root_.store->remove(journal.path);
   if (root_.store->traits().renames) root_.store->sync(root_.path);

@@ -13,7 +13,8 @@ inline constexpr std::string_view kUnfinishedSuffix = ".orbax-checkpoint-tmp";
 // Whether `folder` holds nothing but what a fresh disk or an earlier attempt leaves.
 [[nodiscard]] bool is_vacant(const Location& folder);
 
-// Whether `folder`, in a store without rename, was begun by a Staging and never committed or wholly discarded.
+// Whether `folder`, in a store without rename, was begun by a Staging and never committed or wholly
+// discarded.
 [[nodiscard]] bool is_flagged(const Location& folder);
 
 // Removes a folder from a store without rename. A cut leaves it flagged, with no commit marker.
@@ -34,8 +35,8 @@ class Staging {
     kGuest,    // adds files to what another process is staging; commit() only makes them durable
   };
 
-  // A folder for the caller's own records of an attempt. Whatever clears the attempt removes it first, and the
-  // commit removes it too.
+  // A folder for the caller's own records of an attempt. Whatever clears the attempt removes it first, and
+  // the commit removes it too.
   [[nodiscard]] static Location journal_folder(const Location& destination, Kind kind);
 
   // What is at `destination` is replaced: the caller has decided that it may be. That happens in commit(), or

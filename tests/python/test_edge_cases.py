@@ -37,7 +37,9 @@ def test_a_checkpoint_beside_the_steps_is_not_one_of_them(tmp_path):
         manager.save(4, {"w": 4})
     assert sorted(path.name for path in tmp_path.iterdir()) == ["4", "best_1", "best_3"]
     (tmp_path / "4").rename(tmp_path / "step_4")
-    with pytest.raises(tensorferry.Error, match="best_ and with step_"):
+    assert CheckpointManager(tmp_path).all_steps() == [4]
+    (tmp_path / "best_3").rename(tmp_path / "ckpt_3")
+    with pytest.raises(tensorferry.Error, match="ckpt_ and with step_"):
         CheckpointManager(tmp_path)
 
 

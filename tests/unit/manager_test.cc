@@ -101,7 +101,55 @@ TEST_P(PowerCut, EveryListedStepIsWholeAndNoAcknowledgedStepIsLost) {
   }
 }
 
+TEST_P(PowerCut, InABucketEveryListedStepIsWholeAndLeftoversGo) {
+  constexpr Store::Traits kBucket{.renames = false, .concurrency = 1};
+  const auto watched = std::make_shared<FaultStore>(std::make_shared<MemoryStore>(kBucket));
+  ASSERT_EQ(train(watched, 0), kSteps - 1);
+  for (std::size_t cut = 0; cut < watched->steps().size() && !HasFailure(); ++cut) {
+    SCOPED_TRACE(fmt::format("step {}: {}", cut, watched->steps()[cut]));
+    const auto bucket = std::make_shared<MemoryStore>(kBucket);
+    const auto failing = std::make_shared<FaultStore>(bucket);
+    failing->fail_after(cut, FaultStore::Fault::kKill);
+    expect_survival(bucket, train(failing, 0));
+    Manager manager = manager_on(bucket);
+    manager.save(kSteps, state_at(kSteps), "{}", "", false);
+    manager.wait();
+    EXPECT_EQ(bucket->list("/runs/a").size(), 1);
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(Tiers, PowerCut, testing::Values("", "/fast"));
+
+TEST(TwoTiers, AStepThatNeverReachedThePersistentFolderIsCopiedAtTheNextStart) {
+  const auto disk = std::make_shared<MemoryStore>();
+  ManagerOptions options = options_on(disk, "/fast");
+  options.interval = 2;
+  options.local_retention = {2};
+  const auto job = [&] {
+    return Manager({disk, "/run"}, options, std::make_shared<Peers>(), std::make_shared<Peers>());
+  };
+  {
+    Manager first = job();
+    for (const std::int64_t step : {2, 3}) first.save(step, state_at(step), "{}", "", false);
+    first.wait();
+  }
+  disk->remove("/run/2");
+  {
+    Manager second = job();
+    EXPECT_EQ(resume(second), 3);
+  }
+  disk->remove("/fast");
+  Manager third = job();
+  EXPECT_EQ(resume(third), 2);
+}
+
+TEST(Tier, CopiesOfTheBestStepAreNotTheRun) {
+  const auto disk = std::make_shared<MemoryStore>();
+  put({disk, "/run/best_100/_CHECKPOINT_METADATA"}, "{}");
+  const Tier tier({disk, "/run"});
+  EXPECT_TRUE(tier.steps().empty());
+  EXPECT_EQ(tier.place_of(5).path, "/run/5");
+}
 
 // Two threads stand for two processes.
 class ThreadPeers final : public Peers {

@@ -12,13 +12,33 @@ namespace {
 
 constexpr Store::Traits kBucket{.renames = false, .min_part_bytes = 1000};
 
+// The pytest suite starts servers and names them here. A store that can only be read is given as FOLDER=URL,
+// and shows what is written to that folder.
+std::vector<std::string> stores() {
+  const char* urls = std::getenv("TENSORFERRY_TEST_STORES");
+  return urls != nullptr ? split(urls, ' ') : std::vector<std::string>{"local", "disk", "bucket"};
+}
+
+std::vector<std::string> writable_stores() {
+  std::vector<std::string> all = stores();
+  std::erase_if(all, [](const std::string& store) { return store.find('=') != std::string::npos; });
+  return all;
+}
+
 class AnyStore : public testing::TestWithParam<std::string> {
  protected:
   void TearDown() override { store_.remove(root_.path); }
 
   static Location make_root() {
     if (GetParam() == "local") return locate(fmt::format("{}store-{}", testing::TempDir(), getpid()));
+    if (GetParam().find("://") != std::string::npos) return locate(split(GetParam(), '=').front()) / "root";
     return {std::make_shared<MemoryStore>(GetParam() == "bucket" ? kBucket : Store::Traits()), "/root"};
+  }
+
+  // The root, for reading it as it is now.
+  [[nodiscard]] Location seen() const {
+    const std::vector<std::string> ends = split(GetParam(), '=');
+    return ends.size() > 1 ? locate(ends.back()) / "root" : root_;
   }
 
   [[nodiscard]] std::string at(const std::string& name) const { return (root_ / name).path; }
@@ -26,71 +46,150 @@ class AnyStore : public testing::TestWithParam<std::string> {
   Location root_ = make_root();
   Store& store_ = *root_.store;
 };
+class WritableStore : public AnyStore {
+ protected:
+  const std::int64_t part_ = std::max<std::int64_t>(store_.traits().min_part_bytes + 1, 300'001);
+};
 class RenamingStore : public AnyStore {};
 
-std::string name_of_case(const testing::TestParamInfo<std::string>& info) { return info.param; }
+std::string name_of_case(const testing::TestParamInfo<std::string>& info) {
+  return split(split(info.param, '=').back(), ':').front();
+}
+
+std::string listing_of(const Location& folder) {
+  std::string listing;
+  for (const Entry& entry : folder.list())
+    listing += entry.name + (entry.is_folder ? "/ " : fmt::format(":{} ", entry.size));
+  return listing;
+}
+
+std::string read_from(const InputFile& file, std::int64_t offset, std::int64_t length) {
+  std::string text(length, ' ');
+  file.read(offset, std::as_writable_bytes(std::span(text)));
+  return text;
+}
 
 TEST_P(AnyStore, ListsWhatWasWrittenByName) {
   put(root_ / "b", "12345");
   put(root_ / "c/d/e", "x");
+  put(root_ / "c.d", "yz");
   put(root_ / "a", "");
-  std::string listing;
-  for (const Entry& entry : root_.list())
-    listing += entry.name + (entry.is_folder ? "/ " : fmt::format(":{} ", entry.size));
-  EXPECT_EQ(listing, "a:0 b:5 c/ ");
-  EXPECT_EQ((root_ / "c/d/e").stat().value_or(Entry()).name, "e");
+  for (const Location& root : {seen(), seen().snapshot(true)}) {
+    EXPECT_EQ(listing_of(root), "a:0 b:5 c/ c.d:2 ");
+    EXPECT_EQ((root / "c/d/e").stat().value_or(Entry()).name, "e");
+    EXPECT_TRUE((root / "c").is_folder() && (root / "a").is_file());
+    EXPECT_EQ((root / "c/d").parent().path, (root / "c").path);
+    EXPECT_EQ((root / "c/absent/below").nearest_existing().path, (root / "c").path);
+    EXPECT_EQ((root / "a").read(0), "");
+  }
+}
+
+TEST_P(AnyStore, KeepsNamesAsTheyAre) {
+  for (const std::string name : {"a b+c", "50%25?x=1&y#z", "<'\">", "größe/模型"}) {
+    put(root_ / name, name);
+    EXPECT_EQ(files_at(seen()).at((seen() / name).path), name);
+  }
 }
 
 TEST_P(AnyStore, TellsAbsenceFromFailure) {
   put(root_ / "folder/file", "x");
-  for (const char* name : {"absent", "absent/below", "folder/file/below"}) {
-    EXPECT_FALSE(store_.stat(at(name))) << name;
-    EXPECT_FALSE(store_.open(at(name))) << name;
+  for (const Location& root : {seen(), seen().snapshot(true)}) {
+    for (const char* name : {"absent", "absent/below", "fold", "folder/file/below"}) {
+      EXPECT_FALSE((root / name).stat()) << name;
+      EXPECT_FALSE(root.store->open((root / name).path)) << name;
+    }
+    EXPECT_THROW(std::ignore = (root / "folder").open(), Error);
+    EXPECT_THROW(std::ignore = (root / "absent").list(), Error);
   }
-  EXPECT_THROW(std::ignore = store_.open(at("folder")), Error);
-  EXPECT_THROW(std::ignore = store_.list(at("absent")), Error);
-  EXPECT_THROW(put(root_ / "folder/file/below", "x"), Error);
 }
 
 TEST_P(AnyStore, ReadsAllThatIsAskedOrThrows) {
   put(root_ / "file", "0123456789");
-  std::vector<std::byte> out(4);
-  (root_ / "file").open()->read(6, out);
-  EXPECT_EQ(text_of(out), "6789");
-  EXPECT_THROW((root_ / "file").open()->read(7, out), Error);
-  EXPECT_THROW(std::ignore = (root_ / "file").read(9), Error);
+  const Location file = seen() / "file";
+  EXPECT_EQ(read_from(*file.open(), 6, 4), "6789");
+  EXPECT_THROW(read_from(*file.open(), 7, 4), Error);
+  EXPECT_THROW(std::ignore = file.read(9), Error);
 }
 
-TEST_P(AnyStore, TakesPartsInAnyOrderFromAnyThreadAndTwice) {
-  // Parts straddle pages, and lie in memory as they will in the file, which allows direct writes.
-  constexpr std::int64_t kPart = 300'001;
-  const std::string memory = Random(1).bytes(5 * kPart + 2 * kPageBytes);
-  const std::size_t skew = -reinterpret_cast<std::uintptr_t>(memory.data()) % kPageBytes;
-  const std::string_view content = std::string_view(memory).substr(skew, 5 * kPart + 7);
-  for (const std::int64_t size : {std::ssize(content), std::int64_t{0}}) {
-    const std::unique_ptr<OutputFile> file = store_.create(at("file"), size);
-    parallel_for(12, 3, [&](std::size_t turn) {
-      const std::int64_t offset = turn * 5 % 6 * kPart;
-      file->write(offset, bytes_of(content.substr(offset, kPart)));
-    });
-    file->finish();
-    EXPECT_TRUE((root_ / "file").read(kGiB) == content);
+TEST_P(AnyStore, AStreamGivesTheSameBytesWhateverItWasTold) {
+  const std::string content = Random(2).bytes(3 * kMiB);
+  put(root_ / "file.safetensors", content);
+  const std::unique_ptr<InputFile> file = (seen() / "file.safetensors").open();
+  const std::unique_ptr<InputFile> stream = file->stream(10, 2 * kMiB);
+  // On and on, over a short gap and a long one, past the end that was told, and back.
+  for (const std::int64_t offset : {10, 200'010, 450'000, 1'800'000, 2'000'000, 2'900'000, 0}) {
+    EXPECT_TRUE(read_from(stream ? *stream : *file, offset, 200'000) == content.substr(offset, 200'000))
+        << offset;
   }
 }
 
-TEST_P(AnyStore, AReplacedFileHasANewVersion) {
-  put(root_ / "file", "the longer one");
-  const std::uint64_t version = (root_ / "file").open()->entry().version;
-  EXPECT_EQ(root_.list().front().version, version);
-  put(root_ / "file", "short");
-  EXPECT_NE(root_.list().front().version, version);
-  EXPECT_EQ((root_ / "file").read(100), "short");
+TEST_P(AnyStore, AReplacedFileHasANewVersionAndIsNeverReadForTheOld) {
+  put(root_ / "file", "the old one");
+  const Location before = seen();
+  const Entry old = before.list().front();
+  EXPECT_EQ((before / "file").open()->entry().version, old.version);
+  // A disk's clock may not have moved since, so there the size changes too.
+  const std::string content = before.store->traits().is_remote ? "the new one" : "the newer one";
+  put(root_ / "file", content);
+  EXPECT_NE(seen().list().front().version, old.version);
+  EXPECT_EQ((seen() / "file").read(100), content);
+  std::string text = "the old one";
+  const std::string error = error_of(
+      [&] { text = read_from(*before.store->open_unchanged((before / "file").path, old), 0, old.size); });
+  EXPECT_EQ(text, "the old one");
+  EXPECT_TRUE(error == "(no error)" || error.find("changed while") != std::string::npos) << error;
 }
 
-TEST_P(AnyStore, RemovesFilesFoldersAndNothing) {
+TEST_P(WritableStore, TakesPartsInAnyOrderFromAnyThreadAndTwice) {
+  // Parts straddle pages, and lie in memory as they will in the file, which allows direct writes.
+  const std::string memory = Random(1).bytes(2 * part_ + 2 * kPageBytes);
+  const std::size_t skew = -reinterpret_cast<std::uintptr_t>(memory.data()) % kPageBytes;
+  const std::string_view content = std::string_view(memory).substr(skew, 2 * part_ + 7);
+  for (const std::int64_t size : {std::ssize(content), std::int64_t{0}}) {
+    const std::unique_ptr<OutputFile> file = store_.create(at("file"), size);
+    for (int round = 0; round < 2; ++round) {
+      parallel_for(3, 3, [&](std::size_t turn) {
+        const std::int64_t offset = (2 - turn) * part_;
+        file->write(offset, bytes_of(content.substr(offset, part_)));
+      });
+    }
+    file->finish();
+    EXPECT_TRUE(files_at(root_) == (Files{{at("file"), std::string(content)}}));
+  }
+}
+
+TEST_P(WritableStore, FinishesAFileFromThePartsThatOthersFlushed) {
+  const std::string content = Random(3).bytes(part_ + 5);
+  const std::int64_t size = std::ssize(content);
+  // What a killed attempt left must not get into it.
+  const std::unique_ptr<OutputFile> stale = store_.create(at("file"), 3 * part_);
+  stale->write(2 * part_, bytes_of("stale"));
+  stale->flush();
+  store_.create(at("file"), size)->flush();
+  for (const std::int64_t offset : {part_, std::int64_t{0}}) {
+    const std::unique_ptr<OutputFile> guest = store_.join(at("file"), size);
+    guest->write(offset, bytes_of(std::string_view(content).substr(offset, part_)));
+    guest->flush();
+  }
+  for (int round = 0; round < 2; ++round) store_.join(at("file"), size)->finish();
+  EXPECT_TRUE(files_at(root_) == (Files{{at("file"), content}}));
+}
+
+TEST_P(WritableStore, RemovesFilesFoldersAndNothing) {
   for (const char* name : {"a/b/c", "a/d", "ab", "e"}) put(root_ / name, name);
   for (const char* name : {"a", "e", "absent"}) store_.remove(at(name));
   EXPECT_EQ(files_at(root_), (Files{{at("ab"), "ab"}}));
+}
+
+TEST_P(WritableStore, MovesAFolder) {
+  for (const char* name : {"a/b c/d", "a/e", "ab"}) put(root_ / name, name);
+  store_.rename(at("a"), at("z"));
+  EXPECT_EQ(files_at(root_), (Files{{at("ab"), "ab"}, {at("z/b c/d"), "a/b c/d"}, {at("z/e"), "a/e"}}));
+}
+
+TEST_P(RenamingStore, AFileHoldsNoOthers) {
+  put(root_ / "file", "x");
+  EXPECT_THROW(put(root_ / "file/below", "x"), Error);
 }
 
 TEST_P(RenamingStore, RenamesOverFilesAndEmptyFoldersOnly) {
@@ -117,7 +216,8 @@ TEST_P(RenamingStore, AFolderHasOneClaimAtATime) {
   EXPECT_TRUE(store_.claim(at("a/b")));
 }
 
-INSTANTIATE_TEST_SUITE_P(Stores, AnyStore, testing::Values("local", "disk", "bucket"), name_of_case);
+INSTANTIATE_TEST_SUITE_P(Stores, AnyStore, testing::ValuesIn(stores()), name_of_case);
+INSTANTIATE_TEST_SUITE_P(Stores, WritableStore, testing::ValuesIn(writable_stores()), name_of_case);
 INSTANTIATE_TEST_SUITE_P(Stores, RenamingStore, testing::Values("local", "disk"), name_of_case);
 
 TEST(MemoryDisk, APowerCutDiscardsWhatWasNotSynced) {

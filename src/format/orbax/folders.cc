@@ -50,10 +50,6 @@ std::string choose_item(const Location& step, const Names& items, const std::str
                "choose one with --item NAME, or give its path");
 }
 
-bool lacks_marker(const Location& folder) {
-  return !folder.store->traits().renames && !(folder / kCommitMarker).is_file();
-}
-
 // A conversion flags the run, and a save the step.
 bool was_interrupted(const Location& folder) {
   return is_flagged(folder) || is_flagged(folder.parent()) || is_flagged(folder.parent().parent());
@@ -69,9 +65,10 @@ Error unmarked_error(const Location& folder) {
               folder.shown(), kCommitMarker),
       "a save was interrupted or is still running, or the checkpoint was copied from a disk, where it needs "
       "no marker.",
-      fmt::format("read all of it, which changes nothing:\n  tensorferry check {}\nIf it is whole, put an empty "
-                  "{} into the step's folder and into each item's",
-                  shell_word(folder.shown()), kCommitMarker));
+      fmt::format(
+          "read all of it, which changes nothing:\n  tensorferry check {}\nIf it is whole, put an empty "
+          "{} into the step's folder and into each item's",
+          shell_word(folder.shown()), kCommitMarker));
 }
 
 // Nothing if `run` has no steps. A store without rename has only the marker to tell a finished one.
@@ -95,7 +92,8 @@ std::optional<Location> choose_step(const Location& run, const std::optional<std
   });
   std::ranges::sort(unfinished, natural_less);
   if (wanted) std::erase_if(unmarked, [&](const auto& step) { return step.first != *wanted; });
-  const bool has_step = std::ranges::any_of(steps, [&](const auto& step) { return is_step(run / step.second); });
+  const bool has_step =
+      std::ranges::any_of(steps, [&](const auto& step) { return is_step(run / step.second); });
   if (!unmarked.empty() && (!has_step || (wanted && !steps.contains(*wanted)))) {
     if (policy == Unmarked::kOpen) return run / unmarked.rbegin()->second;
     throw unmarked_error(run / unmarked.rbegin()->second);
@@ -137,6 +135,10 @@ std::optional<std::int64_t> step_number(std::string_view name) {
 bool is_item(const Location& folder) {
   return (folder / kTreeFile).is_file() || (folder / kAggregateFile).is_file() ||
          (folder / ocdbt::kManifestFile).is_file();
+}
+
+bool lacks_marker(const Location& folder) {
+  return !folder.store->traits().renames && !(folder / kCommitMarker).is_file();
 }
 
 bool is_step(const Location& folder) {
@@ -181,8 +183,9 @@ std::optional<Found> find_item(const Location& folder, const Selection& selectio
     found.notes.push_back(fmt::format(
         "it has no {0}, so other commands take it for unfinished. If it is whole, put an empty {0} into {1}",
         kCommitMarker,
-        found.item.path == found.step_folder.path ? found.item.shown()
-                                                  : found.step_folder.shown() + " and " + found.item.shown()));
+        found.item.path == found.step_folder.path
+            ? found.item.shown()
+            : found.step_folder.shown() + " and " + found.item.shown()));
   }
   if (selection.step && selection.step != found.step)
     throw invalid("{} is not step {}", found.item.shown(), *selection.step);

@@ -11,6 +11,9 @@ namespace tensorferry::orbax {
 // An item that is a step by itself counts too.
 [[nodiscard]] bool is_step(const Location& folder);
 
+// Only a store without rename needs one.
+[[nodiscard]] bool lacks_marker(const Location& folder);
+
 struct Found {
   Location item;
   Location step_folder;  // the item itself, where they are one folder
@@ -18,7 +21,8 @@ struct Found {
   std::vector<std::string> notes;
 };
 
-// What to do with a checkpoint in a bucket that has no commit marker, and no sign of an interrupted save either.
+// What to do with a checkpoint in a bucket that has no commit marker, and no sign of an interrupted save
+// either.
 enum class Unmarked : std::uint8_t { kRefuse, kOpen };
 
 // Nothing if `folder` is no run, step or item. Throws Error that lists the choices if there is a real one.
