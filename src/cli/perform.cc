@@ -3,10 +3,12 @@
 #include <fmt/core.h>
 
 #include "core/json.h"
+#include "core/stop.h"
 
 namespace tensorferry::cli {
 
 Report perform(const Arguments& arguments) {
+  const StopScope stop(arguments.resources.cancel);
   const auto completed = [&](auto options) {
     options.selection = arguments.selection;
     options.model = arguments.model;

@@ -7,6 +7,7 @@
 #include "cli/perform.h"
 #include "cli/program.h"
 #include "core/error.h"
+#include "core/stop.h"
 #include "engine/budget.h"
 #include "python/bindings.h"
 
@@ -80,7 +81,10 @@ void call_python(const std::function<void()>& call) {
 void interruptibly(Resources& resources, const std::function<void()>& work) {
   std::atomic<bool> cancel = false;
   resources.cancel = &cancel;
-  std::future<void> done = std::async(std::launch::async, work);
+  std::future<void> done = std::async(std::launch::async, [&] {
+    const StopScope stop(&cancel);
+    work();
+  });
   for (bool is_over = false; !is_over;) {
     {
       const nb::gil_scoped_release released;

@@ -129,7 +129,9 @@ bool read_in_place(const Transfer& transfer, ChunkReader& reader, const Shape& s
   Strides loops = byte_strides(transfer.walk, strides);
   const std::int64_t run = simplify(loops, size);
   if (!loops.empty() || !transfer.steps.empty()) return false;
-  reader.read(dot(transfer.walk.origin, strides), MutableBytes(transfer.buffer + transfer.walk.to, run));
+  const std::int64_t start = dot(transfer.walk.origin, strides);
+  reader.expect(start, run);
+  reader.read(start, MutableBytes(transfer.buffer + transfer.walk.to, run));
   return true;
 }
 

@@ -129,6 +129,7 @@ class Merged final : public Source {
     return std::make_unique<Reader>(*this, chunk);
   }
 
+  [[nodiscard]] bool is_remote() const override { return base_.is_remote(); }
   [[nodiscard]] bool has(std::int64_t chunk) const override { return base_.has(chunk); }
 
   [[nodiscard]] std::int64_t survey() const override {
@@ -155,6 +156,12 @@ class Merged final : public Source {
           members_(array.strides(Merge::Axis::kMember)),
           rows_(array.strides(Merge::Axis::kRow)),
           columns_(array.strides(Merge::Axis::kColumn)) {}
+
+    void expect(std::int64_t offset, std::int64_t length) override {
+      const std::int64_t from_size = size_of(array_.format_.from);
+      const std::int64_t to_size = size_of(array_.format_.to);
+      base_->expect(offset / to_size * from_size, length / to_size * from_size);
+    }
 
     void read(std::int64_t offset, MutableBytes out) override {
       const std::int64_t from_size = size_of(array_.format_.from);
