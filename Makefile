@@ -11,7 +11,7 @@ pytest := .venv/bin/python -m pytest --numprocesses=auto --maxprocesses=4
 cxx_files = $(shell find include src tests -name '*.h' -o -name '*.cc')
 
 .PHONY: all demo install wheel sdist test test-full test-build sanitize lint format bench clean \
-        build-packages test-packages oracles linters packagers
+        build-packages test-packages oracles servers linters packagers
 .NOTPARALLEL:
 
 all:
@@ -42,7 +42,7 @@ test-full: test-build sanitize
 	build/unit_tests --gtest_brief=1
 	$(pytest) $(PYTEST_ARGS)
 
-test-build: test-packages oracles
+test-build: test-packages oracles servers
 	$(configure) -B build $(ccache) -DTENSORFERRY_TESTS=ON $(call with_python,.venv)
 	cmake --build build
 
@@ -72,7 +72,7 @@ format: linters
 	.venv-lint/bin/ruff format
 	clang-format -i $(cxx_files)
 
-bench: test-packages oracles
+bench: test-packages oracles servers
 	$(configure) -B build $(ccache) $(call with_python,.venv)
 	cmake --build build --target tensorferry_cli _core
 	.venv/bin/python -m benchmarks $(BENCH_ARGS)
@@ -88,6 +88,9 @@ test-packages:
 
 oracles:
 	@scripts/install-venv.sh .venv requirements/oracles.txt
+
+servers:
+	@scripts/install-servers.sh
 
 linters:
 	@scripts/install-packages.sh clang-format clang-tidy python3-venv

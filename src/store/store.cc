@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "store/local_store.h"
+#include "store/remote/remote_store.h"
 
 namespace tensorferry {
 
@@ -95,9 +96,10 @@ Location Location::nearest_existing() const {
 
 Location locate(const std::string& url) {
   if (url.empty()) throw invalid("a path is empty");
+  if (std::optional<Location> far = remote::locate(url)) return std::move(*far);
   if (const std::size_t end = url.find("://"); end != std::string::npos && end < url.find('/')) {
     throw advise(invalid("{}: {}:// is not supported", printable(url), printable(url.substr(0, end))), {},
-                 "give a path on this machine");
+                 "give a path on this machine, or one that begins with gs://, s3:// or hf://");
   }
   return {local_store(), url.substr(0, std::max<std::size_t>(url.find_last_not_of('/') + 1, 1))};
 }

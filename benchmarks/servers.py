@@ -1,0 +1,271 @@
+"""Object stores on loopback, and a proxy that makes them slow or unreliable. The tests use them too."""
+
+import contextlib
+import http.client
+import os
+import random
+import socket
+import struct
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import urllib.request
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from typing import Any, Literal
+
+TOOLS = Path(__file__).resolve().parents[1] / ".venv-servers/bin"
+S3_KEYS = dict(AWS_ACCESS_KEY_ID="loopback-key", AWS_SECRET_ACCESS_KEY="loopback-secret")
+PIECE_BYTES = 1 << 20
+START_SECONDS = 120
+
+# The emulator serves one request at a time, so the others must be able to queue.
+GCS_EMULATOR = """
+import socketserver, sys
+from gcp_storage_emulator.server import create_server
+socketserver.TCPServer.request_queue_size = 256
+create_server("127.0.0.1", int(sys.argv[1]), in_memory=True).run()
+"""
+
+CLOUD_PREFIXES = ("AWS_", "CLOUDSDK_", "GCE_", "GOOGLE_", "MINIO_", "RCLONE_", "STORAGE_EMULATOR")
+HUB_TOKENS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
+
+
+def leave_the_clouds() -> socket.socket:
+    """Hides the user's credentials from this process and its children, and points every cloud address at
+    the socket that it returns, which refuses all connections."""
+    closed = socket.socket()
+    closed.bind(("127.0.0.1", 0))
+    host = f"127.0.0.1:{closed.getsockname()[1]}"
+    for name in list(os.environ):
+        if name.startswith(CLOUD_PREFIXES) or name in HUB_TOKENS:
+            del os.environ[name]
+    absent = "/nonexistent"
+    os.environ.update(
+        AWS_CONFIG_FILE=absent,
+        AWS_SHARED_CREDENTIALS_FILE=absent,
+        AWS_ENDPOINT_URL=f"http://{host}",
+        AWS_EC2_METADATA_DISABLED="true",
+        AWS_EC2_METADATA_SERVICE_ENDPOINT=f"http://{host}",
+        CLOUDSDK_CONFIG=absent,
+        CLOUDSDK_API_ENDPOINT_OVERRIDES_STORAGE=f"http://{host}/storage/v1/",
+        STORAGE_EMULATOR_HOST=f"http://{host}",
+        GCE_METADATA_HOST=host,
+        GCE_METADATA_IP=host,
+        NO_GCE_CHECK="true",
+        HF_TOKEN_PATH=absent,
+        no_proxy=",".join(
+            filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1"])
+        ),
+    )
+    return closed
+
+
+def tool(name: str) -> str:
+    """The copy that scripts/install-servers.sh made, or else the system's."""
+    return str(TOOLS / name) if (TOOLS / name).exists() else name
+
+
+@contextlib.contextmanager
+def serving(command: Callable[[int], Sequence[str]], probe: str, **environment: str) -> Iterator[str]:
+    """Runs `command(port)`, and gives its URL once the path `probe` answers."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    url = f"http://127.0.0.1:{port}"
+    with tempfile.TemporaryFile("w+") as log:
+        server = subprocess.Popen(command(port), stdout=log, stderr=log, env=os.environ | environment)
+        try:
+            deadline = time.monotonic() + START_SECONDS
+            while not answers(url + probe):
+                if server.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    raise RuntimeError(f"{command(port)[0]} did not start:\n{log.read()}")
+                time.sleep(0.05)
+            yield url
+        finally:
+            server.kill()
+            server.wait()
+
+
+def answers(url: str) -> bool:
+    try:
+        with urllib.request.urlopen(url, timeout=START_SECONDS):
+            return True
+    except OSError:
+        return False
+
+
+def minio(folder: Path) -> contextlib.AbstractContextManager[str]:
+    """An S3 server that keeps its objects in `folder`, and takes S3_KEYS."""
+    return serving(
+        lambda port: [
+            *(tool("minio"), "server", str(folder / "data"), "--quiet"),
+            *("--address", f"127.0.0.1:{port}", "--certs-dir", str(folder / "certs")),
+        ],
+        "/minio/health/cluster",
+        HOME=str(folder),
+        MINIO_ROOT_USER=S3_KEYS["AWS_ACCESS_KEY_ID"],
+        MINIO_ROOT_PASSWORD=S3_KEYS["AWS_SECRET_ACCESS_KEY"],
+        MINIO_UPDATE="off",
+        MINIO_CALLHOME_ENABLE="off",
+        MINIO_BROWSER="off",
+    )
+
+
+def gcs_emulator() -> contextlib.AbstractContextManager[str]:
+    return serving(lambda port: [sys.executable, "-c", GCS_EMULATOR, str(port)], "/")
+
+
+def s3_environment(url: str) -> dict[str, str]:
+    """Leads tensorferry's s3://BUCKET and rclone's s3:BUCKET to the server at `url`."""
+    return S3_KEYS | dict(
+        AWS_ENDPOINT_URL=url,
+        RCLONE_CONFIG_S3_TYPE="s3",
+        RCLONE_CONFIG_S3_PROVIDER="Minio",
+        RCLONE_CONFIG_S3_ENDPOINT=url,
+        RCLONE_CONFIG_S3_ACCESS_KEY_ID=S3_KEYS["AWS_ACCESS_KEY_ID"],
+        RCLONE_CONFIG_S3_SECRET_ACCESS_KEY=S3_KEYS["AWS_SECRET_ACCESS_KEY"],
+    )
+
+
+def rclone(*args: object) -> list[str]:
+    return [tool("rclone"), "--config", os.devnull, *map(str, args)]
+
+
+class Server(ThreadingHTTPServer):
+    """Serves on loopback from threads of this process, inside a `with` block."""
+
+    request_queue_size = 256
+    block_on_close = False
+
+    def __init__(self, handler: type[BaseHTTPRequestHandler]) -> None:
+        super().__init__(("127.0.0.1", 0), handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+
+    def __enter__(self) -> Any:
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        if not isinstance(sys.exception(), OSError | http.client.HTTPException):
+            super().handle_error(request, client_address)
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def serve(self) -> None:
+        raise NotImplementedError
+
+    def __getattr__(self, name: str) -> Callable[[], None]:
+        if name.startswith("do_"):
+            return self.serve
+        raise AttributeError(name)
+
+    def log_message(self, *_: object) -> None:
+        pass
+
+    def body(self) -> Iterator[bytes]:
+        left = int(self.headers.get("Content-Length", 0))
+        while left:
+            piece = self.rfile.read(min(left, PIECE_BYTES))
+            if not piece:
+                raise ConnectionResetError
+            left -= len(piece)
+            yield piece
+
+    def reply(self, status: int, body: bytes = b"", headers: Mapping[str, str] = {}) -> None:
+        self.send_response_only(status)
+        for name, value in {"Content-Length": str(len(body)), **headers}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body)
+
+
+@dataclass
+class Request:
+    method: str
+    path: str
+    headers: dict[str, str]  # by their names in lower case
+
+
+# A status, or a status with a body and headers, is answered in the server's place. The words reset the
+# connection: before the server hears the request, after it has done it, or halfway through its answer.
+Fault = int | tuple[int, bytes, dict[str, str]] | Literal["reset", "lose", "cut"]
+FAULTS: Sequence[Fault] = (429, 500, 503, "reset", "lose", "cut")
+
+
+class Proxy(Server):
+    """Forwards to `upstream` after `delay` seconds, unless `fault(request)` gives one."""
+
+    def __init__(self, upstream: str, delay: float = 0) -> None:
+        super().__init__(Forwarder)
+        self.upstream, self.delay = upstream.removeprefix("http://"), delay
+        self.fault: Callable[[Request], Fault | None] = lambda _: None
+        self.requests: list[Request] = []
+        self.faults: list[Fault] = []
+
+    def fail_one_in(self, count: int) -> None:
+        draw = random.Random(0)
+        self.fault = lambda _: draw.choice(FAULTS) if draw.randrange(count) == 0 else None
+
+
+class Forwarder(Handler):
+    server: Proxy
+
+    def handle(self) -> None:
+        with contextlib.closing(http.client.HTTPConnection(self.server.upstream)) as self.upstream:
+            super().handle()
+
+    def serve(self) -> None:
+        request = Request(
+            self.command, self.path, {name.lower(): text for name, text in self.headers.items()}
+        )
+        self.server.requests.append(request)
+        time.sleep(self.server.delay)
+        if fault := self.server.fault(request):
+            self.server.faults.append(fault)
+        if isinstance(fault, int | tuple):
+            for _ in self.body():
+                pass
+            return self.reply(fault) if isinstance(fault, int) else self.reply(*fault)
+        if fault == "reset":
+            return self.reset()
+        headers = {name: text for name, text in request.headers.items() if name != "expect"}
+        self.upstream.request(
+            self.command, self.path, self.body() if "content-length" in headers else None, headers
+        )
+        answer = self.upstream.getresponse()
+        if fault == "lose":
+            return self.reset()
+        self.relay(answer, fault == "cut")
+
+    def relay(self, answer: http.client.HTTPResponse, cut: bool) -> None:
+        whole = answer.read() if answer.length is None else b""
+        left = answer.length or len(whole)
+        headers = {name.title(): text for name, text in answer.getheaders()}
+        headers.setdefault("Content-Length", str(left))
+        for name in ("Connection", "Transfer-Encoding"):
+            headers.pop(name, None)
+        left = left // 2 if cut else left
+        self.reply(answer.status, whole[:left], headers)
+        while not whole and (piece := answer.read(min(left, PIECE_BYTES))):
+            self.wfile.write(piece)
+            left -= len(piece)
+        answer.close()
+        if cut:
+            self.reset()
+
+    def reset(self) -> None:
+        self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self.connection.close()
+        self.close_connection = True

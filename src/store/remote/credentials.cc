@@ -1,0 +1,42 @@
+#include "store/remote/credentials.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+
+namespace tensorferry::remote {
+namespace {
+
+// Metadata servers hand out the next credential only in the last five minutes of the one before.
+constexpr std::chrono::minutes kMargin(4);
+
+}  // namespace
+
+void Credentials::fetch() {
+  try {
+    current_ = fetch_();
+  } catch (const Error& error) {
+    // One that is still good will do until the next try.
+    if (!current_ || current_->expiry <= Clock::now() || error.kind() == Error::Kind::kCancelled) throw;
+  }
+  const Clock::duration left = current_->expiry - Clock::now();
+  renewal_ = current_->expiry - std::min<Clock::duration>(kMargin, left / 2);
+}
+
+Credential Credentials::get() {
+  const std::scoped_lock lock(mutex_);
+  if (!current_ || Clock::now() >= renewal_) fetch();
+  return current_.value_or(Credential());
+}
+
+bool Credentials::renew(const Credential& refused) {
+  const std::scoped_lock lock(mutex_);
+  if (current_ == refused) fetch();
+  return current_ != refused;
+}
+
+Credentials no_credentials() {
+  return {"", [] { return Credential(); }};
+}
+
+}  // namespace tensorferry::remote

@@ -1,0 +1,116 @@
+#include "store/remote/download.h"
+
+#include <xxhash.h>
+
+#include <algorithm>
+#include <array>
+
+#include "core/error.h"
+#include "core/text.h"
+
+namespace tensorferry::remote {
+namespace {
+
+// Serves reads that go forward through a stretch from one answer.
+class Stretch final : public InputFile {
+ public:
+  Stretch(const Download& download, std::int64_t end)
+      : download_(download), wanted_end_(std::min(end, download.entry.size)) {}
+
+  [[nodiscard]] const Entry& entry() const override { return download_.entry; }
+
+  void read(std::int64_t offset, MutableBytes out) const override {
+    if (std::ssize(out) > entry().size - offset) {
+      throw damaged("{} ends at byte {}, and {} are needed", printable(download_.path), entry().size,
+                    offset + std::ssize(out));
+    }
+    const std::int64_t end = offset + std::ssize(out);
+    if (offset < position_ || offset - position_ > kRemoteRunBytes || end > answer_end_) answer_.reset();
+    // Each turn that gets somewhere has all its attempts anew.
+    while (!out.empty()) {
+      download_.service->persist("read", download_.path, [&] {
+        std::unique_ptr<Exchange> answer =
+            answer_ ? std::move(answer_) : ask(offset, std::max(end, wanted_end_));
+        skip_to(offset, *answer);
+        const std::int64_t count = receive(*answer, out);
+        offset += count;
+        out = out.subspan(count);
+        if (position_ < answer_end_) answer_ = std::move(answer);
+      });
+    }
+    if (!answer_ && std::exchange(is_unvouched_, false) &&
+        download_.look_again().value_or(Entry()).version != entry().version) {
+      throw changed_while_read(download_.path);
+    }
+  }
+
+ private:
+  std::unique_ptr<Exchange> ask(std::int64_t offset, std::int64_t end) const {
+    const std::string range = fmt::format("{}-{}", offset, end - 1);
+    std::unique_ptr<Exchange> answer =
+        download_.service->open({.url = download_.url, .headers = {{"range", "bytes=" + range}}}, {404, 416});
+    const Response& response = answer->response();
+    if (response.status == 404) throw damaged("it is missing");
+    const std::string tag = response.header(download_.version_header);
+    // A server may ignore the range, and send the whole file.
+    const bool is_whole = response.status == 200;
+    const bool fits =
+        is_whole ? parse_index(response.header("content-length")).value_or(entry().size) == entry().size
+                 : response.header("content-range") == fmt::format("bytes {}/{}", range, entry().size);
+    if (!fits || (!tag.empty() && version_of(tag) != entry().version))
+      throw Error(Error::Kind::kIo, "it changed while it was being read");
+    is_unvouched_ = is_unvouched_ || (tag.empty() && !download_.version_header.empty());
+    position_ = is_whole ? 0 : offset;
+    answer_end_ = end;
+    return answer;
+  }
+
+  std::int64_t receive(Exchange& answer, MutableBytes out) const {
+    const std::int64_t count = answer.read_some(out);
+    if (count == 0) throw Setback("the answer is cut short");
+    position_ += count;
+    return count;
+  }
+
+  void skip_to(std::int64_t offset, Exchange& answer) const {
+    std::array<std::byte, 64 * kKiB> dropped;
+    while (position_ < offset)
+      receive(answer, std::span(dropped).first(std::min(offset - position_, std::ssize(dropped))));
+  }
+
+  const Download& download_;
+  std::int64_t wanted_end_;
+  mutable std::unique_ptr<Exchange> answer_;
+  mutable std::int64_t position_ = 0;
+  mutable std::int64_t answer_end_ = 0;
+  mutable bool is_unvouched_ = false;  // an answer has not told which version it is of
+};
+
+class RemoteFile final : public InputFile {
+ public:
+  explicit RemoteFile(Download download) : download_(std::move(download)) {}
+
+  [[nodiscard]] const Entry& entry() const override { return download_.entry; }
+  void read(std::int64_t offset, MutableBytes out) const override { Stretch(download_, 0).read(offset, out); }
+  [[nodiscard]] std::unique_ptr<InputFile> stream(std::int64_t offset, std::int64_t length) const override {
+    return std::make_unique<Stretch>(download_, offset + length);
+  }
+
+ private:
+  Download download_;
+};
+
+}  // namespace
+
+std::uint64_t version_of(std::string_view tag) {
+  // A listing and a header may differ in an ETag's quotes.
+  if (tag.starts_with("W/")) tag.remove_prefix(2);
+  if (tag.size() > 1 && tag.starts_with('"')) tag = tag.substr(1, tag.size() - 2);
+  return XXH3_64bits(tag.data(), tag.size());
+}
+
+std::unique_ptr<InputFile> open_download(Download download) {
+  return std::make_unique<RemoteFile>(std::move(download));
+}
+
+}  // namespace tensorferry::remote

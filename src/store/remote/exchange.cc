@@ -1,0 +1,335 @@
+#include "store/remote/exchange.h"
+
+#include <curl/curl.h>
+#include <fmt/format.h>
+#include <glob.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <boost/algorithm/string/case_conv.hpp>
+#include <boost/algorithm/string/trim.hpp>
+#include <cstring>
+#include <mutex>
+#include <vector>
+
+#include "core/error.h"
+#include "core/stop.h"
+#include "core/text.h"
+
+namespace tensorferry::remote {
+namespace {
+
+constexpr long kBufferBytes = 128 * kKiB;
+constexpr long kConnectSeconds = 10;
+constexpr long kStallSeconds = 60;
+constexpr long kNearbySeconds = 2;
+constexpr int kPollMilliseconds = 100;
+constexpr std::size_t kMostIdle = 64;
+constexpr std::int64_t kMaxBodyBytes = 64 * kMiB;
+constexpr std::int64_t kMaxErrorBytes = 64 * kKiB;
+
+// A multi handle owns its open connections, and so is what is worth keeping.
+class Pool {
+ public:
+  // Never destroyed, since a save may still be running while the process exits.
+  static Pool& instance() {
+    static Pool& pool = *new Pool();
+    return pool;
+  }
+
+  CURLM* take() {
+    const std::scoped_lock lock(mutex_);
+    // After a fork the sockets are the parent's, and even closing them would disturb it.
+    if (std::exchange(process_, ::getpid()) != ::getpid()) idle_.clear();
+    if (idle_.empty()) return curl_multi_init();
+    CURLM* multi = idle_.back();
+    idle_.pop_back();
+    return multi;
+  }
+
+  void give_back(CURLM* multi) {
+    const std::scoped_lock lock(mutex_);
+    idle_.size() < kMostIdle ? idle_.push_back(multi) : void(curl_multi_cleanup(multi));
+  }
+
+ private:
+  Pool() { curl_global_init(CURL_GLOBAL_DEFAULT); }
+
+  std::mutex mutex_;
+  pid_t process_ = 0;
+  std::vector<CURLM*> idle_;
+};
+
+struct Authorities {
+  const char* file = nullptr;
+  const char* folder = nullptr;
+};
+
+// A wheel's libcurl knows only where the system that built it keeps them. A folder by hashes comes first, as
+// it spares each connection the parsing of the whole bundle.
+Authorities system_authorities() {
+  glob_t hashed{};
+  const bool has_hashes = ::glob("/etc/ssl/certs/*.0", GLOB_NOSORT, nullptr, &hashed) == 0;
+  ::globfree(&hashed);
+  if (has_hashes) return {.folder = "/etc/ssl/certs"};
+  for (const char* file : {"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt",
+                           "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem"}) {
+    if (::access(file, R_OK) == 0) return {.file = file};
+  }
+  return {};
+}
+
+bool may_pass(CURLcode code) {
+  constexpr std::array kLasting{CURLE_UNSUPPORTED_PROTOCOL, CURLE_URL_MALFORMAT, CURLE_OUT_OF_MEMORY,
+                                CURLE_PEER_FAILED_VERIFICATION, CURLE_SSL_CACERT_BADFILE};
+  return std::ranges::count(kLasting, code) == 0;
+}
+
+}  // namespace
+
+class Exchange::Transfer {
+ public:
+  Transfer() = default;
+  Transfer(const Transfer&) = delete;
+
+  ~Transfer() {
+    // Unless libcurl has seen the answer end, it closes the connection.
+    int running = 0;
+    room_ = {};
+    if (!result_ && has_headers_) curl_multi_perform(multi_, &running);
+    curl_multi_remove_handle(multi_, easy_);
+    curl_easy_cleanup(easy_);
+    curl_slist_free_all(header_lines_);
+    Pool::instance().give_back(multi_);
+  }
+
+  void start(const Request& request, const Route& route) {
+    static const Authorities system = system_authorities();
+    const Authorities trusted = route.certificates.empty() ? system : Authorities{route.certificates.c_str()};
+    origin_ = origin_of(request.url);
+    set(CURLOPT_URL, request.url.c_str());
+    set(CURLOPT_PATH_AS_IS, 1L);
+    set(CURLOPT_CUSTOMREQUEST, request.method.c_str());
+    set(CURLOPT_USERAGENT, "tensorferry");
+    set(CURLOPT_NOSIGNAL, 1L);
+    // A connection for each transfer carries more than one that is shared.
+    set(CURLOPT_HTTP_VERSION, CURL_HTTP_VERSION_1_1);
+    set(CURLOPT_CAINFO, trusted.file);
+    set(CURLOPT_CAPATH, trusted.folder);
+    set(CURLOPT_BUFFERSIZE, kBufferBytes);
+    set(CURLOPT_UPLOAD_BUFFERSIZE, kBufferBytes);
+    set(CURLOPT_CONNECTTIMEOUT, route.is_nearby ? kNearbySeconds : kConnectSeconds);
+    set(CURLOPT_LOW_SPEED_LIMIT, 1L);
+    set(CURLOPT_LOW_SPEED_TIME, route.is_nearby ? 5 * kNearbySeconds : kStallSeconds);
+    if (route.is_nearby) set(CURLOPT_NOPROXY, "*");
+    set(CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
+    set(CURLOPT_HEADERFUNCTION, on_header);
+    set(CURLOPT_HEADERDATA, this);
+    set(CURLOPT_WRITEFUNCTION, on_body);
+    set(CURLOPT_WRITEDATA, this);
+    Fields headers = request.headers;
+    if (request.method == "PUT" || request.method == "POST") {
+      set(CURLOPT_POSTFIELDSIZE_LARGE, static_cast<curl_off_t>(request.body.size()));
+      set(CURLOPT_POSTFIELDS, request.body.empty() ? "" : reinterpret_cast<const char*>(request.body.data()));
+      headers.try_emplace("content-type", "application/octet-stream");
+      headers["expect"] = "";  // asking whether to go on would cost a round trip
+    }
+    for (const auto& [name, value] : headers) {
+      if (value.find_first_of("\r\n") != std::string::npos)
+        throw invalid("the value for the header {} has a line break in it", name);
+      header_lines_ = curl_slist_append(header_lines_, fmt::format("{}: {}", name, value).c_str());
+    }
+    set(CURLOPT_HTTPHEADER, header_lines_);
+    curl_multi_add_handle(multi_, easy_);
+    run_until([&] { return has_headers_; });
+    if (!has_headers_) throw_failure();
+  }
+
+  std::int64_t read_some(MutableBytes out) {
+    const std::size_t early = std::min(out.size(), spare_.size() - spare_used_);
+    std::memcpy(out.data(), spare_.data() + spare_used_, early);
+    spare_used_ += early;
+    room_ = out.subspan(early);
+    if (!room_.empty()) {
+      spare_.clear();
+      spare_used_ = 0;
+      if (std::exchange(is_paused_, false)) curl_easy_pause(easy_, CURLPAUSE_CONT);
+      run_until([&] { return room_.empty(); });
+    }
+    const std::int64_t count = std::ssize(out) - std::ssize(std::exchange(room_, {}));
+    if (count == 0 && result_ != CURLE_OK) throw_failure();
+    return count;
+  }
+
+  // False if there is more than `limit`.
+  bool read_body(std::int64_t limit) {
+    std::array<char, 16 * kKiB> piece;
+    while (const std::int64_t count = read_some(std::as_writable_bytes(std::span(piece)))) {
+      response.body.append(piece.data(), count);
+      if (std::ssize(response.body) > limit) return false;
+    }
+    return true;
+  }
+
+  Response response;
+  std::string url;
+
+ private:
+  template <class Value>
+  void set(CURLoption option, Value value) {
+    curl_easy_setopt(easy_, option, value);
+  }
+
+  // Or until the transfer is over.
+  template <class Condition>
+  void run_until(Condition is_met) {
+    while (!result_ && !is_met()) {
+      int count = 0;
+      if (curl_multi_perform(multi_, &count) != CURLM_OK) result_ = CURLE_FAILED_INIT;
+      if (const CURLMsg* message = curl_multi_info_read(multi_, &count)) result_ = message->data.result;
+      if (result_ || is_met()) return;
+      curl_multi_poll(multi_, nullptr, 0, kPollMilliseconds, &count);
+      StopScope::throw_if_stopped();
+    }
+  }
+
+  [[noreturn]] void throw_failure() const {
+    const CURLcode code = result_.value_or(CURLE_OK) == CURLE_OK ? CURLE_GOT_NOTHING : *result_;
+    const std::string message = fmt::format("{}: {}", printable(origin_), curl_easy_strerror(code));
+    if (may_pass(code)) throw Setback(message);
+    const bool is_trust = code == CURLE_PEER_FAILED_VERIFICATION || code == CURLE_SSL_CACERT_BADFILE;
+    throw advise(
+        Error(Error::Kind::kIo, message), {},
+        is_trust ? "set SSL_CERT_FILE to a file with the authority that signed its certificate" : "");
+  }
+
+  static std::size_t on_header(char* data, std::size_t /*one*/, std::size_t size, void* self) {
+    auto& transfer = *static_cast<Transfer*>(self);
+    const std::string line(data, size);
+    const std::size_t colon = line.find(':');
+    if (line.starts_with("HTTP/")) {
+      transfer.response = {static_cast<int>(parse_index(line.substr(line.find(' ') + 1, 3)).value_or(0))};
+    } else if (colon != std::string::npos) {
+      transfer.response.headers[boost::to_lower_copy(line.substr(0, colon))] =
+          boost::trim_copy(line.substr(colon + 1));
+    } else {
+      transfer.has_headers_ = transfer.response.status >= 200;
+    }
+    return size;
+  }
+
+  static std::size_t on_body(char* data, std::size_t /*one*/, std::size_t size, void* self) {
+    auto& transfer = *static_cast<Transfer*>(self);
+    if (std::ssize(transfer.spare_) >= kBufferBytes) {
+      transfer.is_paused_ = true;
+      return CURL_WRITEFUNC_PAUSE;
+    }
+    const std::size_t taken = std::min(size, transfer.room_.size());
+    if (taken > 0) std::memcpy(transfer.room_.data(), data, taken);
+    transfer.room_ = transfer.room_.subspan(taken);
+    transfer.spare_.append(data + taken, size - taken);
+    return size;
+  }
+
+  CURLM* multi_ = Pool::instance().take();
+  CURL* easy_ = curl_easy_init();
+  curl_slist* header_lines_ = nullptr;
+  std::string origin_;
+  bool has_headers_ = false;
+  bool is_paused_ = false;
+  std::optional<CURLcode> result_;
+  MutableBytes room_;  // what is left of the caller's buffer
+  std::string spare_;  // what came when there was no room
+  std::size_t spare_used_ = 0;
+};
+
+std::string Response::header(const std::string& name) const {
+  const auto found = headers.find(name);
+  return found == headers.end() ? "" : found->second;
+}
+
+Exchange::Exchange(const Request& request, const Route& route) : transfer_(std::make_unique<Transfer>()) {
+  transfer_->url = request.url;
+  transfer_->start(request, route);
+  try {
+    if (!response().ok()) transfer_->read_body(kMaxErrorBytes);
+  } catch (const Setback&) {
+    // A server that refuses an upload may hang up on it. The status says enough.
+  }
+}
+
+Exchange::~Exchange() = default;
+
+const Response& Exchange::response() const { return transfer_->response; }
+
+std::int64_t Exchange::read_some(MutableBytes out) { return transfer_->read_some(out); }
+
+Response Exchange::take() {
+  if (response().ok() && !transfer_->read_body(kMaxBodyBytes)) {
+    throw invalid("an answer from {} is longer than the limit of {}", printable(origin_of(transfer_->url)),
+                  format_bytes(kMaxBodyBytes));
+  }
+  return std::move(transfer_->response);
+}
+
+namespace {
+
+using Url = std::unique_ptr<CURLU, decltype(&curl_url_cleanup)>;
+
+std::string taken(char* text) {
+  const std::unique_ptr<char, decltype(&curl_free)> owned(text, curl_free);
+  return text == nullptr ? "" : text;
+}
+
+std::string part_of(const Url& url, CURLUPart part) {
+  char* text = nullptr;
+  curl_url_get(url.get(), part, &text, CURLU_NO_DEFAULT_PORT);
+  return taken(text);
+}
+
+}  // namespace
+
+std::string Exchange::redirect() const {
+  const std::string location = response().header("location");
+  if (response().status / 100 != 3 || location.empty()) return {};
+  const Url url(curl_url(), curl_url_cleanup);
+  curl_url_set(url.get(), CURLUPART_URL, transfer_->url.c_str(), 0);
+  if (curl_url_set(url.get(), CURLUPART_URL, location.c_str(), 0) != CURLUE_OK) return {};
+  return part_of(url, CURLUPART_URL);
+}
+
+std::string origin_of(const std::string& url) {
+  const Url parsed(curl_url(), curl_url_cleanup);
+  curl_url_set(parsed.get(), CURLUPART_URL, url.c_str(), 0);
+  const std::string scheme = part_of(parsed, CURLUPART_SCHEME);
+  if (scheme != "http" && scheme != "https")
+    throw invalid("the address of a service is no URL that begins with http:// or https://");
+  const std::string port = part_of(parsed, CURLUPART_PORT);
+  return fmt::format("{}://{}{}{}", scheme, part_of(parsed, CURLUPART_HOST), port.empty() ? "" : ":", port);
+}
+
+std::string escape(std::string_view text) {
+  return text.empty() ? "" : taken(curl_easy_escape(nullptr, text.data(), static_cast<int>(text.size())));
+}
+
+std::string escape_path(std::string_view path) {
+  std::vector<std::string> parts = split(path, '/');
+  std::ranges::transform(parts, parts.begin(), escape);
+  return fmt::to_string(fmt::join(parts, "/"));
+}
+
+std::string unescape(std::string_view text) {
+  return text.empty()
+             ? ""
+             : taken(curl_easy_unescape(nullptr, text.data(), static_cast<int>(text.size()), nullptr));
+}
+
+std::string query_of(const Fields& fields) {
+  std::string query;
+  for (const auto& [name, value] : fields)
+    query += fmt::format("{}{}={}", query.empty() ? "" : "&", name, escape(value));
+  return query;
+}
+
+}  // namespace tensorferry::remote

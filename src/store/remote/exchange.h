@@ -1,0 +1,80 @@
+// One HTTP request, whose answer is read as it arrives. Connections are kept for later requests.
+#pragma once
+#include <chrono>
+#include <map>
+#include <memory>
+#include <string>
+
+#include "core/source.h"
+#include "tensorferry/error.h"
+
+namespace tensorferry::remote {
+
+// Headers have their names in lower case.
+using Fields = std::map<std::string, std::string>;
+
+struct Request {
+  std::string method = "GET";
+  std::string url;
+  Fields headers;
+  Bytes body;
+};
+
+struct Response {
+  int status = 0;
+  Fields headers;
+  std::string body;
+
+  [[nodiscard]] bool ok() const { return status / 100 == 2; }
+  // Empty if it is absent.
+  [[nodiscard]] std::string header(const std::string& name) const;
+};
+
+// How a service is reached.
+struct Route {
+  std::string certificates;  // a file of trusted authorities; by default, the system's
+  bool is_nearby = false;  // a server of this machine's own, which no proxy reaches and which answers at once
+};
+
+// A failure that may pass.
+struct Setback : Error {
+  explicit Setback(const std::string& message, std::chrono::seconds wait = {})
+      : Error(Kind::kIo, message), retry_after(wait) {}
+
+  std::chrono::seconds retry_after;
+};
+
+// For one thread. It throws Setback where trying again may help, and never follows a redirect.
+class Exchange {
+ public:
+  // Returns once the headers are there, and with them the body unless the status is a success.
+  Exchange(const Request& request, const Route& route);
+  Exchange(const Exchange&) = delete;
+  ~Exchange();
+
+  [[nodiscard]] const Response& response() const;
+  // Where a redirect leads, or else empty.
+  [[nodiscard]] std::string redirect() const;
+
+  // Fills `out` with the next of the body, or as much of it as there is before the end or a failure. Returns
+  // 0 at the end.
+  std::int64_t read_some(MutableBytes out);
+  // The response with the rest of its body.
+  [[nodiscard]] Response take();
+
+ private:
+  class Transfer;
+  std::unique_ptr<Transfer> transfer_;
+};
+
+// The scheme, host and port. The rest of a URL may hold a secret, so only this is ever shown.
+[[nodiscard]] std::string origin_of(const std::string& url);
+
+// Percent-encoding of all but letters, digits and -._~
+[[nodiscard]] std::string escape(std::string_view text);
+[[nodiscard]] std::string escape_path(std::string_view path);  // keeps the slashes
+[[nodiscard]] std::string unescape(std::string_view text);
+// name=value&..., escaped and sorted.
+[[nodiscard]] std::string query_of(const Fields& fields);
+
+}  // namespace tensorferry::remote

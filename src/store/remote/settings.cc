@@ -1,0 +1,65 @@
+#include "store/remote/settings.h"
+
+#include <array>
+#include <boost/algorithm/string/case_conv.hpp>
+#include <boost/algorithm/string/trim.hpp>
+#include <cstdio>
+#include <cstdlib>
+#include <fstream>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "store/descriptor.h"
+
+namespace tensorferry::remote {
+namespace {
+
+constexpr std::int64_t kMaxBytes = kMiB;
+
+std::string read_text(std::FILE* file) {
+  std::string text(kMaxBytes, '\0');
+  text.resize(std::fread(text.data(), 1, text.size(), file));
+  return boost::trim_copy(text);
+}
+
+}  // namespace
+
+std::string setting(std::initializer_list<const char*> names, const std::string& otherwise) {
+  for (const char* name : names) {
+    if (const char* value = std::getenv(name); value != nullptr && *value != '\0') return value;
+  }
+  return otherwise;
+}
+
+bool is_switched_on(const char* name) {
+  const std::string value = boost::to_lower_copy(setting({name}));
+  return value == "1" || value == "true" || value == "yes" || value == "on";
+}
+
+std::string home_folder() { return setting({"HOME"}, "/nonexistent"); }
+
+std::string text_of_file(const std::string& path) {
+  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> file(std::fopen(path.c_str(), "re"), std::fclose);
+  if (file) return read_text(file.get());
+  if (errno == ENOENT || errno == ENOTDIR) return {};
+  throw system_error("read", path);
+}
+
+std::string output_of(const std::string& command, const std::string& what) {
+  std::FILE* pipe = ::popen(command.c_str(), "re");
+  if (pipe == nullptr) throw system_error("run", what);
+  std::string output = read_text(pipe);
+  if (::pclose(pipe) != 0) throw Error(Error::Kind::kIo, fmt::format("{} failed", what));
+  return output;
+}
+
+bool runs_on(std::string_view vendor) {
+  for (const char* field : {"sys_vendor", "product_name", "bios_version"}) {
+    std::string value;
+    std::getline(std::ifstream(std::string("/sys/class/dmi/id/") + field), value);
+    if (boost::to_lower_copy(value).find(vendor) != std::string::npos) return true;
+  }
+  return false;
+}
+
+}  // namespace tensorferry::remote
