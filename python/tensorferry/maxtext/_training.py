@@ -143,15 +143,20 @@ def _restore(
     config: Any, target: Any, manager: Steps | None, data_iterator: Any, init: Callable[[], Any] | None
 ) -> tuple[Any, str]:
     """The state, whose caches are still the target's, and its source."""
+    # In MaxText only a run's own step moves the data: another run's state often goes on with other data.
+    iterator = grain_iterator(config, data_iterator)
+    borrows_state = config.load_full_state_path and not (manager and manager.all_steps())
     loaded = _lora.load_state(
         to_checkpoint_dict(target),
         config,
         manager=manager,
-        iterator=grain_iterator(config, data_iterator),
+        iterator=None if borrows_state else iterator,
         init=init,
         conversion_fn=_conversion(config.checkpoint_conversion_fn),
         **_sources.of(config),
     )
+    if borrows_state and iterator and loaded.source == "run":  # A step that only some local folders had.
+        return _restore(config, target, manager, data_iterator, init)
     return restored_linen_to_nnx(loaded.state, target), loaded.source
 
 
