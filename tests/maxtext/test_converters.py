@@ -8,7 +8,7 @@ import pytest
 
 from support import cli
 from support.conditions import assert_mentions
-from support.weights import assert_same_weights, edited, read_weights
+from support.weights import assert_same_weights
 
 TO_MAXTEXT = "maxtext.checkpoint_conversion.to_maxtext"
 TO_HUGGING_FACE = "maxtext.checkpoint_conversion.to_huggingface"

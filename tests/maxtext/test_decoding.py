@@ -23,14 +23,18 @@ LLAMA = sized("llama2-7b")
 def logits(args, **flags):
     launched.prepare(ours=True)
     join(with_tunix=False)
-    return stock_maxtext.logits.__wrapped__(args, TOKENS, jax_cache_dir=launched.SHORT["jax_cache_dir"], **flags)
+    return stock_maxtext.logits.__wrapped__(
+        args, TOKENS, jax_cache_dir=launched.SHORT["jax_cache_dir"], **flags
+    )
 
 
 def old_name(name):
     return re.sub(r"/layers_(\d+)/", r"/layers/\1/", re.sub(r"/(dense|moe)_layers_", r"/\1_layer_", name))
 
 
-@pytest.mark.parametrize("family", ["deepseek2", "gpt-oss", "llama4"])
+@pytest.mark.parametrize(
+    "family", ["deepseek2", *(pytest.param(each, marks=pytest.mark.full) for each in ("gpt-oss", "llama4"))]
+)
 def test_unscanned_models_give_the_logits_of_transformers_under_old_names_too(tiny, tmp_path, family):
     args = cli.convert(tiny(family), tmp_path / "new", "--layout", "unscanned")["maxtext_args"]
     leaves = rewrite.leaves(tmp_path / "new/0/items")
@@ -52,7 +56,9 @@ def test_the_layout_is_the_flags_or_else_the_checkpoints(tiny, tmp_path):
         if ours:
             join(with_tunix=False)
         words = stock_maxtext.command_line([arg for arg in args if not arg.startswith("scan_layers")])
-        model, _ = model_creation_utils.from_pretrained(pyconfig.initialize(words), model_mode="autoregressive")
+        model, _ = model_creation_utils.from_pretrained(
+            pyconfig.initialize(words), model_mode="autoregressive"
+        )
         state = nnx.to_flat_state(nnx.state(model, nnx.Not(nnx.RngKey)))
         assert any(isinstance(variable, nnx.Cache) for _, variable in state)
         return {path: np.asarray(variable[...]).tobytes() for path, variable in state}
@@ -68,7 +74,14 @@ def test_a_param_only_checkpoint_is_stocks_and_trains(reference, grain, tmp_path
     made = ours.checkpoints / "0/items"
     assert stock_digests(made) == stock_digests(stock.checkpoints / "0/items")
     # Stock pre-training refuses this tree, for its wrapping and for its layout.
-    assert len(run(launched.TRAIN, tmp_path / "train", steps=1, load_parameters_path=made, **LLAMA | grain).losses) == 1
+    assert (
+        len(
+            run(
+                launched.TRAIN, tmp_path / "train", steps=1, load_parameters_path=made, **LLAMA | grain
+            ).losses
+        )
+        == 1
+    )
 
 
 def stock_digests(item):
@@ -81,5 +94,7 @@ def test_the_standalone_checkpointer_saves_reads_back_and_resumes(tmp_path):
     assert ours.steps == stock.steps == [0, 2]
     assert ours.log.count("Checkpoint restored in") == 2
     assert cli.digests(ours.checkpoints / "2") == cli.digests(stock.checkpoints / "2")
-    again = run(STANDALONE, tmp_path / "ours", steps=5, standalone_checkpointer_start_from_checkpoint=True, **LLAMA)
+    again = run(
+        STANDALONE, tmp_path / "ours", steps=5, standalone_checkpointer_start_from_checkpoint=True, **LLAMA
+    )
     assert again.steps == [0, 2, 4]

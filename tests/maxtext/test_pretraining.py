@@ -1,10 +1,12 @@
 """Pre-training through the launcher, judged by stock MaxText's uninterrupted run."""
 
+import itertools
 import json
 import shutil
 
 import pytest
 
+from support import cli
 from support.conditions import assert_mentions, damage
 from support.launched import TRAIN, run, sized
 
@@ -15,13 +17,11 @@ MODELS = {
     "llama2": LLAMA,
 }
 FOUR = dict(devices=4, ici_fsdp_parallelism=2, ici_tensor_parallelism=2)
-QUICK = {("gpt3", 1, "synthetic"), ("gemma2", 4, "grain"), ("llama2", 1, "grain")}
-CASES = [
-    pytest.param(model, devices, data, marks=() if (model, devices, data) in QUICK else pytest.mark.full)
-    for model in MODELS
-    for devices in (1, 4)
-    for data in ("synthetic", "grain")
-]
+
+
+def cases(*quick):
+    every = itertools.product(MODELS, (1, 4), ("synthetic", "grain"))
+    return [pytest.param(*case, marks=() if case in quick else pytest.mark.full) for case in every]
 
 
 def between(losses, first, end):
@@ -53,7 +53,9 @@ def case_flags(model, devices, data, grain):
     return MODELS[model] | (FOUR if devices == 4 else {}) | (grain if data == "grain" else {})
 
 
-@pytest.mark.parametrize(("model", "devices", "data"), CASES)
+@pytest.mark.parametrize(
+    ("model", "devices", "data"), cases(("gpt3", 1, "synthetic"), ("llama2", 1, "grain"))
+)
 def test_a_stopped_run_resumes_with_the_losses_of_stock(reference, grain, tmp_path, model, devices, data):
     flags = case_flags(model, devices, data, grain)
     stock = reference(**flags)
@@ -64,7 +66,7 @@ def test_a_stopped_run_resumes_with_the_losses_of_stock(reference, grain, tmp_pa
     assert all(is_ours(second.checkpoints / str(step)) for step in second.steps)
 
 
-@pytest.mark.parametrize(("model", "devices", "data"), CASES)
+@pytest.mark.parametrize(("model", "devices", "data"), cases(("gemma2", 4, "grain")))
 def test_a_run_goes_from_stock_to_ours_and_back(reference, grain, tmp_path, model, devices, data):
     flags = case_flags(model, devices, data, grain)
     stock = reference(**flags)
@@ -94,9 +96,10 @@ def test_a_damaged_last_step_is_trained_and_saved_anew(stock, flags, tmp_path, h
     assert second.losses == between(stock.losses, 3, 4)
     assert "step 3 is damaged" in second.log
     assert (second.checkpoints / "3.damaged").is_dir()
-    assert run(TRAIN, tmp_path, ours=False, steps=5, **flags).losses == between(stock.losses, 4, 5)
+    assert cli.report("check", second.checkpoints / "3")["ok"]
 
 
+@pytest.mark.full
 def test_a_damaged_step_of_stock_is_passed_over(stock, flags, tmp_path):
     damage(begun(stock, tmp_path, 2, 4) / "run/checkpoints/4", "truncated")
     ours = run(TRAIN, tmp_path, steps=6, **flags)

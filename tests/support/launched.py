@@ -49,9 +49,9 @@ def flags_of(report):
     return parse(report["maxtext_args"])
 
 
-def grain_data(folder):
+def grain_data(folder, seed=0):
     """The flags that read rows of token ids, all different, from a file that this writes."""
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(seed)
     rows = [random.integers(3, VOCABULARY, random.integers(4, 15)).tolist() for _ in range(400)]
     pyarrow.parquet.write_table(pyarrow.table({"text": rows}), folder / "data.parquet")
     # MaxText loads a tokenizer even for token ids.
@@ -100,10 +100,8 @@ def enter(entry, words, ours, log, before):
 def run(entry, folder, *, ours=True, devices=1, status=0, before=None, **flags):
     """Saves to folder/run/checkpoints. `before` is called in the child, which must exit with `status`."""
     folder.mkdir(parents=True, exist_ok=True)
-    metrics = folder / "metrics.jsonl"
-    metrics.write_text("")
-    flags = LOCAL | SHORT | dict(run_name="run", base_output_directory=folder, metrics_file=metrics) | flags
-    words = [f"{key}={value}" for key, value in flags.items() if value is not None]
+    (folder / "metrics.jsonl").write_text("")
+    words = command_line(folder, **flags)
     with tempfile.NamedTemporaryFile("a+", errors="replace") as file:
         try:
             ended = start(enter, entry, words, ours, file.fileno(), before, devices=devices)()
@@ -111,6 +109,14 @@ def run(entry, folder, *, ours=True, devices=1, status=0, before=None, **flags):
             log = Path(file.name).read_text(errors="replace")
             print(log)
     assert ended == status, log[-4000:]
-    lines = map(json.loads, metrics.read_text().splitlines())
-    losses = {int(line["step"]): line["learning/loss"] for line in lines if "learning/loss" in line}
-    return Run(losses, log, folder / "run/checkpoints")
+    return Run(losses_in(folder), log, folder / "run/checkpoints")
+
+
+def command_line(folder, **flags):
+    places = dict(run_name="run", base_output_directory=folder, metrics_file=folder / "metrics.jsonl")
+    return [f"{key}={value}" for key, value in (LOCAL | SHORT | places | flags).items() if value is not None]
+
+
+def losses_in(folder):
+    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return {int(line["step"]): line["learning/loss"] for line in lines if "learning/loss" in line}

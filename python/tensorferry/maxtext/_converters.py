@@ -129,7 +129,7 @@ def _to_hugging_face(settings: _Settings, name: str, original: str, common: dict
     quantize = settings.text("lora.lora_weight_qtype")
     tile = settings.text("lora.lora_tile_size")
     options = dict(
-        config=original or None,
+        config=original or _published(name, weights or adapter),
         dtype=settings.text("weight_dtype") or None,
         lora_alpha=alpha if adapter and alpha else None,
     )
@@ -138,3 +138,17 @@ def _to_hugging_face(settings: _Settings, name: str, original: str, common: dict
     if adapter:
         options |= dict(adapter=adapter, quantize=(f"{quantize}:{tile}" if tile else quantize) or None)
     return options | dict(src=weights, to="hf")
+
+
+def _published(name: str, checkpoint: str) -> str | None:
+    """The repository that MaxText takes the tokenizer from, for a checkpoint that carries no model files."""
+    if tensorferry.inspect(checkpoint)["family"]:
+        return None
+    try:
+        repository = _sources.hub_name(name)
+        tensorferry.inspect(repository)
+    except Error as error:
+        cause = str(error).splitlines()[0]
+        print(f"warning: the output gets no tokenizer without --hf_model_path: {cause}", file=sys.stderr)
+        return None
+    return repository

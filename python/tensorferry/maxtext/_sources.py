@@ -1,6 +1,5 @@
 """Where MaxText's flags say that a run's first weights are, and which model they belong to."""
 
-import ast
 import importlib.util
 import os
 import re
@@ -18,11 +17,9 @@ def hub_name(model_name: str) -> str:
     """From MaxText's table, which is read and not imported."""
     spec = importlib.util.find_spec("maxtext")
     table = Path(spec.origin).parent / "utils/globals.py" if spec and spec.origin else None
-    for node in ast.parse(table.read_text()).body if table and table.is_file() else []:
-        if not isinstance(node, ast.Assign) or ast.unparse(node.targets[0]) != "HF_IDS":
-            continue
-        if name := ast.literal_eval(node.value).get(model_name):
-            return f"hf://{name}"
+    text = table.read_text() if table and table.is_file() else ""
+    if found := re.search(rf'^ +"{re.escape(model_name)}": "([\w.-]+/[\w.-]+)"', text, re.MULTILINE):
+        return f"hf://{found[1]}"
     raise Error(f"no Hugging Face repository is known for model_name={model_name}\n\nfix: give its path")
 
 

@@ -89,8 +89,10 @@ def wait_until_finished(checkpoint_manager: Steps) -> None:
 def save_checkpoint(
     checkpoint_manager: Steps, step: int, state: Any, config: Any, data_iterator: Any, force: bool
 ) -> bool:
-    if config is None:  # The utilities pass the tree as it is to be stored.
-        return checkpoint_manager.save(step, state, force=force)
+    if config is None:  # The utilities pass the tree as it is to be stored, and offer steps that exist.
+        return step not in checkpoint_manager.all_steps() and checkpoint_manager.save(
+            step, state, force=force
+        )
     # MaxText would not save the last step again if only the local folder had it.
     is_last = config.save_checkpoint_on_completion and step == config.steps - 1
     is_preempted = config.enable_autocheckpoint and reached_preemption(checkpoint_manager, step)
