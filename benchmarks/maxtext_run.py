@@ -1,11 +1,13 @@
 """Times the checkpoint calls of a real MaxText run, on its own and through the launcher.
 
-As a script it is one such run: python -m benchmarks.maxtext_run stock|ours ARGS...
-Its last line is JSON: the seconds of each call, and the peak memory of the process.
+As a script it makes the runs, each in a child: python -m benchmarks.maxtext_run REPEATS FOLDER CACHE
+Its last line is JSON: for each job and contender, the seconds and the peak MiB of the whole process.
 """
 
 import contextlib
+import importlib
 import json
+import multiprocessing
 import os
 import pkgutil
 import runpy
@@ -13,6 +15,8 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 
 from benchmarks import peers
@@ -27,30 +31,15 @@ FLAGS = (
     "run_name=run checkpoint_period=1 async_checkpointing=False save_checkpoint_on_start=False "
     "learning_rate_schedule_steps=10"
 )
+TRAIN = "maxtext.trainers.pre_train.train"
 STATE_BYTES = 1_150_000_000
 
 
-def one_run(bench: Bench, contender: str, steps: int) -> dict[str, Measure]:
-    python = (*peers.OFFLINE, f"PYTHONPATH={bench.inputs.program.parent}/python", sys.executable)
-    local = [flag for flag in peers.LOCAL if not flag.startswith("jax_cache_dir")]
-    job = f"steps={steps} base_output_directory={bench.output} jax_cache_dir={bench.inputs.folder}/jax-cache"
-    printed = run([*python, "-m", __name__, contender, *local, *FLAGS.split(), *job.split()])
-    seconds, peak_mib = json.loads(printed.splitlines()[-1])
-    return {call: Measure(seconds[call], peak_mib) for call in seconds}
-
-
 def in_a_run(bench: Bench) -> Iterator[Row]:
-    runs: dict[str, dict[str, list[Measure]]] = defaultdict(lambda: defaultdict(list))
-    for _ in range(bench.repeats):
-        for contender in ("ours", "stock"):
-            remove(bench.output)
-            first, second = one_run(bench, contender, steps=2), one_run(bench, contender, steps=3)
-            runs["save until durable"][contender] += first["save"], second["save"]
-            runs["resume"][contender].append(second["restore"])
-            runs["resume, with MaxText's set-up"][contender].append(second["set-up"])
-    remove(bench.output)
-    for job, measures in runs.items():
-        ours, stock = summary(measures["ours"]), summary(measures["stock"])
+    python = (*peers.OFFLINE, f"PYTHONPATH={bench.inputs.program.parent}/python", sys.executable)
+    printed = run([*python, "-m", __name__, bench.repeats, bench.output, bench.inputs.folder / "jax-cache"])
+    for job, runs in json.loads(printed.splitlines()[-1]).items():
+        ours, stock = (summary([Measure(*each) for each in runs[name]]) for name in ("ours", "stock"))
         met = ours.seconds <= stock.seconds / 3 and ours.peak_mib <= stock.peak_mib
         target = ("", None) if "set-up" in job else ("0.33x, no more MiB", met)
         yield Row(f"MaxText run of 1.15 GB, {job}", ours, *target, "stock MaxText", stock)
@@ -59,7 +48,27 @@ def in_a_run(bench: Bench) -> Iterator[Row]:
 GROUPS: dict[str, Callable[[Bench], Iterator[Row]]] = {"maxtext-run": in_a_run}
 
 
-def main(contender: str, *args: str) -> None:
+def main(repeats: str, folder: str, cache: str) -> None:
+    importlib.import_module(TRAIN)
+    flags = [flag for flag in peers.LOCAL if not flag.startswith("jax_cache_dir")]
+    flags += [*FLAGS.split(), f"base_output_directory={folder}", f"jax_cache_dir={cache}"]
+
+    def in_child(contender: str, steps: int) -> dict[str, tuple[float, float]]:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+            return pool.submit(train, contender, [*flags, f"steps={steps}"]).result()
+
+    runs: dict[str, dict[str, list[tuple[float, float]]]] = defaultdict(lambda: defaultdict(list))
+    for contender in ["ours", "stock"] * int(repeats):
+        remove(Path(folder))
+        first, second = in_child(contender, 2), in_child(contender, 3)
+        runs["save until durable"][contender] += first["save"], second["save"]
+        runs["resume"][contender].append(second["restore"])
+        runs["resume, with MaxText's set-up"][contender].append(second["set-up"])
+        print(json.dumps(runs), flush=True)
+    remove(Path(folder))
+
+
+def train(contender: str, args: list[str]) -> dict[str, tuple[float, float]]:
     import jax
 
     seconds: dict[str, float] = {}
@@ -94,8 +103,8 @@ def main(contender: str, *args: str) -> None:
     clock("set-up", "maxtext.utils.maxtext_utils", "setup_initial_state")
     sys.argv = ["train", *args]
     with contextlib.suppress(SystemExit):
-        runpy.run_module("maxtext.trainers.pre_train.train", run_name="__main__", alter_sys=True)
-    print(json.dumps([seconds, resident_mib("VmHWM")]))
+        runpy.run_module(TRAIN, run_name="__main__", alter_sys=True)
+    return {call: (seconds[call], resident_mib("VmHWM")) for call in seconds}
 
 
 def warm_up() -> None:

@@ -13,7 +13,16 @@ from maxtext.utils import lora_utils, maxtext_utils, model_creation_utils
 from support import cli, stock_maxtext, stock_orbax, stock_peft, stock_transformers
 from support.families import FAMILIES, TOKENS
 from support.forked import forked
-from support.weights import BF16, assert_same_weights, edited, flatten, nest, read_config, read_weights, write_weights
+from support.weights import (
+    BF16,
+    assert_same_weights,
+    edited,
+    flatten,
+    nest,
+    read_config,
+    read_weights,
+    write_weights,
+)
 
 PATTERNS = dict(
     use_rslora=True,
@@ -73,9 +82,13 @@ def maxtext_logits(args):
     ids = np.asarray(TOKENS, np.int32)
     positions = np.arange(ids.shape[1], dtype=np.int32)[None]
     with linen.logical_axis_rules(config.logical_axis_rules):
-        model = lora_utils.apply_lora_to_model(model_creation_utils.from_pretrained(config, mesh), mesh, config)
+        model = lora_utils.apply_lora_to_model(
+            model_creation_utils.from_pretrained(config, mesh), mesh, config
+        )
         lora_utils.restore_lora_from_path(model, config)
-        return np.asarray(nnx.jit(lambda model: model(ids, positions, np.ones_like(ids), enable_dropout=False))(model))
+        return np.asarray(
+            nnx.jit(lambda model: model(ids, positions, np.ones_like(ids), enable_dropout=False))(model)
+        )
 
 
 @pytest.mark.parametrize(
@@ -117,8 +130,12 @@ def test_every_way_of_a_family_gives_the_logits_of_peft(tiny, tmp_path, family):
         cli.run("diff", here / "back", here / "adapter")
         if not family.startswith(("llama2", "llama3", "mi", "qwen3.5")):  # Nothing is folded or joined.
             assert_same_weights(here / "back", peft)
-        for i, (model, adapter) in enumerate([(base, here / "adapter"), (here / "base", peft), (here / "base", here / "adapter")]):
-            cli.convert(model, here / f"merged{i}", "--adapter", adapter, "--to", "maxtext", "--dtype", "float32")
+        for i, (model, adapter) in enumerate(
+            [(base, here / "adapter"), (here / "base", peft), (here / "base", here / "adapter")]
+        ):
+            cli.convert(
+                model, here / f"merged{i}", "--adapter", adapter, "--to", "maxtext", "--dtype", "float32"
+            )
             cli.run("diff", tmp_path / "merged", here / f"merged{i}", "--atol", "1e-6")
     # Without our record of the names that it came with, as from a training run.
     for sidecar in (here / "adapter").rglob("tensorferry.json"):
@@ -184,7 +201,9 @@ def test_factors_of_single_experts_merge_into_fused_ones(tiny, tmp_path):
     base, rng = tiny("qwen3-moe"), np.random.default_rng(0)
     module = "model.layers.1.mlp.experts.2.up_proj"
     a, b = rng.normal(size=(2, 48)).astype("f4"), rng.normal(size=(28, 2)).astype("f4")
-    file = write_weights(tmp_path / "a.safetensors", {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b})
+    file = write_weights(
+        tmp_path / "a.safetensors", {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
+    )
     weight = f"{module}.weight"
     wanted = edited(base, tmp_path / "wanted", lambda all: all.update({weight: all[weight] + 3 * b @ a}))
     cli.convert(wanted, tmp_path / "maxtext", "--dtype", "float32")
@@ -217,7 +236,11 @@ FACTOR = "base_model.model.model.layers.1.mlp.up_proj.lora_{}.weight"
         (None, dict(rank_pattern={"(": 4}), "regular expression"),
         (lambda all: all.pop(FACTOR.format("B")), {}, "layers.1.mlp.up_proj"),
         (lambda all: all.update({FACTOR.format("A"): np.ones((4, 7), "f4")}), {}, "[80, 7]"),
-        (lambda all: all.update({"base_model.model.score.weight": np.ones((2, 48), "f4")}), {}, "score.weight"),
+        (
+            lambda all: all.update({"base_model.model.score.weight": np.ones((2, 48), "f4")}),
+            {},
+            "score.weight",
+        ),
     ],
 )
 def test_what_is_not_exact_is_refused_by_name(plain, tmp_path, change, config, named):
@@ -238,7 +261,11 @@ def test_alpha_is_recorded_or_asked_for_and_never_guessed(plain, unrecorded, tmp
     assert cli.convert(tmp_path / "recorded", tmp_path / "back")["to"] == "peft"
     assert_same_weights(tmp_path / "back", peft)
     config = peft_config(tmp_path / "back")
-    assert (config["r"], config["lora_alpha"], set(config["target_modules"])) == (4, 8, set(stock_peft.PROJECTIONS))
+    assert (config["r"], config["lora_alpha"], set(config["target_modules"])) == (
+        4,
+        8,
+        set(stock_peft.PROJECTIONS),
+    )
     assert "--adapter" in cli.refusal(base, tmp_path / "output", "--lora-alpha", "8")
 
 
@@ -287,4 +314,6 @@ def test_inspect_check_and_diff_know_an_adapter(tiny, plain, unrecorded, tmp_pat
     stronger = changed(peft, tmp_path / "stronger", lora_alpha=16)
     cli.convert(peft, tmp_path / "maxtext")
     for other in (peft, tmp_path / "maxtext"):
-        assert [each["name"] for each in cli.report("diff", stronger, other, status=1)["differing"]] == ["lora/scale"]
+        assert [each["name"] for each in cli.report("diff", stronger, other, status=1)["differing"]] == [
+            "lora/scale"
+        ]

@@ -24,7 +24,9 @@ def write_adapter(folder, weights, strength, rank=3):
             factors[f"{module}.lora_B.weight"] = rng.normal(0, strength, (weight.shape[0], rank)).astype("f4")
     folder.mkdir()
     write_weights(folder / "adapter_model.safetensors", factors)
-    (folder / "adapter_config.json").write_text(json.dumps(dict(peft_type="LORA", r=rank, lora_alpha=2 * rank)))
+    (folder / "adapter_config.json").write_text(
+        json.dumps(dict(peft_type="LORA", r=rank, lora_alpha=2 * rank))
+    )
     return folder
 
 
@@ -49,7 +51,12 @@ def kernels_of(report):
     return {name: tree[name] for name in tree if "/layers/" in name and name.endswith("kernel")}
 
 
-QUICK = [("nf4", 4, "bfloat16"), ("int8", 0, "bfloat16"), ("int4", 2, "float32"), ("float8_e4m3fn", 4, "float32")]
+QUICK = [
+    ("nf4", 4, "bfloat16"),
+    ("int8", 0, "bfloat16"),
+    ("int4", 2, "float32"),
+    ("float8_e4m3fn", 4, "float32"),
+]
 CASES = [
     pytest.param(qtype, tile, dtype, marks=() if (qtype, tile, dtype) in QUICK else pytest.mark.full)
     for qtype, own, _ in QUICK
@@ -68,7 +75,9 @@ def test_the_base_is_that_of_qwix_bit_for_bit(tiny, tmp_path, qtype, tile, dtype
     quantize = f"{qtype}:{tile}" if tile else qtype
     flags = ("--adapter", write_adapter(tmp_path / "peft", weights, 0), "--quantize", quantize)
     for i, base in enumerate((tmp_path / "maxtext", hf)):
-        found = kernels_of(cli.convert(base, tmp_path / f"merged{i}", *flags, "--to", "maxtext", "--dtype", "float32"))
+        found = kernels_of(
+            cli.convert(base, tmp_path / f"merged{i}", *flags, "--to", "maxtext", "--dtype", "float32")
+        )
         for name, kernel in wanted.items():
             # Under Hugging Face's names, the query's scale is divided out and folded in again.
             rtol = 2e-7 if base == hf and "query" in name else 0
@@ -112,12 +121,16 @@ def large(tmp_path_factory):
     shapes |= {"mlp.up_proj": [2496, 576], "mlp.gate_proj": [2496, 576]}
     shapes = {f"layers.{i}.{name}": shapes[name] for name in shapes for i in range(3)}
     shapes |= {"embed_tokens": [112, 576], "norm": [576]}
-    weights = {f"model.{name}.weight": rng.standard_normal(shapes[name], "f4").astype(BF16) for name in shapes}
+    weights = {
+        f"model.{name}.weight": rng.standard_normal(shapes[name], "f4").astype(BF16) for name in shapes
+    }
     hf = write_model(folder / "hf", FAMILIES["qwen3"] | sizes, weights)
     cli.convert(hf, folder / "tiles", "--to", "orbax")
     item = cli.convert(hf, folder / "scanned")["destination"]
     frames = stock_orbax.save(folder / "frames", stock_orbax.restore(item))
-    return [hf, folder / "tiles", folder / "scanned", frames], write_adapter(folder / "peft", weights, 0.1, 19)
+    return [hf, folder / "tiles", folder / "scanned", frames], write_adapter(
+        folder / "peft", weights, 0.1, 19
+    )
 
 
 @pytest.mark.parametrize("quantize", ["none", "nf4:64", "int8"])

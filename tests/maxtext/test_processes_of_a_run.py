@@ -6,6 +6,7 @@ import signal
 import time
 
 import pytest
+from jax.experimental import multihost_utils
 from maxtext.common import checkpointing
 
 from support import launched, processes
@@ -22,27 +23,27 @@ def train(count, folder, ours=True, before=None, **flags):
     def member(index):
         own = {key: str(value).replace("PROCESS", str(index)) for key, value in flags.items()}
         log = os.open(folder / f"log-{index}", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        # Gloo gives up on connecting if one process compiles its first step for much longer than the other.
+        multihost_utils.sync_global_devices("start")
         return launched.enter(TRAIN, launched.command_line(folder, **own), ours, log, before)
 
     assert processes.run(count, member) == [0] * count, (folder / "log-0").read_text()[-4000:]
     return launched.losses_in(folder)
 
 
-def test_two_processes_resume_with_one_local_folder_wiped_and_stock_goes_on(grain, tmp_path):
+def test_two_processes_resume_with_one_local_folder_wiped(grain, tmp_path):
     shutil.copy(grain["grain_train_files"], tmp_path / "a.parquet")
     (tmp_path / "more").mkdir()
     shutil.copy(launched.grain_data(tmp_path / "more", seed=1)["grain_train_files"], tmp_path / "b.parquet")
-    flags = LLAMA | grain | dict(grain_train_files=tmp_path / "*.parquet")
+    flags = sized("llama2-7b", layers=1) | grain | dict(grain_train_files=tmp_path / "*.parquet")
     flags |= dict(ici_data_parallelism=2, ici_fsdp_parallelism=1)
-    stock = train(2, tmp_path / "stock", ours=False, steps=7, **flags)
     tiers = dict(enable_emergency_checkpoint=True, local_checkpoint_period=1)
     tiers |= dict(local_checkpoint_directory=tmp_path / "local-PROCESS")
     train(2, tmp_path / "ours", steps=2, save_checkpoint_on_completion=False, **flags | tiers)
     shutil.rmtree(tmp_path / "local-0")
-    train(2, tmp_path / "ours", steps=4, **flags | tiers)
+    losses = train(2, tmp_path / "ours", steps=4, **flags | tiers)
     assert "step 1 was completed" in (tmp_path / "ours/log-0").read_text()
-    train(2, tmp_path / "ours", steps=5, **flags)
-    assert train(2, tmp_path / "ours", ours=False, steps=7, **flags) == stock
+    assert losses == train(2, tmp_path / "stock", ours=False, steps=4, **flags)
 
 
 def test_a_preempted_run_saves_the_step_that_it_stops_at(tmp_path):

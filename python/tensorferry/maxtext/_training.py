@@ -126,6 +126,8 @@ def setup_initial_state(
             config, target, checkpoint_manager, data_iterator, lambda: to_checkpoint_dict(init_state_fn())
         )
         state = initialised(state, init_state_fn)
+    if config.optimizer_memory_host_offload:
+        state = jax.device_put(state, shardings)  # Casting the step has moved it to the device.
     return state, annotations, shardings, data_iterator, source != "nothing"
 
 
