@@ -30,7 +30,7 @@ PATTERNS = dict(
     alpha_pattern={"v_proj": 3, r"layers\.[02]\.mlp\.up_proj": 20},
 )
 # Each dense layer of the text model, in any family.
-DENSE = r"(?!.*(vision|\.experts)).*\.(\w+_proj\w*|in_proj_\w+|shared_expert_gate)"
+DENSE = r"(?!.*(vision|\.experts)).*\.(\w+_proj(_\w+)?|shared_expert_gate)"
 full = functools.partial(pytest.param, marks=pytest.mark.full)
 
 

@@ -207,14 +207,14 @@ class Translator {
     } else {
       out_.tree = std::move(source_.tree);
     }
+    if (dtype_) {
+      recast(out_.tree, *dtype_);
+      record_.odd_dtypes.clear();
+    }
     if (for_maxtext || options_.layout) {
       change_layout(known);
     } else {
       out_.layout = layout_of(out_.tree);
-    }
-    if (dtype_) {
-      recast(out_.tree, *dtype_);
-      record_.odd_dtypes.clear();
     }
     if (resolved) record_.user_recipe = resolved->user_recipe;
     if (resolved && for_maxtext && !is_adapter) {

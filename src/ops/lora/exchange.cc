@@ -5,7 +5,6 @@
 #include "format/model_files.h"
 #include "ops/exchange.h"
 #include "ops/lora/maxtext.h"
-#include "recipe/schemes.h"
 #include "view/views.h"
 
 namespace tensorferry::lora {
@@ -13,6 +12,9 @@ namespace {
 
 // In a provenance: each `kernel_lora_b` in float32 is so only for a folded constant, and came as its partner.
 constexpr const char* kOnlyFolded = "lora.only_folded";
+
+// In a provenance: its choice of prefix is that of the adapter's names, and not that of a base's files.
+constexpr const char* kImported = "lora.imported";
 
 Error cannot_hold(const std::string& name, std::string_view what) {
   return advise(
@@ -27,18 +29,11 @@ double commonest_scale(const FactorMap& factors) {
   return most->second > 0 ? most->first : 1;
 }
 
-// What the kernels that may share a stack have in common.
-std::string kind_of(const std::string& kernel) {
-  const Path path = parse_path(kernel);
-  const std::optional<Address> address = address_of(path);
-  return address ? join(readdress(path, *address, {})) : kernel;
-}
-
 // A stack needs factors of one dtype for each of its layers.
 void fill_stacks(FactorMap& factors, std::span<const Mapping> mappings, Provenance& provenance) {
   std::map<std::string, Factors> samples;
   for (const auto& [name, pair] : factors) {
-    Factors& sample = samples.try_emplace(kind_of(name), pair).first->second;
+    Factors& sample = samples.try_emplace(kind_of(parse_path(name)), pair).first->second;
     if (sample.rows.dtype() != pair.rows.dtype()) sample.rows = cast(sample.rows, DType::kFloat32);
     if (sample.columns.dtype() != pair.columns.dtype())
       sample.columns = cast(sample.columns, DType::kFloat32);
@@ -46,7 +41,7 @@ void fill_stacks(FactorMap& factors, std::span<const Mapping> mappings, Provenan
   for (const Mapping& mapping : mappings) {
     for (std::size_t part = 0; part < mapping.maxtext.size(); ++part) {
       const std::string& name = mapping.maxtext[part];
-      const auto sample = samples.find(kind_of(name));
+      const auto sample = samples.find(kind_of(parse_path(name)));
       if (sample == samples.end()) continue;
       const auto& [rows, columns, scale] = sample->second;
       Factors& pair = factors[name];
@@ -163,6 +158,7 @@ void import_adapter(Adapter adapter, const ConvertOptions& options, Translation&
 
   FactorMap factors = map_all(mappings, Naming::kHuggingFace, changes.factors);
   carry_model(adapter, resolved, out);
+  out.provenance[kImported] = "true";
   if (is_uniform && options.dtype.empty()) out.provenance[kOnlyFolded] = "true";
   std::int64_t rank = 0;
   for (const auto& [name, pair] : factors) rank = std::max(rank, pair.rank());
@@ -201,7 +197,7 @@ void export_adapter(Adapter adapter, const ConvertOptions& options, Translation&
   Resolved resolved = model_of(adapter, options.model, out);
   Model& model = resolved.model;
   model.scope().set("exporting", true);
-  if (Record::read(adapter.checkpoint.provenance).family.empty()) choose_loaded_prefix(model);
+  if (!adapter.checkpoint.provenance.contains(kImported)) choose_loaded_prefix(model);
   const std::vector<Mapping> mappings = model.mappings();
   FactorMap flat = adapter.flat_factors(model.plan(), alpha);
   require_kernels(flat, mappings);

@@ -29,6 +29,11 @@ std::string any_of(const Words& words) {
 
 bool is_factor(const Leaf& leaf) { return leaf.tensor && std::ranges::any_of(leaf.path, is_factor_key); }
 
+std::string kind_of(const Path& path) {
+  const std::optional<Address> address = address_of(path);
+  return join(address ? readdress(path, *address, {}) : path);
+}
+
 FactorMap pair_factors(const Tree& flat, double alpha) {
   FactorMap pairs;
   for (const Leaf& leaf : flat) {

@@ -7,6 +7,9 @@ namespace tensorferry::lora {
 
 [[nodiscard]] bool is_factor(const Leaf& leaf);
 
+// What the leaves of the flat form that may share a stack have in common.
+[[nodiscard]] std::string kind_of(const Path& path);
+
 // `flat` holds only factors, in the flat form. The scale of each pair is alpha / rank. Throws Error unless
 // they come in pairs of one rank.
 [[nodiscard]] FactorMap pair_factors(const Tree& flat, double alpha);

@@ -9,6 +9,7 @@
 #include "format/model_files.h"
 #include "kernel/float_bits.h"
 #include "ops/exchange.h"
+#include "ops/lora/decoded.h"
 #include "ops/lora/maxtext.h"
 #include "recipe/config.h"
 #include "view/gather.h"
@@ -43,6 +44,22 @@ std::string sum_of(const Tensor& weight) {
   return fmt::format("{:08x}", sum);
 }
 
+// The layers of a stack share their dtype, so where a new one has another, all of them become float32.
+void replace_weights(Tree& flat, const Tree& whole) {
+  std::set<std::string> widened;
+  for (const Leaf& leaf : whole) {
+    const auto old = std::ranges::find(flat, leaf.path, &Leaf::path);
+    if (old == flat.end()) {
+      flat.push_back(leaf);
+    } else if (std::exchange(old->tensor, leaf.tensor).dtype() != leaf.tensor.dtype()) {
+      widened.insert(kind_of(leaf.path));
+    }
+  }
+  for (Leaf& leaf : flat) {
+    if (widened.contains(kind_of(leaf.path))) leaf.tensor = cast(leaf.tensor, DType::kFloat32);
+  }
+}
+
 class Merger {
  public:
   Merger(Checkpoint& base, Adapter adapter, const ConvertOptions& options, Translation& out)
@@ -56,6 +73,9 @@ class Merger {
         maxtext_(unwrap_weights(base.tree)) {}
 
   std::optional<std::string> run() && {
+    for (Leaf& leaf : adapter_.factors) {
+      if (leaf.tensor.rank() > 2) leaf.tensor = decoded_once(leaf.tensor, options_.resources.scratch);
+    }
     find_model();
     maxtext_ ? merge_into_maxtext(*maxtext_) : merge_into_hf();
     report();
@@ -353,14 +373,7 @@ class Merger {
     }
     if (!whole.empty() && plan) {
       Tree tree = flatten_layers(std::move(stored.weights), plan).tree;
-      for (const Leaf& leaf : whole) {
-        const auto old = std::ranges::find(tree, leaf.path, &Leaf::path);
-        if (old == tree.end()) tree.push_back(leaf);
-        // The layers of a stack share their dtype.
-        if (old != tree.end())
-          old->tensor =
-              leaf.path[2].text.starts_with("layers_") ? cast(leaf.tensor, old->tensor.dtype()) : leaf.tensor;
-      }
+      replace_weights(tree, whole);
       stored.weights = place_layers(std::move(tree), *plan, flat.layout.value_or(Layout::kUnscanned));
     }
     base_.tree = wrap_weights(std::move(stored.weights));
