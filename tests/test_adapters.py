@@ -29,8 +29,6 @@ PATTERNS = dict(
     rank_pattern={"q_proj": 6, "layers.1.mlp.down_proj": 2},
     alpha_pattern={"v_proj": 3, r"layers\.[02]\.mlp\.up_proj": 20},
 )
-# Each dense layer of the text model, in any family.
-DENSE = r"(?!.*(vision|\.experts)).*\.(\w+_proj(_\w+)?|shared_expert_gate)"
 full = functools.partial(pytest.param, marks=pytest.mark.full)
 
 
@@ -99,8 +97,8 @@ def maxtext_logits(args):
         full("qwen3", "unscanned", PATTERNS),
         full("llama3.1", "unscanned", dict(target_modules=r".*\.[13]\..*[qko]_proj")),
         full("gemma2", "scanned", {}),
-        full("deepseek3", "unscanned", dict(target_modules=DENSE)),
-        full("qwen3.5-moe", "unscanned", dict(target_modules=DENSE)),
+        full("deepseek3", "unscanned", dict(target_modules=stock_peft.dense_layers)),
+        full("qwen3.5-moe", "unscanned", dict(target_modules=stock_peft.dense_layers)),
     ],
 )
 def test_stock_maxtext_loads_the_import_and_meets_the_logits_of_peft(tiny, tmp_path, family, layout, config):
@@ -118,7 +116,7 @@ QUICK = ("llama3.1", "gemma3-vision", "qwen3.5-moe")
 @pytest.mark.parametrize("family", [each if each in QUICK else full(each) for each in FAMILIES])
 def test_every_way_of_a_family_gives_the_logits_of_peft(tiny, tmp_path, family):
     base = tiny(family)
-    peft, wanted = adapter_for(base, tmp_path / "peft", target_modules=DENSE)
+    peft, wanted = adapter_for(base, tmp_path / "peft", target_modules=stock_peft.dense_layers)
     merge(base, tmp_path / "merged", peft)
     assert_logits(tmp_path / "merged", wanted)
     for layout, other in (("scanned", "unscanned"), ("unscanned", "scanned")):
@@ -128,7 +126,9 @@ def test_every_way_of_a_family_gives_the_logits_of_peft(tiny, tmp_path, family):
         cli.convert(here / "adapter", here / "back")
         cli.run("diff", peft, here / "adapter")
         cli.run("diff", here / "back", here / "adapter")
-        if not family.startswith(("llama2", "llama3", "mi", "qwen3.5")):  # Nothing is folded or joined.
+        if not family.startswith(
+            ("llama2", "llama3", "mi", "gemma2", "qwen3.5")
+        ):  # Nothing is folded or joined.
             assert_same_weights(here / "back", peft)
         for i, (model, adapter) in enumerate(
             [(base, here / "adapter"), (here / "base", peft), (here / "base", here / "adapter")]
@@ -281,6 +281,12 @@ def test_an_export_that_meets_factors_merges_them_exports_them_or_stops(plain, u
     assert_logits(tmp_path / "merged", wanted)
     assert len(cli.convert(both, tmp_path / "peft", *flags, "--to", "peft")["left_out"]) == len(weights)
     assert_same_weights(tmp_path / "peft", peft)
+
+    norm = "params/params/decoder/decoder_norm/scale"
+    more = stock_orbax.save(tmp_path / "more", nest(factors | {norm: weights[norm]}))
+    assert "decoder_norm" in cli.refusal(base, tmp_path / "output", "--adapter", more, *flags)
+    shallow = stock_orbax.save(tmp_path / "shallow", nest({name: factors[name][:, :2] for name in factors}))
+    assert "only 2 of its 3 layers" in cli.refusal(base, tmp_path / "output", "--adapter", shallow, *flags)
 
     # A run of MaxText's own loop has the factors under params/params, where its loader does not look.
     moments = {name.replace("params/", "opt_state/mu/", 1): factors[name] for name in factors}

@@ -11,14 +11,22 @@ from support.stock_transformers import load
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
+def dense_layers(model):
+    """As `target_modules`, this stands for all those of the text model but the head and the routers."""
+    linear = [name for name, module in model.named_modules() if type(module) is torch.nn.Linear]
+    return [name for name in linear if not any(word in name for word in ("vision", "lm_head", "router"))]
+
+
 @forked
 @torch.no_grad()
 def make_adapter(base, folder, ids, tokens=None, **config):
-    """Saves an adapter with random weights, and returns its logits. With `tokens` the vocabulary is resized."""
+    """Saves an adapter with random weights, and returns its logits. `tokens` resizes the vocabulary."""
     torch.manual_seed(0)
     model = load(base)
     if tokens:
         model.resize_token_embeddings(tokens, mean_resizing=False)
+    if callable(config.get("target_modules")):
+        config["target_modules"] = config["target_modules"](model)
     usual = dict(r=4, lora_alpha=8, target_modules=PROJECTIONS, task_type="CAUSAL_LM")
     model = peft.get_peft_model(model, peft.LoraConfig(**usual | config)).eval()
     for weight in model.parameters():

@@ -49,7 +49,8 @@ TEST(LowRank, SumsInOneOrder) {
   const std::vector<float> right = random_floats(kRank * kStride);
   for (std::int64_t i = 0; i < kRows * kColumns; ++i) {
     float sum = 0;
-    for (std::int64_t k = 0; k < kRank; ++k) sum = std::fma(left[i / kColumns * kRank + k], right[k * kStride + i % kColumns], sum);
+    for (std::int64_t k = 0; k < kRank; ++k)
+      sum = std::fma(left[i / kColumns * kRank + k], right[k * kStride + i % kColumns], sum);
     wanted[i] += sum * 0.3F;
   }
   EXPECT_EQ(merged(std::nullopt), wanted);

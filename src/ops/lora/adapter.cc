@@ -68,6 +68,7 @@ Adapter::Adapter(Checkpoint source, const AdapterOptions& options)
       if (is_factor(leaf)) {
         factors.push_back(std::move(leaf));
       } else {
+        if (leaf.path[0].text == "params") weights.push_back(join(leaf.path));
         left_out.push_back({join(leaf.path), "the base model's, and no part of the adapter"});
       }
     }
@@ -76,7 +77,17 @@ Adapter::Adapter(Checkpoint source, const AdapterOptions& options)
 }
 
 FactorMap Adapter::flat_factors(const std::optional<LayerPlan>& plan, double alpha) const {
-  FactorMap pairs = pair_factors(flatten_layers(factors, plan).tree, alpha);
+  FlatTree flat = flatten_layers(factors, plan);
+  FactorMap pairs = pair_factors(flat.tree, alpha);
+  if (plan && flat.layout == Layout::kScanned && flat.old_naming.empty()) {
+    try {
+      static_cast<void>(place_layers(std::move(flat.tree), *plan, Layout::kScanned));
+    } catch (const Error& error) {
+      throw advise({Error::Kind::kMismatch,
+                    "its LoRA factors are not stacked as the model's layers are: " + first_line(error)},
+                   "the adapter was trained on another model.");
+    }
+  }
   if (const std::int64_t stated = settings["lora_rank"].whole().value_or(0); stated != 0 && stated != rank())
     throw Error(Error::Kind::kMismatch,
                 fmt::format("its LoRA factors have the rank {}, but it records {}", rank(), stated));
@@ -92,6 +103,16 @@ FactorMap Adapter::flat_factors(const std::optional<LayerPlan>& plan, double alp
     pair = {with_rank(pair.rows, own), with_rank(pair.columns, own), pair.scale};
   }
   return pairs;
+}
+
+void Adapter::require_only_factors() const {
+  if (weights.empty()) return;
+  // A base has the kernel that a factor adapts, be it quantised or not.
+  const std::string factor = join(factors.front().path);
+  const std::string kernel = factor.substr(0, factor.rfind("_lora_"));
+  if (std::ranges::any_of(weights, [&](const std::string& name) { return name.starts_with(kernel); })) return;
+  throw invalid("beside its LoRA factors it has {}, and without them it would not be what was trained",
+                listed(weights, 3));
 }
 
 std::int64_t Adapter::rank() const {

@@ -22,6 +22,8 @@ struct Adapter {
 
   // MaxText's factors by the flat path of their kernel, without what an import has padded them with.
   [[nodiscard]] FactorMap flat_factors(const std::optional<LayerPlan>& plan, double alpha) const;
+  // Throws Error if MaxText's tree has weights that were trained beside the factors, and are no whole base.
+  void require_only_factors() const;
   // Of MaxText's factors, that of the first.
   [[nodiscard]] std::int64_t rank() const;
   // Nothing for that of the base's weights.
@@ -30,8 +32,9 @@ struct Adapter {
   Checkpoint checkpoint;
   Settings settings;
   std::optional<Peft> peft;
-  Tree factors;                   // MaxText's, unwrapped and with their layers as stored
-  std::vector<LeftOut> left_out;  // all else in MaxText's tree
+  Tree factors;                      // MaxText's, unwrapped and with their layers as stored
+  std::vector<std::string> weights;  // the parameters beside them
+  std::vector<LeftOut> left_out;     // all else in MaxText's tree
 };
 
 // Where an import records the rank that a kernel's factors had before it padded them.

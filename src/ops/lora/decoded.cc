@@ -13,7 +13,10 @@ namespace {
 class Decoded final : public Source {
  public:
   Decoded(const Tensor& array, const Source& base, std::string folder)
-      : Source(base.name(), base.dtype(), base.grid(), Access::kRandom), array_(array), base_(base), folder_(std::move(folder)) {}
+      : Source(base.name(), base.dtype(), base.grid(), Access::kRandom),
+        array_(array),
+        base_(base),
+        folder_(std::move(folder)) {}
 
   [[nodiscard]] std::unique_ptr<ChunkReader> open(std::int64_t chunk) const override {
     const std::scoped_lock lock(mutex_);

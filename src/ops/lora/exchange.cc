@@ -193,6 +193,7 @@ void import_adapter(Adapter adapter, const ConvertOptions& options, Translation&
 }
 
 void export_adapter(Adapter adapter, const ConvertOptions& options, Translation& out) {
+  adapter.require_only_factors();
   const double alpha = adapter.settings.required_alpha();
   Resolved resolved = model_of(adapter, options.model, out);
   Model& model = resolved.model;

@@ -9,6 +9,7 @@
 #include "format/model_files.h"
 #include "kernel/float_bits.h"
 #include "ops/exchange.h"
+#include "ops/lora/arrays.h"
 #include "ops/lora/decoded.h"
 #include "ops/lora/maxtext.h"
 #include "recipe/config.h"
@@ -18,18 +19,7 @@
 namespace tensorferry::lora {
 namespace {
 
-using Axis = Merge::Axis;
-
 constexpr const char* kLastNorm = "params/decoder/decoder_norm/scale";
-
-// A factor for each matrix of a stack, or just the one.
-std::vector<Factors> members_of(const Factors& factors) {
-  if (factors.rows.rank() == 2) return {factors};
-  std::vector<Factors> members;
-  for (std::int64_t i = 0; i < factors.rows.shape()[0]; ++i)
-    members.push_back({take(factors.rows, 0, i), take(factors.columns, 0, i), factors.scale});
-  return members;
-}
 
 // The sum by which a training run knows a weight of its base again, whatever its order and dtype.
 std::string sum_of(const Tensor& weight) {
@@ -73,6 +63,7 @@ class Merger {
         maxtext_(unwrap_weights(base.tree)) {}
 
   std::optional<std::string> run() && {
+    adapter_.require_only_factors();
     for (Leaf& leaf : adapter_.factors) {
       if (leaf.tensor.rank() > 2) leaf.tensor = decoded_once(leaf.tensor, options_.resources.scratch);
     }
@@ -161,7 +152,7 @@ class Merger {
 
     Tensors changed = whole_weights(changes, shapes);
     for (const auto& [name, factors] : changes.factors)
-      changed[name] = merged_hf(name, weight(name), factors);
+      changed[name] = merged_hf(name, weight(name), factors, weight(name).dtype());
     const bool is_nested = !leaves.contains(embedding_) ||
                            join(base_.tree[leaves.at(embedding_)].path).starts_with("language_model.");
     for (const std::string& name : {embedding_, std::string(kHead)}) {
@@ -301,43 +292,18 @@ class Merger {
     if (!is_wide_float(kernel_dtype_)) kernel_dtype_ = usual_dtype_;
   }
 
-  // `input` are the kernel's input axes in the stored array. `tiled` is the size of the last of them in
-  // MaxText.
-  void quantize(Merge& merge, const Source& array, std::span<const std::size_t> input, std::int64_t tiled,
-                float fold) const {
-    if (!quantization_) return;
-    const Shape& shape = array.grid().shape;
-    const std::int64_t tile = quantization_->tile;
-    if (tile > 0 && tiled % tile != 0) {
-      throw advise(
-          invalid("tiles of {} do not divide the {} inputs of {}", tile, tiled, printable(array.name())), "",
-          "give --quantize the lora.lora_tile_size of the run");
-    }
-    merge.quantizer = {quantization_->type, kernel_dtype_, fold};
-    for (const std::int64_t size : shape) merge.groupings.push_back({1, size});
-    for (const std::size_t axis : input) merge.groupings[axis].tile = shape[axis];
-    if (tile > 0) merge.groupings[input.back()] = {tile, tiled};
+  Change change_of(const std::string& name, const Tensor& tensor, const Factors& factors, DType stored) {
+    ++adapted_;
+    return {name,
+            tensor,
+            factors,
+            result_dtype(name, stored),
+            unquantized_.contains(name) ? std::nullopt : quantization_,
+            kernel_dtype_};
   }
 
-  Tensor merged_hf(const std::string& name, const Tensor& tensor, const Factors& factors,
-                   std::optional<DType> stored = {}) {
-    // MXFP4 experts are widened the other way round than they are named.
-    const Shape distances = stored_distances(tensor);
-    const bool is_turned = tensor.rank() == 3 && distances[1] == 1 && distances[2] > 1;
-    Merge merge{{Axis::kRow, Axis::kColumn},
-                members_of(is_turned ? factors.transposed() : factors),
-                result_dtype(name, stored.value_or(tensor.dtype()))};
-    if (tensor.rank() == 3) merge.axes.insert(merge.axes.begin(), Axis::kMember);
-    if (quantization_ && !unquantized_.contains(name)) {
-      const Mapping* rule = rule_of(name);
-      const KernelForm form =
-          rule != nullptr ? kernel_form(*rule) : KernelForm{true, 0, tensor.shape().back()};
-      const std::size_t input = tensor.rank() - (form.input_is_last != is_turned ? 1 : 2);
-      quantize(merge, source_of(tensor), {&input, 1}, form.tiled_size, rule != nullptr ? rule->scale : 1);
-    }
-    ++adapted_;
-    const Tensor result = merged(tensor, std::move(merge));
-    return is_turned ? transpose(result, {{0, 2, 1}}) : result;
+  Tensor merged_hf(const std::string& name, const Tensor& tensor, const Factors& factors, DType stored) {
+    return merged_matrix(change_of(name, tensor, factors, stored), rule_of(name));
   }
 
   void merge_into_maxtext(Unwrapped& stored) {
@@ -346,11 +312,9 @@ class Merger {
     std::optional<LayerPlan> plan;
     if (resolved_) {
       Model& model = resolved_->model;
-      model.scope().set("multimodal", std::ranges::any_of(stored.weights,
-                                                          [](const Leaf& leaf) {
-                                                            return leaf.path[1].text == "vision_encoder";
-                                                          }) &&
-                                          model.scope().variable("has_tower", "").is_true());
+      const auto is_tower = [](const Leaf& leaf) { return leaf.path[1].text == "vision_encoder"; };
+      if (std::ranges::any_of(stored.weights, is_tower))
+        model.scope().set("multimodal", model.scope().variable("has_tower", ""));
       use_record(model, base_.provenance, stored);
       use_mappings(model);
       require_same_order(model);
@@ -431,49 +395,11 @@ class Merger {
     return to_hf({&rule, 1}, {{rule.maxtext[0], table}}, dtype_.value_or(usual_dtype_), {}).tree[0].tensor;
   }
 
-  // For each stored array that has adapted layers, the array with all of them merged.
   std::map<const Source*, Tensor> merged_maxtext(const FactorMap& factors) {
-    std::map<const Source*, std::pair<Tensor, Merge>> merges;
-    for (const auto& [name, pair] : factors) {
-      const Tensor& kernel = weight(name);
-      const int inputs = input_axes(name, kernel.shape(), pair);
-      const Source& array = source_of(kernel);
-      const Shape& shape = array.grid().shape;
-      // Layers are stacked after the first axis, unless that axis's neighbours are nearer than they would
-      // then be.
-      const int layer_axes = static_cast<int>(shape.size()) - kernel.rank();
-      const bool layers_lead =
-          kernel.shape()[0] == 1 ? shape[0] != 1 : stored_distances(kernel)[0] != strides_of(shape)[0];
-      const int first_layer_axis = layers_lead ? 0 : 1;
-      const Shape layers(shape.begin() + first_layer_axis, shape.begin() + first_layer_axis + layer_axes);
-      const std::vector<Factors> experts = members_of(pair);
-
-      Merge& merge = merges.try_emplace(&array, kernel, Merge{}).first->second.second;
-      if (merge.axes.empty()) {
-        merge.axes.assign(pair.rows.rank() - 2, Axis::kMember);
-        merge.axes.insert(merge.axes.end(), inputs, Axis::kRow);
-        merge.axes.resize(kernel.rank(), Axis::kColumn);
-        merge.axes.insert(merge.axes.begin() + first_layer_axis, layer_axes, Axis::kMember);
-        merge.members.resize(experts.size() * volume(layers));
-        merge.dtype = result_dtype(name, array.dtype());
-        std::vector<std::size_t> input;
-        for (std::size_t axis = 0; axis < shape.size(); ++axis) {
-          if (merge.axes[axis] == Axis::kRow) input.push_back(axis);
-        }
-        if (!unquantized_.contains(name)) quantize(merge, array, input, shape[input.back()], 1);
-      }
-      const Shape origin = stored_origin(kernel);
-      const std::int64_t layer =
-          dot({origin.begin() + first_layer_axis, origin.begin() + first_layer_axis + layer_axes},
-              strides_of(layers));
-      for (std::int64_t i = 0; i < std::ssize(experts); ++i)
-        merge.members[layers_lead ? layer * std::ssize(experts) + i : i * volume(layers) + layer] =
-            experts[i];
-      ++adapted_;
-    }
-    std::map<const Source*, Tensor> arrays;
-    for (auto& [array, merge] : merges) arrays[array] = merged(merge.first, std::move(merge.second));
-    return arrays;
+    std::vector<Change> changes;
+    for (const auto& [name, pair] : factors)
+      changes.push_back(change_of(name, weight(name), pair, weight(name).dtype()));
+    return merged_kernels(changes);
   }
 
   // One small weight tells most models apart, even those of one family.
