@@ -23,6 +23,7 @@ from support.weights import (
     read_weights,
     write_weights,
 )
+from test_quantized import fp8_twins, mxfp4_twins
 
 PATTERNS = dict(
     use_rslora=True,
@@ -92,7 +93,7 @@ def maxtext_logits(args):
 @pytest.mark.parametrize(
     ("family", "layout", "config"),
     [
-        ("qwen3", "scanned", {}),
+        full("qwen3", "scanned", {}),
         ("llama3.1", "scanned", PATTERNS | dict(layers_to_transform=[0, 1, 2, 4])),
         full("qwen3", "unscanned", PATTERNS),
         full("llama3.1", "unscanned", dict(target_modules=r".*\.[13]\..*[qko]_proj")),
@@ -210,6 +211,28 @@ def test_factors_of_single_experts_merge_into_fused_ones(tiny, tmp_path):
     for i, model in enumerate((base, stock_transformers.save_fused(base, tmp_path / "fused"))):
         merge(model, tmp_path / f"merged{i}", file, "--lora-alpha", "6")
         cli.run("diff", tmp_path / f"merged{i}", tmp_path / "maxtext", "--atol", "1e-5")
+
+
+@pytest.mark.parametrize("packing", ["fp8", "mxfp4"])
+def test_a_packed_base_is_widened_first(tiny, tmp_path, packing):
+    if packing == "fp8":
+        twins, config = fp8_twins(tmp_path, tiny("qwen3")), {}
+    else:
+        twins = mxfp4_twins(tmp_path, tiny("gpt-oss"))
+        config = dict(target_parameters=["experts.gate_up_proj", "experts.down_proj"])
+    peft, _ = adapter_for(twins[1], tmp_path / "peft", **config)
+    for i, base in enumerate(twins):
+        cli.convert(base, tmp_path / f"merged{i}", "--adapter", peft, "--to", "hf", "--quantize", "int8")
+    assert_same_weights(tmp_path / "merged0", tmp_path / "merged1")
+    assert read_config(tmp_path / "merged0") == read_config(twins[1])
+
+
+def test_a_base_with_its_layers_on_axis_0(plain, tmp_path):
+    base, peft, wanted = plain
+    weights = flatten(stock_orbax.restore(cli.convert(base, tmp_path / "base")["destination"]))
+    weights |= {name: weights[name].swapaxes(0, 1) for name in weights if "/layers/" in name}
+    merge(stock_orbax.save(tmp_path / "axis0", nest(weights)), tmp_path / "merged", peft, "--config", base)
+    assert_logits(tmp_path / "merged", wanted)
 
 
 def test_a_model_without_a_recipe_merges_also_where_its_weights_are_transposed(tmp_path):

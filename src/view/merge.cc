@@ -266,7 +266,8 @@ class Merged final : public Source {
   [[nodiscard]] Scales scales_around(const Box& chunk, const Shape& index) const {
     Scales scales{chunk};
     Box& box = scales.box;
-    const Shape band = slab_shape(chunk.shape, std::max(kWindowBytes / 2, chunk.shape.back()));
+    const std::int64_t band_values = is_remote() ? 2 * kRemoteRunBytes : kWindowBytes / 2;
+    const Shape band = slab_shape(chunk.shape, std::max(band_values, chunk.shape.back()));
     Shape counts(index.size());
     for (std::size_t axis = 0; axis < index.size(); ++axis) {
       const auto [tile, period] = merge_.groupings[axis];
@@ -302,6 +303,7 @@ class Merged final : public Source {
     const std::int64_t first = dot(part.origin, strides);
     const std::int64_t end = first + dot(part.shape, strides) - dot(Shape(strides.size(), 1), strides) + 1;
     const std::unique_ptr<ChunkReader> reader = base_.open(chunk);
+    reader->expect(first * size, (end - first) * size);
     const auto window = std::make_unique_for_overwrite<std::array<std::byte, kWindowBytes>>();
     for (std::int64_t done = first, count = 0; done < end; done += count) {
       count = std::min(kWindowBytes / size, end - done);

@@ -38,6 +38,7 @@ class Decoded final : public Source {
       for (std::int64_t& index : last) --index;
       const std::int64_t end = dot(last, strides_of(grid().cell, size)) + size;
       const std::unique_ptr<ChunkReader> reader = base_.open(chunk);
+      reader->expect(0, end);
       for (std::int64_t done = 0; done < end; done += kWindowBytes) {
         const MutableBytes piece = MutableBytes(window).first(std::min(kWindowBytes, end - done));
         reader->read(done, piece);
@@ -60,7 +61,8 @@ class Decoded final : public Source {
 
 Tensor decoded_once(const Tensor& array, const std::string& scratch) {
   const Source& base = source_of(array);
-  if (base.access() != Source::Access::kCompressed || array.bytes() < kWindowBytes) return array;
+  const bool is_costly = base.access() != Source::Access::kRandom || base.is_remote();
+  if (!is_costly || array.bytes() < kWindowBytes) return array;
   return stored(std::make_shared<Decoded>(array, base, scratch_folder(scratch)));
 }
 
