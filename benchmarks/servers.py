@@ -23,10 +23,14 @@ S3_KEYS = dict(AWS_ACCESS_KEY_ID="loopback-key", AWS_SECRET_ACCESS_KEY="loopback
 PIECE_BYTES = 1 << 20
 START_SECONDS = 120
 
-# The emulator serves one request at a time, so the others must be able to queue.
+# The emulator serves one request at a time, so the others must be able to queue. It also gives the size of a
+# composed object as a number, where Google gives a string and rclone insists on one.
 GCS_EMULATOR = """
 import socketserver, sys
+from gcp_storage_emulator.handlers import objects
 from gcp_storage_emulator.server import create_server
+describe = objects._make_object_resource
+objects._make_object_resource = lambda *args: (found := describe(*args)) | dict(size=str(found["size"]))
 socketserver.TCPServer.request_queue_size = 256
 create_server("127.0.0.1", int(sys.argv[1]), in_memory=True).run()
 """

@@ -79,7 +79,9 @@ class PowerCut : public testing::TestWithParam<std::string> {
     EXPECT_GE(resume(without_local), acknowledged);
     Manager manager = manager_on(disk);
     for (const std::int64_t step : manager.steps()) EXPECT_EQ(resume(manager, step), step);
-    EXPECT_EQ(train(disk, resume(manager) + 1), kSteps - 1);
+    const std::int64_t resumed = resume(manager);
+    manager.wait();
+    EXPECT_EQ(train(disk, resumed + 1), kSteps - 1);
     EXPECT_EQ(resume(manager), kSteps - 1);
   }
 };
