@@ -1,0 +1,100 @@
+"""hf://, against a mock of the Hub, and once against the Hub itself."""
+
+import shutil
+
+import pytest
+
+from support import cli, weights
+
+
+@pytest.fixture
+def model(hub, tiny, tmp_path):
+    hub.revisions["main"] = weights.edited(tiny("qwen3"), tmp_path / "main", shards=3)
+    return hub.revisions["main"]
+
+
+def downloads(hub):
+    return [request for request in hub.api.requests + hub.cdn.requests if "range" in request.headers]
+
+
+def fill_cache(hub, tmp_path):
+    """As huggingface_hub lays it out."""
+    commit, folder = hub.commit("main"), tmp_path / "hub-cache/models--org--model"
+    shutil.copytree(hub.revisions["main"], folder / "snapshots" / commit)
+    (folder / "refs").mkdir()
+    (folder / "refs/main").write_text(commit)
+
+
+def test_a_model_converts_from_the_hub(hub, model, tmp_path):
+    cli.convert(hub.URL, tmp_path / "run")
+    cli.run("diff", tmp_path / "run", model)
+    assert not (tmp_path / "hub-cache").exists()
+    asked = [request.path for request in hub.api.requests if request.path.endswith(".safetensors")]
+    assert len(asked) == 3, "the Hub limits how often a file may be resolved"
+
+
+@pytest.mark.parametrize(
+    ("revision", "spelled"), [("v2", "v2"), ("refs/pr/7", "refs/pr/7"), ("a/b", "a%2Fb")]
+)
+def test_a_revision_and_a_folder_can_be_named(hub, model, tiny, tmp_path, revision, spelled):
+    shutil.copytree(tiny("qwen3"), tmp_path / "other/inner")
+    hub.revisions[revision] = tmp_path / "other"
+    cli.run("diff", f"{hub.URL}@{spelled}/inner", tiny("qwen3"))
+
+
+def test_an_orbax_checkpoint_on_the_hub_needs_no_marker(hub, tiny, tmp_path):
+    hub.revisions["main"] = tmp_path / "run"
+    cli.convert(tiny("qwen3"), tmp_path / "run")
+    for marker in list(tmp_path.rglob("commit_success.txt")):
+        marker.unlink()
+    cli.run("diff", hub.URL, tiny("qwen3"))
+
+
+def test_a_signed_address_that_expires_is_asked_for_again(hub, model):
+    def deliver(request, body):
+        if len(hub.cdn.requests) == 8:
+            hub.expire()
+        return hub.deliver(request, body)
+
+    hub.cdn.answer = deliver
+    cli.run("diff", hub.URL, model, "--memory", "8MiB")
+    assert hub.signature == 1
+
+
+@pytest.mark.parametrize("where", ["variable", "file"])
+def test_the_token_opens_a_gated_model_and_goes_to_no_other_host(hub, model, tmp_path, monkeypatch, where):
+    hub.token = "hf_secret"
+    message = cli.error("inspect", hub.URL)
+    assert "Access to model org/model is restricted" in message
+    assert "set HF_TOKEN" in message
+    (tmp_path / "token").write_text("hf_secret\n")
+    monkeypatch.setenv(
+        *dict(variable=("HF_TOKEN", "hf_secret"), file=("HF_TOKEN_PATH", f"{tmp_path}/token"))[where]
+    )
+    cli.run("diff", hub.URL, model)
+    assert hub.cdn.requests
+    assert not any("authorization" in request.headers for request in hub.cdn.requests)
+    hub.cdn.answer = lambda *_: 403
+    message = cli.error("inspect", hub.URL)
+    assert f"cannot read {hub.URL}/model-00001" in message
+    assert "secret" not in message
+
+
+def test_cached_files_are_not_downloaded(hub, model, tmp_path):
+    fill_cache(hub, tmp_path)
+    cli.run("diff", hub.URL, model)
+    assert hub.api.requests
+    assert downloads(hub) == []
+
+
+def test_offline_the_cache_alone_is_used(hub, model, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert "HF_HUB_OFFLINE is set" in cli.error("inspect", hub.URL)
+    fill_cache(hub, tmp_path)
+    cli.run("diff", hub.URL, model)
+    assert hub.api.requests == []
+
+
+def test_what_the_hub_cannot_do_is_refused(hub, model):
+    assert "no such model or revision" in cli.error("inspect", f"{hub.URL}@absent")
+    assert f"{hub.URL} can only be read" in cli.error("convert", model, hub.URL)
