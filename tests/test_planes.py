@@ -92,7 +92,7 @@ def test_blocks_out_of_order_as_threads_write_them(tmp_path):
     assert cli.digests(tmp_path / "item") == digests(weights)
 
 
-@pytest.mark.parametrize("length", [7, 300])
+@pytest.mark.parametrize("length", [pytest.param(7, marks=pytest.mark.full), 300])
 def test_no_bit_of_a_frame_s_head_gives_wrong_values(tmp_path, length):
     weights = dict(w=values((length,), BF16))
     chunk = with_planes(tmp_path, weights, "--zarr", 2, "--no-ocdbt") / "w/0"

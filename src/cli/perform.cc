@@ -4,19 +4,16 @@
 
 #include "core/json.h"
 #include "core/stop.h"
+#include "ops/convert.h"
 
 namespace tensorferry::cli {
 
 Report perform(const Arguments& arguments) {
   const StopScope stop(arguments.resources.cancel);
-  const auto completed = [&](auto options) {
-    options.selection = arguments.selection;
-    options.model = arguments.model;
-    options.resources = arguments.resources;
-    return options;
-  };
+  const auto completed = [&](auto options) { return cli::completed(options, arguments); };
   if (arguments.command == "convert")
-    return convert(arguments.first, arguments.second, completed(arguments.convert));
+    return convert(locate(arguments.first), locate(arguments.second), completed(arguments.convert),
+                   arguments.cluster.get());
   if (arguments.command == "check") return check(arguments.first, completed(arguments.check));
   if (arguments.command == "diff") return diff(arguments.first, arguments.second, completed(arguments.diff));
   return inspect(arguments.first, completed(arguments.inspect));

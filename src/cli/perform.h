@@ -6,6 +6,15 @@
 
 namespace tensorferry::cli {
 
+// One command's options, with those that all commands share.
+template <class Options>
+[[nodiscard]] Options completed(Options options, const Arguments& arguments) {
+  options.selection = arguments.selection;
+  options.model = arguments.model;
+  options.resources = arguments.resources;
+  return options;
+}
+
 using Report = std::variant<ConvertReport, InspectReport, CheckReport, DiffReport>;
 
 // For every command but `recipes`.

@@ -1,44 +1,108 @@
 #include "format/writer.h"
 
+#include <algorithm>
+
+#include "core/error.h"
+#include "core/parallel.h"
+#include "store/extent.h"
+
 namespace tensorferry {
-
-void Writer::begin(Staging& staging) {
-  staging_ = &staging;
-  written_ = std::vector<std::atomic<bool>>(unit_count());
-}
-
-void Writer::write(std::int64_t number, Bytes encoded) {
-  if (written_[number]) return;
-  store(number, encoded);
-  written_[number] = true;
-}
 
 void Writer::add_tensor(const Leaf& leaf) {
   tensors_.push_back(leaf.tensor);
   names_.push_back(join(leaf.path));
 }
 
-std::int64_t PartedFile::expect(std::int64_t bytes) {
-  ++parts_left_;
-  size_ += bytes;
-  return size_ - bytes;
+void Writer::add_unit(PartedFile* file, std::int64_t bytes) {
+  places_.push_back({file, file != nullptr ? file->expect(bytes) : 0});
 }
 
-void PartedFile::write(Staging& staging, std::int64_t offset, Bytes bytes) {
-  {
-    const std::scoped_lock lock(mutex_);
-    if (!file_) file_ = staging.create(name_, size_);
+void Writer::begin_as_guest(Staging& staging) {
+  begin(staging);
+  is_guest_ = true;
+  for (PartedFile& file : files_) file.join_as_guest();
+  for (Place& place : places_) {
+    if (place.file != nullptr && place.file->appends()) place.file = nullptr;
   }
-  file_->write(offset, bytes);
-  if (--parts_left_ > 0) return;
-  file_->finish();
-  file_.reset();
 }
 
-std::int64_t PartedFile::append(Staging& staging, Bytes bytes) {
-  const std::int64_t offset = end_.fetch_add(std::ssize(bytes));
-  write(staging, offset, bytes);
-  return offset;
+void Writer::open_to_guests() {
+  parallel_for(files_.size(), writers(), [&](std::size_t i) { files_[i].open_to_guests(*staging_); });
+  staging_->sync();
+}
+
+void Writer::write(std::int64_t number, Bytes encoded) {
+  if (is_written(number)) return;
+  Place& place = places_[number];
+  if (place.file != nullptr) {
+    place.offset = place.file->write(*staging_, place.offset, encoded);
+  } else {
+    write_own_file(own_file(number), encoded);
+  }
+  place.length = std::ssize(encoded);
+}
+
+// A guest that was given up for dead may still be running, and must not empty the file that its successor
+// wrote.
+void Writer::write_own_file(const std::string& name, Bytes encoded) {
+  if (!is_guest_ || !traits_.renames) return staging_->put(name, encoded);
+  const std::unique_ptr<OutputFile> file = staging_->join(name, std::ssize(encoded));
+  file->write(0, encoded);
+  file->finish();
+}
+
+void Writer::flush() {
+  for (PartedFile& file : files_) file.flush();
+  staging_->sync();
+}
+
+void Writer::close() {
+  for (PartedFile& file : files_) file.close();
+}
+
+void Writer::finish_files() {
+  parallel_for(files_.size(), writers(), [&](std::size_t i) { files_[i].finish(*staging_); });
+}
+
+UnitRecord Writer::record(std::int64_t number) {
+  const Place& place = places_[number];
+  const std::span<const std::uint32_t> noted = words(number);
+  return {number, place.file == nullptr, place.offset, place.length, {noted.begin(), noted.end()}};
+}
+
+bool Writer::restore(const UnitRecord& record) {
+  const auto is_possible = [&](const Place& place) {
+    const bool is_fixed = place.file != nullptr && !place.file->appends();
+    if (record.has_own_file) return !is_fixed && record.offset == 0;
+    return place.file != nullptr && (!is_fixed || record.offset == place.offset);
+  };
+  if (record.number < 0 || record.number >= unit_count() || !is_possible(places_[record.number]) ||
+      record.words.size() != words(record.number).size() || std::min(record.offset, record.length) < 0 ||
+      std::max(record.offset, record.length) > kMaxTensorBytes) {
+    throw damaged("a record of unit {} does not fit this output", record.number);
+  }
+  if (is_written(record.number)) return false;
+  Place& place = places_[record.number];
+  place = {record.has_own_file ? nullptr : place.file, record.offset, record.length};
+  if (place.file != nullptr) place.file->restore(record.offset + record.length);
+  std::ranges::copy(record.words, words(record.number).begin());
+  staging_->adopt(file_of(record.number));
+  return true;
+}
+
+void Writer::require_restored() const {
+  const Location root = staging_->root().snapshot(true);
+  parallel_for(places_.size(), requests_in_flight(root), [&](std::size_t number) {
+    const Place& place = places_[number];
+    // A bucket does not show the parts of an unfinished file, and checks them when it is finished.
+    if (!is_written(number) || (place.file != nullptr && !traits_.renames)) return;
+    const Location file = root / file_of(number);
+    FileRef(file, file.stat()).require(place.offset, place.length);
+  });
+}
+
+std::string Writer::file_of(std::int64_t number) const {
+  return places_[number].file != nullptr ? places_[number].file->name() : own_file(number);
 }
 
 }  // namespace tensorferry

@@ -1,14 +1,21 @@
-// What the sinks of all formats share.
+// What the sinks of all formats share. Each unit leaves a record, and the metadata is built from the records,
+// so it does not matter which process wrote a unit, or when.
 #pragma once
-#include <atomic>
 #include <deque>
-#include <mutex>
 
 #include "core/sink.h"
+#include "format/parted_file.h"
 #include "format/sidecar.h"
-#include "store/staging.h"
 
 namespace tensorferry {
+
+struct UnitRecord {
+  std::int64_t number = 0;
+  bool has_own_file = false;
+  std::int64_t offset = 0;
+  std::int64_t length = 0;
+  std::vector<std::uint32_t> words;  // one for each segment: its checksum or its encoded length
+};
 
 // A writer is made, and can be planned for, before anything is touched. Its constructor refuses a tree that
 // the format cannot hold.
@@ -17,11 +24,29 @@ class Writer : public Sink {
   [[nodiscard]] const std::vector<Tensor>& tensors() const final { return tensors_; }
   // The name of each of tensors().
   [[nodiscard]] const std::vector<std::string>& names() const { return names_; }
+  [[nodiscard]] std::int64_t unit_count() const final { return std::ssize(places_); }
   [[nodiscard]] int writers() const final { return traits_.concurrency; }
 
   // Call before the first unit is written.
-  void begin(Staging& staging);
+  void begin(Staging& staging) { staging_ = &staging; }
+  // In place of begin(), to write some units into the files that another process has opened to guests.
+  void begin_as_guest(Staging& staging);
+  void open_to_guests();
+
   void write(std::int64_t number, Bytes encoded) final;
+  [[nodiscard]] bool is_written(std::int64_t number) const { return places_[number].length >= 0; }
+  // Makes the units whose write() has returned durable. Other threads may be writing.
+  void flush();
+  // Closes a guest's files until it writes again.
+  void close();
+
+  [[nodiscard]] UnitRecord record(std::int64_t number);
+  // Counts a unit that another process has written and flushed. False if it was counted before. Throws Error
+  // if the record cannot be of it.
+  bool restore(const UnitRecord& record);
+  // Throws Error if the file of a restored unit is gone or too short.
+  void require_restored() const;
+
   // After the last unit: writes the metadata from what the units recorded. The caller then commits.
   virtual void finish(Sidecar sidecar) = 0;
 
@@ -30,44 +55,42 @@ class Writer : public Sink {
   static constexpr std::int64_t kSmallBytes = 64 * kKiB;
   static constexpr std::int64_t kPackBytes = kMiB;
 
+  struct Place {
+    PartedFile* file = nullptr;  // null for a file of its own
+    std::int64_t offset = 0;
+    std::int64_t length = -1;  // once it is written
+  };
+
   explicit Writer(const Store::Traits& traits) : traits_(traits) {}
 
-  // Called once for each unit.
-  virtual void store(std::int64_t number, Bytes encoded) = 0;
+  // What encode() has noted of a unit.
+  [[nodiscard]] virtual std::span<std::uint32_t> words(std::int64_t number) = 0;
+  // Asked only about a unit that has no PartedFile, or one that appends.
+  [[nodiscard]] virtual std::string own_file(std::int64_t /*number*/) const { return {}; }
 
   void add_tensor(const Leaf& leaf);
+  PartedFile& add_file(std::string name) { return files_.emplace_back(std::move(name)); }
+  // `bytes` is 0 if the size is not known.
+  void add_unit(PartedFile* file, std::int64_t bytes);
+  void finish_files();
+
+  [[nodiscard]] const Place& place(std::int64_t number) const { return places_[number]; }
+  [[nodiscard]] std::deque<PartedFile>& files() { return files_; }
+  [[nodiscard]] const std::deque<PartedFile>& files() const { return files_; }
   [[nodiscard]] Staging& staging() const { return *staging_; }
   [[nodiscard]] const Store::Traits& traits() const { return traits_; }
 
  private:
+  [[nodiscard]] std::string file_of(std::int64_t number) const;
+  void write_own_file(const std::string& name, Bytes encoded);
+
   Store::Traits traits_;
   std::vector<Tensor> tensors_;
   std::vector<std::string> names_;
+  std::deque<PartedFile> files_;
+  std::vector<Place> places_;
   Staging* staging_ = nullptr;
-  std::vector<std::atomic<bool>> written_;
-};
-
-// A file that is open only from its first part to its last, so that few are open at once and the syncs are
-// spread over the run.
-class PartedFile {
- public:
-  explicit PartedFile(std::string name) : name_(std::move(name)) {}
-  [[nodiscard]] const std::string& name() const { return name_; }
-  [[nodiscard]] std::int64_t size() const { return size_; }
-
-  // Announces one more part, and returns its offset. Use 0 bytes for each if their sizes are not known.
-  std::int64_t expect(std::int64_t bytes);
-  void write(Staging& staging, std::int64_t offset, Bytes bytes);
-  // For parts of unknown size. Returns the offset that it got.
-  std::int64_t append(Staging& staging, Bytes bytes);
-
- private:
-  std::string name_;
-  std::int64_t size_ = 0;
-  std::atomic<std::int64_t> parts_left_ = 0;
-  std::atomic<std::int64_t> end_ = 0;
-  std::mutex mutex_;
-  std::unique_ptr<OutputFile> file_;
+  bool is_guest_ = false;
 };
 
 }  // namespace tensorferry

@@ -1,10 +1,12 @@
-// convert() between any two stores.
+// convert() between any two stores, and on a cluster.
 #pragma once
-#include "store/store.h"
+#include "ops/cluster.h"
+#include "ops/journal.h"
 #include "tensorferry/convert.h"
 
 namespace tensorferry {
 
-ConvertReport convert(const Location& source, const Location& destination, const ConvertOptions& options);
+ConvertReport convert(const Location& source, const Location& destination, const ConvertOptions& options,
+                      Cluster* cluster = nullptr, const Journal::Pace& pace = {});
 
 }  // namespace tensorferry

@@ -2,6 +2,7 @@
 
 #include "core/error.h"
 #include "engine/run.h"
+#include "ops/rounded.h"
 #include "ops/slab_sink.h"
 #include "view/views.h"
 
@@ -48,13 +49,7 @@ std::vector<Rounded> fill(const std::vector<Request>& requests, const Resources&
   for (const Request& request : requests) tensors.push_back(cut_out(request));
   BufferSink sink(std::move(tensors), requests);
   const std::vector<Loss> losses = run(sink, make_plan(sink, resources), resources);
-  std::vector<Rounded> rounded;
-  for (std::size_t i = 0; i < losses.size(); ++i) {
-    if (losses[i].values == 0) continue;
-    rounded.push_back({join(requests[i].leaf->path), losses[i].values, losses[i].overflowed,
-                       volume(requests[i].box.shape)});
-  }
-  return rounded;
+  return rounded_of(sink.tensors(), losses, [&](std::size_t i) { return join(requests[i].leaf->path); });
 }
 
 void read_through(const Tree& tree, const Resources& resources) {

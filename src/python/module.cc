@@ -10,6 +10,7 @@
 #include "core/stop.h"
 #include "engine/budget.h"
 #include "python/bindings.h"
+#include "python/cluster.h"
 
 namespace tensorferry::python {
 namespace {
@@ -28,7 +29,7 @@ void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
 // Supplies what the native program cannot: one line for each flag that needs Python.
 void extend(cli::Arguments& arguments, const std::vector<std::string>& words) {
   const nb::gil_scoped_acquire gil;
-  std::ignore = std::tie(arguments, words);
+  if (!arguments.ray.empty()) arguments.cluster = cluster_for(arguments, words);
 }
 
 int run_program(const std::vector<std::string>& words) {
@@ -107,6 +108,7 @@ NB_MODULE(_core, module) {
   module.def("run_command", run_command);
   module.def("run_program", run_program, nb::call_guard<nb::gil_scoped_release>());
   bind_options(module);
+  bind_cluster(module);
   bind_trees(module);
   bind_checkpoints(module);
   bind_runs(module);

@@ -30,17 +30,17 @@ class ItemWriter final : public SharedWriter {
         tree_(tree),
         options_(options),
         placement_(std::move(placement)),
-        encoder_(options.zarr, options.compression) {
+        encoder_(options.zarr, options.compression),
+        rank_(share.rank),
+        ranks_(share.size) {
     for (const bool small : {false, true}) {
       for (std::size_t i = 0; i < tree.size(); ++i) {
         if (!tree[i].tensor || (tree[i].tensor.bytes() < kSmallBytes) != small) continue;
         add_array(tree[i], share.owned.empty() ? nullptr : &share.owned[i]);
       }
     }
-    if (options.ocdbt) assign_files(share);
+    assign_files();
   }
-
-  [[nodiscard]] std::int64_t unit_count() const override { return std::ssize(packs_); }
 
   [[nodiscard]] Unit unit(std::int64_t number) const override {
     const Pack& pack = packs_[number];
@@ -64,7 +64,7 @@ class ItemWriter final : public SharedWriter {
       const std::int64_t length =
           encoder_.encode(buffer.subspan(segment.offset, raw), tensors()[segment.tensor].dtype(),
                           buffer.subspan(end, encoder_.bound(raw)));
-      lengths_[chunk++] = static_cast<std::int32_t>(length);
+      lengths_[chunk++] = static_cast<std::uint32_t>(length);
       end += length;
     }
     std::ranges::fill(buffer.subspan(end, padded(end) - end), std::byte{0});
@@ -73,11 +73,13 @@ class ItemWriter final : public SharedWriter {
 
   [[nodiscard]] std::string records() const override {
     std::string bytes;
-    for (const Pack& pack : options_.ocdbt ? packs_ : std::vector<Pack>()) {
-      std::int64_t offset = pack.offset;
+    for (std::int64_t number = 0; options_.ocdbt && number < unit_count(); ++number) {
+      const Pack& pack = packs_[number];
+      const std::size_t file = place(number).file != nullptr ? pack.file : files().size() + number;
+      std::int64_t offset = place(number).offset;
       for (std::int64_t chunk = pack.first_chunk; chunk < pack.first_chunk + pack.chunks;
            offset += lengths_[chunk++]) {
-        const Record record{chunk, {file_numbers_[pack.file], offset, lengths_[chunk]}};
+        const Record record{chunk, {among_all(file), offset, lengths_[chunk]}};
         bytes.append(reinterpret_cast<const char*>(&record), sizeof record);
       }
     }
@@ -90,6 +92,7 @@ class ItemWriter final : public SharedWriter {
   }
 
   void finish(Sidecar sidecar) override {
+    finish_files();
     if (options_.ocdbt) {
       write_index();
     } else {
@@ -119,7 +122,6 @@ class ItemWriter final : public SharedWriter {
     std::int64_t chunks = 0;
     std::int64_t bound = 0;
     std::size_t file = 0;
-    std::int64_t offset = 0;
   };
 
   struct Record {
@@ -148,24 +150,32 @@ class ItemWriter final : public SharedWriter {
 
   // Packs go round several files, since the kernel takes some writes to one file one at a time. Where parts
   // have a least size, each pack is a file of its own.
-  void assign_files(const Share& share) {
+  void assign_files() {
     std::int64_t held = 0;
     std::size_t first_file = 0;
     std::size_t turn = 0;
     for (Pack& pack : packs_) {
-      if (held >= kStripes * kDataFileBytes || traits().min_part_bytes > 0) {
-        first_file = files_.size();
+      if (!options_.ocdbt || traits().min_part_bytes > 0) {
+        add_unit(nullptr, 0);
+        continue;
+      }
+      if (held >= kStripes * kDataFileBytes) {
+        first_file = files().size();
         held = 0;
         turn = 0;
       }
       pack.file = first_file + (held < kStripeFromBytes ? 0 : turn++ % kStripes);
       held += pack.bound;
-      if (pack.file == files_.size()) {
-        file_numbers_.push_back(files_.size() * share.size + share.rank);
-        files_.emplace_back(placement_.item_prefix() + ocdbt::IndexWriter::data_file(file_numbers_.back()));
-      }
-      pack.offset = files_[pack.file].expect(encoder_.has_fixed_size() ? padded(pack.bound) : 0);
+      if (pack.file == files().size()) add_file(data_file(pack.file));
+      add_unit(&files()[pack.file], encoder_.has_fixed_size() ? padded(pack.bound) : 0);
     }
+  }
+
+  // The number of one of this process's files among those of all processes.
+  [[nodiscard]] std::size_t among_all(std::size_t file) const { return file * ranks_ + rank_; }
+
+  [[nodiscard]] std::string data_file(std::size_t file) const {
+    return placement_.item_prefix() + ocdbt::IndexWriter::data_file(among_all(file));
   }
 
   // Large packs are whole pages, so that each can go straight to the disk.
@@ -192,15 +202,13 @@ class ItemWriter final : public SharedWriter {
                         zarr::chunk_key(metadata_of(index), array.tiles.position(chunk - array.first_chunk)));
   }
 
-  void store(std::int64_t number, Bytes encoded) override {
-    Pack& pack = packs_[number];
-    if (!options_.ocdbt) {
-      staging().put(placement_.item_prefix() + chunk_key(pack.first_chunk), encoded);
-    } else if (encoder_.has_fixed_size()) {
-      files_[pack.file].write(staging(), pack.offset, encoded);
-    } else {
-      pack.offset = files_[pack.file].append(staging(), encoded);
-    }
+  [[nodiscard]] std::span<std::uint32_t> words(std::int64_t number) override {
+    return std::span(lengths_).subspan(packs_[number].first_chunk, packs_[number].chunks);
+  }
+
+  [[nodiscard]] std::string own_file(std::int64_t number) const override {
+    return options_.ocdbt ? data_file(files().size() + number)
+                          : placement_.item_prefix() + chunk_key(packs_[number].first_chunk);
   }
 
   void write_index() {
@@ -242,11 +250,11 @@ class ItemWriter final : public SharedWriter {
   OrbaxOptions options_;
   Placement placement_;
   zarr::ChunkEncoder encoder_;
+  int rank_;
+  int ranks_;
   std::vector<Array> arrays_;
   std::vector<Pack> packs_;
-  std::vector<std::int32_t> lengths_;  // of each chunk, encoded
-  std::deque<PartedFile> files_;
-  std::vector<std::size_t> file_numbers_;  // of each file, among those of all processes
+  std::vector<std::uint32_t> lengths_;  // of each chunk, encoded
   std::vector<Record> records_;
 };
 

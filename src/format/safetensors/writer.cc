@@ -66,12 +66,10 @@ class ShardWriter final : public Writer {
     }
   }
 
-  [[nodiscard]] std::int64_t unit_count() const override { return std::ssize(parts_); }
-
   [[nodiscard]] Unit unit(std::int64_t number) const override {
     const Part& part = parts_[number];
-    Unit unit{.bytes =
-                  part.offset % kPageBytes + (part.offset == 0 ? std::ssize(shards_[part.shard].head) : 0)};
+    const std::int64_t offset = place(number).offset;
+    Unit unit{.bytes = offset % kPageBytes + (offset == 0 ? std::ssize(shards_[part.shard].head) : 0)};
     for (std::int64_t slab = part.first_slab; slab < part.first_slab + part.slabs; ++slab) {
       const std::size_t tensor = std::ranges::upper_bound(slab_ends_, slab) - slab_ends_.begin();
       const Box box = grids_[tensor].box(slab - (tensor > 0 ? slab_ends_[tensor - 1] : 0));
@@ -83,22 +81,25 @@ class ShardWriter final : public Writer {
 
   Bytes encode(std::int64_t number, MutableBytes buffer) override {
     const Part& part = parts_[number];
-    if (part.offset == 0) std::ranges::copy(bytes_of(shards_[part.shard].head), buffer.begin());
+    if (place(number).offset == 0) std::ranges::copy(bytes_of(shards_[part.shard].head), buffer.begin());
     std::int64_t slab = part.first_slab;
     for (const Segment& segment : unit(number).segments) {
       const std::int64_t bytes = volume(segment.box.shape) * size_of(tensors()[segment.tensor].dtype());
       crcs_[slab++] = crc32c(buffer.subspan(segment.offset, bytes));
     }
-    return buffer.subspan(part.offset % kPageBytes);
+    return buffer.subspan(place(number).offset % kPageBytes);
   }
 
   void finish(Sidecar sidecar) override {
+    for (const Shard& shard : shards_) {
+      if (shard.head_apart) shard.file.write(staging(), 0, bytes_of(shard.head));
+    }
+    finish_files();
     std::string weight_map;
     std::int64_t total = 0;
     std::size_t tensor = 0;
     auto crc = crcs_.begin();
-    for (Shard& shard : shards_) {
-      if (shard.head_apart) shard.file.write(staging(), 0, bytes_of(shard.head));
+    for (const Shard& shard : shards_) {
       sidecar.record(shard.file.name(), shard.head);
       Sidecar::File& record = sidecar.files[shard.file.name()];
       record.size = shard.file.size();
@@ -122,8 +123,7 @@ class ShardWriter final : public Writer {
 
  private:
   struct Shard {
-    explicit Shard(const std::string& name) : file(name) {}
-    PartedFile file;
+    PartedFile& file;
     std::string head;
     bool head_apart = true;  // otherwise it is too small to be a part of its own, and starts the first unit
     std::size_t end_tensor = 0;
@@ -132,13 +132,12 @@ class ShardWriter final : public Writer {
   // A unit: slabs that follow each other in one shard.
   struct Part {
     std::size_t shard;
-    std::int64_t offset;
     std::int64_t first_slab;
     std::int64_t slabs;
   };
 
   void add_shard(const std::string& name, const std::vector<const Leaf*>& leaves) {
-    Shard& shard = shards_.emplace_back(name);
+    Shard& shard = shards_.emplace_back(Shard{add_file(name)});
     std::vector<TensorEntry> entries;
     std::int64_t data_bytes = 0;
     for (const Leaf* leaf : leaves) {
@@ -155,8 +154,10 @@ class ShardWriter final : public Writer {
     std::int64_t bytes = shard.head_apart ? 0 : std::ssize(shard.head);
     std::int64_t slabs = 0;
     const auto close_part = [&] {
-      if (slabs > 0)
-        parts_.push_back({shards_.size() - 1, shard.file.expect(bytes), std::ssize(crcs_) - slabs, slabs});
+      if (slabs > 0) {
+        parts_.push_back({shards_.size() - 1, std::ssize(crcs_) - slabs, slabs});
+        add_unit(&shard.file, bytes);
+      }
       bytes = slabs = 0;
     };
     for (const Leaf* leaf : leaves) {
@@ -175,8 +176,8 @@ class ShardWriter final : public Writer {
     close_part();
   }
 
-  void store(std::int64_t number, Bytes encoded) override {
-    shards_[parts_[number].shard].file.write(staging(), parts_[number].offset, encoded);
+  [[nodiscard]] std::span<std::uint32_t> words(std::int64_t number) override {
+    return std::span(crcs_).subspan(parts_[number].first_slab, parts_[number].slabs);
   }
 
   std::string sidecar_name_;

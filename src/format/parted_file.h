@@ -1,0 +1,54 @@
+// A file that several units write, in one process or in several.
+#pragma once
+#include <atomic>
+
+#include "store/staging.h"
+
+namespace tensorferry {
+
+// It is open only from its first part to its last, so that few are open at once and the syncs are spread over
+// the run.
+class PartedFile {
+ public:
+  explicit PartedFile(std::string name) : name_(std::move(name)) {}
+  [[nodiscard]] const std::string& name() const { return name_; }
+  [[nodiscard]] std::int64_t size() const { return size_; }
+  // Its parts have no size beforehand, and go where there is room when they come. One process can do that.
+  [[nodiscard]] bool appends() const { return size_ == 0; }
+
+  // Announces one more part, and returns its offset. Use 0 bytes for each if their sizes are not known.
+  std::int64_t expect(std::int64_t bytes);
+  // Returns the offset that the part got. The last one finishes the file.
+  std::int64_t write(Staging& staging, std::int64_t offset, Bytes bytes);
+  // Makes the parts whose write() has returned durable.
+  void flush();
+
+  // The rest is for when no write() is running.
+
+  // Makes the file, so that guests can join it.
+  void open_to_guests(Staging& staging);
+  // From now on it is joined, and never finished.
+  void join_as_guest();
+  void close() { file_.reset(); }
+  // Counts a part that another process has flushed.
+  void restore(std::int64_t end);
+  // For when the last part came from another process.
+  void finish(Staging& staging);
+
+ private:
+  OutputFile& opened(Staging& staging);
+  void sync(void (OutputFile::*how)());
+
+  std::string name_;
+  std::int64_t size_ = 0;
+  std::atomic<std::int64_t> parts_left_ = 0;
+  std::atomic<std::int64_t> end_ = 0;
+  bool is_guest_ = false;
+  std::mutex opening_;
+  std::unique_ptr<OutputFile> file_;
+  bool is_unfinished_ = false;  // it is in the store
+  std::mutex syncing_;
+  std::exception_ptr failure_;
+};
+
+}  // namespace tensorferry

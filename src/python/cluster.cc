@@ -1,0 +1,76 @@
+#include "python/cluster.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <csignal>
+
+#include "cli/perform.h"
+#include "core/error.h"
+#include "ops/cluster.h"
+
+namespace tensorferry::python {
+namespace {
+
+class PythonCluster final : public Cluster {
+ public:
+  explicit PythonCluster(nb::object cluster) : cluster_(keep(std::move(cluster))) {}
+
+  // Ray puts in a handler of its own, and the process's has to stop the conversion in good order.
+  int connect() override {
+    struct sigaction before {};
+    ::sigaction(SIGTERM, nullptr, &before);
+    const int workers = call<int>("connect");
+    ::sigaction(SIGTERM, &before, nullptr);
+    return workers;
+  }
+
+  void start(const std::string& ticket, const std::vector<Lot>& lots) override {
+    call<void>("start", ticket, lots);
+  }
+  std::string collect() override { return call<std::string>("collect"); }
+
+  void stop() noexcept override try { call<void>("stop"); } catch (const std::exception&) {
+    // A cluster that does not answer is not running lots either.
+  }
+
+ private:
+  template <class Result, class... Args>
+  Result call(const char* method, const Args&... args) {
+    const nb::gil_scoped_acquire gil;
+    try {
+      const nb::object result = cluster_->attr(method)(args...);
+      if constexpr (!std::is_void_v<Result>) return nb::cast<Result>(result);
+    } catch (const nb::python_error& error) {
+      throw Error(error.matches(error_class("DamagedError")) ? Error::Kind::kDamaged : Error::Kind::kIo,
+                  nb::str(error.value()).c_str());
+    }
+  }
+
+  std::shared_ptr<nb::object> cluster_;
+};
+
+void make_worker(Worker* self, const std::vector<std::string>& words, const std::string& ticket,
+                 int threads) {
+  const cli::Arguments arguments = cli::parse_arguments(words).value();
+  ConvertOptions options = cli::completed(arguments.convert, arguments);
+  options.resources.threads = threads;
+  new (self) Worker(locate(arguments.first), locate(arguments.second), options, ticket);
+}
+
+}  // namespace
+
+std::shared_ptr<Cluster> cluster_for(const cli::Arguments& arguments, const std::vector<std::string>& words) {
+  const nb::object cluster = nb::module_::import_("tensorferry._ray").attr("Cluster");
+  return std::make_shared<PythonCluster>(cluster(arguments.ray, words, arguments.resources.threads));
+}
+
+void bind_cluster(nb::module_& module) {
+  const nb::call_guard<nb::gil_scoped_release> released;
+  nb::class_<Worker>(module, "Worker")
+      .def("__init__", make_worker, released)
+      .def("write", &Worker::write, released);
+}
+
+}  // namespace tensorferry::python

@@ -1,0 +1,161 @@
+"""One conversion on a Ray cluster of two nodes."""
+
+import contextlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from benchmarks import generate, local_ray, shapes
+from support import cli, stock_orbax
+from support.conditions import assert_mentions, files
+from support.preempted import converting, pages, resumed_share
+from support.weights import digests, flatten
+
+PACKAGE = cli.ROOT / "build/python"
+MODULE = (sys.executable, "-m", "tensorferry")
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    shape = shapes.dense("qwen3", 1024, 3072, 8, 8, vocab_size=8000)
+    folder = generate.write_model(tmp_path_factory.mktemp("model") / "hf", shape, shards=2)
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="module")
+def ray():
+    with local_ray.running(PACKAGE) as cluster:
+        yield cluster
+
+
+def spread(ray, *words, **options):
+    return converting(*words, "--ray", ray.address, "--json", program=MODULE, env=ray.environment, **options)
+
+
+def report_of(process):
+    printed, complaints = process.communicate(timeout=600)
+    assert process.returncode == 0, complaints
+    return json.loads(printed)
+
+
+def held_writer(ray, driver, output, besides=None):
+    """Waits for a worker that has a file of the output open, and suspends it there."""
+    while True:
+        assert driver.poll() is None, driver.communicate()
+        for process in psutil.Process(ray.process.pid).children(recursive=True):
+            try:
+                if process.name().startswith("ray::") and process != besides:
+                    process.suspend()
+                    if any(file.path.startswith(str(output)) for file in process.open_files()):
+                        return process
+                    process.resume()
+            except psutil.NoSuchProcess:
+                pass
+        time.sleep(0.005)
+
+
+def test_a_killed_worker_s_lot_is_done_again(ray, model, tmp_path):
+    with spread(ray, model, "out", "--compress", "planes", cwd=tmp_path) as driver:
+        held_writer(ray, driver, tmp_path / "out").kill()
+        report_of(driver)
+    assert list(tmp_path.iterdir()) == [tmp_path / "out"]
+    wanted = cli.imported(model, tmp_path / "alone")
+    assert digests(flatten(stock_orbax.restore(tmp_path / "out/0/items"))) == wanted
+
+
+def test_the_function_gives_the_bytes_and_the_report_of_one_machine(ray, model, tmp_path):
+    job = (
+        "import json, sys, tensorferry\n"
+        "report = tensorferry.convert(*sys.argv[1:3], to='safetensors', dtype='float16', ray=sys.argv[3])\n"
+        "print(json.dumps(report))"
+    )
+    output, alone = tmp_path / "out", tmp_path / "alone"
+    printed = subprocess.check_output([sys.executable, "-c", job, model, output, ray.address], env=ray.environment)
+    wanted = cli.convert(model, alone, "--to", "safetensors", "--dtype", "float16")
+    assert json.loads(printed)["rounded"] == wanted["rounded"] != []
+    assert files(output) == files(alone)
+    assert all((output / path).read_bytes() == (alone / path).read_bytes() for path in files(alone))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("to", ["maxtext", "safetensors"])
+def test_workers_write_one_output_in_a_bucket(bucket, model, tmp_path, to):
+    with local_ray.running(PACKAGE) as ray, spread(ray, model, bucket / "out", "--to", to) as driver:
+        report_of(driver)
+    assert cli.report("diff", model, bucket.download("out", tmp_path / "copy"))["equal"]
+
+
+@pytest.mark.full
+def test_damage_that_a_worker_finds_stops_it_and_leaves_nothing(ray, model, tmp_path):
+    cli.convert(model, tmp_path / "source")
+    with (tmp_path / "source/0/items/d/000001").open("r+b") as file:
+        file.write(b"damage")
+    with spread(ray, tmp_path / "source", tmp_path / "out") as driver:
+        assert_mentions(driver.communicate()[1], "Ray worker", "d/000001", "checksum")
+        assert driver.returncode == 2
+    assert list(tmp_path.iterdir()) == [tmp_path / "source"]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("stop", ["kill", "terminate"])
+def test_a_stopped_driver_is_resumed(ray, model, tmp_path, stop):
+    output = tmp_path / "out"
+    with spread(ray, model, output, "--resume") as driver:
+        worker = held_writer(ray, driver, output)
+        while pages(output) < 3:
+            assert driver.poll() is None
+            time.sleep(0.01)
+        getattr(driver, stop)()
+        assert ("kept in" in driver.communicate()[1]) == (stop == "terminate")
+    if worker.is_running():
+        worker.kill()
+    with spread(ray, model, output, "--resume") as driver:
+        assert 0 < resumed_share(report_of(driver)) < 1
+    assert cli.report("diff", model, output)["equal"]
+
+
+@pytest.mark.full
+def test_a_lost_node_s_lots_go_to_the_other(model, tmp_path):
+    with local_ray.running(PACKAGE) as ray, spread(ray, model, tmp_path / "out") as driver:
+        first = held_writer(ray, driver, tmp_path / "out")
+        workers = [first, held_writer(ray, driver, tmp_path / "out", besides=first)]
+        nodes = [worker.parent() for worker in workers]
+        ray.kill_second_node()
+        while all(node.is_running() for node in nodes):
+            time.sleep(0.01)
+        for worker, node in zip(workers, nodes, strict=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                worker.resume() if node.is_running() else worker.kill()
+        report_of(driver)
+    assert cli.report("diff", model, tmp_path / "out")["equal"]
+
+
+def test_an_address_at_which_nothing_listens(tiny, tmp_path):
+    with socket.socket() as unused:
+        unused.bind((local_ray.LOOPBACK, 0))
+        address = "{}:{}".format(*unused.getsockname())
+        environment = os.environ | local_ray.SWITCHES | dict(PYTHONPATH=str(PACKAGE))
+        with converting(tiny("qwen3"), tmp_path / "out", "--ray", address, program=MODULE, env=environment) as driver:
+            assert_mentions(driver.communicate()[1], "no Ray cluster answers", address)
+            assert driver.returncode == 2
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_the_native_program_hands_over_to_the_package_or_says_where_it_is(tiny, tmp_path):
+    words = ["convert", str(tiny("qwen3")), str(tmp_path / "out"), "--ray", "auto", "--dry-run"]
+    assert_mentions(cli.error(*words), "--ray needs", "python -m tensorferry convert")
+
+    program = shutil.copy(cli.PROGRAM, tmp_path)
+    script = tmp_path / "tensorferry-python"
+    script.write_text(f"#!{sys.executable}\nfrom tensorferry.__main__ import main\nmain()\n")
+    script.chmod(0o755)
+    printed = subprocess.check_output([program, *words, "--json"], env=dict(PYTHONPATH=str(PACKAGE)))
+    assert json.loads(printed)["dry_run"]

@@ -1,0 +1,193 @@
+"""A conversion that was stopped goes on from its journal."""
+
+import os
+import random
+import re
+import shutil
+import signal
+import time
+
+import pytest
+
+from benchmarks import generate, shapes
+from support import cli, stock_orbax
+from support.conditions import assert_mentions, files
+from support.preempted import JOURNAL, converting, creep, journal_of, pages, resumed_share, stopped
+from support.weights import digests, edited, flatten, read_weights
+
+FORMS = {
+    "maxtext": ("out",),
+    "planes": ("out", "--compress", "planes"),
+    "files": ("out", "--to", "orbax", "--zarr", 2, "--no-ocdbt", "--compress", "zstd"),
+    "rounded": ("out", "--to", "safetensors", "--dtype", "float16"),
+    "one-file": ("out.safetensors",),
+}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """250 MB."""
+    shape = shapes.dense("qwen3", 1024, 3072, 8, 8, vocab_size=8000)
+    folder = generate.write_model(tmp_path_factory.mktemp("model") / "hf", shape, shards=2)
+    yield folder
+    shutil.rmtree(folder)
+
+
+def unbroken(model, folder, form):
+    name, *flags = FORMS[form]
+    return cli.convert(model, folder / f"unbroken-{name}", *flags), folder / f"unbroken-{name}"
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_killed_conversion_goes_on(model, tmp_path, form):
+    name, *flags = FORMS[form]
+    output = tmp_path / name
+    stopped(model, output, *flags)
+    cli.error("inspect", output)
+    report = cli.convert(model, output, *flags, "--resume", "--memory", "64MiB")
+    assert 0 < resumed_share(report) < 1
+    assert not list(tmp_path.rglob("*orbax-checkpoint-tmp*"))
+
+    wanted, whole = unbroken(model, tmp_path, form)
+    assert report["rounded"] == wanted["rounded"]
+    assert bool(report["rounded"]) == (form == "rounded")
+    assert cli.report("diff", whole, output)["equal"]
+    if form == "planes":
+        assert digests(flatten(stock_orbax.restore(output / "0/items"))) == cli.digests(whole)
+    if form == "rounded":
+        assert {path: (output / path).read_bytes() for path in files(output)} == {
+            path: (whole / path).read_bytes() for path in files(whole)
+        }
+
+
+@pytest.mark.parametrize("to", ["maxtext", "safetensors"])
+def test_a_killed_conversion_goes_on_in_a_bucket(bucket, model, tmp_path, to):
+    def is_midway():
+        return any(JOURNAL in each.path and re.search(r"(/|%2F)2($|[?&])", each.path) for each in bucket.proxy.requests)
+
+    flags = ("--to", to, "--memory", "32MiB")
+    bucket.proxy.delay = 0.05
+    stopped(model, bucket / "out", *flags, until=is_midway)
+    bucket.proxy.delay = 0
+    cli.error("inspect", bucket / "out")
+    assert 0 < resumed_share(cli.convert(model, bucket / "out", *flags, "--resume")) < 1
+    assert not [key for key in bucket.keys() if "orbax-checkpoint-tmp" in key]  # noqa: SIM118
+    assert cli.report("diff", model, bucket.download("out", tmp_path / "copy"))["equal"]
+
+
+def test_with_nothing_to_resume_it_starts(tiny, tmp_path):
+    report = cli.convert(tiny("qwen3"), tmp_path / "out", "--to", "safetensors", "--resume")
+    assert not [note for note in report["notes"] if "resumed" in note]
+    assert digests(read_weights(tmp_path / "out")) == digests(read_weights(tiny("qwen3")))
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_conversion_that_got_as_far_as_its_commit_is_left_alone(tiny, tmp_path, form):
+    name, *flags = FORMS[form]
+    source, output = tiny("qwen3"), tmp_path / name
+    cli.convert(source, output, *flags)
+    written = output.stat().st_ino
+    assert_mentions(cli.convert(source, output, *flags, "--resume")["notes"], "already holds")
+
+    def change(weights):
+        weights["model.norm.weight"][3] += 1
+
+    others = [edited(source, tmp_path / "values", change)]
+    others += [edited(source, tmp_path / "config", rms_norm_eps=0.5)] * (form != "one-file")
+    for other in others:
+        assert "--overwrite" in cli.refusal(other, output, *flags, "--resume")
+    assert output.stat().st_ino == written
+
+
+def test_other_flags_or_a_changed_source_are_refused_and_nothing_is_lost(model, tmp_path):
+    source, output = tmp_path / "source", tmp_path / "out"
+    shutil.copytree(model, source)
+    stopped(source, output)
+    left = files(tmp_path)
+
+    def refusal(*flags, source=source):
+        message = cli.error("convert", source, output, "--resume", *flags)
+        assert files(tmp_path) == left
+        return message
+
+    assert_mentions(refusal("--dtype", "float32"), "cannot resume", "--dtype was not given and is float32")
+    assert_mentions(refusal("--compress", "zstd"), "--compress was none and is zstd", "leave out --resume")
+    assert_mentions(refusal("--layout", "unscanned"), "--layout was scanned")
+    assert_mentions(refusal(source=model), "the source was", str(model))
+    config = (source / "config.json").read_text()
+    (source / "config.json").write_text(config.replace("1e-06", "1e-05"))
+    assert_mentions(refusal(), "the config")
+    (source / "config.json").write_text(config)
+    with max(source.glob("*.safetensors")).open("r+b") as shard:
+        shard.seek(-2, os.SEEK_END)
+        shard.write(b"\0\0")
+    assert_mentions(refusal(), "the source's files")
+
+    cli.convert(source, output)
+    assert cli.report("diff", source, output)["equal"]
+
+
+def test_a_torn_page_is_done_again_and_a_lost_file_is_named(model, tmp_path):
+    output = tmp_path / "out"
+    stopped(model, output)
+    data = journal_of(output).parent / "0/items/d"
+    data.rename(tmp_path / "aside")
+    assert_mentions(cli.error("convert", model, output, "--resume"), "cannot resume", "d/000000 is missing")
+    (tmp_path / "aside").rename(data)
+
+    page = journal_of(output) / "1"
+    page.write_bytes(page.read_bytes().replace(b'"number":1', b'"number":2')[:-1] + b" ")
+    cli.convert(model, output, "--resume")
+    assert cli.report("diff", model, output)["equal"]
+
+
+@pytest.mark.parametrize("by", [signal.SIGTERM, signal.SIGINT], ids=["term", "ctrl-c"])
+def test_a_stop_keeps_the_work_of_a_run_with_the_flag(model, tmp_path, by):
+    assert_mentions(stopped(model, tmp_path / "out", "--resume", by=by), "interrupted", "kept in", "--resume")
+    assert resumed_share(cli.convert(model, tmp_path / "out", "--resume")) > 0
+    assert cli.report("diff", model, tmp_path / "out")["equal"]
+
+
+@pytest.mark.full
+def test_a_preemption_keeps_much_work_without_the_flag(tmp_path):
+    shape = shapes.dense("qwen3", 2048, 8192, 16, 16, vocab_size=8000)
+    source, output = generate.write_model(tmp_path / "source", shape, sparse=True), tmp_path / "out"
+
+    def is_much():
+        text = "".join(page.read_text() for page in journal_of(output).glob("*"))
+        return sum(map(int, re.findall(r'"length":(\d+)', text))) > 1.1 * 2**30
+
+    assert "kept in" in stopped(source, output, by=signal.SIGTERM, until=is_much)
+    assert resumed_share(cli.convert(source, output, "--resume")) > 0.5
+
+
+def test_a_resumed_overwrite_keeps_the_old_output_until_it_is_done(model, tiny, tmp_path):
+    output = tmp_path / "out"
+    old = cli.imported(tiny("qwen3"), output)
+    stopped(model, output, "--overwrite")
+    assert "--overwrite" in cli.error("convert", model, output, "--resume")
+    assert cli.digests(output) == old
+    assert resumed_share(cli.convert(model, output, "--resume", "--overwrite")) > 0
+    assert cli.report("diff", model, output)["equal"]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("form", FORMS)
+def test_fifty_conversions_killed_at_random(model, tmp_path, form):
+    name, *flags = FORMS[form]
+    report, whole = unbroken(model, tmp_path, form)
+    wanted, rng, went_on = cli.digests(whole), random.Random(0), 0
+    for _ in range(50 // len(FORMS)):
+        (tmp_path / "try").mkdir()
+        output = tmp_path / "try" / name
+        for attempt in range(rng.randint(1, 3)):
+            with converting(model, output, "--threads", 1, *flags, *["--resume"] * (attempt > 0)) as process:
+                if attempt == 0 and rng.random() < 0.7:
+                    creep(process, lambda output=output: pages(output) > 1)
+                    process.send_signal(signal.SIGCONT)
+                time.sleep(rng.uniform(0, report["seconds"]))
+        last = cli.convert(model, output, *flags, "--resume")
+        assert cli.digests(output) == wanted
+        went_on += any(note.startswith("resumed") for note in last["notes"])
+        shutil.rmtree(tmp_path / "try")
+    assert went_on > 0
