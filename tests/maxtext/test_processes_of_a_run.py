@@ -6,14 +6,27 @@ import signal
 import time
 
 import pytest
-from jax.experimental import multihost_utils
+from jax._src.distributed import global_state
 from maxtext.common import checkpointing
+from maxtext.utils import train_utils
 
 from support import launched, processes
 from support.launched import TRAIN, sized
 
 pytestmark = pytest.mark.full
 LLAMA = sized("llama2-7b")
+
+
+def meet_after_compiling():
+    """A step never ends if one process, which has the compilation cache, starts it 30 s before the other."""
+    stock = train_utils.aot_compile_step
+
+    def aot_compile_step(*args, **kwargs):
+        compiled = stock(*args, **kwargs)
+        global_state.client.wait_at_barrier("compiled", 600_000)
+        return compiled
+
+    train_utils.aot_compile_step = aot_compile_step
 
 
 def train(count, folder, ours=True, before=None, **flags):
@@ -23,8 +36,7 @@ def train(count, folder, ours=True, before=None, **flags):
     def member(index):
         own = {key: str(value).replace("PROCESS", str(index)) for key, value in flags.items()}
         log = os.open(folder / f"log-{index}", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-        # Gloo gives up on connecting if one process compiles its first step for much longer than the other.
-        multihost_utils.sync_global_devices("start")
+        meet_after_compiling()
         return launched.enter(TRAIN, launched.command_line(folder, **own), ours, log, before)
 
     assert processes.run(count, member) == [0] * count, (folder / "log-0").read_text()[-4000:]
