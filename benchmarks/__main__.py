@@ -1,16 +1,24 @@
 """Prints the benchmark as a Markdown table, a row at a time."""
 
 import argparse
+import importlib
 import os
+import pkgutil
 import re
 from pathlib import Path
 
-from benchmarks import rows
 from benchmarks.inputs import Inputs
 from benchmarks.measure import Measure
 from benchmarks.rows import Bench, Row
 
-GROUPS = {**rows.GROUPS}
+# Each of these modules names its groups of rows.
+MODULES = ("rows", "maxtext_run", "adapters", "proof", "buckets", "scaling")
+GROUPS = {
+    group: rows
+    for module in pkgutil.iter_modules([str(Path(__file__).parent)])
+    if module.name in MODULES
+    for group, rows in importlib.import_module(f"benchmarks.{module.name}").GROUPS.items()
+}
 
 COLUMNS = {"job": 44, "seconds": 7, "MiB": 5, "peer": 17, "its seconds": 11, "its MiB": 7, "ratio": 6}
 COLUMNS |= {"target": 21, "result": 6}

@@ -31,6 +31,10 @@ warnings:
 arguments:
   model_name: 'deepseek2-16b'
 
+forward:
+  renormalize: false
+  groups: config.n_group if config.topk_method == 'group_limited_greedy'
+
 models:
   deepseek2-16b:
     architectures: [DeepseekV2ForCausalLM]

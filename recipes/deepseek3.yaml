@@ -57,6 +57,14 @@ arguments:
   n_routing_groups: config.n_group if grouped
   topk_routing_group: config.topk_group if grouped
 
+forward:
+  rotary: ('pairs' if config.rope_interleave else 'halves')
+  routing: 'sigmoid'
+  bias_only_chooses: true
+  renormalize: config.norm_topk_prob
+  groups: config.n_group if grouped
+  group_best: 2
+
 models:
   deepseek3-671b:
     architectures: [DeepseekV3ForCausalLM]

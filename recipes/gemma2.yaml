@@ -36,6 +36,10 @@ arguments:
   base_num_decoder_layers: layers / 2
   attn_logits_soft_cap: config.attn_logit_softcapping ?? 0
 
+forward:
+  score_scale: 1
+  score_cap: config.attn_logit_softcapping
+
 models:
   gemma2-2b: {architectures: [Gemma2ForCausalLM], pad_token_id: 0, eos_token_id: 1, bos_token_id: 2}
   gemma2-9b: {like: gemma2-2b, hidden_size: 3584, intermediate_size: 14336, num_hidden_layers: 42,

@@ -19,6 +19,9 @@ let:
   stored_rows: shape('params/token_embedder/embedding')[0] ?? vocab
   # MaxText takes the scale of the scores from the model's name.
   scales_by_width: config.query_pre_attn_scalar != head_dim and config.query_pre_attn_scalar == embed // heads
+  local_theta: local_rope.rope_theta ?? config.rope_local_base_freq
+  sliding: config.layer_types[layer] == 'sliding_attention' if config.layer_types
+    else (layer + 1) % (config.sliding_window_pattern ?? cycle) != 0
 
 layers:
   scheme: cycle
@@ -57,8 +60,13 @@ export:
 
 arguments:
   model_name: ('gemma3-27b' if scales_by_width else 'gemma3-4b')
-  local_rope_max_timescale: round(local_rope.rope_theta ?? config.rope_local_base_freq)
+  local_rope_max_timescale: round(local_theta)
   rope_linear_scaling_factor: rope.factor if rope_type == 'linear' else 1
+
+forward:
+  score_scale: 1 / sqrt(config.query_pre_attn_scalar)
+  rope: local_rope if sliding else rope
+  rope_theta: local_theta if sliding else theta
 
 models:
   gemma3-4b:

@@ -96,6 +96,21 @@ arguments:
   num_experts_per_tok: config.top_k_experts if sparse
   base_moe_mlp_dim: expert_mlp if sparse
 
+forward:
+  score_scale: 1
+  value_norm: true
+  rope: local_rope if sliding else rope
+  rope_theta: local_rope.rope_theta ?? 10000 if sliding else theta
+  rotated_share: local_rope.partial_rotary_factor if sliding else rotated_share
+  mlp: ('mlp/moe_block/shared_experts' if sparse else 'mlp')
+  shared_post_norm: ('mlp/post_feedforward_layernorm_1' if sparse)
+  experts: ('mlp/moe_block/MoeBlock_0' if sparse)
+  experts_norm: 'mlp/pre_feedforward_layernorm_2'
+  experts_post_norm: 'mlp/post_feedforward_layernorm_2'
+  router_norm: 'mlp/pre_forward_scale_2'
+  experts_per_token: config.top_k_experts
+  layer_scale: 'layer_scalar'
+
 models:
   gemma4-31b:
     architectures: [Gemma4ForConditionalGeneration]

@@ -69,6 +69,17 @@ arguments:
   sliding_window_size: config.sliding_window ?? config.max_position_embeddings
   attention_bias: qkv_bias
 
+forward:
+  attention: 'GptOssAttention'
+  window: config.sliding_window if sliding
+  mlp: null
+  experts: 'GptOssMlp'
+  swiglu_limit: config.swiglu_limit
+  swiglu_alpha: config.swiglu_alpha ?? 1.702
+  routing: 'softmax'
+  experts_per_token: config.num_experts_per_tok
+  renormalize: true
+
 models:
   gpt-oss-120b:
     architectures: [GptOssForCausalLM]

@@ -36,6 +36,7 @@ let:
   layer_type: ('chunked_attention' if has_rope and config.attention_chunk_size else 'full_attention')
   cycle: interval if interval % step == 0 else interval * step
   rope_types: ['default', 'llama3']
+  rotates: config.no_rope_layers[layer] ?? has_rope
 
 choices:
   expert_form: {fused: {}, separate: {}}
@@ -112,6 +113,19 @@ arguments:
   chunk_attn_window_size: config.attention_chunk_size ?? config.max_position_embeddings
   use_qk_norm: config.use_qk_norm ?? false
   temperature_tuning: true if config.attn_temperature_tuning else false
+
+forward:
+  rotary: ('pairs' if rotates)
+  rotated_norm: config.use_qk_norm and rotates
+  chunk: config.attention_chunk_size if
+    (config.layer_types[layer] == 'chunked_attention' if config.layer_types else rotates)
+  query_growth: config.attn_scale ?? 0.1 if config.attn_temperature_tuning and not rotates
+  query_growth_length: config.floor_scale ?? 8192
+  mlp: ('Llama4MoEBlock_0/shared_experts' if sparse else 'mlp')
+  experts: ('Llama4MoEBlock_0/MoeBlock_0' if sparse)
+  routing: 'sigmoid'
+  experts_per_token: config.num_experts_per_tok
+  weights_on_input: true
 
 # The rotary scaling is that with which MaxText runs them.
 models:

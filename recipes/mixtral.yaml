@@ -29,6 +29,10 @@ tensors:
 arguments:
   model_name: 'mixtral-8x7b'
 
+forward:
+  mlp: null
+  experts: 'MoeBlock_0'
+
 models:
   mixtral-8x7b: {architectures: [MixtralForCausalLM], max_position_embeddings: 32768, bos_token_id: 1,
                  eos_token_id: 2}

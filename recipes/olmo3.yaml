@@ -49,6 +49,17 @@ arguments:
   local_rope_max_timescale: round(local_theta) if local_theta != theta
   attention_bias: qkv_bias
 
+forward:
+  attention_norm: null
+  attention: 'attention'
+  attention_post_norm: 'post_self_attention_layer_norm'
+  window: config.sliding_window if sliding
+  rope: local_rope if sliding else rope
+  rope_theta: local_theta if sliding else theta
+  rope_original_length: (local_rope.original_max_position_embeddings if sliding) ?? original_length
+  mlp_norm: null
+  mlp_post_norm: 'post_mlp_layer_norm'
+
 # These have YaRN in every layer, as MaxText runs them.
 models:
   olmo3-7b-pt: {architectures: [Olmo3ForCausalLM], vocab_size: 100278, rms_norm_eps: 1e-6, num_key_value_heads: 32,

@@ -39,6 +39,11 @@ warnings:
 arguments:
   model_name: 'qwen3-30b-a3b'
 
+forward:
+  mlp: null
+  experts: 'moe_block'
+  renormalize: config.norm_topk_prob
+
 # rope_theta is that of MaxText's preset, with which a checkpoint of that name was trained.
 models:
   qwen3-30b-a3b: {architectures: [Qwen3MoeForCausalLM], num_hidden_layers: 48, head_dim: 128, norm_topk_prob: true,

@@ -121,6 +121,18 @@ arguments:
   partial_rotary_factor: rotated_share
   mrope_section: sections if sections[0] + sections[1] + sections[2] == frequencies else [frequencies, 0, 0]
 
+forward:
+  norm_offset: 1
+  attention_norm: 'input_layernorm'
+  attention: ('attention/attention' if is_global else 'attention')
+  attention_kind: ('grouped' if is_global else 'delta')
+  output_gate: true
+  key_heads: groups
+  mlp_norm: 'post_attention_layernorm'
+  mlp: 'mlp/shared_expert'
+  mlp_gate: 'mlp/shared_expert_gate'
+  experts: 'mlp/routed_experts'
+
 models:
   qwen3.5-35b-a3b:
     architectures: [Qwen3_5MoeForConditionalGeneration]

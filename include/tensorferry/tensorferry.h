@@ -4,5 +4,7 @@
 #include "tensorferry/convert.h"
 #include "tensorferry/diff.h"
 #include "tensorferry/error.h"
+#include "tensorferry/generate.h"
 #include "tensorferry/inspect.h"
 #include "tensorferry/recipes.h"
+#include "tensorferry/verify.h"

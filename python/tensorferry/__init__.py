@@ -2,12 +2,13 @@
 
 from tensorferry import _core
 from tensorferry._checkpoint import open, restore, save
-from tensorferry._commands import check, convert, diff, inspect, recipes
+from tensorferry._commands import check, convert, diff, generate, inspect, recipes, verify
 from tensorferry._errors import DamagedError, Error, MismatchError
 from tensorferry._layers import stack_layers, unstack_layers
 from tensorferry._lazy import LazyArray
 from tensorferry._load import Loaded, load_state
 from tensorferry._manager import CheckpointManager
+from tensorferry._proof import record_logits
 from tensorferry._targets import lora_targets
 
 __version__: str = _core.version
@@ -22,13 +23,16 @@ __all__ = [
     "check",
     "convert",
     "diff",
+    "generate",
     "inspect",
     "load_state",
     "lora_targets",
     "open",
     "recipes",
+    "record_logits",
     "restore",
     "save",
     "stack_layers",
     "unstack_layers",
+    "verify",
 ]

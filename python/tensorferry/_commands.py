@@ -1,6 +1,7 @@
 """The program's commands as functions. Each takes its flags as keywords, and returns its JSON."""
 
 import json
+from collections.abc import Iterable
 from typing import Any, TypedDict, Unpack
 
 from tensorferry import _core
@@ -94,6 +95,46 @@ def diff(
 ) -> dict[str, Any]:
     """Compares two checkpoints across formats and layouts. The answer is in `equal`."""
     return _run("diff", a, b, atol=atol, rtol=rtol, **common)
+
+
+class WithAdapter(Common, total=False):
+    adapter: PathLike | None
+    lora_alpha: float | None
+    quantize: str | None
+
+
+def _listed(ids: Iterable[int] | None) -> str | None:
+    return None if ids is None else ",".join(str(int(each)) for each in ids)
+
+
+def verify(
+    path: PathLike,
+    *,
+    logits: PathLike | None = None,
+    against: PathLike | None = None,
+    ids: Iterable[int] | None = None,
+    atol: float | None = None,
+    max_kl: float | None = None,
+    plot: PathLike | None = None,
+    **common: Unpack[WithAdapter],
+) -> dict[str, Any]:
+    """Proves a checkpoint by its logits. The answer is in `ok`, and the culprit in `first_bad_layer`."""
+    limits = dict(atol=atol, max_kl=max_kl)
+    return _run(
+        "verify", path, logits=logits, against=against, ids=_listed(ids), plot=plot, **limits, **common
+    )
+
+
+def generate(
+    path: PathLike,
+    *,
+    prompt: str | None = None,
+    ids: Iterable[int] | None = None,
+    max_tokens: int | None = None,
+    **common: Unpack[WithAdapter],
+) -> dict[str, Any]:
+    """Decodes greedily. The new tokens are in `ids`, and after a `prompt` their `text` too."""
+    return _run("generate", path, prompt=prompt, ids=_listed(ids), max_tokens=max_tokens, **common)
 
 
 def recipes(name: str | None = None) -> dict[str, Any]:

@@ -2,8 +2,6 @@
 version: 1
 
 let:
-  query_scale: 1 # where MaxText leaves the scores unscaled, the scale is in the query
-  interleaved: false # whether MaxText turns neighbouring entries of a head, and transformers its two halves
   half: head_dim / 2
   has_value: true
   out_bias: qkv_bias

@@ -25,6 +25,10 @@ let:
   layer_fields: 0 # how many fields of a layer's per_layer_config the recipe follows
   qkv_bias: false
   has_tower: false # whether the recipe has rules for one
+  query_scale: 1 # where MaxText leaves the scores unscaled, the scale is in the query
+  interleaved: false # whether MaxText turns neighbouring entries of a head, and transformers its two halves
+  sliding: (config.layer_types[layer] ?? layer_type) == 'sliding_attention'
+  bidirectional: config.use_bidirectional_attention in [true, 'all'] or config.is_causal == false
 
 indices:
   layer: layers
@@ -87,7 +91,7 @@ warnings:
     say: no MaxText argument gives the activation {activation}, so the logits will differ
   - when: config.layer_types and any_layer(config.layer_types[layer] != layer_type)
     say: no MaxText argument gives this config's pattern of layer_types, so some layers will attend differently
-  - when: config.use_bidirectional_attention in [true, 'all'] or config.is_causal == false
+  - when: bidirectional
     say: the config asks for bidirectional attention, and MaxText's is causal
   - when: any_layer(len(config.per_layer_config[layer]) > layer_fields)
     say: no MaxText argument gives the fields that per_layer_config sets for single layers
@@ -108,3 +112,15 @@ arguments:
   normalization_layer_epsilon: config.rms_norm_eps
   logits_via_embedding: tied
   normalize_embedding_logits: embedding_scale != 1
+
+forward:
+  unsupported: ('bidirectional attention' if bidirectional)
+  epsilon: config.rms_norm_eps
+  activation: ('gelu_tanh' if tanh_gelu else 'silu' if activation == 'swish' else activation)
+  logit_scale: 1 / embedding_scale if tied
+  attention_norm: 'pre_self_attention_layer_norm'
+  attention: 'self_attention'
+  score_scale: 1 / sqrt(head_dim) / query_scale
+  rotary: ('pairs' if interleaved else 'halves')
+  mlp_norm: 'post_self_attention_layer_norm'
+  mlp: 'mlp'

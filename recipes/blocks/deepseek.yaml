@@ -20,6 +20,7 @@ let:
   value: config.v_head_dim
   key_value: config.qk_nope_head_dim + value
   rope_types: ['default', 'yarn']
+  score_gain: 1 + (yarn_gain - 1) * (rope.mscale_all_dim or 0) if rope_type != 'default' else 1
 
 layers:
   scheme: groups
@@ -75,3 +76,13 @@ arguments:
   rope_factor: max(round(rope_factor), 1) if yarn else 1
   rope_interleave: true
   mscale: rope.mscale_all_dim ?? 0 if yarn
+
+forward:
+  attention_kind: 'latent'
+  latent_epsilon: 1e-6
+  score_scale: score_gain * score_gain / sqrt(query)
+  rotary: 'pairs'
+  mlp: ('DeepSeekMoeBlock_0/shared_experts' if sparse else 'mlp')
+  experts: ('DeepSeekMoeBlock_0/MoeBlock_0' if sparse)
+  routed_scale: config.routed_scaling_factor
+  groups_kept: config.topk_group

@@ -33,3 +33,8 @@ arguments:
   num_experts: experts
   num_experts_per_tok: config.num_experts_per_tok
   base_moe_mlp_dim: expert_mlp
+
+forward:
+  routing: 'softmax'
+  experts_per_token: config.num_experts_per_tok
+  renormalize: true

@@ -42,3 +42,11 @@ warnings:
 arguments:
   sliding_window_size: config.sliding_window ?? config.max_position_embeddings
   final_logits_soft_cap: config.final_logit_softcapping ?? 0
+
+forward:
+  logit_cap: config.final_logit_softcapping
+  attention_norm: 'pre_self_attention_norm'
+  attention_post_norm: 'post_self_attention_norm'
+  window: config.sliding_window if sliding
+  mlp_norm: 'pre_ffw_norm'
+  mlp_post_norm: 'post_ffw_norm'

@@ -15,3 +15,6 @@ warnings:
     say: >-
       no MaxText argument gives this model its sliding_window of {config.sliding_window}: the logits will
       differ past that many tokens
+
+forward:
+  window: config.sliding_window

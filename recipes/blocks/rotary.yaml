@@ -23,6 +23,7 @@ let:
   attention_factor: rope.attention_factor ??
     ((1 + (yarn_gain - 1) * rope.mscale) / (1 + (yarn_gain - 1) * rope.mscale_all_dim)
     if rope.mscale and rope.mscale_all_dim else yarn_gain)
+  truncates: (config.rope_scaling or config.rope_parameters).truncate ?? true
 
 warnings:
   - when: not rope_type in rope_types
@@ -50,6 +51,14 @@ arguments:
   max_position_embeddings: max(config.max_position_embeddings, round(original_length * rope_factor)) if yarn
   beta_fast: round(rope.beta_fast or 32) if yarn
   beta_slow: round(rope.beta_slow or 1) if yarn
-  rope_truncate: (config.rope_scaling or config.rope_parameters).truncate ?? true if yarn
+  rope_truncate: truncates if yarn
   rope_interleave: false if yarn
   rope_attention_scaling: abs(attention_factor - yarn_gain) < abs(attention_factor - 1) if yarn
+
+forward:
+  rope: rope
+  rope_theta: theta
+  rope_length: config.max_position_embeddings
+  rope_original_length: original_length
+  rope_truncate: truncates
+  rotated_share: rotated_share if rotates_part

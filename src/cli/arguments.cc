@@ -107,6 +107,47 @@ void add_convert(CLI::App& app, Arguments& arguments) {
       "unless --layout, --params-only or a form of Orbax output keeps it in MaxText's format.");
 }
 
+CLI::Option* add_ids(CLI::App& command, std::vector<std::int64_t>& ids, const char* help) {
+  return command.add_option("--ids", ids, help)
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->option_text("1,2,3");
+}
+
+void add_verify(CLI::App& app, Arguments& arguments) {
+  CLI::App& command = add_command(
+      app, "verify", "Prove a checkpoint by its logits, and name the first wrong layer", arguments);
+  VerifyOptions& options = arguments.verify;
+  add_path(command, "CKPT", arguments.first, kCheckpointHelp);
+  command.add_option("--logits", options.logits, "A reference: safetensors, or MaxText's golden JSON Lines")
+      ->type_name("FILE");
+  command.add_option("--against", options.against, "Another checkpoint of the model, run in step")
+      ->type_name("CKPT");
+  add_ids(command, options.ids, "The tokens for --against [64 fixed ones]");
+  command.add_option("--atol", options.atol, "Allow a logit to differ by this much")->type_name("X");
+  command.add_option("--max-kl", options.max_kl, "Allow a token this KL divergence")->type_name("X");
+  command.add_option("--plot", options.plot, "Draw the error by layer")->type_name("FILE.svg");
+  add_adapter(command, options.adapter);
+  command.footer("With no limit given, the limits follow the precision of the reference and of the weights.");
+}
+
+void add_generate(CLI::App& app, Arguments& arguments) {
+  CLI::App& command =
+      add_command(app, "generate", "Decode greedily, to see that a checkpoint still speaks", arguments);
+  GenerateOptions& options = arguments.generate;
+  add_path(command, "CKPT", arguments.first, kCheckpointHelp);
+  command.add_option("--prompt", arguments.prompt, "Text to go on from; it needs the Python package")
+      ->type_name("TEXT")
+      ->excludes(add_ids(command, options.ids, "The prompt as tokens"));
+  command.add_option("--max-tokens", options.max_tokens, "The most new tokens [64]")->type_name("N");
+  add_adapter(command, options.adapter);
+  command.get_option("--memory")
+      ->description("The budget, such as 512MiB [what the model needs, up to a quarter of all]");
+  command.callback([&arguments] {
+    if (!arguments.prompt && arguments.generate.ids.empty()) throw CLI::RequiredError("--prompt or --ids");
+  });
+}
+
 void add_commands(CLI::App& app, Arguments& arguments) {
   add_convert(app, arguments);
 
@@ -129,6 +170,9 @@ void add_commands(CLI::App& app, Arguments& arguments) {
   diff.add_option("--atol", arguments.diff.atol, "Allow this absolute difference")->type_name("X");
   diff.add_option("--rtol", arguments.diff.rtol, "Allow this share of B's value on top")->type_name("X");
   diff.footer("With no tolerance, dtypes and bits must be the same.");
+
+  add_verify(app, arguments);
+  add_generate(app, arguments);
 
   CLI::App& recipes = *app.add_subcommand("recipes", "List the model families, or print one's recipe");
   recipes.add_option("NAME", arguments.first, "A family, a block or a model name")->option_text(" ");
@@ -157,7 +201,7 @@ Error usage_error(const CLI::App& app, const CLI::ParseError& error) {
 
 std::optional<Arguments> parse_arguments(const std::vector<std::string>& words) {
   Arguments arguments;
-  CLI::App app("Converts, checks and compares checkpoints of Hugging Face, MaxText and Orbax.",
+  CLI::App app("Converts, checks and verifies checkpoints of Hugging Face, MaxText and Orbax.",
                "tensorferry");
   app.set_version_flag("--version", "tensorferry " TENSORFERRY_VERSION);
   app.require_subcommand(1);

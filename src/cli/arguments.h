@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "cli/tokenizer.h"
 #include "tensorferry/tensorferry.h"
 
 namespace tensorferry {
@@ -28,6 +29,10 @@ struct Arguments {
   std::shared_ptr<Cluster> cluster;  // at that address; only the Python package can supply it
   CheckOptions check;
   DiffOptions diff;
+  VerifyOptions verify;
+  GenerateOptions generate;
+  std::optional<std::string> prompt;
+  std::shared_ptr<Tokenizer> tokenizer;  // for the prompt; only the Python package can supply it
 };
 
 // Nothing if help or the version was asked for, and printed. Throws Error for a wrong command line.

@@ -10,7 +10,10 @@ namespace tensorferry::cli {
 namespace {
 
 // The flag of this command that only the Python package can serve, if any.
-const char* package_flag(const Arguments& arguments) { return arguments.ray.empty() ? nullptr : "--ray"; }
+const char* package_flag(const Arguments& arguments) {
+  if (arguments.prompt) return "--prompt";
+  return arguments.ray.empty() ? nullptr : "--ray";
+}
 
 // pip puts the package's own command beside this program.
 [[noreturn]] void hand_over(const char* flag, char** argv) {

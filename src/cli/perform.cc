@@ -7,6 +7,16 @@
 #include "ops/convert.h"
 
 namespace tensorferry::cli {
+namespace {
+
+GenerateReport speak(const Arguments& arguments, GenerateOptions options) {
+  if (arguments.prompt) options.ids = arguments.tokenizer->encode(*arguments.prompt);
+  GenerateReport report = generate(arguments.first, options);
+  if (arguments.prompt) report.text = arguments.tokenizer->decode(report.ids);
+  return report;
+}
+
+}  // namespace
 
 Report perform(const Arguments& arguments) {
   const StopScope stop(arguments.resources.cancel);
@@ -16,6 +26,8 @@ Report perform(const Arguments& arguments) {
                    arguments.cluster.get());
   if (arguments.command == "check") return check(arguments.first, completed(arguments.check));
   if (arguments.command == "diff") return diff(arguments.first, arguments.second, completed(arguments.diff));
+  if (arguments.command == "verify") return verify(arguments.first, completed(arguments.verify));
+  if (arguments.command == "generate") return speak(arguments, completed(arguments.generate));
   return inspect(arguments.first, completed(arguments.inspect));
 }
 

@@ -15,7 +15,8 @@ template <class Options>
   return options;
 }
 
-using Report = std::variant<ConvertReport, InspectReport, CheckReport, DiffReport>;
+using Report =
+    std::variant<ConvertReport, InspectReport, CheckReport, DiffReport, VerifyReport, GenerateReport>;
 
 // For every command but `recipes`.
 [[nodiscard]] Report perform(const Arguments& arguments);

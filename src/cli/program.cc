@@ -11,6 +11,7 @@
 #include "cli/perform.h"
 #include "cli/progress.h"
 #include "cli/render.h"
+#include "cli/render_proof.h"
 #include "core/json.h"
 #include "core/text.h"
 
@@ -47,7 +48,7 @@ void prepare_process() {
 // The library escapes what it quotes. This is the net below that.
 void show(std::FILE* stream, std::string_view text) {
   const auto is_control = [](char c) {
-    return c != '\n' && std::iscntrl(static_cast<unsigned char>(c)) != 0;
+    return c != '\n' && c != '\t' && std::iscntrl(static_cast<unsigned char>(c)) != 0;
   };
   std::string safe;
   for (const std::string& line : split(text, '\n'))
@@ -60,19 +61,35 @@ Report perform_with_progress(Arguments arguments) {
   arguments.resources.cancel = &interrupted;
   if (!arguments.quiet)
     arguments.resources.progress = [&](std::int64_t done, std::int64_t total) { bar.update(done, total); };
+  TokenEcho echo(arguments.tokenizer.get());
+  if (!arguments.json) {
+    arguments.generate.on_token = [&](std::int64_t id) {
+      show(stdout, echo.next(id));
+      std::fflush(stdout);
+    };
+  }
   return perform(arguments);
+}
+
+std::string notes_of(const std::vector<std::string>& notes) {
+  std::string text;
+  for (const std::string& note : notes) text += "note: " + note + "\n";
+  return text;
 }
 
 template <class Kind>
 Status present(const Kind& report, const Arguments& arguments) {
   if (arguments.json) {
     std::puts(to_json(report).c_str());
+  } else if constexpr (std::is_same_v<Kind, GenerateReport>) {
+    // The tokens are the result, and are out already.
+    std::puts("");
+    std::fflush(stdout);
+    if (!arguments.quiet) show(stderr, notes_of(report.notes) + render(report));
   } else {
-    for (const std::string& note : arguments.quiet ? std::vector<std::string>() : report.notes)
-      show(stdout, "note: " + note + "\n");
-    show(stdout, render(report));
+    show(stdout, (arguments.quiet ? "" : notes_of(report.notes)) + render(report));
   }
-  if constexpr (std::is_same_v<Kind, CheckReport>) return report.ok ? kYes : kNo;
+  if constexpr (requires { report.ok; }) return report.ok ? kYes : kNo;
   if constexpr (std::is_same_v<Kind, DiffReport>) return report.equal ? kYes : kNo;
   return kYes;
 }

@@ -35,6 +35,11 @@ json or_null(const std::optional<AdapterInfo>& adapter) {
           {"with_base", adapter->with_base}};
 }
 
+template <class T>
+json or_null(const std::optional<T>& value) {
+  return value ? json(*value) : json();
+}
+
 void append_tensor(const TensorInfo& tensor, std::string& out) {
   out += R"({"name":)" + json_string(tensor.name) + R"(,"path":[)";
   for (const std::string& key : tensor.path)
@@ -51,7 +56,7 @@ void append_tensor(const TensorInfo& tensor, std::string& out) {
 std::string to_json(const InspectReport& report) {
   std::string text = dump_json({{"path", report.path},
                                 {"format", report.format},
-                                {"step", report.step ? json(*report.step) : json()},
+                                {"step", or_null(report.step)},
                                 {"item", or_null(report.item)},
                                 {"family", or_null(report.family)},
                                 {"layout", or_null(report.layout)},
@@ -115,6 +120,46 @@ std::string to_json(const CheckReport& report) {
                     {"missing", report.missing},
                     {"surplus", report.surplus},
                     {"misshapen", report.misshapen},
+                    {"notes", report.notes}});
+}
+
+std::string to_json(const VerifyReport& report) {
+  json blocks = json::array();
+  for (const BlockError& block : report.blocks)
+    blocks.push_back({{"layer", or_null(block.layer)},
+                      {"block", block.block},
+                      {"error", block.error},
+                      {"limit", block.limit}});
+  return dump_json({{"ok", report.ok},
+                    {"path", report.path},
+                    {"reference", report.reference},
+                    {"family", report.family},
+                    {"tokens", report.tokens},
+                    {"precision", report.precision},
+                    {"rounding", or_null(report.rounding)},
+                    {"max_abs", report.max_abs},
+                    {"max_kl", report.max_kl},
+                    {"top1", report.top1},
+                    {"top5", report.top5},
+                    {"atol", or_null(report.atol)},
+                    {"kl_limit", or_null(report.kl_limit)},
+                    {"max_abs_by_token", report.max_abs_by_token},
+                    {"blocks", blocks},
+                    {"first_bad_layer", or_null(report.first_bad_layer)},
+                    {"first_bad_block", or_null(report.first_bad_block)},
+                    {"differing", report.differing},
+                    {"seconds", report.seconds},
+                    {"notes", report.notes}});
+}
+
+std::string to_json(const GenerateReport& report) {
+  return dump_json({{"path", report.path},
+                    {"family", report.family},
+                    {"ids", report.ids},
+                    {"text", or_null(report.text)},
+                    {"stopped", report.stopped},
+                    {"tokens_per_second", report.tokens_per_second},
+                    {"seconds", report.seconds},
                     {"notes", report.notes}});
 }
 

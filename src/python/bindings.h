@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 
+#include "cli/arguments.h"
 #include "core/peers.h"
 #include "format/checkpoint.h"
 
@@ -35,6 +36,9 @@ void interruptibly(Resources& resources, const std::function<void()>& work);
 
 // `exchange` is None for a process on its own.
 [[nodiscard]] std::shared_ptr<Peers> peers_from(nb::handle exchange);
+
+// That of the checkpoint which `arguments` name.
+[[nodiscard]] std::shared_ptr<cli::Tokenizer> tokenizer_for(const cli::Arguments& arguments);
 
 void bind_trees(nb::module_& module);
 void bind_checkpoints(nb::module_& module);

@@ -30,6 +30,7 @@ void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
 void extend(cli::Arguments& arguments, const std::vector<std::string>& words) {
   const nb::gil_scoped_acquire gil;
   if (!arguments.ray.empty()) arguments.cluster = cluster_for(arguments, words);
+  if (arguments.prompt) arguments.tokenizer = tokenizer_for(arguments);
 }
 
 int run_program(const std::vector<std::string>& words) {

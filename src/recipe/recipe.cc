@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "recipe/catalog.h"
+#include "recipe/forward_keys.h"
 #include "recipe/schemes.h"
 #include "recipe/scope.h"
 #include "recipe/suggest.h"
@@ -96,9 +97,9 @@ class Loader {
       throw version.error(fmt::format("this is version {} of the language, and this program reads version {}",
                                       printable(version.text()), kRecipeVersion));
     }
-    file.allow_only({"version", "name", "summary", "model_types", "include", "defaults", "let", "indices",
-                     "layers", "choices", "tensors", "copies", "refuse", "leave_out", "warnings", "notes",
-                     "export", "arguments", "models"});
+    file.allow_only({"version",  "name",   "summary", "model_types", "include", "defaults", "let",
+                     "indices",  "layers", "choices", "tensors",     "copies",  "refuse",   "leave_out",
+                     "warnings", "notes",  "export",  "arguments",   "forward", "models"});
     read_members(file, group);
     if (first_time) read_sections(file);
   }
@@ -204,6 +205,17 @@ class Loader {
         found = arguments.insert(entry.key == "model_name" ? arguments.begin() : found, {entry.key, {}});
       found->second = definition(entry);
     }
+    read_forward(file.entries("forward"));
+  }
+
+  void read_forward(std::span<const Yaml> entries) {
+    const std::vector<std::string> known(kForwardKeys.begin(), kForwardKeys.end());
+    for (const Yaml& entry : entries) {
+      if (std::ranges::count(known, entry.key) > 0) continue;
+      throw entry.error(
+          fmt::format("`forward` has no key `{}`; {}", printable(entry.key), suggest(entry.key, known)));
+    }
+    define(recipe_.forward, entries);
   }
 
   void read_layers(const Yaml& node) {

@@ -85,6 +85,7 @@ struct Recipe {
   std::vector<Remark> refuse, leave_out, warnings, notes;
   std::vector<Edit> edits;
   std::vector<std::pair<std::string, Expression>> arguments;
+  Definitions forward;  // evaluated for each layer
 };
 
 // `file` names the text in errors. Throws Error, with file and line, if the recipe is wrong.

@@ -163,6 +163,11 @@ FAMILIES = {
 }
 
 
+def families(*quick):
+    """Parameters for every family. `make test` runs those that are named."""
+    return [pytest.param(family, marks=() if family in quick else pytest.mark.full) for family in FAMILIES]
+
+
 def families_and_layouts(quick):
     """Parameters for every family in both layouts. `make test` runs those for which quick(family, layout)."""
     return [

@@ -107,3 +107,20 @@ def save_fused(folder, destination):
         weight.data = weight.data.bfloat16()
     model.save_pretrained(destination, save_original_format=False)
     return destination
+
+
+@forked
+def record(folder, file, ids, dtype=torch.float32):
+    """A reference for `verify`, with each layer's hidden state."""
+    import tensorferry
+
+    tensorferry.record_logits(load(folder).to(dtype), file, ids)
+    return file
+
+
+@forked
+def greedy(folder, ids, count):
+    """The new tokens, up to and with a stop token."""
+    prompt = torch.tensor([ids])
+    options = dict(attention_mask=torch.ones_like(prompt), max_new_tokens=count, do_sample=False)
+    return load(folder).generate(prompt, **options)[0, len(ids) :].tolist()

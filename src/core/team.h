@@ -1,0 +1,34 @@
+// Threads that stay between loops, for loops so short that starting threads would take longer than they do.
+#pragma once
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <thread>
+#include <vector>
+
+namespace tensorferry {
+
+class Team {
+ public:
+  // The caller counts as one of `threads`.
+  explicit Team(int threads);
+  Team(const Team&) = delete;
+  ~Team();
+
+  // Calls body(i) for each i below `count`. One loop runs at a time, and `body` does not throw.
+  void for_each(std::int64_t count, const std::function<void(std::int64_t)>& body);
+
+ private:
+  void help();
+  void take_turns();
+
+  const std::function<void(std::int64_t)>* body_ = nullptr;
+  std::int64_t count_ = 0;
+  std::atomic<std::int64_t> untaken_ = 0;
+  std::atomic<std::int32_t> unfinished_ = 0;
+  std::atomic<std::uint32_t> loops_ = 0;
+  std::atomic<bool> is_over_ = false;
+  std::vector<std::jthread> helpers_;
+};
+
+}  // namespace tensorferry

@@ -1,0 +1,30 @@
+// A weight matrix as the product's kernel reads it.
+#pragma once
+#include <string>
+
+#include "core/tree.h"
+
+namespace tensorferry {
+
+class Feed;
+
+struct Matrix {
+  // `weights` is [inputs, outputs]. `bias` may be unset; it becomes the weight of one more input, which is 1.
+  Matrix(const std::string& name, Tensor weights, const Tensor& bias);
+
+  [[nodiscard]] std::int64_t panel_count() const { return panels.tensor.shape()[0]; }
+  [[nodiscard]] std::int64_t panel_rows() const { return panels.tensor.shape()[1]; }
+  [[nodiscard]] std::int64_t panel_bytes() const { return panels.tensor.bytes() / panel_count(); }
+
+  std::string name;
+  std::int64_t inputs;
+  std::int64_t outputs;
+  Leaf panels;  // [panels, inputs, kPanelWidth], in bfloat16 or float32
+
+  // Its panels are either kept in memory, or come from a feed each time.
+  const std::byte* kept = nullptr;
+  Feed* feed = nullptr;
+  std::size_t first_part = 0;  // in the feed's line
+};
+
+}  // namespace tensorferry
