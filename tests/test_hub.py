@@ -2,9 +2,10 @@
 
 import shutil
 
+import numpy as np
 import pytest
 
-from support import cli, weights
+from support import cli, stock_transformers, weights
 
 
 @pytest.fixture
@@ -98,3 +99,17 @@ def test_offline_the_cache_alone_is_used(hub, model, tmp_path, monkeypatch):
 def test_what_the_hub_cannot_do_is_refused(hub, model):
     assert "no such model or revision" in cli.error("inspect", f"{hub.URL}@absent")
     assert f"{hub.URL} can only be read" in cli.error("convert", model, hub.URL)
+
+
+@pytest.mark.full
+def test_a_real_model_goes_to_a_failing_bucket_and_back(s3, smollm2, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "empty"))
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    s3.proxy.fail_one_in(10)
+    cli.convert("hf://HuggingFaceTB/SmolLM2-135M-Instruct", s3 / "run")
+    cli.convert(s3 / "run", tmp_path / "back")
+    assert len(s3.proxy.faults) > 10
+    weights.assert_same_weights(tmp_path / "back", smollm2)
+    ids = [list(range(100, 116))]
+    expected = stock_transformers.logits(smollm2, ids)
+    np.testing.assert_array_equal(stock_transformers.logits(tmp_path / "back", ids), expected)

@@ -1,0 +1,63 @@
+"""Bucket to bucket on one MinIO server, through a proxy that delays every request."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from benchmarks import servers
+from benchmarks.measure import Command, Measure, measure, run, summary
+from benchmarks.rows import Bench, Row
+
+DELAY_SECONDS = 0.03
+LEAST_RATE = 0.8
+
+# The fastest of the settings that were tried. With its defaults, rclone takes longer.
+RCLONE_FLAGS = (
+    *(
+        "--disable",
+        "Copy",
+        "--s3-no-check-bucket",
+        "--s3-no-head",
+        "--ignore-checksum",
+        "--s3-disable-checksum",
+    ),
+    *("--s3-use-unsigned-payload", "true", "--transfers", "32", "--s3-chunk-size", "8M"),
+    *("--s3-upload-concurrency", "32", "--multi-thread-streams", "32"),
+)
+
+
+def race(commands: list[Command], proxy: servers.Proxy, bench: Bench) -> list[Measure]:
+    """The commands take turns, and the first turn is a warm-up."""
+    runs: list[list[Measure]] = [[] for _ in commands]
+    for _ in range(bench.repeats + 1):
+        for command, measures in zip(commands, runs, strict=True):
+            proxy.delay = 0
+            run(servers.rclone("delete", "--checkers", 32, "s3:target"))
+            proxy.delay = DELAY_SECONDS
+            measures.append(measure(command, bench.output))
+    assert not any("x-amz-copy-source" in request.headers for request in proxy.requests)
+    return [summary(measures[1:]) for measures in runs]
+
+
+def bucket_to_bucket(bench: Bench) -> Iterator[Row]:
+    model = bench.inputs.hf("0.6B")
+    with (
+        servers.leave_the_clouds(),
+        tempfile.TemporaryDirectory(dir=bench.inputs.folder) as folder,
+        servers.minio(Path(folder)) as url,
+        servers.Proxy(url) as proxy,
+    ):
+        os.environ.update(servers.s3_environment(proxy.url))
+        run(servers.rclone("mkdir", "s3:target"))
+        run(servers.rclone("copy", model, "s3:source/hf"))
+        run(bench.ours("convert", model, "s3://source/maxtext"))
+        for source, job in (("hf", "to MaxText"), ("maxtext", "to Hugging Face")):
+            convert = bench.ours("convert", f"s3://source/{source}", "s3://target/out")
+            copy = servers.rclone("copy", f"s3:source/{source}", "s3:target/out", *RCLONE_FLAGS)
+            ours, peer = race([convert, copy], proxy, bench)
+            met = LEAST_RATE * ours.seconds <= peer.seconds
+            yield Row(f"0.6B {job}, S3 to S3, 30 ms", ours, f"at most {1 / LEAST_RATE}x", met, "rclone", peer)
+
+
+GROUPS: dict[str, Callable[[Bench], Iterator[Row]]] = {"buckets": bucket_to_bucket}
