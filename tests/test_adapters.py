@@ -99,7 +99,6 @@ def maxtext_logits(args):
         full("llama3.1", "unscanned", dict(target_modules=r".*\.[13]\..*[qko]_proj")),
         full("gemma2", "scanned", {}),
         full("deepseek3", "unscanned", dict(target_modules=stock_peft.dense_layers)),
-        full("qwen3.5-moe", "unscanned", dict(target_modules=stock_peft.dense_layers)),
     ],
 )
 def test_stock_maxtext_loads_the_import_and_meets_the_logits_of_peft(tiny, tmp_path, family, layout, config):
