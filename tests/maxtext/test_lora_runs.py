@@ -155,6 +155,14 @@ def test_a_resumed_adapter_has_the_uninterrupted_losses(tmp_path, model_flags, e
     assert record["base"]["path"] == flags["load_parameters_path"]
 
 
+@full
+def test_accumulated_gradients_are_those_of_the_larger_batch(tmp_path, model_flags):
+    flags = model_flags("llama2", **lora("int8"), dtype="float32", steps=3, gradient_clipping_threshold=0.1)
+    whole = launched.run(TRAIN, tmp_path / "whole", **flags)
+    halves = dict(per_device_batch_size=1, gradient_accumulation_steps=2)
+    assert launched.run(TRAIN, tmp_path / "halves", **flags | halves).losses == pytest.approx(whole.losses, 1e-5)
+
+
 def note_the_adapter(file):
     """In the child: traces the model that pre-training is about to load, and stops."""
     from tensorferry.maxtext import _training

@@ -64,7 +64,7 @@ class Adapted:
         return nnx.merge(self._graph, state)
 
     def made_from(self, base: Any) -> Any:
-        """Takes over the arrays of `base`, and frees those that it quantises."""
+        """Shares the arrays of `base` that it does not quantise."""
         weights = {bare(leaf.path): leaf.value for leaf in flatten(nnx.state(base, nnx.Param))[0]}
         leaves, build = flatten(self._shapes)
         leaves = [leaf for leaf in leaves if not leaf.empty]
@@ -83,7 +83,6 @@ class Adapted:
             values |= array.from_weight(
                 weight.astype(array.weight.value.dtype), self._record["lora_weight_qtype"]
             )
-            weight.delete()
         return nnx.merge(self._graph, build(values[index] for index in range(len(leaves))))
 
     def _modules(self, model: Any) -> dict[str, Any]:
@@ -109,7 +108,7 @@ class Adapted:
                 )
 
     def _apply(self, model: Any) -> Any:
-        record, rngs = self._record, model.decoder.rngs
+        record, rngs = self._record, getattr(getattr(model, "decoder", model), "rngs", nnx.Rngs(0))
         provider = (KeepsTypes if self._config.scan_layers else qwix.LoraProvider)(
             module_path=only(self._targets),
             rank=record["lora_rank"],

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
+import jax
 from flax import linen, nnx
 
 import tensorferry
@@ -33,6 +34,7 @@ def install() -> None:
     replace("maxtext.utils.train_utils", setup_train_loop)
     replace("maxtext.utils.sharding", assert_params_sufficiently_sharded)
     replace("maxtext.utils.max_utils", l2norm_pytree)
+    replace("maxtext.utils.gradient_accumulation", gradient_accumulation_loss_and_grad)
 
 
 def record() -> Record | None:
@@ -124,6 +126,32 @@ def l2norm_pytree(stock: Any, x: Any) -> Any:
     if _record.get("lora_weight_qtype") and isinstance(x, nnx.State):
         x = nnx.filter_state(x, lambda path, _: path[-2:-1] != ("array",))
     return stock(x)
+
+
+def gradient_accumulation_loss_and_grad(
+    stock: Any,
+    _loss_fn: Any,
+    config: Any,
+    model: Any,
+    params: Any,
+    params_shardings: Any,
+    data: Any,
+    dropout_rng: Any,
+) -> Any:
+    """MaxText would differentiate the base too, and clip by that norm. It is shown a model with no base."""
+    if not config.lora.enable_lora:
+        return stock(_loss_fn, config, model, params, params_shardings, data, dropout_rng)
+    graph, factors, base, rest = nnx.split(model, nnx.LoRAParam, nnx.Param, ...)
+    paths = set(nnx.to_flat_state(factors).paths)
+    shardings = nnx.State(dict(factors=nnx.filter_state(params_shardings, lambda path, _: path in paths)))
+
+    def loss_of(part: Any, *args: Any, **keywords: Any) -> Any:
+        own_base = jax.tree.map(lambda weight: weight, base)  # A variable belongs to one trace.
+        return _loss_fn(nnx.merge(graph, part.factors, own_base, part.rest), *args, **keywords)
+
+    part = nnx.Dict(factors=nnx.data(factors), rest=nnx.data(rest))
+    loss, aux, gradients = stock(loss_of, config, part, params, shardings, data, dropout_rng)
+    return loss, aux, gradients["factors"]
 
 
 def apply_lora_to_model(model: Any, mesh: Any, mt_config: Any) -> Any:

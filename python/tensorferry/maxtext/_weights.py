@@ -38,6 +38,11 @@ def from_pretrained(
     quant_mode_str: str,
 ) -> Any:
     """MaxText would first initialise the weights that it is about to read."""
+    if model_mode != "train" and config.lora.lora_restore_path:
+        raise Error(
+            "decoding would ignore lora.lora_restore_path\n\nfix: merge the adapter, and decode from that:\n"
+            "  tensorferry convert BASE MERGED --to maxtext --adapter ADAPTER"
+        )
     source = _sources.of(config)
     how = mesh, devices, model_mode, rng_key
     if "weights_path" not in source:
