@@ -85,6 +85,10 @@ def load_state(
     with Attempts(replace(wish, choose=tuning.choose) if tuning else wish, iterator, exchange) as attempts:
 
         def attempt(checkpoint: _core.Checkpoint, origin: int) -> None:
+            if tuning and SOURCES[origin] == "weights":
+                checkpoint = checkpoint.with_maxtext_factors(
+                    base[0] or base[1], tuning.is_scanned, wish.model
+                )
             if SOURCES[origin] != "run":
                 attempts.notes += checkpoint.notes
             if SOURCES[origin] == "state" and convert and checkpoint.is_safetensors:

@@ -40,6 +40,10 @@ class Tuning:
     def lacks_base(self) -> bool:
         return any(index not in self._values for index in self._indices("base", "variable"))
 
+    @property
+    def is_scanned(self) -> bool:
+        return any(len(self._leaves[index].value.shape) > 2 for index in self._indices("factor"))
+
     def choose(self, checkpoint: _core.Checkpoint, weights_only: bool) -> list[int]:
         """What to take from the adapter's checkpoint, which may hold the whole state."""
         stored = stored_shares(checkpoint)

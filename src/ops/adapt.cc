@@ -8,8 +8,10 @@
 #include "core/names.h"
 #include "core/text.h"
 #include "engine/run.h"
+#include "format/model_files.h"
 #include "match/fold.h"
 #include "match/match.h"
+#include "ops/lora/peft.h"
 #include "ops/resolve.h"
 #include "ops/state_paths.h"
 #include "ops/translate.h"
@@ -165,6 +167,24 @@ Adapted adapt(const Checkpoint& checkpoint, const Tree& target, const AdaptOptio
   } catch (const Error& error) {
     throw about("cannot restore " + checkpoint.location.shown(), error);
   }
+}
+
+Checkpoint with_maxtext_factors(Checkpoint checkpoint, const std::string& base, Layout layout,
+                                ModelOptions model) {
+  if (!lora::is_peft(checkpoint)) return checkpoint;
+  if (model.config.empty() && !base.empty() && open_checkpoint(base).files.contains(kConfigFile))
+    model.config = base;
+  Translation factors =
+      translate(checkpoint, {.to = Target::kMaxText, .layout = layout, .model = std::move(model)}, "restore");
+  checkpoint.format = Checkpoint::Format::kOrbax;
+  checkpoint.tree = std::move(factors.tree);
+  checkpoint.files.clear();
+  checkpoint.beside.metadata = fmt::format(R"({{"lora":{}}})", factors.provenance.at(lora::kRecord));
+  append(checkpoint.notes, std::move(factors.notes));
+  append(checkpoint.notes, std::move(factors.warnings));
+  for (const LeftOut& leaf : factors.left_out)
+    checkpoint.notes.push_back(fmt::format("{} is left out: {}", printable(leaf.name), leaf.reason));
+  return checkpoint;
 }
 
 }  // namespace tensorferry

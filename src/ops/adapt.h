@@ -21,4 +21,9 @@ struct Adapted {
 // diagnosis, if the checkpoint does not fit or its files are not all there.
 [[nodiscard]] Adapted adapt(const Checkpoint& checkpoint, const Tree& target, const AdaptOptions& options);
 
+// A PEFT adapter as MaxText's factors, with its record as their metadata. Any other checkpoint stays as it
+// is. Where `model` has no config, that of the checkpoint at `base` is used, if it has one.
+[[nodiscard]] Checkpoint with_maxtext_factors(Checkpoint checkpoint, const std::string& base, Layout layout,
+                                              ModelOptions model);
+
 }  // namespace tensorferry

@@ -87,6 +87,12 @@ void bind_checkpoints(nb::module_& module) {
            })
       .def(
           "survey", [](const Checkpoint& self) { return survey(tensors_of(self.tree)); }, released)
+      .def(
+          "with_maxtext_factors",
+          [](const Checkpoint& self, const std::string& base, bool scanned, const ModelOptions& model) {
+            return with_maxtext_factors(self, base, scanned ? Layout::kScanned : Layout::kUnscanned, model);
+          },
+          released)
       .def("adapted", adapted, released)
       .def("read", read);
 }

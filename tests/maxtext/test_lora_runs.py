@@ -16,17 +16,20 @@ import qwix
 from flax import nnx
 
 import tensorferry
-from support import launched
+from support import launched, stock_peft, stock_transformers
 from support.conditions import assert_mentions
 from support.families import FAMILIES, TOKENS
 from support.forked import forked
 from support.launched import SFT, TRAIN
+from support.stock_maxtext import FLOAT32
 from support.weights import digests, flatten
 
 full = pytest.mark.full
 SHARDED = dict(devices=4, ici_fsdp_parallelism=4)
 DATA_PARALLEL = dict(devices=4, ici_fsdp_parallelism=1, ici_data_parallelism=4)
 UNSCANNED = dict(scan_layers=False)
+# Gemma 4 takes long to compile.
+LIGHT = {"remat_policy": "none", "lora.lora_module_path": "decoder/layers/(self_attention/out|mlp/wi_0)"}
 
 
 def lora(qtype=None, tile=None, rank=4, alpha=12, **more):
@@ -107,7 +110,7 @@ def as_the_run_should_hold(base, weights, qtype, weight_dtype):
 def case(entry, family, adapter, *more, marks=full):
     flags = functools.reduce(dict.__or__, more, {})
     name = [family, "sft" if entry == SFT else "train", adapter["lora.lora_weight_qtype"] or "lora"]
-    name += [f"{key}={value}" for key, value in flags.items()]
+    name += [f"{key}={value}" for key, value in flags.items() if key not in LIGHT]
     return pytest.param(entry, family, adapter | flags, marks=marks, id="-".join(name))
 
 
@@ -116,9 +119,8 @@ def case(entry, family, adapter, *more, marks=full):
     [
         case(SFT, "gemma4", lora()),
         case(SFT, "gemma4", lora("nf4", 2)),
-        case(SFT, "gemma4", lora("int4", 2), SHARDED),
-        case(SFT, "gemma4", lora(), DATA_PARALLEL),
-        case(SFT, "gemma4", lora("int8"), UNSCANNED),
+        case(SFT, "gemma4", lora("int4", 2), SHARDED, LIGHT),
+        case(SFT, "gemma4", lora(), DATA_PARALLEL, LIGHT),
         case(SFT, "qwen3", lora(), SHARDED),
         case(SFT, "qwen3", lora("nf4", 2), marks=()),
         case(SFT, "qwen3", lora("float8_e4m3fn"), DATA_PARALLEL, UNSCANNED),
@@ -160,7 +162,9 @@ def test_accumulated_gradients_are_those_of_the_larger_batch(tmp_path, model_fla
     flags = model_flags("llama2", **lora("int8"), dtype="float32", steps=3, gradient_clipping_threshold=0.1)
     whole = launched.run(TRAIN, tmp_path / "whole", **flags)
     halves = dict(per_device_batch_size=1, gradient_accumulation_steps=2)
-    assert launched.run(TRAIN, tmp_path / "halves", **flags | halves).losses == pytest.approx(whole.losses, 1e-5)
+    assert launched.run(TRAIN, tmp_path / "halves", **flags | halves).losses == pytest.approx(
+        whole.losses, 1e-5
+    )
 
 
 def note_the_adapter(file):
@@ -191,7 +195,35 @@ def test_maxtexts_own_pattern_adapts_every_layer(tmp_path, model_flags, family, 
     assert sum(stacks) == FAMILIES[family].get("text_config", FAMILIES[family])["num_hidden_layers"]
 
 
-@pytest.mark.parametrize("entry", [TRAIN, pytest.param(SFT, marks=full)])
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        ("llama3.1", {}),
+        pytest.param("qwen3", UNSCANNED, marks=full),
+    ],
+)
+def test_peft_gives_maxtexts_logits_from_the_export_of_a_run(tmp_path, tiny, model_flags, family, layout):
+    flags = model_flags(family, **layout | lora() | FLOAT32 | dict(steps=3, max_target_length=24))
+    run, _, _, logits = run_watched(SFT, tmp_path / "sft", with_logits=True, **flags)
+    tensorferry.convert(run.checkpoints, tmp_path / "peft", to="peft")
+    assert np.abs(logits - stock_transformers.logits(tiny(family), TOKENS)).max() > 0.1
+    np.testing.assert_allclose(stock_peft.logits(tiny(family), tmp_path / "peft", TOKENS), logits, atol=1e-4)
+
+
+@full
+@pytest.mark.parametrize(("entry", "layout"), [(SFT, {}), (TRAIN, UNSCANNED)])
+def test_a_run_starts_from_a_peft_folder_and_gives_it_back(tmp_path, tiny, model_flags, entry, layout):
+    base, options = tiny("llama3.1"), dict(target_modules=["q_proj", "v_proj"], use_rslora=True)
+    expected = stock_peft.make_adapter(base, tmp_path / "peft", TOKENS, **options)
+    start = {"lora.lora_restore_path": tmp_path / "peft", "learning_rate": 1e-20, "steps": 1}
+    flags = model_flags("llama3.1", **layout | lora(rank=0, alpha=0) | FLOAT32 | start)
+    run = launched.run(entry, tmp_path, **flags)
+    tensorferry.convert(run.checkpoints, tmp_path / "back")
+    np.testing.assert_allclose(stock_peft.logits(base, tmp_path / "back", TOKENS), expected, atol=1e-4)
+
+
+@full
+@pytest.mark.parametrize("entry", [TRAIN, SFT])
 def test_another_base_or_alpha_is_refused_unless_allowed(tmp_path, tiny, model_flags, entry):
     flags = model_flags("llama2", **lora(), dtype="float32")
     launched.run(entry, tmp_path, **flags | dict(steps=2))

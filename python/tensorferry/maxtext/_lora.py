@@ -1,5 +1,6 @@
 """What changes with lora.enable_lora: how the adapter is made, loaded and saved."""
 
+import functools
 import os
 import re
 from collections.abc import Callable
@@ -13,9 +14,11 @@ import tensorferry
 from tensorferry import Loaded, _core
 from tensorferry._adapter import CHANGES, Record, record_in, shares_of
 from tensorferry._errors import Error, MismatchError
+from tensorferry._options import model_options
 from tensorferry._quantized import FIELDS
 from tensorferry._sums import Sums
 from tensorferry._tree import flatten
+from tensorferry.maxtext import _sources
 from tensorferry.maxtext._adapted import Adapted
 from tensorferry.maxtext._joint import find, replace
 
@@ -76,8 +79,13 @@ def _in_flags(advice: str) -> str:
 
 def _begin(config: Any) -> None:
     """Flags that are not given come from the adapter that the run starts from."""
-    flags, path = config.lora, str(config.lora.lora_restore_path)
-    stored = record_in(_core.Checkpoint(path, None, "").metadata) if path else {}
+    flags, stored = config.lora, {}
+    if flags.lora_restore_path:
+        base = _sources.of(config)
+        adapter = _core.Checkpoint(str(flags.lora_restore_path), None, "").with_maxtext_factors(
+            base.get("weights_path", ""), config.scan_layers, model_options(None, base.get("model"), None)
+        )
+        stored = record_in(adapter.metadata)
     _record.clear()
     _record.update(
         enable_lora=True,
@@ -143,8 +151,10 @@ def gradient_accumulation_loss_and_grad(
         return stock(_loss_fn, config, model, params, params_shardings, data, dropout_rng)
     graph, factors, base, rest = nnx.split(model, nnx.LoRAParam, nnx.Param, ...)
     paths = set(nnx.to_flat_state(factors).paths)
-    shardings = nnx.State(dict(factors=nnx.filter_state(params_shardings, lambda path, _: path in paths)))
+    placed = nnx.to_flat_state(params_shardings)
+    shardings = nnx.from_flat_state([(("factors", *path), each) for path, each in placed if path in paths])
 
+    @functools.wraps(_loss_fn)
     def loss_of(part: Any, *args: Any, **keywords: Any) -> Any:
         own_base = jax.tree.map(lambda weight: weight, base)  # A variable belongs to one trace.
         return _loss_fn(nnx.merge(graph, part.factors, own_base, part.rest), *args, **keywords)
@@ -175,5 +185,8 @@ def restore_lora_from_path(model: Any, mt_config: Any) -> Any:
     _require_enabled(mt_config)
     # Pre-training, which passes a state, has read it with the rest, unless it has resumed from a later one.
     if mt_config.lora.lora_restore_path and not isinstance(model, nnx.State):
-        nnx.update(model, load_state(nnx.state(model, nnx.LoRAParam), mt_config).state)
+        # The base is named only for its config.json, which a PEFT folder needs.
+        nnx.update(
+            model, load_state(nnx.state(model, nnx.LoRAParam), mt_config, **_sources.of(mt_config)).state
+        )
     return model
