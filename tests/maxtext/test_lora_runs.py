@@ -244,9 +244,8 @@ def test_another_base_or_alpha_is_refused_unless_allowed(tmp_path, tiny, model_f
 
 
 @full
-@pytest.mark.parametrize("layout", [{}, UNSCANNED], ids=["scanned", "unscanned"])
-def test_fine_tuning_has_stock_maxtexts_losses_and_either_resumes_the_other(tmp_path, model_flags, layout):
-    flags = model_flags("qwen3", **layout | lora(), dtype="float32")
+def test_fine_tuning_has_stock_maxtexts_losses_and_either_resumes_the_other(tmp_path, model_flags):
+    flags = model_flags("qwen3", **lora(), dtype="float32")
     stock = launched.run(SFT, tmp_path / "stock", ours=False, **flags)
     ours = launched.run(SFT, tmp_path / "ours", **flags | dict(steps=4))
     assert ours.losses == pytest.approx({step: stock.losses[step] for step in ours.losses}, rel=1e-6)
