@@ -139,7 +139,6 @@ def test_a_failed_save_stops_the_run(stock, flags, tmp_path):
         dict(scan_layers=False, dropout_rate=0.1),
         dict(opt_type="muon"),
         dict(opt_type="sgd", weight_dtype="bfloat16"),
-        dict(optimizer_memory_host_offload=True),
         dict(quantization="int8"),
     ],
     ids=lambda flags: next(iter(flags)) + "=" + str(next(iter(flags.values()))),
@@ -149,3 +148,11 @@ def test_other_states_go_from_stock_to_ours_and_back(reference, tmp_path, more):
     ours = run(TRAIN, begun(stock, tmp_path, 0), steps=4, **LLAMA | more)
     back = run(TRAIN, tmp_path, ours=False, steps=6, **LLAMA | more)
     assert ours.losses | back.losses == between(stock.losses, 1, 6)
+
+
+@pytest.mark.full
+def test_an_offloaded_optimizer_resumes(reference, tmp_path):
+    """Stock MaxText cannot resume such a run: it leaves the step on the device."""
+    flags = LLAMA | dict(optimizer_memory_host_offload=True)
+    stock = reference(**flags)
+    assert run(TRAIN, begun(stock, tmp_path, 2), steps=6, **flags).losses == between(stock.losses, 3, 6)
