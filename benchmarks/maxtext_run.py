@@ -41,8 +41,8 @@ def in_a_run(bench: Bench) -> Iterator[Row]:
     for job, runs in json.loads(printed.splitlines()[-1]).items():
         ours, stock = (summary([Measure(*each) for each in runs[name]]) for name in ("ours", "stock"))
         met = ours.seconds <= stock.seconds / 3 and ours.peak_mib <= stock.peak_mib
-        target = ("", None) if "set-up" in job else ("0.33x, no more MiB", met)
-        yield Row(f"MaxText run of 1.15 GB, {job}", ours, *target, "stock MaxText", stock)
+        target, result = ("", None) if "set-up" in job else ("0.33x, no more MiB", met)
+        yield Row(f"MaxText run of 1.15 GB, {job}", ours, target, result, "stock MaxText", stock)
 
 
 GROUPS: dict[str, Callable[[Bench], Iterator[Row]]] = {"maxtext-run": in_a_run}
