@@ -17,7 +17,9 @@ std::int64_t bytes_taken(const Need& need) {
 std::optional<std::int64_t> spot_in_whole(const Need& need, const Unit& unit) {
   const std::int64_t stored =
       volume(need.source->grid().box(need.chunk).shape) * size_of(need.source->dtype());
-  if (16 * (stored - bytes_taken(need)) <= unit.bytes) return std::nullopt;
+  // A unit may draw on many chunks, and over a network each is a request too.
+  const std::int64_t taken = bytes_taken(need);
+  if (16 * (stored - taken) <= (need.source->is_remote() ? taken : unit.bytes)) return std::nullopt;
   return 0;
 }
 
@@ -34,7 +36,9 @@ std::optional<std::int64_t> spot_in_random(const Need& need) {
   }
   const std::int64_t spanned = volume(hull.shape) * size;
   const bool is_sparse = 3 * bytes_taken(need) < 2 * spanned;
-  if (!is_sparse && (run >= good_run || run == spanned)) return std::nullopt;
+  // One short run is cheap on a disk, and a whole request over a network.
+  const bool is_cheap = run == spanned && (!need.source->is_remote() || hull.shape == cell);
+  if (!is_sparse && (run >= good_run || is_cheap)) return std::nullopt;
   const Shape strides = strides_of(cell, size);
   std::int64_t spot = 0;
   for (std::size_t axis = 0; axis < cell.size(); ++axis) {
