@@ -2,10 +2,9 @@
 
 import shutil
 
-import numpy as np
 import pytest
 
-from support import cli, stock_transformers, weights
+from support import cli, weights
 
 
 @pytest.fixture
@@ -110,6 +109,4 @@ def test_a_real_model_goes_to_a_failing_bucket_and_back(s3, smollm2, tmp_path, m
     cli.convert(s3 / "run", tmp_path / "back")
     assert len(s3.proxy.faults) > 10
     weights.assert_same_weights(tmp_path / "back", smollm2)
-    ids = [list(range(100, 116))]
-    expected = stock_transformers.logits(smollm2, ids)
-    np.testing.assert_array_equal(stock_transformers.logits(tmp_path / "back", ids), expected)
+    cli.run("verify", s3 / "run", "--against", smollm2)
