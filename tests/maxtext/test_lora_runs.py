@@ -1,6 +1,7 @@
 """LoRA and QLoRA through the launcher, with real MaxText, Tunix and qwix."""
 
 import functools
+import itertools
 import json
 import os
 import pickle
@@ -28,6 +29,7 @@ full = pytest.mark.full
 SHARDED = dict(devices=4, ici_fsdp_parallelism=4)
 DATA_PARALLEL = dict(devices=4, ici_fsdp_parallelism=1, ici_data_parallelism=4)
 UNSCANNED = dict(scan_layers=False)
+LAYOUT_FAMILIES = ["gemma2", "gemma3", "gemma4-moe", "deepseek2", "gpt-oss", "llama4", "mixtral"]
 # Gemma 4 takes long to compile.
 LIGHT = {"remat_policy": "none", "lora.lora_module_path": "decoder/layers/(self_attention/out|mlp/wi_0)"}
 
@@ -183,12 +185,12 @@ def note_the_adapter(file):
 
 
 @full
-@pytest.mark.parametrize("layout", [{}, UNSCANNED], ids=["scanned", "unscanned"])
 @pytest.mark.parametrize(
-    "family", ["gemma2", "gemma3", "gemma4-moe", "deepseek2", "gpt-oss", "llama4", "mixtral"]
+    ("family", "scan_layers", "qtype"),
+    [*itertools.product(LAYOUT_FAMILIES, [True, False], ["int8"]), ("gemma3", True, None)],
 )
-def test_maxtexts_own_pattern_adapts_every_layer(tmp_path, model_flags, family, layout):
-    flags = model_flags(family, **layout | lora("int8"))
+def test_maxtexts_own_pattern_adapts_every_layer(tmp_path, model_flags, family, scan_layers, qtype):
+    flags = model_flags(family, scan_layers, **lora(qtype))
     launched.run(TRAIN, tmp_path, before=functools.partial(note_the_adapter, tmp_path / "shapes"), **flags)
     shapes = json.loads((tmp_path / "shapes").read_text())
     stacks = [np.prod(shape[1:-1]) for name, shape in shapes.items() if name.endswith("/query/kernel_lora_a")]

@@ -117,7 +117,9 @@ class Adapted:
             tile_size=record["lora_tile_size"],
         )
         # A block of local and global layers cannot gain weights while it is called, as qwix would have it.
-        has_blocks = any("/local_layers/" in path or "/global_layer/" in path for path in self._targets)
+        # Nor can the layers after Gemma 3's last block have theirs quantised.
+        blocks = {"local_layers", "global_layer", *["layers_remainder"] * bool(record["lora_weight_qtype"])}
+        has_blocks = any(blocks.intersection(path.split("/")) for path in self._targets)
         dense = [module for module in self._modules(model).values() if isinstance(module, DenseGeneral)]
         for module in dense if has_blocks else ():
             self._add_by_hand(module, rngs.params())
