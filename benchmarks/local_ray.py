@@ -18,6 +18,7 @@ SWITCHES = dict(
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
     RAY_AUTH_MODE="token",
     RAY_enable_metrics_collection="0",
+    RAY_worker_niceness="0",
 )
 
 
@@ -35,14 +36,18 @@ class LocalRay:
 def running(package: Path, environment: Mapping[str, str] = os.environ, nodes: int = 2) -> Iterator[LocalRay]:
     """Each node has one CPU, imports tensorferry from the folder `package`, and has that environment."""
     # A socket's path is short, so Ray's folder cannot be just anywhere.
-    with tempfile.TemporaryDirectory(prefix="ray") as home:
+    with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as home:
         own = dict(HOME=home, RAY_TMPDIR=home, RAY_AUTH_TOKEN=secrets.token_hex(), PYTHONPATH=str(package))
         environment = {**environment, **SWITCHES, **own}
         command = [sys.executable, "-P", __file__, str(nodes)]
         pipe = subprocess.PIPE
-        with subprocess.Popen(command, env=environment, stdin=pipe, stdout=pipe, text=True) as process:
-            address = next(line for line in process.stdout or () if line.startswith(LOOPBACK))
-            yield LocalRay(address.strip(), environment, process)
+        # A node gives its helper processes a fixed time to start, which a busy machine may miss.
+        for _ in range(3):
+            with subprocess.Popen(command, env=environment, stdin=pipe, stdout=pipe, text=True) as process:
+                for address in (line for line in process.stdout or () if line.startswith(LOOPBACK)):
+                    yield LocalRay(address.strip(), environment, process)
+                    return
+        raise RuntimeError("Ray did not start")
 
 
 def serve(nodes: int) -> None:

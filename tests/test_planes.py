@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 import tensorstore
 
+import tensorferry
+
 from support import cli, stock_orbax
 from support.arrays import values
 from support.conditions import files
@@ -126,3 +128,13 @@ def test_large_chunks_blocks_and_windows_stay_in_the_budget(tmp_path, compressor
     arrays = {f"w{i}": np.full(size, i + 1, "u1") for i in range(1 if compressor == blosc() else 8)}
     item = by_tensorstore(tmp_path, arrays, [compressor] * len(arrays))
     assert cli.peak_mib("check", item, "--memory", "128MiB", "--threads", 8) < 128 + 32
+
+
+@pytest.mark.parametrize("zarr", [2, 3])
+def test_a_manager_saves_planes_that_orbax_reads(tmp_path, zarr):
+    tree = dict(w=values((1024, 1024), "bfloat16"), step=np.arange(3))
+    with tensorferry.CheckpointManager(tmp_path, compress="planes", zarr=zarr) as manager:
+        manager.save(1, tree)
+        assert digests(manager.restore(1)) == digests(tree)
+    assert sum(files(tmp_path).values()) < 0.69 * tree["w"].nbytes
+    assert digests(stock_orbax.restore(tmp_path / "1/default")) == digests(tree)

@@ -24,7 +24,7 @@ MODULE = (sys.executable, "-m", "tensorferry")
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    shape = shapes.dense("qwen3", 1024, 3072, 8, 8, vocab_size=8000)
+    shape = shapes.dense("qwen3", 1024, 3072, 4, 8, vocab_size=8000)
     folder = generate.write_model(tmp_path_factory.mktemp("model") / "hf", shape, shards=2)
     yield folder
     shutil.rmtree(folder)
@@ -138,19 +138,19 @@ def test_a_lost_node_s_lots_go_to_the_other(model, tmp_path):
     assert cli.report("diff", model, tmp_path / "out")["equal"]
 
 
-def test_an_address_at_which_nothing_listens(tiny, tmp_path):
+def test_an_address_at_which_nothing_listens(model, tmp_path):
     with socket.socket() as unused:
         unused.bind((local_ray.LOOPBACK, 0))
         address = "{}:{}".format(*unused.getsockname())
         environment = os.environ | local_ray.SWITCHES | dict(PYTHONPATH=str(PACKAGE))
-        with converting(tiny("qwen3"), tmp_path / "out", "--ray", address, program=MODULE, env=environment) as driver:
+        with converting(model, tmp_path / "out", "--ray", address, program=MODULE, env=environment) as driver:
             assert_mentions(driver.communicate()[1], "no Ray cluster answers", address)
             assert driver.returncode == 2
     assert list(tmp_path.iterdir()) == []
 
 
-def test_the_native_program_hands_over_to_the_package_or_says_where_it_is(tiny, tmp_path):
-    words = ["convert", str(tiny("qwen3")), str(tmp_path / "out"), "--ray", "auto", "--dry-run"]
+def test_the_native_program_hands_over_to_the_package_or_says_where_it_is(model, tmp_path):
+    words = ["convert", str(model), str(tmp_path / "out"), "--ray", "auto", "--dry-run"]
     assert_mentions(cli.error(*words), "--ray needs", "python -m tensorferry convert")
 
     program = shutil.copy(cli.PROGRAM, tmp_path)

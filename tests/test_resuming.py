@@ -26,8 +26,8 @@ FORMS = {
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """250 MB."""
-    shape = shapes.dense("qwen3", 1024, 3072, 8, 8, vocab_size=8000)
+    """130 MB."""
+    shape = shapes.dense("qwen3", 1024, 3072, 4, 8, vocab_size=8000)
     folder = generate.write_model(tmp_path_factory.mktemp("model") / "hf", shape, shards=2)
     yield folder
     shutil.rmtree(folder)
@@ -60,7 +60,7 @@ def test_a_killed_conversion_goes_on(model, tmp_path, form):
         }
 
 
-@pytest.mark.parametrize("to", ["maxtext", "safetensors"])
+@pytest.mark.parametrize("to", [pytest.param("maxtext", marks=pytest.mark.full), "safetensors"])
 def test_a_killed_conversion_goes_on_in_a_bucket(bucket, model, tmp_path, to):
     def is_midway():
         return any(JOURNAL in each.path and re.search(r"(/|%2F)2($|[?&])", each.path) for each in bucket.proxy.requests)
