@@ -71,8 +71,8 @@ def test_a_killed_conversion_goes_on_in_a_bucket(bucket, model, tmp_path, to):
     bucket.proxy.delay = 0
     cli.error("inspect", bucket / "out")
     assert 0 < resumed_share(cli.convert(model, bucket / "out", *flags, "--resume")) < 1
-    assert not [key for key in bucket.keys() if "orbax-checkpoint-tmp" in key]  # noqa: SIM118
     assert cli.report("diff", model, bucket.download("out", tmp_path / "copy"))["equal"]
+    assert not list(tmp_path.rglob("*orbax-checkpoint-tmp*"))
 
 
 def test_with_nothing_to_resume_it_starts(tiny, tmp_path):
