@@ -53,7 +53,9 @@ def ray(bench: Bench) -> Iterator[Row]:
     ):
         os.environ.update(servers.s3_environment(url))
         run(servers.rclone("copy", source, "s3:bench/source"))
-        one, two = (on_nodes(nodes, bench, dict(AWS_ENDPOINT_URL=proxy.url), "s3://bench/source") for nodes in (1, 2))
+        one, two = (
+            on_nodes(nodes, bench, dict(AWS_ENDPOINT_URL=proxy.url), "s3://bench/source") for nodes in (1, 2)
+        )
     job = "0.6B between delayed buckets, two Ray workers"
     yield Row(job, two, f"at most {1 / 1.7:.2f}x", 1.7 * two.seconds <= one.seconds, "one worker", one)
 

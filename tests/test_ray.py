@@ -78,7 +78,9 @@ def test_the_function_gives_the_bytes_and_the_report_of_one_machine(ray, model, 
         "print(json.dumps(report))"
     )
     output, alone = tmp_path / "out", tmp_path / "alone"
-    printed = subprocess.check_output([sys.executable, "-c", job, model, output, ray.address], env=ray.environment)
+    printed = subprocess.check_output(
+        [sys.executable, "-c", job, model, output, ray.address], env=ray.environment
+    )
     wanted = cli.convert(model, alone, "--to", "safetensors", "--dtype", "float16")
     assert json.loads(printed)["rounded"] == wanted["rounded"] != []
     assert files(output) == files(alone)

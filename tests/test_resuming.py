@@ -63,7 +63,10 @@ def test_a_killed_conversion_goes_on(model, tmp_path, form):
 @pytest.mark.parametrize("to", [pytest.param("maxtext", marks=pytest.mark.full), "safetensors"])
 def test_a_killed_conversion_goes_on_in_a_bucket(bucket, model, tmp_path, to):
     def is_midway():
-        return any(JOURNAL in each.path and re.search(r"(/|%2F)2($|[?&])", each.path) for each in bucket.proxy.requests)
+        return any(
+            JOURNAL in each.path and re.search(r"(/|%2F)2($|[?&])", each.path)
+            for each in bucket.proxy.requests
+        )
 
     flags = ("--to", to, "--memory", "32MiB")
     bucket.proxy.delay = 0.05

@@ -23,7 +23,9 @@ def _worker(_job: uuid.UUID, words: tuple[str, ...], ticket: str, threads: int) 
     return _core.Worker(words, ticket, threads)
 
 
-def write_lot(job: uuid.UUID, folder: Path, words: tuple[str, ...], ticket: str, threads: int, lot: list[int]) -> str:
+def write_lot(
+    job: uuid.UUID, folder: Path, words: tuple[str, ...], ticket: str, threads: int, lot: list[int]
+) -> str:
     """A worker that lacks the driver's working folder can still serve absolute paths and URLs."""
     with contextlib.chdir(folder if folder.is_dir() else "."):
         return _worker(job, words, ticket, threads).write(lot)
