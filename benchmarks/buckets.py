@@ -12,7 +12,7 @@ from benchmarks.rows import Bench, Row
 DELAY_SECONDS = 0.03
 LEAST_RATE = 0.8
 
-# The fastest of the settings that were tried. With its defaults, rclone takes longer.
+# No server-side copy, no checksums of its own, and as many requests in flight as we have.
 RCLONE_FLAGS = (
     *(
         "--disable",
