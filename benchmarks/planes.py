@@ -1,6 +1,6 @@
 """Times byte planes against Orbax's default, in one process: python -m benchmarks.planes MODEL REPEATS FOLDER
 
-It prints JSON: for each contender, its size as a share of the raw bytes, and its measures of a save and a restore.
+It prints JSON: each contender's size as a share of the raw bytes, and its measures of a save and a restore.
 """
 
 import json

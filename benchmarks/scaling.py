@@ -13,8 +13,8 @@ from benchmarks.measure import Measure, measure, run, summary
 from benchmarks.rows import Bench, Row
 
 ROOT = Path(__file__).resolve().parents[1]
-# With so little memory a worker has few requests in flight, so it waits for the store and not for a processor.
-DELAY_SECONDS, WORKER_MEMORY = 0.2, "32MiB"
+# With so little memory a worker has few requests in flight, so it waits for the store, not a processor.
+DELAY_SECONDS, WORKER_MEMORY = 0.05, "32MiB"
 
 
 def planes(bench: Bench) -> Iterator[Row]:

@@ -8,7 +8,6 @@ import pytest
 import tensorstore
 
 import tensorferry
-
 from support import cli, stock_orbax
 from support.arrays import values
 from support.conditions import files

@@ -40,7 +40,7 @@ def _require_listening(address: str) -> None:
         socket.create_connection((where.hostname, where.port), PATIENCE_SECONDS).close()
     except OSError as error:
         raise Error(
-            f"no Ray cluster answers at {address}: {error}\n\nfix: give the address that `ray start --head` printed"
+            f"no Ray cluster answers at {address}: {error}\n\nfix: use the address that `ray start` printed"
         ) from error
 
 
