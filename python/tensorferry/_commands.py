@@ -119,10 +119,8 @@ def verify(
     **common: Unpack[WithAdapter],
 ) -> dict[str, Any]:
     """Proves a checkpoint by its logits. The answer is in `ok`, and the culprit in `first_bad_layer`."""
-    limits = dict(atol=atol, max_kl=max_kl)
-    return _run(
-        "verify", path, logits=logits, against=against, ids=_listed(ids), plot=plot, **limits, **common
-    )
+    options = dict(logits=logits, against=against, ids=_listed(ids), atol=atol, max_kl=max_kl, plot=plot)
+    return _run("verify", path, **options, **common)
 
 
 def generate(

@@ -59,7 +59,7 @@ def record_logits(
         tokens = torch.as_tensor(ids)
     tokens = torch.atleast_2d(tokens)
 
-    states = []
+    states: list[Any] = []
 
     # transformers' own `hidden_states` have the last norm applied to the last of them.
     def record(_: Any, args: tuple[Any, ...], keywords: dict[str, Any], output: Any) -> None:
