@@ -18,7 +18,11 @@ all:
 	$(configure) -B build $(ccache)
 	cmake --build build --target tensorferry_cli
 
-demo: build-packages all
+demo: build-packages
+	@scripts/install-packages.sh python3-dev python3-venv
+	@scripts/install-venv.sh .venv-demo requirements/demo.txt
+	$(configure) -B build $(ccache) $(call with_python,.venv-demo)
+	cmake --build build --target tensorferry_cli _core
 	scripts/demo.sh
 
 install: all
