@@ -39,8 +39,8 @@ def record_logits(
 ) -> None:
     """Writes a reference for `verify --logits`, with the hidden state after each layer.
 
-    `model` is a causal model of transformers, which runs as it is; or a folder or Hub name, which is loaded in
-    float32. `ids` is one sequence or several of one length; by default 64 fixed tokens.
+    `model` is a causal model of transformers, which runs as it is; or a folder or Hub name, which is loaded
+    in float32. `ids` is one sequence or several of one length; by default 64 fixed tokens.
     """
     import safetensors.torch
     import torch
