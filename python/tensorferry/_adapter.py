@@ -16,6 +16,8 @@ from tensorferry._tree import Leaf, flatten
 Record: TypeAlias = dict[str, Any]
 
 CHANGES = ("alpha", "base", "quantization")
+# qwix's name. MaxText has no such flag, and it is recorded only where it is not the default.
+CALIBRATION = "weight_calibration_method"
 
 
 def shares_of(leaves: list[Leaf]) -> list[str]:
@@ -58,7 +60,9 @@ def record_of(rule: Any) -> Record:
     if not all(hasattr(rule, name) for name in ("rank", "alpha", "module_path", "weight_qtype", "tile_size")):
         raise Error(f"lora is a qwix.LoraRule, not a {type(rule).__name__}")
     qtype = rule.weight_qtype
-    return dict(
+    method = getattr(rule, CALIBRATION, "absmax")
+    unusual = {} if qtype is None or method == "absmax" else {CALIBRATION: method}
+    return unusual | dict(
         enable_lora=True,
         lora_rank=int(rule.rank),
         lora_alpha=float(rule.alpha),
@@ -92,7 +96,7 @@ def require_same(path: str, stored: Record, now: Record, allowed: Collection[str
         lines = "".join(f"\n  {changes[name]}" for name in refused)
         raise MismatchError(
             f"the adapter in {path!r} was not trained like this:\n{lines}\n\n"
-            f"fix: if that is meant, pass allow_changed={refused}"
+            f"fix: start it as it was trained, or, if the change is meant, pass allow_changed={refused}"
         )
     return [f"changed, as allowed: {text}" for text in changes.values()]
 
@@ -128,4 +132,7 @@ def _origin(record: Record) -> str:
 
 def _quantization(record: Record) -> str:
     qtype, tile = record["lora_weight_qtype"], record.get("lora_tile_size")
-    return "not quantised" if not qtype else f"{qtype!r} in tiles of {tile!r}" if tile else repr(qtype)
+    if not qtype:
+        return "not quantised"
+    tiles = f" in tiles of {tile!r}" if tile else ""
+    return f"{qtype!r}{tiles}" + (f" by {record[CALIBRATION]!r}" if CALIBRATION in record else "")

@@ -135,6 +135,8 @@ def sharding_of(like: Any) -> Any:
     """None where the target does not pin a device, and a jitted function may move the array."""
     import jax
 
+    if not is_jax(like):
+        return None
     sharding = like.sharding
     if isinstance(sharding, jax.sharding.NamedSharding) and isinstance(
         sharding.mesh, jax.sharding.AbstractMesh

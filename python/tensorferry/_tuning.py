@@ -4,7 +4,16 @@ from collections.abc import Collection
 from typing import Any
 
 from tensorferry import _core
-from tensorferry._adapter import Record, record_in, record_of, require_same, shares_of, stored_shares, sums_in
+from tensorferry._adapter import (
+    CALIBRATION,
+    Record,
+    record_in,
+    record_of,
+    require_same,
+    shares_of,
+    stored_shares,
+    sums_in,
+)
 from tensorferry._arrays import is_abstract
 from tensorferry._errors import Error, MismatchError
 from tensorferry._peers import Exchange, together
@@ -25,7 +34,6 @@ class Tuning:
         self._leaves = [leaf for leaf in leaves if not leaf.empty]
         self._shares = shares_of(self._leaves)
         self._wish, self._allowed = wish, allowed
-        self._calibration: str | None = getattr(rule, "weight_calibration_method", None)
         self._values: dict[int, Any] = {}
         self._sums = Sums()
         self._summed: set[int] = set()
@@ -119,7 +127,8 @@ class Tuning:
     def _quantize(self, array: Quantized, weight: Any) -> None:
         self._sums.add(array.weight.path, weight)
         self._summed.update(array.parts)
-        self._values |= array.from_weight(weight, self.record.get("lora_weight_qtype"), self._calibration)
+        qtype, method = self.record.get("lora_weight_qtype"), self.record.get(CALIBRATION)
+        self._values |= array.from_weight(weight, qtype, method)
 
     def _unchecked(self, stored: Record) -> list[str]:
         if "lora_alpha" not in self.record:

@@ -59,7 +59,17 @@ Finding fused(const Case& c) {
 }
 
 Finding adapter(const Case& c) {
-  if (c.surplus.empty() || !std::ranges::all_of(c.surplus, containing("lora_"))) return std::nullopt;
+  const auto is_factor = containing("lora_");
+  if (!std::ranges::all_of(c.surplus, is_factor)) return std::nullopt;
+  const auto has_factors = [&](const Tree& tree) {
+    return std::ranges::any_of(tree, [&](const Leaf& leaf) { return is_factor(join(leaf.path)); });
+  };
+  if (has_factors(c.found) && has_factors(c.expected)) {
+    if (!std::ranges::all_of(c.missing, is_factor) || !c.match.misshapen.empty()) return std::nullopt;
+    return Diagnosis{"its LoRA adapter is on other modules than the model's", "",
+                     "it was trained with other targets (lora_module_path), or on another model."};
+  }
+  if (c.surplus.empty()) return std::nullopt;
   if (c.surplus.size() == c.found.size()) {
     return Diagnosis{
         "it holds only a LoRA adapter, and none of the model's weights", "",

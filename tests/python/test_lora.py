@@ -189,6 +189,33 @@ def test_a_weight_that_is_trained_beside_the_adapter_is_saved_with_it(tmp_path):
     assert bits(loaded.state) == bits(state(5.0, 6.0))
 
 
+def adapted(*targets):
+    factors = dict(kernel_lora_a=np.ones((3, 1)), kernel_lora_b=np.ones((1, 2)))
+    return {name: dict(kernel=np.ones((3, 2))) | (factors if name in targets else {}) for name in "qkv"}
+
+
+@pytest.mark.parametrize("source", ["adapter_path", "state_path"])
+@pytest.mark.parametrize("targets", ["q", "qkv", "v"])
+def test_an_adapter_with_other_targets_is_refused_as_that(tmp_path, source, targets):
+    rule = qwix.LoraRule(rank=1, alpha=2)
+    record = tensorferry.load_state(adapted(*"qk"), lora=rule).lora
+    tensorferry.save(tmp_path / "adapter", adapted(*"qk"), lora=record)
+    error = error_of(tensorferry.load_state, adapted(*targets), lora=rule, **{source: tmp_path / "adapter"})
+    assert_mentions(error, "on other modules", "lora_module_path")
+
+
+def test_a_calibration_that_is_not_the_default_is_recorded_and_checked(tmp_path):
+    array = dict(qvalue=np.ones((3, 2), np.int8), scale=np.ones((1, 2), np.float32))
+    state = dict(kernel=dict(array=array), kernel_lora_a=np.ones((3, 1)))
+    usual = qwix.LoraRule(rank=1, alpha=2, weight_qtype="int8")
+    rule = dataclasses.replace(usual, weight_calibration_method="absmax,0.8")
+    record = tensorferry.load_state(state, lora=rule).lora
+    assert record["weight_calibration_method"] == "absmax,0.8"
+    tensorferry.save(tmp_path / "adapter", state, lora=record)
+    error = error_of(tensorferry.load_state, state, adapter_path=tmp_path / "adapter", lora=usual)
+    assert_mentions(error, "'int8' by 'absmax,0.8'", "allow_changed=['quantization']")
+
+
 @in_worker
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("qtype", ["int8", "int4", "nf4", "float8_e4m3fn"])
