@@ -11,6 +11,7 @@ from maxtext.configs import pyconfig
 from maxtext.utils import lora_utils, maxtext_utils, model_creation_utils
 
 from support import cli, stock_maxtext, stock_orbax, stock_peft, stock_transformers
+from support.conditions import assert_mentions
 from support.families import FAMILIES, TOKENS
 from support.forked import forked
 from support.weights import (
@@ -289,6 +290,27 @@ def test_alpha_is_recorded_or_asked_for_and_never_guessed(plain, unrecorded, tmp
         set(stock_peft.PROJECTIONS),
     )
     assert "--adapter" in cli.refusal(base, tmp_path / "output", "--lora-alpha", "8")
+
+
+def test_a_trainers_folder_keeps_its_scale_and_its_tokenizer_is_pointed_out(plain, tmp_path):
+    base = plain[0]
+    peft = changed(plain[1], tmp_path / "peft", use_rslora=True)
+    shutil.copy(base / "config.json", peft)
+    (peft / "chat_template.jinja").write_text("{{ messages }}")
+    notes = merge(base, tmp_path / "merged", peft)["notes"]
+    assert_mentions(notes, "alpha 8, use_rslora", "the adapter's: chat_template.jinja")
+    for to in ("orbax", "safetensors"):
+        cli.convert(peft, tmp_path / to, "--to", to)
+        merge(base, tmp_path / f"from-{to}", tmp_path / to)
+        assert_same_weights(tmp_path / f"from-{to}", tmp_path / "merged")
+
+
+def test_an_adapter_that_is_not_there_never_gives_the_base(plain, tmp_path):
+    base, peft, _ = plain
+    step = stock_orbax.save(tmp_path / "step", dict(step=np.int32(3)))
+    assert "--adapter: its value is empty" in cli.refusal(base, tmp_path / "output", "--adapter", "")
+    assert "pre-training makes no adapter" in cli.refusal(base, tmp_path / "output", "--adapter", step)
+    assert "base model first" in cli.refusal(peft, tmp_path / "output", "--adapter", base)
 
 
 def test_an_export_that_meets_factors_merges_them_exports_them_or_stops(plain, unrecorded, tmp_path):

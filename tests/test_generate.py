@@ -15,7 +15,6 @@ from support.families import TOKENS, families
 from support.weights import edited
 
 
-
 def generated(checkpoint, ids, count, *flags):
     return cli.report("generate", checkpoint, "--ids", ",".join(map(str, ids)), "--max-tokens", count, *flags)
 

@@ -6,12 +6,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import qwix
+from qwix._src.core import numerics
 
 from support import cli, stock_orbax
+from support.conditions import assert_mentions
 from support.families import FAMILIES
 from support.forked import forked
 from support.weights import BF16, flatten, read_weights, write_model, write_weights
 
+QTYPES = ("int8", "int4", "nf4", "float8_e4m3fn")
 PROJECTIONS = tuple(f"{name}_proj.weight" for name in ("q", "k", "v", "o", "gate", "up", "down"))
 
 
@@ -82,6 +85,68 @@ def test_the_base_is_that_of_qwix_bit_for_bit(tiny, tmp_path, qtype, tile, dtype
             # Under Hugging Face's names, the query's scale is divided out and folded in again.
             rtol = 2e-7 if base == hf and "query" in name else 0
             np.testing.assert_allclose(found[name], kernel, rtol=rtol, atol=0, err_msg=name)
+
+
+@forked
+def probed_by_qwix(weight, tile):
+    """By type: the matrix with each group's scale as that group's first weight, and qwix's array for it."""
+    result = {}
+    for qtype in QTYPES:
+        how = dict(qtype=qtype, channelwise_axes=[0], tiled_axes={1: tile})
+        probed = jnp.asarray(weight).at[:, ::tile].set(0)
+        probed = probed.at[:, ::tile].set(qwix.quantize(probed, **how).scale)
+        array = qwix.quantize(probed, **how)
+        result[qtype] = [np.asarray(each) for each in (probed, array.qvalue.astype("f4"), array.scale)]
+    return result, np.asarray(numerics.get_nf4_buckets())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tile"),
+    [("bfloat16", 16), *(pytest.param(*each, marks=pytest.mark.full) for each in [("f4", 80), ("f2", 8)])],
+)
+def test_values_and_scales_are_those_of_qwix_bit_for_bit(tiny, tmp_path, dtype, tile):
+    """A merge stores neither. But each type has the level 1, so a weight near its scale becomes that."""
+    weights, name = read_weights(tiny("qwen3")), "model.layers.1.mlp.down_proj.weight"
+    weights = {each: weights[each].astype(jnp.dtype(dtype)) for each in weights}
+    weight = np.random.default_rng(0).normal(0, 4, weights[name].shape).astype(jnp.dtype(dtype))
+    peft = write_adapter(tmp_path / "peft", {name: weight}, 0)
+    cases, nf4_levels = probed_by_qwix(weight, tile)
+    for qtype, (probed, values, scales) in cases.items():
+        base = write_model(tmp_path / qtype, FAMILIES["qwen3"], weights | {name: probed})
+        flags = ("--adapter", peft, "--to", "hf", "--quantize", f"{qtype}:{tile}", "--overwrite")
+        cli.convert(base, tmp_path / "merged", *flags)
+        merged = read_weights(tmp_path / "merged")[name]
+        assert merged[:, ::tile].tobytes() == scales.tobytes()
+        levels = merged.astype("f4") / merged[:, ::tile].astype("f4").repeat(tile, 1)
+        if qtype == "nf4":
+            found = np.abs(levels[..., None] - nf4_levels).argmin(-1)
+        else:
+            found = np.rint(levels) if "int" in qtype else levels.astype(jnp.dtype(qtype)).astype("f4")
+        np.testing.assert_array_equal(found, values, err_msg=qtype)
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        dict(lora_weight_qtype="float8_e5m2"),
+        dict(lora_weight_qtype="int8", weight_calibration_method="minmax"),
+    ],
+)
+def test_a_quantization_that_cannot_be_repeated_stops_only_the_merge(tiny, tmp_path, record):
+    base = tiny("qwen3")
+    peft = write_adapter(tmp_path / "peft", read_weights(base), 0.1)
+    cli.convert(peft, tmp_path / "run", "--config", base)
+    file = tmp_path / "run/0/_CHECKPOINT_METADATA"
+    metadata = json.loads(file.read_text())
+    metadata["custom_metadata"]["lora"] |= record
+    file.write_text(json.dumps(metadata))
+    message = cli.refusal(base, tmp_path / "merged", "--adapter", tmp_path / "run")
+    assert_mentions(message, *record.values(), "--quantize none")
+    cli.convert(base, tmp_path / "merged", "--adapter", tmp_path / "run", "--quantize", "none")
+    cli.run("check", tmp_path / "run", "--against", base)
+    assert_mentions(
+        cli.convert(tmp_path / "run", tmp_path / "back")["warnings"], "trained on a base quantised"
+    )
 
 
 def test_the_change_is_added_to_that_base_and_the_report_names_it(tiny, tmp_path):

@@ -68,7 +68,9 @@ void add_path(CLI::App& command, const char* name, std::string& field, const cha
 
 void add_adapter(CLI::App& command, AdapterOptions& options) {
   const auto add = [&](const char* flag, const char* value, auto& field, const char* text) {
-    command.add_option(flag, field, text)->type_name(value)->group("Adapter");
+    // An unset shell variable must not give the base unchanged.
+    const auto is_given = [](const std::string& given) { return given.empty() ? "its value is empty" : ""; };
+    command.add_option(flag, field, text)->type_name(value)->group("Adapter")->check(is_given);
   };
   add("--adapter", "A", options.path, "A PEFT or MaxText adapter to merge into the weights");
   add("--lora-alpha", "X", options.alpha, "The adapter's alpha, where nothing recorded it");

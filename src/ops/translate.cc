@@ -75,9 +75,14 @@ class Translator {
     const bool is_named = !given.path.empty();
     const bool keeps_tree = out_.to == Target::kOrbax || out_.to == Target::kSafetensors;
     const bool has_settings = given.alpha || !given.quantize.empty();
-    if (is_named && (content_ != Content::kNoAdapter || out_.to == Target::kPeft))
-      throw invalid(
-          "--adapter takes a base model, which has no LoRA factors of its own, and gives a whole model");
+    if (is_named && content_ != Content::kNoAdapter) {
+      throw advise(invalid("it holds LoRA factors, and an adapter is merged into a model that has none"), "",
+                   "name the base model first: tensorferry convert BASE DST --adapter ADAPTER");
+    }
+    if (is_named && out_.to == Target::kPeft) {
+      throw advise(invalid("--adapter gives a whole model, and --to peft an adapter"), "",
+                   "export the adapter alone: tensorferry convert ADAPTER DST --to peft --config BASE");
+    }
     if (content_ == Content::kPeft && out_.to != Target::kMaxText && (!keeps_tree || has_settings)) {
       throw advise(
           invalid("it is a PEFT adapter, not a model"), "",
@@ -166,6 +171,12 @@ class Translator {
     if (!for_hf && (lacks_layers || (options_.params_only && !has_config && content_ != Content::kPeft))) {
       throw invalid("{} is for a MaxText model, and this tree has no `decoder` with layers",
                     lacks_layers ? "--layout" : "--params-only");
+    }
+    if (const auto settings = content_ == Content::kPeft ? lora::config_file(source_) : std::nullopt) {
+      // With a config.json the output would pass for a model, and its settings would not be read.
+      out_.config.reset();
+      out_.files.erase(kConfigFile);
+      out_.files[kAdapterConfigFile] = *settings;
     }
     out_.tree = std::move(source_.tree);
     // An optimizer's state has layers, though it holds no model.

@@ -56,7 +56,12 @@ Checkpoint open_adapter(const std::string& url) {
 Adapter::Adapter(Checkpoint source, const AdapterOptions& options)
     : checkpoint(std::move(source)), settings(checkpoint) {
   const Content content = content_of(checkpoint);
-  if (content == Content::kNoAdapter) throw invalid("it holds no LoRA factors");
+  if (content == Content::kNoAdapter) {
+    const bool is_step_alone = checkpoint.tree.size() == 1 && join(checkpoint.tree[0].path) == "step";
+    throw advise(invalid("it holds no LoRA factors"),
+                 is_step_alone ? "stock MaxText's pre-training makes no adapter, and saves only `step`." : "",
+                 is_step_alone ? "train it through `python -m tensorferry.maxtext`" : "");
+  }
   if (!checkpoint.has_checksums) checkpoint.provenance.clear();
   if (content == Content::kPeft) {
     peft.emplace(checkpoint, settings);

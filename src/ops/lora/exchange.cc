@@ -237,7 +237,7 @@ void export_adapter(Adapter adapter, const ConvertOptions& options, Translation&
   out.provenance[kRecord] = adapter.settings.json();
   append(out.left_out, std::move(adapter.left_out));
   append(out.notes, model.said(model.recipe().notes));
-  if (adapter.settings.quantization()) {
+  if (adapter.settings.is_quantized()) {
     out.warnings.push_back(
         fmt::format("it was trained on a base quantised as {}, which PEFT does not do in the same way: "
                     "`convert BASE DST --adapter` gives the model that was trained",

@@ -14,9 +14,9 @@
 namespace tensorferry::lora {
 namespace {
 
-// For jobs that the adapter's strength does not matter to.
+// For jobs that only the adapter's shapes matter to.
 Adapter with_any_alpha(const Checkpoint& checkpoint) {
-  Adapter adapter(checkpoint, {});
+  Adapter adapter(checkpoint, {.quantize = "none"});
   if (!adapter.settings.alpha()) adapter.settings.set("lora_alpha", 1.0);
   return adapter;
 }

@@ -419,13 +419,31 @@ class Merger {
                                                 : "as it is";
     if (result_dtypes_.empty()) result_dtypes_.insert(name_of(dtype_.value_or(usual_dtype_)));
     if (maxtext_ && out_.to == Target::kHuggingFace && !dtype_) result_dtypes_ = {name_of(usual_dtype_)};
-    out_.notes.push_back(fmt::format(
-        "merged {} (rank {}, alpha {}) into {}{} of the base {}, {}; the result is {}",
-        adapter_.checkpoint.location.shown(), adapter_.rank(), alpha_, counted(adapted_, "weight"),
-        replaced_ > 0 ? fmt::format(", and replaced {},", replaced_) : "", base_.location.shown(), form,
-        fmt::join(result_dtypes_, " and ")));
-    if (adapter_.checkpoint.location.path != base_.location.path)
-      append(out_.left_out, std::move(adapter_.left_out));
+    std::string scale = fmt::format("rank {}, alpha {}", adapter_.rank(), alpha_);
+    for (const char* key : {"use_rslora", "rank_pattern", "alpha_pattern"}) {
+      if (adapter_.peft && adapter_.peft->config()[key].is_true()) scale += fmt::format(", {}", key);
+    }
+    out_.notes.push_back(fmt::format("merged {} ({}) into {}{} of the base {}, {}; the result is {}",
+                                     adapter_.checkpoint.location.shown(), scale, counted(adapted_, "weight"),
+                                     replaced_ > 0 ? fmt::format(", and replaced {},", replaced_) : "",
+                                     base_.location.shown(), form, fmt::join(result_dtypes_, " and ")));
+    if (adapter_.checkpoint.location.path == base_.location.path) return;
+    append(out_.left_out, std::move(adapter_.left_out));
+    note_files_left();
+  }
+
+  // Training often sets a chat template or an end token, and saves the tokenizer beside the adapter.
+  void note_files_left() {
+    std::vector<std::string> names;
+    for (const auto& [name, file] : adapter_.checkpoint.files) {
+      const bool is_taken = base_.files.contains(name) && base_.files.at(name).path == file.path;
+      if (name != kConfigFile && !is_taken) names.push_back(name);
+    }
+    if (names.empty()) return;
+    out_.notes.push_back(
+        fmt::format("the output has the base's tokenizer and other files. If training changed them, copy in "
+                    "the adapter's: {}",
+                    listed(names)));
   }
 
   Checkpoint& base_;

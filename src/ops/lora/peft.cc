@@ -43,14 +43,6 @@ bool ends_in_any(std::string_view name, const Value& ends) {
   return std::ranges::any_of(ends.list(), [&](const Value& end) { return ends_in(name, end.plain()); });
 }
 
-std::optional<Location> config_file(const Checkpoint& checkpoint) {
-  if (checkpoint.files.contains(kAdapterConfigFile)) return checkpoint.files.at(kAdapterConfigFile);
-  const Location& where = checkpoint.location;
-  if (!where.store) return std::nullopt;
-  const Location file = (where.is_folder() ? where : where.parent()) / kAdapterConfigFile;
-  return file.is_file() ? std::optional(file) : std::nullopt;
-}
-
 void require_plain_lora(const Value& config) {
   const char* const way_out = "merge it with PEFT's merge_and_unload, and convert the model that it saves";
   if (const Value type = config["peft_type"]; !type.is_null() && type != Value("LORA"))
@@ -310,6 +302,14 @@ std::string plain_name(std::string_view name) {
     if (!wraps) plain += key + ".";
   }
   return plain.substr(0, plain.size() - (plain.empty() ? 0 : 1));
+}
+
+std::optional<Location> config_file(const Checkpoint& checkpoint) {
+  if (checkpoint.files.contains(kAdapterConfigFile)) return checkpoint.files.at(kAdapterConfigFile);
+  const Location& where = checkpoint.location;
+  if (!where.store) return std::nullopt;
+  const Location file = (where.is_folder() ? where : where.parent()) / kAdapterConfigFile;
+  return file.is_file() ? std::optional(file) : std::nullopt;
 }
 
 bool is_peft(const Checkpoint& checkpoint) {

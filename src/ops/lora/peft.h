@@ -55,6 +55,9 @@ class Peft {
   std::int64_t rank_ = 0;
 };
 
+// Its adapter_config.json, which is not among its `files` if a model's config.json lies beside it.
+[[nodiscard]] std::optional<Location> config_file(const Checkpoint& checkpoint);
+
 // Whether the checkpoint is a PEFT adapter of any kind.
 [[nodiscard]] bool is_peft(const Checkpoint& checkpoint);
 

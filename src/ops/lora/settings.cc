@@ -80,11 +80,21 @@ double Settings::required_alpha() const {
 
 std::string Settings::quantize() const {
   if (!fields_.contains(kType)) return "";
-  if (!(*this)[kType].is_true()) return kNone;
+  if (!is_quantized()) return kNone;
   return (*this)[kType].plain() + ((*this)[kTile].is_true() ? ":" + (*this)[kTile].plain() : "");
 }
 
-std::optional<Quantization> Settings::quantization() const { return parse_quantization(quantize()); }
+std::optional<Quantization> Settings::quantization() const {
+  if (!is_quantized()) return std::nullopt;
+  const Value method = (*this)["weight_calibration_method"];
+  if (method.is_null() && std::ranges::count(kTypeNames, (*this)[kType].plain()) > 0)
+    return parse_quantization(quantize());
+  throw advise(invalid("its base was quantised as {}{}, which cannot be repeated here", printable(quantize()),
+                       method.is_null() ? "" : " by the calibration " + printable(method.plain())),
+               "", "pass --quantize none to merge it onto the base at full precision");
+}
+
+bool Settings::is_quantized() const { return (*this)[kType].is_true(); }
 
 std::string Settings::base() const {
   const Value path = (*this)["base"]["path"];

@@ -36,7 +36,8 @@ class Settings {
   [[nodiscard]] double required_alpha() const;
   // As --quantize takes it. Empty if nothing has told.
   [[nodiscard]] std::string quantize() const;
-  // Throws Error for a type that is not known here.
+  [[nodiscard]] bool is_quantized() const;
+  // Throws Error for a type or a calibration that is not known here.
   [[nodiscard]] std::optional<Quantization> quantization() const;
   [[nodiscard]] std::string base() const;
 
