@@ -15,6 +15,7 @@ using Axis = Merge::Axis;
 std::vector<Factors> members_of(const Factors& factors) {
   if (factors.rows.rank() == 2) return {factors};
   std::vector<Factors> members;
+  members.reserve(factors.rows.shape()[0]);
   for (std::int64_t i = 0; i < factors.rows.shape()[0]; ++i)
     members.push_back({take(factors.rows, 0, i), take(factors.columns, 0, i), factors.scale});
   return members;

@@ -114,6 +114,7 @@ std::string module_path(const Tree& tree, std::int64_t layers) {
   std::map<std::string, std::vector<std::string>> by_place;
   for (const auto& [module, places] : modules) {
     std::vector<std::string> patterns;
+    patterns.reserve(places.size());
     for (const auto& [stem, numbers] : places)
       patterns.push_back(stem + (numbers.empty()                 ? ""
                                  : std::ssize(numbers) == layers ? "[0-9]+"

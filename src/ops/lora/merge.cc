@@ -397,6 +397,7 @@ class Merger {
 
   std::map<const Source*, Tensor> merged_maxtext(const FactorMap& factors) {
     std::vector<Change> changes;
+    changes.reserve(factors.size());
     for (const auto& [name, pair] : factors)
       changes.push_back(change_of(name, weight(name), pair, weight(name).dtype()));
     return merged_kernels(changes);
