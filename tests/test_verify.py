@@ -156,6 +156,62 @@ def test_maxtexts_own_tree_and_its_export_pass_and_the_other_ordering_fails(tiny
         )
 
 
+def test_swapped_experts_among_many_are_found_though_their_router_often_nearly_ties(tiny, tmp_path):
+    model = tiny("qwen3-moe", num_experts=128, num_experts_per_tok=8)
+    reference = stock_transformers.record(model, tmp_path / "ref.safetensors", IDS)
+    found = 0
+    for first in range(0, 24, 2):
+        names = [f"model.layers.1.mlp.experts.{first + i}.down_proj.weight" for i in (0, 1)]
+        swapped = edited(
+            model, tmp_path / str(first), lambda weights, names=names: faults.swap(weights, *names)
+        )
+        report = cli.report("verify", swapped, "--logits", reference, status=None)
+        assert report["first_bad_layer"] == (1 if report["max_abs"] > 1e-4 else None)
+        found += not report["ok"]
+    assert found > 8
+
+
+def test_a_fault_in_the_head_or_in_few_tokens_stands_out_from_rounding(tiny, recorded, tmp_path):
+    def louder(weights):
+        weights["model.norm.weight"] *= 1.06
+
+    bare = logits_only(recorded("mixtral"), tmp_path / "bare.safetensors")
+    head = edited(tiny("mixtral"), tmp_path / "head", louder)
+    late = edited(tiny("mixtral"), tmp_path / "late", sliding_window=33)
+    for model in (head, late):
+        cli.convert(model, model / "rounded", "--dtype", "bfloat16")
+    assert verdict(head / "rounded", "--logits", recorded("mixtral"), ok=False)["first_bad_block"] == "head"
+    verdict(late / "rounded", "--logits", bare, ok=False)
+
+
+@pytest.mark.parametrize("targets", [["q_proj", "down_proj"], ["v_proj", "lm_head"]])
+def test_an_adapter_applies_and_its_rounded_merge_passes(tiny, tmp_path, targets):
+    from support import stock_peft
+
+    base, adapter = tiny("llama3.1-tied"), tmp_path / "adapter"
+    logits = stock_peft.make_adapter(base, adapter, IDS, target_modules=targets)
+    reference = write_weights(tmp_path / "ref.safetensors", dict(input_ids=np.array(IDS), logits=logits))
+    verdict(base, "--logits", reference, ok=False)
+    assert verdict(base, "--adapter", adapter, "--logits", reference)["max_abs"] < 1e-4
+    ids = ",".join(map(str, IDS[0]))
+    assert (
+        cli.report("generate", base, "--adapter", adapter, "--ids", ids)["ids"][0] == logits[0, -1].argmax()
+    )
+    cli.convert(base, tmp_path / "merged", "--adapter", adapter)
+    verdict(tmp_path / "merged", "--logits", reference)
+    verdict(base, "--adapter", adapter, "--against", tmp_path / "merged")
+    assert "give this with --adapter" in cli.error("verify", adapter, "--logits", reference)
+
+
+def test_a_nan_in_the_reference_is_not_blamed_on_the_checkpoint(tiny, recorded, tmp_path):
+    tensors = {name: array.copy() for name, array in read_weights(recorded("qwen3")).items()}
+    tensors["logits"][0, 3, 4] = np.nan
+    report = verdict(
+        tiny("qwen3"), "--logits", write_weights(tmp_path / "nan.safetensors", tensors), ok=False
+    )
+    assert (report["first_bad_block"], report["notes"]) == (None, ["the reference itself has NaN or Inf"])
+
+
 def test_a_bfloat16_reference_loosens_the_limits_and_says_so(tiny, tmp_path):
     model = tiny("qwen3")
     reference = stock_transformers.record(model, tmp_path / "ref.safetensors", IDS, torch.bfloat16)

@@ -110,10 +110,15 @@ void add_convert(CLI::App& app, Arguments& arguments) {
 }
 
 CLI::Option* add_ids(CLI::App& command, std::vector<std::int64_t>& ids, const char* help) {
-  return command.add_option("--ids", ids, help)
-      ->delimiter(',')
-      ->allow_extra_args(false)
-      ->option_text("1,2,3");
+  const auto set = [&ids](std::string text) {
+    std::erase_if(text, [](char c) { return c == '[' || c == ']'; });  // as Python prints a list
+    for (const std::string& word : split(text, ',')) {
+      const std::optional<std::int64_t> id = parse_index(CLI::detail::trim_copy(word));
+      if (!id) throw invalid("--ids takes token ids between commas, and '{}' is none", printable(word));
+      ids.push_back(*id);
+    }
+  };
+  return command.add_option_function<std::string>("--ids", set, help)->type_name("1,2,3");
 }
 
 void add_verify(CLI::App& app, Arguments& arguments) {

@@ -2,6 +2,8 @@
 
 #include <chrono>
 
+#include "core/error.h"
+
 namespace tensorferry {
 namespace {
 
@@ -17,7 +19,7 @@ void await_change(const std::atomic<T>& value, T old) {
 
 }  // namespace
 
-Team::Team(int threads) {
+Team::Team(int threads, const std::atomic<bool>* cancel) : cancel_(cancel) {
   while (std::ssize(helpers_) + 1 < threads) helpers_.emplace_back([this] { help(); });
 }
 
@@ -37,6 +39,7 @@ void Team::for_each(std::int64_t count, const std::function<void(std::int64_t)>&
   loops_.notify_all();
   take_turns();
   for (std::int32_t left = unfinished_; left > 0; left = unfinished_) await_change(unfinished_, left);
+  throw_if_cancelled(cancel_);
 }
 
 void Team::help() {
@@ -49,7 +52,7 @@ void Team::help() {
 // A loop waits only for the turns that were taken, never for a helper that has yet to wake.
 void Team::take_turns() {
   for (std::int64_t left = untaken_--; left > 0; left = untaken_--) {
-    (*body_)(count_ - left);
+    if (cancel_ == nullptr || !*cancel_) (*body_)(count_ - left);
     if (--unfinished_ == 0) unfinished_.notify_one();
   }
 }

@@ -11,17 +11,19 @@ namespace tensorferry {
 class Team {
  public:
   // The caller counts as one of `threads`.
-  explicit Team(int threads);
+  Team(int threads, const std::atomic<bool>* cancel);
   Team(const Team&) = delete;
   ~Team();
 
-  // Calls body(i) for each i below `count`. One loop runs at a time, and `body` does not throw.
+  // Calls body(i) for each i below `count`. One loop runs at a time, and `body` does not throw. Throws Error
+  // once `cancel` is set.
   void for_each(std::int64_t count, const std::function<void(std::int64_t)>& body);
 
  private:
   void help();
   void take_turns();
 
+  const std::atomic<bool>* cancel_;
   const std::function<void(std::int64_t)>* body_ = nullptr;
   std::int64_t count_ = 0;
   std::atomic<std::int64_t> untaken_ = 0;

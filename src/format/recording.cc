@@ -191,7 +191,8 @@ Recording open_recording(const Location& file, std::int64_t memory) {
   std::array<char, 8> start{1, 1, 1, 1, 1, 1, 1, 1};
   if (input->entry().size >= std::ssize(start)) input->read(0, std::as_writable_bytes(std::span(start)));
   try {
-    const bool is_safetensors = start.back() == 0 || file.path.ends_with(safetensors::kSuffix);
+    const bool is_safetensors =
+        (start.back() == 0 && start.end()[-2] == 0) || file.path.ends_with(safetensors::kSuffix);
     return is_safetensors ? from_safetensors(file) : GoldenReader(memory).read(file);
   } catch (const Error& error) {
     throw about("cannot take logits from " + file.shown(), error);

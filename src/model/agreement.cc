@@ -92,11 +92,10 @@ Agreement compare_logits(const Logits& ours, const Logits& reference, std::int64
   return agreement;
 }
 
-double quantile(std::vector<double> values, double share) {
-  if (std::ranges::any_of(values, [](double value) { return std::isnan(value); })) return NAN;
-  if (values.empty()) return 0;
-  std::ranges::sort(values);
-  return values[static_cast<std::size_t>(std::ceil(share * static_cast<double>(values.size()))) - 1];
+double largest(std::span<const double> values) {
+  double most = 0;
+  for (const double value : values) most = std::isnan(value) ? value : std::max(most, value);
+  return most;
 }
 
 double relative_error(std::span<const float> ours, std::span<const float> reference) {

@@ -26,8 +26,8 @@ inline constexpr std::int64_t kAgreementBytes = 4 << 20;
 [[nodiscard]] Agreement compare_logits(const Logits& ours, const Logits& reference, std::int64_t rows,
                                        std::int64_t vocabulary, Team& team);
 
-// The value that `share` of `values` do not exceed. NaN if any is.
-[[nodiscard]] double quantile(std::vector<double> values, double share);
+// NaN if any is, and 0 if there are none.
+[[nodiscard]] double largest(std::span<const double> values);
 
 // The distance between two rows, as a share of the length of the second.
 [[nodiscard]] double relative_error(std::span<const float> ours, std::span<const float> reference);

@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "engine/budget.h"
 #include "kernel/float_bits.h"
 #include "kernel/product.h"
 #include "model/activation.h"
@@ -71,6 +72,8 @@ void Network::add_layer(Builder& builder, std::int64_t layer) {
   const auto make_attention = kKinds.at(builder.choice("attention_kind", {"grouped", "latent", "delta"}));
   residuals_.push_back({norm("attention_norm"), make_attention(builder, builder.text("attention"), width()),
                         norm("attention_post_norm")});
+  windows_.insert({builder.count("window"), builder.count("chunk")});
+  windows_.erase(0);
   stages_.push_back({layer, "attention", builder.drain_names(), false});
   residuals_.push_back(
       {{},
@@ -90,10 +93,11 @@ void Network::prepare(const Workload& workload, std::int64_t memory, const Resou
     values += remembered_ > 0 ? residual.block->memory_size(remembered_) : 0;
   const std::int64_t bytes = values * size_of(DType::kFloat32);
   if (4 * bytes > 3 * memory) {
-    throw advise(invalid("the activations of {} take {}, and the budget leaves {} for them and the weights",
-                         counted(std::max(workload.rows, remembered_), "token"), format_bytes(bytes),
-                         format_bytes(std::max<std::int64_t>(memory, 0))),
-                 {}, "give a larger --memory, or fewer tokens");
+    throw advise(invalid("the activations of {} take {}, which is too much of the memory budget",
+                         counted(std::max(workload.rows, remembered_), "token"), format_bytes(bytes)),
+                 {},
+                 fmt::format("give fewer tokens, or a larger --memory: {}MiB is enough",
+                             4 * bytes / kMiB + 64 * budget_of(resources).threads));
   }
   weights_.prepare(memory - bytes, remembered_ > 0, resources);
   if (!routes()) weights_.keep({{embedding_}});
@@ -124,7 +128,6 @@ Rows Network::embed(std::span<const std::int64_t> ids, Pass& pass) const {
 }
 
 void Network::advance(std::size_t stage, std::span<const std::int64_t> ids, Rows& x, Pass& pass) {
-  throw_if_cancelled(resources_.cancel);
   if (stage == 0) {
     x = embed(ids, pass);
     return;
@@ -137,7 +140,6 @@ void Network::advance(std::size_t stage, std::span<const std::int64_t> ids, Rows
 }
 
 Rows Network::logits(const Rows& finished, std::int64_t first, std::int64_t last, Pass& pass) const {
-  throw_if_cancelled(resources_.cancel);
   Rows logits = pass.project(finished, *head_, first, last);
   if (logit_scale_ == 1 && logit_cap_ == 0) return logits;
   pass.for_each(logits.count, [&](std::int64_t row) {

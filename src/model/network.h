@@ -34,6 +34,8 @@ class Network {
   [[nodiscard]] const std::vector<std::string>& head_tensors() const { return head_tensors_; }
   [[nodiscard]] const std::map<std::string, Tensor>& tensors() const { return tensors_; }
   [[nodiscard]] bool routes() const;
+  // The sizes of its sliding windows and chunks.
+  [[nodiscard]] const std::set<std::int64_t>& windows() const { return windows_; }
   // What a pass reads, apart from experts and embedding rows.
   [[nodiscard]] std::int64_t bytes() const { return weights_.matrix_bytes(); }
 
@@ -62,6 +64,7 @@ class Network {
   std::vector<Stage> stages_;
   std::vector<Residual> residuals_;  // of each stage but the first
   std::vector<std::string> head_tensors_;
+  std::set<std::int64_t> windows_;
   Leaf table_;
   std::optional<Matrix> untied_;
   Matrix* embedding_ = nullptr;  // the table, transposed

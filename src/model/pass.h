@@ -32,10 +32,17 @@ struct Memory {
   std::vector<float> values;
 };
 
+// What a router made of one row.
+struct Routing {
+  std::vector<std::int64_t> experts;  // those that it chose
+  std::vector<float> ranks;           // by which it chose them, as shares of the spread of all ranks
+  float gap = 0;                      // to another choice, likewise
+};
+
 class Pass {
  public:
-  Pass(Team& team, std::vector<std::int64_t> positions, Noise noise = {})
-      : positions(std::move(positions)), team_(team), noise_(std::move(noise)) {}
+  Pass(Team& team, std::vector<std::int64_t> positions, Noise noise = {}, const Pass* leader = nullptr)
+      : positions(std::move(positions)), leader(leader), team_(team), noise_(std::move(noise)) {}
 
   // The outputs [first, last) of `x` times `matrix`. `first` starts a panel.
   [[nodiscard]] Rows project(const Rows& x, const Matrix& matrix, std::int64_t first, std::int64_t last);
@@ -53,6 +60,9 @@ class Pass {
 
   // The place of each row's token in its sequence. A sequence's rows follow each other, and one starts at 0.
   std::vector<std::int64_t> positions;
+  // A pass with noise takes the experts that its leader took, so that its errors stay those of rounding.
+  const Pass* leader;
+  std::map<const void*, std::vector<Routing>> routings;  // by router, of the last trip
   // Set for a row when a router came so near to another choice that rounding could have made it.
   std::vector<bool> near_ties = std::vector<bool>(positions.size());
   // By block. They last from one trip to the next where the network's workload is a sequence that goes on.

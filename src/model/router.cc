@@ -8,8 +8,10 @@
 namespace tensorferry {
 namespace {
 
-// Of the spread of a token's scores. Rounding a layer to bfloat16 moves a gap between two by less.
-constexpr float kNearTie = 0.05F;
+// Of the spread of a token's ranks: what float32 may do to a gap between two.
+constexpr float kExactGap = 1e-4F;
+// Rounding may close a gap of so many times what it usually moves one rank by.
+constexpr float kGapsMoved = 6;
 
 struct Ranking {
   std::vector<std::int64_t> order;  // the best first
@@ -79,41 +81,69 @@ float Router::drop_groups(std::span<float> ranks) const {
   return groups.gap;
 }
 
-std::map<std::int64_t, Assignment> Router::route(const Rows& raw, const Rows& normed, Pass& pass) const {
-  Rows logits = pass.project(norm_.size > 0 ? pass.normed(raw, norm_) : normed, *gate_);
-  if (norm_.size > 0) scale(logits.values, 1 / std::sqrt(static_cast<float>(raw.width)));
-  std::map<std::int64_t, Assignment> assignments;
-  for (std::int64_t row = 0; row < logits.count; ++row) {
-    const std::span<float> scores = logits[row];
-    // Both functions keep the order, and the logits show better how near a tie is.
-    std::vector<float> ranks(scores.begin(), scores.end());
-    if (is_softmax_) {
-      softmax(scores);
-    } else {
-      std::ranges::transform(scores, scores.begin(), sigmoid);
-    }
-    if (choice_bias_ != nullptr)
-      std::ranges::transform(scores, choice_bias_->values, ranks.begin(), std::plus<>());
-    const float spread = spread_of(ranks);
-    if (std::isnan(spread)) {
-      // Any choice would hide the NaN, so it is passed on as the weight of one expert.
-      assignments[0].rows.push_back(row);
-      assignments[0].weights.push_back(spread);
-      continue;
-    }
-    const float group_gap = drop_groups(ranks);
-    const Ranking ranking = rank(ranks, chosen_);
-    if (std::min(group_gap, ranking.gap) < kNearTie * spread) pass.near_ties[row] = true;
+Routing Router::choose(std::span<float> scores, const Routing* lead) const {
+  // Both functions keep the order, and the logits show better how near a tie is.
+  std::vector<float> ranks(scores.begin(), scores.end());
+  if (is_softmax_) {
+    softmax(scores);
+  } else {
+    std::ranges::transform(scores, scores.begin(), sigmoid);
+  }
+  if (choice_bias_ != nullptr)
+    std::ranges::transform(scores, choice_bias_->values, ranks.begin(), std::plus<>());
+  const float spread = std::max(spread_of(ranks), 1e-30F);
+  if (std::isnan(spread)) {
+    // Any choice would hide the NaN, so it is passed on as the weight of one expert.
+    scores[0] = spread;
+    return {{0}, {0}, spread};
+  }
+  Routing routing = lead != nullptr ? Routing{lead->experts, {}, lead->gap} : Routing();
+  if (lead == nullptr) {
+    std::vector<float> eligible = ranks;
+    const float group_gap = drop_groups(eligible);
+    const Ranking ranking = rank(eligible, chosen_);
+    routing = {{ranking.order.begin(), ranking.order.begin() + chosen_},
+               {},
+               std::min(group_gap, ranking.gap) / spread};
+  }
+  const float mean = std::accumulate(ranks.begin(), ranks.end(), 0.0F) / static_cast<float>(ranks.size());
+  for (const std::int64_t expert : routing.experts) routing.ranks.push_back((ranks[expert] - mean) / spread);
+  return routing;
+}
 
-    const std::span<const std::int64_t> chosen = std::span(ranking.order).first(chosen_);
+void Router::mark_near_ties(Pass& pass) const {
+  const std::vector<Routing>& routings = pass.routings[this];
+  std::vector<float> moves{0};
+  for (std::size_t row = 0; pass.leader != nullptr && row < routings.size(); ++row) {
+    const std::vector<float>& before = pass.leader->routings.at(this)[row].ranks;
+    for (std::size_t i = 0; i < std::min(before.size(), routings[row].ranks.size()); ++i)
+      moves.push_back(routings[row].ranks[i] - before[i]);
+  }
+  const float margin = std::max(kExactGap, kGapsMoved * spread_of(moves));
+  for (std::size_t row = 0; row < routings.size(); ++row) {
+    if (routings[row].gap < margin) pass.near_ties[row] = true;
+  }
+}
+
+std::map<std::int64_t, Assignment> Router::route(const Rows& raw, const Rows& normed, Pass& pass) const {
+  Rows scores = pass.project(norm_.size > 0 ? pass.normed(raw, norm_) : normed, *gate_);
+  if (norm_.size > 0) scale(scores.values, 1 / std::sqrt(static_cast<float>(raw.width)));
+  std::vector<Routing>& routings = pass.routings[this];
+  routings.clear();
+  std::map<std::int64_t, Assignment> assignments;
+  for (std::int64_t row = 0; row < scores.count; ++row) {
+    const Routing& routing = routings.emplace_back(
+        choose(scores[row], pass.leader != nullptr ? &pass.leader->routings.at(this)[row] : nullptr));
     float sum = 1e-20F;
-    for (const std::int64_t expert : chosen) sum += scores[expert];
-    for (const std::int64_t expert : chosen) {
+    for (const std::int64_t expert : routing.experts) sum += scores[row][expert];
+    for (const std::int64_t expert : routing.experts) {
       const float own_scale = expert_scales_ != nullptr ? expert_scales_->values[expert] : 1;
       assignments[expert].rows.push_back(row);
-      assignments[expert].weights.push_back(scores[expert] / (renormalizes_ ? sum : 1) * scale_ * own_scale);
+      assignments[expert].weights.push_back(scores[row][expert] / (renormalizes_ ? sum : 1) * scale_ *
+                                            own_scale);
     }
   }
+  mark_near_ties(pass);
   return assignments;
 }
 

@@ -21,6 +21,9 @@ class Router {
                                                          Pass& pass) const;
 
  private:
+  // Turns a row's logits into its `scores`. With `lead`, it chooses as that did.
+  [[nodiscard]] Routing choose(std::span<float> scores, const Routing* lead) const;
+  void mark_near_ties(Pass& pass) const;
   // Returns how near the choice of groups was.
   float drop_groups(std::span<float> ranks) const;
 

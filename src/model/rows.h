@@ -1,5 +1,7 @@
 // Activations: a row of float32 values for each token.
 #pragma once
+#include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -16,6 +18,10 @@ struct Rows {
   }
   [[nodiscard]] std::span<const float> operator[](std::int64_t row) const {
     return std::span(values).subspan(row * width, width);
+  }
+
+  [[nodiscard]] bool is_finite() const {
+    return std::ranges::all_of(values, [](float value) { return std::isfinite(value); });
   }
 
   void operator+=(const Rows& other) {

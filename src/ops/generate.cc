@@ -52,10 +52,8 @@ Rows read_on(Network& network, std::span<const std::int64_t> ids, std::int64_t p
 
 std::int64_t best_token(const Runnable& runnable, const Rows& state, Pass& pass) {
   const Network& network = *runnable.network;
-  const std::vector<float> logits =
-      network.logits(network.finish(state, pass), 0, network.vocabulary(), pass).values;
-  if (std::ranges::all_of(logits, [](float logit) { return std::isfinite(logit); }))
-    return std::ranges::max_element(logits) - logits.begin();
+  const Rows logits = network.logits(network.finish(state, pass), 0, network.vocabulary(), pass);
+  if (logits.is_finite()) return std::ranges::max_element(logits.values) - logits.values.begin();
   throw advise(invalid("the logits of {} hold NaN or Inf", printable(runnable.path)), "a weight does",
                "find it with: tensorferry check " + printable(shell_word(runnable.path)));
 }
@@ -87,7 +85,7 @@ GenerateReport generate(const std::string& checkpoint, const GenerateOptions& op
                     "--memory is faster",
                     format_bytes(network.bytes())));
   }
-  Team team(budget_of(resources).threads);
+  Team team(budget_of(resources).threads, resources.cancel);
   Pass pass(team, {});
   Rows state = read_on(network, options.ids, 0, pass);
   Clock::time_point first_token;

@@ -40,6 +40,7 @@ class Recorded final : public Reference {
     positions = std::move(recording.positions);
     vocabulary = recording.logits.shape()[1];
     has_states = static_cast<bool>(recording.states);
+    if (has_states) state_dtype = recording.states.dtype();
     if (has_states) states_ = {{{"layer_states"}}, cast(recording.states, DType::kFloat32)};
     require_same_model(network, vocabulary, has_states ? recording.states.shape()[0] - 1 : network.layers(),
                        has_states ? recording.states.shape()[2] : network.width());
@@ -58,14 +59,15 @@ class Recorded final : public Reference {
   }
 
  private:
-  [[nodiscard]] Rows read(const Leaf& leaf, const Box& box) const {
+  [[nodiscard]] Rows read(const Leaf& leaf, const Box& box) {
     Rows rows{box.shape.end()[-2], box.shape.back()};
     fill({{&leaf, box, std::as_writable_bytes(std::span(rows.values))}}, resources_);
+    is_finite = is_finite && rows.is_finite();
     return rows;
   }
 
   // Logits are often widened before they are stored, so it is their values that tell.
-  [[nodiscard]] DType narrowest_dtype() const {
+  [[nodiscard]] DType narrowest_dtype() {
     const Rows last = read(logits_, {{std::ssize(ids) - 1, 0}, {1, vocabulary}});
     const auto fits = [&](auto narrow, auto widen) {
       return std::ranges::all_of(last.values, [&](float logit) { return widen(narrow(logit)) == logit; });
@@ -96,6 +98,7 @@ class Running final : public Reference {
 
   const Rows* state_after(std::size_t stage) override {
     network_.advance(stage, ids, state_, pass_);
+    is_finite = is_finite && state_.is_finite();
     if (stage + 1 == network_.stages().size()) finished_ = network_.finish(state_, pass_);
     return &state_;
   }

@@ -19,6 +19,8 @@ class Reference {
   std::int64_t vocabulary = 0;
   DType precision = DType::kFloat32;  // in which it was computed
   bool has_states = false;
+  DType state_dtype = DType::kFloat32;
+  bool is_finite = true;  // as far as it has been read
 };
 
 // These throw Error if the reference is that of another model than `network`, which outlives the result.

@@ -14,18 +14,19 @@ namespace {
 constexpr float kBfloat16Error = 0x1p-8F * 0.75F;
 constexpr float kFloat16Error = 0x1p-11F * 0.75F;
 
-float error_of(DType dtype) {
-  return dtype == DType::kBfloat16 ? kBfloat16Error : dtype == DType::kFloat16 ? kFloat16Error : 0;
-}
-
 // A view may have widened it.
 DType stored_dtype(const Tensor& tensor) { return source_of(tensor).dtype(); }
 
 }  // namespace
 
+float rounding_error(DType dtype) {
+  return dtype == DType::kBfloat16 ? kBfloat16Error : dtype == DType::kFloat16 ? kFloat16Error : 0;
+}
+
 Noise possible_rounding(const Runnable& runnable, const Runnable* other, DType precision, Exact exact) {
-  Noise noise{.activations = error_of(precision)};
+  Noise noise{.activations = rounding_error(precision)};
   if (exact == Exact::kAll) return noise;
+  const bool is_reworked = runnable.is_reworked || (other != nullptr && other->is_reworked);
   for (const auto& [name, tensor] : runnable.network->tensors()) {
     const DType dtype = stored_dtype(tensor);
     std::optional<DType> original = runnable.original_dtype;
@@ -34,8 +35,9 @@ Noise possible_rounding(const Runnable& runnable, const Runnable* other, DType p
       original = twin == other->network->tensors().end() ? dtype : stored_dtype(twin->second);
     }
     // A folded weight is rounded on its way to MaxText even if its dtype stays.
-    if (!runnable.folded.contains(name) && (exact == Exact::kUnfolded || original == dtype)) continue;
-    const float error = std::max(error_of(dtype), other != nullptr ? error_of(*original) : 0);
+    if (!runnable.folded.contains(name) && (exact == Exact::kUnfolded || (original == dtype && !is_reworked)))
+      continue;
+    const float error = std::max(rounding_error(dtype), other != nullptr ? rounding_error(*original) : 0);
     if (error > 0) noise.weights[name] = error;
   }
   return noise;

@@ -4,10 +4,13 @@
 
 namespace tensorferry {
 
+// The largest relative error of rounding to `dtype`; 0 for float32.
+[[nodiscard]] float rounding_error(DType dtype);
+
 // What a first run has shown. Rounding moves every token, so one that is exact rules it out.
 enum class Exact : std::uint8_t {
   kNothing,
-  kUnfolded,  // the embedding, or a first token, which no query moves: only folded weights may be rounded
+  kUnfolded,  // a first token, which no query moves: only folded weights may be rounded
   kAll,       // a later token
 };
 

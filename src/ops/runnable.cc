@@ -8,6 +8,7 @@
 #include "match/match.h"
 #include "ops/destination.h"
 #include "ops/exchange.h"
+#include "ops/lora/adapter.h"
 #include "recipe/config.h"
 #include "store/scratch.h"
 
@@ -46,7 +47,9 @@ void decode_frames_once(Checkpoint& checkpoint, const Resources& resources, std:
 }
 
 // The checkpoint as it would be once converted to MaxText, with any adapter merged and nothing rounded.
-void to_maxtext(Checkpoint& checkpoint, const ModelOptions& model, const AdapterOptions& adapter) {
+// Returns the text of config.json, if the adapter changes that.
+std::optional<std::string> to_maxtext(Checkpoint& checkpoint, const ModelOptions& model,
+                                      const AdapterOptions& adapter) {
   ConvertOptions options{.to = Target::kMaxText, .layout = Layout::kUnscanned, .params_only = true};
   options.adapter = adapter;
   options.model = model;
@@ -56,6 +59,7 @@ void to_maxtext(Checkpoint& checkpoint, const ModelOptions& model, const Adapter
   checkpoint.provenance = std::move(translation.provenance);
   // The others are about how a conversion would store the weights.
   if (!adapter.path.empty()) append(checkpoint.notes, std::move(translation.notes));
+  return translation.config;
 }
 
 }  // namespace
@@ -63,15 +67,22 @@ void to_maxtext(Checkpoint& checkpoint, const ModelOptions& model, const Adapter
 Runnable make_runnable(Checkpoint checkpoint, const ModelOptions& options, const AdapterOptions& adapter,
                        const Resources& resources, std::int64_t memory) {
   const bool is_maxtext = unwrap_weights(checkpoint.tree).has_value();
+  if (const lora::Content content = lora::content_of(checkpoint);
+      content == lora::Content::kPeft || content == lora::Content::kFactors) {
+    throw advise(invalid("{} is an adapter, not a model", checkpoint.location.shown()), {},
+                 "name its base, and give this with --adapter");
+  }
   decode_frames_once(checkpoint, resources, memory);
-  if (!is_maxtext || !adapter.path.empty() || adapter.alpha || !adapter.quantize.empty())
-    to_maxtext(checkpoint, options, adapter);
+  const bool has_adapter = !adapter.path.empty() || adapter.alpha || !adapter.quantize.empty();
+  const auto config = !is_maxtext || has_adapter ? to_maxtext(checkpoint, options, adapter) : std::nullopt;
   try {
-    Resolved resolved = require_model(checkpoint, options);
+    Resolved resolved = require_model(checkpoint, options, Prefer::kCarried, config);
     Model& model = resolved.model;
     Runnable runnable{checkpoint.location.path, model.recipe().name, {}, resolved.files, model.config()};
     if (is_maxtext && resolved.files.contains(kConfigFile))
       runnable.original_dtype = stated_dtype(model.config());
+
+    runnable.is_reworked = checkpoint.provenance.contains("rounded");
 
     Translation sifted;
     sift_maxtext(*unwrap_weights(checkpoint.tree), Record::read(checkpoint.provenance), model, sifted);

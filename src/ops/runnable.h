@@ -15,6 +15,7 @@ struct Runnable {
   Value config;
   std::set<std::string> folded;         // the tensors into which MaxText folds a scale or an offset
   std::optional<DType> original_dtype;  // of the model that a MaxText checkpoint was made from, if it tells
+  bool is_reworked = false;  // a conversion has rounded its weights, or merged an adapter into them
   std::vector<std::string> notes;
 };
 

@@ -45,6 +45,8 @@ class Translator {
   }
 
   Translation run() && {
+    const bool rounds = !options_.adapter.path.empty() || (dtype_ && dtype_ != DType::kFloat32) ||
+                        source_.provenance.contains("rounded");
     merge_adapter();
     out_.files = source_.files;
     out_.provenance = source_.provenance;
@@ -63,6 +65,8 @@ class Translator {
     } else {
       keep_tree();
     }
+    // It tells verify that the weights may be coarser than a reference's, though the config has their dtype.
+    if (rounds) out_.provenance["rounded"] = "true";
     return std::move(out_);
   }
 

@@ -29,8 +29,8 @@ void require_sense(const VerifyOptions& options) {
     throw invalid("a limit is a number, and not negative");
   if (options.plot.empty()) return;
   const Location plot = locate(options.plot);
-  if (!plot.path.ends_with(".svg") || plot.is_folder())
-    throw invalid("--plot names an .svg file, and {} is none", plot.shown());
+  if (!plot.path.ends_with(".svg") || plot.is_folder() || plot.parent().nearest_existing().is_file())
+    throw invalid("--plot names an .svg file, and {} cannot be one", plot.shown());
 }
 
 // A MaxText checkpoint from elsewhere has no config.json, and that of the other side serves.
@@ -56,10 +56,22 @@ std::vector<Difference> differing(const std::vector<std::string>& names, const N
   return results;
 }
 
-void write_plot(const VerifyReport& report, const Location& file) {
-  Staging staging(file, Staging::Kind::kFile);
-  staging.put(file.resolved().name(), plot_errors(report));
-  staging.commit();
+void note_blind_spots(const Network& network, const Reference& reference, VerifyReport& report) {
+  if (reference.vocabulary != network.vocabulary()) {
+    report.notes.push_back(
+        fmt::format("the vocabularies have {} and {} tokens, and the logits that both have are compared",
+                    network.vocabulary(), reference.vocabulary));
+  }
+  if (reference.precision != DType::kFloat32) {
+    report.notes.push_back(
+        fmt::format("the reference was computed in {}, and small faults can hide in its rounding: one in "
+                    "float32 proves more",
+                    report.precision));
+  }
+  const std::int64_t longest = std::ranges::max(reference.positions) + 1;
+  if (const auto window = network.windows().lower_bound(longest); window != network.windows().end())
+    report.notes.push_back(
+        fmt::format("{} do not test the attention window of {}", counted(longest, "token"), *window));
 }
 
 }  // namespace
@@ -69,7 +81,7 @@ VerifyReport verify(const std::string& checkpoint, const VerifyOptions& options)
   require_sense(options);
   Resources resources = options.resources;
   resources.progress = {};
-  Team team(budget_of(resources).threads);
+  Team team(budget_of(resources).threads, resources.cancel);
   std::int64_t memory = network_memory(resources) - kAgreementBytes;
 
   Checkpoint opened = open_checkpoint(checkpoint, options.selection);
@@ -103,28 +115,25 @@ VerifyReport verify(const std::string& checkpoint, const VerifyOptions& options)
                       .precision = std::string(name_of(reference->precision)),
                       .notes = runnable.notes};
   if (other) append(report.notes, other->notes);
-  if (reference->vocabulary != network.vocabulary()) {
-    report.notes.push_back(
-        fmt::format("the vocabularies have {} and {} tokens, and the logits that both have are compared",
-                    network.vocabulary(), reference->vocabulary));
-  }
-  if (reference->precision != DType::kFloat32) {
-    report.notes.push_back(
-        fmt::format("the reference was computed in {}, and small faults can hide in its rounding: one in "
-                    "float32 proves more",
-                    report.precision));
-  }
+  note_blind_spots(network, *reference, report);
+  if (other && other->network->windows() != network.windows())
+    report.notes.emplace_back("the two configs have different attention windows");
+  // A place that cannot be written is found before the work is done.
+  std::optional<Staging> plot;
+  if (!options.plot.empty()) plot.emplace(locate(options.plot), Staging::Kind::kFile);
   const std::vector<std::string> suspects =
       prove({runnable, other ? &*other : nullptr, *reference, team}, options, report);
   if (other && !suspects.empty()) {
     report.differing = differing(suspects, network, *other->network, resources);
     if (report.differing.empty())
       report.notes.emplace_back(
-          "that block's tensors agree, so the two differ in their configs, or in the rotary ordering that "
-          "they are taken to have");
+          "that block's tensors agree within rounding, so look at the configs and the rotary ordering");
   }
   report.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-  if (!options.plot.empty()) write_plot(report, locate(options.plot));
+  if (plot) {
+    plot->put(locate(options.plot).resolved().name(), plot_errors(report));
+    plot->commit();
+  }
   return report;
 }
 

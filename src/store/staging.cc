@@ -164,7 +164,11 @@ void Staging::commit_in_place() {
 void Staging::clean_up() {
   if (inside_) remove_half_moved(destination_);
   if (claim_) {
-    remove_journal();
+    try {
+      remove_journal();
+    } catch (const Error&) {
+      // A full disk may fail the sync, and then it matters most that the rest goes.
+    }
     root_.store->remove(root_.path);
   } else if (kind_ == Kind::kFolder) {
     require_own_flag();

@@ -1,4 +1,4 @@
-"""Mistakes that converters make, as edits to a dict of Hugging Face weights. Each returns the layer it hit."""
+"""Mistakes that converters make, as edits to Hugging Face weights. Each returns the layer that it hit."""
 
 import re
 
