@@ -4,8 +4,8 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "engine/fill.h"
 #include "kernel/product.h"
-#include "ops/fill.h"
 
 namespace tensorferry {
 

@@ -6,11 +6,11 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "engine/budget.h"
+#include "engine/fill.h"
 #include "kernel/float_bits.h"
 #include "kernel/product.h"
 #include "model/activation.h"
 #include "model/blocks.h"
-#include "ops/fill.h"
 #include "view/views.h"
 
 namespace tensorferry {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "ops/fill.h"
+#include "engine/fill.h"
 #include "view/views.h"
 
 namespace tensorferry {

@@ -2,9 +2,9 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "engine/rounded.h"
 #include "engine/run.h"
 #include "engine/subset.h"
-#include "ops/rounded.h"
 
 namespace tensorferry {
 namespace {

@@ -7,10 +7,10 @@
 #include "core/lists.h"
 #include "core/text.h"
 #include "engine/run.h"
+#include "engine/slab_sink.h"
 #include "kernel/values.h"
 #include "ops/against.h"
 #include "ops/lora/judge.h"
-#include "ops/slab_sink.h"
 
 namespace tensorferry {
 namespace {

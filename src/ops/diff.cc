@@ -9,9 +9,9 @@
 #include "core/lists.h"
 #include "core/text.h"
 #include "engine/run.h"
+#include "engine/slab_sink.h"
 #include "kernel/values.h"
 #include "match/match.h"
-#include "ops/slab_sink.h"
 #include "ops/translate.h"
 
 namespace tensorferry {

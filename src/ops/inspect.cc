@@ -8,9 +8,9 @@
 #include "core/error.h"
 #include "core/lists.h"
 #include "engine/run.h"
+#include "engine/slab_sink.h"
 #include "kernel/values.h"
 #include "ops/lora/judge.h"
-#include "ops/slab_sink.h"
 #include "ops/translate.h"
 
 namespace tensorferry {

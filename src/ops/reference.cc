@@ -5,8 +5,8 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "engine/fill.h"
 #include "kernel/float_bits.h"
-#include "ops/fill.h"
 #include "view/views.h"
 
 namespace tensorferry {

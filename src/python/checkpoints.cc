@@ -8,9 +8,9 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "engine/fill.h"
 #include "engine/run.h"
 #include "ops/adapt.h"
-#include "ops/fill.h"
 #include "ops/state_paths.h"
 #include "python/bindings.h"
 

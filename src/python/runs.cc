@@ -12,8 +12,8 @@
 #include "core/error.h"
 #include "core/names.h"
 #include "core/text.h"
+#include "engine/fill.h"
 #include "format/orbax/optimizer_item.h"
-#include "ops/fill.h"
 #include "python/bindings.h"
 #include "run/load.h"
 
@@ -80,8 +80,8 @@ void save_one(const std::string& path, TreeBuilder& builder, bool overwrite, con
 }
 
 void make_run(Run* self, const std::string& folder, const std::string& local_folder, nb::handle numbers,
-              const std::string& item, const std::string& compress, int zarr, bool ocdbt, const Resources& resources,
-              nb::handle exchange, nb::handle copy_exchange) {
+              const std::string& item, const std::string& compress, int zarr, bool ocdbt,
+              const Resources& resources, nb::handle exchange, nb::handle copy_exchange) {
   const Shape n = shape_from(numbers);
   ManagerOptions options{.interval = n.at(0),
                          .retention = {n.at(1), n.at(2)},

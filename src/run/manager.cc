@@ -6,8 +6,8 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "engine/fill.h"
 #include "format/orbax/folders.h"
-#include "ops/fill.h"
 #include "ops/translate.h"
 
 namespace tensorferry {

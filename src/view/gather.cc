@@ -11,6 +11,8 @@ namespace {
 
 // Reading through a gap this short is cheaper than asking twice.
 constexpr std::int64_t kShortGap = 4 * kKiB;
+// Where the gap has to be read in any case, for a checksum or a decoder.
+constexpr std::int64_t kShortStreamedGap = 32 * kKiB;
 
 Strides byte_strides(const Walk& walk, const Shape& strides) {
   Strides loops;
@@ -23,9 +25,11 @@ Strides byte_strides(const Walk& walk, const Shape& strides) {
 Box box_to_read(std::span<const Transfer> transfers, const Shape& strides) {
   const Box chunk = transfers.front().source->grid().box(transfers.front().chunk);
   Box box = hull_of(transfers);
+  const bool is_streamed = transfers.front().source->access() != Source::Access::kRandom;
+  const std::int64_t gap = is_streamed ? kShortStreamedGap : kShortGap;
   bool has_rows = false;
   for (std::size_t axis = 0; axis < strides.size(); ++axis) {
-    if (has_rows && (chunk.shape[axis] - box.shape[axis]) * strides[axis] <= kShortGap) {
+    if (has_rows && (chunk.shape[axis] - box.shape[axis]) * strides[axis] <= gap) {
       box.origin[axis] = 0;
       box.shape[axis] = chunk.shape[axis];
     }

@@ -5,10 +5,10 @@
 #include <mutex>
 
 #include "engine/run.h"
+#include "engine/slab_sink.h"
 #include "format/orbax/writer.h"
 #include "format/safetensors/writer.h"
 #include "memory_store.h"
-#include "ops/slab_sink.h"
 #include "samples.h"
 #include "view/gather.h"
 #include "view/views.h"

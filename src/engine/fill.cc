@@ -1,9 +1,9 @@
-#include "ops/fill.h"
+#include "engine/fill.h"
 
 #include "core/error.h"
+#include "engine/rounded.h"
 #include "engine/run.h"
-#include "ops/rounded.h"
-#include "ops/slab_sink.h"
+#include "engine/slab_sink.h"
 #include "view/views.h"
 
 namespace tensorferry {

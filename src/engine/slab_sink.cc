@@ -1,4 +1,4 @@
-#include "ops/slab_sink.h"
+#include "engine/slab_sink.h"
 
 #include <algorithm>
 
