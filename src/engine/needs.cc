@@ -49,6 +49,24 @@ std::optional<std::int64_t> spot_in_random(const Need& need) {
   return spot;
 }
 
+// A unit may end one band of rows and begin the next. As one need, it would have the second downloaded twice.
+void split_last_by_spot(std::vector<Need>& needs) {
+  const Need all = needs.back();
+  needs.pop_back();
+  const auto spot_of = [&](Transfer& transfer) {
+    return spot_in_random({all.source, all.chunk, {}, {&transfer, 1}});
+  };
+  std::ranges::sort(all.transfers, {}, spot_of);
+  for (Transfer& transfer : all.transfers) {
+    const std::optional<std::int64_t> spot = spot_of(transfer);
+    if (spot && &transfer != all.transfers.data() && needs.back().spot == spot) {
+      needs.back().transfers = {needs.back().transfers.data(), &transfer + 1};
+    } else {
+      needs.push_back({all.source, all.chunk, spot, {&transfer, 1}});
+    }
+  }
+}
+
 }  // namespace
 
 std::vector<Need> needs_of(const Sink& sink, const Unit& unit, const Spilled& spilled, Transfers& transfers) {
@@ -65,7 +83,9 @@ std::vector<Need> needs_of(const Sink& sink, const Unit& unit, const Spilled& sp
     const auto last = std::find_if(first, transfers.end(),
                                    [&](const Transfer& next) { return chunk_of(next) != chunk_of(*first); });
     Need& need = needs.emplace_back(Need{first->source, first->chunk, {}, {first, last}});
-    need.spot = is_read_whole(need.source, spilled) ? spot_in_whole(need, unit) : spot_in_random(need);
+    const bool is_whole = is_read_whole(need.source, spilled);
+    need.spot = is_whole ? spot_in_whole(need, unit) : spot_in_random(need);
+    if (!is_whole && need.spot && need.source->is_remote()) split_last_by_spot(needs);
     first = last;
   }
   return needs;

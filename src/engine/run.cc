@@ -41,6 +41,7 @@ struct Slot {
   MutableBytes buffer;
   std::int64_t payload;
   Bytes encoded;
+  std::size_t reads_left = 0;
   bool dropped = false;
   std::map<std::size_t, Loss> losses;
 };
@@ -48,15 +49,15 @@ struct Slot {
 struct Read {
   Transfers transfers;
   std::shared_ptr<SpilledChunk> spill;
+  std::vector<std::size_t> slots;  // those that wait for it
 };
 
-// A batch in flight. Its units are encoded only after all its reads have passed their checksums.
+// A batch in flight. A unit is encoded only after all its own reads have passed their checksums.
 struct Flight {
   const Batch* batch;
   std::byte* memory;
   std::vector<Slot> slots;
   std::vector<Read> reads;
-  std::size_t reads_left = 0;
   std::size_t slots_left = 0;
 };
 using Flights = std::list<Flight>;
@@ -172,6 +173,9 @@ class Executor {
     lock.lock();
     --starting_;
     for (std::size_t i = 0; i < flight->reads.size(); ++i) to_read_.push_back({flight, i});
+    for (std::size_t i = 0; i < flight->slots.size(); ++i) {
+      if (flight->slots[i].reads_left == 0) to_encode_.push_back({flight, i});
+    }
     can_compute_.notify_all();
     return true;
   }
@@ -196,13 +200,14 @@ class Executor {
         const std::size_t index = spot ? shared.try_emplace({chunk, *spot}, flight.reads.size()).first->second
                                        : flight.reads.size();
         if (index == flight.reads.size()) flight.reads.push_back({{}, spill_of(chunk)});
+        flight.reads[index].slots.push_back(flight.slots.size() - 1);
+        ++flight.slots.back().reads_left;
         for (Transfer& transfer : need.transfers)
           flight.reads[index].transfers.emplace_back(std::move(transfer)).buffer = buffer;
       }
       unused += footprint_of(unit);
     }
     for (const ChunkId& chunk : flight.batch->last_uses) spills_.erase(chunk);
-    flight.reads_left = flight.reads.size();
     flight.slots_left = flight.slots.size();
   }
 
@@ -249,9 +254,11 @@ class Executor {
       on_damage_(transfer.tag, *damage);
       slot_of(flight, transfer).dropped = true;
     }
-    if (--flight.reads_left > 0) return;
-    for (std::size_t i = 0; i < flight.slots.size(); ++i) to_encode_.push_back({task.flight, i});
-    can_compute_.notify_all();
+    const std::size_t before = to_encode_.size();
+    for (const std::size_t slot : read.slots) {
+      if (--flight.slots[slot].reads_left == 0) to_encode_.push_back({task.flight, slot});
+    }
+    if (to_encode_.size() > before) can_compute_.notify_all();
   }
 
   void encode(const Task& task, Lock& lock) {

@@ -141,7 +141,9 @@ class ItemWriter final : public SharedWriter {
       const bool follows = !packs_.empty() && packs_.back().first_chunk + packs_.back().chunks == chunk;
       const std::int64_t held = follows ? packs_.back().bound : kMaxUnitBytes;
       const std::int64_t wanted = std::max(traits().min_part_bytes, bytes < kSmallBytes ? kPackBytes : 0);
-      if (!options_.ocdbt || held >= wanted || held + bytes > kMaxUnitBytes * 2 / 5)
+      // A pack across two large arrays would tie their reads together, until they fit in no batch.
+      const bool starts_large = tile == 0 && leaf.tensor.bytes() > wanted;
+      if (!options_.ocdbt || starts_large || held >= wanted || held + bytes > kMaxUnitBytes * 2 / 5)
         packs_.push_back({chunk});
       ++packs_.back().chunks;
       packs_.back().bound += encoder_.bound(bytes);
