@@ -101,6 +101,23 @@ def test_a_tensor_costs_about_one_request(s3, model):
         assert len(s3.proxy.requests) <= most
 
 
+def test_units_that_straddle_bands_of_rows_do_not_download_them_twice(s3, tmp_path):
+    arrays = dict(w=np.random.default_rng(0).integers(1 << 16, size=(19_000, 1024), dtype=np.uint16))
+    source = s3.upload(weights.write_weights(tmp_path / "m.safetensors", arrays), "source")
+    cli.convert(source, s3 / "out", "--to", "orbax")
+    ranges = [each.headers["range"][6:].split("-") for each in s3.proxy.requests if is_download(each)]
+    assert sum(int(last) - int(first) for first, last in ranges) < 1.01 * arrays["w"].nbytes
+    assert cli.digests(s3 / "out") == weights.digests(arrays)
+
+
+def test_a_small_file_is_fetched_once(s3, tiny):
+    cli.convert(tiny("qwen3"), s3 / "run")
+    s3.proxy.requests.clear()
+    cli.convert(s3 / "run", s3 / "back", "--dry-run")
+    paths = [request.path for request in s3.proxy.requests if is_download(request)]
+    assert len(paths) == len(set(paths)) > 3
+
+
 def test_many_reads_are_in_flight_on_one_thread(s3, tmp_path):
     file = weights.write_weights(
         tmp_path / "m.safetensors", {f"w{i}": np.zeros(1 << 18, "f4") for i in range(8)}
@@ -166,6 +183,19 @@ def test_a_refusal_stops_at_once_and_names_the_object(bucket, model, tmp_path):
     message = cli.refusal(source, tmp_path / "out", "--to", "orbax")
     assert f"cannot read {source}/model.safetensors: the server answers 403" in message
     assert bucket.proxy.faults == [403]
+
+
+def test_an_object_that_the_store_unpacks_is_not_cut_to_its_stored_size(gcs, tiny, tmp_path):
+    source = gcs.upload(tiny("qwen3"), "source")
+    unpacked = (200, b" " * 100_000, {"X-Goog-Stored-Content-Encoding": "gzip"})
+    gcs.proxy.fault = lambda request: unpacked if "config.json?alt=media" in request.path else None
+    assert "config.json: it is stored with Content-Encoding: gzip" in cli.refusal(source, tmp_path / "out")
+
+
+def test_a_policy_may_allow_listing_only_below_one_folder(s3, model):
+    s3.proxy.fault = lambda request: 403 if request.path.endswith("prefix=team") else None
+    cli.convert(model, s3 / "team/out", "--to", "orbax")
+    assert cli.digests(s3 / "team/out") == digests_of(model)
 
 
 def test_a_failure_that_does_not_pass_ends_the_job_and_leaves_nothing(bucket, model, monkeypatch):

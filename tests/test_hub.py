@@ -1,6 +1,7 @@
 """hf://, against a mock of the Hub, and once against the Hub itself."""
 
 import shutil
+import time
 
 import pytest
 
@@ -110,3 +111,15 @@ def test_a_real_model_goes_to_a_failing_bucket_and_back(s3, smollm2, tmp_path, m
     assert len(s3.proxy.faults) > 10
     weights.assert_same_weights(tmp_path / "back", smollm2)
     cli.run("verify", s3 / "run", "--against", smollm2)
+
+
+def test_a_rate_limit_is_waited_out(hub, model):
+    answer, times = hub.api.answer, []
+
+    def limited(request, body):
+        times.append(time.monotonic())
+        return (429, b"", {"RateLimit": '"api";r=0;t=1'}) if len(times) == 1 else answer(request, body)
+
+    hub.api.answer = limited
+    cli.run("inspect", hub.URL)
+    assert times[1] - times[0] >= 1

@@ -78,6 +78,26 @@ def test_a_killed_conversion_goes_on_in_a_bucket(bucket, model, tmp_path, to):
     assert not list(tmp_path.rglob("*orbax-checkpoint-tmp*"))
 
 
+def test_the_file_to_replace_is_not_taken_for_one_whose_upload_is_lost(s3, model, tmp_path):
+    output, flags = s3 / "out.safetensors", ("--memory", "32MiB", "--overwrite")
+    cli.convert(model, output)
+    other = edited(model, tmp_path / "other", lambda arrays: arrays[min(arrays)].fill(1))
+    s3.proxy.requests.clear()
+    s3.proxy.delay = 0.05
+    stopped(
+        other, output, *flags, until=lambda: any(f"{JOURNAL}/2" in each.path for each in s3.proxy.requests)
+    )
+    s3.proxy.delay = 0
+    s3.proxy.fault = lambda request: 403 if "uploads=" in request.path else None
+    assert "s3:ListBucketMultipartUploads" in cli.error("convert", other, output, *flags, "--resume")
+    s3.proxy.fault = lambda request: (200, b"<None/>", {}) if "uploads=" in request.path else None
+    assert "is still the old file" in cli.error("convert", other, output, *flags, "--resume")
+    # Writing a whole file takes neither permission to list.
+    s3.proxy.fault = lambda request: 403 if request.method == "GET" and "upload" in request.path else None
+    cli.convert(other, output, *flags, "--resume")
+    assert cli.report("diff", other, output)["equal"]
+
+
 def test_with_nothing_to_resume_it_starts(tiny, tmp_path):
     report = cli.convert(tiny("qwen3"), tmp_path / "out", "--to", "safetensors", "--resume")
     assert not [note for note in report["notes"] if "resumed" in note]

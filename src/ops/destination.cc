@@ -37,6 +37,8 @@ void require_destination(const Location& destination, bool is_file, const Checkp
   }
   const std::optional<Entry> entry = destination.stat();
   if (!entry) {
+    // A bucket's policy may forbid listing the folders above.
+    if (destination.store->traits().is_remote) return;
     const Location above = destination.nearest_existing();
     if (!above.is_folder())
       throw invalid("cannot write {}: {} is a file", destination.shown(), above.shown());
@@ -66,6 +68,7 @@ void require_destination(const Location& destination, bool is_file, const Checkp
 }
 
 std::string lack_of_room(const Location& where, std::int64_t bytes, std::string_view purpose) {
+  if (where.store->traits().is_remote) return {};
   const Location folder = where.nearest_existing();
   const std::optional<std::int64_t> free = folder.store->free_bytes(folder.path);
   if (!free || *free >= bytes) return {};

@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "core/lists.h"
+#include "core/parallel.h"
 #include "format/model_files.h"
 #include "format/orbax/writer.h"
 #include "format/safetensors/reader.h"
@@ -77,12 +78,15 @@ std::vector<std::string> loading_arguments(const Translation& translation, const
 
 void carry_files(const Translation& translation, const std::string& prefix, Staging& staging) {
   constexpr std::int64_t kPieceBytes = 8 * kMiB;
+  constexpr int kMostAtOnce = 4;
   if (translation.to == Target::kPeft) staging.put(kAdapterConfigFile, translation.adapter_config);
   // Beside an adapter, transformers would take the base's config for that of a whole model.
   const std::string folder = translation.to == Target::kPeft ? std::string(kCarriedFolder) + "/" : prefix;
   if (translation.config) staging.put(folder + kConfigFile, *translation.config);
-  for (const auto& [name, location] : translation.files) {
-    if (name == kConfigFile && translation.config) continue;
+  const int threads = std::min(requests_in_flight(staging.root()), kMostAtOnce);
+  parallel_for(translation.files.size(), threads, [&](std::size_t i) {
+    const auto& [name, location] = *std::next(translation.files.begin(), static_cast<std::ptrdiff_t>(i));
+    if (name == kConfigFile && translation.config) return;
     const std::unique_ptr<InputFile> from = location.open();
     const std::int64_t size = from->entry().size;
     const std::unique_ptr<OutputFile> to = staging.create(prefix + name, size);
@@ -93,7 +97,7 @@ void carry_files(const Translation& translation, const std::string& prefix, Stag
       to->write(done, piece);
     }
     to->finish();
-  }
+  });
 }
 
 }  // namespace tensorferry

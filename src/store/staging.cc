@@ -17,6 +17,8 @@ namespace {
 constexpr const char* kMovingFile = ".moving";
 constexpr std::int64_t kMaxMovingBytes = 16 << 20;
 constexpr const char* kJournalFolder = ".orbax-checkpoint-tmp-journal";
+// In the journal of a single file in a bucket: the version of the file that it is to replace.
+constexpr const char* kReplacedFile = "replaced";
 // What the name of the file beside a single one adds to it.
 constexpr const char* kSidecarEnding = ".tensorferry.json";
 
@@ -44,6 +46,10 @@ void write_file(const Location& file, Bytes content) {
   const std::unique_ptr<OutputFile> output = file.store->create(file.path, std::ssize(content));
   output->write(0, content);
   output->finish();
+}
+
+std::string version_text(const Location& file) {
+  return std::to_string(file.stat().value_or(Entry()).version);
 }
 
 Location root_for(const Location& destination, Staging::Kind kind) {
@@ -117,11 +123,11 @@ Staging::Staging(const Location& destination, Kind kind, Role role)
 }
 
 void Staging::remove_journal() {
-  const Location journal =
-      root_.store->traits().renames ? root_ / kJournalFolder : journal_folder(destination_, kind_);
+  if (!root_.store->traits().renames) return root_.store->remove(journal_folder(destination_, kind_).path);
+  const Location journal = root_ / kJournalFolder;
   if (!journal.stat()) return;
   root_.store->remove(journal.path);
-  if (root_.store->traits().renames) root_.store->sync(root_.path);
+  root_.store->sync(root_.path);
 }
 
 void Staging::begin_in_place() {
@@ -130,6 +136,10 @@ void Staging::begin_in_place() {
     // The file itself is replaced in one step, and its old checksums must not outlive it.
     keeps_ = destination_.is_file();
     if (role_ == Role::kFresh) remove_journal();
+    if (role_ == Role::kFresh && keeps_) {
+      const std::string version = version_text(destination_);
+      write_file(journal_folder(destination_, kind_) / kReplacedFile, std::as_bytes(std::span(version)));
+    }
     root_.store->remove(destination_.path + kSidecarEnding);
     return;
   }
@@ -155,6 +165,17 @@ void Staging::require_own_flag() {
 void Staging::commit_in_place() {
   if (role_ == Role::kGuest) return;
   if (kind_ == Kind::kFolder) require_own_flag();
+  if (kind_ == Kind::kFile && role_ == Role::kResumed) {
+    // With its upload gone, an old file of the same size was taken for the new one.
+    const Location replaced = journal_folder(destination_, kind_) / kReplacedFile;
+    if (replaced.is_file() && replaced.read(kKiB) == version_text(destination_)) {
+      root_.store->remove(destination_.path + kSidecarEnding);
+      remove_journal();
+      throw advise(Error(Error::Kind::kIo, fmt::format("{} is still the old file", destination_.shown())),
+                   "the bucket has dropped the unfinished upload of the new one.",
+                   "run it again with --overwrite, which starts anew");
+    }
+  }
   for (const std::string& marker : markers_) write_file(root_ / marker, {});
   remove_journal();
   if (kind_ == Kind::kFolder) root_.store->remove(flag_of(root_).path);

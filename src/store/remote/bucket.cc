@@ -1,6 +1,7 @@
 #include "store/remote/bucket.h"
 
 #include <algorithm>
+#include <mutex>
 
 #include "core/parallel.h"
 #include "store/remote/download.h"
@@ -9,6 +10,51 @@
 
 namespace tensorferry::remote {
 namespace {
+
+constexpr std::int64_t kSmallFileBytes = 64 * kKiB;
+
+// Metadata is read in several pieces, or several times in a row. So the last small file is kept.
+class LastSmallFile {
+ public:
+  std::shared_ptr<const std::string> content_of(const std::string& path, const InputFile& file) {
+    const std::pair identity(path, file.entry().version);
+    std::unique_lock lock(mutex_);
+    if (identity == identity_) return content_;
+    lock.unlock();
+    auto content = std::make_shared<std::string>(file.entry().size, '\0');
+    file.read(0, std::as_writable_bytes(std::span(*content)));
+    lock.lock();
+    identity_ = identity;
+    return content_ = std::move(content);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::pair<std::string, std::uint64_t> identity_;
+  std::shared_ptr<const std::string> content_;
+};
+
+class SmallFile final : public InputFile {
+ public:
+  SmallFile(std::string path, std::unique_ptr<InputFile> file, std::shared_ptr<LastSmallFile> last)
+      : path_(std::move(path)), file_(std::move(file)), last_(std::move(last)) {}
+
+  [[nodiscard]] const Entry& entry() const override { return file_->entry(); }
+
+  void read(std::int64_t offset, MutableBytes out) const override {
+    if (out.empty() || std::ssize(out) > entry().size - offset) return file_->read(offset, out);
+    const std::scoped_lock lock(mutex_);
+    if (!content_) content_ = last_->content_of(path_, *file_);
+    content_->copy(reinterpret_cast<char*>(out.data()), out.size(), offset);
+  }
+
+ private:
+  std::string path_;
+  std::unique_ptr<InputFile> file_;
+  std::shared_ptr<LastSmallFile> last_;
+  mutable std::mutex mutex_;
+  mutable std::shared_ptr<const std::string> content_;
+};
 
 class BucketStore final : public RemoteStore {
  public:
@@ -41,8 +87,11 @@ class BucketStore final : public RemoteStore {
 
   std::unique_ptr<InputFile> open_unchanged(const std::string& path, const Entry& seen) override {
     const std::string key = key_of(path);
-    return open_download({bucket_, bucket_->download_url(key), path, seen, bucket_->version_header(),
-                          [bucket = bucket_, key] { return bucket->stat(key); }});
+    std::unique_ptr<InputFile> file =
+        open_download({bucket_, bucket_->download_url(key), path, seen, bucket_->version_header(),
+                       [bucket = bucket_, key] { return bucket->stat(key); }});
+    if (!known_ || seen.size > kSmallFileBytes) return file;
+    return std::make_unique<SmallFile>(path, std::move(file), last_small_);
   }
 
   std::unique_ptr<OutputFile> create(const std::string& path, std::int64_t size) override {
@@ -109,6 +158,7 @@ class BucketStore final : public RemoteStore {
 
   std::shared_ptr<Bucket> bucket_;
   std::optional<Listing> known_;
+  std::shared_ptr<LastSmallFile> last_small_ = std::make_shared<LastSmallFile>();
 };
 
 }  // namespace
@@ -155,7 +205,7 @@ void Bucket::remove_all(std::span<const Object> objects) {
 }
 
 void Bucket::drop_uploads(const std::string& key, const std::string& spared) {
-  for (const Upload& upload : uploads(key)) {
+  for (const Upload& upload : uploads(key, false)) {
     if (upload.id != spared) abort(upload);
   }
 }

@@ -55,7 +55,8 @@ class Bucket : public Service {
   [[nodiscard]] virtual std::int64_t most_parts() const = 0;
   [[nodiscard]] virtual Upload start_upload(const std::string& key) = 0;
   // The unfinished ones of `key`, and those below it that list() does not show, as far as the service tells.
-  [[nodiscard]] virtual std::vector<Upload> uploads(const std::string& key) = 0;
+  // Its refusal to tell is an Error only if they are `needed`.
+  [[nodiscard]] virtual std::vector<Upload> uploads(const std::string& key, bool needed) = 0;
   [[nodiscard]] virtual Part put_part(const Upload& upload, std::int64_t number, Bytes content) = 0;
   [[nodiscard]] virtual Parts parts(const Upload& upload) = 0;
   virtual void complete(const Upload& upload, const Parts& parts) = 0;

@@ -14,7 +14,7 @@ class BucketOutput final : public OutputFile {
       : bucket_(std::move(bucket)), key_(std::move(key)), size_(size), is_shared_(joins) {
     require_room(size);
     if (!joins) return;
-    for (Bucket::Upload& upload : bucket_->uploads(key_)) {
+    for (Bucket::Upload& upload : bucket_->uploads(key_, true)) {
       if (upload.key == key_) upload_ = std::move(upload);
     }
     if (upload_) return;
@@ -63,7 +63,8 @@ class BucketOutput final : public OutputFile {
   void finish() override {
     const Lock lock(mutex_);
     if (is_finished_) return;
-    if (is_shared_ && upload_) parts_ = bucket_->parts(*upload_);
+    // Listing takes a permission of its own, which a process that wrote every part does without.
+    if (is_shared_ && upload_ && !has_every_part()) parts_ = bucket_->parts(*upload_);
     require_every_part();
     if (upload_ && !parts_.empty()) {
       bucket_->complete(*upload_, parts_);
@@ -92,6 +93,12 @@ class BucketOutput final : public OutputFile {
     // Those are of an attempt that was killed, or of a request whose answer was lost.
     bucket_->drop_uploads(key_, upload.id);
     return upload;
+  }
+
+  [[nodiscard]] bool has_every_part() const {
+    std::int64_t bytes = 0;
+    for (const auto& [number, part] : parts_) bytes += part.size;
+    return size_ > 0 && bytes == size_;
   }
 
   void require_every_part() const {

@@ -11,6 +11,15 @@
 namespace tensorferry::remote {
 namespace {
 
+// The listed size is that of the compressed bytes, and Cloud Storage unpacks them and ignores the range.
+void require_plain(const Response& response) {
+  for (const char* name : {"content-encoding", "x-goog-stored-content-encoding"}) {
+    if (response.header(name).find("gzip") == std::string::npos) continue;
+    throw advise(Error(Error::Kind::kIo, "it is stored with Content-Encoding: gzip"), {},
+                 "upload it again uncompressed: without -z, -Z or --gzip-local");
+  }
+}
+
 // Serves reads that go forward through a stretch from one answer.
 class Stretch final : public InputFile {
  public:
@@ -51,6 +60,7 @@ class Stretch final : public InputFile {
         download_.service->open({.url = download_.url, .headers = {{"range", "bytes=" + range}}}, {404, 416});
     const Response& response = answer->response();
     if (response.status == 404) throw damaged("it is missing");
+    require_plain(response);
     const std::string tag = response.header(download_.version_header);
     // A server may ignore the range, and send the whole file.
     const bool is_whole = response.status == 200;

@@ -89,7 +89,7 @@ class Gcs final : public Bucket {
     return upload;
   }
 
-  std::vector<Upload> uploads(const std::string& key) override {
+  std::vector<Upload> uploads(const std::string& key, bool /*needed*/) override {
     const std::string prefix = key + kPartsEnding;
     std::vector<Upload> uploads;
     std::vector<Object> objects = list_all(prefix);

@@ -105,12 +105,20 @@ class S3 final : public Bucket {
                      "InitiateMultipartUploadResult")["UploadId"]};
   }
 
-  std::vector<Upload> uploads(const std::string& key) override {
+  std::vector<Upload> uploads(const std::string& key, bool needed) override {
     std::vector<Upload> uploads;
     for (Fields query{{"uploads", ""}, {"prefix", key}};;) {
       // This takes a permission of its own, which plain writing does without.
-      const Xml result(
-          call("list the uploads of", path_of(key), {.url = url_of("", query)}, {403, 404, 501}).body);
+      const Response response =
+          call("list the uploads of", path_of(key), {.url = url_of("", query)}, {403, 404, 501});
+      if (needed && (response.status == 403 || response.status == 501)) {
+        throw advise(
+            Error(Error::Kind::kIo, fmt::format("cannot list the uploads of {}: the server answers {}",
+                                                printable(path_of(key)), response.status)),
+            "--resume and --ray need that to add to a safetensors file.",
+            "allow s3:ListBucketMultipartUploads and s3:ListMultipartUploadParts, or do without them");
+      }
+      const Xml result(response.body);
       for (const pugi::xml_node& upload : result.each("Upload")) {
         const std::string own = upload.child_value("Key");
         if (key.empty() || (own + "/").starts_with(key + "/"))

@@ -29,6 +29,15 @@ bool may_pass(int status) {
   return status == 408 || status == 429 || (status >= 500 && status != 501 && status != 505);
 }
 
+// The Hub tells it in a header such as: RateLimit: "api";r=0;t=55
+seconds pause_asked(const Response& response) {
+  std::optional<std::int64_t> count = parse_index(response.header("retry-after"));
+  for (const std::string& field : split(response.header("ratelimit"), ';')) {
+    if (!count && response.status == 429 && field.starts_with("t=")) count = parse_index(field.substr(2));
+  }
+  return seconds(count.value_or(0));
+}
+
 // The pauses are uneven, so that the requests which failed together do not come back together.
 void pause_after(std::int64_t attempt, seconds asked) {
   const milliseconds most =
@@ -82,8 +91,7 @@ std::unique_ptr<Exchange> Service::open(const Request& request, std::initializer
   const std::string words = printable(complaint(response).substr(0, 400));
   const std::string message =
       fmt::format("the server answers {}{}{}", response.status, words.empty() ? "" : ": ", words);
-  if (may_pass(response.status))
-    throw Setback(message, seconds(parse_index(response.header("retry-after")).value_or(0)));
+  if (may_pass(response.status)) throw Setback(message, pause_asked(response));
   throw explain(Error(Error::Kind::kIo, message), response.status);
 }
 
