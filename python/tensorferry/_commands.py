@@ -23,7 +23,9 @@ def _run(command: str, *paths: PathLike, **options: object) -> dict[str, Any]:
     words = [command]
     for name, value in options.items():
         flag = "--" + name.replace("_", "-")
-        if value is not None and value is not False:
+        if value == "":  # After a bare `=`, the parser would take the next word.
+            words += [flag, ""]
+        elif value is not None and value is not False:
             words.append(flag if value is True else f"{flag}={value}")
     return dict(json.loads(_core.run_command([*words, "--", *map(text_of, paths)])))
 

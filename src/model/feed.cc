@@ -48,7 +48,8 @@ Feed::Slot& Feed::fetch(std::size_t load) {
   slot.load = load;
   slot.fetched = std::async(std::launch::async, [this, load, memory = slot.memory.all()] {
     std::vector<Request> requests;
-    for (const Part& part : std::ranges::equal_range(line_, load, {}, &Part::load)) {
+    for (const Part& part : line_) {
+      if (part.load != load) continue;
       const Matrix& matrix = *part.matrix;
       const std::int64_t count = part.last - part.first;
       requests.push_back({&matrix.panels,
