@@ -140,7 +140,7 @@ class Merged final : public Source {
       factors.columns.node().collect(sources);
     }
     std::ranges::sort(sources);
-    sources.erase(std::ranges::unique(sources).begin(), sources.end());
+    sources.erase(std::unique(sources.begin(), sources.end()), sources.end());
     std::int64_t filled = 0;
     for (const Source* source : sources) filled += source->survey();
     return filled;

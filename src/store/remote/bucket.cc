@@ -106,7 +106,7 @@ class BucketStore final : public RemoteStore {
 
   void remove(const std::string& path) override {
     std::vector<Bucket::Object> objects = objects_at(path);
-    const auto others = std::ranges::partition(objects, is_marker).begin();
+    const auto others = std::partition(objects.begin(), objects.end(), is_marker);
     // A step's marker has a shorter key than those of its items.
     std::ranges::sort(objects.begin(), others, {},
                       [](const Bucket::Object& object) { return object.key.size(); });
