@@ -1,7 +1,7 @@
 """Times the checkpoint calls of a real MaxText run, on its own and through the launcher.
 
-As a script it makes the runs, each in a child: python -m benchmarks.maxtext_run REPEATS FOLDER CACHE
-Its last line is JSON: for each job and contender, the seconds and the peak MiB of the whole process.
+As a script it makes each run in a child: python -m benchmarks.maxtext_run REPEATS FOLDER CACHE [FLAG...]
+Its last line is JSON: for each job and contender, the seconds and the process's peak MiB during the call.
 """
 
 import contextlib
@@ -21,18 +21,18 @@ from typing import Any
 
 from benchmarks import peers
 from benchmarks.measure import Measure, remove, run, summary
-from benchmarks.resident import resident_mib
+from benchmarks.resident import Growth, resident_mib
 from benchmarks.rows import Bench, Row
 
-# 96 million float32 weights and AdamW's two moments: 1.15 GB. The tied head gives every one a gradient.
+# 85 million float32 weights and AdamW's two moments. The tied head gives every one a gradient.
+STATE_BYTES = 1_025_000_000
 FLAGS = (
-    "model_name=qwen3-0.6b base_num_decoder_layers=4 vocab_size=32000 dataset_type=synthetic dtype=float32 "
+    "model_name=qwen3-0.6b base_num_decoder_layers=4 vocab_size=22016 dataset_type=synthetic dtype=float32 "
     "attention=dot_product per_device_batch_size=1 max_target_length=16 max_prefill_predict_length=4 "
-    "run_name=run checkpoint_period=1 async_checkpointing=False save_checkpoint_on_start=False "
-    "learning_rate_schedule_steps=10"
+    "run_name=run async_checkpointing=False learning_rate_schedule_steps=10 steps=10"
 )
 TRAIN = "maxtext.trainers.pre_train.train"
-STATE_BYTES = 1_150_000_000
+SAVE, RESUME, SET_UP = "save until durable", "resume", "resume, with MaxText's set-up"
 
 
 def in_a_run(bench: Bench) -> Iterator[Row]:
@@ -41,70 +41,75 @@ def in_a_run(bench: Bench) -> Iterator[Row]:
     for job, runs in json.loads(printed.splitlines()[-1]).items():
         ours, stock = (summary([Measure(*each) for each in runs[name]]) for name in ("ours", "stock"))
         met = ours.seconds <= stock.seconds / 3 and ours.peak_mib <= stock.peak_mib
-        target, result = ("", None) if "set-up" in job else ("0.33x, no more MiB", met)
-        yield Row(f"MaxText run of 1.15 GB, {job}", ours, target, result, "stock MaxText", stock)
+        target, result = ("", None) if job == SET_UP else ("0.33x, no more MiB", met)
+        yield Row(
+            f"MaxText run of {STATE_BYTES / 1e9:.2f} GB, {job}", ours, target, result, "stock MaxText", stock
+        )
 
 
 GROUPS: dict[str, Callable[[Bench], Iterator[Row]]] = {"maxtext-run": in_a_run}
 
 
-def main(repeats: str, folder: str, cache: str) -> None:
+def main(repeats: str, folder: str, cache: str, *more: str) -> None:
     importlib.import_module(TRAIN)
     flags = [flag for flag in peers.LOCAL if not flag.startswith("jax_cache_dir")]
-    flags += [*FLAGS.split(), f"base_output_directory={folder}", f"jax_cache_dir={cache}"]
-
-    def in_child(contender: str, steps: int) -> dict[str, tuple[float, float]]:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-            return pool.submit(train, contender, [*flags, f"steps={steps}"]).result()
-
+    flags += [*FLAGS.split(), f"base_output_directory={folder}", f"jax_cache_dir={cache}", *more]
     runs: dict[str, dict[str, list[tuple[float, float]]]] = defaultdict(lambda: defaultdict(list))
     for contender in ["ours", "stock"] * int(repeats):
         remove(Path(folder))
-        first, second = in_child(contender, 2), in_child(contender, 3)
-        runs["save until durable"][contender] += first["save"], second["save"]
-        runs["resume"][contender].append(second["restore"])
-        runs["resume, with MaxText's set-up"][contender].append(second["set-up"])
-        print(json.dumps(runs), flush=True)
+        for last_job in (SAVE, SET_UP):
+            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+                for job, measured in pool.submit(train, contender, flags, last_job).result().items():
+                    runs[job][contender].append(measured)
     remove(Path(folder))
+    print(json.dumps(runs))
 
 
-def train(contender: str, args: list[str]) -> dict[str, tuple[float, float]]:
+def train(contender: str, args: list[str], last_job: str) -> dict[str, tuple[float, float]]:
+    """Runs MaxText until that job is done: one step and its save, or no step at all."""
     import jax
 
-    seconds: dict[str, float] = {}
+    measured: dict[str, tuple[float, float]] = {}
 
-    def clock(call: str, owner: str, name: str) -> None:
+    def clock(job: str, owner: str, name: str) -> None:
         module = pkgutil.resolve_name(owner)
         function = getattr(module, name)
 
         def timed(*args: Any, **kwargs: Any) -> Any:
-            jax.block_until_ready(args[2] if call == "save" else None)
-            if call != "restore":  # which lies inside the set-up
+            jax.block_until_ready(args[2] if job == SAVE else None)
+            if job != RESUME:  # which lies inside the set-up
                 os.sync()
                 # A virtual machine hands idle memory back to its host, and the first touch is then slow.
                 warm_up()
+                Growth()  # The peak is this call's, not the compiler's or the step's.
             start = time.perf_counter()
             result = jax.block_until_ready(function(*args, **kwargs))
-            if call == "save":
+            if job == SAVE:
                 os.sync()
-            seconds[call] = time.perf_counter() - start
+            measured[job] = time.perf_counter() - start, resident_mib("VmHWM")
+            if job == last_job:
+                assert result if job == SAVE else result[0].optimizer.step[...] == 1, f"no {job} took place"
+                sys.exit()
             return result
 
         setattr(module, name, timed)
 
+    restore = "maxtext.common.checkpointing", "load_state_if_possible"
     if contender == "ours":
         from tensorferry.maxtext._launch import join
 
         join(with_tunix=False)
-        clock("restore", "tensorferry.maxtext._training", "_restore")
+        restore = "tensorferry.maxtext._training", "_restore"
+    if last_job == SAVE:
+        clock(SAVE, "maxtext.common.checkpointing", "save_checkpoint")
     else:
-        clock("restore", "maxtext.common.checkpointing", "load_state_if_possible")
-    clock("save", "maxtext.common.checkpointing", "save_checkpoint")
-    clock("set-up", "maxtext.utils.maxtext_utils", "setup_initial_state")
+        clock(RESUME, *restore)
+        clock(SET_UP, "maxtext.utils.maxtext_utils", "setup_initial_state")
     sys.argv = ["train", *args]
     with contextlib.suppress(SystemExit):
         runpy.run_module(TRAIN, run_name="__main__", alter_sys=True)
-    return {call: (seconds[call], resident_mib("VmHWM")) for call in seconds}
+    assert last_job in measured, f"MaxText ended before its {last_job}"
+    return measured
 
 
 def warm_up() -> None:

@@ -44,3 +44,10 @@ def test_a_run_goes_from_stock_to_ours_and_back(reference, flags, tmp_path):
     back, own = (run(SFT, tmp_path / name, ours=False, steps=8, **flags) for name in ("ours", "stock"))
     assert len(back.losses) == 2
     assert back.losses == own.losses
+
+
+def test_a_full_state_is_refused_and_not_ignored(flags, tmp_path):
+    state = dict(load_parameters_path=None, load_full_state_path=flags["load_parameters_path"])
+    failed = run(SFT, tmp_path, steps=2, status=2, **flags | state)
+    assert failed.losses == {}
+    assert "cannot honour:\n  load_full_state_path=" in failed.log

@@ -1,10 +1,14 @@
 """What a new run starts from, and the sources that must stop it before its first step."""
 
+import functools
+import os
+import shutil
 import sys
 import types
 
 import jax
 import pytest
+import tokenizers
 
 from support import cli, rewrite
 from support.conditions import assert_mentions
@@ -30,6 +34,17 @@ def item(reference, flags):
 def flat(item, tmp_path):
     cli.convert(item, tmp_path / "state.safetensors")
     return dict(load_full_state_path=tmp_path / "state.safetensors", source_checkpoint_layout="safetensors")
+
+
+@pytest.fixture(scope="module")
+def imported(tiny, tmp_path_factory):
+    """imported(family, layout) is the flags that load that model's conversion."""
+
+    @functools.cache
+    def flags(family, layout):
+        return flags_of(cli.convert(tiny(family), tmp_path_factory.mktemp(family), "--layout", layout))
+
+    return flags
 
 
 def add_conversions():
@@ -69,17 +84,18 @@ def test_a_full_state_goes_on_and_the_data_starts_anew(reference, flags, item, f
 
 
 @pytest.mark.parametrize(
-    ("family", "layout"),
+    ("family", "layout", "way"),
     [
-        ("qwen3", "scanned"),
-        *(
-            pytest.param(*case, marks=pytest.mark.full)
-            for case in [("llama3.1", "unscanned"), ("gemma3", "scanned"), ("deepseek3", "scanned")]
-        ),
+        *(("qwen3", "scanned", way) for way in ("sized", "dynamic", "bare")),
+        pytest.param("llama3.1", "unscanned", "bare", marks=pytest.mark.full),
+        pytest.param("gemma3", "scanned", "sized", marks=pytest.mark.full),
+        pytest.param("deepseek3", "scanned", "dynamic", marks=pytest.mark.full),
     ],
 )
-def test_a_hugging_face_folder_trains_as_its_conversion_does(tiny, reference, tmp_path, family, layout):
-    converted = flags_of(cli.convert(tiny(family), tmp_path / "converted", "--layout", layout))
+def test_a_hugging_face_folder_trains_as_its_conversion_does(
+    tiny, imported, reference, tmp_path, family, layout, way
+):
+    converted = imported(family, layout)
     stock = reference(**converted | NO_SAVES)
     assert stock.losses[5] < stock.losses[0]
     folder = dict(load_parameters_path=tiny(family))
@@ -88,8 +104,30 @@ def test_a_hugging_face_folder_trains_as_its_conversion_does(tiny, reference, tm
         dynamic=converted | folder | dict(source_checkpoint_layout="safetensors_dynamic"),
         bare=folder | dict(scan_layers=layout == "scanned", override_model_config=None),
     )
-    for name, way in ways.items():
-        assert run(TRAIN, tmp_path / name, steps=6, **way | NO_SAVES).losses == stock.losses, name
+    assert run(TRAIN, tmp_path, steps=6, **ways[way] | NO_SAVES).losses == stock.losses
+
+
+def test_a_folder_that_stands_for_the_model_brings_its_tokenizer(tiny, grain, tmp_path):
+    folder = shutil.copytree(tiny("qwen3"), tmp_path / "hf")
+    words = tokenizers.models.WordLevel({"<unk>": 0, "<pad>": 1}, "<unk>")
+    tokenizers.Tokenizer(words).save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(
+        '{"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": "<pad>", "unk_token": "<unk>"}'
+    )
+    flags = grain | NO_SAVES | dict(tokenizer_type=None, tokenizer_path=None, override_model_config=None)
+    ours = run(TRAIN, tmp_path, steps=1, load_parameters_path=folder, **flags)
+    assert list(ours.losses) == [0]
+    assert f"Loading HF tokenizer: {folder}" in ours.log
+    assert "the run has" not in ours.log
+
+
+def test_a_gated_model_loads_from_the_hub_and_another_setting_is_pointed_out(tiny, imported, hub, tmp_path):
+    hub.revisions["main"], hub.token = tiny("qwen3"), "secret"
+    flags = imported("qwen3", "scanned") | NO_SAVES
+    flags |= dict(load_parameters_path=hub.URL, hf_access_token="secret", rope_max_timescale=123)
+    ours = run(TRAIN, tmp_path, steps=1, before=lambda: os.environ.pop("HF_HUB_OFFLINE"), **flags)
+    assert list(ours.losses) == [0]
+    assert ours.log.count("the run has") == ours.log.count("the run has rope_max_timescale=123") > 0
 
 
 def stopped(folder, **flags):

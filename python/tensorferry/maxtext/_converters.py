@@ -1,9 +1,12 @@
 """Runs `convert` on the command lines of MaxText's two converters, without importing MaxText."""
 
 import argparse
+import os
+import re
 import sys
 from pathlib import Path
 from typing import Any, NoReturn
+from urllib.parse import quote
 
 import tensorferry
 from tensorferry._errors import Error
@@ -16,6 +19,14 @@ VALUE_FLAGS = ("hf_model_path", "save_dtype", "revision")
 # These tune MaxText's process, or say what a checkpoint shows by itself.
 IDLE_FLAGS = ("lazy_load_tensors", "eager_load_method", "simulated_cpu_devices_count")
 IDLE_KEYS = {*IDLE_FLAGS, "hardware", "skip_jax_distributed_system", "log_config", "scan_layers", "run_name"}
+SWITCHES = ("--override_model_architecture", "--nooverride_model_architecture", "--overwrite")
+# What people have here for the flags that `convert` names in its advice.
+SPELLINGS = {
+    "--config": "--hf_model_path",
+    "--model": "model_name",
+    "--lora-alpha": "lora.lora_alpha",
+    "--quantize": "lora.lora_weight_qtype",
+}
 BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 
@@ -31,8 +42,9 @@ class _Settings:
         parser = _Parser(add_help=False, allow_abbrev=False)
         for flag in (*VALUE_FLAGS, *IDLE_FLAGS):
             parser.add_argument(f"--{flag}")
-        parser.add_argument("--override_model_architecture", nargs="?", const="true")
-        flags, words = parser.parse_known_args([_with_value(arg) for arg in args])
+        for switch in SWITCHES:
+            parser.add_argument(switch)
+        flags, words = parser.parse_known_args([f"{arg}=true" if arg in SWITCHES else arg for arg in args])
         has_file = bool(words) and words[0].endswith((".yml", ".yaml")) and "=" not in words[0]
         self.values = _read_config(Path(words.pop(0))) if has_file else {}
         for word in words:
@@ -43,7 +55,7 @@ class _Settings:
         self.values |= {flag: value for flag, value in vars(flags).items() if value is not None}
 
     def text(self, key: str) -> str:
-        value = self.values.pop(key, "")
+        value = os.environ.get(f"M_{key.upper()}", self.values.pop(key, ""))
         return "" if value.lower() in ("none", "null") else value
 
     def boolean(self, key: str, default: bool) -> bool:
@@ -51,11 +63,6 @@ class _Settings:
         if value.lower() not in BOOLEANS:
             raise Error(f"{key} is true or false, not {value!r}")
         return BOOLEANS[value.lower()]
-
-
-def _with_value(arg: str) -> str:
-    """A bare switch must not take the next word for its value."""
-    return f"{arg}=true" if arg == "--override_model_architecture" else arg
 
 
 def _read_config(file: Path) -> dict[str, str]:
@@ -69,7 +76,7 @@ def _read_config(file: Path) -> dict[str, str]:
     try:
         keys = dict(yaml.safe_load(file.read_text()) or {})
         parent = keys.pop("base_config", None)
-        keys |= {f"lora.{key}": value for key, value in keys.pop("lora", {}).items()}
+        keys |= {f"lora.{key}": value for key, value in dict(keys.pop("lora", None) or {}).items()}
         inherited = _read_config(file.parent / parent) if parent else {}
     except (OSError, ValueError, TypeError, RecursionError, yaml.YAMLError) as error:
         raise Error(f"cannot read the config {str(file)!r}: {error}") from error
@@ -78,21 +85,25 @@ def _read_config(file: Path) -> dict[str, str]:
 
 def run(module: str, args: list[str]) -> None:
     settings = _Settings(args)
-    name, token = settings.text("model_name"), settings.text("hf_access_token")
-    original = _sources.hugging_face(settings.text("hf_model_path"), token)
+    _sources.use_token(settings.text("hf_access_token"))
+    name, original = settings.text("model_name"), _sources.hugging_face(settings.text("hf_model_path"))
     options: dict[str, Any] = dict(
         dst=settings.text("base_output_directory") or f"tmp/{settings.text('run_name')}",
         model=_sources.known_model(name),
         multimodal=settings.boolean("use_multimodal", False),
+        overwrite=settings.boolean("overwrite", False),
     )
     convert = _to_maxtext if module == TO_MAXTEXT else _to_hugging_face
     options |= convert(settings, name, original, options)
     if unused := sorted(settings.values.keys() - IDLE_KEYS):
         print(f"note: without effect here: {', '.join(unused)}", file=sys.stderr)
-    report = tensorferry.convert(**options)
+    try:
+        report = tensorferry.convert(**options)
+    except Error as error:
+        raise Error(_respelled(str(error))) from error
     for kind in ("note", "warning"):
         for line in report[f"{kind}s"]:
-            print(f"{kind}: {line}", file=sys.stderr)
+            print(f"{kind}: {_respelled(line)}", file=sys.stderr)
     for tensor in report["left_out"]:
         print(f"note: left out {tensor['name']}: {tensor['reason']}", file=sys.stderr)
     if rounded := sum(tensor["values"] for tensor in report["rounded"]):
@@ -102,8 +113,14 @@ def run(module: str, args: list[str]) -> None:
     )
 
 
+def _respelled(text: str) -> str:
+    """A whole command of tensorferry's stays as it is."""
+    return re.sub(r"tensorferry .*|--[\w-]+", lambda found: SPELLINGS.get(found[0], found[0]), text)
+
+
 def _to_maxtext(settings: _Settings, name: str, original: str, common: dict[str, Any]) -> dict[str, Any]:
-    adapter = _sources.hugging_face(settings.text("hf_lora_adapter_path"), None)
+    adapter = _sources.hugging_face(settings.text("hf_lora_adapter_path"))
+    revision = settings.text("revision")
     options = dict(
         to="maxtext",
         layout="scanned" if settings.boolean("scan_layers", True) else "unscanned",
@@ -114,11 +131,12 @@ def _to_maxtext(settings: _Settings, name: str, original: str, common: dict[str,
     # As in MaxText, load_parameters_path only asks for a merge: the base is the Hugging Face model.
     if adapter and not settings.text("load_parameters_path"):
         folder = "/".join([common["dst"].rstrip("/"), name, adapter.rstrip("/").rsplit("/", 1)[-1]])
-        return options | dict(src=adapter, dst=folder, config=original or None)
-    source, revision = original or _sources.hub_name(name), settings.text("revision")
-    if revision and source.startswith("hf://"):
-        source += f"@{revision}"
-    return options | dict(src=source, adapter=adapter or None)
+        return options | dict(src=_at(adapter, revision), dst=folder, config=original or None)
+    return options | dict(src=_at(original or _sources.hub_name(name), revision), adapter=adapter or None)
+
+
+def _at(source: str, revision: str) -> str:
+    return f"{source}@{quote(revision, safe='')}" if revision and source.startswith("hf://") else source
 
 
 def _to_hugging_face(settings: _Settings, name: str, original: str, common: dict[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tensorferry._errors import Error
+from tensorferry.maxtext import _sources
 from tensorferry.maxtext._joint import replace
 
 PATHWAYS = "under Pathways the shards are not in this process"
@@ -46,6 +47,7 @@ def current_config() -> Any:
 
 def _initialize_pydantic(stock: Any, argv: Any, config_class: Any, kwargs: dict[str, Any]) -> Any:
     _configs[:] = [stock(argv, config_class, **kwargs)]
+    _sources.warn_of_other_settings(_configs[0])
     return _configs[0]
 
 

@@ -8,7 +8,7 @@ from flax import nnx
 from tensorferry._iterator import resume, state_of
 from tensorferry._restore import logger
 from tensorferry._tree import flatten, nest
-from tensorferry.maxtext import _flags, _lora
+from tensorferry.maxtext import _flags, _lora, _sources
 from tensorferry.maxtext._data import grain_iterator
 from tensorferry.maxtext._joint import find, replace
 from tensorferry.maxtext._steps import steps_of
@@ -38,6 +38,11 @@ class CheckpointManager:
             _flags.refuse({"enable_emergency_checkpoint=True": "fine-tuning has no local tier"})
         if config.enable_autocheckpoint:
             _flags.refuse({"enable_autocheckpoint=True": "Tunix's loop does not stop for a preemption"})
+        if path := _sources.of(config).get("state_path"):
+            reason = (
+                "fine-tuning would start from random weights; load_parameters_path takes those of a state"
+            )
+            _flags.refuse({f"load_full_state_path={path}": reason})
         keep = config.max_num_checkpoints_to_keep or TUNIX_KEEPS
         is_enabled = root_directory and config.enable_checkpointing
         self._steps = steps_of(config, item="model_params", max_to_keep=keep) if is_enabled else None
