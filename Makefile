@@ -8,6 +8,8 @@ configure := cmake -S . -G Ninja --log-level=WARNING
 ccache = $(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache)
 with_python = -DTENSORFERRY_PYTHON=ON -DPython_EXECUTABLE=$(CURDIR)/$(1)/bin/python
 pytest := .venv/bin/python -m pytest --numprocesses=auto --maxprocesses=4
+unit_tests := seq 0 3 | GTEST_TOTAL_SHARDS=4 xargs -P $$(nproc) -I {} env GTEST_SHARD_INDEX={} \
+  build/unit_tests --gtest_brief=1
 cxx_files = $(shell find include src tests -name '*.h' -o -name '*.cc')
 
 .PHONY: all demo install wheel sdist test test-full test-build sanitize lint format bench clean \
@@ -39,11 +41,11 @@ sdist: packagers
 	.venv-wheel/bin/python -m build --sdist --no-isolation --outdir $(DIST)
 
 test: test-build
-	build/unit_tests --gtest_brief=1
+	$(unit_tests)
 	$(pytest) -m 'not full' $(PYTEST_ARGS)
 
 test-full: test-build sanitize
-	build/unit_tests --gtest_brief=1
+	$(unit_tests)
 	$(pytest) $(PYTEST_ARGS)
 
 test-build: test-packages oracles servers

@@ -64,11 +64,11 @@ Value own_quantization(const Checkpoint& checkpoint, const Value& config) {
 }  // namespace
 
 Error no_config(const Checkpoint& checkpoint) {
-  const Location folder = checkpoint.location.parent();
+  const Location& file = checkpoint.location;
   // A tree in memory has no store.
-  if (folder.store && checkpoint.location.is_file() && (folder / kConfigFile).is_file()) {
+  if (file.store && file.is_file() && (file.parent() / kConfigFile).is_file()) {
     return advise(invalid("one file is read without the config.json and the shards beside it"), "",
-                  fmt::format("give the folder {}, or name the config with --config", folder.shown()));
+                  fmt::format("give the folder {}, or name the config with --config", file.parent().shown()));
   }
   return advise(
       invalid("it has no config.json, so nothing says which model it is"), "",

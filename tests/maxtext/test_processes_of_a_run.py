@@ -6,27 +6,13 @@ import signal
 import time
 
 import pytest
-from jax._src.distributed import global_state
 from maxtext.common import checkpointing
-from maxtext.utils import train_utils
 
 from support import launched, processes
 from support.launched import TRAIN, sized
 
 pytestmark = pytest.mark.full
 LLAMA = sized("llama2-7b")
-
-
-def meet_after_compiling():
-    """A step never ends if one process, which has the compilation cache, starts it 30 s before the other."""
-    stock = train_utils.aot_compile_step
-
-    def aot_compile_step(*args, **kwargs):
-        compiled = stock(*args, **kwargs)
-        global_state.client.wait_at_barrier("compiled", 600_000)
-        return compiled
-
-    train_utils.aot_compile_step = aot_compile_step
 
 
 def train(count, folder, ours=True, before=None, **flags):
@@ -36,19 +22,15 @@ def train(count, folder, ours=True, before=None, **flags):
     def member(index):
         own = {key: str(value).replace("PROCESS", str(index)) for key, value in flags.items()}
         log = os.open(folder / f"log-{index}", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-        meet_after_compiling()
         return launched.enter(TRAIN, launched.command_line(folder, **own), ours, log, before)
 
     assert processes.run(count, member) == [0] * count, (folder / "log-0").read_text()[-4000:]
     return launched.losses_in(folder)
 
 
-def test_two_processes_resume_with_one_local_folder_wiped(grain, tmp_path):
-    shutil.copy(grain["grain_train_files"], tmp_path / "a.parquet")
-    (tmp_path / "more").mkdir()
-    shutil.copy(launched.grain_data(tmp_path / "more", seed=1)["grain_train_files"], tmp_path / "b.parquet")
-    flags = sized("llama2-7b", layers=1) | grain | dict(grain_train_files=tmp_path / "*.parquet")
-    flags |= dict(ici_data_parallelism=2, ici_fsdp_parallelism=1)
+def test_two_processes_resume_with_one_local_folder_wiped(tmp_path):
+    # Synthetic data: on Grain's, stock MaxText's first step does not end with XLA's CPU collectives.
+    flags = sized("llama2-7b", layers=1) | dict(ici_data_parallelism=2, ici_fsdp_parallelism=1)
     tiers = dict(enable_emergency_checkpoint=True, local_checkpoint_period=1)
     tiers |= dict(local_checkpoint_directory=tmp_path / "local-PROCESS")
     train(2, tmp_path / "ours", steps=2, save_checkpoint_on_completion=False, **flags | tiers)
