@@ -85,7 +85,7 @@ std::string Location::read(std::int64_t limit) const {
 
 Location Location::snapshot(bool at_any_cost) const {
   std::shared_ptr<Store> listed = store->snapshot(path, at_any_cost);
-  return {listed ? std::move(listed) : store, path};
+  return {listed ? listed : store, path};
 }
 
 Location Location::nearest_existing() const {
