@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <random>
-#include <ranges>
 
 #include "core/error.h"
 #include "core/parallel.h"
@@ -157,7 +156,8 @@ void Staging::require_own_flag() {
   if (found == flag_) return;
   keeps_ = true;
   write_file(flag_of(root_), {});
-  for (const std::string& marker : markers_ | std::views::reverse) root_.store->remove((root_ / marker).path);
+  for (auto marker = markers_.rbegin(); marker != markers_.rend(); ++marker)
+    root_.store->remove((root_ / *marker).path);
   throw advise(invalid("another process has written to {} at the same time", root_.shown()), {},
                "make sure that only one is running, and run it again");
 }
@@ -248,8 +248,8 @@ void Staging::sync_names() {
     const std::scoped_lock lock(mutex_);
     folders.swap(unsynced_);
   }
-  for (const std::string& folder : folders | std::views::reverse)
-    root_.store->sync(folder.empty() ? root_.path : (root_ / folder).path);
+  for (auto folder = folders.rbegin(); folder != folders.rend(); ++folder)
+    root_.store->sync(folder->empty() ? root_.path : (root_ / *folder).path);
 }
 
 // Any folder above that we could have made may be new: an attempt that was cut leaves it unsynced.

@@ -31,6 +31,7 @@ def test_a_stopped_run_resumes_its_optimizer_and_its_data(reference, flags, tiny
         assert cli.digests(second.checkpoints / "6" / item) == cli.digests(stock.checkpoints / "6" / item)
 
 
+@pytest.mark.full
 def test_a_run_goes_from_stock_to_ours_and_back(reference, flags, tmp_path):
     stock = reference(SFT, **flags)
     for step in ("2", "4"):

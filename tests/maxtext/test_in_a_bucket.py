@@ -7,7 +7,8 @@ import pytest
 from support.launched import TRAIN, run, sized
 
 
-@pytest.mark.parametrize("bucket", ["gcs", pytest.param("s3", marks=pytest.mark.full)], indirect=True)
+@pytest.mark.full
+@pytest.mark.parametrize("bucket", ["gcs", "s3"], indirect=True)
 def test_a_run_resumes_from_its_bucket_once_the_local_folder_is_wiped(bucket, reference, grain, tmp_path):
     flags, local = sized("llama2-7b") | grain, tmp_path / "local"
     stock = reference(**flags)

@@ -124,7 +124,7 @@ def case(entry, family, adapter, *more, marks=full):
         case(SFT, "gemma4", lora("int4", 2), SHARDED, LIGHT),
         case(SFT, "gemma4", lora(), DATA_PARALLEL, LIGHT),
         case(SFT, "qwen3", lora(), SHARDED),
-        case(SFT, "qwen3", lora("nf4", 2), marks=()),
+        case(SFT, "qwen3", lora("nf4", 2)),
         case(SFT, "qwen3", lora("float8_e4m3fn"), DATA_PARALLEL, UNSCANNED),
         case(TRAIN, "llama2", lora(), DATA_PARALLEL, dict(dropout_rate=0.1)),
         case(TRAIN, "llama2", lora("nf4", 8), SHARDED, marks=()),
@@ -197,13 +197,8 @@ def test_maxtexts_own_pattern_adapts_every_layer(tmp_path, model_flags, family, 
     assert sum(stacks) == FAMILIES[family].get("text_config", FAMILIES[family])["num_hidden_layers"]
 
 
-@pytest.mark.parametrize(
-    ("family", "layout"),
-    [
-        ("llama3.1", {}),
-        pytest.param("qwen3", UNSCANNED, marks=full),
-    ],
-)
+@full
+@pytest.mark.parametrize(("family", "layout"), [("llama3.1", {}), ("qwen3", UNSCANNED)])
 def test_peft_gives_maxtexts_logits_from_the_export_of_a_run(tmp_path, tiny, model_flags, family, layout):
     flags = model_flags(family, **layout | lora() | FLOAT32 | dict(steps=3, max_target_length=24))
     run, _, _, logits = run_watched(SFT, tmp_path / "sft", with_logits=True, **flags)

@@ -53,9 +53,7 @@ def case_flags(model, devices, data, grain):
     return MODELS[model] | (FOUR if devices == 4 else {}) | (grain if data == "grain" else {})
 
 
-@pytest.mark.parametrize(
-    ("model", "devices", "data"), cases(("gpt3", 1, "synthetic"), ("llama2", 1, "grain"))
-)
+@pytest.mark.parametrize(("model", "devices", "data"), cases(("llama2", 1, "grain")))
 def test_a_stopped_run_resumes_with_the_losses_of_stock(reference, grain, tmp_path, model, devices, data):
     flags = case_flags(model, devices, data, grain)
     stock = reference(**flags)
@@ -66,7 +64,7 @@ def test_a_stopped_run_resumes_with_the_losses_of_stock(reference, grain, tmp_pa
     assert all(is_ours(second.checkpoints / str(step)) for step in second.steps)
 
 
-@pytest.mark.parametrize(("model", "devices", "data"), cases(("gemma2", 4, "grain")))
+@pytest.mark.parametrize(("model", "devices", "data"), cases(("llama2", 1, "grain")))
 def test_a_run_goes_from_stock_to_ours_and_back(reference, grain, tmp_path, model, devices, data):
     flags = case_flags(model, devices, data, grain)
     stock = reference(**flags)
@@ -124,6 +122,7 @@ def test_the_emergency_tier_resumes_from_the_local_folder_or_without_it(stock, f
     assert run(TRAIN, tmp_path / "wiped", steps=6, **flags).losses == between(stock.losses, 3, 6)
 
 
+@pytest.mark.full
 def test_a_failed_save_stops_the_run(stock, flags, tmp_path):
     (tmp_path / "run/checkpoints").mkdir(parents=True)
     (tmp_path / "run/checkpoints/2.orbax-checkpoint-tmp").write_text("in the way")

@@ -58,6 +58,7 @@ def add_conversions():
     sys.modules["conversions"] = types.SimpleNamespace(whole=whole, weights=weights)
 
 
+@pytest.mark.full
 def test_weights_alone_start_at_step_0_in_any_wrapping_and_format(reference, flags, item, flat, tmp_path):
     stock = reference(load_parameters_path=item, **flags)
     assert list(stock.losses) == list(range(6))
@@ -86,7 +87,8 @@ def test_a_full_state_goes_on_and_the_data_starts_anew(reference, flags, item, f
 @pytest.mark.parametrize(
     ("family", "layout", "way"),
     [
-        *(("qwen3", "scanned", way) for way in ("sized", "dynamic", "bare")),
+        ("qwen3", "scanned", "bare"),
+        *(pytest.param("qwen3", "scanned", way, marks=pytest.mark.full) for way in ("sized", "dynamic")),
         pytest.param("llama3.1", "unscanned", "bare", marks=pytest.mark.full),
         pytest.param("gemma3", "scanned", "sized", marks=pytest.mark.full),
         pytest.param("deepseek3", "scanned", "dynamic", marks=pytest.mark.full),
@@ -107,6 +109,7 @@ def test_a_hugging_face_folder_trains_as_its_conversion_does(
     assert run(TRAIN, tmp_path, steps=6, **ways[way] | NO_SAVES).losses == stock.losses
 
 
+@pytest.mark.full
 def test_a_folder_that_stands_for_the_model_brings_its_tokenizer(tiny, grain, tmp_path):
     folder = shutil.copytree(tiny("qwen3"), tmp_path / "hf")
     words = tokenizers.models.WordLevel({"<unk>": 0, "<pad>": 1}, "<unk>")
@@ -121,6 +124,7 @@ def test_a_folder_that_stands_for_the_model_brings_its_tokenizer(tiny, grain, tm
     assert "the run has" not in ours.log
 
 
+@pytest.mark.full
 def test_a_gated_model_loads_from_the_hub_and_another_setting_is_pointed_out(tiny, imported, hub, tmp_path):
     hub.revisions["main"], hub.token = tiny("qwen3"), "secret"
     flags = imported("qwen3", "scanned") | NO_SAVES

@@ -11,7 +11,7 @@ void Listing::add(std::string_view name, std::int64_t size, std::uint64_t versio
   if (!stays_inside(name)) return;
   std::string path = top_;
   for (const std::string& part : split(name, '/')) {
-    folders_[path].try_emplace(part, size, version);
+    folders_[path].try_emplace(part, File{size, version});
     path += "/" + part;
   }
   if (is_folder) folders_[path];
