@@ -4,6 +4,8 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from benchmarks import generate, shapes
 from support import cli
 
@@ -60,6 +62,7 @@ def test_eight_times_the_shards_take_about_the_same_memory(tmp_path):
     assert peaks[1] <= peaks[0] + 32
 
 
+@pytest.mark.full
 def test_unscanning_a_1_gb_expert_tensor_in_slices(tmp_path):
     model = shapes.qwen3_moe(layers=3, vocab=1024)
     source = generate.write_model(tmp_path / "source", model)

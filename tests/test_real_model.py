@@ -13,7 +13,8 @@ TEXT = (
 LAYOUTS = ["scanned", "unscanned"]
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+# Compiling 30 separate layers takes minutes.
+@pytest.mark.parametrize("layout", ["scanned", pytest.param("unscanned", marks=pytest.mark.full)])
 def test_maxtext_meets_the_logits_of_transformers(smollm2, tmp_path, layout):
     ids = [tokenizers.Tokenizer.from_file(str(smollm2 / "tokenizer.json")).encode(TEXT).ids[:24]]
     args = cli.convert(smollm2, tmp_path / "maxtext", "--layout", layout)["maxtext_args"]
@@ -21,8 +22,8 @@ def test_maxtext_meets_the_logits_of_transformers(smollm2, tmp_path, layout):
     np.testing.assert_allclose(stock_maxtext.logits(args, ids), expected, rtol=0, atol=1e-3)
 
 
-# Compiling a step for 30 separate layers takes minutes.
-@pytest.mark.parametrize("layout", ["scanned", pytest.param("unscanned", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("layout", LAYOUTS)
 def test_maxtext_trains_a_step(smollm2, tmp_path, layout):
     args = cli.convert(smollm2, tmp_path / "maxtext", "--layout", layout)["maxtext_args"]
     cheap = dict(opt_type="sgd", dtype="float32", remat_policy="none", save_checkpoint_on_completion=False)

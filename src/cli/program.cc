@@ -36,6 +36,9 @@ void prepare_process() {
   for (const int signal : {SIGINT, SIGTERM}) ::sigaction(signal, &action, nullptr);
   // With glibc's fast bins, freeing a large tree leaves a long list that the next allocation has to merge.
   ::mallopt(M_MXFAST, 0);
+  // Left to adapt, glibc would let every thread keep the largest decoder that it ever freed.
+  ::mallopt(M_MMAP_THRESHOLD, 4 << 20);
+  ::mallopt(M_TRIM_THRESHOLD, 8 << 20);
   // A file size limit is then an error like a full disk.
   std::signal(SIGXFSZ, SIG_IGN);
   // Each chunk in the scratch folder, and each shard being written, is an open file.
