@@ -1,24 +1,17 @@
 """Prints the benchmark as a Markdown table, a row at a time."""
 
 import argparse
-import importlib
 import os
-import pkgutil
 import re
 from pathlib import Path
 
+from benchmarks import adapters, buckets, maxtext_run, proof, rows, scaling
 from benchmarks.inputs import Inputs
 from benchmarks.measure import Measure
 from benchmarks.rows import Bench, Row
 
-# Each of these modules names its groups of rows.
-MODULES = ("rows", "maxtext_run", "adapters", "proof", "buckets", "scaling")
-GROUPS = {
-    group: rows
-    for module in pkgutil.iter_modules([str(Path(__file__).parent)])
-    if module.name in MODULES
-    for group, rows in importlib.import_module(f"benchmarks.{module.name}").GROUPS.items()
-}
+MODULES = (rows, maxtext_run, adapters, proof, buckets, scaling)
+GROUPS = {name: group for module in MODULES for name, group in module.GROUPS.items()}
 
 COLUMNS = {"job": 44, "seconds": 7, "MiB": 5, "peer": 17, "its seconds": 11, "its MiB": 7, "ratio": 6}
 COLUMNS |= {"target": 21, "result": 6}

@@ -24,20 +24,20 @@ using nlohmann::json;
 json or_null(const std::string& text) { return text.empty() ? json() : json(text); }
 json or_null(const std::optional<Layout>& layout) { return layout ? json(name_of(*layout)) : json(); }
 
+template <class T>
+json or_null(const std::optional<T>& value) {
+  return value ? json(*value) : json();
+}
+
 json or_null(const std::optional<AdapterInfo>& adapter) {
   if (!adapter) return {};
   return {{"form", adapter->form},
           {"rank", adapter->rank},
-          {"alpha", adapter->alpha ? json(*adapter->alpha) : json()},
+          {"alpha", or_null(adapter->alpha)},
           {"targets", adapter->targets},
           {"quantize", or_null(adapter->quantize)},
           {"base", or_null(adapter->base)},
           {"with_base", adapter->with_base}};
-}
-
-template <class T>
-json or_null(const std::optional<T>& value) {
-  return value ? json(*value) : json();
 }
 
 void append_tensor(const TensorInfo& tensor, std::string& out) {

@@ -24,10 +24,9 @@ bool has_key(const Tree& tree, std::string_view part) {
 }
 
 // An option that means nothing to a Hugging Face model says that a MaxText checkpoint is to stay one.
-Target default_target(bool is_maxtext, bool is_adapter, const ConvertOptions& options) {
+Target default_target(bool is_maxtext, const ConvertOptions& options) {
   const bool stays = options.layout || options.params_only || options.orbax != OrbaxOptions();
-  if (!is_maxtext || stays) return Target::kMaxText;
-  return is_adapter ? Target::kPeft : Target::kHuggingFace;
+  return is_maxtext && !stays ? Target::kHuggingFace : Target::kMaxText;
 }
 
 class Translator {
@@ -39,8 +38,7 @@ class Translator {
         record_(Record::read(source_.provenance)),
         maxtext_(unwrap_weights(source_.tree)),
         content_(lora::content_of(source_)) {
-    out_.to =
-        options.to.value_or(default_target(maxtext_.has_value(), content_ == Content::kFactors, options));
+    out_.to = options.to.value_or(default_target(maxtext_.has_value(), options));
     if (content_ == Content::kFactors && out_.to == Target::kHuggingFace) out_.to = Target::kPeft;
   }
 
