@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(tensorferry VERSION 0.1.0 LANGUAGES CXX)
 
 option(TENSORFERRY_TESTS "Build the C++ tests" OFF)
+option(TENSORFERRY_FUZZ "Build the libFuzzer program, with Clang" OFF)
 option(TENSORFERRY_PYTHON "Build the Python package" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -57,12 +58,4 @@ if(NOT SKBUILD)
   include(cmake/install.cmake)
 endif()
 
-if(TENSORFERRY_TESTS)
-  find_package(GTest REQUIRED)
-  file(GLOB test_sources CONFIGURE_DEPENDS tests/unit/*.cc)
-  add_executable(unit_tests ${test_sources})
-  target_include_directories(unit_tests PRIVATE src)
-  # Tests are many and short: compiling them takes longer than running them.
-  target_compile_options(unit_tests PRIVATE -O0)
-  target_link_libraries(unit_tests PRIVATE tensorferry GTest::gmock GTest::gtest_main)
-endif()
+include(cmake/tests.cmake)
