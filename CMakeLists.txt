@@ -30,7 +30,7 @@ add_library(tensorferry STATIC ${library_sources} ${embedded_recipes})
 # The element-wise kernels are plain loops that the compiler has to vectorise.
 set_source_files_properties(src/kernel/arithmetic.cc src/kernel/low_rank.cc src/kernel/values.cc
   PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
-set_source_files_properties(src/ops/conversion.cc
+set_source_files_properties(src/ops/convert/conversion.cc
   PROPERTIES COMPILE_DEFINITIONS TENSORFERRY_VERSION="${PROJECT_VERSION}")
 add_library(tensorferry::tensorferry ALIAS tensorferry)
 target_compile_features(tensorferry PUBLIC cxx_std_20)

@@ -4,7 +4,7 @@
 
 #include "core/json.h"
 #include "core/stop.h"
-#include "ops/convert.h"
+#include "ops/convert/convert.h"
 
 namespace tensorferry::cli {
 namespace {

@@ -10,7 +10,7 @@
 #include "cli/table.h"
 #include "core/box.h"
 #include "core/text.h"
-#include "ops/plot.h"
+#include "ops/proof/plot.h"
 
 namespace tensorferry::cli {
 namespace {

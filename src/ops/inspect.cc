@@ -11,7 +11,7 @@
 #include "engine/slab_sink.h"
 #include "kernel/values.h"
 #include "ops/lora/judge.h"
-#include "ops/translate.h"
+#include "ops/translate/translate.h"
 
 namespace tensorferry {
 namespace {

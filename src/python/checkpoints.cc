@@ -10,8 +10,8 @@
 #include "core/text.h"
 #include "engine/fill.h"
 #include "engine/run.h"
-#include "ops/adapt.h"
-#include "ops/state_paths.h"
+#include "ops/state/adapt.h"
+#include "ops/state/state_paths.h"
 #include "python/bindings.h"
 
 namespace tensorferry::python {

@@ -8,7 +8,7 @@
 
 #include "cli/perform.h"
 #include "core/error.h"
-#include "ops/cluster.h"
+#include "ops/convert/cluster.h"
 
 namespace tensorferry::python {
 namespace {

@@ -3,7 +3,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "ops/resolve.h"
+#include "ops/translate/resolve.h"
 #include "python/bindings.h"
 
 namespace tensorferry::python {

@@ -6,9 +6,9 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "ops/held_array.h"
-#include "ops/restack.h"
-#include "ops/state_paths.h"
+#include "ops/state/held_array.h"
+#include "ops/state/restack.h"
+#include "ops/state/state_paths.h"
 #include "python/bindings.h"
 #include "view/views.h"
 

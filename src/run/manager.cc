@@ -8,7 +8,7 @@
 #include "core/text.h"
 #include "engine/fill.h"
 #include "format/orbax/folders.h"
-#include "ops/translate.h"
+#include "ops/translate/translate.h"
 
 namespace tensorferry {
 namespace {

@@ -3,7 +3,7 @@
 #include <future>
 #include <mutex>
 
-#include "ops/save.h"
+#include "ops/state/save.h"
 #include "run/local_tier.h"
 
 namespace tensorferry {

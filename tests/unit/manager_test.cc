@@ -8,7 +8,7 @@
 #include "core/parallel.h"
 #include "fault_store.h"
 #include "memory_store.h"
-#include "ops/held_array.h"
+#include "ops/state/held_array.h"
 #include "samples.h"
 #include "view/gather.h"
 #include "view/views.h"

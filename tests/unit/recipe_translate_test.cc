@@ -6,8 +6,8 @@
 #include <fstream>
 
 #include "core/error.h"
-#include "ops/expect.h"
-#include "ops/translate.h"
+#include "ops/translate/expect.h"
+#include "ops/translate/translate.h"
 #include "recipe/catalog.h"
 #include "recipe/model.h"
 #include "tensorferry/recipes.h"

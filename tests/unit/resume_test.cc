@@ -6,7 +6,7 @@
 #include "format/safetensors/writer.h"
 #include "kernel/checksum.h"
 #include "memory_store.h"
-#include "ops/convert.h"
+#include "ops/convert/convert.h"
 #include "samples.h"
 #include "trees.h"
 #include "view/gather.h"

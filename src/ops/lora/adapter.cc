@@ -4,8 +4,8 @@
 #include "core/text.h"
 #include "format/model_files.h"
 #include "format/safetensors/reader.h"
-#include "ops/exchange.h"
 #include "ops/lora/maxtext.h"
+#include "ops/translate/exchange.h"
 #include "store/local_store.h"
 
 namespace tensorferry::lora {

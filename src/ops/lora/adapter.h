@@ -1,8 +1,8 @@
 // An adapter of either form, and its changes under the names of either kind of model. No tensor data is read.
 #pragma once
 #include "ops/lora/peft.h"
-#include "ops/resolve.h"
-#include "ops/translate.h"
+#include "ops/translate/resolve.h"
+#include "ops/translate/translate.h"
 #include "recipe/wrapping.h"
 
 namespace tensorferry::lora {

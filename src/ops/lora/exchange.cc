@@ -3,8 +3,8 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "format/model_files.h"
-#include "ops/exchange.h"
 #include "ops/lora/maxtext.h"
+#include "ops/translate/exchange.h"
 #include "view/views.h"
 
 namespace tensorferry::lora {

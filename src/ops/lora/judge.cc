@@ -7,9 +7,9 @@
 #include "core/lists.h"
 #include "core/text.h"
 #include "format/model_files.h"
+#include "ops/compare/mend.h"
 #include "ops/lora/maxtext.h"
 #include "ops/lora/merge.h"
-#include "ops/mend.h"
 
 namespace tensorferry::lora {
 namespace {

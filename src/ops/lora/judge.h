@@ -1,7 +1,7 @@
 // What `inspect`, `check` and `diff` do differently for an adapter.
 #pragma once
-#include "ops/against.h"
-#include "ops/translate.h"
+#include "ops/compare/against.h"
+#include "ops/translate/translate.h"
 #include "tensorferry/inspect.h"
 
 namespace tensorferry::lora {

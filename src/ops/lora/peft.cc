@@ -10,7 +10,7 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "format/model_files.h"
-#include "ops/resolve.h"
+#include "ops/translate/resolve.h"
 #include "view/views.h"
 
 namespace tensorferry::lora {

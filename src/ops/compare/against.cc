@@ -1,0 +1,254 @@
+#include "ops/compare/against.h"
+
+#include <map>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "format/model_files.h"
+#include "match/diagnosis.h"
+#include "ops/compare/mend.h"
+#include "ops/lora/adapter.h"
+#include "ops/lora/judge.h"
+#include "ops/translate/expect.h"
+#include "ops/translate/translate.h"
+#include "recipe/layers.h"
+#include "recipe/wrapping.h"
+
+namespace tensorferry {
+namespace {
+
+// What was asked. `model` includes what `against` says of the model, so that the mending command has it too.
+struct Question {
+  const Checkpoint& checkpoint;
+  const std::string& url;
+  std::optional<Layout> layout;
+  ModelOptions model;
+};
+
+// The two sides under MaxText's names, without wrappings.
+struct Sides {
+  Tree found;     // with its layers as stored
+  Tree expected;  // in the flat form
+  LayerPlan plan;
+  std::string odd_wrapping;
+};
+
+Verdict verdict_of(const Tree& found, const Tree& expected, const Match& result) {
+  Differences lines = list_differences(found, expected, result);
+  return {.matches = result.ok(),
+          .missing = std::move(lines.missing),
+          .surplus = std::move(lines.surplus),
+          .misshapen = std::move(lines.misshapen),
+          .matched = std::ssize(result.matched)};
+}
+
+Verdict compare(const Tree& found, const Tree& expected) {
+  const Match result = match(found, expected);
+  Verdict verdict = verdict_of(found, expected, result);
+  if (!verdict.matches) verdict.diagnosis = diagnose(found, expected, result).text();
+  return verdict;
+}
+
+// For a checkpoint that holds all the right weights, in a form that MaxText does not load.
+Verdict mendable(Verdict verdict, const Diagnosis& diagnosis, const Question& question, Layout layout,
+                 bool params_only) {
+  verdict.matches = false;
+  verdict.diagnosis = diagnosis.text();
+  verdict.fix = mending_command(question.checkpoint, question.url, layout, params_only, question.model);
+  return verdict;
+}
+
+Verdict needs_import(const Question& question, Layout layout) {
+  return mendable({}, {"it holds the model's weights under Hugging Face's names, but MaxText's are expected"},
+                  question, layout, false);
+}
+
+Diagnosis diagnose_layers(const FlatTree& flat, Layout layout) {
+  const Layout stored = flat.layout.value_or(layout);
+  if (stored != layout) {
+    const bool scanned = stored == Layout::kScanned;
+    const std::string advice =
+        flat.old_naming.empty() ? fmt::format(" It loads as it is with scan_layers={}.", scanned) : "";
+    return {fmt::format("its layers are {}, but the model expects them {}", name_of(stored), name_of(layout)),
+            "",
+            fmt::format("it was saved with scan_layers={} and this run sets scan_layers={}.{}", scanned,
+                        !scanned, advice)};
+  }
+  if (!flat.old_naming.empty()) {
+    return {fmt::format("its layers have an older naming ({}), which MaxText does not load", flat.old_naming),
+            "", "it was saved by a release of MaxText whose decoder named its layers otherwise."};
+  }
+  return {
+      flat.odd_stacking.empty() ? "its layers are arranged otherwise than the model's" : flat.odd_stacking,
+      "",
+      "it was saved by another release of MaxText, or with another param_scan_axis or "
+      "inhomogeneous_layer_cycle_interval."};
+}
+
+// First whether the weights are the model's at all, then whether MaxText will find them.
+Verdict judge(Sides sides, const Question& question) {
+  FlatTree flat;
+  try {
+    flat = flatten_layers(sides.found, sides.plan);
+  } catch (const Error& error) {
+    return {.diagnosis = error.what()};
+  }
+  const Layout layout = question.layout.value_or(flat.layout.value_or(Layout::kScanned));
+  if (Verdict verdict = compare(flat.tree, sides.expected); !verdict.matches) {
+    verdict.notes = flat.notes;
+    if (flat.layout) {
+      verdict.notes.push_back(
+          fmt::format("its layers are {}; layer N of the model is shown as layers_N", name_of(*flat.layout)));
+    }
+    return verdict;
+  }
+
+  const bool is_wrapped = !sides.odd_wrapping.empty();
+  const Tree expected = place_layers(std::move(sides.expected), sides.plan, layout);
+  const Match result = match(sides.found, expected);
+  Verdict verdict = verdict_of(sides.found, expected, result);
+  if (!result.ok()) {
+    Diagnosis diagnosis = diagnose_layers(flat, layout);
+    diagnosis.evidence = contrast(sides.found, expected, result) +
+                         fmt::format(" Rearranged, the others give all the {} that the model lacks.",
+                                     expected.size() - result.matched.size());
+    return mendable(std::move(verdict), diagnosis, question, layout, is_wrapped);
+  }
+  if (is_wrapped) {
+    return mendable(
+        std::move(verdict),
+        {fmt::format("its weights are {}, but pre-training's load_parameters_path looks under params/params",
+                     sides.odd_wrapping),
+         "", "it was saved by fine-tuning, by reinforcement learning or by generate_param_only_checkpoint."},
+        question, layout, true);
+  }
+  const bool scanned = layout == Layout::kScanned;
+  if (question.checkpoint.scan_layers.value_or(scanned) != scanned) {
+    return mendable(std::move(verdict),
+                    {fmt::format("its layers are {}, but its metadata says scan_layers={}, and MaxText goes "
+                                 "by that when it decodes",
+                                 name_of(layout), !scanned),
+                     "", "its tensors were rewritten and its _CHECKPOINT_METADATA was not."},
+                    question, layout, false);
+  }
+  return verdict;
+}
+
+void note_left_out(const std::vector<LeftOut>& left_out, Verdict& verdict) {
+  std::map<std::string, std::vector<std::string>> names;
+  for (const LeftOut& leaf : left_out) names[leaf.reason].push_back(leaf.name);
+  for (const auto& [reason, some] : names)
+    verdict.notes.push_back(fmt::format("not compared: {} ({})", listed(some, 1), reason));
+}
+
+Verdict against_config(const Question& question) {
+  Expectation expectation;
+  try {
+    expectation = expect(question.checkpoint, question.model);
+  } catch (const Error& error) {
+    if (error.kind() != Error::Kind::kMismatch) throw;
+    return {.diagnosis = error.what()};
+  }
+  Verdict verdict;
+  if (expectation.is_maxtext) {
+    const std::string wrapping = unwrap_weights(question.checkpoint.tree).value_or(Unwrapped{}).odd_wrapping;
+    verdict =
+        judge({std::move(expectation.found), std::move(expectation.expected), expectation.plan, wrapping},
+              question);
+  } else {
+    verdict = compare(expectation.found, expectation.expected);
+    if (verdict.matches && question.layout) verdict = needs_import(question, *question.layout);
+  }
+  verdict.notes.insert(verdict.notes.begin(), expectation.notes.begin(), expectation.notes.end());
+  note_left_out(expectation.left_out, verdict);
+  return verdict;
+}
+
+// An unscanned tree may not tell how it is scanned. A config does, and unscanned layers need no telling.
+LayerPlan plan_of(const Checkpoint& other, const FlatTree& flat, const Question& question) {
+  if (flat.plan) return *flat.plan;
+  if (question.layout != Layout::kScanned) return {"uniform", std::ssize(flat.tree)};
+  return expect(other, question.model).plan;
+}
+
+Verdict against_checkpoint(const Checkpoint& other, Question question) {
+  const Checkpoint& checkpoint = question.checkpoint;
+  const std::optional<Unwrapped> theirs = unwrap_weights(other.tree);
+  std::optional<Unwrapped> ours = unwrap_weights(checkpoint.tree);
+  const bool is_hugging_face = checkpoint.format == Checkpoint::Format::kHuggingFace;
+  if (ours && !theirs && other.files.contains(kConfigFile)) {
+    question.model.config = other.files.at(kConfigFile).path;
+    return against_config(question);
+  }
+  if (!theirs) return compare(checkpoint.tree, other.tree);
+  if (!ours && !is_hugging_face) return compare(checkpoint.tree, theirs->weights);
+
+  // Whatever loads the other checkpoint loads its like, be the naming or the wrapping ever so unusual.
+  if (ours && ours->odd_wrapping == theirs->odd_wrapping && !question.layout) {
+    if (Verdict verdict = compare(ours->weights, theirs->weights); verdict.matches) {
+      note_left_out(ours->left_out, verdict);
+      return verdict;
+    }
+  }
+  FlatTree flat = flatten_layers(theirs->weights, std::nullopt);
+  if (!question.layout) question.layout = flat.layout;
+  if (!ours) {
+    const ConvertOptions options{
+        .to = Target::kMaxText, .layout = Layout::kUnscanned, .model = question.model};
+    const Tree imported = unwrap_weights(translate(checkpoint, options).tree).value_or(Unwrapped{}).weights;
+    const Verdict verdict = compare(flatten_layers(imported, flat.plan).tree, flat.tree);
+    return verdict.matches ? needs_import(question, question.layout.value_or(Layout::kScanned)) : verdict;
+  }
+  const LayerPlan plan = plan_of(other, flat, question);
+  if (question.model.config.empty() && question.model.model.empty() && other.files.contains(kConfigFile) &&
+      !checkpoint.files.contains(kConfigFile)) {
+    question.model.config = other.files.at(kConfigFile).path;
+  }
+  Verdict verdict =
+      judge({std::move(ours->weights), std::move(flat.tree), plan, ours->odd_wrapping}, question);
+  note_left_out(ours->left_out, verdict);
+  return verdict;
+}
+
+// Nothing for a config, or for a model folder: there the config is what counts, and the weights may be
+// absent.
+std::optional<Checkpoint> open_other(const Location& location, const std::string& against) {
+  if (location.is_file() && against.ends_with(".json")) return std::nullopt;
+  try {
+    Checkpoint other = open_checkpoint(against);
+    if (other.format != Checkpoint::Format::kHuggingFace) return other;
+  } catch (const Error&) {
+    if (!location.is_folder() || !(location / kConfigFile).is_file()) throw;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+Verdict check_against(const Checkpoint& checkpoint, const std::string& url, const std::string& against,
+                      std::optional<Layout> layout, const ModelOptions& model) {
+  Question question{checkpoint, url, layout, model};
+  const Location location = locate(against);
+  const auto is_adapter = [](const Checkpoint& some) {
+    const lora::Content content = lora::content_of(some);
+    return content == lora::Content::kPeft || content == lora::Content::kFactors;
+  };
+  if (!location.stat() && against.find('/') == std::string::npos && !against.ends_with(".json")) {
+    question.model.model = against;
+  } else if (const std::optional<Checkpoint> other = open_other(location, against)) {
+    if (is_adapter(checkpoint) && !is_adapter(*other))
+      return lora::check_fit(checkpoint, url, other, layout, model);
+    return against_checkpoint(*other, question);
+  } else {
+    const bool is_weights_file = location.is_file() && !against.ends_with(".json");
+    question.model.config = is_weights_file ? location.parent().path : against;
+  }
+  if (!is_adapter(checkpoint)) return against_config(question);
+  // A model folder's own weights also serve for a family that has no recipe.
+  const bool has_weights = location.is_folder() && holds_safetensors(location);
+  return lora::check_fit(checkpoint, url,
+                         has_weights ? std::optional(open_checkpoint(location)) : std::nullopt, layout,
+                         question.model);
+}
+
+}  // namespace tensorferry

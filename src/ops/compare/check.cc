@@ -1,0 +1,119 @@
+#include "tensorferry/check.h"
+
+#include <map>
+#include <mutex>
+
+#include "core/error.h"
+#include "core/lists.h"
+#include "core/text.h"
+#include "engine/run.h"
+#include "engine/slab_sink.h"
+#include "kernel/values.h"
+#include "ops/compare/against.h"
+#include "ops/lora/judge.h"
+
+namespace tensorferry {
+namespace {
+
+class SpecialsSink final : public SlabSink {
+ public:
+  explicit SpecialsSink(std::vector<Tensor> tensors) : SlabSink(std::move(tensors), 1) {}
+
+  [[nodiscard]] const std::map<std::size_t, Specials>& found() const { return found_; }
+
+  Bytes encode(std::int64_t number, MutableBytes buffer) override {
+    const std::size_t tensor = unit(number).segments.front().tensor;
+    const Specials specials = count_specials(buffer, tensors()[tensor].dtype());
+    if (specials.nan + specials.inf == 0) return {};
+    const std::scoped_lock lock(mutex_);
+    found_[tensor].nan += specials.nan;
+    found_[tensor].inf += specials.inf;
+    return {};
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<std::size_t, Specials> found_;
+};
+
+// The leaves whose files are all there. The others are reported.
+Tree intact_leaves(const Tree& tree, CheckReport& report) {
+  Tree intact;
+  for (const Leaf& leaf : tree) {
+    if (!leaf.tensor) continue;
+    ++report.tensors;
+
+    try {
+      for (const Source* source : sources_of(leaf.tensor)) std::ignore = source->survey();
+      intact.push_back(leaf);
+    } catch (const Error& error) {
+      if (error.kind() != Error::Kind::kDamaged) throw about(printable(leaf.path), error);
+      report.damaged.push_back({join(leaf.path), error.what()});
+    }
+  }
+  return intact;
+}
+
+void read_everything(const Tree& leaves, const Resources& resources, CheckReport& report) {
+  std::vector<Tensor> tensors = tensors_of(leaves);
+  append(report.notes, survey(tensors));
+  SpecialsSink sink(std::move(tensors));
+  const Plan plan = make_plan(sink, resources);
+  std::map<std::size_t, std::string> problems;
+  run(sink, plan, resources,
+      [&](std::size_t tensor, const Error& error) { problems.try_emplace(tensor, error.what()); });
+  report.bytes = plan.bytes;
+  for (const auto& [tensor, problem] : problems)
+    report.damaged.push_back({join(leaves[tensor].path), problem});
+  for (const auto& [tensor, specials] : sink.found()) {
+    report.non_finite.push_back({join(leaves[tensor].path), specials.nan, specials.inf});
+  }
+}
+
+}  // namespace
+
+CheckReport check(const std::string& checkpoint, const CheckOptions& options) {
+  // A model that is named, or a layout, asks for a comparison as plainly as `against` does.
+  std::string against = options.against;
+  if (against.empty()) against = options.model.config.empty() ? options.model.model : options.model.config;
+  if (against.empty() && options.layout)
+    throw invalid("a layout is checked only against a model: add --against MODEL");
+
+  CheckReport report{.path = checkpoint};
+  Checkpoint opened;
+  try {
+    opened = options.against.empty() ? open_to_check(locate(checkpoint), options.selection)
+                                     : open_checkpoint(checkpoint, options.selection);
+  } catch (const Error& error) {
+    if (error.kind() != Error::Kind::kDamaged) throw;
+    report.damaged.push_back({"", error.what()});
+    return report;
+  }
+  report.path = opened.location.path;
+  report.notes = opened.notes;
+  const Tree intact = intact_leaves(opened.tree, report);
+  report.diagnosis = lora::flaw_of(opened);
+  report.ok = report.diagnosis.empty();
+  if (report.ok && !against.empty()) {
+    Verdict verdict = check_against(opened, checkpoint, against, options.layout, options.model);
+    report.ok = verdict.matches;
+    report.diagnosis = std::move(verdict.diagnosis);
+    report.fix = std::move(verdict.fix);
+    report.missing = std::move(verdict.missing);
+    report.surplus = std::move(verdict.surplus);
+    report.misshapen = std::move(verdict.misshapen);
+    append(report.notes, verdict.notes);
+  }
+  if (options.against.empty()) {
+    read_everything(intact, options.resources, report);
+    if (!opened.has_checksums) {
+      report.notes.emplace_back(
+          "tensorferry did not write these files, and other tools store no checksums of the data: a flipped "
+          "bit may go unseen");
+    }
+  }
+  report.ok = report.ok && report.damaged.empty() && report.non_finite.empty();
+  return report;
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,165 @@
+#include "ops/convert/conversion.h"
+
+#include <fmt/format.h>
+#include <xxhash.h>
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "core/names.h"
+#include "core/text.h"
+#include "format/model_files.h"
+#include "format/safetensors/reader.h"
+#include "store/local_store.h"
+#include "store/scratch.h"
+
+namespace tensorferry {
+namespace {
+
+// The system's temporary folder is often small, or memory, so scratch files go beside the output.
+std::string scratch_for(const Location& destination, const std::string& given) {
+  if (!given.empty() && !locate(given).is_folder())
+    throw invalid("the scratch folder {} does not exist", printable(given));
+  if (!given.empty() || destination.store != local_store()) return scratch_folder(given);
+  const Location folder = destination.nearest_existing();
+  return folder.is_folder() ? folder.path : folder.parent().path;
+}
+
+class Hash {
+ public:
+  template <class... Values>
+  void add(const Values&... values) {
+    (add_one(values), ...);
+  }
+  [[nodiscard]] std::string text() const { return fmt::format("{:016x}", state_); }
+
+ private:
+  void add_bytes(Bytes bytes) { state_ = XXH3_64bits_withSeed(bytes.data(), bytes.size(), state_); }
+  void add_one(std::uint64_t number) { add_bytes(std::as_bytes(std::span(&number, 1))); }
+  void add_one(std::string_view text) { add_bytes(std::as_bytes(std::span(text))); }
+  void add_one(const Shape& shape) { add_bytes(std::as_bytes(std::span(shape.data(), shape.size()))); }
+
+  std::uint64_t state_ = 0;
+};
+
+// A model folder may hold anything else too, even the output.
+void add_files(const Location& folder, bool is_orbax, const std::string& output, Hash& hash) {
+  for (const Entry& entry : folder.list()) {
+    if (entry.is_folder) {
+      if (is_orbax) add_files(folder / entry.name, is_orbax, output, hash);
+    } else if (is_orbax || entry.name == kAdapterConfigFile ||
+               (safetensors::is_weights_file(entry.name) && (folder / entry.name).path != output)) {
+      hash.add(entry.name, entry.size, entry.version);
+    }
+  }
+}
+
+std::string stamp(const Location& checkpoint, bool is_orbax, const Location& output) {
+  Hash hash;
+  if (const Entry entry = checkpoint.stat().value_or(Entry()); entry.is_folder) {
+    add_files(checkpoint.resolved().snapshot(is_orbax), is_orbax, output.resolved().path, hash);
+  } else {
+    hash.add(entry.size, entry.version);
+  }
+  return hash.text();
+}
+
+std::string stamp(const Translation& translation) {
+  Hash hash;
+  hash.add(translation.config.value_or(""));
+  for (const auto& [key, value] : translation.provenance) hash.add(key, value);
+  if (const auto config = translation.files.find(kConfigFile); config != translation.files.end())
+    hash.add(config->second.read(kGiB));
+  return hash.text();
+}
+
+std::string stamp(const Writer& writer) {
+  Hash hash;
+  for (std::size_t i = 0; i < writer.tensors().size(); ++i)
+    hash.add(writer.names()[i], name_of(writer.tensors()[i].dtype()), writer.tensors()[i].shape());
+  for (std::int64_t number = 0; number < writer.unit_count(); ++number) {
+    for (const Segment& segment : writer.unit(number).segments)
+      hash.add(number, segment.tensor, segment.box.origin, segment.layout, segment.offset);
+  }
+  return hash.text();
+}
+
+// Those that stand for a hash, which would tell a reader nothing.
+constexpr const char* kSourceFiles = "the source's files";
+constexpr const char* kAdapterFiles = "the adapter's files";
+constexpr const char* kModel = "the config or the recipe";
+constexpr const char* kUnits = "the output's tensors";
+
+}  // namespace
+
+Staging::Kind Conversion::kind_for(const Location& destination, const ConvertOptions& options) {
+  const bool is_file = destination.path.ends_with(safetensors::kSuffix) && options.to != Target::kOrbax &&
+                       options.to != Target::kMaxText;
+  return is_file ? Staging::Kind::kFile : Staging::Kind::kFolder;
+}
+
+Conversion::Conversion(Checkpoint source, Location destination, const ConvertOptions& options)
+    : destination(std::move(destination)),
+      kind(kind_for(this->destination, options)),
+      step(source.step),
+      options(options),
+      source_(source.location),
+      is_orbax_source_(source.format == Checkpoint::Format::kOrbax) {
+  const bool is_file = kind == Staging::Kind::kFile;
+  if (is_file && !options.to) this->options.to = Target::kSafetensors;
+  translation = translate(std::move(source), this->options);
+  output = make_output(translation, this->destination, is_file, options.orbax);
+  if (translation.tree.empty()) throw invalid("{} holds nothing to convert", source_.shown());
+  this->options.resources.scratch = scratch_for(this->destination, options.resources.scratch);
+}
+
+Fingerprint Conversion::fingerprint() const {
+  const auto flag = [](bool is_given) { return is_given ? "given" : ""; };
+  const auto name = [](const auto& names, auto value) { return names.at(static_cast<std::size_t>(value)); };
+  const AdapterOptions& adapter = options.adapter;
+  Fingerprint all{{"tensorferry's version", TENSORFERRY_VERSION},
+                  {"the source", source_.resolved().path},
+                  {kSourceFiles, stamp(source_, is_orbax_source_, destination)},
+                  {"--to", name(kTargetNames, translation.to)},
+                  {"--layout", translation.layout ? name(kLayoutNames, *translation.layout) : ""},
+                  {"--dtype", options.dtype},
+                  {"--params-only", flag(options.params_only)},
+                  {"--multimodal", flag(options.multimodal)},
+                  {"--compress", name(kCompressionNames, options.orbax.compression)},
+                  {"--zarr", std::to_string(options.orbax.zarr)},
+                  {"--no-ocdbt", flag(!options.orbax.ocdbt)},
+                  {"--model", options.model.model},
+                  {"--lora-alpha", adapter.alpha ? fmt::to_string(*adapter.alpha) : ""},
+                  {"--quantize", adapter.quantize},
+                  {"--adapter", ""},
+                  {kAdapterFiles, ""},
+                  {kModel, stamp(translation)},
+                  {kUnits, stamp(writer())}};
+  if (!adapter.path.empty()) {
+    const Checkpoint opened = open_checkpoint(adapter.path);
+    all["--adapter"] = opened.location.resolved().path;
+    all[kAdapterFiles] = stamp(opened.location, opened.format == Checkpoint::Format::kOrbax, destination);
+  }
+  return all;
+}
+
+std::string difference(const Fingerprint& before, const Fingerprint& now) {
+  const auto value_in = [](const Fingerprint& all, const std::string& key) {
+    const auto found = all.find(key);
+    return found == all.end() || found->second.empty() ? "not given" : printable(found->second);
+  };
+  std::vector<std::string> changes;
+  const std::array hashed{kSourceFiles, kAdapterFiles, kModel, kUnits};
+  for (const auto& [key, value] : now) {
+    if (value_in(before, key) != value_in(now, key) && std::ranges::count(hashed, key) == 0)
+      changes.push_back(fmt::format("{} was {} and is {}", key, value_in(before, key), value_in(now, key)));
+  }
+  // These follow from the others, and each from those before it.
+  for (const char* key : hashed) {
+    if (changes.empty() && value_in(before, key) != value_in(now, key))
+      changes.push_back(fmt::format("there is a change in {}", key));
+  }
+  return fmt::to_string(fmt::join(changes, "; "));
+}
+
+}  // namespace tensorferry

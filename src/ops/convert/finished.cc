@@ -1,0 +1,60 @@
+#include "ops/convert/finished.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "format/model_files.h"
+#include "ops/compare/diff.h"
+
+namespace tensorferry {
+namespace {
+
+bool has_the_files(const Translation& wanted, const Checkpoint& found) {
+  const auto holds = [&](const std::string& name, const std::string& content) {
+    return found.files.contains(name) && found.files.at(name).read(kGiB) == content;
+  };
+  if (wanted.to == Target::kPeft)
+    return (found.location / kAdapterConfigFile).read(kGiB) == wanted.adapter_config;
+  if (wanted.config && !holds(kConfigFile, *wanted.config)) return false;
+  return std::ranges::all_of(wanted.files, [&](const auto& file) {
+    return (file.first == kConfigFile && wanted.config) || holds(file.first, file.second.read(kGiB));
+  });
+}
+
+bool has_the_values(const Tree& wanted, const Tree& found, const Resources& resources) {
+  std::map<std::string, const Leaf*> by_name;
+  for (const Leaf& leaf : found) by_name[join(leaf.path)] = &leaf;
+  if (wanted.size() != found.size()) return false;
+  std::vector<Tensor> pairs;
+  for (const Leaf& leaf : wanted) {
+    const Leaf* other = by_name[join(leaf.path)];
+    if (other == nullptr || !leaf.tensor != !other->tensor) return false;
+    if (!leaf.tensor) {
+      if (leaf.kind != other->kind || leaf.text != other->text) return false;
+      continue;
+    }
+    if (leaf.tensor.dtype() != other->tensor.dtype() || leaf.tensor.shape() != other->tensor.shape())
+      return false;
+    pairs.insert(pairs.end(), {leaf.tensor, other->tensor});
+  }
+  std::vector<Difference> results(pairs.size() / 2);
+  compare_values(std::move(pairs), {.resources = resources}, results);
+  return std::ranges::all_of(results, [](const Difference& result) { return result.values == 0; });
+}
+
+}  // namespace
+
+bool is_finished(const Conversion& conversion) try {
+  const Checkpoint found = open_checkpoint(conversion.output.tree);
+  const Target to = conversion.translation.to;
+  const bool is_orbax = to == Target::kMaxText || to == Target::kOrbax;
+  return is_orbax == (found.format == Checkpoint::Format::kOrbax) &&
+         found.provenance == conversion.translation.provenance &&
+         (!conversion.output.files_prefix || has_the_files(conversion.translation, found)) &&
+         has_the_values(conversion.translation.tree, found.tree, conversion.options.resources);
+} catch (const Error& error) {
+  if (error.kind() == Error::Kind::kCancelled || error.kind() == Error::Kind::kIo) throw;
+  return false;
+}
+
+}  // namespace tensorferry

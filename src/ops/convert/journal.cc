@@ -1,0 +1,103 @@
+#include "ops/convert/journal.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "core/json.h"
+#include "core/lists.h"
+#include "core/parallel.h"
+#include "core/text.h"
+#include "kernel/checksum.h"
+
+namespace tensorferry {
+namespace {
+
+constexpr std::int64_t kMaxPageBytes = 256 * kMiB;
+constexpr std::size_t kSealBytes = 9;
+
+std::string seal_of(std::string_view text, std::uint32_t seed) {
+  return fmt::format("{:08x}\n", crc32c(bytes_of(text), seed));
+}
+
+}  // namespace
+
+std::optional<std::string> Journal::read_page(const Location& file) const {
+  const std::string page = file.read(kMaxPageBytes);
+  std::string text = page.substr(std::min(kSealBytes, page.size()));
+  if (!page.starts_with(seal_of(text, seed_))) return std::nullopt;
+  return text;
+}
+
+void Journal::write_page(const std::string& text) {
+  const std::string page = seal_of(text, seed_) + text;
+  const std::unique_ptr<OutputFile> file =
+      folder_.store->create((folder_ / std::to_string(next_page_++)).path, std::ssize(page));
+  file->write(0, bytes_of(page));
+  file->finish();
+}
+
+std::optional<Fingerprint> Journal::read_fingerprint() try {
+  const Location file = folder_ / "0";
+  const std::optional<std::string> text = file.is_file() ? read_page(file) : std::nullopt;
+  if (!text) return std::nullopt;
+  const Fingerprint fingerprint = parse_json(*text, file.shown());
+  seed_ = crc32c(bytes_of(*text));
+  return fingerprint;
+} catch (const nlohmann::json::exception&) {
+  return std::nullopt;
+}
+
+void Journal::replay(const std::function<void(const Receipt&)>& visit) {
+  const std::vector<Entry> pages = folder_.list();
+  parallel_for(pages.size(), requests_in_flight(folder_), [&](std::size_t i) {
+    const std::int64_t number = parse_index(pages[i].name).value_or(0);
+    if (number == 0 || number > kMaxTensorBytes) return;
+    const std::vector<Receipt> receipts = decode_receipts(read_page(folder_ / pages[i].name).value_or("[]"));
+    const std::scoped_lock lock(saving_);
+    next_page_ = std::max(next_page_, number);
+    std::ranges::for_each(receipts, visit);
+  });
+  ++next_page_;
+  due_ = Clock::now() + pace_.least_wait;
+}
+
+void Journal::begin(const Fingerprint& fingerprint) {
+  const std::string text = dump_json(fingerprint);
+  seed_ = 0;
+  write_page(text);
+  seed_ = crc32c(bytes_of(text));
+  due_ = Clock::now() + pace_.least_wait;
+}
+
+void Journal::add(std::vector<Receipt> receipts) {
+  {
+    const std::scoped_lock lock(mutex_);
+    for (const Receipt& receipt : receipts) pending_bytes_ += receipt.record.length;
+    append(pending_, std::move(receipts));
+    if (pending_bytes_ < pace_.least_bytes || Clock::now() < due_) return;
+  }
+  if (const std::unique_lock lock(saving_, std::try_to_lock); lock) save_pending();
+}
+
+void Journal::save() {
+  const std::scoped_lock lock(saving_);
+  save_pending();
+}
+
+void Journal::save_pending() {
+  std::vector<Receipt> receipts;
+  {
+    const std::scoped_lock lock(mutex_);
+    receipts.swap(pending_);
+    pending_bytes_ = 0;
+    const Clock::time_point now = Clock::now();
+    due_ = now + std::clamp<Clock::duration>((now - start_) / 20, pace_.least_wait, pace_.most_wait);
+  }
+  if (receipts.empty()) return;
+  writer_.flush();
+  write_page(encode_receipts(receipts));
+  if (folder_.store->traits().renames) folder_.store->sync(folder_.path);
+}
+
+}  // namespace tensorferry

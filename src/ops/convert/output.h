@@ -1,0 +1,25 @@
+// Chooses the writer for a translated tree, and places the model's files around it.
+#pragma once
+#include "format/writer.h"
+#include "ops/translate/translate.h"
+
+namespace tensorferry {
+
+// A format's writer, and where the things around its tensors go.
+struct Output {
+  std::unique_ptr<Writer> writer;
+  Location tree;                            // the item, model folder or file
+  std::optional<std::string> files_prefix;  // of the model files; nothing if there is no place for them
+};
+
+// Moves the leaves that the format cannot hold to `translation.left_out`.
+[[nodiscard]] Output make_output(Translation& translation, const Location& destination, bool is_file,
+                                 const OrbaxOptions& options);
+
+// The key=value arguments with which stock MaxText loads `item`.
+[[nodiscard]] std::vector<std::string> loading_arguments(const Translation& translation,
+                                                         const Location& item);
+
+void carry_files(const Translation& translation, const std::string& prefix, Staging& staging);
+
+}  // namespace tensorferry
