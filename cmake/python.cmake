@@ -13,6 +13,8 @@ target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
 if(SKBUILD)
   install(TARGETS _core DESTINATION tensorferry)
   install(TARGETS tensorferry_cli DESTINATION ${SKBUILD_SCRIPTS_DIR})
+  include(cmake/completions.cmake)
+  install_completions(${SKBUILD_DATA_DIR}/share)
   # A wheel has the libraries' code in it, so it has their licences too.
   foreach(package IN LISTS required_packages)
     install(FILES /usr/share/doc/${package}/copyright OPTIONAL DESTINATION ${SKBUILD_METADATA_DIR}/licenses/${package})

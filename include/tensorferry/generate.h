@@ -2,7 +2,6 @@
 #pragma once
 #include <cstdint>
 #include <functional>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -25,10 +24,9 @@ struct GenerateOptions {
 struct GenerateReport {
   std::string path;  // the item or model folder that was run
   std::string family;
-  std::vector<std::int64_t> ids;    // the new tokens
-  std::optional<std::string> text;  // what they spell, where the command line was given a prompt
-  bool stopped = false;             // the last of them is one of the checkpoint's stop tokens
-  double tokens_per_second = 0;     // after the first
+  std::vector<std::int64_t> ids;  // the new tokens
+  bool stopped = false;           // the last of them is one of the checkpoint's stop tokens
+  double tokens_per_second = 0;   // after the first
   double seconds = 0;
   std::vector<std::string> notes;
 };

@@ -1,4 +1,7 @@
-// All of the library. Every operation is safe to call from several threads at once, and none prints.
+// All of the library. Every operation is safe to call from several threads at once, and none prints. A
+// checkpoint is named by a path or a URL, and to_json() gives a report as the program's --json does.
+//
+// Later releases only add to these headers, and add fields at the end of a struct.
 #pragma once
 #include "tensorferry/check.h"
 #include "tensorferry/convert.h"

@@ -29,8 +29,7 @@ struct VerifyOptions {
 // How far the hidden state is off after a block: for the worst token, as a share of the state's length.
 struct BlockError {
   std::optional<std::int64_t> layer;  // nothing for the embedding
-  std::string
-      block;  // embedding, attention, mlp or experts; `layer` where the reference has only whole layers
+  std::string block;                  // `embedding`, `attention`, `mlp`, `experts`, or `layer` for all of one
   double error = 0;
   double limit = 0;
 };
@@ -44,19 +43,19 @@ struct VerifyReport {
   std::string precision;  // of the reference: float32, bfloat16 or float16
   std::string rounding;   // what the limits allow for beyond float32, or empty
 
-  double max_abs = 0;  // NaN if a logit is
-  double max_kl = 0;   // the largest of a token, from the reference to the checkpoint
-  double top1 = 0;     // the share of tokens with the same best successor
-  double top5 = 0;     // the share of the reference's five best that are among the checkpoint's
-  std::optional<double> atol;
-  std::optional<double> kl_limit;
+  double max_abs = 0;               // NaN if a logit is
+  double max_kl = 0;                // the largest of a token, from the reference to the checkpoint
+  double top1 = 0;                  // the share of tokens with the same best successor
+  double top5 = 0;                  // the share of the reference's five best that are among the checkpoint's
+  std::optional<double> abs_limit;  // for max_abs, if that had a say
+  std::optional<double> kl_limit;   // likewise for max_kl
   std::vector<double> max_abs_by_token;
 
   std::vector<BlockError> blocks;  // empty if the reference has no hidden states
   std::optional<std::int64_t> first_bad_layer;
   std::string first_bad_block;  // as in BlockError, or `head`; empty if none is known
-  std::vector<Difference>
-      differing;  // with `against`: that block's tensors that differ by more than rounding
+  // With `against`: that block's tensors that differ by more than rounding.
+  std::vector<Difference> differing;
   double seconds = 0;
   std::vector<std::string> notes;
 };

@@ -16,7 +16,7 @@ namespace tensorferry::cli {
 
 struct Arguments {
   std::string command;
-  std::string first;   // the checkpoint, the source, or the recipe's name
+  std::string first;   // the checkpoint, the source, the recipe's name or the shell
   std::string second;  // the destination, or the other checkpoint
   bool json = false;
   bool quiet = false;

@@ -9,11 +9,20 @@
 namespace tensorferry::cli {
 namespace {
 
-GenerateReport speak(const Arguments& arguments, GenerateOptions options) {
+Speech speak(const Arguments& arguments, GenerateOptions options) {
   if (arguments.prompt) options.ids = arguments.tokenizer->encode(*arguments.prompt);
-  GenerateReport report = generate(arguments.first, options);
-  if (arguments.prompt) report.text = arguments.tokenizer->decode(report.ids);
-  return report;
+  Speech speech{generate(arguments.first, options)};
+  if (arguments.prompt) speech.text = arguments.tokenizer->decode(speech.ids);
+  return speech;
+}
+
+std::string to_json(const Speech& speech) {
+  return to_json(static_cast<const GenerateReport&>(speech))
+      .insert(1, fmt::format(R"("text":{},)", speech.text ? json_string(*speech.text) : "null"));
+}
+
+std::string to_json(const RecipeText& recipe) {
+  return fmt::format(R"({{"name":{},"text":{}}})", json_string(recipe.name), json_string(recipe.text));
 }
 
 }  // namespace
@@ -28,12 +37,13 @@ Report perform(const Arguments& arguments) {
   if (arguments.command == "diff") return diff(arguments.first, arguments.second, completed(arguments.diff));
   if (arguments.command == "verify") return verify(arguments.first, completed(arguments.verify));
   if (arguments.command == "generate") return speak(arguments, completed(arguments.generate));
-  return inspect(arguments.first, completed(arguments.inspect));
+  if (arguments.command == "inspect") return inspect(arguments.first, completed(arguments.inspect));
+  if (arguments.first.empty()) return list_recipes();
+  return RecipeText{arguments.first, recipe_text(arguments.first)};
 }
 
-std::string recipes_json(const std::string& name) {
-  if (name.empty()) return to_json(list_recipes());
-  return fmt::format(R"({{"name":{},"text":{}}})", json_string(name), json_string(recipe_text(name)));
+std::string json_of(const Report& report) {
+  return std::visit([](const auto& kind) { return to_json(kind); }, report);
 }
 
 }  // namespace tensorferry::cli

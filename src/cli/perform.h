@@ -15,12 +15,21 @@ template <class Options>
   return options;
 }
 
-using Report =
-    std::variant<ConvertReport, InspectReport, CheckReport, DiffReport, VerifyReport, GenerateReport>;
+struct Speech : GenerateReport {
+  std::optional<std::string> text;  // what the new tokens spell, after a prompt
+};
 
-// For every command but `recipes`.
+struct RecipeText {
+  std::string name;
+  std::string text;
+};
+
+using Report = std::variant<ConvertReport, InspectReport, CheckReport, DiffReport, VerifyReport, Speech,
+                            std::vector<RecipeInfo>, RecipeText>;
+
+// For every command but `completions`.
 [[nodiscard]] Report perform(const Arguments& arguments);
 
-[[nodiscard]] std::string recipes_json(const std::string& name);
+[[nodiscard]] std::string json_of(const Report& report);
 
 }  // namespace tensorferry::cli

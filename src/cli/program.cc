@@ -8,12 +8,12 @@
 #include <csignal>
 #include <cstdio>
 
+#include "cli/completion.h"
 #include "cli/perform.h"
 #include "cli/progress.h"
 #include "cli/render.h"
-#include "cli/render_proof.h"
+#include "cli/screen.h"
 #include "core/json.h"
-#include "core/text.h"
 
 namespace tensorferry::cli {
 namespace {
@@ -41,6 +41,8 @@ void prepare_process() {
   ::mallopt(M_TRIM_THRESHOLD, 8 << 20);
   // A file size limit is then an error like a full disk.
   std::signal(SIGXFSZ, SIG_IGN);
+  // A closed socket or a closed log must not end the job. show() sees to a closed stdout.
+  std::signal(SIGPIPE, SIG_IGN);
   // Each chunk in the scratch folder, and each shard being written, is an open file.
   rlimit files{};
   if (::getrlimit(RLIMIT_NOFILE, &files) != 0) return;
@@ -48,90 +50,82 @@ void prepare_process() {
   ::setrlimit(RLIMIT_NOFILE, &files);
 }
 
-// The library escapes what it quotes. This is the net below that.
-void show(std::FILE* stream, std::string_view text) {
-  const auto is_control = [](char c) {
-    return c != '\n' && c != '\t' && std::iscntrl(static_cast<unsigned char>(c)) != 0;
-  };
-  std::string safe;
-  for (const std::string& line : split(text, '\n'))
-    safe += (std::ranges::any_of(line, is_control) ? printable(line) : line) + "\n";
-  std::fwrite(safe.data(), 1, safe.size() - 1, stream);
-}
-
 Report perform_with_progress(Arguments arguments) {
   ProgressBar bar;
+  TokenEcho echo(arguments.tokenizer.get());
   arguments.resources.cancel = &interrupted;
   if (!arguments.quiet)
     arguments.resources.progress = [&](std::int64_t done, std::int64_t total) { bar.update(done, total); };
-  TokenEcho echo(arguments.tokenizer.get());
-  if (!arguments.json) {
-    arguments.generate.on_token = [&](std::int64_t id) {
-      show(stdout, echo.next(id));
-      std::fflush(stdout);
-    };
-  }
+  if (!arguments.json) arguments.generate.on_token = [&](std::int64_t id) { echo.add(id); };
   return perform(arguments);
 }
 
-std::string notes_of(const std::vector<std::string>& notes) {
+template <class Kind>
+std::string notes_of(const Kind& report) {
   std::string text;
-  for (const std::string& note : notes) text += "note: " + note + "\n";
+  if constexpr (requires { report.notes; }) {
+    for (const std::string& note : report.notes) text += "note: " + note + "\n";
+  }
   return text;
 }
 
 template <class Kind>
-Status present(const Kind& report, const Arguments& arguments) {
-  if (arguments.json) {
-    std::puts(to_json(report).c_str());
-  } else if constexpr (std::is_same_v<Kind, GenerateReport>) {
-    // The tokens are the result, and are out already.
-    std::puts("");
-    std::fflush(stdout);
-    if (!arguments.quiet) show(stderr, notes_of(report.notes) + render(report));
-  } else {
-    show(stdout, (arguments.quiet ? "" : notes_of(report.notes)) + render(report));
-  }
+void present(const Kind& report, bool quiet) {
+  show_fitted(stdout, (quiet ? "" : notes_of(report)) + render(report));
+}
+
+// The tokens are the result, and are out already.
+void present(const Speech& speech, bool quiet) {
+  if (!quiet) show_fitted(stderr, notes_of(speech) + render(speech));
+}
+
+void present(const RecipeText& recipe, bool /*quiet*/) { show(stdout, recipe.text); }
+
+template <class Kind>
+Status status_of(const Kind& report) {
   if constexpr (requires { report.ok; }) return report.ok ? kYes : kNo;
-  if constexpr (std::is_same_v<Kind, DiffReport>) return report.equal ? kYes : kNo;
+  if constexpr (requires { report.equal; }) return report.equal ? kYes : kNo;
   return kYes;
 }
 
-Status dispatch(const Arguments& arguments) {
-  if (arguments.command != "recipes") {
-    return std::visit([&](const auto& report) { return present(report, arguments); },
-                      perform_with_progress(arguments));
+Status dispatch(const std::vector<std::string>& words, const Extension& extend) {
+  if (!words.empty() && words.front() == kCompleteCommand) {
+    const Completion completion = complete({words.begin() + 1, words.end()});
+    show(stdout, completion.lines);
+    return completion.takes_path ? kYes : kNo;
   }
-  if (arguments.json) {
-    std::puts(recipes_json(arguments.first).c_str());
-  } else {
-    show(stdout, arguments.first.empty() ? render(list_recipes()) : recipe_text(arguments.first));
-  }
-  return kYes;
-}
-
-Status run_command(const std::vector<std::string>& words, const Extension& extend) try {
   std::optional<Arguments> arguments = parse_arguments(words);
-  if (arguments) extend(*arguments);
-  const Status status = arguments ? dispatch(*arguments) : kYes;
-  if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0)
-    throw Error(Error::Kind::kIo, "cannot write the result to stdout");
-  return status;
-} catch (const std::exception& error) {
-  show(stderr, fmt::format("error: {}\n", error.what()));
-  if (std::ranges::count(words, "--json") > 0)
-    show(stdout, fmt::format("{{\"error\":{}}}\n", json_string(error.what())));
-  return kFailed;
+  if (!arguments) return kYes;
+  if (arguments->command == "completions") {
+    show(stdout, completion_script(arguments->first));
+    return kYes;
+  }
+  extend(*arguments);
+  const Report report = perform_with_progress(*arguments);
+  if (arguments->json) {
+    show(stdout, json_of(report));
+    show(stdout, "\n");
+  } else {
+    std::visit([&](const auto& kind) { present(kind, arguments->quiet); }, report);
+  }
+  return std::visit([](const auto& kind) { return status_of(kind); }, report);
 }
 
 }  // namespace
 
-int run_program(const std::vector<std::string>& words, const Extension& extend) {
+int run_program(const std::vector<std::string>& words, const Extension& extend) try {
   prepare_process();
-  const Status status = run_command(words, extend);
+  return dispatch(words, extend);
+} catch (const std::exception& error) {
+  // The terminal has echoed a ^C.
+  if (interrupted && terminal_columns(stderr)) std::fputs(kWipeLine, stderr);
+  show_fitted(stderr, fmt::format("error: {}\n", error.what()));
+  if (std::ranges::count(words, "--json") > 0)
+    std::printf("{\"error\":%s}\n", json_string(error.what()).c_str());
+  std::fflush(stdout);
   // Dying of the signal is what makes a calling shell stop its script too.
-  if (interrupted && std::fflush(stdout) == 0 && status == kFailed) std::raise(interrupting_signal);
-  return status;
+  if (interrupted) std::raise(interrupting_signal);
+  return kFailed;
 }
 
 }  // namespace tensorferry::cli

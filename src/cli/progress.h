@@ -1,10 +1,13 @@
-// Shows progress on stderr: a bar on a terminal, and a line now and then in a log.
+// What is shown while a command runs.
 #pragma once
 #include <chrono>
 #include <cstdint>
 
+#include "cli/tokenizer.h"
+
 namespace tensorferry::cli {
 
+// On stderr: a bar on a terminal, and a line now and then in a log.
 class ProgressBar {
  public:
   ProgressBar();
@@ -21,6 +24,22 @@ class ProgressBar {
   bool drawn_ = false;
   Clock::time_point start_ = Clock::now();
   Clock::time_point shown_ = start_;
+};
+
+// Shows each new token on stdout: its text, or without a tokenizer its id.
+class TokenEcho {
+ public:
+  explicit TokenEcho(const Tokenizer* tokenizer) : tokenizer_(tokenizer) {}
+  TokenEcho(const TokenEcho&) = delete;
+  // Ends the line, so that an error starts on its own.
+  ~TokenEcho();
+
+  void add(std::int64_t id);
+
+ private:
+  const Tokenizer* tokenizer_;
+  std::vector<std::int64_t> ids_;
+  std::size_t shown_ = 0;
 };
 
 }  // namespace tensorferry::cli

@@ -4,6 +4,7 @@
 
 #include <map>
 
+#include "cli/screen.h"
 #include "cli/table.h"
 #include "core/names.h"
 #include "core/text.h"
@@ -12,6 +13,12 @@ namespace tensorferry::cli {
 namespace {
 
 constexpr std::size_t kMostLines = 20;
+
+std::string list_of(const std::vector<std::string>& names, std::size_t most) {
+  Table table;
+  for (const std::string& name : names) table.add(name, {});
+  return table.folded(most);
+}
 
 std::string model_of(const std::string& family, const std::optional<Layout>& layout) {
   return (family.empty() ? "" : ", " + printable(family)) +
@@ -59,23 +66,17 @@ std::string rounding_of(const ConvertReport& report) {
 }
 
 std::string left_out_of(const ConvertReport& report) {
-  std::map<std::string, std::pair<Table, std::int64_t>> by_reason;
-  for (const LeftOut& leaf : report.left_out) {
-    by_reason[leaf.reason].first.add(leaf.name, {});
-    ++by_reason[leaf.reason].second;
-  }
+  std::map<std::string, std::vector<std::string>> by_reason;
+  for (const LeftOut& leaf : report.left_out) by_reason[leaf.reason].push_back(leaf.name);
   std::string text;
-  for (const auto& [reason, leaves] : by_reason)
-    text += fmt::format("left out ({}): {}\n{}", leaves.second, reason, leaves.first.folded(5));
+  for (const auto& [reason, names] : by_reason)
+    text += fmt::format("left out ({}): {}\n{}", names.size(), reason, list_of(names, 5));
   return text;
 }
 
 std::string only_in(const std::vector<std::string>& names, const std::string& path) {
-  Table table;
-  for (const std::string& name : names) table.add(name, {});
-  return names.empty()
-             ? ""
-             : fmt::format("only in {} ({}):\n{}", printable(path), names.size(), table.folded(kMostLines));
+  if (names.empty()) return {};
+  return fmt::format("only in {} ({}):\n{}", printable(path), names.size(), list_of(names, kMostLines));
 }
 
 }  // namespace
@@ -118,7 +119,7 @@ std::string render(const ConvertReport& report) {
   if (report.maxtext_args.empty()) return text;
   std::vector<std::string> words;
   for (const std::string& argument : report.maxtext_args) words.push_back(printable(shell_word(argument)));
-  return text + "\nMaxText's arguments:\n" + wrapped(words, " \\");
+  return text + "\nMaxText's arguments:\n" + wrapped(words, "  ", 2, page_columns(), " \\");
 }
 
 std::string render(const CheckReport& report) {
@@ -134,12 +135,10 @@ std::string render(const CheckReport& report) {
   std::size_t shown = 0;
   for (const auto& [problem, names] : by_problem) {
     if (shown++ == kMostLines) break;
-    Table table;
-    for (const std::string& name : names) table.add(name, {});
     // One likely cause is enough where it would be repeated for many tensors.
     text += names.front().empty() ? fmt::format("damaged: {}\n", problem)
                                   : fmt::format("damaged: {}\n{}", problem.substr(0, problem.find('\n')),
-                                                table.folded(kMostLines));
+                                                list_of(names, kMostLines));
   }
   if (report.tensors > 0 && !report.damaged.empty())
     text += fmt::format("{}: {} of {} damaged\n", subject, report.damaged.size(),
@@ -184,9 +183,9 @@ std::string render(const std::vector<RecipeInfo>& recipes) {
   std::string text;
   for (const RecipeInfo& recipe : recipes) {
     text += fmt::format("{}: {}\n{}", recipe.name, recipe.summary,
-                        recipe.models.empty() ? "" : wrapped(recipe.models));
+                        recipe.models.empty() ? "" : wrapped(recipe.models, "  ", 2, page_columns()));
   }
-  return text + "\nThe indented names are what --model takes. `tensorferry recipes NAME` prints a recipe.\n";
+  return text + "\n--model takes the indented names. `tensorferry recipes NAME` prints a recipe.\n";
 }
 
 }  // namespace tensorferry::cli

@@ -8,6 +8,9 @@ namespace tensorferry::cli {
 [[nodiscard]] std::string render(const ConvertReport& report);
 [[nodiscard]] std::string render(const CheckReport& report);
 [[nodiscard]] std::string render(const DiffReport& report);
+[[nodiscard]] std::string render(const VerifyReport& report);
+// What follows the tokens, which were shown as they came.
+[[nodiscard]] std::string render(const GenerateReport& report);
 [[nodiscard]] std::string render(const std::vector<RecipeInfo>& recipes);
 
 }  // namespace tensorferry::cli

@@ -1,12 +1,12 @@
-#include "cli/render_proof.h"
-
+// What verify and generate found.
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <utility>
 
+#include "cli/render.h"
+#include "cli/screen.h"
 #include "cli/table.h"
 #include "core/box.h"
 #include "core/text.h"
@@ -15,7 +15,6 @@
 namespace tensorferry::cli {
 namespace {
 
-constexpr std::int64_t kMostColumns = 64;
 constexpr std::size_t kMostTensors = 12;
 
 std::string figure(const char* name, double value, const std::optional<double>& limit) {
@@ -26,7 +25,7 @@ std::string figure(const char* name, double value, const std::optional<double>& 
 std::string chart(const VerifyReport& report) {
   constexpr std::array kHeights{"▁", "▂", "▃", "▄", "▅", "▆", "▇", "█"};
   const std::vector<Bar> bars = bars_of(report);
-  const std::int64_t together = ceil_div(std::ssize(bars), kMostColumns);
+  const std::int64_t together = ceil_div(std::ssize(bars), static_cast<std::int64_t>(page_columns()) - 16);
   std::string line;
   std::string marks;
   for (std::int64_t first = 0; first < std::ssize(bars); first += together) {
@@ -65,7 +64,7 @@ std::string render(const VerifyReport& report) {
   return fmt::format("{} {} {} ({}, {}, in {})\n", printable(report.path),
                      report.ok ? "agrees with" : "does not agree with", printable(report.reference),
                      printable(report.family), counted(report.tokens, "token"), report.precision) +
-         figure("largest difference", report.max_abs, report.atol) +
+         figure("largest difference", report.max_abs, report.abs_limit) +
          figure("largest KL", report.max_kl, report.kl_limit) +
          fmt::format("  {:<20}top 1: {:.1f}%, top 5: {:.1f}%\n", "agreement", 100 * report.top1,
                      100 * report.top5) +
@@ -78,15 +77,6 @@ std::string render(const GenerateReport& report) {
       "{} in {:.2f} s{}{}\n", counted(std::ssize(report.ids), "token"), report.seconds,
       report.ids.size() > 1 ? fmt::format(", {:.1f} a second after the first", report.tokens_per_second) : "",
       report.stopped ? "; the last is a stop token" : "");
-}
-
-std::string TokenEcho::next(std::int64_t id) {
-  ids_.push_back(id);
-  if (tokenizer_ == nullptr) return fmt::format("{}{}", ids_.size() > 1 ? "," : "", id);
-  const std::string text = tokenizer_->decode(ids_);
-  // A character may take several tokens, and until its last it decodes to the replacement character.
-  if (text.ends_with("\uFFFD") || text.size() < shown_) return {};
-  return text.substr(std::exchange(shown_, text.size()));
 }
 
 }  // namespace tensorferry::cli

@@ -3,7 +3,9 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cstdint>
 
+#include "cli/screen.h"
 #include "core/text.h"
 #include "match/fold.h"
 
@@ -21,32 +23,46 @@ std::string Table::folded(std::size_t most) const {
 }
 
 std::string Table::plain(std::size_t most) const {
-  constexpr std::size_t kWidest = 80;
   const std::size_t shown = names_.size() <= most + 1 ? names_.size() : most;
-  std::size_t width = 0;
-  for (std::size_t i = 0; i < shown; ++i) width = std::clamp(names_[i].size(), width, kWidest);
-  std::string text;
-  for (std::size_t i = 0; i < shown; ++i) {
-    text += details_[i].empty() ? fmt::format("  {}\n", printable(names_[i]))
-                                : fmt::format("  {:{}}  {}\n", printable(names_[i]),
-                                              std::max<std::size_t>(width, 1), details_[i]);
-  }
+  std::string text = section(0, shown, 0, terminal_columns(stdout).value_or(SIZE_MAX));
   if (shown < names_.size()) text += fmt::format("  and {} more (--json lists all)\n", names_.size() - shown);
   return text;
 }
 
-std::string wrapped(const std::vector<std::string>& words, std::string_view ending) {
-  constexpr std::size_t kColumns = 96;
-  std::string text;
-  std::string line = " ";
-  for (const std::string& word : words) {
-    if (line.size() > 1 && line.size() + word.size() >= kColumns) {
-      text += fmt::format("{}{}\n", line, ending);
-      line = " ";
-    }
-    line += " " + word;
+std::string Table::section(std::size_t first, std::size_t last, std::size_t shared,
+                           std::size_t columns) const {
+  constexpr std::size_t kMostPadding = 80;
+  std::size_t names = 1;
+  std::size_t details = 0;
+  for (std::size_t i = first; i < last; ++i) {
+    names = std::max(names, names_[i].size() - shared);
+    details = std::max(details, details_[i].size());
   }
-  return text + line + "\n";
+  if (shared > 0 && last == first + 1 && 2 + shared + names + 2 + details <= columns)
+    return section(first, last, 0, columns);
+  // A row's next key, with all before it. It is empty for the last key.
+  const auto parent = [&](std::size_t i) { return names_[i].substr(0, names_[i].find('/', shared) + 1); };
+  const std::size_t indent = shared > 0 ? 4 : 2;
+  const bool descends = indent + names + 2 + details > columns && details < columns / 2;
+
+  std::string text;
+  for (std::size_t start = first, end = first; start < last; start = end) {
+    while (end < last && (!descends || parent(end) == parent(start))) ++end;
+    if (descends && !parent(start).empty()) {
+      text += section(start, end, parent(start).size(), columns);
+      continue;
+    }
+    if (shared > 0) text += fmt::format("  {}\n", printable(names_[start].substr(0, shared)));
+    std::size_t width = 1;
+    for (std::size_t i = start; i < end; ++i)
+      width = std::clamp(names_[i].size() - shared, width, kMostPadding);
+    for (std::size_t i = start; i < end; ++i) {
+      const std::string name = std::string(indent, ' ') + printable(names_[i].substr(shared));
+      text +=
+          details_[i].empty() ? name + "\n" : fmt::format("{:{}}  {}\n", name, indent + width, details_[i]);
+    }
+  }
+  return text;
 }
 
 }  // namespace tensorferry::cli

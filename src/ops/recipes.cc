@@ -30,16 +30,4 @@ std::string recipe_text(const std::string& name) {
   throw invalid("there is no recipe named {}; {}", printable(name), suggest(name, builtin_names()));
 }
 
-std::string to_json(const std::vector<RecipeInfo>& recipes) {
-  Value::List list;
-  for (const RecipeInfo& info : recipes) {
-    list.emplace_back(
-        Value::Map{{"name", info.name},
-                   {"summary", info.summary},
-                   {"model_types", Value::List(info.model_types.begin(), info.model_types.end())},
-                   {"models", Value::List(info.models.begin(), info.models.end())}});
-  }
-  return Value(Value::Map{{"recipes", std::move(list)}}).json();
-}
-
 }  // namespace tensorferry

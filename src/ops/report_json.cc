@@ -16,6 +16,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Difference, name, reason, values, total, max_
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Damage, name, problem)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(NonFinite, name, nan, inf)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(OtherLeaf, name, path, kind, value)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RecipeInfo, name, summary, model_types, models)
 
 namespace {
 
@@ -141,7 +142,7 @@ std::string to_json(const VerifyReport& report) {
                     {"max_kl", report.max_kl},
                     {"top1", report.top1},
                     {"top5", report.top5},
-                    {"atol", or_null(report.atol)},
+                    {"abs_limit", or_null(report.abs_limit)},
                     {"kl_limit", or_null(report.kl_limit)},
                     {"max_abs_by_token", report.max_abs_by_token},
                     {"blocks", blocks},
@@ -156,11 +157,12 @@ std::string to_json(const GenerateReport& report) {
   return dump_json({{"path", report.path},
                     {"family", report.family},
                     {"ids", report.ids},
-                    {"text", or_null(report.text)},
                     {"stopped", report.stopped},
                     {"tokens_per_second", report.tokens_per_second},
                     {"seconds", report.seconds},
                     {"notes", report.notes}});
 }
+
+std::string to_json(const std::vector<RecipeInfo>& recipes) { return dump_json({{"recipes", recipes}}); }
 
 }  // namespace tensorferry

@@ -40,12 +40,9 @@ int run_program(const std::vector<std::string>& words) {
 std::string run_command(const std::vector<std::string>& words) {
   std::optional<cli::Arguments> arguments = cli::parse_arguments(words);
   if (!arguments) throw invalid("that is no command");
-  if (arguments->command == "recipes") return cli::recipes_json(arguments->first);
   extend(*arguments, words);
   std::string json;
-  interruptibly(arguments->resources, [&] {
-    json = std::visit([](const auto& report) { return to_json(report); }, cli::perform(*arguments));
-  });
+  interruptibly(arguments->resources, [&] { json = cli::json_of(cli::perform(*arguments)); });
   return json;
 }
 

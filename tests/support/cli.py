@@ -1,5 +1,6 @@
 """Runs the program under test: build/tensorferry, or the one that $TENSORFERRY names."""
 
+import functools
 import json
 import os
 import subprocess
@@ -57,3 +58,14 @@ def imported(model, folder, *flags):
     """The tensors of a model once it is converted to MaxText in `folder`."""
     convert(model, folder, *flags)
     return digests(folder)
+
+
+def completions(*words):
+    """What may stand for the last of `words`, as a shell is told."""
+    return [line.split("\t")[0] for line in run("__complete", *words, status=None).stdout.splitlines()]
+
+
+@functools.cache
+def flags():
+    """The long flags of each command."""
+    return {command: set(completions(command, "--")) for command in completions("")}

@@ -40,7 +40,8 @@ std::vector<Bar> bars_of(const VerifyReport& report) {
                     height_of(block.error)});
   if (!bars.empty()) return bars;
   for (const double error : report.max_abs_by_token)
-    bars.push_back({std::to_string(bars.size()), error, report.atol.value_or(HUGE_VAL), height_of(error)});
+    bars.push_back(
+        {std::to_string(bars.size()), error, report.abs_limit.value_or(HUGE_VAL), height_of(error)});
   return bars;
 }
 

@@ -50,8 +50,8 @@ class Proof {
   std::vector<std::string> run() {
     run_freely();
     const bool has_own_limits = options_.atol || options_.max_kl;
-    report_.atol = has_own_limits ? options_.atol : kExactLogits * seen_.spread;
-    report_.kl_limit = has_own_limits ? options_.max_kl : std::max(kExactKl, std::pow(*report_.atol, 2));
+    report_.abs_limit = has_own_limits ? options_.atol : kExactLogits * seen_.spread;
+    report_.kl_limit = has_own_limits ? options_.max_kl : std::max(kExactKl, std::pow(*report_.abs_limit, 2));
     report_.ok = rows_past_limits() == 0 && (has_own_limits || first_bad_block() == nullptr);
     if (report_.ok) {
       // No block was judged, so none has a limit.
@@ -126,12 +126,12 @@ class Proof {
     Rows x;
     for (std::size_t stage = 0; stage < network_.stages().size(); ++stage) advance(stage, x, noisy);
     const Agreement moved = compare(logits_of(x, noisy), logits_of(last_state_, pass_));
-    report_.atol = std::max(*report_.atol, kMargin * largest(moved.max_abs));
+    report_.abs_limit = std::max(*report_.abs_limit, kMargin * largest(moved.max_abs));
     report_.kl_limit = std::max(*report_.kl_limit, 2 * kMargin * kMargin * largest(moved.kl));
     report_.rounding = describe(noise_);
     const double most = seen_.spread * (noise_.activations > 0 ? kMostForActivations : kMostForWeights);
-    if (!reference_.has_states && *report_.atol > most) {
-      report_.atol = most;
+    if (!reference_.has_states && *report_.abs_limit > most) {
+      report_.abs_limit = most;
       report_.notes.emplace_back(
           "this model magnifies rounding so much that logits alone may not tell it from a fault");
     }
@@ -186,7 +186,7 @@ class Proof {
   }
 
   [[nodiscard]] bool is_within(std::size_t row) const {
-    return seen_.max_abs[row] <= report_.atol.value_or(HUGE_VAL) &&
+    return seen_.max_abs[row] <= report_.abs_limit.value_or(HUGE_VAL) &&
            seen_.kl[row] <= report_.kl_limit.value_or(HUGE_VAL);
   }
 

@@ -1,0 +1,100 @@
+#include "cli/screen.h"
+
+#include <fmt/core.h>
+#include <sys/ioctl.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <csignal>
+#include <cstring>
+
+#include "core/text.h"
+#include "tensorferry/error.h"
+
+namespace tensorferry::cli {
+namespace {
+
+constexpr std::size_t kUsualColumns = 80;
+constexpr std::size_t kLeastColumns = 40;
+constexpr std::size_t kNowhere = std::string::npos;
+
+std::size_t width_of(std::string_view utf8) {
+  return std::ranges::count_if(utf8, [](char c) { return (c & 0xC0) != 0x80; });
+}
+
+// Prose breaks between words, and an indented row between its cells. A command stays whole, to be copied.
+std::string fitted(std::string line, std::size_t columns) {
+  const std::size_t indent = line.find_first_not_of(' ');
+  if (width_of(line) <= columns || indent == kNowhere || line.ends_with('\\')) return line + "\n";
+  const std::size_t command = std::min(line.find(" tensorferry "), line.find(" python "));
+  if (command < indent) return line + "\n";
+
+  if (const std::size_t gap = indent > 0 ? line.rfind("  ", columns) : kNowhere;
+      gap != kNowhere && gap > indent) {
+    const std::size_t cell_end = line.find_last_not_of(' ', gap) + 1;
+    const std::size_t next_cell = std::min(line.find_first_not_of(' ', gap), line.size());
+    const std::size_t excess = width_of(line) - columns;
+    if (next_cell - cell_end >= excess + 2) return line.erase(cell_end, excess) + "\n";
+    return line.substr(0, cell_end) + "\n" +
+           fitted(std::string(indent + 4, ' ') + line.substr(next_cell), columns);
+  }
+  std::vector<std::string> words = split(line.substr(indent, command - indent), ' ');
+  if (command != kNowhere) words.push_back(line.substr(command + 1));
+  return wrapped(words, std::string(indent, ' '), indent + 2, columns);
+}
+
+}  // namespace
+
+std::optional<std::size_t> terminal_columns(std::FILE* stream) {
+  winsize size{};
+  if (::ioctl(::fileno(stream), TIOCGWINSZ, &size) != 0) return std::nullopt;
+  return size.ws_col > 0 ? size.ws_col : kUsualColumns;
+}
+
+std::size_t page_columns() {
+  return std::clamp(terminal_columns(stdout).value_or(kUsualColumns), kLeastColumns, kUsualColumns);
+}
+
+std::string wrapped(const std::vector<std::string>& words, std::string start, std::size_t indent,
+                    std::size_t columns, std::string_view ending) {
+  std::string text;
+  std::string line = std::move(start);
+  for (const std::string& word : words) {
+    if (&word == words.data()) {
+      line += word;
+    } else if (width_of(line) + 1 + width_of(word) + ending.size() <= columns) {
+      line += " " + word;
+    } else {
+      text += fmt::format("{}{}\n", line, ending);
+      line = std::string(indent, ' ') + word;
+    }
+  }
+  return text + line + "\n";
+}
+
+void show(std::FILE* stream, std::string_view text) {
+  // The library escapes what it quotes. This is the net below that.
+  const auto is_control = [](unsigned char c) { return c != '\n' && c != '\t' && (c < ' ' || c == 0x7F); };
+  for (auto rest = text.begin(); rest != text.end();) {
+    const auto control = std::find_if(rest, text.end(), is_control);
+    std::fwrite(rest, 1, control - rest, stream);
+    if (control == text.end()) break;
+    std::fputs(printable({control, 1}).c_str(), stream);
+    rest = control + 1;
+  }
+  if ((std::fflush(stream) == 0 && std::ferror(stream) == 0) || stream != stdout) return;
+  const int cause = errno;
+  if (cause == EPIPE && std::signal(SIGPIPE, SIG_DFL) != SIG_ERR) std::raise(SIGPIPE);
+  throw Error(Error::Kind::kIo, fmt::format("cannot write the result to stdout: {}", std::strerror(cause)));
+}
+
+void show_fitted(std::FILE* stream, std::string_view text) {
+  const std::optional<std::size_t> columns = terminal_columns(stream);
+  if (!columns || *columns < kLeastColumns) return show(stream, text);
+  std::string lines;
+  for (std::string& line : split(text, '\n')) lines += fitted(std::move(line), *columns);
+  lines.pop_back();
+  show(stream, lines);
+}
+
+}  // namespace tensorferry::cli
