@@ -24,10 +24,10 @@ std::optional<std::int64_t> spot_in_whole(const Need& need, const Unit& unit) {
 }
 
 // Needs that start within one good run of each other share a spot.
-std::optional<std::int64_t> spot_in_random(const Need& need) {
+std::optional<std::int64_t> spot_in_random(const Need& need, bool is_remote) {
   const Shape& cell = need.source->grid().cell;
   const std::int64_t size = size_of(need.source->dtype());
-  const std::int64_t good_run = need.source->is_remote() ? kRemoteRunBytes : kGoodRun;
+  const std::int64_t good_run = is_remote ? kRemoteRunBytes : kGoodRun;
   const Box hull = hull_of(need.transfers);
   std::int64_t run = size;
   for (std::size_t axis = cell.size(); axis-- > 0;) {
@@ -37,7 +37,7 @@ std::optional<std::int64_t> spot_in_random(const Need& need) {
   const std::int64_t spanned = volume(hull.shape) * size;
   const bool is_sparse = 3 * bytes_taken(need) < 2 * spanned;
   // One short run is cheap on a disk, and a whole request over a network.
-  const bool is_cheap = run == spanned && (!need.source->is_remote() || hull.shape == cell);
+  const bool is_cheap = run == spanned && (!is_remote || hull.shape == cell);
   if (!is_sparse && (run >= good_run || is_cheap)) return std::nullopt;
   const Shape strides = strides_of(cell, size);
   std::int64_t spot = 0;
@@ -54,7 +54,7 @@ void split_last_by_spot(std::vector<Need>& needs) {
   const Need all = needs.back();
   needs.pop_back();
   const auto spot_of = [&](Transfer& transfer) {
-    return spot_in_random({all.source, all.chunk, {}, {&transfer, 1}});
+    return spot_in_random({all.source, all.chunk, {}, {&transfer, 1}}, true);
   };
   std::ranges::sort(all.transfers, {}, spot_of);
   for (Transfer& transfer : all.transfers) {
@@ -84,8 +84,9 @@ std::vector<Need> needs_of(const Sink& sink, const Unit& unit, const Spilled& sp
                                    [&](const Transfer& next) { return chunk_of(next) != chunk_of(*first); });
     Need& need = needs.emplace_back(Need{first->source, first->chunk, {}, {first, last}});
     const bool is_whole = is_read_whole(need.source, spilled);
-    need.spot = is_whole ? spot_in_whole(need, unit) : spot_in_random(need);
-    if (!is_whole && need.spot && need.source->is_remote()) split_last_by_spot(needs);
+    const bool is_remote = is_downloaded(need.source, spilled);
+    need.spot = is_whole ? spot_in_whole(need, unit) : spot_in_random(need, is_remote);
+    if (!is_whole && need.spot && is_remote) split_last_by_spot(needs);
     first = last;
   }
   return needs;

@@ -24,6 +24,10 @@ struct Need {
   return source->access() != Source::Access::kRandom && !spilled.contains(source);
 }
 
+[[nodiscard]] inline bool is_downloaded(const Source* source, const Spilled& spilled) {
+  return source->is_remote() && !spilled.contains(source);
+}
+
 // Fills `transfers`, each tagged with its tensor. The needs point into it.
 [[nodiscard]] std::vector<Need> needs_of(const Sink& sink, const Unit& unit, const Spilled& spilled,
                                          Transfers& transfers);

@@ -228,8 +228,10 @@ bool try_batches(const Sink& sink, Plan& plan) {
     const Source* source = graph.sources[i];
     const double passes = batcher.passes(i);
     if (plan.spilled.contains(source)) plan.detours.push_back({source->name(), 1, true});
+    // A disk gives a batch just the rows that it wants. A request brings the gaps between them too.
+    if (!is_read_whole(source, plan.spilled) && !is_downloaded(source, plan.spilled)) continue;
+    if (passes < 1.05) continue;
     // Reading a small array again costs too little to matter.
-    if (!is_read_whole(source, plan.spilled) || passes < 1.05) continue;
     if (passes * static_cast<double>(volume(source->grid().shape) * size_of(source->dtype())) < 16 * kMiB)
       continue;
     plan.detours.push_back({source->name(), passes, false});

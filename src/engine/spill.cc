@@ -17,6 +17,7 @@ std::unique_ptr<ChunkReader> SpilledChunk::open(const ChunkId& chunk, const std:
     for (std::int64_t& index : last) --index;
     const std::int64_t end = dot(last, strides_of(grid.cell, size)) + size;
     const std::unique_ptr<ChunkReader> reader = decode();
+    reader->expect(0, end);
     auto file = std::make_shared<Scratch>(folder, 0);
     for (std::int64_t done = 0; done < end; done = file->entry().size) {
       const MutableBytes piece = window.first(std::min({std::ssize(window), kMiB, end - done}));

@@ -116,6 +116,29 @@ TEST_F(HardCase, WithLittleEachIsDecodedOnceIntoScratch) {
   });
 }
 
+// A request for a strip of columns brings whole rows, so each strip that goes alone downloads the array anew.
+TEST(RemoteArray, IsDownloadedOnceIntoScratchIfItsStripsDoNotFitTogether) {
+  const auto source = std::make_shared<ChunkedSource>(DType::kBfloat16, one_cell({1024, 4096}),
+                                                      Source::Access::kRandom, Random(1).bytes(8 * kMiB));
+  source->remote = true;
+  std::vector<Tensor> strips;
+  std::vector<std::string> wanted;
+  for (std::int64_t first = 0; first < 4096; first += 512) {
+    strips.push_back(slice(stored(source), 1, first, first + 512));
+    wanted.push_back(text_of(read_tensor(strips.back())));
+  }
+  for (const std::int64_t memory : {kAmple, kTight}) {
+    RecordingSink sink(strips, false);
+    const Resources resources{.memory = memory, .threads = 1};
+    const Plan plan = make_plan(sink, resources);
+    source->opened = 0;
+    run(sink, plan, resources);
+    EXPECT_TRUE(sink.units == wanted);
+    EXPECT_EQ(plan.scratch_bytes, memory == kTight ? 8 * kMiB : 0);
+    EXPECT_EQ(source->opened, 1) << memory;
+  }
+}
+
 TEST_F(HardCase, CancellingStopsTheRun) {
   for (const std::int64_t memory : {kAmple, kTight, kTiny}) {
     RecordingSink sink(layers_, false);

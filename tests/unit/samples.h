@@ -65,6 +65,9 @@ class ChunkedSource final : public Source {
     return std::make_unique<Reader>(std::string_view(chunks_).substr(chunk * bytes, bytes), unfinished);
   }
 
+  [[nodiscard]] bool is_remote() const override { return remote; }
+
+  bool remote = false;
   mutable std::atomic<std::int64_t> opened = 0;
   mutable std::atomic<std::int64_t> unfinished = 0;
 
