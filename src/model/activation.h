@@ -1,7 +1,10 @@
-// The functions of one value that blocks apply. Each passes a NaN on.
+// The functions that blocks apply. Each passes a NaN on.
 #pragma once
+#include <algorithm>
 #include <cmath>
 #include <numbers>
+
+#include "model/rows.h"
 
 namespace tensorferry {
 
@@ -19,5 +22,13 @@ namespace tensorferry {
 
 // A cap of 0 is none.
 [[nodiscard]] inline float soft_capped(float x, float cap) { return cap == 0 ? x : cap * std::tanh(x / cap); }
+
+// A `sink` takes a share as one more value would.
+inline void softmax(std::span<float> values, float sink = -HUGE_VALF) {
+  const float most = std::max(std::ranges::max(values), sink);
+  float sum = std::exp(sink - most);
+  for (float& value : values) sum += value = std::exp(value - most);
+  scale(values, 1 / sum);
+}
 
 }  // namespace tensorferry

@@ -46,7 +46,8 @@ class Attention : public Block {
       for (std::int64_t head = key_head * group; head < (key_head + 1) * group; ++head) {
         dot_each({&memory.keys[first * keys.width + key_head * key_size_], seen, key_size_, keys.width},
                  &queries[row][head * key_size_], scores.data());
-        to_shares(scores, sinks_ != nullptr ? sinks_->values[head] : -HUGE_VALF);
+        for (float& score : scores) score = soft_capped(score * scale_, cap_);
+        softmax(scores, sinks_ != nullptr ? sinks_->values[head] : -HUGE_VALF);
         weighted_sum(
             {&memory.values[first * values.width + key_head * value_size_], seen, value_size_, values.width},
             scores.data(), &out[row][head * value_size_]);
@@ -67,15 +68,6 @@ class Attention : public Block {
   [[nodiscard]] std::int64_t visible(std::int64_t position) const {
     const std::int64_t all = (chunk_ > 0 ? position % chunk_ : position) + 1;
     return window_ > 0 ? std::min(all, window_) : all;
-  }
-
-  // A sink takes a share as a token would, and has no value.
-  void to_shares(std::span<float> scores, float sink) const {
-    for (float& score : scores) score = soft_capped(score * scale_, cap_);
-    const float most = std::max(std::ranges::max(scores), sink);
-    float sum = std::exp(sink - most);
-    for (float& score : scores) sum += score = std::exp(score - most);
-    scale(scores, 1 / sum);
   }
 
   float scale_;

@@ -35,13 +35,6 @@ float spread_of(std::span<const float> values) {
   return std::sqrt(squares / count);
 }
 
-void softmax(std::span<float> values) {
-  const float most = std::ranges::max(values);
-  float sum = 0;
-  for (float& value : values) sum += value = std::exp(value - most);
-  scale(values, 1 / sum);
-}
-
 }  // namespace
 
 Router::Router(Builder& builder, const std::string& module, std::int64_t width)
