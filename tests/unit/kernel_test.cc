@@ -1,12 +1,12 @@
 // The kernels, on every instruction set that this processor can run.
 #include <gtest/gtest.h>
-#include <hwy/targets.h>
 
 #include <algorithm>
 #include <bit>
 #include <cmath>
 #include <numeric>
 
+#include "instruction_sets.h"
 #include "kernel/arithmetic.h"
 #include "kernel/checksum.h"
 #include "kernel/copy.h"
@@ -50,15 +50,6 @@ bool same(double a, double b) {
 template <class T>
 Bytes bytes_of_all(const std::vector<T>& values) {
   return std::as_bytes(std::span(values));
-}
-
-void on_every_target(const std::function<void()>& test) {
-  for (const auto target : hwy::SupportedAndGeneratedTargets()) {
-    SCOPED_TRACE(hwy::TargetName(target));
-    hwy::SetSupportedTargetsForTest(target);
-    test();
-  }
-  hwy::SetSupportedTargetsForTest(0);
 }
 
 // `from` holds `values` as `dtype`.

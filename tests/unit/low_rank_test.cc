@@ -1,12 +1,13 @@
 #include "kernel/low_rank.h"
 
 #include <gtest/gtest.h>
-#include <hwy/targets.h>
 
 #include <cmath>
 #include <optional>
 #include <random>
 #include <vector>
+
+#include "instruction_sets.h"
 
 namespace tensorferry {
 namespace {
@@ -53,7 +54,7 @@ TEST(LowRank, SumsInOneOrder) {
       sum = std::fma(left[i / kColumns * kRank + k], right[k * kStride + i % kColumns], sum);
     wanted[i] += sum * 0.3F;
   }
-  EXPECT_EQ(merged(std::nullopt), wanted);
+  on_every_target([&] { EXPECT_EQ(merged(std::nullopt), wanted); });
 }
 
 TEST(LowRank, GivesTheSameBitsOnEveryInstructionSet) {
@@ -61,11 +62,7 @@ TEST(LowRank, GivesTheSameBitsOnEveryInstructionSet) {
     for (const DType dtype : {DType::kBfloat16, DType::kFloat16, DType::kFloat32}) {
       const Quantizer quantizer{type, dtype, 0.7F};
       const std::vector<float> best = merged(quantizer);
-      for (const auto target : hwy::SupportedAndGeneratedTargets()) {
-        hwy::SetSupportedTargetsForTest(target);
-        EXPECT_EQ(merged(quantizer), best) << hwy::TargetName(target);
-      }
-      hwy::SetSupportedTargetsForTest(0);
+      on_every_target([&] { EXPECT_EQ(merged(quantizer), best); });
     }
   }
 }
