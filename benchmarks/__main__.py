@@ -5,16 +5,16 @@ import os
 import re
 from pathlib import Path
 
-from benchmarks import adapters, buckets, maxtext_run, proof, rows, scaling
+from benchmarks import adapters, buckets, converting, maxtext_run, proof, saving, scaling
+from benchmarks.bench import Bench, Row
 from benchmarks.inputs import Inputs
 from benchmarks.measure import Measure
-from benchmarks.rows import Bench, Row
 
-MODULES = (rows, maxtext_run, adapters, proof, buckets, scaling)
+MODULES = (converting, saving, maxtext_run, adapters, proof, buckets, scaling)
 GROUPS = {name: group for module in MODULES for name, group in module.GROUPS.items()}
 
-COLUMNS = {"job": 44, "seconds": 7, "MiB": 5, "peer": 17, "its seconds": 11, "its MiB": 7, "ratio": 6}
-COLUMNS |= {"target": 21, "result": 6}
+COLUMNS = {"job": 50, "seconds": 7, "MiB": 5, "peer": 21, "its seconds": 11, "its MiB": 7, "ratio": 5}
+COLUMNS |= {"at most": 0}
 
 
 def print_line(*cells: str) -> None:
@@ -23,13 +23,15 @@ def print_line(*cells: str) -> None:
 
 
 def figures(measure: Measure | None) -> tuple[str, str]:
-    return (f"{measure.seconds:.3f}", f"{measure.peak_mib:.0f}") if measure else ("", "")
+    if measure is None:
+        return "", ""
+    return f"{measure.seconds:#.3g}".rstrip("."), f"{measure.peak_mib:.0f}" if measure.peak_mib else ""
 
 
 def print_row(row: Row) -> None:
-    ratio = f"{row.ours.seconds / row.peer.seconds:.2f}x" if row.peer else ""
-    result = {True: "met", False: "MISSED", None: ""}[row.met]
-    print_line(row.job, *figures(row.ours), row.peer_name, *figures(row.peer), ratio, row.target, result)
+    ratio = f"{row.ratio:.{3 if row.ratio < 0.2 else 2}f}" if row.ratio else ""
+    targets = (target if met else f"**{target}, missed**" for target, met in row.targets().items())
+    print_line(row.job, *figures(row.ours), row.peer_name, *figures(row.peer), ratio, "; ".join(targets))
 
 
 def machine() -> str:
@@ -53,7 +55,7 @@ def main() -> None:
     bench = Bench(Inputs(options.program.resolve(), options.work.resolve()), options.repeats)
     print(f"{machine()}; median time and highest peak memory of {options.repeats} runs; syncs counted.\n")
     print_line(*COLUMNS)
-    print_line(*("-" * width for width in COLUMNS.values()))
+    print_line(*("-" * max(width, 3) for width in COLUMNS.values()))
     for group in options.groups or GROUPS:
         for row in GROUPS[group](bench):
             print_row(row)

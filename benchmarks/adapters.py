@@ -2,13 +2,13 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks import peers, shapes
+from benchmarks.bench import Bench, Groups, Row, memory_bound
 from benchmarks.generate import write_model, write_shard
 from benchmarks.inputs import MODELS
-from benchmarks.rows import Bench, Row, memory_row
 
 RANK = 16
 BUDGET_MIB = 256
@@ -42,8 +42,7 @@ def against_copy(bench: Bench) -> Iterator[Row]:
         peers.copy(base, bench.output),
     )
     for job, ours, limit in (("4B, merge rank 16", plain, 1.5), ("4B, merge onto nf4:64", quantized, 2.5)):
-        yield Row(job, ours, f"at most {limit}x", ours.seconds <= limit * copy.seconds, "cp + sync", copy)
-        yield memory_row(f"{job}, {BUDGET_MIB} MiB", ours, "4B", BUDGET_MIB)
+        yield Row(f"{job}, {BUDGET_MIB} MiB", ours, "cp + sync", copy, limit, memory_bound("4B", BUDGET_MIB))
 
 
 def against_peft(bench: Bench) -> Iterator[Row]:
@@ -52,7 +51,7 @@ def against_peft(bench: Bench) -> Iterator[Row]:
     adapter = adapter_for(bench, "1.7B", model)
     ours = bench.convert(base, "--adapter", str(adapter), "--to", "hf")
     script = (*peers.OFFLINE, sys.executable, "-m", "benchmarks.adapters", base, adapter, bench.output)
-    yield bench.ratio("1.7B, merge rank 16", ours, "PEFT", peers.synced(bench.output, *script), 0.2)
+    yield bench.versus("1.7B, merge rank 16", ours, "PEFT", peers.synced(bench.output, *script), 0.2)
 
 
 def merge_with_peft(base: str, adapter: str, output: str) -> None:
@@ -63,7 +62,7 @@ def merge_with_peft(base: str, adapter: str, output: str) -> None:
     model.merge_and_unload().save_pretrained(output)
 
 
-GROUPS: dict[str, Callable[[Bench], Iterator[Row]]] = {"4B-merge": against_copy, "1.7B-peft": against_peft}
+GROUPS: Groups = {"4B-merge": against_copy, "1.7B-peft": against_peft}
 
 if __name__ == "__main__":
     merge_with_peft(*sys.argv[1:])

@@ -2,12 +2,12 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks import servers
+from benchmarks.bench import Bench, Groups, Row, memory_bound
 from benchmarks.measure import Command, Measure, measure, run, summary
-from benchmarks.rows import Bench, Row
 
 DELAY_SECONDS = 0.03
 LEAST_RATE = 0.8
@@ -56,8 +56,9 @@ def bucket_to_bucket(bench: Bench) -> Iterator[Row]:
             convert = bench.ours("convert", f"s3://source/{source}", "s3://target/out")
             copy = servers.rclone("copy", f"s3:source/{source}", "s3:target/out", *RCLONE_FLAGS)
             ours, peer = race([convert, copy], proxy, bench)
-            met = LEAST_RATE * ours.seconds <= peer.seconds
-            yield Row(f"0.6B {job}, S3 to S3, 30 ms", ours, f"at most {1 / LEAST_RATE}x", met, "rclone", peer)
+            yield Row(
+                f"0.6B {job}, S3 to S3, 30 ms", ours, "rclone", peer, 1 / LEAST_RATE, memory_bound("0.6B")
+            )
 
 
-GROUPS: dict[str, Callable[[Bench], Iterator[Row]]] = {"buckets": bucket_to_bucket}
+GROUPS: Groups = {"buckets": bucket_to_bucket}

@@ -18,6 +18,10 @@ MODELS: dict[str, tuple[Callable[[], shapes.Model], int]] = {
     "MXFP4": (lambda: shapes.gpt_oss_mxfp4(layers=2, vocab=32_000), 1),
     "10000-tensors": (lambda: shapes.small_tensors(10_000), 1),
     "100000-tensors": (lambda: shapes.small_tensors(100_000), 1),
+    "0.37GB": (lambda: shapes.dense("qwen3", 256, 6144, 28, 16, vocab_size=16_000), 1),
+    "3.7GB": (lambda: shapes.dense("qwen3", 2560, 6144, 28, 16, vocab_size=16_000), 1),
+    "10-layer-MoE": (lambda: shapes.qwen3_moe(10, vocab=1024, hidden=32, width=32, experts=330), 1),
+    "100-layer-MoE": (lambda: shapes.qwen3_moe(100, vocab=1024, hidden=32, width=32, experts=330), 1),
     "671B-sparse": (shapes.deepseek3_fp8, 163),
 }
 

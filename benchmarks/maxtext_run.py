@@ -14,15 +14,15 @@ import runpy
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from benchmarks import peers
+from benchmarks.bench import Bench, Groups, Row
 from benchmarks.measure import Measure, remove, run, summary
 from benchmarks.resident import Growth, resident_mib
-from benchmarks.rows import Bench, Row
 
 # 85 million float32 weights and AdamW's two moments. The tied head gives every one a gradient.
 STATE_BYTES = 1_025_000_000
@@ -36,18 +36,15 @@ SAVE, RESUME, SET_UP = "save until durable", "resume", "resume, with MaxText's s
 
 
 def in_a_run(bench: Bench) -> Iterator[Row]:
-    python = (*peers.OFFLINE, f"PYTHONPATH={bench.inputs.program.parent}/python", sys.executable)
+    python = (*peers.OFFLINE, *bench.python)
     printed = run([*python, "-m", __name__, bench.repeats, bench.output, bench.inputs.folder / "jax-cache"])
     for job, runs in json.loads(printed.splitlines()[-1]).items():
         ours, stock = (summary([Measure(*each) for each in runs[name]]) for name in ("ours", "stock"))
-        met = ours.seconds <= stock.seconds / 3 and ours.peak_mib <= stock.peak_mib
-        target, result = ("", None) if job == SET_UP else ("0.33x, no more MiB", met)
-        yield Row(
-            f"MaxText run of {STATE_BYTES / 1e9:.2f} GB, {job}", ours, target, result, "stock MaxText", stock
-        )
+        targets = () if job == SET_UP else (1 / 3, stock.peak_mib)
+        yield Row(f"MaxText run of {STATE_BYTES / 1e9:.2f} GB, {job}", ours, "stock MaxText", stock, *targets)
 
 
-GROUPS: dict[str, Callable[[Bench], Iterator[Row]]] = {"maxtext-run": in_a_run}
+GROUPS: Groups = {"maxtext-run": in_a_run}
 
 
 def main(repeats: str, folder: str, cache: str, *more: str) -> None:

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
+from benchmarks.bench import Bench, Groups, Row, memory_bound
 from benchmarks.measure import Command, Measure, measure, remove, run
-from benchmarks.rows import Bench, Row, memory_row
 
 TOKENS = 32
 PROMPT = "504,3108,1315,418,12000,351,216,36"
@@ -32,8 +32,7 @@ def verify(model: str, dtypes: tuple[str, ...], bench: Bench) -> Iterator[Row]:
     peer, dtype = min(zip(measures[len(ours) :], dtypes, strict=True), key=lambda pair: pair[0].seconds)
     for form, own in zip(forms, measures, strict=False):
         job = f"verify {model}, {form}, 256 MiB"
-        yield Row(job, own, "at most 0.33x", 3 * own.seconds <= peer.seconds, f"transformers {dtype}", peer)
-        yield memory_row(job, own, model, 256)
+        yield Row(job, own, f"transformers {dtype}", peer, 1 / 3, memory_bound(model, 256))
     remove(forms["scanned"])
 
 
@@ -57,20 +56,13 @@ def generate(model: str, bench: Bench) -> Iterator[Row]:
     ours = Measure(1 / rates.pop("ours"), measure(command, bench.output).peak_mib)
     dtype = max(rates, key=rates.__getitem__)
     peer = Measure(1 / rates[dtype], 0)
-    yield Row(
-        f"generate {model}, a token",
-        ours,
-        "at most 0.5x",
-        2 * ours.seconds <= peer.seconds,
-        f"transformers {dtype}",
-        peer,
-    )
+    yield Row(f"generate {model}, a token", ours, f"transformers {dtype}", peer, 0.5)
     reading = Measure(size / float(run(transformers("bandwidth"))), 0)
-    yield Row(f"generate {model}, a token", ours, "", None, "reading its memory", reading)
+    yield Row(f"generate {model}, a token", ours, "reading its memory", reading)
     remove(converted)
 
 
-GROUPS: dict[str, Callable[[Bench], Iterator[Row]]] = {
+GROUPS: Groups = {
     "verify-0.6B": partial(verify, "0.6B", ("float32", "bfloat16")),
     "verify-4B": partial(verify, "4B", ("bfloat16",)),
     "generate-SmolLM2": partial(generate, "SmolLM2"),

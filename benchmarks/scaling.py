@@ -4,31 +4,31 @@ import json
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
 
 from benchmarks import local_ray, servers
+from benchmarks.bench import Bench, Groups, Row
 from benchmarks.measure import Measure, measure, run, summary
-from benchmarks.rows import Bench, Row
 
 ROOT = Path(__file__).resolve().parents[1]
+MOST_SHARE = 0.69
 # With so little memory a worker has few requests in flight, so it waits for the store, not a processor.
 DELAY_SECONDS, WORKER_MEMORY = 0.05, "32MiB"
 
 
 def planes(bench: Bench) -> Iterator[Row]:
     model = ROOT / run([ROOT / "scripts/download-model.sh"]).strip()
-    python = ("env", f"PYTHONPATH={bench.inputs.program.parent}/python", sys.executable)
     bench.output.parent.mkdir(parents=True, exist_ok=True)
-    printed = run([*python, "-m", "benchmarks.planes", model, bench.repeats, bench.output])
+    printed = run([*bench.python, "-m", "benchmarks.planes", model, bench.repeats, bench.output])
     result = json.loads(printed.splitlines()[-1])
     share, theirs = result["shares"]["planes"], result["shares"]["Orbax"]
+    size = {f"{MOST_SHARE} of raw": share <= MOST_SHARE}
     for job, measures in result["jobs"].items():
         ours, peer = Measure(*measures["planes"]), Measure(*measures["Orbax"])
-        met = ours.seconds < peer.seconds and share <= 0.69
-        label = f"SmolLM2 in planes ({share:.3f}), {job}"
-        yield Row(label, ours, "0.69, and under 1x", met, f"Orbax ({theirs:.3f})", peer)
+        label = f"SmolLM2 in planes ({share:.3f} of raw), {job}"
+        yield Row(label, ours, f"Orbax ({theirs:.3f})", peer, 1, other_targets=size)
 
 
 def on_nodes(nodes: int, bench: Bench, environment: dict[str, str], source: str) -> Measure:
@@ -57,7 +57,7 @@ def ray(bench: Bench) -> Iterator[Row]:
             on_nodes(nodes, bench, dict(AWS_ENDPOINT_URL=proxy.url), "s3://bench/source") for nodes in (1, 2)
         )
     job = "0.6B between delayed buckets, two Ray workers"
-    yield Row(job, two, f"at most {1 / 1.7:.2f}x", 1.7 * two.seconds <= one.seconds, "one worker", one)
+    yield Row(job, two, "one worker", one, 1 / 1.7)
 
 
-GROUPS: dict[str, Callable[[Bench], Iterator[Row]]] = {"planes": planes, "ray": ray}
+GROUPS: Groups = {"planes": planes, "ray": ray}

@@ -79,9 +79,10 @@ def dense(model_type: str, hidden: int, mlp: int, layers: int, heads: int, **fie
     return model
 
 
-def qwen3_moe(layers: int, vocab: int = 151_936) -> Model:
-    """Qwen3-30B-A3B with fewer layers. A stacked expert tensor takes 403 MB a layer."""
-    hidden, width, experts = 2048, 768, 128
+def qwen3_moe(
+    layers: int, vocab: int = 151_936, hidden: int = 2048, width: int = 768, experts: int = 128
+) -> Model:
+    """By default Qwen3-30B-A3B with fewer layers. A stacked expert tensor takes 403 MB a layer."""
     routing = dict(
         num_experts=experts, num_experts_per_tok=8, moe_intermediate_size=width, norm_topk_prob=True
     )
