@@ -48,7 +48,7 @@ struct Slot {
 
 struct Read {
   Transfers transfers;
-  std::shared_ptr<SpilledChunk> spill;
+  std::shared_ptr<Spill> spill;
   std::vector<std::size_t> slots;  // those that wait for it
 };
 
@@ -211,9 +211,11 @@ class Executor {
     flight.slots_left = flight.slots.size();
   }
 
-  std::shared_ptr<SpilledChunk> spill_of(const ChunkId& chunk) {
+  std::shared_ptr<Spill> spill_of(const ChunkId& chunk) {
     if (!plan_.spilled.contains(chunk.first)) return nullptr;
-    return spills_.try_emplace(chunk, std::make_shared<SpilledChunk>()).first->second;
+    std::shared_ptr<Spill>& spill = spills_[chunk];
+    if (!spill) spill = std::make_shared<Spill>(*chunk.first, chunk.second, 1, resources_.scratch);
+    return spill;
   }
 
   // Returns the damage, if it is to be reported and not thrown.
@@ -224,7 +226,7 @@ class Executor {
     };
     try {
       const std::unique_ptr<ChunkReader> reader =
-          read.spill ? read.spill->open(chunk, resources_.scratch, window, decode) : decode();
+          read.spill ? read.spill->open(chunk.second, window, decode) : decode();
       gather(read.transfers, *reader, window);
       return std::nullopt;
     } catch (const Error& error) {
@@ -304,7 +306,7 @@ class Executor {
   const Resources& resources_;
   const DamageHandler& on_damage_;
   const UnitHandler& on_written_;
-  std::map<ChunkId, std::shared_ptr<SpilledChunk>> spills_;
+  std::map<ChunkId, std::shared_ptr<Spill>> spills_;
 
   std::atomic<bool> has_failed_ = false;
 

@@ -3,31 +3,67 @@
 #include <algorithm>
 
 #include "format/stream.h"
+#include "view/gather.h"
+#include "view/views.h"
 
 namespace tensorferry {
+namespace {
 
-std::unique_ptr<ChunkReader> SpilledChunk::open(const ChunkId& chunk, const std::string& folder,
-                                                MutableBytes window,
-                                                const std::function<std::unique_ptr<ChunkReader>()>& decode) {
+class DecodedOnce final : public Source {
+ public:
+  DecodedOnce(const Source& source, Tensor owner, const std::string& scratch)
+      : Source(source.name(), source.dtype(), source.grid(), Access::kRandom),
+        source_(source),
+        owner_(std::move(owner)),
+        spill_(source, 0, source.grid().size(), scratch) {}
+
+  [[nodiscard]] std::unique_ptr<ChunkReader> open(std::int64_t chunk) const override {
+    const auto window = std::make_unique_for_overwrite<std::array<std::byte, kWindowBytes>>();
+    return spill_.open(chunk, *window, [&] { return source_.open(chunk); });
+  }
+  [[nodiscard]] std::int64_t survey() const override { return source_.survey(); }
+
+ private:
+  const Source& source_;
+  Tensor owner_;
+  mutable Spill spill_;
+};
+
+}  // namespace
+
+std::shared_ptr<const UnnamedFile> Spill::file() {
   const std::scoped_lock lock(mutex_);
-  if (!file_) {
-    const Grid& grid = chunk.first->grid();
-    const std::int64_t size = size_of(chunk.first->dtype());
-    Shape last = grid.box(chunk.second).shape;
+  if (!file_) file_ = std::make_shared<UnnamedFile>(folder_);
+  return file_;
+}
+
+std::unique_ptr<ChunkReader> Spill::open(std::int64_t chunk, MutableBytes window,
+                                         const std::function<std::unique_ptr<ChunkReader>()>& decode) {
+  const Grid& grid = source_.grid();
+  const std::int64_t size = size_of(source_.dtype());
+  const std::int64_t start = (chunk - first_) * volume(grid.cell) * size;
+  Chunk& state = chunks_[chunk - first_];
+  const std::scoped_lock lock(state.mutex);
+  if (!state.is_decoded) {
+    Shape last = grid.box(chunk).shape;
     for (std::int64_t& index : last) --index;
     const std::int64_t end = dot(last, strides_of(grid.cell, size)) + size;
     const std::unique_ptr<ChunkReader> reader = decode();
     reader->expect(0, end);
-    auto file = std::make_shared<Scratch>(folder, 0);
-    for (std::int64_t done = 0; done < end; done = file->entry().size) {
-      const MutableBytes piece = window.first(std::min({std::ssize(window), kMiB, end - done}));
+    const std::int64_t step = std::min(std::ssize(window), kMiB);
+    for (std::int64_t done = 0; done < end; done += step) {
+      const MutableBytes piece = window.first(std::min(step, end - done));
       reader->read(done, piece);
-      file->append(piece);
+      file()->write(start + done, piece);
     }
     reader->finish();
-    file_ = std::move(file);
+    state.is_decoded = true;
   }
-  return plain_reader(file_, 0);
+  return plain_reader(file(), start);
+}
+
+Tensor decoded_once(const Tensor& array, const std::string& scratch) {
+  return stored(std::make_shared<DecodedOnce>(source_of(array), array, scratch));
 }
 
 }  // namespace tensorferry

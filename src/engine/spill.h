@@ -1,23 +1,41 @@
-// Chunks that are decoded into scratch files on their first use.
+// Chunks that are decoded into a scratch file on their first use.
 #pragma once
-#include <map>
+#include <functional>
 #include <mutex>
 
-#include "engine/plan.h"
+#include "core/tensor.h"
 #include "store/scratch.h"
 
 namespace tensorferry {
 
-class SpilledChunk {
+// The chunks [first, first + count) of `source`. They share one file, as a process may open only so many.
+class Spill {
  public:
-  // The first call copies from `decode()` through `window`, and calls that come meanwhile wait for it.
+  Spill(const Source& source, std::int64_t first, std::int64_t count, std::string folder)
+      : source_(source), first_(first), folder_(std::move(folder)), chunks_(count) {}
+
+  // A chunk's first call copies from `decode()` through `window`, and calls that come meanwhile wait for it.
   [[nodiscard]] std::unique_ptr<ChunkReader> open(
-      const ChunkId& chunk, const std::string& folder, MutableBytes window,
-      const std::function<std::unique_ptr<ChunkReader>()>& decode);
+      std::int64_t chunk, MutableBytes window, const std::function<std::unique_ptr<ChunkReader>()>& decode);
 
  private:
+  struct Chunk {
+    std::mutex mutex;
+    bool is_decoded = false;
+  };
+
+  [[nodiscard]] std::shared_ptr<const UnnamedFile> file();
+
+  const Source& source_;
+  std::int64_t first_;
+  std::string folder_;
+  std::vector<Chunk> chunks_;
   std::mutex mutex_;
-  std::shared_ptr<const Scratch> file_;
+  std::shared_ptr<const UnnamedFile> file_;
 };
+
+// For a job that is many runs of the engine, each of which would decode the same chunks again. `array` is a
+// stored array. What has been decoded stays in the scratch folder as long as the result does.
+[[nodiscard]] Tensor decoded_once(const Tensor& array, const std::string& scratch);
 
 }  // namespace tensorferry

@@ -8,10 +8,23 @@
 #include <filesystem>
 
 namespace tensorferry {
+namespace {
+
+Descriptor open_unnamed(const std::string& folder) {
+  std::string path = scratch_folder(folder) + "/tensorferry-scratch-XXXXXX";
+  const int fd = ::mkostemp(path.data(), O_CLOEXEC);
+  if (fd < 0) throw system_error("make the scratch file", path);
+  ::unlink(path.c_str());
+  return {fd, path};
+}
+
+}  // namespace
 
 std::string scratch_folder(const std::string& folder) {
   return folder.empty() ? std::filesystem::temp_directory_path().string() : folder;
 }
+
+UnnamedFile::UnnamedFile(const std::string& folder) : file_(open_unnamed(folder)) {}
 
 void Scratch::append(Bytes bytes) {
   entry_.size += std::ssize(bytes);
@@ -19,13 +32,7 @@ void Scratch::append(Bytes bytes) {
     tail_.insert(tail_.end(), bytes.begin(), bytes.end());
     return;
   }
-  if (!file_) {
-    std::string path = scratch_folder(folder_) + "/tensorferry-scratch-XXXXXX";
-    const int fd = ::mkostemp(path.data(), O_CLOEXEC);
-    if (fd < 0) throw system_error("make the scratch file", path);
-    ::unlink(path.c_str());
-    file_.emplace(fd, path);
-  }
+  if (!file_) file_.emplace(folder_);
   file_->write(flushed_, tail_);
   file_->write(flushed_ + std::ssize(tail_), bytes);
   flushed_ = entry_.size;

@@ -7,6 +7,20 @@ namespace tensorferry {
 // `folder`, or the system's temporary folder if that is empty.
 [[nodiscard]] std::string scratch_folder(const std::string& folder);
 
+// Any thread may write a stretch of its own, and read one that has been written.
+class UnnamedFile final : public InputFile {
+ public:
+  explicit UnnamedFile(const std::string& folder);
+
+  void write(std::int64_t offset, Bytes bytes) const { file_.write(offset, bytes); }
+  [[nodiscard]] const Entry& entry() const override { return entry_; }
+  void read(std::int64_t offset, MutableBytes out) const override { file_.read(offset, out); }
+
+ private:
+  Descriptor file_;
+  Entry entry_;
+};
+
 // Filled by one thread, then read by any. Up to `in_memory` bytes are held in memory.
 class Scratch final : public InputFile {
  public:
@@ -20,7 +34,7 @@ class Scratch final : public InputFile {
   std::string folder_;
   std::int64_t in_memory_;
   Entry entry_;
-  std::optional<Descriptor> file_;
+  std::optional<UnnamedFile> file_;
   std::int64_t flushed_ = 0;
   std::vector<std::byte> tail_;  // what follows the flushed bytes
 };

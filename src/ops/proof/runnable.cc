@@ -2,8 +2,8 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "engine/decoded_once.h"
 #include "engine/run.h"
+#include "engine/spill.h"
 #include "format/model_files.h"
 #include "match/match.h"
 #include "ops/convert/destination.h"
