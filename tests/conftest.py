@@ -1,8 +1,10 @@
 import functools
+import shutil
 import subprocess
 
 import pytest
 
+from benchmarks import generate, shapes
 from benchmarks.servers import leave_the_clouds
 from support.cli import ROOT
 from support.families import FAMILIES
@@ -25,6 +27,15 @@ def tiny(tmp_path_factory):
         )
 
     return model
+
+
+@pytest.fixture(scope="module")
+def midsize(tmp_path_factory):
+    """A model of 130 MB, whose conversion can be caught midway."""
+    shape = shapes.dense("qwen3", 1024, 3072, 4, 8, vocab_size=8000)
+    folder = generate.write_model(tmp_path_factory.mktemp("model") / "hf", shape, shards=2)
+    yield folder
+    shutil.rmtree(folder)
 
 
 @pytest.fixture(scope="session")

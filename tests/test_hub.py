@@ -3,9 +3,10 @@
 import shutil
 import time
 
+import numpy as np
 import pytest
 
-from support import cli, weights
+from support import cli, stock_transformers, weights
 
 
 @pytest.fixture
@@ -110,7 +111,11 @@ def test_a_real_model_goes_to_a_failing_bucket_and_back(s3, smollm2, tmp_path, m
     cli.convert(s3 / "run", tmp_path / "back")
     assert len(s3.proxy.faults) > 10
     weights.assert_same_weights(tmp_path / "back", smollm2)
-    cli.run("verify", s3 / "run", "--against", smollm2)
+    ids = [list(range(1000, 25_000, 1000))]
+    recorded = dict(input_ids=np.array(ids), logits=stock_transformers.logits(smollm2, ids))
+    reference = weights.write_weights(tmp_path / "reference.safetensors", recorded)
+    for checkpoint in (s3 / "run", tmp_path / "back"):
+        assert cli.report("verify", checkpoint, "--logits", reference)["max_abs"] < 1e-3
 
 
 def test_a_rate_limit_is_waited_out(hub, model):

@@ -12,7 +12,7 @@ import time
 import psutil
 import pytest
 
-from benchmarks import generate, local_ray, shapes
+from benchmarks import local_ray
 from support import cli, stock_orbax
 from support.conditions import assert_mentions, files
 from support.preempted import converting, pages, resumed_share
@@ -20,14 +20,6 @@ from support.weights import digests, flatten
 
 PACKAGE = cli.ROOT / "build/python"
 MODULE = (sys.executable, "-m", "tensorferry")
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    shape = shapes.dense("qwen3", 1024, 3072, 4, 8, vocab_size=8000)
-    folder = generate.write_model(tmp_path_factory.mktemp("model") / "hf", shape, shards=2)
-    yield folder
-    shutil.rmtree(folder)
 
 
 @pytest.fixture(scope="module")
@@ -62,16 +54,16 @@ def held_writer(ray, driver, output, besides=None):
         time.sleep(0.005)
 
 
-def test_a_killed_worker_s_lot_is_done_again(ray, model, tmp_path):
-    with spread(ray, model, "out", "--compress", "planes", cwd=tmp_path) as driver:
+def test_a_killed_worker_s_lot_is_done_again(ray, midsize, tmp_path):
+    with spread(ray, midsize, "out", "--compress", "planes", cwd=tmp_path) as driver:
         held_writer(ray, driver, tmp_path / "out").kill()
         report_of(driver)
     assert list(tmp_path.iterdir()) == [tmp_path / "out"]
-    wanted = cli.imported(model, tmp_path / "alone")
+    wanted = cli.imported(midsize, tmp_path / "alone")
     assert digests(flatten(stock_orbax.restore(tmp_path / "out/0/items"))) == wanted
 
 
-def test_the_function_gives_the_bytes_and_the_report_of_one_machine(ray, model, tmp_path):
+def test_the_function_gives_the_bytes_and_the_report_of_one_machine(ray, midsize, tmp_path):
     job = (
         "import json, sys, tensorferry\n"
         "report = tensorferry.convert(*sys.argv[1:3], to='safetensors', dtype='float16', ray=sys.argv[3])\n"
@@ -79,9 +71,9 @@ def test_the_function_gives_the_bytes_and_the_report_of_one_machine(ray, model, 
     )
     output, alone = tmp_path / "out", tmp_path / "alone"
     printed = subprocess.check_output(
-        [sys.executable, "-c", job, model, output, ray.address], env=ray.environment
+        [sys.executable, "-c", job, midsize, output, ray.address], env=ray.environment
     )
-    wanted = cli.convert(model, alone, "--to", "safetensors", "--dtype", "float16")
+    wanted = cli.convert(midsize, alone, "--to", "safetensors", "--dtype", "float16")
     assert json.loads(printed)["rounded"] == wanted["rounded"] != []
     assert files(output) == files(alone)
     assert all((output / path).read_bytes() == (alone / path).read_bytes() for path in files(alone))
@@ -89,15 +81,15 @@ def test_the_function_gives_the_bytes_and_the_report_of_one_machine(ray, model, 
 
 @pytest.mark.full
 @pytest.mark.parametrize("to", ["maxtext", "safetensors"])
-def test_workers_write_one_output_in_a_bucket(bucket, model, tmp_path, to):
-    with local_ray.running(PACKAGE) as ray, spread(ray, model, bucket / "out", "--to", to) as driver:
+def test_workers_write_one_output_in_a_bucket(bucket, midsize, tmp_path, to):
+    with local_ray.running(PACKAGE) as ray, spread(ray, midsize, bucket / "out", "--to", to) as driver:
         report_of(driver)
-    assert cli.report("diff", model, bucket.download("out", tmp_path / "copy"))["equal"]
+    assert cli.report("diff", midsize, bucket.download("out", tmp_path / "copy"))["equal"]
 
 
 @pytest.mark.full
-def test_damage_that_a_worker_finds_stops_it_and_leaves_nothing(ray, model, tmp_path):
-    cli.convert(model, tmp_path / "source")
+def test_damage_that_a_worker_finds_stops_it_and_leaves_nothing(ray, midsize, tmp_path):
+    cli.convert(midsize, tmp_path / "source")
     with (tmp_path / "source/0/items/d/000001").open("r+b") as file:
         file.write(b"damage")
     with spread(ray, tmp_path / "source", tmp_path / "out") as driver:
@@ -108,9 +100,9 @@ def test_damage_that_a_worker_finds_stops_it_and_leaves_nothing(ray, model, tmp_
 
 @pytest.mark.full
 @pytest.mark.parametrize("stop", ["kill", "terminate"])
-def test_a_stopped_driver_is_resumed(ray, model, tmp_path, stop):
+def test_a_stopped_driver_is_resumed(ray, midsize, tmp_path, stop):
     output = tmp_path / "out"
-    with spread(ray, model, output, "--resume") as driver:
+    with spread(ray, midsize, output, "--resume") as driver:
         worker = held_writer(ray, driver, output)
         while pages(output) < 3:
             assert driver.poll() is None
@@ -119,14 +111,14 @@ def test_a_stopped_driver_is_resumed(ray, model, tmp_path, stop):
         assert ("kept in" in driver.communicate()[1]) == (stop == "terminate")
     if worker.is_running():
         worker.kill()
-    with spread(ray, model, output, "--resume") as driver:
+    with spread(ray, midsize, output, "--resume") as driver:
         assert 0 < resumed_share(report_of(driver)) < 1
-    assert cli.report("diff", model, output)["equal"]
+    assert cli.report("diff", midsize, output)["equal"]
 
 
 @pytest.mark.full
-def test_a_lost_node_s_lots_go_to_the_other(model, tmp_path):
-    with local_ray.running(PACKAGE) as ray, spread(ray, model, tmp_path / "out") as driver:
+def test_a_lost_node_s_lots_go_to_the_other(midsize, tmp_path):
+    with local_ray.running(PACKAGE) as ray, spread(ray, midsize, tmp_path / "out") as driver:
         first = held_writer(ray, driver, tmp_path / "out")
         workers = [first, held_writer(ray, driver, tmp_path / "out", besides=first)]
         nodes = [worker.parent() for worker in workers]
@@ -137,22 +129,24 @@ def test_a_lost_node_s_lots_go_to_the_other(model, tmp_path):
             with contextlib.suppress(psutil.NoSuchProcess):
                 worker.resume() if node.is_running() else worker.kill()
         report_of(driver)
-    assert cli.report("diff", model, tmp_path / "out")["equal"]
+    assert cli.report("diff", midsize, tmp_path / "out")["equal"]
 
 
-def test_an_address_at_which_nothing_listens(model, tmp_path):
+def test_an_address_at_which_nothing_listens(midsize, tmp_path):
     with socket.socket() as unused:
         unused.bind((local_ray.LOOPBACK, 0))
         address = "{}:{}".format(*unused.getsockname())
         environment = os.environ | local_ray.SWITCHES | dict(PYTHONPATH=str(PACKAGE))
-        with converting(model, tmp_path / "out", "--ray", address, program=MODULE, env=environment) as driver:
+        with converting(
+            midsize, tmp_path / "out", "--ray", address, program=MODULE, env=environment
+        ) as driver:
             assert_mentions(driver.communicate()[1], "no Ray cluster answers", address)
             assert driver.returncode == 2
     assert list(tmp_path.iterdir()) == []
 
 
-def test_the_native_program_hands_over_to_the_package_or_says_where_it_is(model, tmp_path):
-    words = ["convert", str(model), str(tmp_path / "out"), "--ray", "auto", "--dry-run"]
+def test_the_native_program_hands_over_to_the_package_or_says_where_it_is(midsize, tmp_path):
+    words = ["convert", str(midsize), str(tmp_path / "out"), "--ray", "auto", "--dry-run"]
     assert_mentions(cli.error(*words), "--ray needs", "python -m tensorferry convert")
 
     program = shutil.copy(cli.PROGRAM, tmp_path)

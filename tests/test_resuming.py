@@ -24,31 +24,22 @@ FORMS = {
 }
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    """130 MB."""
-    shape = shapes.dense("qwen3", 1024, 3072, 4, 8, vocab_size=8000)
-    folder = generate.write_model(tmp_path_factory.mktemp("model") / "hf", shape, shards=2)
-    yield folder
-    shutil.rmtree(folder)
-
-
-def unbroken(model, folder, form):
+def unbroken(midsize, folder, form):
     name, *flags = FORMS[form]
-    return cli.convert(model, folder / f"unbroken-{name}", *flags), folder / f"unbroken-{name}"
+    return cli.convert(midsize, folder / f"unbroken-{name}", *flags), folder / f"unbroken-{name}"
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_a_killed_conversion_goes_on(model, tmp_path, form):
+def test_a_killed_conversion_goes_on(midsize, tmp_path, form):
     name, *flags = FORMS[form]
     output = tmp_path / name
-    stopped(model, output, *flags)
+    stopped(midsize, output, *flags)
     cli.error("inspect", output)
-    report = cli.convert(model, output, *flags, "--resume", "--memory", "64MiB")
+    report = cli.convert(midsize, output, *flags, "--resume", "--memory", "64MiB")
     assert 0 < resumed_share(report) < 1
     assert not list(tmp_path.rglob("*orbax-checkpoint-tmp*"))
 
-    wanted, whole = unbroken(model, tmp_path, form)
+    wanted, whole = unbroken(midsize, tmp_path, form)
     assert report["rounded"] == wanted["rounded"]
     assert bool(report["rounded"]) == (form == "rounded")
     assert cli.report("diff", whole, output)["equal"]
@@ -61,7 +52,7 @@ def test_a_killed_conversion_goes_on(model, tmp_path, form):
 
 
 @pytest.mark.parametrize("to", [pytest.param("maxtext", marks=pytest.mark.full), "safetensors"])
-def test_a_killed_conversion_goes_on_in_a_bucket(bucket, model, tmp_path, to):
+def test_a_killed_conversion_goes_on_in_a_bucket(bucket, midsize, tmp_path, to):
     def is_midway():
         return any(
             JOURNAL in each.path and re.search(r"(/|%2F)2($|[?&])", each.path)
@@ -70,18 +61,18 @@ def test_a_killed_conversion_goes_on_in_a_bucket(bucket, model, tmp_path, to):
 
     flags = ("--to", to, "--memory", "32MiB")
     bucket.proxy.delay = 0.05
-    stopped(model, bucket / "out", *flags, until=is_midway)
+    stopped(midsize, bucket / "out", *flags, until=is_midway)
     bucket.proxy.delay = 0
     cli.error("inspect", bucket / "out")
-    assert 0 < resumed_share(cli.convert(model, bucket / "out", *flags, "--resume")) < 1
-    assert cli.report("diff", model, bucket.download("out", tmp_path / "copy"))["equal"]
+    assert 0 < resumed_share(cli.convert(midsize, bucket / "out", *flags, "--resume")) < 1
+    assert cli.report("diff", midsize, bucket.download("out", tmp_path / "copy"))["equal"]
     assert not list(tmp_path.rglob("*orbax-checkpoint-tmp*"))
 
 
-def test_the_file_to_replace_is_not_taken_for_one_whose_upload_is_lost(s3, model, tmp_path):
+def test_the_file_to_replace_is_not_taken_for_one_whose_upload_is_lost(s3, midsize, tmp_path):
     output, flags = s3 / "out.safetensors", ("--memory", "32MiB", "--overwrite")
-    cli.convert(model, output)
-    other = edited(model, tmp_path / "other", lambda arrays: arrays[min(arrays)].fill(1))
+    cli.convert(midsize, output)
+    other = edited(midsize, tmp_path / "other", lambda arrays: arrays[min(arrays)].fill(1))
     s3.proxy.requests.clear()
     s3.proxy.delay = 0.05
     stopped(
@@ -122,9 +113,9 @@ def test_a_conversion_that_got_as_far_as_its_commit_is_left_alone(tiny, tmp_path
     assert output.stat().st_ino == written
 
 
-def test_other_flags_or_a_changed_source_are_refused_and_nothing_is_lost(model, tmp_path):
+def test_other_flags_or_a_changed_source_are_refused_and_nothing_is_lost(midsize, tmp_path):
     source, output = tmp_path / "source", tmp_path / "out"
-    shutil.copytree(model, source)
+    shutil.copytree(midsize, source)
     stopped(source, output)
     left = files(tmp_path)
 
@@ -136,7 +127,7 @@ def test_other_flags_or_a_changed_source_are_refused_and_nothing_is_lost(model, 
     assert_mentions(refusal("--dtype", "float32"), "cannot resume", "--dtype was not given and is float32")
     assert_mentions(refusal("--compress", "zstd"), "--compress was none and is zstd", "leave out --resume")
     assert_mentions(refusal("--layout", "unscanned"), "--layout was scanned")
-    assert_mentions(refusal(source=model), "the source was", str(model))
+    assert_mentions(refusal(source=midsize), "the source was", str(midsize))
     config = (source / "config.json").read_text()
     (source / "config.json").write_text(config.replace("1e-06", "1e-05"))
     assert_mentions(refusal(), "the config")
@@ -150,25 +141,27 @@ def test_other_flags_or_a_changed_source_are_refused_and_nothing_is_lost(model, 
     assert cli.report("diff", source, output)["equal"]
 
 
-def test_a_torn_page_is_done_again_and_a_lost_file_is_named(model, tmp_path):
+def test_a_torn_page_is_done_again_and_a_lost_file_is_named(midsize, tmp_path):
     output = tmp_path / "out"
-    stopped(model, output)
+    stopped(midsize, output)
     data = journal_of(output).parent / "0/items/d"
     data.rename(tmp_path / "aside")
-    assert_mentions(cli.error("convert", model, output, "--resume"), "cannot resume", "d/000000 is missing")
+    assert_mentions(cli.error("convert", midsize, output, "--resume"), "cannot resume", "d/000000 is missing")
     (tmp_path / "aside").rename(data)
 
     page = journal_of(output) / "1"
     page.write_bytes(page.read_bytes().replace(b'"number":1', b'"number":2')[:-1] + b" ")
-    cli.convert(model, output, "--resume")
-    assert cli.report("diff", model, output)["equal"]
+    cli.convert(midsize, output, "--resume")
+    assert cli.report("diff", midsize, output)["equal"]
 
 
 @pytest.mark.parametrize("by", [signal.SIGTERM, signal.SIGINT], ids=["term", "ctrl-c"])
-def test_a_stop_keeps_the_work_of_a_run_with_the_flag(model, tmp_path, by):
-    assert_mentions(stopped(model, tmp_path / "out", "--resume", by=by), "interrupted", "kept in", "--resume")
-    assert resumed_share(cli.convert(model, tmp_path / "out", "--resume")) > 0
-    assert cli.report("diff", model, tmp_path / "out")["equal"]
+def test_a_stop_keeps_the_work_of_a_run_with_the_flag(midsize, tmp_path, by):
+    assert_mentions(
+        stopped(midsize, tmp_path / "out", "--resume", by=by), "interrupted", "kept in", "--resume"
+    )
+    assert resumed_share(cli.convert(midsize, tmp_path / "out", "--resume")) > 0
+    assert cli.report("diff", midsize, tmp_path / "out")["equal"]
 
 
 @pytest.mark.full
@@ -184,32 +177,34 @@ def test_a_preemption_keeps_much_work_without_the_flag(tmp_path):
     assert resumed_share(cli.convert(source, output, "--resume")) > 0.5
 
 
-def test_a_resumed_overwrite_keeps_the_old_output_until_it_is_done(model, tiny, tmp_path):
+def test_a_resumed_overwrite_keeps_the_old_output_until_it_is_done(midsize, tiny, tmp_path):
     output = tmp_path / "out"
     old = cli.imported(tiny("qwen3"), output)
-    stopped(model, output, "--overwrite")
-    assert "--overwrite" in cli.error("convert", model, output, "--resume")
+    stopped(midsize, output, "--overwrite")
+    assert "--overwrite" in cli.error("convert", midsize, output, "--resume")
     assert cli.digests(output) == old
-    assert resumed_share(cli.convert(model, output, "--resume", "--overwrite")) > 0
-    assert cli.report("diff", model, output)["equal"]
+    assert resumed_share(cli.convert(midsize, output, "--resume", "--overwrite")) > 0
+    assert cli.report("diff", midsize, output)["equal"]
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("form", FORMS)
-def test_fifty_conversions_killed_at_random(model, tmp_path, form):
+def test_fifty_conversions_killed_at_random(midsize, tmp_path, form):
     name, *flags = FORMS[form]
-    report, whole = unbroken(model, tmp_path, form)
+    report, whole = unbroken(midsize, tmp_path, form)
     wanted, rng, went_on = cli.digests(whole), random.Random(0), 0
     for _ in range(50 // len(FORMS)):
         (tmp_path / "try").mkdir()
         output = tmp_path / "try" / name
         for attempt in range(rng.randint(1, 3)):
-            with converting(model, output, "--threads", 1, *flags, *["--resume"] * (attempt > 0)) as process:
+            with converting(
+                midsize, output, "--threads", 1, *flags, *["--resume"] * (attempt > 0)
+            ) as process:
                 if attempt == 0 and rng.random() < 0.7:
                     creep(process, lambda output=output: pages(output) > 1)
                     process.send_signal(signal.SIGCONT)
                 time.sleep(rng.uniform(0, report["seconds"]))
-        last = cli.convert(model, output, *flags, "--resume")
+        last = cli.convert(midsize, output, *flags, "--resume")
         assert cli.digests(output) == wanted
         went_on += any(note.startswith("resumed") for note in last["notes"])
         shutil.rmtree(tmp_path / "try")
