@@ -1,6 +1,7 @@
 // A file that several units write, in one process or in several.
 #pragma once
 #include <atomic>
+#include <mutex>
 
 #include "store/staging.h"
 

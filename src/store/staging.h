@@ -1,14 +1,14 @@
 // Output that appears whole or not at all, and survives a power cut once it has appeared.
 #pragma once
-#include <mutex>
-#include <set>
-
 #include "store/store.h"
 
 namespace tensorferry {
 
 // Orbax's mark of an unfinished checkpoint: it never lists such a folder, and may clean it up.
 inline constexpr std::string_view kUnfinishedSuffix = ".orbax-checkpoint-tmp";
+
+// Durable when this returns, but not its name.
+void write_file(const Location& file, Bytes content);
 
 // Whether `folder` holds nothing but what a fresh disk or an earlier attempt leaves.
 [[nodiscard]] bool is_vacant(const Location& folder);
@@ -47,9 +47,9 @@ class Staging {
   // Removes what was not committed, unless keep() was called.
   ~Staging();
 
-  [[nodiscard]] const Location& root() const { return root_; }
+  [[nodiscard]] const Location& root() const;
   // Leaves the files for a later attempt if this one fails.
-  void keep() { keeps_ = true; }
+  void keep();
 
   // These are safe to call from any thread. Finish each file before the commit.
   [[nodiscard]] std::unique_ptr<OutputFile> create(const std::string& name, std::int64_t size);
@@ -66,32 +66,10 @@ class Staging {
 
   void commit();
 
- private:
-  void begin_in_place();
-  void remove_journal();
-  void require_own_flag();
-  void commit_in_place();
-  void clean_up();
-  void move_entries();
-  void sync_names();
-  void sync_above();
+  class Method;
 
-  Location destination_;
-  Kind kind_;
-  Role role_;
-  Location root_;
-  bool inside_ = false;  // the root is in the destination, which cannot itself be replaced
-  bool committed_ = false;
-  bool keeps_ = false;
-  std::string flag_;                  // what this attempt wrote into the flag
-  std::vector<std::string> markers_;  // held back, in their order
-  std::shared_ptr<void> claim_;
-  std::mutex mutex_;
-  std::mutex syncing_;
-  bool root_is_durable_ = false;    // guarded by syncing_
-  std::set<std::string> unsynced_;  // folders with new names in them
-  std::set<std::string> known_entries_;
-  std::vector<std::string> entries_;  // of the root, in the order in which they were made
+ private:
+  std::unique_ptr<Method> method_;
 };
 
 }  // namespace tensorferry

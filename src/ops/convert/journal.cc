@@ -30,11 +30,7 @@ std::optional<std::string> Journal::read_page(const Location& file) const {
 }
 
 void Journal::write_page(const std::string& text) {
-  const std::string page = seal_of(text, seed_) + text;
-  const std::unique_ptr<OutputFile> file =
-      folder_.store->create((folder_ / std::to_string(next_page_++)).path, std::ssize(page));
-  file->write(0, bytes_of(page));
-  file->finish();
+  write_file(folder_ / std::to_string(next_page_++), bytes_of(seal_of(text, seed_) + text));
 }
 
 std::optional<Fingerprint> Journal::read_fingerprint() try {

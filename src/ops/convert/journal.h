@@ -5,6 +5,7 @@
 // counts as absent. So a cut of any kind can make the journal say too little, but never too much.
 #pragma once
 #include <chrono>
+#include <mutex>
 
 #include "ops/convert/conversion.h"
 #include "ops/convert/receipt.h"
