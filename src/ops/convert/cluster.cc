@@ -57,9 +57,8 @@ void spread(const Conversion& conversion, const Fingerprint& fingerprint, const 
   for (std::size_t left = lots.size(); left > 0;) {
     throw_if_cancelled(conversion.options.resources.cancel);
     const std::string receipts = cluster.collect();
-    if (receipts.empty()) continue;
-    on_written(decode_receipts(receipts));
-    --left;
+    on_written(receipts.empty() ? std::vector<Receipt>() : decode_receipts(receipts));
+    if (!receipts.empty()) --left;
   }
 }
 
