@@ -159,6 +159,41 @@ def test_an_empty_page_does_not_end_a_listing(gcs, model):
     assert cli.digests(source) == digests_of(model)
 
 
+def test_pages_that_go_in_a_circle_are_refused(gcs):
+    gcs.proxy.fault = lambda request: (200, b'{"nextPageToken": "%d"}' % ("Token=0" in request.path), {})
+    assert "its pages go in a circle" in cli.error("inspect", gcs / "run")
+
+
+def test_a_listed_name_cannot_reach_outside_its_folder(s3, model):
+    cli.convert(model, s3 / "out", "--to", "orbax")
+    keys = ("out/d/../../kept", "elsewhere")
+    listed = "".join(f"<Contents><Key>{key}</Key><Size>1</Size></Contents>" for key in keys)
+    page = (200, f"<ListBucketResult>{listed}</ListBucketResult>".encode(), {})
+    s3.proxy.fault = lambda request: page if request.path.endswith("type=2&prefix=out%2Fd%2F") else None
+    cli.convert(model, s3 / "out", "--to", "safetensors", "--overwrite")
+    assert s3.proxy.faults
+    assert not [each for each in s3.proxy.requests if "kept" in each.path or "elsewhere" in each.path]
+
+
+def test_a_bucket_with_object_lock_gets_the_digests_that_it_demands(s3, model, tmp_path):
+    words = "Content-MD5 OR x-amz-checksum- HTTP header is required for Put Object requests"
+    refusal = (400, f"<Error><Code>InvalidRequest</Code><Message>{words}</Message></Error>".encode(), {})
+    s3.proxy.fault = lambda each: (
+        refusal if each.method == "PUT" and "content-md5" not in each.headers else None
+    )
+    cli.convert(model, s3 / "out", "--to", "safetensors")
+    assert len(s3.proxy.faults) == 1
+    assert digests_of(s3.download("out", tmp_path)) == digests_of(model)
+
+
+def test_an_upload_that_arrives_damaged_is_sent_again(gcs, model, tmp_path):
+    answers = iter([(200, b'{"crc32c": "AAAAAA=="}', {})])
+    gcs.proxy.fault = lambda request: next(answers, None) if is_large_write(request) else None
+    cli.convert(model, gcs / "out", "--to", "safetensors")
+    assert len(gcs.proxy.faults) == 1
+    assert digests_of(gcs.download("out", tmp_path)) == digests_of(model)
+
+
 @pytest.mark.full
 def test_more_parts_than_one_request_composes(gcs, tmp_path):
     arrays = {f"w{i}": np.full(1_400_000, i, np.float32) for i in range(40)}
@@ -208,13 +243,12 @@ def test_a_failure_that_does_not_pass_ends_the_job_and_leaves_nothing(bucket, mo
 
 
 def test_an_error_inside_a_200_is_no_success(s3, model, tmp_path):
-    failures = iter([(200, b" <Error><Code>InternalError</Code></Error>", {})])
-    completes = lambda request: request.method == "POST" and "uploadId" in request.path  # noqa: E731
-    s3.proxy.fault = lambda request: (
-        next(failures, "lose" if len(s3.proxy.faults) == 1 else None) if completes(request) else None
+    failures = iter([(200, b" <Error><Code>InternalError</Code></Error>", {}), (200, b"  ", {}), "lose"])
+    s3.proxy.fault = lambda each: (
+        next(failures, None) if each.method == "POST" and "uploadId" in each.path else None
     )
     cli.convert(model, s3 / "out", "--to", "safetensors")
-    assert len(s3.proxy.faults) == 2
+    assert len(s3.proxy.faults) == 3
     assert digests_of(s3.download("out", tmp_path)) == digests_of(model)
 
 
@@ -293,6 +327,7 @@ def test_what_is_absent_is_named(bucket, tmp_path):
         ("s3://", "names no bucket"),
         ("gs://bucket/../other", "cannot have '..'"),
         ("s3://key:secret@bucket/run", "a bucket's name has only"),
+        ("hf://datasets/org/name", "only the Hub's models"),
         ("az://bucket/run", "gs://, s3:// or hf://"),
         ("s3://bucket/run", "cannot list s3://bucket/run/ in 4 attempts: http://127.0.0.1:"),
     ],

@@ -105,19 +105,30 @@ def test_a_profile_gives_the_keys(locked, tmp_path, monkeypatch):
     assert "the AWS profile absent is in neither" in cli.error("check", locked)
 
 
-def test_a_credential_process_is_run(locked, tmp_path, monkeypatch):
-    (tmp_path / "keys.json").write_text(json.dumps(KEYS))
-    set_file(
-        monkeypatch,
-        "AWS_CONFIG_FILE",
-        tmp_path / "config",
-        f"[default]\ncredential_process = cat {tmp_path}/keys.json",
-    )
+def test_a_profiles_sources_come_in_the_order_of_the_aws_tools(locked, tmp_path, monkeypatch):
+    tool = tmp_path / "aws"
+    tool.write_text(f"#!/bin/sh\necho '{json.dumps(KEYS)}'\n")
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("AWS_CONFIG_FILE", "~/config")
+    wrong = "aws_access_key_id = other\naws_secret_access_key = other\n"
+    (tmp_path / "config").write_text(f"[default]\n{wrong}credential_process = {tool}")
+    cli.run("check", locked)
+    set_file(monkeypatch, "AWS_SHARED_CREDENTIALS_FILE", tmp_path / "credentials", f"[default]\n{wrong}")
+    assert "the credentials from the AWS profile default" in cli.error("check", locked)
+    (tmp_path / "config").write_text("[default]\nrole_arn = arn:role\ncredential_source = Environment")
+    monkeypatch.setenv("AWS_WEB_IDENTITY_TOKEN_FILE", "/nonexistent")
     cli.run("check", locked)
 
 
 def test_a_web_identity_is_exchanged(locked, tmp_path, monkeypatch):
+    def refusal(code):
+        return 400, f"<ErrorResponse><Error><Code>{code}</Code></Error></ErrorResponse>".encode()
+
     def sts(_, body):
+        if len(mock.requests) == 1:
+            return refusal("IDPCommunicationError")
         assert (form(body)["WebIdentityToken"], form(body)["RoleArn"]) == ("pod", "arn:role")
         fields = "".join(f"<{name}>{value}</{name}>" for name, value in KEYS.items())
         return 200, f"<Response><Result><Credentials>{fields}</Credentials></Result></Response>".encode()
@@ -127,6 +138,8 @@ def test_a_web_identity_is_exchanged(locked, tmp_path, monkeypatch):
     with Mock(sts) as mock:
         monkeypatch.setenv("AWS_ENDPOINT_URL_STS", mock.url)
         cli.run("check", locked)
+        mock.answer = lambda *_: refusal("ExpiredTokenException")
+        assert "arn:role: the server answers 400: ExpiredTokenException" in cli.error("check", locked)
 
 
 @pytest.mark.parametrize(
@@ -141,11 +154,12 @@ def test_a_containers_keys_are_renewed_when_they_expire_or_are_refused(locked, m
     assert len(mock.requests) == 2
 
 
-def test_an_instances_metadata_server_is_asked_unless_that_is_disabled(locked, monkeypatch):
+@pytest.mark.parametrize("session", ["session", None])
+def test_an_instances_metadata_server_is_asked_unless_that_is_disabled(locked, monkeypatch, session):
     def server(request, _):
         if request.method == "PUT":
-            return 200, b"session"
-        assert request.headers["x-aws-ec2-metadata-token"] == "session"
+            return (200, session.encode()) if session else 405
+        assert request.headers.get("x-aws-ec2-metadata-token") == session
         return KEYS if request.path.endswith("/security-credentials/trainer") else (200, b"trainer")
 
     with Mock(server) as mock:
@@ -168,13 +182,25 @@ def test_a_buckets_region_is_learned_and_no_redirect_is_followed(s3, file):
     assert elsewhere.requests == []
 
 
+def test_a_profile_may_put_the_bucket_into_the_hosts_name(tmp_path, monkeypatch):
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    monkeypatch.setenv("no_proxy", "*")
+    with Mock(lambda *_: EMPTY_LISTING) as mock:
+        host = f"localhost:{mock.server_port}"
+        config = f"[default]\nendpoint_url = http://{host}\ns3 =\n  addressing_style = virtual"
+        set_file(monkeypatch, "AWS_CONFIG_FILE", tmp_path / "config", config)
+        assert "does not exist" in cli.error("inspect", "s3://bucket/run")
+    assert {(each.headers["host"], each.path[:2]) for each in mock.requests} == {(f"bucket.{host}", "/?")}
+
+
 def test_a_service_account_signs_for_its_token(google, rsa_key, tmp_path, monkeypatch):
     def oauth(_, body):
         signed, _, signature = form(body)["assertion"].rpartition(".")
         decode = lambda text: base64.urlsafe_b64decode(text + "==")  # noqa: E731
         rsa_key.public_key().verify(decode(signature), signed.encode(), padding.PKCS1v15(), hashes.SHA256())
         claims = json.loads(decode(signed.split(".")[1]))
-        assert (claims["iss"], claims["aud"], claims["exp"] - claims["iat"]) == ("me@lab", mock.url, 3600)
+        assert (claims["iss"], claims["exp"] - claims["iat"]) == ("me@lab", 3600)
+        assert claims["aud"] == "https://oauth2.googleapis.com/token"
         return dict(access_token="good", expires_in=3600)
 
     assert "no Google credentials were found" in cli.error("check", google)
@@ -198,7 +224,10 @@ def test_gclouds_login_is_refreshed_when_its_token_is_refused(google, tmp_path, 
         cli.run("check", google)
         mock.answer = lambda *_: (400, b'{"error": "invalid_grant", "error_description": "Token expired"}')
         message = cli.error("check", google)
-    assert "application_default_credentials.json: the server answers 400: Token expired" in message
+    assert (
+        "application_default_credentials.json: the server answers 400: Token expired (invalid_grant)"
+        in message
+    )
     assert "hush" not in message
 
 

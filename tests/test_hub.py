@@ -71,7 +71,7 @@ def test_the_token_opens_a_gated_model_and_goes_to_no_other_host(hub, model, tmp
     assert "set HF_TOKEN" in message
     (tmp_path / "token").write_text("hf_secret\n")
     monkeypatch.setenv(
-        *dict(variable=("HF_TOKEN", "hf_secret"), file=("HF_TOKEN_PATH", f"{tmp_path}/token"))[where]
+        *dict(variable=("HF_TOKEN", "hf_secret\n"), file=("HF_TOKEN_PATH", f"{tmp_path}/token"))[where]
     )
     cli.run("diff", hub.URL, model)
     assert hub.cdn.requests
@@ -82,6 +82,23 @@ def test_the_token_opens_a_gated_model_and_goes_to_no_other_host(hub, model, tmp
     assert "secret" not in message
 
 
+def test_a_token_that_is_renewed_in_its_file_is_read_again(hub, model, tmp_path, monkeypatch):
+    def answer(request, body):
+        if len(hub.api.requests) == 3:
+            hub.token = "new"
+            (tmp_path / "token").write_text(hub.token)
+        return hub.answer(request, body)
+
+    hub.token = "old"
+    (tmp_path / "token").write_text(hub.token)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("HF_TOKEN_PATH", "~/token")
+    hub.api.answer = answer
+    cli.run("inspect", hub.URL)
+    monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
+    assert "is restricted" in cli.error("inspect", hub.URL)
+
+
 def test_cached_files_are_not_downloaded(hub, model, tmp_path):
     fill_cache(hub, tmp_path)
     cli.run("diff", hub.URL, model)
@@ -89,8 +106,9 @@ def test_cached_files_are_not_downloaded(hub, model, tmp_path):
     assert downloads(hub) == []
 
 
-def test_offline_the_cache_alone_is_used(hub, model, tmp_path, monkeypatch):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+@pytest.mark.parametrize("switch", ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"])
+def test_offline_the_cache_alone_is_used(hub, model, tmp_path, monkeypatch, switch):
+    monkeypatch.setenv(switch, "1")
     assert "HF_HUB_OFFLINE is set" in cli.error("inspect", hub.URL)
     fill_cache(hub, tmp_path)
     cli.run("diff", hub.URL, model)
@@ -123,7 +141,7 @@ def test_a_rate_limit_is_waited_out(hub, model):
 
     def limited(request, body):
         times.append(time.monotonic())
-        return (429, b"", {"RateLimit": '"api";r=0;t=1'}) if len(times) == 1 else answer(request, body)
+        return (429, b"", {"RateLimit": '"api"; r=0; t=1'}) if len(times) == 1 else answer(request, body)
 
     hub.api.answer = limited
     cli.run("inspect", hub.URL)

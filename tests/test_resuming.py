@@ -81,7 +81,8 @@ def test_the_file_to_replace_is_not_taken_for_one_whose_upload_is_lost(s3, midsi
     s3.proxy.delay = 0
     s3.proxy.fault = lambda request: 403 if "uploads=" in request.path else None
     assert "s3:ListBucketMultipartUploads" in cli.error("convert", other, output, *flags, "--resume")
-    s3.proxy.fault = lambda request: (200, b"<None/>", {}) if "uploads=" in request.path else None
+    none = (200, b"<ListMultipartUploadsResult/>", {})
+    s3.proxy.fault = lambda request: none if "uploads=" in request.path else None
     assert "is still the old file" in cli.error("convert", other, output, *flags, "--resume")
     # Writing a whole file takes neither permission to list.
     s3.proxy.fault = lambda request: 403 if request.method == "GET" and "upload" in request.path else None

@@ -95,5 +95,6 @@ def hub(monkeypatch, tmp_path):
     with hub.api, hub.cdn:
         monkeypatch.setenv("HF_ENDPOINT", hub.api.url)
         monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub-cache"))
-        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+        for switch in ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE", "HF_HUB_DISABLE_IMPLICIT_TOKEN"):
+            monkeypatch.delenv(switch, raising=False)
         yield hub

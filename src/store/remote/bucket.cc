@@ -150,10 +150,16 @@ class BucketStore final : public RemoteStore {
     return listing;
   }
 
+  // It asks for a file and for a folder of that name at once, which saves a round trip.
   std::vector<Bucket::Object> objects_at(const std::string& path) {
-    const std::optional<Entry> entry = stat(path);
-    if (!entry) return {};
-    return entry->is_folder ? bucket_->list_all(prefix_of(path)) : std::vector{Bucket::Object{key_of(path)}};
+    std::optional<Entry> entry;
+    std::vector<Bucket::Object> objects;
+    parallel_for(2, 2, [&](std::size_t i) {
+      if (i == 0) entry = stat(path);
+      if (i == 1) objects = bucket_->list_all(prefix_of(path));
+    });
+    if (entry && !entry->is_folder) objects.push_back({key_of(path)});
+    return objects;
   }
 
   std::shared_ptr<Bucket> bucket_;
@@ -163,13 +169,16 @@ class BucketStore final : public RemoteStore {
 
 }  // namespace
 
+bool Bucket::is_below(const std::string& key, const std::string& prefix) {
+  return key.starts_with(prefix) && ("/" + key + "/").find("/../") == std::string::npos;
+}
+
 void Bucket::list(const std::string& prefix, bool deep, const std::function<bool(const Page&)>& visit) {
-  for (std::string token;;) {
+  Pages pages(path_of(prefix));
+  for (std::string token; pages.goes_on(token);) {
     Page page = list_page(prefix, deep, token);
-    // Whatever a server says, nothing outside the prefix is read or removed.
-    std::erase_if(page.objects, [&](const Object& object) { return !object.key.starts_with(prefix); });
-    if (!visit(page) || page.next.empty()) return;
-    if (page.next == token) throw invalid("the listing of {} does not go on", printable(path_of(prefix)));
+    std::erase_if(page.objects, [&](const Object& object) { return !is_below(object.key, prefix); });
+    if (!visit(page)) return;
     token = page.next;
   }
 }

@@ -64,6 +64,10 @@ class Bucket : public Service {
   // Aborts uploads(key) but for the one with the id `spared`.
   void drop_uploads(const std::string& key, const std::string& spared = {});
 
+ protected:
+  // Whatever a server says, nothing outside `prefix` is read or removed. A proxy may resolve a ".." in a key.
+  [[nodiscard]] static bool is_below(const std::string& key, const std::string& prefix);
+
  private:
   std::string root_;
 };

@@ -35,6 +35,13 @@ bool Credentials::renew(const Credential& refused) {
   return current_ != refused;
 }
 
+Error Credentials::explain(const Error& error, std::string_view cloud, std::string_view login) {
+  if (get().secret.empty())
+    return advise(error, fmt::format("no {} credentials were found, and the bucket is not public.", cloud),
+                  login);
+  return advise(error, fmt::format("the credentials from {} are not valid, or do not allow it.", origin_));
+}
+
 Credentials no_credentials() {
   return {"", [] { return Credential(); }};
 }

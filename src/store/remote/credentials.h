@@ -6,6 +6,8 @@
 #include <optional>
 #include <string>
 
+#include "tensorferry/error.h"
+
 namespace tensorferry::remote {
 
 using Clock = std::chrono::system_clock;
@@ -27,10 +29,12 @@ class Credentials {
   Credentials(std::string origin, std::function<Credential()> fetch)
       : origin_(std::move(origin)), fetch_(std::move(fetch)) {}
 
-  [[nodiscard]] const std::string& origin() const { return origin_; }
   [[nodiscard]] Credential get();
   // After a service has refused `refused`. Returns whether there is another to try.
   bool renew(const Credential& refused);
+  // `error`, in which a bucket of `cloud` has denied access, with the cause. `login` tells how to get
+  // credentials.
+  [[nodiscard]] Error explain(const Error& error, std::string_view cloud, std::string_view login);
 
  private:
   void fetch();
@@ -42,9 +46,10 @@ class Credentials {
   Clock::time_point renewal_;
 };
 
-// A setting of the chosen AWS profile, or empty.
-[[nodiscard]] std::string aws_profile_setting(const std::string& key);
-[[nodiscard]] Credentials aws_credentials(const std::string& region);
+struct AwsProfile;
+[[nodiscard]] AwsProfile chosen_aws_profile();
+[[nodiscard]] std::string aws_host(std::string_view service, const std::string& region);
+[[nodiscard]] Credentials aws_credentials(const AwsProfile& profile, const std::string& region);
 [[nodiscard]] Credentials google_credentials();
 [[nodiscard]] Credentials no_credentials();
 

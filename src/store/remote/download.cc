@@ -12,7 +12,7 @@ namespace tensorferry::remote {
 namespace {
 
 // The listed size is that of the compressed bytes, and Cloud Storage unpacks them and ignores the range.
-void require_plain(const Response& response) {
+void require_plain(const HttpResponse& response) {
   for (const char* name : {"content-encoding", "x-goog-stored-content-encoding"}) {
     if (response.header(name).find("gzip") == std::string::npos) continue;
     throw advise(Error(Error::Kind::kIo, "it is stored with Content-Encoding: gzip"), {},
@@ -58,7 +58,7 @@ class Stretch final : public InputFile {
     const std::string range = fmt::format("{}-{}", offset, end - 1);
     std::unique_ptr<Exchange> answer =
         download_.service->open({.url = download_.url, .headers = {{"range", "bytes=" + range}}}, {404, 416});
-    const Response& response = answer->response();
+    const HttpResponse& response = answer->response();
     if (response.status == 404) throw damaged("it is missing");
     require_plain(response);
     const std::string tag = response.header(download_.version_header);

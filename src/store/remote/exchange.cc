@@ -104,7 +104,7 @@ class Exchange::Transfer {
     Pool::instance().give_back(multi_);
   }
 
-  void start(const Request& request, const Route& route) {
+  void start(const HttpRequest& request, const Route& route) {
     static const Authorities system = system_authorities();
     const Authorities trusted = route.certificates.empty() ? system : Authorities{route.certificates.c_str()};
     origin_ = origin_of(request.url);
@@ -172,7 +172,7 @@ class Exchange::Transfer {
     return true;
   }
 
-  Response response;
+  HttpResponse response;
   std::string url;
 
  private:
@@ -206,16 +206,7 @@ class Exchange::Transfer {
 
   static std::size_t on_header(char* data, std::size_t /*one*/, std::size_t size, void* self) {
     auto& transfer = *static_cast<Transfer*>(self);
-    const std::string line(data, size);
-    const std::size_t colon = line.find(':');
-    if (line.starts_with("HTTP/")) {
-      transfer.response = {static_cast<int>(parse_index(line.substr(line.find(' ') + 1, 3)).value_or(0))};
-    } else if (colon != std::string::npos) {
-      transfer.response.headers[boost::to_lower_copy(line.substr(0, colon))] =
-          boost::trim_copy(line.substr(colon + 1));
-    } else {
-      transfer.has_headers_ = transfer.response.status >= 200;
-    }
+    if (!transfer.has_headers_) transfer.has_headers_ = transfer.response.add_line({data, size});
     return size;
   }
 
@@ -244,12 +235,16 @@ class Exchange::Transfer {
   std::size_t spare_used_ = 0;
 };
 
-std::string Response::header(const std::string& name) const {
-  const auto found = headers.find(name);
-  return found == headers.end() ? "" : found->second;
+bool HttpResponse::add_line(const std::string& line) {
+  if (line.starts_with("HTTP/")) {
+    *this = {static_cast<int>(parse_index(line.substr(line.find(' ') + 1, 3)).value_or(0))};
+  } else if (const std::size_t colon = line.find(':'); colon != std::string::npos) {
+    headers[boost::to_lower_copy(line.substr(0, colon))] = boost::trim_copy(line.substr(colon + 1));
+  }
+  return status >= 200 && line.find_first_not_of("\r\n") == std::string::npos;
 }
 
-Exchange::Exchange(const Request& request, const Route& route) : transfer_(std::make_unique<Transfer>()) {
+Exchange::Exchange(const HttpRequest& request, const Route& route) : transfer_(std::make_unique<Transfer>()) {
   transfer_->url = request.url;
   transfer_->start(request, route);
   try {
@@ -261,11 +256,11 @@ Exchange::Exchange(const Request& request, const Route& route) : transfer_(std::
 
 Exchange::~Exchange() = default;
 
-const Response& Exchange::response() const { return transfer_->response; }
+const HttpResponse& Exchange::response() const { return transfer_->response; }
 
 std::int64_t Exchange::read_some(MutableBytes out) { return transfer_->read_some(out); }
 
-Response Exchange::take() {
+HttpResponse Exchange::take() {
   if (response().ok() && !transfer_->read_body(kMaxBodyBytes)) {
     throw invalid("an answer from {} is longer than the limit of {}", printable(origin_of(transfer_->url)),
                   format_bytes(kMaxBodyBytes));
@@ -273,63 +268,8 @@ Response Exchange::take() {
   return std::move(transfer_->response);
 }
 
-namespace {
-
-using Url = std::unique_ptr<CURLU, decltype(&curl_url_cleanup)>;
-
-std::string taken(char* text) {
-  const std::unique_ptr<char, decltype(&curl_free)> owned(text, curl_free);
-  return text == nullptr ? "" : text;
-}
-
-std::string part_of(const Url& url, CURLUPart part) {
-  char* text = nullptr;
-  curl_url_get(url.get(), part, &text, CURLU_NO_DEFAULT_PORT);
-  return taken(text);
-}
-
-}  // namespace
-
 std::string Exchange::redirect() const {
-  const std::string location = response().header("location");
-  if (response().status / 100 != 3 || location.empty()) return {};
-  const Url url(curl_url(), curl_url_cleanup);
-  curl_url_set(url.get(), CURLUPART_URL, transfer_->url.c_str(), 0);
-  if (curl_url_set(url.get(), CURLUPART_URL, location.c_str(), 0) != CURLUE_OK) return {};
-  return part_of(url, CURLUPART_URL);
-}
-
-std::string origin_of(const std::string& url) {
-  const Url parsed(curl_url(), curl_url_cleanup);
-  curl_url_set(parsed.get(), CURLUPART_URL, url.c_str(), 0);
-  const std::string scheme = part_of(parsed, CURLUPART_SCHEME);
-  if (scheme != "http" && scheme != "https")
-    throw invalid("the address of a service is no URL that begins with http:// or https://");
-  const std::string port = part_of(parsed, CURLUPART_PORT);
-  return fmt::format("{}://{}{}{}", scheme, part_of(parsed, CURLUPART_HOST), port.empty() ? "" : ":", port);
-}
-
-std::string escape(std::string_view text) {
-  return text.empty() ? "" : taken(curl_easy_escape(nullptr, text.data(), static_cast<int>(text.size())));
-}
-
-std::string escape_path(std::string_view path) {
-  std::vector<std::string> parts = split(path, '/');
-  std::ranges::transform(parts, parts.begin(), escape);
-  return fmt::to_string(fmt::join(parts, "/"));
-}
-
-std::string unescape(std::string_view text) {
-  return text.empty()
-             ? ""
-             : taken(curl_easy_unescape(nullptr, text.data(), static_cast<int>(text.size()), nullptr));
-}
-
-std::string query_of(const Fields& fields) {
-  std::string query;
-  for (const auto& [name, value] : fields)
-    query += fmt::format("{}{}={}", query.empty() ? "" : "&", name, escape(value));
-  return query;
+  return response().status / 100 == 3 ? followed(transfer_->url, response().header("location")) : "";
 }
 
 }  // namespace tensorferry::remote

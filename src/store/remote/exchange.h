@@ -1,33 +1,32 @@
 // One HTTP request, whose answer is read as it arrives. Connections are kept for later requests.
 #pragma once
 #include <chrono>
-#include <map>
 #include <memory>
 #include <string>
 
 #include "core/source.h"
+#include "store/remote/url.h"
 #include "tensorferry/error.h"
 
 namespace tensorferry::remote {
 
 // Headers have their names in lower case.
-using Fields = std::map<std::string, std::string>;
-
-struct Request {
+struct HttpRequest {
   std::string method = "GET";
   std::string url;
   Fields headers;
   Bytes body;
 };
 
-struct Response {
+struct HttpResponse {
   int status = 0;
   Fields headers;
   std::string body;
 
   [[nodiscard]] bool ok() const { return status / 100 == 2; }
-  // Empty if it is absent.
-  [[nodiscard]] std::string header(const std::string& name) const;
+  [[nodiscard]] std::string header(const std::string& name) const { return value_of(headers, name); }
+  // Takes the next line before the body. True if that was the last.
+  bool add_line(const std::string& line);
 };
 
 // How a service is reached.
@@ -48,11 +47,11 @@ struct Setback : Error {
 class Exchange {
  public:
   // Returns once the headers are there, and with them the body unless the status is a success.
-  Exchange(const Request& request, const Route& route);
+  Exchange(const HttpRequest& request, const Route& route);
   Exchange(const Exchange&) = delete;
   ~Exchange();
 
-  [[nodiscard]] const Response& response() const;
+  [[nodiscard]] const HttpResponse& response() const;
   // Where a redirect leads, or else empty.
   [[nodiscard]] std::string redirect() const;
 
@@ -60,21 +59,11 @@ class Exchange {
   // 0 at the end.
   std::int64_t read_some(MutableBytes out);
   // The response with the rest of its body.
-  [[nodiscard]] Response take();
+  [[nodiscard]] HttpResponse take();
 
  private:
   class Transfer;
   std::unique_ptr<Transfer> transfer_;
 };
-
-// The scheme, host and port. The rest of a URL may hold a secret, so only this is ever shown.
-[[nodiscard]] std::string origin_of(const std::string& url);
-
-// Percent-encoding of all but letters, digits and -._~
-[[nodiscard]] std::string escape(std::string_view text);
-[[nodiscard]] std::string escape_path(std::string_view path);  // keeps the slashes
-[[nodiscard]] std::string unescape(std::string_view text);
-// name=value&..., escaped and sorted.
-[[nodiscard]] std::string query_of(const Fields& fields);
 
 }  // namespace tensorferry::remote

@@ -1,17 +1,18 @@
 // Google Cloud Storage, through its JSON API. The parts of an upload are objects in a folder beside their
 // file, and are composed into it.
 #include <algorithm>
+#include <nlohmann/json.hpp>
 #include <random>
 
 #include "core/error.h"
 #include "core/json.h"
 #include "core/parallel.h"
+#include "core/text.h"
 #include "kernel/checksum.h"
-#include "store/remote/bucket.h"
-#include "store/remote/credentials.h"
+#include "store/remote/answers.h"
 #include "store/remote/download.h"
-#include "store/remote/json_fields.h"
 #include "store/remote/settings.h"
+#include "store/remote/signatures.h"
 
 namespace tensorferry::remote {
 namespace {
@@ -21,7 +22,7 @@ constexpr const char* kPartsEnding = ".orbax-checkpoint-tmp-parts/";
 // It is in an upload's folder for as long as parts may be added.
 constexpr const char* kOpenFile = "open";
 
-std::string configured_endpoint() {
+std::string gcs_endpoint() {
   std::string url = setting({"STORAGE_EMULATOR_HOST", "CLOUDSDK_API_ENDPOINT_OVERRIDES_STORAGE"},
                             "https://storage.googleapis.com");
   return origin_of(url.find("://") == std::string::npos ? "http://" + url : url);
@@ -35,16 +36,7 @@ class Gcs final : public Bucket {
     Fields query{{"prefix", prefix}, {"fields", "kind,items(name,size,generation),prefixes,nextPageToken"}};
     if (!deep) query["delimiter"] = "/";
     if (!token.empty()) query["pageToken"] = token;
-    const Json result = ask("list", prefix, {.url = url_of("", "") + "?" + query_of(query)});
-    Page page{.next = text_at(result, "nextPageToken")};
-    for (const Json& object : field_at(result, "items")) {
-      page.objects.push_back({text_at(object, "name"), count_at(object, "size").value_or(0),
-                              version_of(std::to_string(count_at(object, "generation").value_or(0)))});
-    }
-    for (const Json& folder : field_at(result, "prefixes")) {
-      if (folder.is_string()) page.objects.push_back({folder.get<std::string>()});
-    }
-    return page;
+    return ask("list", path_of(prefix), {.url = url_of("", "") + "?" + query_of(query)}, gcs_objects);
   }
 
   std::string download_url(const std::string& key) override {
@@ -55,7 +47,11 @@ class Gcs final : public Bucket {
   void put(const std::string& key, Bytes content) override {
     const std::string url = url_of("/upload", "") + "?uploadType=";
     if (!content.empty()) {
-      call("write", path_of(key), {"POST", url + "media&name=" + escape(key), {}, content});
+      const HttpRequest request{"POST", url + "media&name=" + escape(key), {}, content};
+      persist("write", path_of(key), [&] {
+        const std::string stored = gcs_field(open(request)->take(), "crc32c");
+        if (!stored.empty() && stored != base64_crc32c(content)) throw Setback("it was damaged on its way");
+      });
       return;
     }
     // Emulators fail on a request with no body. The boundary cannot be in JSON, which has no line breaks.
@@ -70,7 +66,7 @@ class Gcs final : public Bucket {
   void copy(const std::string& from, const std::string& to) override {
     const std::string url = fmt::format("{}/rewriteTo/b/{}/o/{}", url_of("", from), name_, escape(to));
     for (std::string query;;) {
-      const std::string token = text_at(post("copy", from, url + query, Json::object()), "rewriteToken");
+      const std::string token = post("copy", from, url + query, nlohmann::json::object(), "rewriteToken");
       if (token.empty()) return;
       query = "?rewriteToken=" + escape(token);
     }
@@ -150,47 +146,34 @@ class Gcs final : public Bucket {
                        escape(key));
   }
 
-  Json ask(std::string_view action, const std::string& key, const Request& request) {
-    Json result = Json::parse(call(action, path_of(key), request).body, nullptr, false);
-    if (result.is_object()) return result;
-    throw Error(Error::Kind::kIo, fmt::format("cannot {} {}: the answer is not that of Cloud Storage", action,
-                                              printable(path_of(key))));
-  }
-
-  Json post(std::string_view action, const std::string& key, const std::string& url, const Json& content) {
+  // Returns that field of the answer.
+  std::string post(std::string_view action, const std::string& key, const std::string& url,
+                   const nlohmann::json& content, const char* field) {
     const std::string body = dump_json(content);
-    return ask(action, key, {"POST", url, {{"content-type", "application/json"}}, bytes_of(body)});
+    return ask(action, path_of(key), {"POST", url, {{"content-type", "application/json"}}, bytes_of(body)},
+               [&](const HttpResponse& response) { return gcs_field(response, field); });
   }
 
   void compose(std::span<const std::string> keys, const std::string& into) {
-    Json content{{"destination", {{"contentType", "application/octet-stream"}}}};
+    nlohmann::json content{{"destination", {{"contentType", "application/octet-stream"}}}};
     for (const std::string& key : keys) content["sourceObjects"].push_back({{"name", key}});
-    post("finish", into, url_of("", into) + "/compose", content);
+    post("finish", into, url_of("", into) + "/compose", content, "name");
   }
 
-  std::unique_ptr<Exchange> send(const Request& request) override {
-    for (bool may_renew = true;; may_renew = false) {
-      const Credential token = credentials_.get();
-      Request whole = request;
-      if (!token.secret.empty()) whole.headers["authorization"] = "Bearer " + token.secret;
-      std::unique_ptr<Exchange> exchange = Service::send(whole);
-      if (exchange->response().status != 401 || !may_renew || !credentials_.renew(token)) return exchange;
-    }
+  std::unique_ptr<Exchange> send(const HttpRequest& request) override {
+    return send_with(credentials_, request);
   }
 
-  Error explain(const Error& error, int status) override {
-    if (status == 404) return advise(error, fmt::format("there is no bucket {}.", name_));
-    if (status != 401 && status != 403) return error;
-    if (!credentials_.get().secret.empty()) {
-      return advise(error, fmt::format("the credentials from {} are not valid, or do not allow it.",
-                                       credentials_.origin()));
-    }
-    return advise(error, "no Google credentials were found, and the bucket is not public.",
-                  "run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS");
+  Error explain(const Error& error, const Refusal& refusal) override {
+    if (refusal.status == 404) return advise(error, fmt::format("there is no bucket {}.", name_));
+    if (!refusal.is_about_access()) return error;
+    return credentials_.explain(
+        error, "Google",
+        "run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS");
   }
 
   std::string name_;
-  std::string endpoint_ = configured_endpoint();
+  std::string endpoint_ = gcs_endpoint();
   // As in Google's own libraries, an emulator is never sent any.
   Credentials credentials_ =
       setting({"STORAGE_EMULATOR_HOST"}).empty() ? google_credentials() : no_credentials();

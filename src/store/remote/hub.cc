@@ -3,11 +3,10 @@
 #include <algorithm>
 #include <boost/algorithm/string/replace.hpp>
 #include <mutex>
-#include <set>
 
 #include "store/local_store.h"
+#include "store/remote/answers.h"
 #include "store/remote/download.h"
-#include "store/remote/json_fields.h"
 #include "store/remote/listing.h"
 #include "store/remote/remote_store.h"
 #include "store/remote/settings.h"
@@ -18,41 +17,31 @@ namespace {
 constexpr int kMostRedirects = 8;
 
 std::string hub_home() {
-  return setting({"HF_HOME"}, setting({"XDG_CACHE_HOME"}, home_folder() + "/.cache") + "/huggingface");
+  return path_setting({"HF_HOME"}, setting({"XDG_CACHE_HOME"}, "~/.cache") + "/huggingface");
 }
 
-bool is_hash(const std::string& text) {
-  return text.size() >= 40 && text.find_first_not_of("0123456789abcdef") == std::string::npos;
-}
-
-// From a header such as: <https://...>; rel="next"
-std::string next_page(const Response& response) {
-  const std::string links = response.header("link");
-  const std::size_t next = links.find("rel=\"next\"");
-  const std::size_t start = links.rfind('<', next) + 1;
-  return next == std::string::npos ? "" : links.substr(start, links.find('>', start) - start);
+// The Hub's own tools renew the token in their file.
+Credentials hub_credentials() {
+  if (is_switched_on("HF_HUB_DISABLE_IMPLICIT_TOKEN")) return no_credentials();
+  return {"", [token = setting({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}),
+               file = path_setting({"HF_TOKEN_PATH"}, hub_home() + "/token")] {
+            return Credential{.secret = token.empty() ? text_of_file(file) : token};
+          }};
 }
 
 // The Hub redirects a request for a large file to a signed address elsewhere, and limits how often it is
 // asked.
 class Hub final : public Service {
  public:
-  Hub() {
-    endpoint_.erase(endpoint_.find_last_not_of('/') + 1);
-    if (token_.empty()) token_ = text_of_file(setting({"HF_TOKEN_PATH"}, hub_home() + "/token"));
-  }
-
   [[nodiscard]] const std::string& endpoint() const { return endpoint_; }
 
  private:
-  std::unique_ptr<Exchange> send_to(const std::string& url, Request request) {
+  std::unique_ptr<Exchange> send_to(const std::string& url, HttpRequest request) {
     request.url = url;
-    if (!token_.empty() && origin_of(url) == origin_of(endpoint_))
-      request.headers["authorization"] = "Bearer " + token_;
-    return Service::send(request);
+    return origin_of(url) == origin_of(endpoint_) ? send_with(credentials_, request) : Service::send(request);
   }
 
-  std::unique_ptr<Exchange> send(const Request& request) override {
+  std::unique_ptr<Exchange> send(const HttpRequest& request) override {
     std::unique_lock lock(mutex_);
     const std::string known = targets_[request.url];
     lock.unlock();
@@ -76,33 +65,29 @@ class Hub final : public Service {
     }
   }
 
-  [[nodiscard]] std::string complaint(const Response& response) const override {
-    const std::string words = response.header("x-error-message");
-    return words.empty() ? Service::complaint(response) : words;
-  }
-
-  Error explain(const Error& error, int status) override {
-    if (status == 404) return advise(error, "there is no such model or revision, or it is private.");
-    if (status != 401 && status != 403) return error;
+  Error explain(const Error& error, const Refusal& refusal) override {
+    if (refusal.status == 404) return advise(error, "there is no such model or revision, or it is private.");
+    if (!refusal.is_about_access()) return error;
     return advise(error, "the model is gated or private, or there is none of that name.",
-                  token_.empty() ? "accept its terms on the Hub, and set HF_TOKEN or run `hf auth login`"
-                                 : "accept its terms on the Hub, with the account that the token belongs to");
+                  credentials_.get().secret.empty()
+                      ? "accept its terms on the Hub, and set HF_TOKEN or run `hf auth login`"
+                      : "accept its terms on the Hub, with the account that the token belongs to");
   }
 
-  std::string endpoint_ = setting({"HF_ENDPOINT"}, "https://huggingface.co");
-  std::string token_ = setting({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"});
+  std::string endpoint_ = without_end_slashes(setting({"HF_ENDPOINT"}, "https://huggingface.co"));
+  Credentials credentials_ = hub_credentials();
   std::mutex mutex_;
   Fields targets_;  // where each address last led
 };
 
 class HubStore final : public RemoteStore {
  public:
-  HubStore(std::string root, const std::string& model, std::string revision)
-      : RemoteStore(std::move(root)),
-        model_(model),
-        revision_(std::move(revision)),
-        cache_{local_store(), setting({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, hub_home() + "/hub") +
-                                  "/models--" + boost::replace_all_copy(model, "/", "--")} {}
+  explicit HubStore(const StoreUrl& url)
+      : RemoteStore(url.root),
+        model_(url.name),
+        revision_(url.revision),
+        cache_{local_store(), path_setting({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, hub_home() + "/hub") +
+                                  "/models--" + boost::replace_all_copy(model_, "/", "--")} {}
 
   // A commit of the Hub is whole, so what is in it needs no marker.
   [[nodiscard]] Traits traits() const override {
@@ -139,7 +124,7 @@ class HubStore final : public RemoteStore {
   struct Commit {
     std::string id;
     Listing files;
-    Fields blobs;  // each file's name in the cache, which other commits may share
+    Fields blobs;
   };
 
   const Commit& commit() {
@@ -158,24 +143,16 @@ class HubStore final : public RemoteStore {
 
   Commit fetch_commit() {
     const std::string api = fmt::format("{}/api/models/{}", hub_->endpoint(), model_);
-    const Response about = hub_->call("find", root(), {.url = api + "/revision/" + escape(revision_)});
-    Commit commit{text_at(Json::parse(about.body, nullptr, false), "sha"), Listing(root())};
-    const auto no_hub = [&] {
-      return invalid("cannot list {}: the answer is not that of the Hub", printable(root()));
-    };
-    if (!is_hash(commit.id)) throw no_hub();
-    std::set<std::string> asked;
-    for (std::string url = api + "/tree/" + commit.id + "?recursive=true"; !url.empty();) {
-      const Response response = hub_->call("list", root(), {.url = url});
-      const Json page = Json::parse(response.body, nullptr, false);
-      if (!page.is_array() || !asked.insert(url).second) throw no_hub();
-      for (const Json& file : page) {
-        if (text_at(file, "type") != "file") continue;
-        const std::string blob = text_at(field_at(file, "lfs").is_object() ? file["lfs"] : file, "oid");
-        commit.files.add(text_at(file, "path"), count_at(file, "size").value_or(0), version_of(commit.id));
-        if (is_hash(blob)) commit.blobs[text_at(file, "path")] = blob;
+    Commit commit{hub_->ask("find", root(), {.url = api + "/revision/" + escape(revision_)}, hub_commit),
+                  Listing(root())};
+    Pages pages(root());
+    for (std::string url = api + "/tree/" + commit.id + "?recursive=true"; pages.goes_on(url);) {
+      const HubPage page = hub_->ask("list", root(), {.url = url}, hub_files);
+      for (const auto& [path, size, blob] : page.files) {
+        commit.files.add(path, size, version_of(commit.id));
+        if (!blob.empty()) commit.blobs[path] = blob;
       }
-      url = next_page(response);
+      url = page.next;
     }
     return commit;
   }
@@ -201,7 +178,7 @@ class HubStore final : public RemoteStore {
   std::string model_;
   std::string revision_;
   Location cache_;
-  bool is_offline_ = is_switched_on("HF_HUB_OFFLINE");
+  bool is_offline_ = is_switched_on("HF_HUB_OFFLINE") || is_switched_on("TRANSFORMERS_OFFLINE");
   std::shared_ptr<Hub> hub_ = std::make_shared<Hub>();
   std::mutex mutex_;
   std::optional<Commit> commit_;
@@ -209,8 +186,6 @@ class HubStore final : public RemoteStore {
 
 }  // namespace
 
-std::shared_ptr<Store> hub_store(std::string root, const std::string& model, std::string revision) {
-  return std::make_shared<HubStore>(std::move(root), model, std::move(revision));
-}
+std::shared_ptr<Store> hub_store(const StoreUrl& url) { return std::make_shared<HubStore>(url); }
 
 }  // namespace tensorferry::remote

@@ -4,8 +4,18 @@
 #include "core/text.h"
 
 namespace tensorferry::remote {
+namespace {
+
+// A bucket allows 1,024.
+constexpr std::size_t kMaxNameBytes = 4096;
+
+}  // namespace
 
 void Listing::add(std::string_view name, std::int64_t size, std::uint64_t version) {
+  if (name.size() > kMaxNameBytes) {
+    throw invalid("a name in {} is {} bytes long, and the limit is {}", printable(top_), name.size(),
+                  kMaxNameBytes);
+  }
   const bool is_folder = name.ends_with('/');
   if (is_folder) name.remove_suffix(1);
   if (!stays_inside(name)) return;

@@ -7,7 +7,8 @@
 #include "core/error.h"
 #include "core/stop.h"
 #include "core/text.h"
-#include "store/remote/json_fields.h"
+#include "kernel/checksum.h"
+#include "store/remote/answers.h"
 #include "store/remote/settings.h"
 
 namespace tensorferry::remote {
@@ -24,19 +25,6 @@ constexpr milliseconds kFirstPause(50);
 constexpr milliseconds kLongestPause(10'000);
 // The Hub counts requests over five minutes.
 constexpr seconds kLongestAskedPause(300);
-
-bool may_pass(int status) {
-  return status == 408 || status == 429 || (status >= 500 && status != 501 && status != 505);
-}
-
-// The Hub tells it in a header such as: RateLimit: "api";r=0;t=55
-seconds pause_asked(const Response& response) {
-  std::optional<std::int64_t> count = parse_index(response.header("retry-after"));
-  for (const std::string& field : split(response.header("ratelimit"), ';')) {
-    if (!count && response.status == 429 && field.starts_with("t=")) count = parse_index(field.substr(2));
-  }
-  return seconds(count.value_or(0));
-}
 
 // The pauses are uneven, so that the requests which failed together do not come back together.
 void pause_after(std::int64_t attempt, seconds asked) {
@@ -59,6 +47,18 @@ std::int64_t attempts_allowed() {
 }
 
 }  // namespace
+
+std::string Refusal::message() const {
+  const std::string said =
+      words.empty() || code.empty() || words == code ? std::max(words, code) : words + " (" + code + ")";
+  return fmt::format("the server answers {}{}{}", status, said.empty() ? "" : ": ", printable(said));
+}
+
+bool Pages::goes_on(const std::string& token) {
+  if (token.empty() && !asked_.empty()) return false;
+  if (asked_.insert(token).second) return true;
+  throw Error(Error::Kind::kIo, fmt::format("cannot list {}: its pages go in a circle", printable(subject_)));
+}
 
 Service::Service(Route route) : route_(std::move(route)), most_attempts_(attempts_allowed()) {
   if (route_.certificates.empty())
@@ -84,38 +84,36 @@ void Service::persist(std::string_view action, std::string_view subject,
   }
 }
 
-std::unique_ptr<Exchange> Service::open(const Request& request, std::initializer_list<int> accepted) {
+std::unique_ptr<Exchange> Service::open(const HttpRequest& request, std::initializer_list<int> accepted) {
   std::unique_ptr<Exchange> exchange = send(request);
-  const Response& response = exchange->response();
+  const HttpResponse& response = exchange->response();
   if (response.ok() || std::ranges::count(accepted, response.status) > 0) return exchange;
-  const std::string words = printable(complaint(response).substr(0, 400));
-  const std::string message =
-      fmt::format("the server answers {}{}{}", response.status, words.empty() ? "" : ": ", words);
-  if (may_pass(response.status)) throw Setback(message, pause_asked(response));
-  throw explain(Error(Error::Kind::kIo, message), response.status);
+  const Refusal refusal = refusal_in(response);
+  if (refusal.may_pass) throw Setback(refusal.message(), refusal.pause);
+  throw explain(Error(Error::Kind::kIo, refusal.message()), refusal);
 }
 
-Response Service::call(std::string_view action, std::string_view subject, const Request& request,
-                       std::initializer_list<int> accepted) {
-  Response response;
-  persist(action, subject, [&] { response = open(request, accepted)->take(); });
-  return response;
+std::string Service::post_form(std::string_view action, std::string_view subject, const std::string& url,
+                               const Fields& form) {
+  const std::string body = query_of(form);
+  return call(action, subject,
+              {"POST", url, {{"content-type", "application/x-www-form-urlencoded"}}, bytes_of(body)})
+      .body;
 }
 
-std::unique_ptr<Exchange> Service::send(const Request& request) {
+std::unique_ptr<Exchange> Service::send(const HttpRequest& request) {
   auto exchange = std::make_unique<Exchange>(request, route_);
   has_answered_ = true;
   return exchange;
 }
 
-// As OAuth, Google's APIs and the Hub put it.
-std::string Service::complaint(const Response& response) const {
-  const Json body = Json::parse(response.body, nullptr, false);
-  for (const std::string& words : {text_at(body, "error_description"), text_at(body, "error"),
-                                   text_at(field_at(body, "error"), "message")}) {
-    if (!words.empty()) return words;
+std::unique_ptr<Exchange> Service::send_with(Credentials& tokens, HttpRequest request) {
+  for (bool may_renew = true;; may_renew = false) {
+    const Credential token = tokens.get();
+    if (!token.secret.empty()) request.headers["authorization"] = "Bearer " + token.secret;
+    std::unique_ptr<Exchange> exchange = Service::send(request);
+    if (exchange->response().status != 401 || !may_renew || !tokens.renew(token)) return exchange;
   }
-  return {};
 }
 
 }  // namespace tensorferry::remote

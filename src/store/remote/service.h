@@ -2,10 +2,38 @@
 #pragma once
 #include <atomic>
 #include <functional>
+#include <set>
 
+#include "store/remote/credentials.h"
 #include "store/remote/exchange.h"
 
 namespace tensorferry::remote {
+
+// An answer that is no success.
+struct Refusal {
+  int status = 0;
+  std::string code;  // this and the next are the service's own
+  std::string words;
+  std::string region;  // of the bucket, if S3 tells it
+  bool may_pass = false;
+  std::chrono::seconds pause{};  // that it asks for
+
+  [[nodiscard]] bool is_about_access() const { return status == 401 || status == 403; }
+  [[nodiscard]] std::string message() const;
+};
+
+// Leads a loop through the pages of a list, and refuses one that goes in a circle.
+class Pages {
+ public:
+  explicit Pages(std::string subject) : subject_(std::move(subject)) {}
+
+  // `token` asks for the next page. It may be empty for the first, and is empty after the last.
+  [[nodiscard]] bool goes_on(const std::string& token);
+
+ private:
+  std::string subject_;
+  std::set<std::string> asked_;
+};
 
 // Safe to use from several threads at once. By itself it sends requests as they are.
 class Service {
@@ -18,22 +46,34 @@ class Service {
   void persist(std::string_view action, std::string_view subject, const std::function<void()>& attempt);
 
   // One attempt. Throws unless the status is a success or is `accepted`.
-  [[nodiscard]] std::unique_ptr<Exchange> open(const Request& request,
+  [[nodiscard]] std::unique_ptr<Exchange> open(const HttpRequest& request,
                                                std::initializer_list<int> accepted = {});
 
-  // As many attempts as it takes to get the whole answer.
-  Response call(std::string_view action, std::string_view subject, const Request& request,
-                std::initializer_list<int> accepted = {});
+  // As many attempts as it takes to get a whole answer that `parse` accepts.
+  template <class Parse>
+  auto ask(std::string_view action, std::string_view subject, const HttpRequest& request, const Parse& parse,
+           std::initializer_list<int> accepted = {}) {
+    std::remove_cvref_t<std::invoke_result_t<Parse, HttpResponse>> result;
+    persist(action, subject, [&] { result = parse(open(request, accepted)->take()); });
+    return result;
+  }
+  HttpResponse call(std::string_view action, std::string_view subject, const HttpRequest& request,
+                    std::initializer_list<int> accepted = {}) {
+    return ask(action, subject, request, std::identity(), accepted);
+  }
+  // Returns the body of the answer.
+  [[nodiscard]] std::string post_form(std::string_view action, std::string_view subject,
+                                      const std::string& url, const Fields& form);
 
   [[nodiscard]] bool has_answered() const { return has_answered_; }
 
  protected:
   // Where a service adds its credentials, and renews them.
-  [[nodiscard]] virtual std::unique_ptr<Exchange> send(const Request& request);
-  // The service's own words in an answer that is no success.
-  [[nodiscard]] virtual std::string complaint(const Response& response) const;
-  // `error` with what would help against that status.
-  [[nodiscard]] virtual Error explain(const Error& error, int /*status*/) { return error; }
+  [[nodiscard]] virtual std::unique_ptr<Exchange> send(const HttpRequest& request);
+  // Sends it with a bearer token, if there is one, and once more with a new one if that is refused.
+  [[nodiscard]] std::unique_ptr<Exchange> send_with(Credentials& tokens, HttpRequest request);
+  // `error` with what would help against it.
+  [[nodiscard]] virtual Error explain(const Error& error, const Refusal& /*refusal*/) { return error; }
 
  private:
   Route route_;

@@ -1,6 +1,5 @@
 #include "store/remote/settings.h"
 
-#include <array>
 #include <boost/algorithm/string/case_conv.hpp>
 #include <boost/algorithm/string/trim.hpp>
 #include <cstdio>
@@ -26,17 +25,22 @@ std::string read_text(std::FILE* file) {
 
 std::string setting(std::initializer_list<const char*> names, const std::string& otherwise) {
   for (const char* name : names) {
-    if (const char* value = std::getenv(name); value != nullptr && *value != '\0') return value;
+    const char* given = std::getenv(name);
+    if (std::string value = boost::trim_copy(std::string(given != nullptr ? given : "")); !value.empty())
+      return value;
   }
   return otherwise;
+}
+
+std::string path_setting(std::initializer_list<const char*> names, const std::string& otherwise) {
+  const std::string path = setting(names, otherwise);
+  return (path + "/").starts_with("~/") ? setting({"HOME"}, "/nonexistent") + path.substr(1) : path;
 }
 
 bool is_switched_on(const char* name) {
   const std::string value = boost::to_lower_copy(setting({name}));
   return value == "1" || value == "true" || value == "yes" || value == "on";
 }
-
-std::string home_folder() { return setting({"HOME"}, "/nonexistent"); }
 
 std::string text_of_file(const std::string& path) {
   const std::unique_ptr<std::FILE, int (*)(std::FILE*)> file(std::fopen(path.c_str(), "re"), std::fclose);

@@ -5,12 +5,14 @@
 
 namespace tensorferry::remote {
 
-// The first of these environment variables that is not empty, or else `otherwise`.
+// The first of these environment variables that is not blank, without the white space around it, or else
+// `otherwise`.
 [[nodiscard]] std::string setting(std::initializer_list<const char*> names,
                                   const std::string& otherwise = {});
+// The same, with the home folder for a ~ in front.
+[[nodiscard]] std::string path_setting(std::initializer_list<const char*> names,
+                                       const std::string& otherwise);
 [[nodiscard]] bool is_switched_on(const char* name);
-
-[[nodiscard]] std::string home_folder();
 
 // Without the white space around it. Empty if there is no such file.
 [[nodiscard]] std::string text_of_file(const std::string& path);

@@ -1,0 +1,40 @@
+// What the services say, from bytes to structs. An answer that is not the service's is an Error, and one that
+// may be whole the next time is a Setback.
+#pragma once
+#include "store/remote/bucket.h"
+
+namespace tensorferry::remote {
+
+// Of any service. It leaves out the fields that may repeat the request, with its secrets.
+[[nodiscard]] Refusal refusal_in(const HttpResponse& response);
+
+// The text of `field` in an answer whose root is the element `result`.
+std::string s3_field(const HttpResponse& response, const char* result, const char* field);
+[[nodiscard]] Bucket::Page s3_objects(const HttpResponse& response);
+
+template <class Items>
+struct S3Page {
+  Items items;
+  Fields next;  // what the query for the next page adds, if there is one
+};
+[[nodiscard]] S3Page<std::vector<Bucket::Upload>> s3_uploads(const HttpResponse& response);
+[[nodiscard]] S3Page<Bucket::Parts> s3_parts(const HttpResponse& response);
+
+[[nodiscard]] std::string gcs_field(const HttpResponse& response, const char* field);
+[[nodiscard]] Bucket::Page gcs_objects(const HttpResponse& response);
+
+struct HubPage {
+  struct File {
+    std::string path;
+    std::int64_t size;
+    std::string blob;  // its name in the cache, which other commits may share; empty if that is not told
+  };
+
+  std::vector<File> files;
+  std::string next;  // the link to the next page, if there is one
+};
+[[nodiscard]] bool is_hash(const std::string& text);
+[[nodiscard]] std::string hub_commit(const HttpResponse& response);
+[[nodiscard]] HubPage hub_files(const HttpResponse& response);
+
+}  // namespace tensorferry::remote

@@ -1,0 +1,23 @@
+// The signatures and digests that the services ask for, in the spelling that they ask for.
+#pragma once
+#include "store/remote/credentials.h"
+#include "store/remote/exchange.h"
+
+namespace tensorferry::remote {
+
+// AWS Signature Version 4. The URL of `request` is escaped, and its query sorted, as query_of() does it. The
+// body is left unsigned.
+//
+// libcurl 7.88 cannot do it for us: it signs the Expect header that it was told not to send, so S3 would
+// refuse every upload.
+void sign_for_s3(HttpRequest& request, const Credential& keys, const std::string& region,
+                 Clock::time_point now);
+
+// With RS256. Empty if `pem` is no key.
+[[nodiscard]] std::string signed_jwt(const std::string& header, const std::string& claims,
+                                     const std::string& pem);
+
+[[nodiscard]] std::string base64_md5(Bytes content);
+[[nodiscard]] std::string base64_crc32c(Bytes content);
+
+}  // namespace tensorferry::remote
