@@ -1,13 +1,9 @@
 // Conversions that are cut at every step, on a disk and in a bucket.
 #include <gtest/gtest.h>
 
-#include "engine/run.h"
 #include "fault_store.h"
-#include "format/safetensors/writer.h"
 #include "kernel/checksum.h"
-#include "memory_store.h"
-#include "ops/convert/convert.h"
-#include "samples.h"
+#include "outputs.h"
 #include "trees.h"
 #include "view/gather.h"
 
@@ -16,8 +12,7 @@ namespace {
 
 using Fault = FaultStore::Fault;
 
-constexpr Store::Traits kDisk{.concurrency = 1};
-constexpr Store::Traits kBucket{.renames = false, .min_part_bytes = 5 * kMiB, .concurrency = 1};
+constexpr Store::Traits kS3 = bucket_with_parts_of(5 * kMiB);
 
 // In a store of its own. It has MaxText's names and no config, as parsing a recipe would take most of the
 // time. Each seed gives other values in files of the same sizes.
@@ -28,14 +23,8 @@ Location make_model(std::uint64_t seed, std::int64_t vocabulary = 16) {
   for (Leaf& leaf : tree)
     leaf.tensor = literal(DType::kBfloat16, leaf.tensor.shape(), bytes_of(random.bytes(leaf.tensor.bytes())));
 
-  Location folder{std::make_shared<MemoryStore>(), "/model"};
-  const std::unique_ptr<Writer> writer = safetensors::make_writer(tree, {}, "");
-  Staging staging(folder, Staging::Kind::kFolder);
-  staging.put("tokenizer.json", random.bytes(10));
-  writer->begin(staging);
-  run(*writer, make_plan(*writer, {}), {});
-  writer->finish({});
-  staging.commit();
+  Location folder = stored_in_memory(tree);
+  put(folder / "tokenizer.json", random.bytes(10));
   return folder;
 }
 
@@ -61,15 +50,6 @@ std::shared_ptr<MemoryStore> disk_holding(const Files& files) {
   disk->lose_power([] { return true; });
   return disk;
 }
-
-struct OutputKind {
-  std::string name;
-  Target to;
-  OrbaxOptions orbax;
-  std::string path = "/runs/today/out";
-};
-
-void PrintTo(const OutputKind& kind, std::ostream* out) { *out << kind.name; }
 
 class Commit : public testing::TestWithParam<OutputKind> {
  protected:
@@ -187,19 +167,19 @@ TEST_P(Commit, WhatAKillLeftIsNeverTakenForASource) {
 TEST_P(Commit, ABucketGetsEveryValue) {
   // 11 MB: several parts, and slabs that are each too small to be one.
   const Location large = make_model(4, 700'001);
-  const auto values = values_at(output_in(store_with(&large, kBucket)));
+  const auto values = values_at(output_in(store_with(&large, kS3)));
   EXPECT_TRUE(values == values_at(large));
 }
 
 TEST_P(Commit, ACutConversionInABucketOpensWholeOrNotAtAllAndCanBeRunAgain) {
-  const Files new_files = files_at({store_with(&new_, kBucket), "/"});
+  const Files new_files = files_at({store_with(&new_, kS3), "/"});
   const auto old_values = values_at(output_in(store_with(&old_)));
   const auto new_values = values_at(output_in(store_with(&new_)));
   for (const Location* before : {static_cast<const Location*>(nullptr), &old_}) {
-    const std::vector<std::string> steps = steps_of(new_, store_with(before, kBucket));
+    const std::vector<std::string> steps = steps_of(new_, store_with(before, kS3));
     for (std::size_t step = 0; step < steps.size() && !HasFailure(); ++step) {
       SCOPED_TRACE(fmt::format("{} at step {}: {}", before ? "replacing" : "fresh", step, steps[step]));
-      const std::shared_ptr<MemoryStore> bucket = store_with(before, kBucket);
+      const std::shared_ptr<MemoryStore> bucket = store_with(before, kS3);
       cut(new_, bucket, step, Fault::kKill);
       const bool opens = error_of([&] { std::ignore = open_checkpoint(output_in(bucket)); }) == "(no error)";
       if (opens) {
@@ -213,17 +193,17 @@ TEST_P(Commit, ACutConversionInABucketOpensWholeOrNotAtAllAndCanBeRunAgain) {
 }
 
 TEST_P(Commit, AConversionThatFailsInABucketLeavesNothing) {
-  const std::vector<std::string> steps = steps_of(new_, store_with(nullptr, kBucket));
+  const std::vector<std::string> steps = steps_of(new_, store_with(nullptr, kS3));
   for (std::size_t step = 0; step < steps.size(); ++step) {
     if (!steps[step].starts_with("finish")) continue;
-    const std::shared_ptr<MemoryStore> bucket = store_with(nullptr, kBucket);
+    const std::shared_ptr<MemoryStore> bucket = store_with(nullptr, kS3);
     cut(new_, bucket, step, Fault::kError);
     EXPECT_TRUE(files_at({bucket, "/"}).empty()) << steps[step];
   }
 }
 
 TEST(CommitInABucket, NeitherOfTwoWritersFinishes) {
-  const Location folder{std::make_shared<MemoryStore>(kBucket), "/out"};
+  const Location folder{std::make_shared<MemoryStore>(kS3), "/out"};
   Staging first(folder, Staging::Kind::kFolder);
   Staging second(folder, Staging::Kind::kFolder);
   for (Staging* staging : {&first, &second}) {

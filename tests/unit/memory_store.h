@@ -8,7 +8,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "store/store.h"
+#include "store/staging.h"
 
 namespace tensorferry {
 
@@ -260,9 +260,7 @@ class MemoryStore final : public Store {
 };
 
 inline void put(const Location& file, std::string_view content) {
-  const std::unique_ptr<OutputFile> output = file.store->create(file.path, std::ssize(content));
-  output->write(0, std::as_bytes(std::span(content)));
-  output->finish();
+  write_file(file, std::as_bytes(std::span(content)));
 }
 
 // From path to content, for every file at or below `where`.

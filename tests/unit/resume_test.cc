@@ -1,45 +1,16 @@
 // Conversions that are cut at every step and resumed, by one process or by a cluster.
 #include <gtest/gtest.h>
 
-#include "engine/run.h"
 #include "fault_store.h"
-#include "format/safetensors/writer.h"
-#include "kernel/checksum.h"
-#include "memory_store.h"
-#include "ops/convert/convert.h"
-#include "samples.h"
+#include "outputs.h"
 #include "trees.h"
 #include "view/gather.h"
 
 namespace tensorferry {
 namespace {
 
-using namespace std::chrono_literals;
-
-constexpr Store::Traits kDisk{.concurrency = 1};
-constexpr Store::Traits kBucket{.renames = false, .min_part_bytes = 50 * kKiB, .concurrency = 1};
-constexpr Journal::Pace kAfterEachUnit{0, 0ms, 0ms};
+constexpr Store::Traits kBucket = bucket_with_parts_of(50 * kKiB);
 constexpr int kUnits = 3;
-
-// Each tensor is one unit, and most of its values are rounded in bfloat16.
-Location make_source(std::uint64_t seed) {
-  Random random(seed);
-  Tree tree;
-  for (int i = 0; i < kUnits; ++i) {
-    std::vector<float> values(32 * kKiB);
-    for (float& value : values) value = static_cast<float>(random.between(0, 100'000));
-    tree.push_back({parse_path(fmt::format("w{}", i)),
-                    literal(DType::kFloat32, {std::ssize(values)}, std::as_bytes(std::span(values)))});
-  }
-  Location folder{std::make_shared<MemoryStore>(), "/source"};
-  const std::unique_ptr<Writer> writer = safetensors::make_writer(tree, {}, "");
-  Staging staging(folder, Staging::Kind::kFolder);
-  writer->begin(staging);
-  run(*writer, make_plan(*writer, {}), {});
-  writer->finish({});
-  staging.commit();
-  return folder;
-}
 
 // Runs each lot twice, in two workers, as happens when the first is wrongly given up for dead.
 class DoublingCluster final : public Cluster {
@@ -70,16 +41,7 @@ class DoublingCluster final : public Cluster {
   std::vector<Lot> lots_;
 };
 
-struct Form {
-  std::string name;
-  Target to;
-  OrbaxOptions orbax;
-  std::string path = "/runs/out";
-};
-
-void PrintTo(const Form& form, std::ostream* out) { *out << form.name; }
-
-class Resume : public testing::TestWithParam<Form> {
+class Resume : public testing::TestWithParam<OutputKind> {
  protected:
   using Outcome =
       std::map<std::string, std::pair<std::string, std::int64_t>>;  // values, and how many were rounded
@@ -145,7 +107,7 @@ class Resume : public testing::TestWithParam<Form> {
     }
   }
 
-  const Location source_ = make_source(1);
+  const Location source_ = source_of_units(kUnits, 1);
 };
 
 TEST_P(Resume, AfterAKill) {
@@ -169,7 +131,7 @@ TEST_P(Resume, OnAClusterOrAwayFromOne) {
 
 // The second source has the same names and sizes, and is cut while it clears what the first has left.
 TEST_P(Resume, TakesNothingFromAnAttemptThatWasReplaced) {
-  const Location other = make_source(2);
+  const Location other = source_of_units(kUnits, 2);
   Try unbroken;
   const Outcome wanted = outcome_of(source_, std::make_shared<MemoryStore>(kDisk), unbroken);
   Random random(3);
@@ -191,12 +153,7 @@ TEST_P(Resume, TakesNothingFromAnAttemptThatWasReplaced) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Outputs, Resume,
-                         testing::Values(Form{"Ocdbt", Target::kOrbax},
-                                         Form{"Planes", Target::kOrbax, {Compression::kPlanes}},
-                                         Form{"Files", Target::kOrbax, {.zarr = 2, .ocdbt = false}},
-                                         Form{"Folder", Target::kSafetensors},
-                                         Form{"OneFile", Target::kSafetensors, {}, "/runs/out.safetensors"}),
+INSTANTIATE_TEST_SUITE_P(Outputs, Resume, testing::ValuesIn(output_kinds()),
                          testing::PrintToStringParamName());
 
 }  // namespace

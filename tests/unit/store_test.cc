@@ -11,7 +11,7 @@
 namespace tensorferry {
 namespace {
 
-constexpr Store::Traits kBucket{.renames = false, .min_part_bytes = 1000};
+constexpr Store::Traits kSmallBucket{.renames = false, .min_part_bytes = 1000};
 
 // The pytest suite starts servers and names them here. A store that can only be read is given as FOLDER=URL,
 // and shows what is written to that folder.
@@ -33,7 +33,7 @@ class AnyStore : public testing::TestWithParam<std::string> {
   static Location make_root() {
     if (GetParam() == "local") return locate(fmt::format("{}store-{}", testing::TempDir(), getpid()));
     if (GetParam().find("://") != std::string::npos) return locate(split(GetParam(), '=').front()) / "root";
-    return {std::make_shared<MemoryStore>(GetParam() == "bucket" ? kBucket : Store::Traits()), "/root"};
+    return {std::make_shared<MemoryStore>(GetParam() == "bucket" ? kSmallBucket : Store::Traits()), "/root"};
   }
 
   // The root, for reading it as it is now.
@@ -233,7 +233,7 @@ TEST(MemoryDisk, APowerCutDiscardsWhatWasNotSynced) {
 }
 
 TEST(MemoryBucket, ShowsAFileOnlyWhenItsPartsAreFinishedAndLargeEnough) {
-  const auto bucket = std::make_shared<MemoryStore>(kBucket);
+  const auto bucket = std::make_shared<MemoryStore>(kSmallBucket);
   const std::unique_ptr<OutputFile> file = bucket->create("/a/file", 0);
   file->write(0, bytes_of(std::string(1000, 'x')));
   file->write(1000, bytes_of("last"));

@@ -1,0 +1,65 @@
+// The kinds of output that the crash tests write, and the sources that they write them from.
+#pragma once
+#include <ostream>
+
+#include "engine/run.h"
+#include "format/safetensors/writer.h"
+#include "memory_store.h"
+#include "ops/convert/convert.h"
+#include "samples.h"
+#include "view/views.h"
+
+namespace tensorferry {
+
+inline constexpr Store::Traits kDisk{.concurrency = 1};
+
+constexpr Store::Traits bucket_with_parts_of(std::int64_t bytes) {
+  return {.renames = false, .min_part_bytes = bytes, .concurrency = 1};
+}
+
+struct OutputKind {
+  std::string name;
+  Target to;
+  OrbaxOptions orbax;
+  std::string path = "/runs/today/out";
+};
+
+inline void PrintTo(const OutputKind& kind, std::ostream* out) { *out << kind.name; }
+
+// Of a tree as it is.
+inline std::vector<OutputKind> output_kinds() {
+  return {{"Ocdbt", Target::kOrbax},
+          {"Planes", Target::kOrbax, {Compression::kPlanes}},
+          {"Files", Target::kOrbax, {.zarr = 2, .ocdbt = false}},
+          {"Folder", Target::kSafetensors},
+          {"OneFile", Target::kSafetensors, {}, "/runs/today/out.safetensors"}};
+}
+
+// As safetensors, in a store of its own.
+inline Location stored_in_memory(const Tree& tree) {
+  Location folder{std::make_shared<MemoryStore>(), "/source"};
+  const std::unique_ptr<Writer> writer = safetensors::make_writer(tree, {}, "");
+  Staging staging(folder, Staging::Kind::kFolder);
+  writer->begin(staging);
+  run(*writer, make_plan(*writer, {}), {});
+  writer->finish({});
+  staging.commit();
+  return folder;
+}
+
+// Each tensor is one unit, and most of its values are rounded in bfloat16.
+inline Location source_of_units(int count, std::uint64_t seed) {
+  Random random(seed);
+  Tree tree;
+  for (int i = 0; i < count; ++i) {
+    std::vector<float> values(32 * kKiB);
+    for (float& value : values) value = static_cast<float>(random.between(0, 100'000));
+    tree.push_back({parse_path(fmt::format("w{}", i)),
+                    literal(DType::kFloat32, {std::ssize(values)}, std::as_bytes(std::span(values)))});
+  }
+  return stored_in_memory(tree);
+}
+
+inline constexpr Journal::Pace kAfterEachUnit{0, {}, {}};
+
+}  // namespace tensorferry
