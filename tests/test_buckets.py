@@ -159,7 +159,9 @@ def test_an_empty_page_does_not_end_a_listing(gcs, model):
     assert cli.digests(source) == digests_of(model)
 
 
-def test_pages_that_go_in_a_circle_are_refused(gcs):
+def test_an_answer_with_no_end_is_refused(gcs):
+    gcs.proxy.fault = lambda _: (200, b"{}", {f"x-{i}": "x" * 1000 for i in range(280)})
+    assert "its headers are too long" in cli.error("inspect", gcs / "run")
     gcs.proxy.fault = lambda request: (200, b'{"nextPageToken": "%d"}' % ("Token=0" in request.path), {})
     assert "its pages go in a circle" in cli.error("inspect", gcs / "run")
 

@@ -236,6 +236,8 @@ def test_a_broken_key_file_is_named_and_never_quoted(google, tmp_path, monkeypat
     message = cli.error("check", google)
     assert "key.json" in message
     assert "hush" not in message
+    (tmp_path / "key.json").write_text(" " * 2**21)
+    assert "key.json gives more than the limit of 1" in cli.error("check", google)
 
 
 def test_googles_metadata_server_is_asked_again_before_its_token_expires(google, monkeypatch):

@@ -6,7 +6,8 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "store/local_store.h"
-#include "store/remote/remote_store.h"
+#include "store/remote/bucket.h"
+#include "store/remote/hub.h"
 
 namespace tensorferry {
 
@@ -96,7 +97,11 @@ Location Location::nearest_existing() const {
 
 Location locate(const std::string& url) {
   if (url.empty()) throw invalid("a path is empty");
-  if (std::optional<Location> far = remote::locate(url)) return std::move(*far);
+  if (const std::optional<remote::StoreUrl> far = remote::parse_store_url(url)) {
+    if (far->scheme == "hf") return {remote::hub_store(*far), far->path};
+    const auto bucket = far->scheme == "gs" ? remote::gcs_bucket : remote::s3_bucket;
+    return {remote::bucket_store(bucket(far->name)), far->path};
+  }
   if (const std::size_t end = url.find("://"); end != std::string::npos && end < url.find('/')) {
     throw advise(invalid("{}: {}:// is not supported", printable(url), printable(url.substr(0, end))), {},
                  "give a path on this machine, or one that begins with gs://, s3:// or hf://");

@@ -27,6 +27,8 @@ constexpr long kNearbySeconds = 2;
 constexpr int kPollMilliseconds = 100;
 constexpr std::size_t kMostIdle = 64;
 constexpr std::int64_t kMaxBodyBytes = 64 * kMiB;
+// libcurl 7.88 has no limit of its own.
+constexpr std::size_t kMaxHeaderBytes = 256 * kKiB;
 constexpr std::int64_t kMaxErrorBytes = 64 * kKiB;
 
 // A multi handle owns its open connections, and so is what is worth keeping.
@@ -81,8 +83,9 @@ Authorities system_authorities() {
 }
 
 bool may_pass(CURLcode code) {
-  constexpr std::array kLasting{CURLE_UNSUPPORTED_PROTOCOL, CURLE_URL_MALFORMAT, CURLE_OUT_OF_MEMORY,
-                                CURLE_PEER_FAILED_VERIFICATION, CURLE_SSL_CACERT_BADFILE};
+  constexpr std::array kLasting{
+      CURLE_UNSUPPORTED_PROTOCOL,     CURLE_URL_MALFORMAT,     CURLE_OUT_OF_MEMORY, CURLE_WRITE_ERROR,
+      CURLE_PEER_FAILED_VERIFICATION, CURLE_SSL_CACERT_BADFILE};
   return std::ranges::count(kLasting, code) == 0;
 }
 
@@ -107,8 +110,9 @@ class Exchange::Transfer {
   void start(const HttpRequest& request, const Route& route) {
     static const Authorities system = system_authorities();
     const Authorities trusted = route.certificates.empty() ? system : Authorities{route.certificates.c_str()};
-    origin_ = origin_of(request.url);
-    set(CURLOPT_URL, request.url.c_str());
+    url = request.url;
+    std::ignore = origin_of(url);  // refuses every other protocol
+    set(CURLOPT_URL, url.c_str());
     set(CURLOPT_PATH_AS_IS, 1L);
     set(CURLOPT_CUSTOMREQUEST, request.method.c_str());
     set(CURLOPT_USERAGENT, "tensorferry");
@@ -196,7 +200,8 @@ class Exchange::Transfer {
 
   [[noreturn]] void throw_failure() const {
     const CURLcode code = result_.value_or(CURLE_OK) == CURLE_OK ? CURLE_GOT_NOTHING : *result_;
-    const std::string message = fmt::format("{}: {}", printable(origin_), curl_easy_strerror(code));
+    const char* reason = code == CURLE_WRITE_ERROR ? "its headers are too long" : curl_easy_strerror(code);
+    const std::string message = fmt::format("{}: {}", printable(origin_of(url)), reason);
     if (may_pass(code)) throw Setback(message);
     const bool is_trust = code == CURLE_PEER_FAILED_VERIFICATION || code == CURLE_SSL_CACERT_BADFILE;
     throw advise(
@@ -206,6 +211,8 @@ class Exchange::Transfer {
 
   static std::size_t on_header(char* data, std::size_t /*one*/, std::size_t size, void* self) {
     auto& transfer = *static_cast<Transfer*>(self);
+    transfer.header_bytes_ += size;
+    if (transfer.header_bytes_ > kMaxHeaderBytes) return 0;
     if (!transfer.has_headers_) transfer.has_headers_ = transfer.response.add_line({data, size});
     return size;
   }
@@ -226,7 +233,7 @@ class Exchange::Transfer {
   CURLM* multi_ = Pool::instance().take();
   CURL* easy_ = curl_easy_init();
   curl_slist* header_lines_ = nullptr;
-  std::string origin_;
+  std::size_t header_bytes_ = 0;
   bool has_headers_ = false;
   bool is_paused_ = false;
   std::optional<CURLcode> result_;
@@ -245,7 +252,6 @@ bool HttpResponse::add_line(const std::string& line) {
 }
 
 Exchange::Exchange(const HttpRequest& request, const Route& route) : transfer_(std::make_unique<Transfer>()) {
-  transfer_->url = request.url;
   transfer_->start(request, route);
   try {
     if (!response().ok()) transfer_->read_body(kMaxErrorBytes);

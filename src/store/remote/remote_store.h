@@ -41,7 +41,4 @@ class RemoteStore : public Store {
   std::string root_;
 };
 
-// For a URL that begins with gs://, s3:// or hf://, and nothing for any other.
-[[nodiscard]] std::optional<Location> locate(const std::string& url);
-
 }  // namespace tensorferry::remote

@@ -25,6 +25,8 @@ constexpr milliseconds kFirstPause(50);
 constexpr milliseconds kLongestPause(10'000);
 // The Hub counts requests over five minutes.
 constexpr seconds kLongestAskedPause(300);
+// Of up to 1,000 names each.
+constexpr std::int64_t kMostPages = 10'000;
 
 // The pauses are uneven, so that the requests which failed together do not come back together.
 void pause_after(std::int64_t attempt, seconds asked) {
@@ -56,6 +58,9 @@ std::string Refusal::message() const {
 
 bool Pages::goes_on(const std::string& token) {
   if (token.empty() && !asked_.empty()) return false;
+  if (std::ssize(asked_) == kMostPages)
+    throw invalid("cannot list {}: it is longer than the limit of {}", printable(subject_),
+                  counted(kMostPages, "page"));
   if (asked_.insert(token).second) return true;
   throw Error(Error::Kind::kIo, fmt::format("cannot list {}: its pages go in a circle", printable(subject_)));
 }

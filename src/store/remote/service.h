@@ -22,7 +22,7 @@ struct Refusal {
   [[nodiscard]] std::string message() const;
 };
 
-// Leads a loop through the pages of a list, and refuses one that goes in a circle.
+// Leads a loop through the pages of a list, and refuses one that has no end.
 class Pages {
  public:
   explicit Pages(std::string subject) : subject_(std::move(subject)) {}

@@ -13,11 +13,15 @@
 namespace tensorferry::remote {
 namespace {
 
+using OwnedFile = std::unique_ptr<std::FILE, int (*)(std::FILE*)>;
+
 constexpr std::int64_t kMaxBytes = kMiB;
 
-std::string read_text(std::FILE* file) {
-  std::string text(kMaxBytes, '\0');
+std::string read_text(std::FILE* file, const std::string& what) {
+  std::string text(kMaxBytes + 1, '\0');
   text.resize(std::fread(text.data(), 1, text.size(), file));
+  if (std::ssize(text) > kMaxBytes)
+    throw invalid("{} gives more than the limit of {}", printable(what), format_bytes(kMaxBytes));
   return boost::trim_copy(text);
 }
 
@@ -43,17 +47,17 @@ bool is_switched_on(const char* name) {
 }
 
 std::string text_of_file(const std::string& path) {
-  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> file(std::fopen(path.c_str(), "re"), std::fclose);
-  if (file) return read_text(file.get());
+  const OwnedFile file(std::fopen(path.c_str(), "re"), std::fclose);
+  if (file) return read_text(file.get(), path);
   if (errno == ENOENT || errno == ENOTDIR) return {};
   throw system_error("read", path);
 }
 
 std::string output_of(const std::string& command, const std::string& what) {
-  std::FILE* pipe = ::popen(command.c_str(), "re");
-  if (pipe == nullptr) throw system_error("run", what);
-  std::string output = read_text(pipe);
-  if (::pclose(pipe) != 0) throw Error(Error::Kind::kIo, fmt::format("{} failed", what));
+  OwnedFile pipe(::popen(command.c_str(), "re"), ::pclose);
+  if (!pipe) throw system_error("run", what);
+  std::string output = read_text(pipe.get(), what);
+  if (::pclose(pipe.release()) != 0) throw Error(Error::Kind::kIo, fmt::format("{} failed", what));
   return output;
 }
 
