@@ -6,6 +6,8 @@
 #include <thread>
 #include <vector>
 
+#include "core/stop.h"
+
 namespace tensorferry {
 
 void parallel_for(std::size_t count, int threads, const std::function<void(std::size_t)>& body) {
@@ -27,7 +29,12 @@ void parallel_for(std::size_t count, int threads, const std::function<void(std::
   };
   {
     std::vector<std::jthread> others;
-    while (std::ssize(others) + 1 < threads && others.size() + 1 < count) others.emplace_back(work);
+    while (std::ssize(others) + 1 < threads && others.size() + 1 < count) {
+      others.emplace_back([&work, scope = StopScope::current()] {
+        StopScope::inherit(scope);
+        work();
+      });
+    }
     work();
   }
   if (failure) std::rethrow_exception(failure);

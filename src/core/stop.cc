@@ -15,9 +15,12 @@ StopScope::StopScope(const std::atomic<bool>* flag) : flag_(flag), outer_(std::e
 
 StopScope::~StopScope() { innermost = outer_; }
 
+const StopScope* StopScope::current() { return std::uncaught_exceptions() > 0 ? nullptr : innermost; }
+
+void StopScope::inherit(const StopScope* scope) { innermost = scope; }
+
 void StopScope::throw_if_stopped() {
-  if (std::uncaught_exceptions() > 0) return;
-  for (const StopScope* scope = innermost; scope != nullptr; scope = scope->outer_)
+  for (const StopScope* scope = current(); scope != nullptr; scope = scope->outer_)
     throw_if_cancelled(scope->flag_);
 }
 

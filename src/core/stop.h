@@ -14,6 +14,10 @@ class StopScope {
   // Throws Error::Kind::kCancelled if a flag is set, unless the thread is cleaning up after an error.
   static void throw_if_stopped();
 
+  // For threads that work for this one, and end before its scopes do: they pass current() to inherit().
+  [[nodiscard]] static const StopScope* current();
+  static void inherit(const StopScope* scope);
+
  private:
   const std::atomic<bool>* flag_;
   const StopScope* outer_;
