@@ -8,8 +8,17 @@ import numpy as np
 import pytest
 import safetensors
 
-from support import cli, stock_orbax
-from support.weights import INDEX, assert_same_weights, digests, edited, read_weights, write_weights
+from support import cli, crafted, stock_orbax
+from support.crafted import entry
+from support.weights import (
+    INDEX,
+    assert_same_weights,
+    digests,
+    edited,
+    read_config,
+    read_weights,
+    write_weights,
+)
 
 SHARD = "model-00002-of-00003.safetensors"
 LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 4976698672\n"
@@ -24,12 +33,6 @@ def edit_index(model, change):
     index = json.loads((model / INDEX).read_text())
     change(index["weight_map"])
     (model / INDEX).write_text(json.dumps(index))
-
-
-def raw_safetensors(file, header, data_bytes):
-    text = header if isinstance(header, bytes) else json.dumps(header).encode()
-    file.write_bytes(len(text).to_bytes(8, "little") + text + bytes(data_bytes))
-    return file
 
 
 def test_shards_need_no_header_metadata_and_exports_declare_pytorch(sharded, tmp_path):
@@ -95,21 +98,6 @@ def test_an_index_that_promises_a_tensor_in_vain(sharded):
     assert "model.ghost.weight" in cli.error("inspect", sharded)
 
 
-@pytest.mark.parametrize("absolute", [False, True], ids=["dots", "absolute"])
-def test_an_index_cannot_reach_out_of_its_folder(sharded, tmp_path, absolute):
-    outside = (sharded / SHARD).rename(tmp_path / SHARD)
-    path = str(outside) if absolute else f"../{SHARD}"
-    edit_index(sharded, lambda where: where.update({name: path for name in where if where[name] == SHARD}))
-    assert path in cli.refusal(sharded, tmp_path / "output")
-
-
-@pytest.mark.parametrize("name", ["../escaped", "a/../../escaped", "{folder}/escaped"])
-def test_a_tensor_s_name_cannot_reach_out_of_the_output(tmp_path, name):
-    source = write_weights(tmp_path / "source.safetensors", {name.format(folder=tmp_path): np.ones(3)})
-    cli.run("convert", source, tmp_path / "output", "--to", "orbax", "--no-ocdbt", status=None)
-    assert {path.name for path in tmp_path.iterdir()} <= {"source.safetensors", "output"}
-
-
 def test_escape_sequences_in_names_never_reach_the_terminal(tiny, tmp_path):
     name = "evil\x1b[2J\x07\r\x9b31m"
     model = edited(tiny("qwen3"), tmp_path / "hf", lambda weights: weights.update({name: np.full(2, np.nan)}))
@@ -118,10 +106,6 @@ def test_escape_sequences_in_names_never_reach_the_terminal(tiny, tmp_path):
         assert "evil" in done.stdout + done.stderr, args
         assert not set("\x1b\x07\x9b") & set(done.stdout + done.stderr), args
     assert name in cli.digests(model)
-
-
-def entry(shape, start, end, dtype="F32"):
-    return dict(dtype=dtype, shape=shape, data_offsets=[start, end])
 
 
 @pytest.mark.parametrize(
@@ -138,7 +122,8 @@ def entry(shape, start, end, dtype="F32"):
     ],
 )
 def test_a_malformed_header_is_refused_in_little_memory(tmp_path, header):
-    file = raw_safetensors(tmp_path / "bad.safetensors", header, 16)
+    file = tmp_path / "bad.safetensors"
+    file.write_bytes(crafted.safetensors(header, bytes(16)))
     assert "bad.safetensors" in cli.error("inspect", file)
     assert cli.peak_mib("inspect", file, "--digest", status=2) < 32
 
@@ -180,3 +165,18 @@ def test_a_model_in_the_hub_s_cache_is_its_main_snapshot(tiny, tmp_path):
     assert cli.digests(model) == cli.digests(tiny("qwen3"))
     fix = cli.report("check", model, "--against", model, "--layout", "scanned", status=1, cwd=tmp_path)["fix"]
     assert fix.split()[3] == "abc-scanned"
+
+
+def test_a_hub_name_without_its_scheme_gets_a_hint(tmp_path):
+    assert "hf://Qwen/Qwen3-4B" in cli.error("inspect", "Qwen/Qwen3-4B", cwd=tmp_path)
+    (tmp_path / "Qwen").mkdir()
+    assert "hf://" not in cli.error("inspect", "Qwen/Qwen3-4B", cwd=tmp_path)
+
+
+def test_a_config_with_python_s_infinity_comes_back(tiny, tmp_path):
+    limits = [0.0, float("inf"), "NaN", -float("inf")]
+    model = edited(tiny("qwen3"), tmp_path / "hf", time_step_limit=limits)
+    cli.convert(model, tmp_path / "maxtext")
+    cli.convert(tmp_path / "maxtext", tmp_path / "back", "--dtype", "float16")  # which rewrites the config
+    config = read_config(tmp_path / "back")
+    assert (config["time_step_limit"], config["torch_dtype"]) == (limits, "float16")

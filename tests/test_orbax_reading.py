@@ -1,6 +1,7 @@
 """tensorferry reads what stock Orbax writes."""
 
 import collections
+import json
 import socket
 from unittest import mock
 
@@ -232,6 +233,28 @@ def test_a_manifest_of_many_versions(tmp_path):
 
     write()
     assert cli.digests(tmp_path / "step") == digests(flatten(tree))
+
+
+def test_the_entry_of_an_empty_dict_that_was_filled_later_is_passed_over(tmp_path):
+    tree = dict(filled=dict(w=values((3,), np.float32)), empty={})
+    item = stock_orbax.save(tmp_path / "item", tree)
+    metadata = json.loads((item / "_METADATA").read_text())
+    leaves = metadata["tree_metadata"]
+    leaves["('filled',)"] = json.loads(json.dumps(leaves["('empty',)"]).replace("empty", "filled"))
+    (item / "_METADATA").write_text(json.dumps(metadata))
+    cli.convert(item, tmp_path / "copy", "--to", "orbax")
+    for restored in map(stock_orbax.restore, (item, tmp_path / "copy")):
+        assert (expected(restored), restored["empty"]) == (expected(tree), {})
+
+
+def test_metrics_that_are_not_finite(tmp_path):
+    tree, metrics = dict(w=np.arange(3)), dict(losses=[1.0, float("nan")], best=-float("inf"))
+    forked(
+        lambda: ocp.Checkpointer(ocp.PyTreeCheckpointHandler()).save(
+            tmp_path / "step", tree, custom_metadata=metrics
+        )
+    )()
+    assert cli.digests(tmp_path / "step") == digests(tree)
 
 
 def test_the_msgpack_form_of_old_releases(tmp_path):

@@ -27,7 +27,7 @@ std::int64_t dot(const Shape& a, const Shape& b) {
 Box whole(const Shape& shape) { return {Shape(shape.size(), 0), shape}; }
 
 std::int64_t checked_bytes(DType dtype, const Shape& shape) {
-  if (shape.size() > kMaxRank) throw invalid("it has {} axes, and the limit is {}", shape.size(), kMaxRank);
+  if (shape.size() > kMaxRank) throw invalid("it has more than the limit of {} axes", kMaxRank);
   std::int64_t bytes = size_of(dtype);
   for (const std::int64_t size : shape) {
     if (size < 0) throw invalid("its shape {} has a negative size", format_shape(shape));

@@ -39,6 +39,13 @@ Error no_checkpoint(const Location& folder, const std::vector<Entry>& entries) {
   return inner.empty() ? error : advise(error, {}, "give the path of a folder further in: " + listed(inner));
 }
 
+Error absent(const Location& where) {
+  const Error error = invalid("{} does not exist", where.shown());
+  const bool is_hub_name = std::ranges::count(where.path, '/') == 1 && stays_inside(where.path);
+  if (!is_hub_name || where.parent().stat()) return error;
+  return advise(error, {}, "for a model on the Hub, write hf://" + where.shown());
+}
+
 Error unfinished(const Location& where) {
   return advise(invalid("{} is unfinished", where.shown()),
                 "a conversion was interrupted, or is still running.");
@@ -67,7 +74,7 @@ bool is_safetensors(const Location& file) try {
 Checkpoint open_any(const Location& given, const Selection& selection, orbax::Unmarked unmarked) {
   const Location where = given.snapshot(false);
   const std::optional<Entry> entry = where.stat();
-  if (!entry) throw invalid("{} does not exist", where.shown());
+  if (!entry) throw absent(where);
   if (entry->name == kConfigFile || entry->name == orbax::kTreeFile)
     return open_any(where.parent(), selection, unmarked);
   if (const std::optional<Location> snapshot = entry->is_folder ? main_snapshot(where) : std::nullopt)

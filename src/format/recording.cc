@@ -171,7 +171,7 @@ class GoldenReader {
       rows_.push_back(literal(DType::kFloat32, {std::ssize(row_)}, std::as_bytes(std::span(row_))));
       row_.clear();
     }
-    return event != Event::value && event != Event::array_end;
+    return event != Event::value && event != Event::array_end && event != Event::object_end;
   }
 
   static constexpr int kMaxDepth = 16;

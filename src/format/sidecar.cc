@@ -1,9 +1,11 @@
 #include "format/sidecar.h"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
 #include "core/json.h"
+#include "core/text.h"
 #include "kernel/checksum.h"
 
 namespace tensorferry {
@@ -16,6 +18,10 @@ constexpr int kVersion = 1;
 constexpr std::int64_t kMaxSidecarBytes = 256 * kMiB;
 
 std::uint32_t checksum_of(const nlohmann::json& content) { return crc32c(bytes_of(dump_json(content))); }
+
+bool has_float(const nlohmann::json& value) {
+  return value.is_structured() ? std::any_of(value.begin(), value.end(), has_float) : value.is_number_float();
+}
 
 }  // namespace
 
@@ -39,7 +45,10 @@ const Sidecar::File* Sidecar::verify(const std::string& name, const Location& fi
 std::string encode_sidecar(const Sidecar& sidecar) {
   nlohmann::json content{{"version", kVersion}, {"model", sidecar.model}, {"files", sidecar.files}};
   content["crc"] = checksum_of(content);
-  return dump_json(content) + "\n";
+  std::string text = dump_json(content) + "\n";
+  if (std::ssize(text) > kMaxSidecarBytes)
+    throw invalid("{} would be past the limit of {}", kSidecarFile, format_bytes(kMaxSidecarBytes));
+  return text;
 }
 
 Sidecar read_sidecar(const Location& file) {
@@ -49,12 +58,14 @@ Sidecar read_sidecar(const Location& file) {
                   "restore it, or delete it to read the checkpoint without its checksums and model record");
   };
   try {
-    nlohmann::json content = parse_json(file.read(kMaxSidecarBytes), file.shown());
-    if (const int version = content.at("version"); version > kVersion) {
+    const nlohmann::json content = parse_json(file.read(kMaxSidecarBytes), file.shown());
+    if (has_float(content.at("version"))) throw damaged("{} is malformed", file.shown());
+    if (const std::int64_t version = content.at("version"); version > kVersion) {
       throw advise(invalid("{} has the format version {}, and this release reads up to {}", file.shown(),
                            version, kVersion),
                    {}, "upgrade tensorferry");
     }
+    if (has_float(content.at("files"))) throw damaged("{} is malformed", file.shown());
     Sidecar sidecar{content.at("model"), content.at("files")};
     const nlohmann::json known{{"version", kVersion}, {"model", sidecar.model}, {"files", sidecar.files}};
     if (content.at("crc") != checksum_of(known)) throw damaged("{} fails its own checksum", file.shown());

@@ -2,6 +2,7 @@
 
 #define ZSTD_STATIC_LINKING_ONLY
 #include <zstd.h>
+#include <zstd_errors.h>
 
 #include <algorithm>
 #include <array>
@@ -88,6 +89,8 @@ class ZstdStream final : public Stream {
       if (input_.size == 0 && between_frames_) break;
       if (between_frames_ || !memory_) make_room();
       const std::size_t wanted = ZSTD_decompressStream(state_->context.get(), &output, &input_);
+      if (ZSTD_getErrorCode(wanted) == ZSTD_error_frameParameter_windowTooLarge)
+        throw damaged("its zstd data asks for a window past the limit of 128 MiB");
       if (ZSTD_isError(wanted) != 0) throw damaged("its zstd data is corrupt: {}", ZSTD_getErrorName(wanted));
       between_frames_ = wanted == 0;
       if (input_.size == 0 && output.pos == 0 && !between_frames_)

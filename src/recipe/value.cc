@@ -97,9 +97,7 @@ std::string Value::plain() const {
   return items + "]";
 }
 
-std::string Value::json(int indent) const {
-  return JsonBridge::write(*this).dump(indent, ' ', false, nlohmann::json::error_handler_t::replace);
-}
+std::string Value::json(int indent) const { return dump_python_json(JsonBridge::write(*this), indent); }
 
 bool operator==(const Value& a, const Value& b) {
   if (a.number() || b.number()) return a.number() == b.number();

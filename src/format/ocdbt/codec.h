@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "format/limits.h"
+#include "format/ocdbt/constants.h"
 #include "format/stream.h"
 
 namespace tensorferry::ocdbt {
@@ -37,9 +39,15 @@ struct Item {
 
 [[nodiscard]] Manifest decode_manifest(const OpenFile& file);
 
+// What the nodes of one tree declare, in all. It is counted before it is decoded.
+struct Totals {
+  Tally keys{kMaxKeys, "16,777,216 OCDBT keys"};
+  Tally bytes{4 * kGiB, "4 GiB in OCDBT nodes"};
+};
+
 // Streams the node, whose inline values may be far larger than its stored size. Fills `files` first.
-void decode_node(const OpenFile& file, const Reference& where, int height, std::vector<DataFile>& files,
-                 const std::function<void(const Item&)>& visit);
+void decode_node(const OpenFile& file, const Reference& where, int height, Totals& totals,
+                 std::vector<DataFile>& files, const std::function<void(const Item&)>& visit);
 
 struct Statistics {
   std::int64_t keys = 0;

@@ -16,4 +16,7 @@ inline constexpr std::int64_t kMaxEntries = 1 << 20;
 inline constexpr std::int64_t kMaxKeyBytes = 65535;
 inline constexpr std::int64_t kMaxInlineBytes = kMiB;
 
+// Of a whole tree. This limit is our own.
+inline constexpr std::int64_t kMaxKeys = 1 << 24;
+
 }  // namespace tensorferry::ocdbt

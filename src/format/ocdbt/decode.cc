@@ -2,20 +2,22 @@
 #include <array>
 #include <cstring>
 #include <limits>
+#include <numeric>
 
 #include "core/error.h"
-#include "format/name_limit.h"
 #include "format/ocdbt/codec.h"
-#include "format/ocdbt/constants.h"
 
 namespace tensorferry::ocdbt {
 namespace {
 
 using Column = std::vector<std::int64_t>;
 
-// Ten times the node size at which Orbax splits.
-constexpr std::int64_t kMaxDecodedBytes = kGiB;
 constexpr std::int64_t kMaxOffset = std::numeric_limits<std::int64_t>::max() / 2;
+
+// An entry of a table counts as so many bytes besides its text, so that a great many empty ones add up too.
+constexpr std::int64_t kEntryBytes = 32;
+
+std::int64_t sum(const Column& column) { return std::reduce(column.begin(), column.end()); }
 
 // The checked and decompressed body of a manifest or node.
 class Body {
@@ -77,9 +79,7 @@ class Body {
     if (unread_.empty()) {
       unread_ = {buffer_.data(),
                  static_cast<std::size_t>(stream_->read_some(std::as_writable_bytes(std::span(buffer_))))};
-      decoded_ += std::ssize(unread_);
       if (unread_.empty()) throw damaged("an OCDBT node ends too soon");
-      if (decoded_ > kMaxDecodedBytes) throw invalid("an OCDBT node decodes to more than the limit of 1 GiB");
     }
     const std::string_view taken = unread_.substr(0, most);
     unread_.remove_prefix(taken.size());
@@ -89,17 +89,19 @@ class Body {
   std::unique_ptr<Stream> stream_;
   std::array<char, 16 * kKiB> buffer_;
   std::string_view unread_;
-  std::int64_t decoded_ = 0;
 };
 
 // Strings that each share a prefix with the one before. One more column may stand before their text.
 class PrefixedStrings {
  public:
-  PrefixedStrings(Body& body, std::int64_t count, bool with_column)
+  PrefixedStrings(Body& body, std::int64_t count, bool with_column, Tally& bytes)
       : shared_(body.column(count - 1, kMaxKeyBytes, "prefix length")),
         own_(body.column(count, kMaxKeyBytes, "name length")),
         column_(body.column(with_column ? count : 0, kMaxKeyBytes, "prefix length")) {
-    for (const std::int64_t length : own_) body.append(length, suffixes_);
+    const std::int64_t spelled = sum(shared_) + sum(own_);
+    name_tally().add(spelled);
+    bytes.add(count * kEntryBytes + spelled);
+    body.append(sum(own_), suffixes_);
   }
 
   // Valid until the next call.
@@ -129,21 +131,20 @@ class PrefixedStrings {
   std::size_t used_ = 0;
 };
 
-std::vector<DataFile> read_files(Body& body) {
+std::vector<DataFile> read_files(Body& body, Tally& bytes) {
   const std::int64_t count = body.number(kMaxEntries, "file count");
-  PrefixedStrings paths(body, count, true);
+  PrefixedStrings paths(body, count, true, bytes);
   std::vector<DataFile> files;
-  for (NameLimit names; std::ssize(files) < count;) {
+  while (std::ssize(files) < count) {
     const std::string_view path = paths.next();
-    names.count(path.size());
     files.push_back({std::string(path), paths.marked_length()});
   }
   return files;
 }
 
-void visit_children(Body& body, std::int64_t count, std::int64_t file_count,
+void visit_children(Body& body, std::int64_t count, std::int64_t file_count, Tally& bytes,
                     const std::function<void(const Item&)>& visit) {
-  PrefixedStrings keys(body, count, true);
+  PrefixedStrings keys(body, count, true, bytes);
   const Column files = body.column(count, file_count - 1, "file number");
   const Column offsets = body.column(count, kMaxOffset, "offset");
   const Column lengths = body.column(count, kMaxOffset, "length");
@@ -156,14 +157,20 @@ void visit_children(Body& body, std::int64_t count, std::int64_t file_count,
   }
 }
 
-void visit_values(Body& body, std::int64_t count, std::int64_t file_count,
+void visit_values(Body& body, std::int64_t count, std::int64_t file_count, Tally& bytes,
                   const std::function<void(const Item&)>& visit) {
-  PrefixedStrings keys(body, count, false);
+  PrefixedStrings keys(body, count, false, bytes);
   const Column lengths = body.column(count, kMaxOffset, "length");
   const Column is_indirect = body.column(count, 1, "value kind");
   const std::int64_t indirect = std::ranges::count(is_indirect, 1);
   const Column files = body.column(indirect, file_count - 1, "file number");
   const Column offsets = body.column(indirect, kMaxOffset, "offset");
+  for (std::int64_t i = 0; i < count; ++i) {
+    if (is_indirect[i] != 0) continue;
+    if (lengths[i] > kMaxInlineBytes)
+      throw damaged("an inline OCDBT value has {} bytes, and the limit is {}", lengths[i], kMaxInlineBytes);
+    bytes.add(lengths[i]);
+  }
   std::string value;
   for (std::int64_t i = 0, j = 0; i < count; ++i) {
     if (is_indirect[i] != 0) {
@@ -171,7 +178,6 @@ void visit_values(Body& body, std::int64_t count, std::int64_t file_count,
       ++j;
       continue;
     }
-    if (lengths[i] > kMaxInlineBytes) throw damaged("an inline OCDBT value has {} bytes", lengths[i]);
     value.clear();
     body.append(lengths[i], value);
     visit({keys.next(), std::nullopt, value});
@@ -191,7 +197,8 @@ Manifest decode_manifest(const OpenFile& file) {
   body.byte();                                      // arity of the version tree
   if (body.varint() != 0) body.append(4, ignored);  // compression, and its level
 
-  Manifest manifest{read_files(body)};
+  Totals totals;
+  Manifest manifest{read_files(body, totals.bytes)};
   const std::int64_t versions = body.number(kMaxEntries, "version count");
   if (versions == 0) throw damaged("the OCDBT manifest has no version");
   const auto last_of_column = [&](auto read) {
@@ -203,7 +210,8 @@ Manifest decode_manifest(const OpenFile& file) {
   const std::uint64_t index = last_of_column(&Body::varint);
   const std::uint64_t offset = last_of_column(&Body::varint);
   const std::uint64_t length = last_of_column(&Body::varint);
-  if (offset == std::numeric_limits<std::uint64_t>::max()) return manifest;
+  totals.keys.add(last_of_column(&Body::varint));
+  if ((offset & length) == std::numeric_limits<std::uint64_t>::max()) return manifest;
   if (index >= manifest.files.size() || std::max(offset, length) > kMaxOffset) {
     throw damaged("the OCDBT manifest's root is malformed");
   }
@@ -211,15 +219,17 @@ Manifest decode_manifest(const OpenFile& file) {
   return manifest;
 }
 
-void decode_node(const OpenFile& file, const Reference& where, int height, std::vector<DataFile>& files,
-                 const std::function<void(const Item&)>& visit) {
+void decode_node(const OpenFile& file, const Reference& where, int height, Totals& totals,
+                 std::vector<DataFile>& files, const std::function<void(const Item&)>& visit) {
   const auto body = std::make_unique<Body>(file, where, kNodeMagic);
   if (const int found = body->byte(); found != height) {
     throw damaged("an OCDBT node has the height {} where {} is due", found, height);
   }
-  files = read_files(*body);
+  files = read_files(*body, totals.bytes);
   const std::int64_t count = body->number(kMaxEntries, "entry count");
-  (height > 0 ? visit_children : visit_values)(*body, count, std::ssize(files), visit);
+  if (count == 0) throw damaged("an OCDBT node is empty");
+  if (height == 0) totals.keys.add(count);
+  (height > 0 ? visit_children : visit_values)(*body, count, std::ssize(files), totals.bytes, visit);
 }
 
 }  // namespace tensorferry::ocdbt

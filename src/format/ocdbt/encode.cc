@@ -4,7 +4,6 @@
 
 #include "core/error.h"
 #include "format/ocdbt/codec.h"
-#include "format/ocdbt/constants.h"
 #include "kernel/checksum.h"
 
 namespace tensorferry::ocdbt {

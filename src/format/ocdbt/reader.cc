@@ -6,13 +6,15 @@
 #include <set>
 
 #include "core/error.h"
-#include "format/name_limit.h"
 #include "format/ocdbt/database.h"
 #include "kernel/checksum.h"
 #include "store/scratch.h"
 
 namespace tensorferry::ocdbt {
 namespace {
+
+// A missing data file is reported with the tensors that need it, unless so many are missing.
+constexpr int kMostMissing = 1 << 16;
 
 // Keys are long and only ever looked up, so 128 bits of hash stand for each.
 using KeyHash = std::pair<std::uint64_t, std::uint64_t>;
@@ -44,7 +46,9 @@ class Database final : public KeyValues {
       if (!seen.emplace(node.where.file, node.where.offset).second) {
         throw damaged("{}: its tree reaches one node twice", manifest_file.shown());
       }
+      const auto first_child = std::ssize(unread);
       read_node(node, unread);
+      std::reverse(unread.begin() + first_child, unread.end());
     }
     std::ranges::sort(values_, {}, &Value::key);
   }
@@ -74,9 +78,11 @@ class Database final : public KeyValues {
   std::size_t file_number(const std::string& path) {
     const auto [known, is_new] = numbers_.try_emplace(path, files_.size());
     if (is_new) {
-      names_.count(path.size());
+      names_.add(path.size());
       const Location file = folder_ / path;
-      files_.push_back(std::make_shared<FileRef>(file, file.stat()));
+      const std::optional<Entry> entry = file.stat();
+      files_.push_back(std::make_shared<FileRef>(file, entry));
+      if (!entry && ++missing_ > kMostMissing) files_.back()->require(0, 0);
     }
     return known->second;
   }
@@ -84,7 +90,7 @@ class Database final : public KeyValues {
   Child child_at(const Reference& where, const std::vector<DataFile>& files, const std::string& base_path,
                  std::string key_prefix, int height) {
     const DataFile& file = files[where.file];
-    names_.count(base_path.size() + file.base_length + key_prefix.size());
+    names_.add(sizeof(Child) + base_path.size() + file.base_length + key_prefix.size());
     return {{file_number(base_path + file.path), where.offset, where.length},
             base_path + file.path.substr(0, file.base_length),
             std::move(key_prefix),
@@ -98,6 +104,10 @@ class Database final : public KeyValues {
     std::string key;
     const auto visit = [&](const Item& item) {
       key.assign(node.key_prefix).append(item.key);
+      if (node.height == 0) {
+        if (!values_.empty() && key <= last_key_) throw damaged("its OCDBT keys do not ascend");
+        last_key_ = key;
+      }
       if (!item.reference) {
         values_.push_back({hash_of(key), {0, inline_values_->entry().size, std::ssize(item.value)}});
         inline_values_->append(bytes_of(item.value));
@@ -110,7 +120,7 @@ class Database final : public KeyValues {
       }
     };
     try {
-      decode_node(file->open(), node.where, node.height, files, visit);
+      decode_node(file->open(), node.where, node.height, totals_, files, visit);
     } catch (const Error& error) {
       throw about(file->location().shown(), error);
     }
@@ -121,7 +131,10 @@ class Database final : public KeyValues {
   std::vector<std::shared_ptr<const FileRef>> files_;  // the first stands for the inline values
   std::map<std::string, std::size_t> numbers_;
   std::deque<Value> values_;
-  NameLimit names_;
+  std::string last_key_;
+  Tally names_ = name_tally();
+  Totals totals_;
+  int missing_ = 0;
 };
 
 }  // namespace

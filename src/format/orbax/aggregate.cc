@@ -9,15 +9,13 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "format/flat_array.h"
-#include "format/name_limit.h"
+#include "format/limits.h"
 #include "format/orbax/tree_metadata.h"
 #include "view/gather.h"
 #include "view/views.h"
 
 namespace tensorferry::orbax {
 namespace {
-
-constexpr std::size_t kMaxLeaves = 1 << 21;
 
 struct Token {
   enum Type { kNil, kBool, kInt, kFloat, kString, kBinary, kList, kMap, kExtension } type;
@@ -49,11 +47,21 @@ class Parser {
     return position_ - count;
   }
 
+  // Valid until the next call. It reads ahead, as tokens are small and a read may be a request to a bucket.
+  std::string_view take(std::int64_t count) {
+    const std::int64_t start = advance(count);
+    if (position_ > window_start_ + std::ssize(window_)) {
+      window_start_ = start;
+      window_.resize(std::clamp(64 * kKiB, count, extent_.length - start));
+      file_->read(start, std::as_writable_bytes(std::span(window_)));
+    }
+    return std::string_view(window_).substr(start - window_start_, count);
+  }
+
   std::int64_t big_endian(int size) {
-    std::array<std::byte, 8> bytes{};
-    file_->read(advance(size), std::span(bytes).last(size));
-    std::ranges::reverse(bytes);
-    return std::bit_cast<std::int64_t>(bytes);
+    std::uint64_t value = 0;
+    for (const char byte : take(size)) value = value << 8 | static_cast<std::uint8_t>(byte);
+    return static_cast<std::int64_t>(value);
   }
 
   Token next() {
@@ -86,14 +94,15 @@ class Parser {
   }
 
   std::string read_text(std::int64_t length) {
-    std::string text = Extent{extent_.file, advance(length), length}.read(16 * kMiB);
+    Tally(16 * kMiB, "16 MiB in a string").add(length);
+    std::string text(take(length));
     if (!simdjson::validate_utf8(text)) throw damaged("the text before byte {} is not UTF-8", position_);
     return text;
   }
 
   void add(Leaf::Kind kind, Tensor tensor = {}, std::string text = {}) {
-    if (tree_.size() == kMaxLeaves) throw invalid("it has more than the limit of {} leaves", kMaxLeaves);
-    for (const Key& key : path_) names_.count(sizeof key + key.text.size());
+    leaves_.add(1);
+    for (const Key& key : path_) names_.add(sizeof key + key.text.size());
     tree_.push_back({path_, std::move(tensor), kind, std::move(text)});
   }
 
@@ -146,6 +155,7 @@ class Parser {
   void read_children(const Token& container, std::size_t depth) {
     const bool is_list = container.type == Token::kList;
     if (container.number == 0) return add(is_list ? Leaf::Kind::kEmptyList : Leaf::Kind::kEmptyDict);
+    Tally(leaves_).add(container.number);  // before they take any memory
     const std::size_t first = tree_.size();
     for (std::int64_t i = 0; i < container.number; ++i) {
       const Token key = is_list ? Token{Token::kInt, i} : next();
@@ -160,7 +170,7 @@ class Parser {
   }
 
   void read_value(std::size_t depth) {
-    if (depth > kMaxDepth) throw invalid("it is nested deeper than the limit of {}", kMaxDepth);
+    if (depth > kMaxPathKeys) throw invalid("it is nested deeper than the limit of {}", kMaxPathKeys);
     switch (const Token token = next(); token.type) {
       case Token::kNil:
         return add(Leaf::Kind::kNone);
@@ -177,8 +187,13 @@ class Parser {
       case Token::kBinary:
         return add(Leaf::Kind::kArray, flat_array(stored_name(path_), DType::kUint8, {token.number},
                                                   {extent_.file, advance(token.number), token.number}));
-      case Token::kExtension:
-        return read_extension(depth);
+      case Token::kExtension: {
+        const std::int64_t end = position_ + 1 + token.number;
+        read_extension(depth);
+        if (position_ != end)
+          throw damaged("a msgpack extension ends at byte {}, and not at {}", position_, end);
+        return;
+      }
       default:
         return read_children(token, depth);
     }
@@ -187,9 +202,12 @@ class Parser {
   Extent extent_;
   std::shared_ptr<const InputFile> file_;
   std::int64_t position_ = 0;
+  std::string window_;
+  std::int64_t window_start_ = 0;
   Path path_;
   Tree tree_;
-  NameLimit names_;
+  Tally leaves_ = leaf_tally();
+  Tally names_ = name_tally();
 };
 
 }  // namespace

@@ -6,8 +6,8 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "format/limits.h"
 #include "format/model_files.h"
-#include "format/ocdbt/constants.h"
 #include "format/ocdbt/database.h"
 #include "format/orbax/tree_metadata.h"
 #include "format/sidecar.h"
@@ -17,7 +17,7 @@ namespace {
 
 constexpr auto kOwnFiles =
     std::to_array<std::string_view>({kTreeFile, kStringsFile, kShardingFile, "array_metadatas", kStepFile,
-                                     kMarkerFile, kSidecarFile, kCarriedFolder, ocdbt::kManifestFile});
+                                     kCommitMarker, kSidecarFile, kCarriedFolder, ocdbt::kManifestFile});
 
 std::string spelled(const Path& path) {
   std::string text;
@@ -39,9 +39,12 @@ void require_tree(const Tree& tree) {
 }  // namespace
 
 void require_distinct_names(const Tree& tree, bool ocdbt) {
+  leaf_tally().add(tree.size());
   require_tree(tree);
   std::unordered_map<std::string, const Leaf*> leaves;
   for (const Leaf& leaf : tree) {
+    if (leaf.path.size() > kMaxPathKeys)
+      throw invalid("a path has more than the limit of {} keys", kMaxPathKeys);
     if (leaf.kind > Leaf::Kind::kString) continue;
     const auto [named, is_new] = leaves.try_emplace(stored_name(leaf.path), &leaf);
     const std::string& name = named->first;
@@ -51,8 +54,10 @@ void require_distinct_names(const Tree& tree, bool ocdbt) {
                    "Orbax joins keys with dots, and would load one value for both.", "rename one of them");
     }
     const bool is_taken = !ocdbt && std::ranges::count(kOwnFiles, name.substr(0, name.find('/'))) > 0;
-    const bool is_too_long = std::ssize(name) > ocdbt::kMaxKeyBytes / 2 || leaf.path.size() > kMaxDepth;
-    if (!leaf.path.empty() && (!stays_inside(name) || is_taken || is_too_long)) {
+    if (name.size() > kMaxTensorNameBytes)
+      throw invalid("the name {}... has {} bytes, and the limit is {}", printable(name.substr(0, 60)),
+                    name.size(), kMaxTensorNameBytes);
+    if (!leaf.path.empty() && (!stays_inside(name) || is_taken)) {
       throw invalid("'{}' cannot be the name of an Orbax array", printable(name.substr(0, 200)));
     }
   }

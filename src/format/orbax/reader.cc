@@ -19,9 +19,6 @@
 namespace tensorferry::orbax {
 namespace {
 
-// Room for a million leaves.
-constexpr std::int64_t kMaxMetadataBytes = kGiB;
-
 class ItemReader {
  public:
   ItemReader(const Location& item, const std::vector<Location>& others)
@@ -45,7 +42,7 @@ class ItemReader {
   template <class Decode>
   std::invoke_result_t<Decode, const std::string&> decode(const std::string& name, Decode decode_text) const {
     const Location file = item_ / name;
-    const std::string text = file.read(kMaxMetadataBytes);
+    const std::string text = file.read(kMaxTreeFileBytes);
     sidecar_.verify(name, file, std::ssize(text), text);
     try {
       return decode_text(text);
@@ -73,22 +70,21 @@ class ItemReader {
   // Fills in what lies in the msgpack and JSON files.
   void take_values() {
     std::map<Path, Leaf> aggregated;
-    if (std::ranges::count(metadata_.aggregated, true) > 0) {
+    if (!metadata_.aggregated.empty()) {
       for (Leaf& leaf : read_aggregate()) aggregated[leaf.path] = leaf;
     }
     std::map<std::string, std::string> strings;
     std::map<std::string, std::string> generators;
     if ((item_ / kStringsFile).is_file()) strings = decode(kStringsFile, decode_strings);
     if ((item_ / kArrayMetadataFile).is_file()) generators = decode(kArrayMetadataFile, decode_key_types);
-    for (std::size_t i = 0; i < metadata_.leaves.size(); ++i) {
-      Leaf& leaf = metadata_.leaves[i];
+    for (Leaf& leaf : metadata_.leaves) {
       const auto value_in = [&](const auto& values, const auto& key, const char* file) {
         const auto found = values.find(key);
         if (found == values.end())
           throw damaged("{} has no value for {}", (item_ / file).shown(), printable(leaf.path));
         return found->second;
       };
-      if (metadata_.aggregated[i]) {
+      if (metadata_.aggregated.contains(leaf.path)) {
         const Leaf value = value_in(aggregated, leaf.path, kAggregateFile);
         leaf = {std::move(leaf.path), value.tensor, value.kind, value.text};
       } else if (leaf.kind == Leaf::Kind::kString) {

@@ -1,7 +1,6 @@
 #include "format/orbax/step.h"
 
 #include <algorithm>
-#include <boost/algorithm/string/replace.hpp>
 #include <chrono>
 #include <nlohmann/json.hpp>
 
@@ -70,47 +69,50 @@ std::string with_layout(const std::string& metadata, std::optional<Layout> layou
   json fields = parse_json(metadata, "the metadata");
   if (!fields.is_object()) throw invalid("the metadata is not a JSON object");
   if (layout) fields.emplace("scan_layers", layout == Layout::kScanned);
-  return dump_json(fields);
+  return dump_python_json(fields);
 }
 
 std::optional<bool> states_scanned(const std::string& metadata) {
-  const json scanned = json::parse(metadata).value("scan_layers", json());
+  const json scanned = parse_json(metadata, "the metadata").value("scan_layers", json());
   return scanned.is_boolean() ? std::optional(scanned.get<bool>()) : std::nullopt;
 }
 
 void write_step(const StepContent& content, const std::string& item, Staging& staging,
                 const std::string& prefix, Sidecar& sidecar) {
+  // What is past a limit must fail the save, and not the restore.
+  const auto put_json = [&](const std::string& name, const std::string& text) {
+    if (std::ssize(text) > kMaxFileBytes)
+      throw invalid("{} would be past the limit of {}", name, format_bytes(kMaxFileBytes));
+    std::ignore = parse_json(text, name);
+    staging.put(prefix + name, text);
+  };
   json handlers = item.empty() ? json(kTreeHandler) : json{{item, kTreeHandler}};
   const std::vector<std::string>& states = content.iterator_states;
   for (std::size_t process = 0; process < states.size(); ++process) {
     const std::string name = iterator_file(kIteratorItem, process, states.size());
-    staging.put(prefix + name, states[process]);
+    put_json(name, states[process]);
     sidecar.record("../" + name, states[process]);
   }
   if (!states.empty()) {
     handlers[kIteratorItem] = kIteratorHandler;
-    staging.put(fmt::format("{}{}/{}", prefix, kIteratorItem, kMarkerFile), "");
+    staging.put(fmt::format("{}{}/{}", prefix, kIteratorItem, kCommitMarker), "");
   }
   const std::int64_t now =
       std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
-  staging.put(prefix + kStepFile, dump_json({{"item_handlers", handlers},
-                                             {"metrics", json::object()},
-                                             {"performance_metrics", json::object()},
-                                             {"init_timestamp_nsecs", now},
-                                             {"commit_timestamp_nsecs", now},
-                                             {"custom_metadata", json::parse(content.metadata)}}));
+  put_json(kStepFile, dump_python_json({{"item_handlers", handlers},
+                                        {"metrics", json::object()},
+                                        {"performance_metrics", json::object()},
+                                        {"init_timestamp_nsecs", now},
+                                        {"commit_timestamp_nsecs", now},
+                                        {"custom_metadata", parse_json(content.metadata, "the metadata")}}));
 }
 
 StepContent read_step(const Location& folder, const Sidecar& sidecar) {
   StepContent content{.iterator_states = read_iterators(folder, sidecar)};
   if (const Location file = folder / kStepFile; file.is_file()) {
-    // Python writes NaN for a metric that is one, which is no JSON, and no damage either.
-    std::string text = file.read(kMaxFileBytes);
-    for (const char* special : {": NaN", ": Infinity", ": -Infinity"})
-      boost::replace_all(text, special, ": null");
-    const json fields = parse_json(text, file.shown());
+    const json fields = parse_json(file.read(kMaxFileBytes), file.shown());
     if (const auto custom = fields.find("custom_metadata"); custom != fields.end() && custom->is_object())
-      content.metadata = dump_json(*custom);
+      content.metadata = dump_python_json(*custom);
   }
   return content;
 }

@@ -4,7 +4,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "format/name_limit.h"
+#include "format/limits.h"
 #include "format/orbax/leaf_types.h"
 #include "format/orbax/tree_metadata.h"
 
@@ -26,9 +26,13 @@ auto read_object(const std::string& json, Read read) try {
 void read_leaf(object entry, TreeMetadata& metadata) {
   Leaf& leaf = metadata.leaves.emplace_back();
   for (object key : entry["key_metadata"].get_array()) {
-    if (leaf.path.size() == kMaxDepth) throw invalid("a path has more than the limit of {} keys", kMaxDepth);
-    leaf.path.push_back(
-        {std::string(std::string_view(key["key"])), std::int64_t(key["key_type"]) == kIndexKey});
+    if (leaf.path.size() == kMaxPathKeys)
+      throw invalid("a path has more than the limit of {} keys", kMaxPathKeys);
+    const std::string text{std::string_view(key["key"])};
+    const std::int64_t type = key["key_type"];
+    if (type == kIndexKey ? !parse_index(text) : type != kDictKey)
+      throw damaged("the key {} cannot have the key_type {}", printable(text.substr(0, 200)), type);
+    leaf.path.push_back({text, type == kIndexKey});
   }
   leaf.path.shrink_to_fit();
   object value = entry["value_metadata"];
@@ -39,16 +43,33 @@ void read_leaf(object entry, TreeMetadata& metadata) {
                   printable(leaf.path), printable(name));
   }
   leaf.kind = type->kind;
-  metadata.aggregated.push_back(bool(value["skip_deserialize"]) && leaf.kind <= Leaf::Kind::kString);
+  if (bool(value["skip_deserialize"]) && leaf.kind <= Leaf::Kind::kString)
+    metadata.aggregated.insert(leaf.path);
+}
+
+// A partial save that fills an empty container leaves its entry behind, and Orbax passes over it.
+void drop_filled_placeholders(TreeMetadata& metadata) {
+  std::map<Path, bool> is_filled;
+  for (const Leaf& leaf : metadata.leaves) {
+    if (leaf.kind > Leaf::Kind::kString) is_filled[leaf.path] = false;
+  }
+  for (const Leaf& leaf : metadata.leaves) {
+    auto before = is_filled.lower_bound(leaf.path);
+    if (before == is_filled.begin()) continue;
+    --before;
+    if (std::ranges::mismatch(before->first, leaf.path).in1 == before->first.end()) before->second = true;
+  }
+  std::erase_if(metadata.leaves,
+                [&](const Leaf& leaf) { return leaf.kind > Leaf::Kind::kString && is_filled.at(leaf.path); });
 }
 
 // Orbax takes a name for a JSON pointer, in which a slash opens an object.
-void read_strings(object strings, const std::string& prefix, std::size_t depth, NameLimit& names,
+void read_strings(object strings, const std::string& prefix, std::size_t depth, Tally& names,
                   std::map<std::string, std::string>& out) {
-  if (depth > kMaxDepth) throw invalid("it is nested deeper than the limit of {}", kMaxDepth);
+  if (depth > kMaxPathKeys) throw invalid("it is nested deeper than the limit of {}", kMaxPathKeys);
   for (auto field : strings) {
     const std::string name = prefix + std::string(std::string_view(field.unescaped_key()));
-    names.count(name.size());
+    names.add(name.size());
     if (field.value().type().value() == simdjson::ondemand::json_type::object) {
       read_strings(field.value(), name + "/", depth + 1, names, out);
     } else {
@@ -63,6 +84,7 @@ TreeMetadata decode_tree(const std::string& json) {
   return read_object(json, [](object& root) {
     TreeMetadata metadata;
     bool has_tree = false;
+    Tally leaves = leaf_tally();
     for (auto field : root) {
       const std::string_view name = field.unescaped_key();
       if (field.value().type().value() == simdjson::ondemand::json_type::null) continue;
@@ -71,9 +93,13 @@ TreeMetadata decode_tree(const std::string& json) {
       if (name == "store_array_data_equal_to_fill_value") metadata.stores_every_chunk = field.value();
       if (name != "tree_metadata") continue;
       has_tree = true;
-      for (auto entry : field.value().get_object()) read_leaf(entry.value(), metadata);
+      for (auto entry : field.value().get_object()) {
+        leaves.add(1);
+        read_leaf(entry.value(), metadata);
+      }
     }
     if (!has_tree) throw damaged("it has no tree_metadata");
+    drop_filled_placeholders(metadata);
     return metadata;
   });
 }
@@ -96,7 +122,7 @@ std::map<std::string, std::string> decode_key_types(const std::string& json) {
 std::map<std::string, std::string> decode_strings(const std::string& json) {
   return read_object(json, [](object& root) {
     std::map<std::string, std::string> strings;
-    NameLimit names;
+    Tally names = name_tally();
     read_strings(root, "", 0, names, strings);
     return strings;
   });

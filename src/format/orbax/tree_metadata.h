@@ -2,6 +2,7 @@
 #pragma once
 #include <map>
 #include <optional>
+#include <set>
 
 #include "core/tree.h"
 
@@ -13,13 +14,13 @@ inline constexpr const char* kShardingFile = "_sharding";
 inline constexpr const char* kArrayMetadataFile = "array_metadatas/process_0";
 inline constexpr const char* kAggregateFile = "checkpoint";
 inline constexpr const char* kStepFile = "_CHECKPOINT_METADATA";
-inline constexpr const char* kMarkerFile = "commit_success.txt";
 
-inline constexpr std::size_t kMaxDepth = 256;
+// Of each of these files: room for the most leaves.
+inline constexpr std::int64_t kMaxTreeFileBytes = 1 << 30;
 
 struct TreeMetadata {
-  Tree leaves;                   // with paths and kinds, but no values
-  std::vector<bool> aggregated;  // for each leaf: its value is in the msgpack file
+  Tree leaves;                // with paths and kinds, but no values
+  std::set<Path> aggregated;  // the leaves whose values are in the msgpack file
   bool zarr3 = false;
   std::optional<bool> ocdbt;
   bool stores_every_chunk = false;

@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "core/parallel.h"
+#include "core/text.h"
 #include "format/ocdbt/database.h"
 #include "format/orbax/names.h"
 #include "format/orbax/tree_metadata.h"
@@ -105,8 +106,8 @@ class ItemWriter final : public SharedWriter {
     }
     write_step(placement_.content, placement_.item, staging(), placement_.step_prefix(), sidecar);
     staging().put(item + kSidecarFile, encode_sidecar(sidecar));
-    if (!placement_.item.empty()) staging().put(item + kMarkerFile, "");
-    staging().put(placement_.step_prefix() + kMarkerFile, "");
+    if (!placement_.item.empty()) staging().put(item + kCommitMarker, "");
+    staging().put(placement_.step_prefix() + kCommitMarker, "");
   }
 
  private:
@@ -132,6 +133,10 @@ class ItemWriter final : public SharedWriter {
   void add_array(const Leaf& leaf, const std::vector<bool>* owned) {
     add_tensor(leaf);
     const Grid tiles = owned != nullptr ? source_of(leaf.tensor).grid() : tiles_for(leaf.tensor);
+    if (tiles.size() > zarr::kMaxChunks)
+      throw invalid("{} would have more than the limit of {}", printable(leaf.path),
+                    counted(zarr::kMaxChunks, "chunk"));
+    if (options_.ocdbt) totals_.keys.add(tiles.size() + 1);
     const std::int64_t bytes = volume(tiles.cell) * size_of(leaf.tensor.dtype());
     arrays_.push_back({&leaf.path, tiles, bytes, std::ssize(lengths_)});
     for (std::int64_t tile = 0, count = tiles.size(); tile < count; ++tile) {
@@ -254,6 +259,7 @@ class ItemWriter final : public SharedWriter {
   zarr::ChunkEncoder encoder_;
   int rank_;
   int ranks_;
+  ocdbt::Totals totals_;
   std::vector<Array> arrays_;
   std::vector<Pack> packs_;
   std::vector<std::uint32_t> lengths_;  // of each chunk, encoded

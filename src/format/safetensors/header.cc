@@ -8,6 +8,7 @@
 
 #include "core/error.h"
 #include "core/json.h"
+#include "core/path.h"
 #include "core/text.h"
 #include "store/store.h"
 
@@ -29,6 +30,8 @@ Shape read_numbers(simdjson::ondemand::value list) {
   return numbers;
 }
 
+std::size_t keys_in(std::string_view name) { return std::ranges::count(name, '/') + 1; }
+
 TensorEntry read_entry(std::string_view name, simdjson::ondemand::object fields) try {
   const std::string_view spelling = fields["dtype"];
   const std::optional<DType> dtype = find_dtype(spelling, &DTypeInfo::safetensors);
@@ -47,6 +50,17 @@ TensorEntry read_entry(std::string_view name, simdjson::ondemand::object fields)
 }
 
 }  // namespace
+
+void TensorTally::add(std::string_view name) {
+  if (name.size() > kMaxTensorNameBytes || keys_in(name) > kMaxPathKeys) {
+    throw invalid("the name {}... has {} bytes and {}, and the limits are {} and {}",
+                  printable(name.substr(0, 60)), name.size(),
+                  counted(static_cast<std::int64_t>(keys_in(name)), "key"), kMaxTensorNameBytes,
+                  kMaxPathKeys);
+  }
+  leaves_.add(1);
+  names_.add(name.size() + keys_in(name) * sizeof(Key));
+}
 
 std::int64_t head_size(std::string_view start, std::int64_t file_size) {
   if (file_size == 0) throw advise(damaged("it is empty"), kUnfinished);
@@ -77,10 +91,15 @@ std::vector<TensorEntry> decode_head(const std::string& head, std::int64_t file_
     simdjson::ondemand::parser parser;
     simdjson::ondemand::document document =
         parser.iterate(&head[kLengthBytes], head.size() - kLengthBytes, head.capacity() - kLengthBytes);
+    TensorTally tally;
     for (auto field : document.get_object()) {
       const std::string_view name = field.unescaped_key();
-      if (name != "__metadata__") entries.push_back(read_entry(name, field.value()));
+      if (name == "__metadata__") continue;
+      tally.add(name);
+      entries.push_back(read_entry(name, field.value()));
     }
+    if (document.current_location().error() == simdjson::SUCCESS)
+      throw damaged("its header goes on after its JSON");
   } catch (const simdjson::simdjson_error& error) {
     throw damaged("its header is malformed: {}", error.what());
   }

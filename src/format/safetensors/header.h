@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "core/box.h"
+#include "format/limits.h"
 
 namespace tensorferry::safetensors {
 
@@ -18,6 +18,16 @@ struct TensorEntry {
   Shape shape;
   std::int64_t offset;  // from the end of the head
   std::int64_t length;
+};
+
+// Throws Error for a name that is past a limit, or takes the total past one.
+class TensorTally {
+ public:
+  void add(std::string_view name);
+
+ private:
+  Tally leaves_ = leaf_tally();
+  Tally names_ = name_tally();
 };
 
 // The size of the head, from the first bytes of a file. Throws Error that says what the file is instead.

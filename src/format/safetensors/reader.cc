@@ -3,6 +3,7 @@
 #include <simdjson.h>
 
 #include <algorithm>
+#include <mutex>
 #include <nlohmann/json.hpp>
 #include <set>
 
@@ -19,7 +20,7 @@ namespace tensorferry::safetensors {
 namespace {
 
 // The tensors that an index lists, each with the shard that should hold it.
-struct Index {
+struct ShardIndex {
   std::set<std::string, std::less<>> shards;
   std::vector<std::pair<std::string, const std::string*>> tensors;
 };
@@ -86,11 +87,11 @@ Leaf leaf_at(const Place& place) {
                      {crcs.begin(), crcs.end()})};
 }
 
-Index read_index(const Location& file) {
+ShardIndex read_index(const Location& file) {
   constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
   std::string text = file.read(kMaxJsonBytes);
   if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
-  Index index;
+  ShardIndex index;
   simdjson::dom::parser parser;
   simdjson::dom::object map;
   if (parser.parse(text)["weight_map"].get(map) != simdjson::SUCCESS || map.size() == 0) {
@@ -98,6 +99,8 @@ Index read_index(const Location& file) {
     std::ignore = parse_json(text, file.shown());
     throw damaged("{} has no weight_map that lists tensors", file.shown());
   }
+  if (map.size() > kMaxLeaves)
+    throw invalid("{} lists more than the limit of {}", file.shown(), counted(kMaxLeaves, "tensor"));
   for (const auto [name, value] : map) {
     std::string_view shard;
     if (value.get(shard) != simdjson::SUCCESS)
@@ -109,7 +112,7 @@ Index read_index(const Location& file) {
 }
 
 // Both lists are in the order of their names.
-void require_listed(const Location& folder, const Index& index, const std::vector<Place>& places) {
+void require_listed(const Location& folder, const ShardIndex& index, const std::vector<Place>& places) {
   auto place = places.begin();
   for (const auto& [name, shard] : index.tensors) {
     while (place != places.end() && natural_less(place->name, name)) ++place;
@@ -143,12 +146,23 @@ std::set<std::string, std::less<>> shards_by_name(const Location& folder,
   return shards;
 }
 
-Checkpoint open_shards(const Location& folder, Index index, const Sidecar& sidecar) {
+Checkpoint open_shards(const Location& folder, ShardIndex index) {
+  const Location own = folder / sidecar_beside(*index.shards.begin());
+  const Sidecar sidecar = read_sidecar(own.is_file() ? own : folder / kSidecarFile);
   Checkpoint checkpoint{.location = folder, .provenance = sidecar.model, .has_checksums = true};
   const std::vector<std::string> names(index.shards.begin(), index.shards.end());
   std::vector<Shard> shards(names.size());
-  parallel_for(names.size(), requests_in_flight(folder),
-               [&](std::size_t i) { shards[i] = read_shard(folder, names[i], sidecar); });
+  TensorTally tally;
+  std::mutex counting;
+  parallel_for(names.size(), requests_in_flight(folder), [&](std::size_t i) {
+    shards[i] = read_shard(folder, names[i], sidecar);
+    const std::scoped_lock lock(counting);
+    try {
+      for (const TensorEntry& entry : shards[i].entries) tally.add(entry.name);
+    } catch (const Error& error) {
+      throw about(folder.shown(), error);
+    }
+  });
   std::vector<Place> places;
   for (const Shard& shard : shards) {
     add_places(shard, places);
@@ -175,10 +189,10 @@ std::string sidecar_beside(std::string_view name) { return fmt::format("{}.{}", 
 
 Checkpoint open_file(const Location& file) {
   const Location folder = file.parent();
-  const Location own = folder / sidecar_beside(file.name());
-  if (file.name() == kIndexFile || (file.name() == kSingleFile && !own.is_file())) return open_folder(folder);
-  Checkpoint checkpoint =
-      open_shards(folder, {{file.name()}}, read_sidecar(own.is_file() ? own : folder / kSidecarFile));
+  if (file.name() == kIndexFile ||
+      (file.name() == kSingleFile && !(folder / sidecar_beside(kSingleFile)).is_file()))
+    return open_folder(folder);
+  Checkpoint checkpoint = open_shards(folder, {{file.name()}});
   checkpoint.location = file;
   return checkpoint;
 }
@@ -190,24 +204,21 @@ Checkpoint open_folder(const Location& folder) {
     if (entry.is_folder || entry.name.starts_with('.') || !is_weights_file(entry.name)) continue;
     (entry.name.ends_with(kSuffix) ? files : indexes).push_back(entry.name);
   }
-  Index index;
+  ShardIndex index;
   // In the order in which transformers looks.
   if (std::ranges::binary_search(files, kSingleFile)) {
     index.shards = {kSingleFile};
   } else if (indexes.size() == 1 || std::ranges::binary_search(indexes, kIndexFile)) {
     index = read_index(folder / (indexes.size() == 1 ? indexes.front() : kIndexFile));
-
   } else if (files.empty()) {
     throw invalid("{} holds no safetensors file", folder.shown());
   } else {
     index.shards = shards_by_name(folder, files);
   }
 
-  const Location own = folder / sidecar_beside(*index.shards.begin());
   const bool is_adapter = index.shards.contains(kAdapterFile);
   std::erase_if(files, [&](const std::string& file) { return index.shards.contains(file); });
-  Checkpoint checkpoint =
-      open_shards(folder, std::move(index), read_sidecar(own.is_file() ? own : folder / kSidecarFile));
+  Checkpoint checkpoint = open_shards(folder, std::move(index));
   if (!files.empty()) checkpoint.notes.push_back("not read, as no part of the model: " + listed(files));
   checkpoint.files = find_model_files(folder);
   if (checkpoint.files.contains(kConfigFile) && !is_adapter) {

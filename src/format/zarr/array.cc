@@ -1,6 +1,7 @@
 #include "format/zarr/array.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 
 #include "core/error.h"
@@ -11,8 +12,6 @@
 
 namespace tensorferry::zarr {
 namespace {
-
-constexpr std::int64_t kMaxChunks = 1 << 26;
 
 Source::Access access_of(const Metadata& metadata) {
   if (metadata.is_compressed()) return Source::Access::kCompressed;
@@ -44,11 +43,8 @@ class Array final : public Source {
   }
 
   [[nodiscard]] std::int64_t survey() const override {
-    const std::int64_t count = grid().size();
-    if (count > kMaxChunks)
-      throw invalid("it has {}, and the limit is {}", counted(count, "chunk"), kMaxChunks);
     std::int64_t filled = 0;
-    for (std::int64_t chunk = 0; chunk < count; ++chunk) {
+    for (std::int64_t chunk = 0, count = grid().size(); chunk < count; ++chunk) {
       const std::optional<Extent> value = find(chunk);
       if (value && !metadata_.sharded) require_length(*value);
       filled += value ? 0 : 1;
@@ -88,11 +84,14 @@ class Array final : public Source {
     const Location& where = shard.file->location();
     if (stored_bytes > shard.length) throw damaged("{}: a shard is too short for its index", where.shown());
     const std::int64_t start = shard.offset + (metadata_.index_first ? 0 : shard.length - stored_bytes);
-    const auto index = metadata_.index_crc
+    // The index is as long as its chunks are many, so it is not verified again for each of them.
+    const std::int64_t number = Grid{grid().shape, metadata_.shard}.number_at(grid().box(chunk).origin);
+    const auto index = metadata_.index_crc && verified_[number % verified_.size()] != number + 1
                            ? stream_reader(crc_stream(file, start, stored_bytes), index_bytes, where)
                            : plain_reader(file, start);
     index->read(dot(position, strides_of(counts, sizeof entry)), std::as_writable_bytes(std::span(entry)));
     index->finish();
+    verified_[number % verified_.size()] = static_cast<std::int32_t>(number + 1);
     const auto [offset, length] = entry;
     if (offset == ~std::uint64_t{0} && !complete_) return std::nullopt;
     const auto room = static_cast<std::uint64_t>(shard.length);
@@ -126,6 +125,8 @@ class Array final : public Source {
   std::shared_ptr<const KeyValues> values_;
   Metadata metadata_;
   bool complete_;
+  mutable std::array<std::atomic<std::int32_t>, 8>
+      verified_{};  // a few recent shards, each by its number + 1
 };
 
 }  // namespace

@@ -18,7 +18,7 @@ using simdjson::dom::array;
 using simdjson::dom::element;
 
 Error unsupported(std::string_view what, element value) {
-  return invalid("zarr {} {} is not supported", what, printable(simdjson::minify(value)));
+  return invalid("zarr {} {} is not supported", what, printable(simdjson::minify(value).substr(0, 300)));
 }
 
 template <class T>
@@ -40,20 +40,29 @@ std::array<std::byte, 16> fill_of(element value, DType dtype) {
     if (text == zero) return fill;
   }
   if (dtype == DType::kFloat8E8m0fnu && value.is_number() && double(value) == 0x1p-127) return fill;
-  if (is_wide_float(dtype) && (value.is_number() || text == R"("NaN")")) {
-    const double number = value.is_number() ? double(value) : std::nan("");
+  const bool is_word = text == R"("NaN")" || text == R"("Infinity")" || text == R"("-Infinity")";
+  if (is_wide_float(dtype) && (value.is_number() || is_word)) {
+    const double number = is_word ? std::strtod(&text[1], nullptr) : double(value);
     std::memcpy(fill.data(), &number, sizeof number);
     const auto wide = fill;
     if (dtype != DType::kFloat64) {
       apply_steps(wide.data(), DType::kFloat64, {{Step::Operation::kNone, dtype, 0}}, fill.data(), 1);
     }
-  } else if (dtype <= DType::kUint64 && (value.is_int64() || value.is_bool())) {
+  } else if (dtype == DType::kBool ? value.is_bool() : dtype <= DType::kUint64 && value.is_int64()) {
     const std::int64_t number = value.is_bool() ? 1 : std::int64_t(value);
+    const bool is_signed = dtype > DType::kBool && dtype < DType::kUint2;
+    const std::int64_t beyond = number >> std::min(info(dtype).bits - (is_signed ? 1 : 0), 63);
+    if (beyond != 0 && (!is_signed || beyond != -1)) throw unsupported("fill value", value);
     std::memcpy(fill.data(), &number, sizeof number);
   } else {
     throw unsupported("fill value", value);
   }
   return fill;
+}
+
+// A codec or the like, which may be given as its name alone.
+std::string_view name_in(element extension) {
+  return extension.is_string() ? extension : element(extension["name"]);
 }
 
 char separator_of(simdjson::simdjson_result<element> field, std::string_view fallback) {
@@ -84,15 +93,16 @@ void read_version_2(element root, Metadata& metadata) {
 }
 
 bool is_little_endian_bytes(element codec) {
-  return std::string_view(codec["name"]) == "bytes" &&
+  return name_in(codec) == "bytes" &&
          field_or<std::string_view>(codec["configuration"]["endian"], "little") == "little";
 }
 
 // Takes `bytes`, then perhaps `zstd` or `blosc`, then perhaps `crc32c`.
 void read_codecs(array codecs, Metadata& metadata) {
+  if (codecs.size() == 0) throw damaged("its zarr metadata has an empty list of codecs");
   bool first = true;
   for (const element codec : codecs) {
-    const std::string_view name = codec["name"];
+    const std::string_view name = name_in(codec);
     if (std::exchange(first, false)) {
       if (!is_little_endian_bytes(codec)) throw unsupported("codec", codec);
     } else if ((name == "zstd" || name == "blosc") && !metadata.is_compressed() && !metadata.crc) {
@@ -105,7 +115,19 @@ void read_codecs(array codecs, Metadata& metadata) {
   }
 }
 
+// Any other field may change the meaning of the data, unless it says that it does not.
+void require_known_fields(element root) {
+  constexpr auto kKnown = std::to_array<std::string_view>(
+      {"zarr_format", "node_type", "shape", "data_type", "chunk_grid", "chunk_key_encoding", "fill_value",
+       "codecs", "attributes", "storage_transformers", "dimension_names"});
+  for (const auto [name, value] : root.get_object()) {
+    if (std::ranges::count(kKnown, name) == 0 && field_or(value["must_understand"], true))
+      throw invalid("the zarr field {} is not supported", printable(name.substr(0, 300)));
+  }
+}
+
 void read_version_3(element root, Metadata& metadata) {
+  require_known_fields(root);
   const std::optional<DType> dtype = find_dtype(root["data_type"]);
   if (!dtype) throw unsupported("dtype", root["data_type"]);
   metadata.dtype = *dtype;
@@ -117,16 +139,19 @@ void read_version_3(element root, Metadata& metadata) {
     throw unsupported("storage transformer", transformers.value());
   }
   const element keys = root["chunk_key_encoding"];
-  metadata.key_has_c = std::string_view(keys["name"]) == "default";
-  if (!metadata.key_has_c && std::string_view(keys["name"]) != "v2") throw unsupported("key encoding", keys);
+  metadata.key_has_c = name_in(keys) == "default";
+  if (!metadata.key_has_c && name_in(keys) != "v2") throw unsupported("key encoding", keys);
   metadata.separator = separator_of(keys["configuration"]["separator"], metadata.key_has_c ? "/" : ".");
 
   const array codecs = root["codecs"];
-  metadata.sharded = codecs.size() == 1 && std::string_view(codecs.at(0)["name"]) == "sharding_indexed";
+  metadata.sharded = codecs.size() == 1 && name_in(codecs.at(0)) == "sharding_indexed";
   if (!metadata.sharded) return read_codecs(codecs, metadata);
   const element sharding = codecs.at(0)["configuration"];
   metadata.shard = std::exchange(metadata.chunks.cell, shape_of(sharding["chunk_shape"]));
-  metadata.index_first = field_or<std::string_view>(sharding["index_location"], "end") == "start";
+  const auto location = field_or<std::string_view>(sharding["index_location"], "end");
+  metadata.index_first = location == "start";
+  if (!metadata.index_first && location != "end")
+    throw unsupported("index location", sharding["index_location"]);
   read_codecs(sharding["codecs"], metadata);
   Metadata index;
   read_codecs(sharding["index_codecs"], index);
@@ -144,6 +169,8 @@ void validate(const Metadata& metadata) {
   if (cell.size() != shape.size() || !std::ranges::equal(cell, outer, divides)) {
     throw damaged("its chunks of {} do not fit its shape {}", format_shape(cell), format_shape(shape));
   }
+  if (metadata.chunks.size() > kMaxChunks)
+    throw invalid("it has {}, and the limit is {}", counted(metadata.chunks.size(), "chunk"), kMaxChunks);
 }
 
 }  // namespace

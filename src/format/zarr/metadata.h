@@ -7,6 +7,8 @@
 
 namespace tensorferry::zarr {
 
+inline constexpr std::int64_t kMaxChunks = 1 << 22;  // of one array
+
 struct Metadata {
   int version = 3;
   DType dtype = DType::kFloat32;
