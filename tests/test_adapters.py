@@ -10,6 +10,7 @@ from flax import linen, nnx
 from maxtext.configs import pyconfig
 from maxtext.utils import lora_utils, maxtext_utils, model_creation_utils
 
+import tensorferry
 from support import cli, stock_maxtext, stock_orbax, stock_peft, stock_transformers
 from support.conditions import assert_mentions
 from support.families import FAMILIES, TOKENS
@@ -24,12 +25,18 @@ from support.weights import (
     read_weights,
     write_weights,
 )
+from tensorferry._sums import Sums
 from test_quantized import fp8_twins, mxfp4_twins
 
 PATTERNS = dict(
     use_rslora=True,
     rank_pattern={"q_proj": 6, "layers.1.mlp.down_proj": 2},
-    alpha_pattern={"v_proj": 3, r"layers\.[02]\.mlp\.up_proj": 20},
+    alpha_pattern={
+        "v_proj": 3,
+        r"layers\.[02]\.mlp\.up_proj": 20,
+        "^o_proj": 5,
+        "^model.layers.1.mlp.gate_proj": 0,
+    },
 )
 full = functools.partial(pytest.param, marks=pytest.mark.full)
 
@@ -255,6 +262,7 @@ FACTOR = "base_model.model.model.layers.1.mlp.up_proj.lora_{}.weight"
         (None, dict(init_lora_weights="pissa"), "pissa"),
         (None, dict(layer_replication=[[0, 2]]), "layer_replication"),
         (None, dict(lora_alpha=None), "--lora-alpha"),
+        (None, dict(lora_alpha="8"), 'its lora_alpha is "8"'),
         (None, dict(r=8), "rank 4"),
         (None, dict(rank_pattern={"(": 4}), "regular expression"),
         (lambda all: all.pop(FACTOR.format("B")), {}, "layers.1.mlp.up_proj"),
@@ -323,6 +331,9 @@ def test_an_export_that_meets_factors_merges_them_exports_them_or_stops(plain, u
     flags = ("--config", base, "--lora-alpha", "8")
     cli.convert(both, tmp_path / "merged", *flags, "--dtype", "float32")
     assert_logits(tmp_path / "merged", wanted)
+    logits = write_weights(tmp_path / "logits.safetensors", dict(input_ids=np.array(TOKENS), logits=wanted))
+    assert cli.report("verify", both, "--logits", logits, *flags)["max_abs"] < 1e-4
+    assert "--lora-alpha" in cli.error("generate", both, "--ids", "1", "--config", base)
     assert len(cli.convert(both, tmp_path / "peft", *flags, "--to", "peft")["left_out"]) == len(weights)
     assert_same_weights(tmp_path / "peft", peft)
 
@@ -338,6 +349,32 @@ def test_an_export_that_meets_factors_merges_them_exports_them_or_stops(plain, u
     assert "--to maxtext" in cli.report("check", run, "--against", base, status=1)["fix"]
     assert len(cli.convert(run, tmp_path / "alone", "--params-only")["left_out"]) == len(moments)
     assert cli.digests(tmp_path / "alone") == cli.digests(unrecorded)
+
+
+def test_a_merge_warns_of_a_base_other_than_the_recorded_one(plain, tmp_path):
+    base, peft, _ = plain
+    scanned = cli.convert(base, tmp_path / "scanned")["destination"]
+    sums = Sums()
+    for name, weight in flatten(stock_orbax.restore(scanned)["params"]).items():
+        sums.add(tuple(name.split("/")), weight)
+    factors = stock_orbax.restore(cli.convert(peft, tmp_path / "import")["destination"])
+    adapter = tmp_path / "adapter"
+    tensorferry.save(adapter, factors, metadata=dict(lora=dict(lora_alpha=8, base=dict(sums=sums.as_text()))))
+    cli.run("check", adapter, "--against", base / "config.json")
+
+    norm = "model.layers.1.input_layernorm.weight"
+    other = edited(base, tmp_path / "other", lambda weights: weights.update({norm: -weights[norm]}))
+    assert (
+        "pre_self_attention_layer_norm"
+        in cli.report("check", adapter, "--against", other, status=1)["diagnosis"]
+    )
+    for to, source in dict(hf=base, maxtext=scanned).items():
+        once, twice = tmp_path / f"once-{to}", tmp_path / f"twice-{to}"
+        assert cli.convert(source, once, "--adapter", adapter, "--to", to)["warnings"] == []
+        assert_mentions(cli.convert(once, twice, "--adapter", adapter)["warnings"], "differ in key/kernel")
+        assert_mentions(
+            cli.report("generate", once, "--adapter", adapter, "--ids", "1")["notes"], "key/kernel"
+        )
 
 
 def test_inspect_check_and_diff_know_an_adapter(tiny, plain, unrecorded, tmp_path):

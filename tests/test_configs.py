@@ -102,6 +102,19 @@ def test_a_senseless_size_is_named(tiny, tmp_path, value):
     assert "num_hidden_layers" in cli.refusal(model, tmp_path / "output")
 
 
+def test_pythons_infinity_in_a_config_is_kept(tiny, tmp_path):
+    fields = dict(time_step_limit=[-float("inf"), float("inf")], remark='not "Infinity" \\')
+    cli.convert(
+        edited(tiny("qwen3"), tmp_path / "model", **fields),
+        tmp_path / "wide",
+        "--to",
+        "hf",
+        "--dtype",
+        "float32",
+    )
+    assert read_config(tmp_path / "wide").items() >= fields.items()
+
+
 def test_a_config_that_is_no_json_is_named(tiny, tmp_path):
     model = edited(tiny("qwen3"), tmp_path / "hf")
     (model / "config.json").write_text('{"model_type": "qwen3",')

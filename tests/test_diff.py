@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from support import cli
+from support import cli, stock_orbax
 from support.weights import BF16, edited, write_weights
 
 
@@ -66,3 +66,12 @@ def test_names_and_shapes_that_do_not_pair(tmp_path):
     )
     assert (report["only_in_a"], report["only_in_b"]) == (["a"], ["b"])
     assert [each["name"] for each in report["differing"]] == ["w"]
+
+
+def test_a_step_of_a_run_is_compared_with_a_checkpoint_of_one_step(tmp_path):
+    for folder, value in {"run/1": 1, "run/2": 2, "copy/0": 1}.items():
+        stock_orbax.save(tmp_path / folder / "items", dict(weight=np.full(3, value, np.float32)))
+    run, copy = tmp_path / "run", tmp_path / "copy"
+    assert cli.report("diff", run, copy, "--step", "1")["equal"]
+    assert cli.report("diff", run / "1", run, "--step", "2", status=1)["max_abs"] == 1
+    cli.error("diff", run, copy, "--step", "0")

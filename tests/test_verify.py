@@ -307,6 +307,9 @@ def test_what_cannot_be_verified_is_refused(tiny, recorded, tmp_path):
     assert "model.norm.weight" in cli.error("verify", lacking, "--logits", reference)
     odd = edited(model, tmp_path / "odd", rope_scaling=dict(rope_type="longrope"))
     assert "no rotary embedding of the type longrope" in cli.error("verify", odd, "--logits", reference)
+    unknown = edited(model, tmp_path / "unknown", model_type="falcon")
+    assert cli.error("verify", unknown, "--logits", reference).endswith("pass it with --recipe\n")
+    assert "--to orbax" in cli.refusal(unknown, tmp_path / "output")
     many = ",".join(["5"] * 30_000)
     assert "larger --memory" in cli.error(
         "verify", model, "--against", model, "--ids", many, "--memory", "64MiB"

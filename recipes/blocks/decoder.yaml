@@ -76,9 +76,7 @@ refuse:
     say: its config has mlp_bias, and MaxText's MLP has no biases
   - maxtext: "*_lora_*"
     hf: ["*.lora_A.*", "*.lora_B.*", "*.lora_embedding_*"]
-    say: >-
-      that is a LoRA adapter, and a model without it would not be the one that was trained. Merge it into the
-      weights first, or keep the whole tree with --to orbax or --to safetensors
+    say: that is a LoRA factor, and without it the model would not be the one that was trained; merge it first
   - maxtext: "*/qkv_proj/*"
     say: query, key and value are fused (it was saved with fused_qkv=true), which no recipe covers
   - maxtext: ["*/wi/kernel", "*/wi"]

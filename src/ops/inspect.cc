@@ -7,6 +7,7 @@
 
 #include "core/error.h"
 #include "core/lists.h"
+#include "core/stop.h"
 #include "engine/run.h"
 #include "engine/slab_sink.h"
 #include "kernel/values.h"
@@ -65,6 +66,7 @@ const char* format_name(Checkpoint::Format format) {
 }  // namespace
 
 InspectReport inspect(const std::string& checkpoint, const InspectOptions& options) {
+  const StopScope stop(options.resources.cancel);
   Checkpoint opened = open_checkpoint(checkpoint, options.selection);
   const Identity identity = identify(opened, options.model);
   InspectReport report{opened.location.path, format_name(opened.format),

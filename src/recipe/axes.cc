@@ -4,13 +4,14 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "recipe/limits.h"
 #include "recipe/tokens.h"
+#include "recipe/yaml.h"
 #include "view/views.h"
 
 namespace tensorferry {
 namespace {
 
-constexpr std::size_t kMaxPieces = 64;
 constexpr std::int64_t kMaxValues = kMaxTensorBytes / 8;  // of the widest float
 
 using Names = std::vector<std::string>;
@@ -74,7 +75,7 @@ void list_pieces(const Pattern& pattern, std::vector<Names>& pieces) {
   const int sum = first_sum(flat);
   if (sum == std::ssize(flat)) return pieces.push_back(names_of(flat));
   for (const Pattern& term : flat[sum].terms) {
-    if (pieces.size() <= kMaxPieces) list_pieces(with_term(flat, sum, term), pieces);
+    if (std::ssize(pieces) <= kMaxRulePieces) list_pieces(with_term(flat, sum, term), pieces);
   }
 }
 
@@ -93,12 +94,13 @@ double size_of(const Axis& axis, const AxisSizes& sizes) {
   return sum;
 }
 
-struct Piece {
+struct NamedPiece {
   Tensor tensor;
   Names axes;
 };
 
-void cut(const Tensor& whole, const Pattern& pattern, const AxisSizes& sizes, std::vector<Piece>& pieces) {
+void cut(const Tensor& whole, const Pattern& pattern, const AxisSizes& sizes,
+         std::vector<NamedPiece>& pieces) {
   const Pattern flat = flattened(pattern);
   const Tensor tensor = reshape(whole, shape_of(flat, sizes));
   const int sum = first_sum(flat);
@@ -112,12 +114,12 @@ void cut(const Tensor& whole, const Pattern& pattern, const AxisSizes& sizes, st
 }
 
 // Takes the pieces that it needs from the front of `pieces`.
-Tensor assemble(const Pattern& pattern, const AxisSizes& sizes, std::span<const Piece>& pieces) {
+Tensor assemble(const Pattern& pattern, const AxisSizes& sizes, std::span<const NamedPiece>& pieces) {
   const Pattern flat = flattened(pattern);
   const int sum = first_sum(flat);
   Tensor tensor;
   if (sum == std::ssize(flat)) {
-    const Piece& piece = pieces.front();
+    const NamedPiece& piece = pieces.front();
     pieces = pieces.subspan(1);
     std::vector<int> order;
     for (const Axis& axis : flat)
@@ -151,12 +153,17 @@ Axes parse_axes(std::string_view text, const std::string& where) {
   std::vector<Names> right;
   for (const Pattern& pattern : axes.hf) list_pieces(pattern, left);
   for (const Pattern& pattern : axes.maxtext) list_pieces(pattern, right);
-  if (left.size() > kMaxPieces) throw invalid("{}: the axes make more than {} pieces", where, kMaxPieces);
+  require_at_most(std::ssize(left), kMaxRulePieces, "pieces in one rule", where);
+  for (const std::vector<Pattern>* side : {&axes.hf, &axes.maxtext}) {
+    for (const Pattern& pattern : *side)
+      require_at_most(std::ssize(pattern), kMaxRuleAxes, "axes in one tensor", where);
+  }
   if (left.size() != right.size()) {
     throw invalid("{}: the axes make {} on the left but {} on the right", where,
                   counted(std::ssize(left), "piece"), right.size());
   }
   for (std::size_t i = 0; i < left.size(); ++i) {
+    require_at_most(std::ssize(left[i]), kMaxRuleAxes, "axes in one tensor", where);
     if (!std::ranges::is_permutation(left[i], right[i])) {
       throw invalid("{}: the axes `{}` cannot become `{}`: both sides need the same ones", where,
                     spelled(left[i]), spelled(right[i]));
@@ -183,9 +190,9 @@ Shape shape_of(const Pattern& pattern, const AxisSizes& sizes) {
 
 std::vector<Tensor> rearrange(std::span<const Tensor> tensors, std::span<const Pattern> from,
                               std::span<const Pattern> to, const AxisSizes& sizes) {
-  std::vector<Piece> pieces;
+  std::vector<NamedPiece> pieces;
   for (std::size_t i = 0; i < from.size(); ++i) cut(tensors[i], from[i], sizes, pieces);
-  std::span<const Piece> rest = pieces;
+  std::span<const NamedPiece> rest = pieces;
   std::vector<Tensor> result;
   for (const Pattern& pattern : to) result.push_back(assemble(pattern, sizes, rest));
   return result;

@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "recipe/advice.h"
 #include "recipe/embedded.h"
 #include "recipe/suggest.h"
 
@@ -78,9 +79,7 @@ std::shared_ptr<const Recipe> recipe_of_type(const std::string& model_type) {
     std::ranges::copy(recipe->model_types, std::back_inserter(known));
   throw advise(invalid("no recipe covers the model_type {}; those that have one are {}",
                        printable(model_type), listed(known, known.size())),
-               "",
-               "write a recipe (docs/recipes.md) and pass it with --recipe, or keep the names as they are "
-               "with --to orbax or --to safetensors");
+               "", fmt::format("write a recipe (docs/recipes.md) and pass it with --recipe{}", kOrCopy));
 }
 
 std::shared_ptr<const Recipe> recipe_of_model(const std::string& model) {

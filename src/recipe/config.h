@@ -7,6 +7,10 @@
 
 namespace tensorferry {
 
+// JSON as Python writes it, with NaN and Infinity. `name` is for errors.
+[[nodiscard]] Value parse_config(const std::string& text, const std::string& name);
+[[nodiscard]] std::string config_text(const Value& config);
+
 // The text model's fields, with `defaults` for those that are absent. A null is not absent. Throws Error for
 // a field that is text where its default is a number, and the like.
 [[nodiscard]] Value text_fields(const Value& config, const Value::Map& defaults);

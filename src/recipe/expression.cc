@@ -4,7 +4,9 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "recipe/limits.h"
 #include "recipe/tokens.h"
+#include "recipe/yaml.h"
 
 namespace tensorferry {
 namespace {
@@ -138,6 +140,7 @@ Expression parse_expression(std::string_view text, const std::string& where) {
 }
 
 Expression parse_template(std::string_view text, const std::string& where) {
+  require_at_most(std::ssize(text), kMaxExpressionBytes, "characters in one text", where);
   Expression result{Kind::kCall, "text", {}, {}, std::string(text), where};
   while (!text.empty()) {
     const std::size_t open = std::min(text.find('{'), text.size());

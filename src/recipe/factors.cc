@@ -175,17 +175,6 @@ std::vector<Factors> carry(const std::vector<Factors>& parts, const std::vector<
   return result;
 }
 
-Tensor resized(const Tensor& tensor, int axis, std::int64_t size, std::int64_t before) {
-  const std::int64_t after = size - before - tensor.shape()[axis];
-  if (before == 0 && after <= 0) return slice(tensor, axis, 0, size);
-  const auto padding = [&](std::int64_t length) {
-    Shape shape = tensor.shape();
-    shape[axis] = length;
-    return zeros(tensor.dtype(), shape);
-  };
-  return concat({{padding(before), tensor, padding(after)}}, axis);
-}
-
 }  // namespace
 
 void map_factors(const Mapping& mapping, Naming naming, FactorMap& from, FactorMap& to) {
@@ -209,7 +198,7 @@ void map_factors(const Mapping& mapping, Naming naming, FactorMap& from, FactorM
     Factors factors = targets[i].shared_is_rows ? carried[i] : carried[i].transposed();
     factors.scale = imports ? factors.scale * mapping.scale : factors.scale / mapping.scale;
     if (imports) {
-      if (mapping.padded > 0) factors.rows = resized(factors.rows, 0, mapping.padded, 0);
+      if (mapping.padded > 0) factors.rows = resized(factors.rows, 0, mapping.padded);
       to[mapping.maxtext[i]] = factors;
     } else if (mapping.stacked == 0) {
       to[mapping.hf_name(i, 0)] = factors;

@@ -14,7 +14,7 @@ namespace {
 using Holds = Site::Holds;
 
 // The layers that a site holds: `blocks` times `positions` of them, from `first` on.
-struct Extent {
+struct LayerRange {
   std::int64_t first = 0;
   std::int64_t blocks = 0;
   std::int64_t positions = 1;
@@ -32,7 +32,7 @@ struct Extent {
   }
 };
 
-Extent extent_of(const Site& site, const LayerPlan& plan) {
+LayerRange range_of(const Site& site, const LayerPlan& plan) {
   if (site.holds == Holds::kAll) return {0, plan.layers};
   if (site.holds == Holds::kDense) return {0, std::min(plan.dense_layers, plan.layers)};
   if (site.holds == Holds::kMoe) return {plan.dense_layers, plan.layers - plan.dense_layers};
@@ -80,7 +80,7 @@ void require_alike(const Stack& stack, std::int64_t wanted) {
 
 Shape layer_axes(const Site& site, const LayerPlan& plan) {
   Shape sizes;
-  for (const Coordinate which : site.stacks) sizes.push_back(extent_of(site, plan).size(which));
+  for (const Coordinate which : site.stacks) sizes.push_back(range_of(site, plan).size(which));
   return sizes;
 }
 
@@ -103,8 +103,8 @@ Leaf build(Stack& stacked, const Shape& sizes) {
   return {std::move(stacked.path), parts.front(), kind, first.text};
 }
 
-Path placed_path(const Path& flat, const Address& address, const Site& site, const Extent& extent) {
-  const Path keys = spell(site.keys, site.number ? extent.index(*site.number, address.number) : 0);
+Path placed_path(const Path& flat, const Address& address, const Site& site, const LayerRange& range) {
+  const Path keys = spell(site.keys, site.number ? range.index(*site.number, address.number) : 0);
   Path path = readdress(flat, address, keys);
   if (address.end < flat.size() && !site.shares(flat[address.end].text)) {
     path[address.begin + keys.size()].text += site.suffix;
@@ -139,7 +139,7 @@ Tree place_layers(Tree flat, LayerPlan plan, Layout layout) {
     }
     const std::vector<Site>& sites = scheme.sites(layout);
     const auto site = std::ranges::find_if(
-        sites, [&](const Site& site) { return !site.older && extent_of(site, plan).holds(address->number); });
+        sites, [&](const Site& site) { return !site.older && range_of(site, plan).holds(address->number); });
     if (site == sites.end()) {
       throw Error(Error::Kind::kMismatch,
                   fmt::format("{} has no place in a model of {} laid out as `{}`", printable(leaf.path),
@@ -147,7 +147,7 @@ Tree place_layers(Tree flat, LayerPlan plan, Layout layout) {
     }
     for (std::size_t i = address->end; i < leaf.path.size(); ++i) inner_keys.insert(leaf.path[i].text);
     const auto [entry, is_new] =
-        index.try_emplace(placed_path(leaf.path, *address, *site, extent_of(*site, plan)), stacks.size());
+        index.try_emplace(placed_path(leaf.path, *address, *site, range_of(*site, plan)), stacks.size());
     if (is_new) stacks.push_back({entry->first, &*site});
     if (!stacks[entry->second].layers.emplace(address->number, &leaf).second) {
       throw invalid("{} is there twice", printable(leaf.path));

@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "recipe/advice.h"
 #include "view/views.h"
 
 namespace tensorferry {
@@ -17,11 +18,10 @@ Tensor as(const Tensor& tensor, DType dtype) {
 const Tensor& weight(const Tensors& tensors, const std::string& name) {
   const Tensor& tensor = tensors.at(name);
   if (is_wide_float(tensor.dtype())) return tensor;
-  throw advise(
-      invalid("{} is {}, and a weight must be a float of 16 bits or more", printable(name),
-              format_type(tensor.dtype(), tensor.shape())),
-      "the checkpoint is quantised in a way that its config does not state",
-      "use the unquantised model, or keep the bytes as they are with --to orbax or --to safetensors");
+  throw advise(invalid("{} is {}, and a weight must be a float of 16 bits or more", printable(name),
+                       format_type(tensor.dtype(), tensor.shape())),
+               "the checkpoint is quantised in a way that its config does not state",
+               fmt::format("use the unquantised model{}", kOrCopy));
 }
 
 // Tensors that are joined or stacked need one dtype, and so do the layers of a rule. float32 holds the
@@ -59,13 +59,6 @@ void for_each_hf_name(const Mapping& mapping, const auto& action) {
   }
 }
 
-Tensor resized(const Tensor& tensor, std::int64_t rows) {
-  if (rows <= tensor.shape()[0]) return slice(tensor, 0, 0, rows);
-  Shape padding = tensor.shape();
-  padding[0] = rows - padding[0];
-  return concat({{tensor, zeros(tensor.dtype(), padding)}}, 0);
-}
-
 std::vector<Tensor> forward(const Mapping& mapping, const Tensors& source, DType shared,
                             std::optional<DType> dtype) {
   std::vector<Tensor> parts;
@@ -81,7 +74,7 @@ std::vector<Tensor> forward(const Mapping& mapping, const Tensors& source, DType
     if (mapping.scale != 1) tensor = multiply(tensor, mapping.scale);
     if (mapping.offset != 0) tensor = add(tensor, mapping.offset);
     tensor = as(tensor, mapping.rule->dtype.value_or(dtype.value_or(tensor.dtype())));
-    if (mapping.padded > 0) tensor = resized(tensor, mapping.padded);
+    if (mapping.padded > 0) tensor = resized(tensor, 0, mapping.padded);
   }
   return parts;
 }
@@ -91,7 +84,7 @@ std::vector<Tensor> backward(const Mapping& mapping, const Tensors& source, DTyp
   std::vector<Tensor> parts;
   for (std::size_t part = 0; part < mapping.maxtext.size(); ++part) {
     Tensor tensor = as(source.at(mapping.maxtext[part]), shared);
-    if (mapping.padded > 0) tensor = resized(tensor, shape_of(axes.maxtext[part], mapping.sizes)[0]);
+    if (mapping.padded > 0) tensor = resized(tensor, 0, shape_of(axes.maxtext[part], mapping.sizes)[0]);
     if (mapping.offset != 0) tensor = add(tensor, -mapping.offset);
     if (mapping.scale != 1) tensor = divide(tensor, mapping.scale);
     parts.push_back(tensor);
@@ -100,6 +93,17 @@ std::vector<Tensor> backward(const Mapping& mapping, const Tensors& source, DTyp
 }
 
 }  // namespace
+
+Tensor resized(const Tensor& tensor, int axis, std::int64_t size, std::int64_t before) {
+  const std::int64_t after = size - before - tensor.shape()[axis];
+  if (before == 0 && after <= 0) return slice(tensor, axis, 0, size);
+  const auto padding = [&](std::int64_t length) {
+    Shape shape = tensor.shape();
+    shape[axis] = length;
+    return zeros(tensor.dtype(), shape);
+  };
+  return concat({{padding(before), tensor, padding(after)}}, axis);
+}
 
 std::string Mapping::hf_name(std::size_t part, std::int64_t member) const {
   return stacked > 0 ? hf[part].head + std::to_string(member) + hf[part].tail : hf[part].head;
@@ -122,6 +126,7 @@ Shape Mapping::maxtext_shape(std::size_t part) const {
     throw invalid("{}: `pad` is {}, less than the first axis of {}", rule->where, padded, shape[0]);
   }
   shape[0] = std::max(shape[0], padded);
+  checked_bytes(DType::kFloat64, shape);
   return shape;
 }
 

@@ -39,6 +39,9 @@ struct Mapping {
   [[nodiscard]] Shape maxtext_shape(std::size_t part) const;
 };
 
+// With `size` indices on `axis`: `before` zeros, then as many of its own as fit, then zeros.
+[[nodiscard]] Tensor resized(const Tensor& tensor, int axis, std::int64_t size, std::int64_t before = 0);
+
 // The trees that the mappings need, as zeros() of `dtype` where no rule pins another.
 [[nodiscard]] Tree expected_hf(std::span<const Mapping> mappings, DType dtype);
 [[nodiscard]] Tree expected_maxtext(std::span<const Mapping> mappings, DType dtype);

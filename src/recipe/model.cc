@@ -7,12 +7,10 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "recipe/config.h"
+#include "recipe/limits.h"
 
 namespace tensorferry {
 namespace {
-
-constexpr std::int64_t kMaxAxis = std::int64_t{1} << 32;
-constexpr std::int64_t kMaxTensors = 500'000;
 
 // In `pattern`, * stands for any text.
 bool fits(std::string_view name, std::string_view pattern) {
@@ -37,7 +35,7 @@ class Patterns {
     for (const Remark& remark : remarks) {
       for (const Expression& pattern : naming == Naming::kMaxText ? remark.maxtext : remark.hf) {
         if (!scope.holds(remark.when)) break;
-        entries_.emplace_back(scope.evaluate(pattern).plain(), printable(scope.evaluate(remark.say).plain()));
+        entries_.emplace_back(scope.text(pattern), printable(scope.text(remark.say)));
       }
     }
   }
@@ -56,7 +54,7 @@ class Patterns {
   std::vector<std::pair<std::string, std::string>> entries_;
 };
 
-float constant(Scope& scope, const Expression& expression, float absent) {
+float folded_constant(Scope& scope, const Expression& expression, float absent) {
   if (!expression) return absent;
   const auto value = static_cast<float>(scope.number(expression));
   if (std::isfinite(value) && (value != 0 || absent == 0)) return value;
@@ -90,6 +88,11 @@ void Model::look_at(const Tree& tree) {
     if (found == tensors->end()) return Value();
     return Value(Value::List(found->second.shape().begin(), found->second.shape().end()));
   });
+}
+
+void Model::include_tower() {
+  const auto found = recipe_->let.find("has_tower");
+  scope_.set("multimodal", found != recipe_->let.end() && scope_.holds(found->second));
 }
 
 const Choice::Form& Model::chosen(const Choice& choice) {
@@ -151,7 +154,7 @@ std::vector<std::string> Model::said(const std::vector<Remark>& remarks) {
   std::vector<std::string> texts;
   for (const Remark& remark : remarks) {
     if (remark.hf.empty() && remark.maxtext.empty() && scope_.holds(remark.when)) {
-      texts.push_back(printable(scope_.evaluate(remark.say).plain()));
+      texts.push_back(printable(scope_.text(remark.say)));
     }
   }
   return texts;
@@ -183,7 +186,7 @@ std::vector<LeftOut> Model::leave_out(Tree& tree, Naming naming) {
 LayerPlan Model::plan() {
   const auto optional = [&](const char* key) {
     const auto found = recipe_->layers.find(key);
-    return found == recipe_->layers.end() ? 0 : scope_.whole(found->second, 0, kMaxAxis);
+    return found == recipe_->layers.end() ? 0 : scope_.whole(found->second, 0, kMaxLayers);
   };
   return {recipe_->scheme, scope_.count(kLayer), optional("cycle"), optional("dense_layers")};
 }
@@ -197,17 +200,19 @@ Mapping Model::work_out(const Rule& rule) {
       if (piece.kind == Expression::Kind::kName && piece.name == rule.stacks) {
         half = &text.tail;
       } else {
-        *half += scope_.evaluate(piece).plain();
+        *half += scope_.text(piece);
       }
     }
     mapping.hf.push_back({respelled(text.head), text.tail});
   }
-  for (const Expression& path : rule.maxtext) mapping.maxtext.push_back(scope_.evaluate(path).plain());
-  if (!rule.stacks.empty()) mapping.stacked = scope_.whole(recipe_->indices.at(rule.stacks), 1, kMaxTensors);
-  for (const auto& [axis, size] : rule.sizes) mapping.sizes[axis] = scope_.whole(size, 1, kMaxAxis);
-  mapping.scale = constant(scope_, rule.scale, 1);
-  mapping.offset = constant(scope_, rule.offset, 0);
-  if (rule.pad && !scope_.evaluate(rule.pad).is_null()) mapping.padded = scope_.whole(rule.pad, 1, kMaxAxis);
+  for (const Expression& path : rule.maxtext) mapping.maxtext.push_back(scope_.text(path));
+  if (!rule.stacks.empty())
+    mapping.stacked = scope_.whole(recipe_->indices.at(rule.stacks), 1, kMaxModelTensors);
+  for (const auto& [axis, size] : rule.sizes) mapping.sizes[axis] = scope_.whole(size, 1, kMaxAxisSize);
+  mapping.scale = folded_constant(scope_, rule.scale, 1);
+  mapping.offset = folded_constant(scope_, rule.offset, 0);
+  if (rule.pad && !scope_.evaluate(rule.pad).is_null())
+    mapping.padded = scope_.whole(rule.pad, 1, kMaxAxisSize);
   return mapping;
 }
 
@@ -226,14 +231,17 @@ std::vector<Mapping> Model::mappings() {
   std::int64_t tensors = 0;
   for (const Rule& rule : recipe_->rules) {
     const auto claim = [&](const std::string& name) {
+      if (std::ssize(name) > kMaxWeightNameBytes)
+        throw invalid("{}: this rule gives a name of more than {} bytes", rule.where, kMaxWeightNameBytes);
       if (!names.insert(name).second) throw invalid("{}: a second rule for {}", rule.where, printable(name));
     };
     repeat(rule, 0, [&] {
       const Mapping& mapping = mappings.emplace_back(work_out(rule));
       for (std::size_t part = 0; part < mapping.hf.size(); ++part) claim(mapping.hf_name(part, 0));
       std::ranges::for_each(mapping.maxtext, claim);
-      tensors += mapping.members() * std::ssize(mapping.hf);
-      if (tensors > kMaxTensors) throw invalid("the config describes more than {} tensors", kMaxTensors);
+      tensors += std::max(mapping.members() * std::ssize(mapping.hf), std::ssize(mapping.maxtext));
+      if (tensors > kMaxModelTensors)
+        throw invalid("the config describes more than {} tensors", kMaxModelTensors);
     });
   }
   return mappings;
@@ -242,8 +250,8 @@ std::vector<Mapping> Model::mappings() {
 std::vector<std::string> Model::arguments() {
   std::vector<std::string> arguments;
   for (const auto& [key, expression] : recipe_->arguments) {
-    const Value value = scope_.evaluate(expression);
-    if (!value.is_null()) arguments.push_back(printable(key + "=" + value.plain()));
+    if (!scope_.evaluate(expression).is_null())
+      arguments.push_back(printable(key + "=" + scope_.text(expression)));
   }
   return arguments;
 }
@@ -252,9 +260,9 @@ std::vector<std::string> Model::prepare_export() {
   std::vector<std::string> notes;
   for (const Edit& edit : recipe_->edits) {
     if (!scope_.holds(edit.when)) continue;
-    notes.push_back(printable(scope_.evaluate(edit.say).plain()));
+    notes.push_back(printable(scope_.text(edit.say)));
     Value::Map changes;
-    for (const auto& [key, expression] : edit.set) changes[key] = scope_.evaluate(expression);
+    for (const auto& [key, expression] : edit.set) changes[key] = scope_.traversed(expression);
     if (edit.text_only && scope_.holds(edit.text_only)) {
       config_ = text_model_alone(config_);
       // The prefixes that were found were those of a part of a larger model.

@@ -26,6 +26,9 @@ class Model {
   void look_at(const Tree& tree);
   [[nodiscard]] const Tensors& tensors() const { return *tensors_; }
 
+  // Acts as --multimodal would, if the recipe has rules for a tower of this model.
+  void include_tower();
+
   // Gives each choice the form under which tensors() lacks the fewest of the model's Hugging Face names.
   void detect_choices();
   // Throws Error unless `form` is one of the choice's.

@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "recipe/advice.h"
 #include "view/dequantize.h"
 #include "view/views.h"
 
@@ -13,7 +14,6 @@ namespace tensorferry {
 namespace {
 
 constexpr std::string_view kBlocks = "_blocks";
-constexpr const char* kKeepBytes = "keep the bytes as they are with --to orbax or --to safetensors";
 
 // The rows and columns that one FP8 scale covers, if the config says.
 Value block_size(const Value& quantization) {
@@ -28,7 +28,7 @@ Value block_size(const Value& quantization) {
   throw advise(
       invalid("its weights are quantised by the quant_method {}, and only FP8 and MXFP4 can be widened",
               printable(method)),
-      "", fmt::format("convert the unquantised model, or {}", kKeepBytes));
+      "", fmt::format("use the unquantised model{}", kOrCopy));
 }
 
 Tensor from_fp8(const Tensor& weight, const Tensor& scales, const Value& block) {

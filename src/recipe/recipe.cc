@@ -7,6 +7,7 @@
 #include "core/text.h"
 #include "recipe/catalog.h"
 #include "recipe/forward_keys.h"
+#include "recipe/limits.h"
 #include "recipe/schemes.h"
 #include "recipe/scope.h"
 #include "recipe/suggest.h"
@@ -14,8 +15,6 @@
 
 namespace tensorferry {
 namespace {
-
-constexpr std::size_t kMaxRules = 2000;
 
 // What the groups around a rule add to it.
 struct Group {
@@ -36,11 +35,11 @@ Value to_value(const Yaml& node) {
     for (const Yaml& entry : node.children) map[entry.key] = to_value(entry);
     return map;
   }
-  return node.kind == Yaml::Kind::kPlain ? parse_constant(node.scalar).value_or(node.scalar) : node.scalar;
-}
-
-std::string joined(const std::string& prefix, char separator, const std::string& name) {
-  return prefix.empty() ? name : prefix + separator + name;
+  if (node.kind == Yaml::Kind::kQuoted) return node.scalar;
+  // As a text it would count as true.
+  if (node.scalar == "no" || node.scalar == "off")
+    throw node.error("write false, or put quotes around a text");
+  return parse_constant(node.scalar).value_or(node.scalar);
 }
 
 class Loader {
@@ -61,13 +60,15 @@ class Loader {
   }
 
  private:
-  // Every expression passes through here, so that its names are checked once all files are read.
+  // Every expression passes through here, so that it is counted, and its names are checked once all files are
+  // read.
   Expression noted(Expression expression) {
     note_names(expression);
     return expression;
   }
 
   void note_names(const Expression& expression) {
+    if (expression) require_at_most(++terms_, kMaxTerms, "terms in its expressions", expression.where);
     if (expression.kind == Expression::Kind::kName) names_.try_emplace(expression.name, expression.where);
     for (const Expression& operand : expression.operands) note_names(operand);
   }
@@ -77,6 +78,10 @@ class Loader {
   }
 
   Expression text(const Yaml& node) { return noted(parse_template(node.text(), node.where)); }
+
+  Expression name_in(const std::string& prefix, char separator, const Yaml& node) {
+    return noted(parse_template(prefix.empty() ? node.text() : prefix + separator + node.text(), node.where));
+  }
 
   // Quotes make a text; anything else is an expression.
   Expression definition(const Yaml& node) {
@@ -111,6 +116,7 @@ class Loader {
         throw name.error(fmt::format("there is no built-in file `{}`; {}", printable(name.text()),
                                      suggest(name.text(), builtin_names())));
       }
+      require_at_most(++includes_, kMaxIncludes, "includes", name.where);
       read_file(parse_yaml(*text, name.text() + ".yaml"), group, included_.insert(name.text()).second);
     }
     for (const Yaml& entry : node.items("tensors")) {
@@ -124,29 +130,27 @@ class Loader {
 
   void read_group(const Yaml& node, Group group) {
     node.allow_only({"when", "hf", "maxtext", "sizes", "include", "tensors"});
+    for (const Expression& condition : group.conditions) note_names(condition);
+    for (const auto& [name, size] : group.sizes) note_names(size);
     group.conditions.push_back(formula(node.find("when")));
-    if (const Yaml* hf = node.find("hf")) group.hf = joined(group.hf, '.', text(*hf).source);
-    if (const Yaml* path = node.find("maxtext"))
-      group.maxtext = joined(group.maxtext, '/', text(*path).source);
+    if (const Yaml* hf = node.find("hf")) group.hf = name_in(group.hf, '.', *hf).source;
+    if (const Yaml* path = node.find("maxtext")) group.maxtext = name_in(group.maxtext, '/', *path).source;
     define(group.sizes, node.entries("sizes"));
     read_members(node, group);
   }
 
   void read_rule(const Yaml& node, const Group& group) {
     node.allow_only({"when", "hf", "maxtext", "axes", "scale", "offset", "pad", "dtype", "collection"});
-    if (recipe_.rules.size() == kMaxRules) throw node.error(fmt::format("more than {} rules", kMaxRules));
+    require_at_most(std::ssize(recipe_.rules) + 1, kMaxRules, "rules", node.where);
+    for (const Expression& condition : group.conditions) note_names(condition);
     Rule rule{.where = node.where, .conditions = group.conditions};
     rule.conditions.push_back(formula(node.find("when")));
-    for (const Yaml& name : node.at("hf").items()) {
-      rule.hf.push_back(noted(parse_template(joined(group.hf, '.', name.text()), name.where)));
-    }
+    for (const Yaml& name : node.at("hf").items()) rule.hf.push_back(name_in(group.hf, '.', name));
     const Yaml* collection = node.find("collection");
     std::string root = collection != nullptr ? collection->text() : "params";
     if (!rule.hf.empty() && rule.hf[0].mentions(kLayer)) root += "/decoder/layers_{layer}";
-    for (const Yaml& path : node.at("maxtext").items()) {
-      rule.maxtext.push_back(
-          noted(parse_template(root + "/" + joined(group.maxtext, '/', path.text()), path.where)));
-    }
+    if (!group.maxtext.empty()) root += "/" + group.maxtext;
+    for (const Yaml& path : node.at("maxtext").items()) rule.maxtext.push_back(name_in(root, '/', path));
 
     const Yaml& axes = node.at("axes");
     rule.axes = parse_axes(axes.text(), axes.where);
@@ -158,7 +162,7 @@ class Loader {
     for (const std::string& name : rule.axes.names) {
       const auto found = group.sizes.find(name);
       rule.sizes[name] =
-          found != group.sizes.end() ? found->second : noted(parse_expression(name, axes.where));
+          noted(found != group.sizes.end() ? found->second : parse_expression(name, axes.where));
     }
     rule.scale = formula(node.find("scale"));
     rule.offset = formula(node.find("offset"));
@@ -179,6 +183,7 @@ class Loader {
     }
     define(recipe_.let, file.entries("let"));
     define(recipe_.indices, file.entries("indices"));
+    require_at_most(std::ssize(recipe_.indices), kMaxIndices, "indices", file.where);
     if (const Yaml* layers = file.find("layers")) read_layers(*layers);
     for (const Yaml& choice : file.entries("choices")) read_choice(choice);
     for (const Yaml& copy : file.items("copies")) {
@@ -235,6 +240,8 @@ class Loader {
     auto choice = std::ranges::find(recipe_.choices, node.key, &Choice::name);
     if (choice == recipe_.choices.end()) choice = recipe_.choices.insert(choice, {node.key, {}});
     for (const Yaml& entry : node.entries()) {
+      spellings_ += 1 + std::ssize(entry.entries());
+      require_at_most(spellings_, kMaxSpellings, "forms and prefixes in its choices", entry.where);
       std::erase_if(choice->forms, [&](const Choice::Form& form) { return form.name == entry.key; });
       Choice::Form& form = choice->forms.emplace_back(Choice::Form{entry.key, {}});
       for (const Yaml& prefix : entry.entries()) form.prefixes[prefix.key] = prefix.text();
@@ -255,6 +262,7 @@ class Loader {
   }
 
   void read_model(const Yaml& node) {
+    require_at_most(std::ssize(recipe_.models) + 1, kMaxPresets, "models", node.where);
     Value config = to_value(node);
     if (const Yaml* like = node.kind == Yaml::Kind::kQuoted ? nullptr : node.find("like")) {
       if (!recipe_.models.contains(like->text()))
@@ -302,6 +310,9 @@ class Loader {
   }
 
   Recipe recipe_;
+  std::int64_t terms_ = 0;
+  std::int64_t includes_ = 0;
+  std::int64_t spellings_ = 0;
   std::set<std::string> included_;
   std::map<std::string, std::string> names_;  // each variable that is used, and where
 };

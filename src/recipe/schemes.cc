@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "recipe/advice.h"
 #include "recipe/embedded.h"
 
 namespace tensorferry {
@@ -103,8 +104,7 @@ void refuse_other_layouts(std::string_view key) {
   for (const auto& [word, reason] : catalog().refused) {
     if (key.find(word) == std::string_view::npos) continue;
     throw advise(invalid("the tree has decoder/{}: {}", printable(key), reason), "",
-                 "only scanned and unscanned layers can be rearranged; `--to orbax` and `--to safetensors` "
-                 "copy the tree as it is");
+                 fmt::format("use a checkpoint with scanned or unscanned layers{}", kOrCopy));
   }
 }
 

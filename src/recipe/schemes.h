@@ -7,12 +7,10 @@
 #include <vector>
 
 #include "core/tree.h"
+#include "recipe/limits.h"
 #include "tensorferry/options.h"
 
 namespace tensorferry {
-
-// Bounds every layer number and layer axis that comes from a file.
-inline constexpr std::int64_t kMaxLayers = 10'000;
 
 // Layer number = the group's first layer + block * cycle + position.
 enum class Coordinate : std::uint8_t { kBlock, kPosition };

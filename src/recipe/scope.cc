@@ -6,20 +6,27 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "recipe/limits.h"
 
 namespace tensorferry {
 namespace {
 
-// A recipe can come with a checkpoint, so what it may cost is bounded.
-constexpr int kMaxDepth = 200;
-constexpr std::int64_t kMaxSteps = 20'000'000;
-constexpr std::int64_t kMaxCount = 16384;
-constexpr std::size_t kMaxText = 4096;
+// Of a list or a text that an expression builds.
+constexpr std::int64_t kMaxBuiltSteps = 1000;
+
+// What it costs to go through all of a value.
+std::int64_t steps_in(const Value& value) {
+  constexpr std::int64_t kBytesInStep = 16;
+  std::int64_t steps = 1 + (value.text() != nullptr ? std::ssize(*value.text()) / kBytesInStep : 0);
+  for (const Value& item : value.list()) steps += steps_in(item);
+  for (const auto& [key, item] : value.map()) steps += std::ssize(key) / kBytesInStep + steps_in(item);
+  return steps;
+}
 
 std::string shown(const Value& value) { return printable(value.json().substr(0, 100)); }
 
 // A number picks from a list, or from a map whose keys are numerals ("05").
-Value index(const Value& container, const Value& key) {
+Value item_of(const Value& container, const Value& key) {
   if (key.text() != nullptr) return container[*key.text()];
   const std::int64_t position = key.whole().value_or(-1);
   if (position >= 0 && position < std::ssize(container.list())) return container.list()[position];
@@ -67,13 +74,25 @@ Value Scope::variable(const std::string& name, const std::string& where) {
 
 Value Scope::evaluate(const Expression& expression) {
   if (expression.kind == Expression::Kind::kConstant) return expression.constant;
-  if (++depth_ > kMaxDepth || ++steps_ > kMaxSteps) {
-    throw invalid("{}: `{}` is defined by itself, or takes too long", expression.where,
-                  printable(expression.source));
+  if (++depth_ > kMaxEvaluationDepth) {
+    throw invalid("{}: `{}` is defined by itself, or through more than {} others", expression.where,
+                  printable(expression.source), kMaxEvaluationDepth);
   }
   Value value = expression.kind == Expression::Kind::kName ? variable(expression.name, expression.where)
                                                            : call(expression);
   --depth_;
+  spend(value.text() != nullptr ? steps_in(value) : 1, expression);
+  return value;
+}
+
+void Scope::spend(std::int64_t steps, const Expression& expression) {
+  if ((*steps_ += steps) <= kMaxEvaluationSteps) return;
+  throw invalid("{}: working out the model takes more than {} steps", expression.where, kMaxEvaluationSteps);
+}
+
+Value Scope::traversed(const Expression& expression) {
+  Value value = evaluate(expression);
+  spend(steps_in(value), expression);
   return value;
 }
 
@@ -97,15 +116,16 @@ std::int64_t Scope::whole(const Expression& expression, std::int64_t least, std:
 }
 
 std::int64_t Scope::count(const std::string& index) {
-  return whole(counts_->at(index), index == kLayer ? 1 : 0, kMaxCount);
+  return index == kLayer ? whole(counts_->at(index), 1, kMaxLayers)
+                         : whole(counts_->at(index), 0, kMaxModelTensors);
 }
 
 void Scope::for_each(const std::string& index, const std::function<void()>& action) {
   const std::int64_t values = count(index);
+  spend(values, counts_->at(index));
   const Value::Map before = indices_;
   const bool used_before = used_index_;
   for (std::int64_t i = 0; i < values; ++i) {
-    if (++steps_ > kMaxSteps) throw invalid("{}: the indices have too many values", counts_->at(index).where);
     indices_[index] = i;
     action();
   }
@@ -116,7 +136,13 @@ void Scope::for_each(const std::string& index, const std::function<void()>& acti
 Value Scope::call(const Expression& expression) {
   const std::string& name = expression.name;
   const auto operand = [&](std::size_t i) { return evaluate(expression.operands[i]); };
-  if (name == "index") return index(operand(0), operand(1));
+  const auto all_of = [&](std::size_t i) { return traversed(expression.operands[i]); };
+  if (name == "index") {
+    const Value container = operand(0);
+    const Value key = operand(1);
+    if (key.text() == nullptr) spend(std::ssize(container.map()), expression);
+    return item_of(container, key);
+  }
   if (name == "if") return operand(operand(0).is_true() ? 1 : 2);
   if (name == "not") return !operand(0).is_true();
   if (name == "and" || name == "or" || name == "??") {
@@ -124,11 +150,11 @@ Value Scope::call(const Expression& expression) {
     const bool settled = name == "??" ? !left.is_null() : left.is_true() == (name == "or");
     return settled ? left : operand(1);
   }
-  if (name == "==" || name == "!=") return (operand(0) == operand(1)) == (name == "==");
-  if (name == "in") return !position_in(operand(1), operand(0)).is_null();
-  if (name == "find") return position_in(operand(0), operand(1));
-  if (name == "starts_with") return operand(0).plain().starts_with(operand(1).plain());
-  if (name == "shape") return shapes_(operand(0).plain());
+  if (name == "==" || name == "!=") return (all_of(0) == all_of(1)) == (name == "==");
+  if (name == "in") return !position_in(all_of(1), operand(0)).is_null();
+  if (name == "find") return position_in(all_of(0), operand(1));
+  if (name == "starts_with") return all_of(0).plain().starts_with(all_of(1).plain());
+  if (name == "shape") return shapes_(all_of(0).plain());
   if (name == "len") {
     const Value value = operand(0);
     return std::int64_t{std::ssize(value.list()) + std::ssize(value.map())};
@@ -138,18 +164,21 @@ Value Scope::call(const Expression& expression) {
     for_each(kLayer, [&] { found = found || operand(0).is_true(); });
     return found;
   }
-  if (name == "list") {
-    Value::List list;
-    for (const Expression& item : expression.operands) list.push_back(evaluate(item));
-    if (Value(list).json().size() <= kMaxText) return list;
-  } else if (name == "text") {
-    std::string text;
-    for (const Expression& piece : expression.operands) text += evaluate(piece).plain();
-    if (text.size() <= kMaxText) return text;
-  } else {
-    return arithmetic(expression);
+  return name == "list" || name == "text" ? build(expression) : arithmetic(expression);
+}
+
+Value Scope::build(const Expression& expression) {
+  Value::List items;
+  std::int64_t steps = 0;
+  for (const Expression& item : expression.operands) {
+    steps += steps_in(items.emplace_back(traversed(item)));
+    if (steps > kMaxBuiltSteps)
+      throw invalid("{}: this gives too long a {}", expression.where, expression.name);
   }
-  throw invalid("{}: this gives more than {} characters", expression.where, kMaxText);
+  if (expression.name == "list") return items;
+  std::string joined;
+  for (const Value& item : items) joined += item.plain();
+  return joined;
 }
 
 Value Scope::arithmetic(const Expression& expression) {

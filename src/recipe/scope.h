@@ -21,11 +21,14 @@ class Scope {
   void set_shapes(std::function<Value(const std::string&)> shapes);
 
   [[nodiscard]] Value evaluate(const Expression& expression);
+  // The same, for a caller that will go through all of the value.
+  [[nodiscard]] Value traversed(const Expression& expression);
   [[nodiscard]] Value variable(const std::string& name, const std::string& where);
   // True for a condition that is not given.
   [[nodiscard]] bool holds(const Expression& condition) {
     return !condition || evaluate(condition).is_true();
   }
+  [[nodiscard]] std::string text(const Expression& expression) { return traversed(expression).plain(); }
   [[nodiscard]] double number(const Expression& expression);
   [[nodiscard]] std::int64_t whole(const Expression& expression, std::int64_t least, std::int64_t most);
   [[nodiscard]] std::int64_t count(const std::string& index);
@@ -34,7 +37,9 @@ class Scope {
   void for_each(const std::string& index, const std::function<void()>& action);
 
  private:
+  void spend(std::int64_t steps, const Expression& expression);
   Value call(const Expression& expression);
+  Value build(const Expression& expression);
   Value arithmetic(const Expression& expression);
   [[nodiscard]] std::string explained(const Expression& expression) const;
 
@@ -46,7 +51,7 @@ class Scope {
   Value::Map known_;  // the values of definitions that depend on no index
   bool used_index_ = false;
   int depth_ = 0;
-  std::int64_t steps_ = 0;
+  std::shared_ptr<std::int64_t> steps_ = std::make_shared<std::int64_t>();  // copies draw on one budget
 };
 
 }  // namespace tensorferry

@@ -5,11 +5,11 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "recipe/limits.h"
+#include "recipe/yaml.h"
 
 namespace tensorferry {
 namespace {
-
-constexpr std::size_t kMaxLength = 1000;
 
 bool is_digit(char c) { return c >= '0' && c <= '9'; }
 bool is_letter(char c) { return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || c == '_'; }
@@ -36,7 +36,7 @@ std::size_t token_length(std::string_view text) {
 
 Tokens::Tokens(std::string_view text, std::string where)
     : text_(text), token_(text.substr(0, 0)), where_(std::move(where)) {
-  if (text.size() > kMaxLength) throw invalid("{}: this is longer than {} characters", where_, kMaxLength);
+  require_at_most(std::ssize(text), kMaxExpressionBytes, "characters in one expression", where_);
   next();
 }
 
@@ -44,6 +44,9 @@ bool Tokens::at_word() const { return !token_.empty() && is_letter(token_[0]); }
 
 std::string_view Tokens::next() {
   const std::string_view token = token_;
+  if (token == ")" || token == "]") --brackets_;
+  if (token == "(" || token == "[")
+    require_at_most(++brackets_, kMaxRecipeNesting, "nested brackets", where_);
   taken_ = token.data() + token.size();
   std::string_view rest = text_.substr(taken_ - text_.data());
   rest.remove_prefix(std::min(rest.find_first_not_of(" \t\r\n"), rest.size()));

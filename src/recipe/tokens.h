@@ -9,7 +9,7 @@ namespace tensorferry {
 
 class Tokens {
  public:
-  // Throws Error for a text that is too long to be parsed by recursion.
+  // It throws Error for a text that is too long, or nested too deeply, to be parsed by recursion.
   Tokens(std::string_view text, std::string where);
 
   // Empty at the end.
@@ -31,6 +31,7 @@ class Tokens {
   std::string_view token_;
   const char* taken_ = nullptr;
   std::string where_;
+  int brackets_ = 0;  // that are open
 };
 
 }  // namespace tensorferry

@@ -110,6 +110,8 @@ Unstacked unstack_layers(const std::vector<Layered>& items) {
         result.odd_axis = printable(item.leaf->path) + " has its layers on axis 1, as a parameter would";
       }
       std::ranges::move(unstack(item, stacks, axis), std::back_inserter(result.pieces));
+      if (std::ssize(result.pieces) > std::ssize(items) + kMaxModelTensors)
+        throw invalid("its stacks of layers hold more than {} tensors", kMaxModelTensors);
     }
   }
   return result;

@@ -1,50 +1,115 @@
 #include "recipe/yaml.h"
 
+#include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/yaml.h>
 
 #include <algorithm>
+#include <map>
 #include <set>
+#include <sstream>
+#include <utility>
 
 #include "core/error.h"
 #include "core/text.h"
+#include "recipe/limits.h"
 #include "recipe/suggest.h"
 
 namespace tensorferry {
 namespace {
 
-// Aliases let a short file stand for an endless one.
-constexpr int kMaxDepth = 32;
-constexpr int kMaxNodes = 100'000;
+// YAML::Node shares what an alias stands for, and YAML::LoadAll() never ends on some texts. So this counts as
+// the parser goes.
+class DocumentBuilder final : public YAML::EventHandler {
+ public:
+  explicit DocumentBuilder(const std::string& file) : file_(file), open_(1) {}
 
-struct Converter {
-  const std::string& file;
-  int nodes = 0;
+  [[nodiscard]] std::vector<Yaml>& documents() { return open_.front().node.children; }
 
-  Yaml convert(const YAML::Node& node, int line, int depth) {
-    Yaml result{.where = fmt::format("{}:{}", file, std::max(line, 0) + 1)};
-    if (depth > kMaxDepth || ++nodes > kMaxNodes) throw result.error("the file is too large or too deep");
-    if (node.IsSequence()) {
-      result.kind = Yaml::Kind::kList;
-      for (const YAML::Node& item : node)
-        result.children.push_back(convert(item, item.Mark().line, depth + 1));
-    } else if (node.IsMap()) {
-      result.kind = Yaml::Kind::kMap;
-      std::set<std::string> keys;
-      for (const auto& entry : node) {
-        Yaml& child = result.children.emplace_back(convert(entry.second, entry.first.Mark().line, depth + 1));
-        if (!entry.first.IsScalar())
-          throw child.error("a key must be a word; put quotes around text with braces");
-        child.key = entry.first.Scalar();
-        if (!keys.insert(child.key).second) {
-          throw child.error(fmt::format("`{}` is given twice", printable(child.key)));
-        }
-      }
-    } else {
-      result.kind = node.Tag() == "!" ? Yaml::Kind::kQuoted : Yaml::Kind::kPlain;
-      result.scalar = node.IsNull() ? "null" : node.Scalar();
-    }
-    return result;
+  void OnDocumentStart(const YAML::Mark& /*mark*/) override { anchors_.clear(); }
+  void OnDocumentEnd() override {}
+  void OnNull(const YAML::Mark& mark, YAML::anchor_t anchor) override { OnScalar(mark, "", anchor, "null"); }
+
+  void OnScalar(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
+                const std::string& text) override {
+    open(mark, tag == "!" ? Yaml::Kind::kQuoted : Yaml::Kind::kPlain, anchor, text);
+    close();
   }
+
+  void OnAlias(const YAML::Mark& mark, YAML::anchor_t anchor) override {
+    const Yaml alias = node_at(mark);
+    if (!anchors_.contains(anchor)) throw alias.error("this alias is inside what it stands for");
+    count(anchors_.at(anchor), std::ssize(open_), alias);
+    open_.back().node.children.push_back(anchors_.at(anchor));
+  }
+
+  void OnSequenceStart(const YAML::Mark& mark, const std::string& /*tag*/, YAML::anchor_t anchor,
+                       YAML::EmitterStyle::value /*style*/) override {
+    open(mark, Yaml::Kind::kList, anchor);
+  }
+  void OnSequenceEnd() override { close(); }
+
+  void OnMapStart(const YAML::Mark& mark, const std::string& /*tag*/, YAML::anchor_t anchor,
+                  YAML::EmitterStyle::value /*style*/) override {
+    open(mark, Yaml::Kind::kMap, anchor);
+  }
+
+  // Until now, keys and values took turns.
+  void OnMapEnd() override {
+    std::vector<Yaml>& entries = open_.back().node.children;
+    std::vector<Yaml> turns = std::exchange(entries, {});
+    std::set<std::string_view> keys;
+    for (std::size_t i = 0; i + 1 < turns.size(); i += 2) {
+      const Yaml& key = turns[i];
+      if (key.kind >= Yaml::Kind::kList)
+        throw key.error("a key must be a word; put quotes around text with braces");
+      if (key.scalar == "<<") throw key.error("`<<` merges nothing here; use `like` or `include`");
+      if (!keys.insert(key.scalar).second)
+        throw key.error(fmt::format("`{}` is given twice", printable(key.scalar)));
+      Yaml& entry = entries.emplace_back(std::move(turns[i + 1]));
+      entry.where = key.where;
+      entry.key = key.scalar;
+    }
+    close();
+  }
+
+ private:
+  struct Unclosed {
+    Yaml node;
+    YAML::anchor_t anchor = YAML::NullAnchor;
+  };
+
+  [[nodiscard]] Yaml node_at(const YAML::Mark& mark) const {
+    return {.where = fmt::format("{}:{}", file_, std::max(mark.line, 0) + 1)};
+  }
+
+  void open(const YAML::Mark& mark, Yaml::Kind kind, YAML::anchor_t anchor, const std::string& text = "") {
+    Yaml node = node_at(mark);
+    node.kind = kind;
+    node.scalar = text;
+    count(node, std::ssize(open_), node);
+    open_.push_back({std::move(node), anchor});
+  }
+
+  void close() {
+    Unclosed last = std::move(open_.back());
+    open_.pop_back();
+    if (last.anchor != YAML::NullAnchor) anchors_[last.anchor] = last.node;
+    open_.back().node.children.push_back(std::move(last.node));
+  }
+
+  void count(const Yaml& node, std::int64_t depth, const Yaml& place) {
+    require_at_most(depth, kMaxRecipeNesting, "levels of nesting", place.where);
+    require_at_most(++entries_, kMaxRecipeEntries, "entries", place.where);
+    require_at_most(bytes_ += std::ssize(node.key) + std::ssize(node.scalar), kMaxRecipeBytes, "bytes",
+                    place.where);
+    for (const Yaml& child : node.children) count(child, depth + 1, place);
+  }
+
+  const std::string& file_;
+  std::vector<Unclosed> open_;  // the first holds the documents
+  std::map<YAML::anchor_t, Yaml> anchors_;
+  std::int64_t entries_ = 0;
+  std::int64_t bytes_ = 0;
 };
 
 }  // namespace
@@ -96,17 +161,28 @@ std::span<const Yaml> Yaml::entries(std::string_view name) const {
   return found != nullptr ? found->entries() : std::span<const Yaml>();
 }
 
+void require_at_most(std::int64_t count, std::int64_t limit, std::string_view what,
+                     const std::string& where) {
+  if (count > limit) throw invalid("{}: a recipe may have at most {} {}", where, limit, what);
+}
+
 Yaml parse_yaml(std::string_view text, const std::string& file) {
+  require_at_most(std::ssize(text), kMaxRecipeBytes, "bytes", file);
+  std::istringstream stream{std::string(text)};
+  DocumentBuilder builder(file);
   try {
-    const std::vector<YAML::Node> documents = YAML::LoadAll(std::string(text));
-    if (documents.empty()) throw invalid("{}:1: the file is empty", file);
-    for (const YAML::Node& extra : std::span(documents).subspan(1)) {
-      if (!extra.IsNull()) throw invalid("{}:{}: a second document starts here", file, extra.Mark().line + 1);
+    YAML::Parser parser(stream);
+    while (builder.documents().size() < 3 && parser.HandleNextDocument(builder)) {
     }
-    return Converter{file}.convert(documents[0], documents[0].Mark().line, 0);
   } catch (const YAML::Exception& error) {
     throw invalid("{}:{}: this is not YAML: {}", file, error.mark.line + 1, printable(error.msg));
   }
+  std::vector<Yaml>& documents = builder.documents();
+  if (documents.empty()) throw invalid("{}:1: the file is empty", file);
+  // A last `---` starts an empty one.
+  if (documents.size() > 2 || (documents.size() == 2 && documents[1].scalar != "null"))
+    throw documents[1].error("a second document starts here");
+  return std::move(documents[0]);
 }
 
 }  // namespace tensorferry

@@ -35,7 +35,10 @@ struct Yaml {
   [[nodiscard]] Error error(std::string_view message) const;
 };
 
-// Throws Error for bad syntax, a repeated key and a second document.
+// Throws Error, which starts with `where`, if a recipe has more of `what` than its limit.
+void require_at_most(std::int64_t count, std::int64_t limit, std::string_view what, const std::string& where);
+
+// Throws Error for bad syntax, a repeated key, a second document and a text past the limits.
 [[nodiscard]] Yaml parse_yaml(std::string_view text, const std::string& file);
 
 }  // namespace tensorferry

@@ -116,7 +116,10 @@ TEST(Recipe, AWrongOneIsRefusedWithItsLine) {
       {"tensors:\n  - {hf: a, maxtext: b, axes: embed, dtype: int8}", "6", "float32"},
       {"tensors:\n  - {hf: model.norm.weight, maxtext: b, axes: embed}", "6", "a second rule"},
       {"tensors:\n  - include: blocks/mpl", "6", "did you mean blocks/mlp"},
-      {"defaults:\n  a: &loop [*loop]", "6", "too deep"},
+      {"defaults:\n  a: &loop [*loop]", "6", "inside what it stands for"},
+      {"defaults:\n  a: &a {b: 1}\n  <<: *a", "7", "merges nothing"},
+      {"defaults:\n  mlp_bias: no", "6", "write false"},
+      {"---\nname: other", "6", "a second document"},
   };
   for (const auto& row : cases) {
     EXPECT_THAT(
@@ -126,6 +129,34 @@ TEST(Recipe, AWrongOneIsRefusedWithItsLine) {
   }
   EXPECT_THAT([] { work_out("version: 2\nnew_key: 1\n"); },
               ThrowsMessage<Error>(HasSubstr("reads version 1")));
+}
+
+std::string times(int count, const char* format) {
+  std::string text;
+  for (int i = 0; i < count; ++i) text += fmt::format(fmt::runtime(format), i, i + 1);
+  return text;
+}
+
+TEST(Recipe, OnePastALimitIsRefusedByThatLimit) {
+  const std::vector<std::pair<std::string, const char*>> cases = {
+      {"summary: &long " + std::string(2000, 'a') + "\ndefaults:\n" + times(200, "  a{}: *long\n"),
+       "262144 bytes"},
+      {"defaults:\n  a0: &a0 1\n" + times(20, "  a{1}: &a{1} [*a{0}, *a{0}]\n"), "10000 entries"},
+      {"defaults:\n  a: " + std::string(40, '[') + std::string(40, ']'), "32 levels"},
+      {"let:\n  a: " + std::string(40, '('), "32 nested brackets"},
+      {"tensors:\n" + times(101, "  - include: blocks/norms\n"), "100 includes"},
+      {"tensors:\n- when: 1" + times(200, "+1") + "\n  tensors:\n" + times(130, "  - {{tensors: []}}\n"),
+       "50000 terms"},
+      {"choices:\n  many:\n" + times(101, "    f{}: {{}}\n"), "100 forms"},
+      {"tensors:\n  - {hf: a, maxtext: a, axes: " + times(7, "(1 + 1) ") + "}", "64 pieces"},
+      {"let:\n  layers: 10001", "from 1 to 10000"},
+      {"let:\n  a0: [1]\n  embed: len(a20)\n" + times(20, "  a{1}: [a{0}, a{0}]\n"), "too long a list"},
+      {"defaults: {long: " + std::string(100'000, 'a') +
+           "}\nlet: {layers: 9000, tied: any_layer(not config.long)}",
+       "10000000 steps"},
+  };
+  for (const auto& row : cases)
+    EXPECT_THAT([&] { work_out(kHead + row.first + "\n"); }, ThrowsMessage<Error>(HasSubstr(row.second)));
 }
 
 TEST(Recipe, MayBeSavedOnWindows) {

@@ -1,18 +1,14 @@
 #include "ops/compare/against.h"
 
-#include <map>
-
 #include "core/error.h"
 #include "core/text.h"
 #include "format/model_files.h"
 #include "match/diagnosis.h"
+#include "ops/compare/comparable.h"
 #include "ops/compare/mend.h"
 #include "ops/lora/adapter.h"
 #include "ops/lora/judge.h"
-#include "ops/translate/expect.h"
-#include "ops/translate/translate.h"
-#include "recipe/layers.h"
-#include "recipe/wrapping.h"
+#include "ops/translate/exchange.h"
 
 namespace tensorferry {
 namespace {
@@ -38,8 +34,7 @@ Verdict verdict_of(const Tree& found, const Tree& expected, const Match& result)
   return {.matches = result.ok(),
           .missing = std::move(lines.missing),
           .surplus = std::move(lines.surplus),
-          .misshapen = std::move(lines.misshapen),
-          .matched = std::ssize(result.matched)};
+          .misshapen = std::move(lines.misshapen)};
 }
 
 Verdict compare(const Tree& found, const Tree& expected) {
@@ -134,41 +129,35 @@ Verdict judge(Sides sides, const Question& question) {
   return verdict;
 }
 
-void note_left_out(const std::vector<LeftOut>& left_out, Verdict& verdict) {
-  std::map<std::string, std::vector<std::string>> names;
-  for (const LeftOut& leaf : left_out) names[leaf.reason].push_back(leaf.name);
-  for (const auto& [reason, some] : names)
-    verdict.notes.push_back(fmt::format("not compared: {} ({})", listed(some, 1), reason));
-}
-
-Verdict against_config(const Question& question) {
-  Expectation expectation;
-  try {
-    expectation = expect(question.checkpoint, question.model);
-  } catch (const Error& error) {
-    if (error.kind() != Error::Kind::kMismatch) throw;
-    return {.diagnosis = error.what()};
-  }
+Verdict against_config(const Question& question) try {
+  const Checkpoint& checkpoint = question.checkpoint;
+  Resolved resolved = require_model(checkpoint, question.model, Prefer::kNamed);
+  Model& model = resolved.model;
+  Translation sifted{.notes = std::move(resolved.notes)};
   Verdict verdict;
-  if (expectation.is_maxtext) {
-    const std::string wrapping = unwrap_weights(question.checkpoint.tree).value_or(Unwrapped{}).odd_wrapping;
-    verdict =
-        judge({std::move(expectation.found), std::move(expectation.expected), expectation.plan, wrapping},
-              question);
+  if (const std::optional<Unwrapped> maxtext = unwrap_weights(checkpoint.tree)) {
+    sift_maxtext(*maxtext, Record::read(checkpoint.provenance), model, sifted);
+    verdict = judge({std::move(sifted.tree), expected_maxtext(model.mappings(), nominal_dtype(model)),
+                     model.plan(), maxtext->odd_wrapping},
+                    question);
   } else {
-    verdict = compare(expectation.found, expectation.expected);
+    sift_hf(checkpoint.tree, resolved, sifted);
+    verdict = compare(sifted.tree, expected_hf(model.mappings(), nominal_dtype(model)));
     if (verdict.matches && question.layout) verdict = needs_import(question, *question.layout);
   }
-  verdict.notes.insert(verdict.notes.begin(), expectation.notes.begin(), expectation.notes.end());
-  note_left_out(expectation.left_out, verdict);
+  verdict.notes.insert(verdict.notes.begin(), sifted.notes.begin(), sifted.notes.end());
+  append(verdict.notes, not_compared(sifted.left_out));
   return verdict;
+} catch (const Error& error) {
+  if (error.kind() != Error::Kind::kMismatch) throw failure("check", question.checkpoint.location, error);
+  return {.diagnosis = error.what()};
 }
 
 // An unscanned tree may not tell how it is scanned. A config does, and unscanned layers need no telling.
 LayerPlan plan_of(const Checkpoint& other, const FlatTree& flat, const Question& question) {
   if (flat.plan) return *flat.plan;
   if (question.layout != Layout::kScanned) return {"uniform", std::ssize(flat.tree)};
-  return expect(other, question.model).plan;
+  return require_model(other, question.model, Prefer::kNamed).model.plan();
 }
 
 Verdict against_checkpoint(const Checkpoint& other, Question question) {
@@ -186,7 +175,7 @@ Verdict against_checkpoint(const Checkpoint& other, Question question) {
   // Whatever loads the other checkpoint loads its like, be the naming or the wrapping ever so unusual.
   if (ours && ours->odd_wrapping == theirs->odd_wrapping && !question.layout) {
     if (Verdict verdict = compare(ours->weights, theirs->weights); verdict.matches) {
-      note_left_out(ours->left_out, verdict);
+      append(verdict.notes, not_compared(ours->left_out));
       return verdict;
     }
   }
@@ -195,7 +184,8 @@ Verdict against_checkpoint(const Checkpoint& other, Question question) {
   if (!ours) {
     const ConvertOptions options{
         .to = Target::kMaxText, .layout = Layout::kUnscanned, .model = question.model};
-    const Tree imported = unwrap_weights(translate(checkpoint, options).tree).value_or(Unwrapped{}).weights;
+    const Tree imported =
+        unwrap_weights(translate(checkpoint, options, "check").tree).value_or(Unwrapped{}).weights;
     const Verdict verdict = compare(flatten_layers(imported, flat.plan).tree, flat.tree);
     return verdict.matches ? needs_import(question, question.layout.value_or(Layout::kScanned)) : verdict;
   }
@@ -206,7 +196,7 @@ Verdict against_checkpoint(const Checkpoint& other, Question question) {
   }
   Verdict verdict =
       judge({std::move(ours->weights), std::move(flat.tree), plan, ours->odd_wrapping}, question);
-  note_left_out(ours->left_out, verdict);
+  append(verdict.notes, not_compared(ours->left_out));
   return verdict;
 }
 

@@ -1,6 +1,5 @@
 // Whether stock MaxText or transformers will load a checkpoint as a given model. Only metadata is read.
 #pragma once
-#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
@@ -17,7 +16,6 @@ struct Verdict {
   // One line for each tensor, or for each fold of repeated layers, with dtype and shape.
   std::vector<std::string> missing, surplus, misshapen;
   std::vector<std::string> notes;
-  std::int64_t matched = 0;
 };
 
 // `checkpoint` was opened from `url`. `against` is a config.json, a model folder, a MaxText model name or

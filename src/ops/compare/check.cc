@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "core/lists.h"
+#include "core/stop.h"
 #include "core/text.h"
 #include "engine/run.h"
 #include "engine/slab_sink.h"
@@ -37,27 +38,28 @@ class SpecialsSink final : public SlabSink {
 };
 
 // The leaves whose files are all there. The others are reported.
-Tree intact_leaves(const Tree& tree, CheckReport& report) {
-  Tree intact;
-  for (const Leaf& leaf : tree) {
-    if (!leaf.tensor) continue;
-    ++report.tensors;
-
+Tree intact_leaves(Tree leaves, CheckReport& report) try {
+  std::erase_if(leaves, [](const Leaf& leaf) { return !leaf.tensor; });
+  report.tensors = std::ssize(leaves);
+  append(report.notes, survey(tensors_of(leaves)));
+  return leaves;
+} catch (const Error& first) {
+  if (first.kind() != Error::Kind::kDamaged) throw;
+  std::erase_if(leaves, [&](const Leaf& leaf) {
     try {
       for (const Source* source : sources_of(leaf.tensor)) std::ignore = source->survey();
-      intact.push_back(leaf);
+      return false;
     } catch (const Error& error) {
       if (error.kind() != Error::Kind::kDamaged) throw about(printable(leaf.path), error);
       report.damaged.push_back({join(leaf.path), error.what()});
+      return true;
     }
-  }
-  return intact;
+  });
+  return leaves;
 }
 
 void read_everything(const Tree& leaves, const Resources& resources, CheckReport& report) {
-  std::vector<Tensor> tensors = tensors_of(leaves);
-  append(report.notes, survey(tensors));
-  SpecialsSink sink(std::move(tensors));
+  SpecialsSink sink(tensors_of(leaves));
   const Plan plan = make_plan(sink, resources);
   std::map<std::size_t, std::string> problems;
   run(sink, plan, resources,
@@ -73,6 +75,7 @@ void read_everything(const Tree& leaves, const Resources& resources, CheckReport
 }  // namespace
 
 CheckReport check(const std::string& checkpoint, const CheckOptions& options) {
+  const StopScope stop(options.resources.cancel);
   // A model that is named, or a layout, asks for a comparison as plainly as `against` does.
   std::string against = options.against;
   if (against.empty()) against = options.model.config.empty() ? options.model.model : options.model.config;

@@ -1,4 +1,5 @@
-// make_comparable(): brings two checkpoints to the nearest naming that they share.
+#include "ops/compare/comparable.h"
+
 #include <array>
 
 #include "core/error.h"
@@ -56,12 +57,7 @@ class Comparer {
   };
 
   void note_left_out(const Side& side, const std::vector<LeftOut>& left_out) {
-    std::map<std::string, std::vector<std::string>> by_reason;
-    for (const LeftOut& leaf : left_out) by_reason[leaf.reason].push_back(leaf.name);
-    for (const auto& [reason, names] : by_reason) {
-      notes_.push_back(fmt::format("not compared, in {}: {} ({})", side.checkpoint.location.shown(),
-                                   listed(names, 2), reason));
-    }
+    append(notes_, not_compared(left_out, side.checkpoint.location.shown()));
   }
 
   static void flatten(Side& side, Tree tree, const std::optional<LayerPlan>& known) {
@@ -95,7 +91,7 @@ class Comparer {
     try {
       import_weights(std::move(side.checkpoint.tree), resolved, std::nullopt, imported);
     } catch (const Error& error) {
-      throw about("cannot compare " + side.checkpoint.location.shown(), error);
+      throw failure("compare", side.checkpoint.location, error);
     }
     side.checkpoint.tree = std::move(imported.tree);
     note_left_out(side, imported.left_out);
@@ -158,6 +154,17 @@ class Comparer {
 };
 
 }  // namespace
+
+std::vector<std::string> not_compared(const std::vector<LeftOut>& left_out, const std::string& side) {
+  std::map<std::string, std::vector<std::string>> by_reason;
+  for (const LeftOut& leaf : left_out) by_reason[leaf.reason].push_back(leaf.name);
+  std::vector<std::string> notes;
+  notes.reserve(by_reason.size());
+  for (const auto& [reason, names] : by_reason)
+    notes.push_back(
+        fmt::format("not compared{}: {} ({})", side.empty() ? "" : ", in " + side, listed(names, 1), reason));
+  return notes;
+}
 
 Comparable make_comparable(Checkpoint a, Checkpoint b, const ModelOptions& model) {
   const auto has_adapter = [](const Checkpoint& side) {

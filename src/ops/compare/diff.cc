@@ -7,12 +7,13 @@
 
 #include "core/error.h"
 #include "core/lists.h"
+#include "core/stop.h"
 #include "core/text.h"
 #include "engine/run.h"
 #include "engine/slab_sink.h"
 #include "kernel/values.h"
 #include "match/match.h"
-#include "ops/translate/translate.h"
+#include "ops/compare/comparable.h"
 
 namespace tensorferry {
 namespace {
@@ -76,9 +77,16 @@ std::string describe(const Leaf& leaf) {
                                           : kind_name(leaf.kind);
 }
 
-Checkpoint open_side(const std::string& url, const Selection& selection) {
-  const Location where = locate(url);
-  return open_checkpoint(where, holds_safetensors(where) ? Selection() : selection);
+bool has_several_steps(const Location& where) {
+  const auto is_step = [](const Entry& entry) { return entry.is_folder && parse_index(entry.name); };
+  return where.is_folder() && std::ranges::count_if(where.list(), is_step) > 1;
+}
+
+// --step picks from a run. Beside a run, a checkpoint that has just one step is taken as it is.
+Checkpoint open_side(const Location& where, const Location& other, Selection selection) {
+  if (holds_safetensors(where)) return open_checkpoint(where);
+  if (selection.step && !has_several_steps(where) && has_several_steps(other)) selection.step.reset();
+  return open_checkpoint(where, selection);
 }
 
 }  // namespace
@@ -91,8 +99,9 @@ void compare_values(std::vector<Tensor> pairs, const DiffOptions& options, std::
 DiffReport diff(const std::string& a, const std::string& b, const DiffOptions& options) {
   if (!(options.atol.value_or(0) >= 0 && options.rtol.value_or(0) >= 0))
     throw invalid("a tolerance is a number, and not negative");
-  Checkpoint first = open_side(a, options.selection);
-  Checkpoint second = open_side(b, options.selection);
+  const StopScope stop(options.resources.cancel);
+  Checkpoint first = open_side(locate(a), locate(b), options.selection);
+  Checkpoint second = open_side(locate(b), locate(a), options.selection);
   DiffReport report{.a = first.location.path, .b = second.location.path, .notes = first.notes};
   append(report.notes, second.notes);
   const Comparable trees = make_comparable(std::move(first), std::move(second), options.model);

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "core/text.h"
+#include "tensorferry/error.h"
 
 namespace tensorferry {
 namespace {
@@ -18,7 +19,15 @@ std::string new_folder(const Checkpoint& checkpoint, std::string_view ending) {
   const std::string stem = fmt::format("{}-{}", beside ? top.path : top.name(), ending);
   std::string name = stem;
   for (int attempt = 2; locate(name).stat(); ++attempt) name = fmt::format("{}-{}", stem, attempt);
-  return name;
+  const std::string here = locate(".").resolved().path + "/";
+  return name.starts_with(here) ? name.substr(here.size()) : name;
+}
+
+// Whether `url` opens this item with no --step and no --item.
+bool is_default(const Checkpoint& checkpoint, const std::string& url) try {
+  return open_checkpoint(url).location.path == checkpoint.location.path;
+} catch (const Error&) {
+  return false;
 }
 
 std::string word(const std::string& text) {
@@ -34,7 +43,7 @@ std::string mending_command(const Checkpoint& checkpoint, const std::string& url
   if (params_only) command += " --params-only";
   const std::string given = locate(url).resolved().path;
   const Location opened = checkpoint.location.resolved();
-  if (given != opened.path) {
+  if (given != opened.path && !is_default(checkpoint, url)) {
     const Location step = checkpoint.item.empty() ? opened : opened.parent();
     if (checkpoint.step && given != step.path) command += fmt::format(" --step {}", *checkpoint.step);
     if (!checkpoint.item.empty()) command += " --item " + word(checkpoint.item);

@@ -1,13 +1,13 @@
 #include "ops/convert/convert.h"
 
-#include <chrono>
-
 #include "core/error.h"
 #include "core/lists.h"
+#include "core/stop.h"
 #include "engine/run.h"
 #include "ops/convert/attempt.h"
 #include "ops/convert/destination.h"
 #include "ops/convert/finished.h"
+#include "ops/stopwatch.h"
 
 namespace tensorferry {
 namespace {
@@ -56,7 +56,8 @@ void describe(const Conversion& conversion, const Plan& plan, ConvertReport& rep
 
 ConvertReport convert(const Location& source, const Location& destination, const ConvertOptions& options,
                       Cluster* cluster, const Journal::Pace& pace) {
-  const auto start = std::chrono::steady_clock::now();
+  const StopScope stop(options.resources.cancel);
+  const Stopwatch watch;
   Checkpoint checkpoint = open_checkpoint(source, options.selection);
   const bool is_file = Conversion::kind_for(destination, options) == Staging::Kind::kFile;
   const std::optional<Error> refusal = refusal_unless_finished(destination, is_file, checkpoint, options);
@@ -76,7 +77,7 @@ ConvertReport convert(const Location& source, const Location& destination, const
     require_room(conversion, cluster != nullptr, report);
     if (!options.dry_run) attempt(conversion, std::move(plan), cluster, pace, report);
   }
-  report.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  report.seconds = watch.seconds();
   return report;
 }
 

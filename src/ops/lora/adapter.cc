@@ -1,9 +1,9 @@
 #include "ops/lora/adapter.h"
 
-#include "core/error.h"
 #include "core/text.h"
 #include "format/model_files.h"
 #include "format/safetensors/reader.h"
+#include "ops/lora/errors.h"
 #include "ops/lora/maxtext.h"
 #include "ops/translate/exchange.h"
 #include "store/local_store.h"
@@ -88,14 +88,12 @@ FactorMap Adapter::flat_factors(const std::optional<LayerPlan>& plan, double alp
     try {
       static_cast<void>(place_layers(std::move(flat.tree), *plan, Layout::kScanned));
     } catch (const Error& error) {
-      throw advise({Error::Kind::kMismatch,
-                    "its LoRA factors are not stacked as the model's layers are: " + first_line(error)},
-                   "the adapter was trained on another model.");
+      throw of_another_model("its LoRA factors are not stacked as the model's layers are: {}",
+                             first_line(error));
     }
   }
   if (const std::int64_t stated = settings["lora_rank"].whole().value_or(0); stated != 0 && stated != rank())
-    throw Error(Error::Kind::kMismatch,
-                fmt::format("its LoRA factors have the rank {}, but it records {}", rank(), stated));
+    throw misfit("its LoRA factors have the rank {}, but it records {}", rank(), stated);
   std::erase_if(pairs, [&](const auto& pair) {
     const auto padded = checkpoint.provenance.find(rank_key(pair.first));
     return padded != checkpoint.provenance.end() && padded->second == "0";
@@ -209,11 +207,8 @@ void require_kernels(const FactorMap& factors, std::span<const Mapping> mappings
   for (const Leaf& leaf : expected_maxtext(mappings, DType::kFloat32))
     kernels.emplace(join(leaf.path), leaf.tensor.shape());
   for (const auto& [name, pair] : factors) {
-    if (!kernels.contains(name)) {
-      throw advise({Error::Kind::kMismatch,
-                    fmt::format("the model has no {}, which has LoRA factors", printable(name))},
-                   "the adapter was trained on another model.");
-    }
+    if (!kernels.contains(name))
+      throw of_another_model("the model has no {}, which has LoRA factors", printable(name));
     static_cast<void>(input_axes(name, kernels.at(name), pair));
   }
 }

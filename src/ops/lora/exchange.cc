@@ -4,6 +4,7 @@
 #include "core/text.h"
 #include "format/model_files.h"
 #include "ops/lora/maxtext.h"
+#include "ops/lora/peft_writing.h"
 #include "ops/translate/exchange.h"
 #include "view/views.h"
 

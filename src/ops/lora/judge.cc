@@ -25,7 +25,7 @@ Adapter with_any_alpha(const Checkpoint& checkpoint) {
 Checkpoint stand_in(const ModelOptions& options) {
   Checkpoint base{.location = {nullptr, "of the config"}};
   Resolved resolved = require_model(base, options);
-  resolved.model.scope().set("multimodal", resolved.model.scope().variable("has_tower", ""));
+  resolved.model.include_tower();
   base.tree = expected_hf(resolved.model.mappings(), DType::kFloat32);
   return base;
 }
@@ -89,13 +89,13 @@ Verdict check_fit(const Checkpoint& adapter, const std::string& url, std::option
   }
   Translation merged;
   try {
-    merge_adapter(*base, with_any_alpha(adapter), {.model = model}, merged);
+    merge_adapter(*base, with_any_alpha(adapter), {.dry_run = true, .model = model}, merged);
   } catch (const Error& error) {
     if (error.kind() != Error::Kind::kMismatch) throw;
     return {.diagnosis = error.what()};
   }
-  Verdict verdict{.matches = merged.warnings.empty(), .matched = std::ssize(adapter.tree)};
-  if (!verdict.matches) return {.diagnosis = merged.warnings.front()};
+  if (!merged.warnings.empty()) return {.diagnosis = merged.warnings.front()};
+  Verdict verdict;
   const auto is_wrapped = [](const Leaf& leaf) {
     return is_factor(leaf) && leaf.path.front().text == "params";
   };
@@ -108,8 +108,7 @@ Verdict check_fit(const Checkpoint& adapter, const std::string& url, std::option
     verdict.diagnosis =
         "it fits the model, but its factors are under params, where lora.lora_restore_path does not look";
   }
-  if (verdict.diagnosis.empty()) return verdict;
-  verdict.matches = false;
+  if (verdict.diagnosis.empty()) return {.matches = true};
   ModelOptions named = model;
   if (named.config.empty() && named.model.empty() && base->files.contains(kConfigFile))
     named.config = base->location.path;

@@ -1,7 +1,7 @@
 // What `inspect`, `check` and `diff` do differently for an adapter.
 #pragma once
 #include "ops/compare/against.h"
-#include "ops/translate/translate.h"
+#include "ops/compare/comparable.h"
 #include "tensorferry/inspect.h"
 
 namespace tensorferry::lora {

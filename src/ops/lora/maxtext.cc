@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <set>
 
-#include "core/error.h"
 #include "core/text.h"
+#include "ops/lora/errors.h"
 #include "recipe/schemes.h"
 #include "view/views.h"
 
@@ -17,8 +17,6 @@ constexpr std::string_view kFirst = "_lora_a";
 constexpr std::string_view kSecond = "_lora_b";
 
 bool is_factor_key(const Key& key) { return key.text.ends_with(kFirst) || key.text.ends_with(kSecond); }
-
-Error mismatch(const std::string& message) { return {Error::Kind::kMismatch, message}; }
 
 template <class Words>
 std::string any_of(const Words& words) {
@@ -52,12 +50,12 @@ FactorMap pair_factors(const Tree& flat, double alpha) {
   }
   for (auto& [name, pair] : pairs) {
     if (!pair.rows || !pair.columns)
-      throw mismatch(fmt::format("{}{} is missing, the other of two LoRA factors", printable(name),
-                                 pair.rows ? kSecond : kFirst));
+      throw misfit("{}{} is missing, the other of two LoRA factors", printable(name),
+                   pair.rows ? kSecond : kFirst);
     const std::int64_t rank = pairs.begin()->second.rank();
     if (pair.rank() != rank || pair.columns.shape()[1] != rank) {
-      throw mismatch(fmt::format("the LoRA factors of {} have the ranks {} and {}, and the adapter's is {}",
-                                 printable(name), pair.rank(), pair.columns.shape()[1], rank));
+      throw misfit("the LoRA factors of {} have the ranks {} and {}, and the adapter's is {}",
+                   printable(name), pair.rank(), pair.columns.shape()[1], rank);
     }
     pair.scale = alpha / static_cast<double>(rank);
   }
@@ -83,10 +81,8 @@ int input_axes(const std::string& name, const Shape& kernel, const Factors& fact
         volume({kernel.begin() + axes, kernel.end()}) == outputs)
       return axes - first;
   }
-  throw advise(
-      mismatch(fmt::format("the LoRA factors of {} are of a change of [{}, {}], but the model's is {}",
-                           printable(name), inputs, outputs, format_shape(kernel))),
-      "the adapter was trained on another model.");
+  throw of_another_model("the LoRA factors of {} are of a change of [{}, {}], but the model's is {}",
+                         printable(name), inputs, outputs, format_shape(kernel));
 }
 
 Tree wrap_factors(Tree factors) {

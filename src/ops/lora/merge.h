@@ -10,4 +10,7 @@ namespace tensorferry::lora {
 std::optional<std::string> merge_adapter(Checkpoint& base, Adapter adapter, const ConvertOptions& options,
                                          Translation& out);
 
+// The same with the adapter that `options` name or, if they name none, with the factors that `base` holds.
+std::optional<std::string> merge_named(Checkpoint& base, const ConvertOptions& options, Translation& out);
+
 }  // namespace tensorferry::lora

@@ -2,37 +2,19 @@
 
 #include <algorithm>
 #include <boost/algorithm/string/erase.hpp>
-#include <charconv>
 #include <cmath>
-#include <nlohmann/json.hpp>
-#include <regex>
 
-#include "core/error.h"
 #include "core/text.h"
 #include "format/model_files.h"
+#include "ops/lora/errors.h"
 #include "ops/translate/resolve.h"
+#include "recipe/limits.h"
 #include "view/views.h"
 
 namespace tensorferry::lora {
 namespace {
 
-constexpr std::string_view kPrefix = "base_model.model.";
-constexpr std::string_view kWeight = ".weight";
 constexpr std::string_view kWrapped = ".base_layer";
-// These bound what a pattern's match can cost.
-constexpr std::size_t kMaxNameBytes = 512;
-constexpr std::size_t kMaxPatterns = 20'000;
-
-template <class... Args>
-Error mismatch(fmt::format_string<Args...> format, Args&&... args) {
-  return {Error::Kind::kMismatch, fmt::format(format, std::forward<Args>(args)...)};
-}
-
-bool is_among(std::string_view word, std::initializer_list<std::string_view> words) {
-  return std::ranges::find(words, word) != words.end();
-}
-
-std::string last_key(const std::string& name) { return name.substr(name.rfind('.') + 1); }
 
 // As PEFT matches a list of names: the whole, or its end from a dot.
 bool ends_in(std::string_view name, std::string_view end) {
@@ -42,73 +24,6 @@ bool ends_in(std::string_view name, std::string_view end) {
 bool ends_in_any(std::string_view name, const Value& ends) {
   return std::ranges::any_of(ends.list(), [&](const Value& end) { return ends_in(name, end.plain()); });
 }
-
-void require_plain_lora(const Value& config) {
-  const char* const way_out = "merge it with PEFT's merge_and_unload, and convert the model that it saves";
-  if (const Value type = config["peft_type"]; !type.is_null() && type != Value("LORA"))
-    throw advise(invalid("its peft_type is {}, and only LORA is known", printable(type.plain())), "",
-                 way_out);
-  // Variants are switched on by such fields, also those that are newer than this list.
-  for (const auto& [key, value] : config.map()) {
-    const bool is_variant = key.starts_with("use_") || key.ends_with("_config") ||
-                            is_among(key, {"lora_bias", "layer_replication", "alora_invocation_tokens",
-                                           "trainable_token_indices"});
-    const bool only_trains =
-        is_among(key, {"use_rslora", "eva_config", "loftq_config", "corda_config", "astra_config",
-                       "lora_ga_config", "velora_config", "megatron_config", "runtime_config"});
-    if (!is_variant || only_trains || !value.is_true()) continue;
-    throw advise(invalid("its config has {}{}, and then its change is more than the product of two factors",
-                         printable(key), key == "use_dora" ? " (DoRA)" : ""),
-                 "", way_out);
-  }
-  const Value start = config["init_lora_weights"];
-  if (start.text() != nullptr && !is_among(*start.text(), {"gaussian", "eva", "orthogonal"})) {
-    throw advise(
-        invalid("its init_lora_weights is {}, which may change the base model too", printable(start.plain())),
-        "", fmt::format("save it with PEFT's path_initial_model_for_weight_conversion, or {}", way_out));
-  }
-}
-
-class Matcher {
- public:
-  Matcher(const std::vector<std::pair<std::string, double>>& patterns) {
-    auto syntax = std::regex::ECMAScript | std::regex::nosubs;
-#ifdef __GLIBCXX__
-    syntax |= std::regex_constants::__polynomial;
-#endif
-    for (const auto& [text, value] : patterns) {
-      try {
-        const bool is_long = text.size() > kMaxNameBytes;
-        if (is_long) throw std::regex_error(std::regex_constants::error_complexity);
-        // What a plain pattern ends in rules most names out cheaply.
-        const bool is_plain = text.find_first_of("\\^$|?*+()[]{}") == std::string::npos;
-        entries_.push_back({std::regex("(.*\\.)?(" + text + ")", syntax), is_plain ? text : "", value});
-      } catch (const std::regex_error&) {
-        throw invalid("its config has the pattern {}, which is no regular expression that can be read here",
-                      printable(text.substr(0, kMaxNameBytes)));
-      }
-    }
-  }
-
-  [[nodiscard]] double value_for(const std::string& module, double usual) const {
-    for (const Entry& entry : entries_) {
-      const auto fits = [](char wanted, char found) { return wanted == '.' || wanted == found; };
-      if (entry.plain.size() <= module.size() &&
-          std::equal(entry.plain.rbegin(), entry.plain.rend(), module.rbegin(), fits) &&
-          std::regex_match(module, entry.pattern))
-        return entry.value;
-    }
-    return usual;
-  }
-
- private:
-  struct Entry {
-    std::regex pattern;
-    std::string plain;
-    double value;
-  };
-  std::vector<Entry> entries_;
-};
 
 struct Pair {
   Tensor a;  // [rank, in]
@@ -122,8 +37,8 @@ std::map<std::string, Pair> pairs_of(const Tree& tree, Tree* others = nullptr) {
   std::map<std::string, Pair> pairs;
   for (const Leaf& leaf : tree) {
     const std::string name = join(leaf.path);
-    if (!leaf.tensor || !is_wide_float(leaf.tensor.dtype()) || name.size() > kMaxNameBytes)
-      throw invalid("{} is no weight and no LoRA factor", printable(name.substr(0, kMaxNameBytes)));
+    if (!leaf.tensor || !is_wide_float(leaf.tensor.dtype()) || std::ssize(name) > kMaxWeightNameBytes)
+      throw invalid("{} is no weight and no LoRA factor", printable(name.substr(0, kMaxWeightNameBytes)));
     const std::size_t at = name.rfind(".lora_");
     if (at == std::string::npos) {
       if (others != nullptr) others->push_back(leaf);
@@ -145,15 +60,13 @@ std::map<std::string, Pair> pairs_of(const Tree& tree, Tree* others = nullptr) {
   }
   for (const auto& [module, pair] : pairs) {
     if (!pair.a || !pair.b)
-      throw mismatch("{} has no lora_{} beside it", printable(pair.name), pair.a ? 'B' : 'A');
+      throw misfit("{} has no lora_{} beside it", printable(pair.name), pair.a ? 'B' : 'A');
     if (pair.a.shape()[0] == pair.b.shape()[1]) continue;
-    throw mismatch("the factors of {} differ in rank: lora_A is {} and lora_B is {}", printable(module),
-                   format_shape(pair.a.shape()), format_shape(pair.b.shape()));
+    throw misfit("the factors of {} differ in rank: lora_A is {} and lora_B is {}", printable(module),
+                 format_shape(pair.a.shape()), format_shape(pair.b.shape()));
   }
   return pairs;
 }
-
-Tensor flipped(const Tensor& matrix) { return transpose(matrix, {{1, 0}}); }
 
 }  // namespace
 
@@ -161,7 +74,7 @@ Tensor flipped(const Tensor& matrix) { return transpose(matrix, {{1, 0}}); }
 class Peft::Resolver {
  public:
   Resolver(const Peft& peft, const Shapes& shapes, double alpha)
-      : peft_(peft), shapes_(shapes), alpha_(alpha), ranks_(peft.ranks_), alphas_(peft.alphas_) {}
+      : peft_(peft), shapes_(shapes), alpha_(alpha) {}
 
   Changes run(bool has_recipe) && {
     Tree others;
@@ -186,7 +99,7 @@ class Peft::Resolver {
                  found.fits != found.fits_flipped) {
         is_flipped = found.fits_flipped;
       }
-      if (!(is_flipped ? found.fits_flipped : found.fits)) throw misfit(found);
+      if (!(is_flipped ? found.fits_flipped : found.fits)) throw misshapen(found);
       if (!changes_.factors.emplace(found.name, is_flipped ? found.factors.transposed() : found.factors)
                .second)
         throw invalid("{} adapts a weight that other factors adapt too", printable(found.source));
@@ -208,15 +121,15 @@ class Peft::Resolver {
     [[nodiscard]] bool is_stack() const { return shape.size() == 3; }
   };
 
-  static Error misfit(const Found& found) {
-    return advise(mismatch("{} is of a change of [{}, {}], but the model's {} is {}", printable(found.source),
-                           found.factors.rows.shape().end()[-2], found.factors.columns.shape().end()[-2],
-                           printable(found.name), format_shape(found.shape)),
-                  "the adapter was trained on another model.");
+  static Error misshapen(const Found& found) {
+    return of_another_model("{} is of a change of [{}, {}], but the model's {} is {}",
+                            printable(found.source), found.factors.rows.shape().end()[-2],
+                            found.factors.columns.shape().end()[-2], printable(found.name),
+                            format_shape(found.shape));
   }
 
   static Error homeless(const std::string& source) {
-    return advise(mismatch("the model has no weight for {}", printable(source)),
+    return advise(misfit("the model has no weight for {}", printable(source)),
                   "the adapter was trained on another model, or with a head for another task.");
   }
 
@@ -254,7 +167,7 @@ class Peft::Resolver {
   }
 
   [[nodiscard]] Found found_for(const Pair& pair, const std::string& weight) const {
-    Found found{pair.name, plain_name(weight), {}, {pair.b, flipped(pair.a)}, pair.is_embedding};
+    Found found{pair.name, plain_name(weight), {}, {pair.b, transpose(pair.a, {{1, 0}})}, pair.is_embedding};
     // A resized embedding is saved along with its factors.
     const auto saved = changes_.saved.find(found.name);
     Shape matrix = found.shape =
@@ -276,20 +189,22 @@ class Peft::Resolver {
   // `key` is what the patterns are matched against.
   void add(Found found, const std::string& key) {
     const auto rank = static_cast<double>(found.factors.rank());
-    const double stated = ranks_.value_for(key, peft_.config_["r"].number().value_or(0));
+    const double stated = peft_.config_.rank_of(key);
     if (stated != 0 && stated != rank && (found.fits || found.fits_flipped)) {
-      throw mismatch("{} has the rank {}, but {} gives it {}", printable(found.source), rank,
-                     kAdapterConfigFile, stated);
+      throw misfit("{} has the rank {}, but {} gives it {}", printable(found.source), rank,
+                   kAdapterConfigFile, stated);
     }
-    found.factors.scale =
-        alphas_.value_for(key, alpha_) / (peft_.config_["use_rslora"].is_true() ? std::sqrt(rank) : rank);
+    const double divisor = peft_.config_["use_rslora"].is_true() ? std::sqrt(rank) : rank;
+    const double alpha = peft_.config_.own_alpha_of(key).value_or(alpha_);
+    // Scales get divided by each other, so a module that is switched off has zeros for a factor instead.
+    if (alpha == 0) found.factors.rows = zeros(found.factors.rows.dtype(), found.factors.rows.shape());
+    found.factors.scale = (alpha == 0 ? alpha_ : alpha) / divisor;
     found_.push_back(std::move(found));
   }
 
   const Peft& peft_;
   const Shapes& shapes_;
   double alpha_;
-  Matcher ranks_, alphas_;
   std::vector<Found> found_;
   Changes changes_;
 };
@@ -322,29 +237,11 @@ bool is_peft(const Checkpoint& checkpoint) {
 
 Peft::Peft(const Checkpoint& checkpoint, Settings& settings) : tensors_(checkpoint.tree) {
   if (const std::optional<Location> file = config_file(checkpoint)) {
-    const std::string text = read_config(*file);
-    config_ = parse_config(text, file->shown());
-    require_plain_lora(config_);
-    const auto read_patterns = [&](const char* key) {
-      Patterns patterns;
-      if (!config_[key].is_true()) return patterns;
-      if (config_[key].map().empty() || config_[key].map().size() > kMaxPatterns)
-        throw invalid("the {} of {} is no map of at most {} patterns", key, file->shown(), kMaxPatterns);
-      const auto document = nlohmann::ordered_json::parse(text, nullptr, false);
-      if (!document.contains(key)) throw invalid("{} is not strict JSON", file->shown());
-      for (const auto& [pattern, value] : document[key].items()) {
-        if (!value.is_number())
-          throw invalid("the {} of {} has no number for {}", key, file->shown(), printable(pattern));
-        patterns.emplace_back(pattern, value.get<double>());
-      }
-      return patterns;
-    };
-    ranks_ = read_patterns("rank_pattern");
-    alphas_ = read_patterns("alpha_pattern");
+    config_ = PeftConfig(read_config(*file), file->shown());
   }
   for (Leaf& leaf : tensors_) {
     const std::string name = join(leaf.path);
-    leaf.path = {{name.substr(name.starts_with(kPrefix) ? kPrefix.size() : 0)}};
+    leaf.path = {{name.substr(name.starts_with(kPeftPrefix) ? kPeftPrefix.size() : 0)}};
     if (rank_ == 0 && leaf.tensor && leaf.tensor.rank() == 2 && name.find(".lora_A") != std::string::npos)
       rank_ = leaf.tensor.shape()[0];
   }
@@ -368,54 +265,6 @@ void Peft::require_pairs() const { pairs_of(tensors_); }
 
 Changes Peft::changes(const Shapes& shapes, double alpha, bool has_recipe) const {
   return Resolver(*this, shapes, alpha).run(has_recipe);
-}
-
-double tidy(double value) {
-  const std::string text = fmt::format("{:.15g}", value);
-  std::from_chars(text.data(), text.data() + text.size(), value);
-  return value;
-}
-
-PeftFiles as_peft(const FactorMap& factors, std::int64_t rank, double alpha,
-                  std::span<const std::string> others, bool has_tower, const std::string& base) {
-  const auto number = [](double value) {
-    return value == std::floor(value) && std::abs(value) < 1e15 ? Value(static_cast<std::int64_t>(value))
-                                                                : Value(value);
-  };
-  std::set<std::string> taken_keys;
-  for (const std::string& name : others) {
-    if (name.ends_with(kWeight)) taken_keys.insert(last_key(name.substr(0, name.size() - kWeight.size())));
-  }
-  PeftFiles files;
-  std::set<std::string> targets;
-  Value::Map ranks;
-  Value::Map alphas;
-  for (const auto& [name, pair] : factors) {
-    const std::string module = name.substr(0, name.size() - kWeight.size());
-    files.tree.push_back({{{fmt::format("{}{}.lora_A.weight", kPrefix, module)}}, flipped(pair.columns)});
-    files.tree.push_back({{{fmt::format("{}{}.lora_B.weight", kPrefix, module)}}, pair.rows});
-    // A short name would take in the modules of that name that have no factors.
-    targets.insert(has_tower || taken_keys.contains(last_key(module)) ? module : last_key(module));
-    if (pair.rank() == rank) continue;
-    ranks[module] = pair.rank();
-    alphas[module] = number(tidy(alpha / static_cast<double>(rank) * static_cast<double>(pair.rank())));
-  }
-  files.config = Value(Value::Map{{"peft_type", "LORA"},
-                                  {"task_type", "CAUSAL_LM"},
-                                  {"base_model_name_or_path", base.empty() ? Value() : Value(base)},
-                                  {"r", rank},
-                                  {"lora_alpha", number(alpha)},
-                                  {"rank_pattern", ranks},
-                                  {"alpha_pattern", alphas},
-                                  {"use_rslora", false},
-                                  {"lora_dropout", 0.0},
-                                  {"bias", "none"},
-                                  {"fan_in_fan_out", false},
-                                  {"inference_mode", true},
-                                  {"target_modules", Value::List(targets.begin(), targets.end())}})
-                     .json(2) +
-                 "\n";
-  return files;
 }
 
 }  // namespace tensorferry::lora

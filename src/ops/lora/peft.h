@@ -1,12 +1,21 @@
-// PEFT's form of an adapter: adapter_config.json, and the names in adapter_model.safetensors.
+// Reads a PEFT adapter: which weight each of its tensors changes, and how.
 #pragma once
 #include <set>
 
 #include "format/checkpoint.h"
+#include "ops/lora/peft_config.h"
 #include "ops/lora/settings.h"
 #include "recipe/factors.h"
 
 namespace tensorferry::lora {
+
+// What PEFT's files put before a module's name, and after it.
+inline constexpr std::string_view kPeftPrefix = "base_model.model.";
+inline constexpr std::string_view kWeight = ".weight";
+
+[[nodiscard]] inline std::string last_key(const std::string& name) {
+  return name.substr(name.rfind('.') + 1);
+}
 
 // Plain names.
 inline constexpr const char* kEmbedding = "embed_tokens.weight";
@@ -32,7 +41,7 @@ class Peft {
   // Reads the config, and leaves alpha and the base in `settings`. Throws Error for anything but plain LoRA.
   Peft(const Checkpoint& checkpoint, Settings& settings);
 
-  [[nodiscard]] const Value& config() const { return config_; }
+  [[nodiscard]] const Value& config() const { return config_.fields(); }
   // The tensors under the names that they have in the model.
   [[nodiscard]] Tree& tensors() { return tensors_; }
   [[nodiscard]] std::int64_t rank() const { return rank_; }
@@ -46,11 +55,9 @@ class Peft {
   [[nodiscard]] Changes changes(const Shapes& shapes, double alpha, bool has_recipe) const;
 
  private:
-  using Patterns = std::vector<std::pair<std::string, double>>;
   class Resolver;
 
-  Value config_;
-  Patterns ranks_, alphas_;  // in the file's order: the first that fits counts
+  PeftConfig config_;
   Tree tensors_;
   std::int64_t rank_ = 0;
 };
@@ -60,17 +67,5 @@ class Peft {
 
 // Whether the checkpoint is a PEFT adapter of any kind.
 [[nodiscard]] bool is_peft(const Checkpoint& checkpoint);
-
-struct PeftFiles {
-  Tree tree;
-  std::string config;
-};
-// `factors` are by the names of the weights, and all have the scale alpha / rank. `others` are the model's
-// other weights, but for those of a tower. An empty `base` is not known.
-[[nodiscard]] PeftFiles as_peft(const FactorMap& factors, std::int64_t rank, double alpha,
-                                std::span<const std::string> others, bool has_tower, const std::string& base);
-
-// `value` without the last digits, which hold only the errors of arithmetic.
-[[nodiscard]] double tidy(double value);
 
 }  // namespace tensorferry::lora

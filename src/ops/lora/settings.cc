@@ -38,6 +38,10 @@ Error contradiction(std::string_view flag, const std::string& given, const std::
 
 }  // namespace
 
+bool is_alpha(const Value& value) {
+  return !value.is_bool() && std::abs(value.number().value_or(HUGE_VAL)) <= kMaxAlpha;
+}
+
 Settings::Settings(const Checkpoint& checkpoint) {
   fields_ = parse_json(checkpoint.beside.metadata)[kRecord].map();
   // A sidecar says nothing of files that another tool has replaced.
@@ -47,10 +51,19 @@ Settings::Settings(const Checkpoint& checkpoint) {
   fields_.erase("lora_restore_path");
 }
 
+Value Settings::operator[](std::string_view key) const {
+  const auto found = fields_.find(key);
+  return found == fields_.end() ? Value() : found->second;
+}
+
 void Settings::complete(const AdapterOptions& options) {
+  if (const Value recorded = (*this)["lora_alpha"]; !recorded.is_null() && !is_alpha(recorded)) {
+    throw invalid("its lora_alpha is {}, and must be a number of at most {:g}",
+                  printable(recorded.json().substr(0, 100)), kMaxAlpha);
+  }
   if (options.alpha) {
-    if (!(*options.alpha > 0) || std::isinf(*options.alpha))
-      throw invalid("--lora-alpha is a number above 0, not {}", *options.alpha);
+    if (!(*options.alpha > 0) || *options.alpha > kMaxAlpha)
+      throw invalid("--lora-alpha is a number above 0 and up to {:g}, not {}", kMaxAlpha, *options.alpha);
     if (const std::optional<double> recorded = alpha(); recorded && recorded != options.alpha)
       throw contradiction("--lora-alpha", Value(*options.alpha).plain(), Value(*recorded).plain());
     set("lora_alpha", *options.alpha);

@@ -15,6 +15,10 @@ namespace tensorferry::lora {
 // The key of the record in a step's metadata, and in a provenance.
 inline constexpr const char* kRecord = "lora";
 
+// Far above any in use, and far below where float32 overflows.
+inline constexpr double kMaxAlpha = 1e9;
+[[nodiscard]] bool is_alpha(const Value& value);
+
 struct Quantization {
   QuantType type;
   std::int64_t tile = 0;  // 0 for one scale along all of the input
@@ -28,9 +32,8 @@ class Settings {
   // Adds what the options supply. Throws Error where they contradict the record.
   void complete(const AdapterOptions& options);
   void set(const std::string& key, Value value) { fields_[key] = std::move(value); }
-  [[nodiscard]] Value operator[](std::string_view key) const { return Value(fields_)[key]; }
+  [[nodiscard]] Value operator[](std::string_view key) const;
 
-  [[nodiscard]] bool empty() const { return fields_.empty(); }
   [[nodiscard]] std::optional<double> alpha() const;
   // Throws Error, which asks for it, if nothing has told.
   [[nodiscard]] double required_alpha() const;

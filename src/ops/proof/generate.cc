@@ -1,29 +1,24 @@
 #include "tensorferry/generate.h"
 
 #include <algorithm>
-#include <chrono>
 #include <cmath>
 #include <numeric>
 
 #include "core/error.h"
+#include "core/stop.h"
 #include "core/text.h"
 #include "engine/budget.h"
 #include "ops/proof/runnable.h"
+#include "ops/stopwatch.h"
 #include "ops/translate/resolve.h"
 #include "store/machine.h"
 
 namespace tensorferry {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-
 constexpr std::int64_t kMaxTokens = 1 << 24;
 // A long prompt goes in pieces, so that only its keys and values grow with it.
 constexpr std::int64_t kPromptPiece = 192;
-
-double seconds_since(Clock::time_point start) {
-  return std::chrono::duration<double>(Clock::now() - start).count();
-}
 
 // As in transformers, the generation config outranks the model's.
 Value::List stop_tokens(const Runnable& runnable) {
@@ -61,7 +56,8 @@ std::int64_t best_token(const Runnable& runnable, const Rows& state, Pass& pass)
 }  // namespace
 
 GenerateReport generate(const std::string& checkpoint, const GenerateOptions& options) {
-  const Clock::time_point start = Clock::now();
+  const StopScope stop(options.resources.cancel);
+  const Stopwatch watch;
   if (options.ids.empty()) throw invalid("the prompt has no tokens");
   if (options.max_tokens < 1 || options.max_tokens > kMaxTokens)
     throw invalid("--max-tokens is from 1 to {}, not {}", kMaxTokens, options.max_tokens);
@@ -88,18 +84,18 @@ GenerateReport generate(const std::string& checkpoint, const GenerateOptions& op
   Team team(budget_of(resources).threads, resources.cancel);
   Pass pass(team, {});
   Rows state = read_on(network, options.ids, 0, pass);
-  Clock::time_point first_token;
+  Stopwatch since_first;
   while (true) {
     const std::int64_t token = report.ids.emplace_back(best_token(runnable, state, pass));
     const std::int64_t count = std::ssize(report.ids);
-    if (count == 1) first_token = Clock::now();
-    if (count > 1) report.tokens_per_second = static_cast<double>(count - 1) / seconds_since(first_token);
+    if (count == 1) since_first = {};
+    if (count > 1) report.tokens_per_second = static_cast<double>(count - 1) / since_first.seconds();
     if (options.on_token) options.on_token(token);
     report.stopped = std::ranges::count(stops, Value(token)) > 0;
     if (report.stopped || count == options.max_tokens) break;
     state = read_on(network, {&token, 1}, prompt + count - 1, pass);
   }
-  report.seconds = seconds_since(start);
+  report.seconds = watch.seconds();
   return report;
 }
 

@@ -19,8 +19,8 @@ struct Runnable {
   std::vector<std::string> notes;
 };
 
-// `memory` is what the network will get. Throws
-// Error unless the checkpoint is whole, and has exactly the model's tensors.
+// `memory` is what the network will get. Throws Error unless the checkpoint is whole, and has exactly the
+// model's tensors.
 [[nodiscard]] Runnable make_runnable(Checkpoint checkpoint, const ModelOptions& options,
                                      const AdapterOptions& adapter, const Resources& resources,
                                      std::int64_t memory);

@@ -1,10 +1,10 @@
 #include "tensorferry/verify.h"
 
 #include <algorithm>
-#include <chrono>
 
 #include "core/error.h"
 #include "core/lists.h"
+#include "core/stop.h"
 #include "core/text.h"
 #include "engine/budget.h"
 #include "format/model_files.h"
@@ -12,6 +12,7 @@
 #include "ops/compare/diff.h"
 #include "ops/proof/plot.h"
 #include "ops/proof/proof.h"
+#include "ops/stopwatch.h"
 #include "store/staging.h"
 
 namespace tensorferry {
@@ -77,7 +78,8 @@ void note_blind_spots(const Network& network, const Reference& reference, Verify
 }  // namespace
 
 VerifyReport verify(const std::string& checkpoint, const VerifyOptions& options) {
-  const auto start = std::chrono::steady_clock::now();
+  const StopScope stop(options.resources.cancel);
+  const Stopwatch watch;
   require_sense(options);
   Resources resources = options.resources;
   resources.progress = {};
@@ -129,7 +131,7 @@ VerifyReport verify(const std::string& checkpoint, const VerifyOptions& options)
       report.notes.emplace_back(
           "that block's tensors agree within rounding, so look at the configs and the rotary ordering");
   }
-  report.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  report.seconds = watch.seconds();
   if (plot) {
     plot->put(locate(options.plot).resolved().name(), plot_errors(report));
     plot->commit();

@@ -23,9 +23,9 @@ namespace {
 
 bool is_integer(DType dtype) { return dtype > DType::kBool && dtype <= DType::kUint64; }
 
-class Adapter {
+class Fitting {
  public:
-  Adapter(const Checkpoint& checkpoint, const Tree& target, const AdaptOptions& options)
+  Fitting(const Checkpoint& checkpoint, const Tree& target, const AdaptOptions& options)
       : checkpoint_(checkpoint), target_(target), options_(options), leniency_(options.leniency) {}
 
   Adapted run() && {
@@ -61,10 +61,12 @@ class Adapter {
   }
 
   void import_weights() {
-    Translation translation = translate(checkpoint_, {.to = Target::kMaxText,
-                                                      .layout = Layout::kUnscanned,
-                                                      .multimodal = wants_tower(),
-                                                      .model = options_.model});
+    Translation translation = translate(checkpoint_,
+                                        {.to = Target::kMaxText,
+                                         .layout = Layout::kUnscanned,
+                                         .multimodal = wants_tower(),
+                                         .model = options_.model},
+                                        "import");
     found_ = std::move(translation.tree);
     std::erase_if(found_, [](const Leaf& leaf) { return leaf.path == Path{{"step"}}; });
     leniency_.weights_only = true;
@@ -163,9 +165,9 @@ class Adapter {
 
 Adapted adapt(const Checkpoint& checkpoint, const Tree& target, const AdaptOptions& options) {
   try {
-    return Adapter(checkpoint, target, options).run();
+    return Fitting(checkpoint, target, options).run();
   } catch (const Error& error) {
-    throw about("cannot restore " + checkpoint.location.shown(), error);
+    throw failure("restore", checkpoint.location, error);
   }
 }
 

@@ -21,7 +21,7 @@ struct CopyNames {
 
 std::vector<CopyNames> copies_of(Model& model) {
   std::vector<CopyNames> copies;
-  const auto text = [&](const Expression& expression) { return model.scope().evaluate(expression).plain(); };
+  const auto text = [&](const Expression& expression) { return model.scope().text(expression); };
   for (const Copy& copy : model.recipe().copies) {
     if (!model.scope().holds(copy.when)) continue;
     copies.push_back({model.respelled(text(copy.hf)), model.respelled(text(copy.of)), text(copy.say)});
@@ -229,7 +229,7 @@ void restate_config(const std::string& text, Value config, DType dtype, std::opt
     out.notes.push_back(
         fmt::format("config.json now states the dtype {}, which the weights have", name_of(dtype)));
   }
-  out.config = config == parse_json(text) ? text : config.json(2) + "\n";
+  out.config = config == parse_config(text, "the config") ? text : config_text(config);
 }
 
 }  // namespace tensorferry

@@ -1,18 +1,19 @@
 #include "ops/translate/resolve.h"
 
 #include <algorithm>
+#include <boost/algorithm/string/erase.hpp>
 
 #include "core/error.h"
 #include "core/text.h"
 #include "format/model_files.h"
+#include "recipe/advice.h"
 #include "recipe/catalog.h"
 #include "recipe/config.h"
+#include "recipe/limits.h"
 
 namespace tensorferry {
 namespace {
 
-constexpr std::int64_t kMaxConfigBytes = 16 * kMiB;
-constexpr std::int64_t kMaxRecipeBytes = 256 * kKiB;
 constexpr std::string_view kChoice = "choice.";
 constexpr std::string_view kOddDType = "dtype.";
 
@@ -52,7 +53,7 @@ Value own_quantization(const Checkpoint& checkpoint, const Value& config) {
   const auto file = checkpoint.files.find(kConfigFile);
   try {
     if (file != checkpoint.files.end()) {
-      Value own = quantization_of(parse_json(read_config(file->second)));
+      Value own = quantization_of(parse_config(read_config(file->second), kConfigFile));
       if (!own.is_null()) return own;
     }
   } catch (const Error&) {
@@ -72,25 +73,22 @@ Error no_config(const Checkpoint& checkpoint) {
   }
   return advise(
       invalid("it has no config.json, so nothing says which model it is"), "",
-      "pass --config with the model's config.json or its folder, or --model with its MaxText name "
-      "(`tensorferry recipes` lists them). --to orbax and --to safetensors keep the names, and need "
-      "neither");
+      fmt::format(
+          "pass --config with the model's config.json or its folder, or --model with its MaxText name "
+          "(`tensorferry recipes` lists them){}",
+          kOrCopy));
+}
+
+Error failure(std::string_view verb, const Location& checkpoint, const Error& error) {
+  std::string message = error.what();
+  if (verb != "convert") boost::erase_all(message, kOrCopy);
+  return about(fmt::format("cannot {} {}", verb, checkpoint.shown()), {error.kind(), message});
 }
 
 std::string read_config(const Location& file) {
   constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";  // transformers refuses a config that has one
   const std::string text = file.read(kMaxConfigBytes);
   return text.substr(text.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0);
-}
-
-Value parse_config(const std::string& text, const std::string& name) {
-  try {
-    Value config = parse_json(text);
-    if (config.map().empty()) throw invalid("it is not a JSON object with fields");
-    return config;
-  } catch (const Error& error) {
-    throw about("cannot read " + name, error);
-  }
 }
 
 Resolved require_model(const Checkpoint& checkpoint, const ModelOptions& options, Prefer prefer,
@@ -127,12 +125,12 @@ Resolved require_model(const Checkpoint& checkpoint, const ModelOptions& options
   } else if (!options.model.empty()) {
     if (!recipe) recipe = recipe_of_model(options.model);
     config = preset_config(*recipe, options.model);
-    text = config.json(2) + "\n";
+    text = config_text(config);
   } else {
     throw no_config(checkpoint);
   }
 
-  if (edited) config = parse_json(text = *edited);
+  if (edited) config = parse_config(text = *edited, kConfigFile);
 
   Resolved resolved{Model(recipe, config),
                     std::move(text),
@@ -157,9 +155,10 @@ std::optional<Resolved> model_if_known(const Checkpoint& checkpoint, const Model
                                        const std::optional<std::string>& edited) {
   try {
     return require_model(checkpoint, options, Prefer::kCarried, edited);
-  } catch (const Error&) {
-    if (options.config.empty() && options.model.empty() && options.recipe.empty()) return std::nullopt;
-    throw;
+  } catch (const Error& error) {
+    const bool is_named = !options.config.empty() || !options.model.empty() || !options.recipe.empty();
+    if (is_named || error.kind() == Error::Kind::kIo || error.kind() == Error::Kind::kCancelled) throw;
+    return std::nullopt;
   }
 }
 
@@ -173,6 +172,7 @@ Record Record::read(const Provenance& provenance) {
     if (key == "multimodal") record.multimodal = true;
     if (key == "complete") record.complete = true;
     if (key == "had_copies") record.had_copies = true;
+    if (key == "rounded") record.rounded = true;
     if (key == "dtype" && is_float) record.dtype = dtype;
     if (key.starts_with(kChoice)) record.choices[key.substr(kChoice.size())] = value;
     if (key.starts_with(kOddDType) && is_float) record.odd_dtypes[key.substr(kOddDType.size())] = *dtype;
@@ -187,6 +187,7 @@ Provenance Record::write() const {
   if (multimodal) provenance["multimodal"] = "true";
   if (complete) provenance["complete"] = "true";
   if (had_copies) provenance["had_copies"] = "true";
+  if (rounded) provenance["rounded"] = "true";
   if (dtype) provenance["dtype"] = name_of(*dtype);
   for (const auto& [name, form] : choices) provenance[std::string(kChoice) + name] = form;
   for (const auto& [name, odd] : odd_dtypes) provenance[std::string(kOddDType) + name] = name_of(odd);

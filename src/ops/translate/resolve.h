@@ -5,6 +5,7 @@
 #include <string>
 
 #include "format/checkpoint.h"
+#include "recipe/config.h"
 #include "recipe/model.h"
 #include "tensorferry/error.h"
 
@@ -30,18 +31,20 @@ enum class Prefer : std::uint8_t { kCarried, kNamed };
                                      Prefer prefer = Prefer::kCarried,
                                      const std::optional<std::string>& edited = {});
 
-// For jobs that can do without a model: it throws Error only if `options` names one that cannot be had.
+// For jobs that can do without a model: it throws Error only if `options` names one that cannot be had, or
+// the store fails.
 [[nodiscard]] std::optional<Resolved> model_if_known(const Checkpoint& checkpoint,
                                                      const ModelOptions& options,
                                                      const std::optional<std::string>& edited = {});
 
 // Says that there is no config, and how to supply one.
 [[nodiscard]] Error no_config(const Checkpoint& checkpoint);
-[[nodiscard]] std::string read_config(const Location& file);
-// `name` is for errors.
-[[nodiscard]] Value parse_config(const std::string& text, const std::string& name);
+// "cannot `verb` `checkpoint`: `error`", with only such advice as that operation can follow.
+[[nodiscard]] Error failure(std::string_view verb, const Location& checkpoint, const Error& error);
 
-// What a conversion to MaxText's names knew, and the tree does not show.
+[[nodiscard]] std::string read_config(const Location& file);
+
+// What a conversion knew, and the tree does not show.
 struct Record {
   std::string family;
   std::string user_recipe;
@@ -49,6 +52,7 @@ struct Record {
   bool multimodal = false;
   bool complete = false;       // no weight of the source was left out
   bool had_copies = false;     // the source held the recipe's `copies`
+  bool rounded = false;        // the weights may be coarser than the original's, even in the same dtype
   std::optional<DType> dtype;  // of the weights that config.json came with
   std::map<std::string, DType> odd_dtypes;
 

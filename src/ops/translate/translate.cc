@@ -43,8 +43,8 @@ class Translator {
   }
 
   Translation run() && {
-    const bool rounds = !options_.adapter.path.empty() || (dtype_ && dtype_ != DType::kFloat32) ||
-                        source_.provenance.contains("rounded");
+    const bool rounds =
+        !options_.adapter.path.empty() || (dtype_ && dtype_ != DType::kFloat32) || record_.rounded;
     merge_adapter();
     out_.files = source_.files;
     out_.provenance = source_.provenance;
@@ -63,8 +63,7 @@ class Translator {
     } else {
       keep_tree();
     }
-    // It tells verify that the weights may be coarser than a reference's, though the config has their dtype.
-    if (rounds) out_.provenance["rounded"] = "true";
+    out_.provenance.merge(Record{.rounded = rounds}.write());
     return std::move(out_);
   }
 
@@ -77,15 +76,12 @@ class Translator {
     const bool is_named = !given.path.empty();
     const bool keeps_tree = out_.to == Target::kOrbax || out_.to == Target::kSafetensors;
     const bool has_settings = given.alpha || !given.quantize.empty();
-    if (is_named && content_ != Content::kNoAdapter) {
-      throw advise(invalid("it holds LoRA factors, and an adapter is merged into a model that has none"), "",
-                   "name the base model first: tensorferry convert BASE DST --adapter ADAPTER");
-    }
     if (is_named && out_.to == Target::kPeft) {
       throw advise(invalid("--adapter gives a whole model, and --to peft an adapter"), "",
                    "export the adapter alone: tensorferry convert ADAPTER DST --to peft --config BASE");
     }
-    if (content_ == Content::kPeft && out_.to != Target::kMaxText && (!keeps_tree || has_settings)) {
+    if (!is_named && content_ == Content::kPeft && out_.to != Target::kMaxText &&
+        (!keeps_tree || has_settings)) {
       throw advise(
           invalid("it is a PEFT adapter, not a model"), "",
           "convert it with --to maxtext, or merge it: tensorferry convert BASE DST --adapter ADAPTER");
@@ -95,13 +91,7 @@ class Translator {
                    "", "to merge an adapter into it, name that with --adapter");
     }
     if (!is_named && (content_ != Content::kFactorsAndBase || out_.to != Target::kHuggingFace)) return;
-    try {
-      Checkpoint adapter = is_named ? lora::open_adapter(given.path) : source_;
-      if (is_named) append(out_.notes, adapter.notes);
-      out_.config = lora::merge_adapter(source_, {std::move(adapter), given}, options_, out_);
-    } catch (const Error& error) {
-      throw is_named ? about("merging " + printable(given.path), error) : error;
-    }
+    out_.config = lora::merge_named(source_, options_, out_);
     maxtext_ = unwrap_weights(source_.tree);
     // Its `step` is not the source's.
     if (maxtext_) maxtext_->left_out.clear();
@@ -301,14 +291,14 @@ std::optional<Layout> layout_of(const Tree& tree) {
 }
 
 Translation translate(Checkpoint source, const ConvertOptions& options, std::string_view verb) {
-  const std::string subject = fmt::format("cannot {} {}", verb, source.location.shown());
+  const Location location = source.location;
   const bool is_preset =
       options.model.config.empty() && !source.files.contains(kConfigFile) && !options.model.model.empty();
   try {
     return Translator(std::move(source), options).run();
   } catch (const Error& error) {
     const bool may_be_other_size = is_preset && std::string_view(error.what()).starts_with(kMismatchSubject);
-    throw advise(about(subject, error), "",
+    throw advise(failure(verb, location, error), "",
                  may_be_other_size
                      ? "if it is not of the size that --model names, add --config with its config.json"
                      : "");

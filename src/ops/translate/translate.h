@@ -42,12 +42,4 @@ struct Identity {
 // Nothing for a tree that has no layers, or has them in no known way.
 [[nodiscard]] std::optional<Layout> layout_of(const Tree& tree);
 
-// Two checkpoints under one naming, for comparing. Trees that share their naming stay as they are.
-struct Comparable {
-  Tree a;
-  Tree b;
-  std::vector<std::string> notes;
-};
-[[nodiscard]] Comparable make_comparable(Checkpoint a, Checkpoint b, const ModelOptions& model);
-
 }  // namespace tensorferry

@@ -1,0 +1,18 @@
+// The seconds that a report gives.
+#pragma once
+#include <chrono>
+
+namespace tensorferry {
+
+class Stopwatch {
+ public:
+  [[nodiscard]] double seconds() const {
+    return std::chrono::duration<double>(Clock::now() - start_).count();
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  Clock::time_point start_ = Clock::now();
+};
+
+}  // namespace tensorferry
