@@ -3,12 +3,14 @@
 #include <fmt/format.h>
 
 #include "core/text.h"
+#include "engine/spill.h"
 #include "format/model_files.h"
 #include "ops/lora/base_sums.h"
-#include "ops/lora/decoded.h"
 #include "ops/lora/errors.h"
 #include "ops/translate/exchange.h"
 #include "recipe/config.h"
+#include "store/scratch.h"
+#include "view/gather.h"
 #include "view/views.h"
 
 namespace tensorferry::lora {
@@ -25,8 +27,12 @@ Merger::Merger(Checkpoint& base, Adapter adapter, const ConvertOptions& options,
 
 std::optional<std::string> Merger::run() && {
   adapter_.require_only_factors();
+  // A stack of factors is read a layer at a time, and each such read would decode all of its chunks.
   for (Leaf& leaf : adapter_.factors) {
-    if (leaf.tensor.rank() > 2) leaf.tensor = decoded_once(leaf.tensor, options_.resources.scratch);
+    const Source& source = source_of(leaf.tensor);
+    const bool is_costly = source.access() != Source::Access::kRandom || source.is_remote();
+    if (is_costly && leaf.tensor.rank() > 2 && leaf.tensor.bytes() >= kWindowBytes)
+      leaf.tensor = decoded_once(leaf.tensor, scratch_folder(options_.resources.scratch));
   }
   find_model();
   maxtext_ ? merge_into_maxtext(*maxtext_) : merge_into_hf();
