@@ -29,7 +29,6 @@ def train(count, folder, ours=True, before=None, **flags):
 
 
 def test_two_processes_resume_with_one_local_folder_wiped(tmp_path):
-    # A first step can stall in XLA's CPU collectives. That has been seen here, and in stock MaxText alone.
     flags = sized("llama2-7b", layers=1) | dict(ici_data_parallelism=2, ici_fsdp_parallelism=1)
     tiers = dict(enable_emergency_checkpoint=True, local_checkpoint_period=1)
     tiers |= dict(local_checkpoint_directory=tmp_path / "local-PROCESS")

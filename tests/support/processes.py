@@ -1,5 +1,6 @@
 """Jobs of several processes under jax.distributed, on loopback."""
 
+import faulthandler
 import functools
 import socket
 
@@ -9,6 +10,8 @@ from jax._src.lib import xla_client
 from support import forked
 
 LOOPBACK = "127.0.0.1"
+# A process that waits for another for this long prints its stacks and ends.
+PATIENCE_SECONDS = 400
 
 
 def start(count, function, *args, devices=1, heartbeat_seconds=100, **kwargs):
@@ -17,6 +20,10 @@ def start(count, function, *args, devices=1, heartbeat_seconds=100, **kwargs):
         address = f"{LOOPBACK}:{probe.getsockname()[1]}"
 
     def member(index):
+        faulthandler.dump_traceback_later(PATIENCE_SECONDS, file=2, exit=True)
+        # Only the first process writes the cache, and only it finds its programs there. On the CPU, one that
+        # was loaded and one that was compiled then wait for each other in different all-reduces.
+        jax.config.update("jax_enable_compilation_cache", False)
         # Collectives would otherwise listen on whatever address the machine's name has.
         xla = xla_client._xla
         xla.make_gloo_tcp_collectives = functools.partial(xla.make_gloo_tcp_collectives, hostname=LOOPBACK)
