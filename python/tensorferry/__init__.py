@@ -13,6 +13,9 @@ from tensorferry._targets import lora_targets
 
 __version__: str = _core.version
 
+# Tracebacks and pickles name the errors as they are imported.
+Error.__module__ = DamagedError.__module__ = MismatchError.__module__ = __name__
+
 __all__ = [
     "CheckpointManager",
     "DamagedError",

@@ -7,10 +7,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensorferry import _core
-from tensorferry._arrays import describe
+from tensorferry._arrays import Type, described, type_of
 from tensorferry._errors import Error, MismatchError
-from tensorferry._linen import gaps, in_adapter_layout, in_linen_layout
-from tensorferry._tree import Leaf, flatten
+from tensorferry._linen import gaps, in_adapter_layout, in_linen_layout, recomputed, training_state
+from tensorferry._tree import Leaf
 
 # MaxText's `custom_metadata.lora`, and `base`.
 Record: TypeAlias = dict[str, Any]
@@ -22,23 +22,18 @@ CALIBRATION = "weight_calibration_method"
 
 def shares_of(leaves: list[Leaf]) -> list[str]:
     """Each leaf's: base, factor, variable or rest. The Linen layout shows what only NNX's classes tell."""
-    tree = _core.Tree()
-    for leaf in in_linen_layout(leaves)[: len(leaves)]:
-        describe(tree, leaf)
-    return tree.shares()
+    linen = in_linen_layout(leaves)[: len(leaves)]
+    shares, passing = described((leaf.path, type_of(leaf)) for leaf in linen).shares(), recomputed(leaves)
+    return ["rest" if index in passing else share for index, share in enumerate(shares)]
 
 
 def stored_shares(checkpoint: _core.Checkpoint) -> set[str]:
-    tree = _core.Tree()
-    for path, kind, text, dtype, _ in checkpoint.leaves():
-        if dtype:
-            tree.add_leaf(path, kind, text)
-    return set(tree.shares())
+    return set(described((leaf[0], Type(*leaf[1:])) for leaf in checkpoint.leaves() if leaf[3]).shares())
 
 
 def adapter_of(tree: Any) -> list[Leaf]:
     """All that training an adapter changes, as it is stored."""
-    leaves = flatten(tree)[0]
+    leaves = training_state(tree)
     shares = shares_of(leaves)
     if "factor" not in shares:
         raise Error("lora is given, but the tree has no adapter: no weight's name ends in lora_a or lora_b")

@@ -5,11 +5,12 @@ from typing import Any
 
 from tensorferry import _core
 from tensorferry._adapter import adapter_of, with_record
+from tensorferry._errors import report
 from tensorferry._hold import hold
 from tensorferry._lazy import LazyArray
 from tensorferry._options import PathLike, Size, metadata_json, model_options, resources, text_of
 from tensorferry._peers import new_exchange, together
-from tensorferry._restore import Wish, report, restore_from
+from tensorferry._restore import Wish
 from tensorferry._tree import EMPTY, flatten, nest
 
 
@@ -61,9 +62,9 @@ def restore(
     checkpoint = _core.Checkpoint(text_of(path), step, item or "")
     report(checkpoint.notes)
     wish = Wish(target, partial, init, model_options(config, model, recipe), resources(memory, threads))
-    tree, notes = restore_from(checkpoint, wish)
+    values, notes = wish.read(checkpoint)
     report(notes)
-    return tree
+    return wish.tree_of(values)
 
 
 def open(path: PathLike, *, step: int | None = None, item: str | None = None) -> Any:

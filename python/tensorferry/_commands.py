@@ -1,6 +1,7 @@
 """The program's commands as functions. Each takes its flags as keywords, and returns its JSON."""
 
 import json
+import os
 from collections.abc import Iterable
 from typing import Any, TypedDict, Unpack
 
@@ -19,14 +20,22 @@ class Common(TypedDict, total=False):
     scratch: PathLike | None
 
 
-def _run(command: str, *paths: PathLike, **options: object) -> dict[str, Any]:
+class WithAdapter(Common, total=False):
+    adapter: PathLike | None
+    lora_alpha: float | None
+    quantize: str | None
+
+
+def _run(command: str, *paths: PathLike, **options: Any) -> dict[str, Any]:
     words = [command]
     for name, value in options.items():
         flag = "--" + name.replace("_", "-")
-        if value == "":  # After a bare `=`, the parser would take the next word.
-            words += [flag, ""]
+        if value is True:
+            words.append(flag)
         elif value is not None and value is not False:
-            words.append(flag if value is True else f"{flag}={value}")
+            text = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+            # After a bare `=`, the parser would take the next word.
+            words += [f"{flag}={text}"] if text else [flag, ""]
     return dict(json.loads(_core.run_command([*words, "--", *map(text_of, paths)])))
 
 
@@ -46,33 +55,13 @@ def convert(
     overwrite: bool = False,
     resume: bool = False,
     ray: str | None = None,
-    adapter: PathLike | None = None,
-    lora_alpha: float | None = None,
-    quantize: str | None = None,
-    **common: Unpack[Common],
+    **common: Unpack[WithAdapter],
 ) -> dict[str, Any]:
     """Converts between Hugging Face, MaxText, Orbax and safetensors."""
-    return _run(
-        "convert",
-        src,
-        dst,
-        to=to,
-        layout=layout,
-        dtype=dtype,
-        params_only=params_only,
-        multimodal=multimodal,
-        compress=compress,
-        zarr=zarr,
-        no_ocdbt=no_ocdbt,
-        dry_run=dry_run,
-        overwrite=overwrite,
-        resume=resume,
-        ray=ray,
-        adapter=adapter,
-        lora_alpha=lora_alpha,
-        quantize=quantize,
-        **common,
-    )
+    tree = dict(to=to, layout=layout, dtype=dtype, params_only=params_only, multimodal=multimodal)
+    form = dict(compress=compress, zarr=zarr, no_ocdbt=no_ocdbt)
+    how = dict(dry_run=dry_run, overwrite=overwrite, resume=resume, ray=ray)
+    return _run("convert", src, dst, **tree, **form, **how, **common)
 
 
 def inspect(path: PathLike, *, digest: bool = False, **common: Unpack[Common]) -> dict[str, Any]:
@@ -97,12 +86,6 @@ def diff(
 ) -> dict[str, Any]:
     """Compares two checkpoints across formats and layouts. The answer is in `equal`."""
     return _run("diff", a, b, atol=atol, rtol=rtol, **common)
-
-
-class WithAdapter(Common, total=False):
-    adapter: PathLike | None
-    lora_alpha: float | None
-    quantize: str | None
 
 
 def _listed(ids: Iterable[int] | None) -> str | None:

@@ -1,5 +1,5 @@
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeAlias
+from typing import Literal, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 _Path: TypeAlias = tuple[str | int, ...]
 _Shape: TypeAlias = tuple[int, ...]
 _Bytes: TypeAlias = NDArray[np.uint8]
+_Origin: TypeAlias = Literal["run", "huggingface", "weights", "state", "nothing"]
 
 class _Exchange(Protocol):
     rank: int
@@ -29,8 +30,7 @@ class Worker:
 
 class Tree:
     def __init__(self) -> None: ...
-    def add_leaf(self, path: _Path, kind: str, text: str, /) -> None: ...
-    def set_type(self, dtype: str, shape: _Shape, /) -> None: ...
+    def add_leaf(self, path: _Path, kind: str, text: str, dtype: str, shape: _Shape, /) -> None: ...
     def set_shards(
         self,
         shard_shape: _Shape,
@@ -66,31 +66,39 @@ class Checkpoint:
         self, target: Tree, partial: bool, weights_only: bool, model: ModelOptions, /
     ) -> Checkpoint: ...
     def read(
-        self, requests: list[tuple[int, _Shape, _Shape, _Bytes]], resources: Resources, /
-    ) -> list[str]: ...
+        self, boxes: list[tuple[int, _Shape, _Shape]], resources: Resources, /
+    ) -> tuple[list[memoryview], list[str]]: ...
 
-class Run:
+class RunOptions:
     def __init__(
         self,
-        folder: str,
+        interval: int,
+        keep: int,
+        period: int,
         local_folder: str,
-        interval_keep_period_local_interval_local_keep: _Shape,
+        local_interval: int,
+        local_keep: int,
         item: str,
         compress: str,
         zarr: int,
         ocdbt: bool,
         resources: Resources,
-        exchange: _Exchange | None,
-        copy_exchange: _Exchange | None,
         /,
     ) -> None: ...
+
+class Run:
+    def __init__(
+        self, folder: str, options: RunOptions, exchange: _Exchange | None, copy_exchange: _Exchange | None, /
+    ) -> None: ...
     def should_save(self, step: int, /) -> bool: ...
-    def save(self, step: int, tree: Tree, metadata: str, iterator_state: str, force: bool, /) -> bool: ...
+    def save(
+        self, step: int, tree: Tree, metadata: str, iterator_state: str, force: bool, waits: bool, /
+    ) -> bool: ...
     def wait(self) -> None: ...
     def raise_failure(self) -> None: ...
     def steps(self) -> set[int]: ...
     def peek(self, step: int, /) -> Checkpoint: ...
-    def examine(self, resources: Resources, /) -> None: ...
+    def pass_over_damage(self) -> None: ...
     def restore(
         self, step: int | None, attempt: Callable[[Checkpoint], None], notes: list[str], /
     ) -> int | None: ...
@@ -115,7 +123,7 @@ def load(
     state: str,
     has_conversion: bool,
     exchange: _Exchange | None,
-    attempt: Callable[[Checkpoint, int], None],
+    attempt: Callable[[Checkpoint, _Origin], None],
     notes: list[str],
     /,
-) -> int: ...
+) -> _Origin: ...

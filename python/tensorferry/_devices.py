@@ -12,10 +12,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorferry._arrays import Shape, bytes_of
+from tensorferry._errors import Error
+from tensorferry._tree import is_abstract, is_jax
 
 
 def shares_host_memory(device: Any) -> bool:
     return bool(device.platform == "cpu")
+
+
+def sharding_of(like: Any) -> Any:
+    """None where the target does not pin a device, and a jitted function may move the array."""
+    if not is_jax(like):
+        return None
+    jax, sharding = sys.modules["jax"], like.sharding
+    if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
+        mesh = jax.sharding.get_mesh()
+        if sharding.mesh.empty:
+            return None
+        if mesh.empty:
+            raise Error("the target is sharded over an abstract mesh: restore it inside jax.set_mesh(mesh)")
+        return jax.sharding.NamedSharding(mesh, sharding.spec)
+    return sharding if is_abstract(like) or like.committed else None
 
 
 @contextlib.contextmanager
@@ -61,6 +78,13 @@ def _updater() -> Any:
     import jax
 
     return jax.jit(jax.lax.dynamic_update_slice, donate_argnums=0)
+
+
+def put_whole(array: NDArray[Any], device: Any, memory_kind: str | None) -> Any:
+    import jax
+
+    place = device and jax.sharding.SingleDeviceSharding(device, memory_kind=memory_kind)
+    return jax.device_put(array, place, may_alias=False).block_until_ready()
 
 
 def put_window(shard: Any, window: NDArray[Any], origin: Shape) -> Any:

@@ -1,4 +1,9 @@
-"""What the package raises."""
+"""What the package raises and logs."""
+
+import logging
+from collections.abc import Iterable
+
+logger = logging.getLogger("tensorferry")
 
 
 class Error(Exception):
@@ -11,3 +16,8 @@ class MismatchError(Error):
 
 class DamagedError(Error):
     """Stored bytes are missing, cut short, or fail their checksum."""
+
+
+def report(notes: Iterable[str]) -> None:
+    for note in notes:
+        logger.warning("%s", note)

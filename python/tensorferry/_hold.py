@@ -7,18 +7,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorferry import _core, _devices
-from tensorferry._arrays import Shape, bytes_of, describe, is_abstract, is_jax, origin_of, slices_of
+from tensorferry._arrays import Shape, bytes_of, origin_of, slices_of, type_of
 from tensorferry._errors import Error
-from tensorferry._tree import Leaf, name_of
+from tensorferry._tree import Leaf, is_abstract, is_jax, name_of
 
 
 def hold(leaves: list[Leaf]) -> _core.Tree:
     tree = _core.Tree()
     for leaf in leaves:
-        kind = describe(tree, leaf)
+        kind = type_of(leaf)
         if kind.dtype == "uint4" and "qvalue" in leaf.path[-2:]:
             # qwix's nf4. Orbax cannot open a checkpoint with a uint4 in it, and the bytes are the same.
-            tree.set_type("uint8", kind.shape)
+            kind = kind._replace(dtype="uint8")
+        tree.add_leaf(leaf.path, *kind)
         if is_abstract(leaf.value):
             raise Error(f"{name_of(leaf.path)} is abstract: it has a shape and no values")
         if isinstance(leaf.value, np.ma.MaskedArray):

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from tensorferry import _core
-from tensorferry._arrays import Shape, is_abstract, is_jax, slices_of, type_of
+from tensorferry._arrays import Shape, described, slices_of, type_of
 from tensorferry._options import PathLike, model_options
-from tensorferry._tree import EMPTY, flatten, nest
+from tensorferry._tree import EMPTY, flatten, is_abstract, is_jax, nest
 
 
 def stack_layers(
@@ -34,18 +34,17 @@ def unstack_layers(
 
 
 def _restack(tree: Any, scanned: bool, cache: bool, dense_layers: int, model: _core.ModelOptions) -> Any:
-    described = _core.Tree()
-    arrays, results = [], []
+    arrays, types, results = [], [], []
     for leaf in flatten(tree)[0]:
-        if not type_of(leaf).dtype:
-            results.append((leaf.path, EMPTY[leaf.empty]() if leaf.empty else leaf.value))
-            continue
-        # Only paths and shapes decide where a leaf goes. A typed key's own shape is the one that is stacked.
         kind = type_of(leaf)
-        described.add_leaf(leaf.path, kind.kind, kind.text)
-        described.set_type(kind.dtype, np.shape(leaf.value))
-        arrays.append(leaf.value)
-    for path, shape, inputs, origin, size, axes in described.restack(scanned, cache, dense_layers, model):
+        if kind.dtype:
+            # A typed key's own shape is the one that is stacked.
+            types.append((leaf.path, kind._replace(shape=np.shape(leaf.value))))
+            arrays.append(leaf.value)
+        else:
+            results.append((leaf.path, EMPTY[leaf.empty]() if leaf.empty else leaf.value))
+    restacked = described(types).restack(scanned, cache, dense_layers, model)
+    for path, shape, inputs, origin, size, axes in restacked:
         parts = [arrays[index] for index in inputs]
         is_unchanged = len(parts) == 1 and np.shape(parts[0]) == shape
         results.append(

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from tensorferry import _core
-from tensorferry._arrays import Shape, bytes_of
+from tensorferry._arrays import Shape
 
 
 class LazyArray:
@@ -17,8 +17,16 @@ class LazyArray:
     def __init__(self, checkpoint: _core.Checkpoint, index: int, dtype: str, shape: Shape) -> None:
         self._checkpoint = checkpoint
         self._index = index
-        self.dtype: np.dtype[Any] = np.dtype(dtype)
-        self.shape = shape
+        self._dtype = np.dtype(dtype)
+        self._shape = shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self._shape
 
     @property
     def ndim(self) -> int:
@@ -41,10 +49,11 @@ class LazyArray:
         return f"LazyArray({self.dtype.name}{list(self.shape)})"
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ValueError(f"{self} is not in memory, so it cannot be had without a copy")
         return np.asarray(self._read((0,) * self.ndim, self.shape), dtype)
 
     def __getitem__(self, index: Any) -> Any:
-        """Takes integers, slices and `...`."""
         parts = list(index) if isinstance(index, tuple) else [index]
         if not any(part is Ellipsis for part in parts):
             parts.append(...)
@@ -55,6 +64,8 @@ class LazyArray:
         origin, shape = [], []
         within: list[int | slice] = []
         for part, size in zip(parts, self.shape, strict=True):
+            if isinstance(part, bool) or not isinstance(part, (slice, int, np.integer)):
+                raise IndexError(f"{self} takes integers, slices and `...`: call np.asarray on it first")
             if isinstance(part, slice):
                 chosen = range(size)[part]
                 ends = sorted((chosen[0], chosen[-1])) if chosen else (0, -1)
@@ -67,6 +78,5 @@ class LazyArray:
         return self._read(tuple(origin), tuple(shape))[tuple(within)]
 
     def _read(self, origin: Shape, shape: Shape) -> NDArray[Any]:
-        array = np.empty(shape, self.dtype)
-        self._checkpoint.read([(self._index, origin, shape, bytes_of(array))], _core.Resources("", 0))
-        return array
+        (buffer,), _ = self._checkpoint.read([(self._index, origin, shape)], _core.Resources("", 0))
+        return np.ndarray(shape, self.dtype, buffer)

@@ -5,8 +5,26 @@ from typing import Any
 
 import numpy as np
 
-from tensorferry._arrays import is_abstract
-from tensorferry._tree import Leaf, Path
+from tensorferry._tree import Leaf, Path, flatten, is_abstract
+
+
+def recomputed(leaves: list[Leaf]) -> set[int]:
+    """The indices of a model's caches and intermediates, which are no part of its training state."""
+    kinds = {leaf.variable for leaf in leaves if leaf.variable}
+    if not kinds:
+        return set()
+    from flax import nnx
+
+    if not any(issubclass(kind, nnx.Param) for kind in kinds):
+        return set()
+    passing = {kind for kind in kinds if issubclass(kind, (nnx.Cache, nnx.Intermediate))}
+    return {index for index, leaf in enumerate(leaves) if leaf.variable in passing}
+
+
+def training_state(tree: Any) -> list[Leaf]:
+    leaves = flatten(tree)[0]
+    dropped = recomputed(leaves)
+    return [leaf for index, leaf in enumerate(leaves) if index not in dropped]
 
 
 def in_linen_layout(leaves: list[Leaf]) -> list[Leaf]:
@@ -15,7 +33,7 @@ def in_linen_layout(leaves: list[Leaf]) -> list[Leaf]:
     from flax import nnx
 
     roots = {leaf.raw_path[:1] for leaf in leaves if leaf.variable}
-    if "model" in (root[0] for root in roots) and len(roots - {("model",), ("optimizer",)}) == 0:
+    if ("model",) in roots and roots <= {("model",), ("optimizer",)}:
         model: Path = ("model",)
     elif all(leaf.variable for leaf in leaves) and not any("opt_state" in leaf.path for leaf in leaves):
         model = ()

@@ -2,36 +2,36 @@
 
 import pkgutil
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from tensorferry import _core
 from tensorferry._adapter import check_changes
-from tensorferry._errors import Error
+from tensorferry._attempts import Attempts
+from tensorferry._errors import Error, logger
 from tensorferry._hold import hold
 from tensorferry._iterator import Resumable
-from tensorferry._manager import Attempts, CheckpointManager
+from tensorferry._manager import CheckpointManager
 from tensorferry._options import PathLike, Size, model_options, resources, text_of
-from tensorferry._peers import Exchange, new_exchange, together
-from tensorferry._restore import Wish, initial_values, logger, restore_from
+from tensorferry._peers import new_exchange, together
+from tensorferry._restore import Wish, as_stored
 from tensorferry._tree import flatten
 from tensorferry._tuning import Tuning, has_adapter
 
 Source: TypeAlias = Literal["run", "adapter", "huggingface", "weights", "state", "nothing"]
 Conversion: TypeAlias = Callable[[dict[str, Any]], Any]
 
-# In the extension's order.
-SOURCES: tuple[Source, ...] = ("run", "huggingface", "weights", "state", "nothing")
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Loaded:
-    state: Any
+    """What `load_state` returns."""
+
+    state: Any = field(repr=False)
     source: Source
     path: str | None  # what was read
     step: int | None  # the number of its step folder, for a source that continues a run
     notes: list[str]  # damage that was passed over, and every adaptation
-    lora: dict[str, Any] | None = None  # the adapter's record, to pass to `save`
+    lora: dict[str, Any] | None  # the adapter's record, to pass to `save`
 
 
 def load_state(
@@ -74,75 +74,65 @@ def load_state(
         if target is None:
             raise Error("load_state needs a target")
         check_changes(allow_changed)
-        convert = _imported(conversion_fn)
+        convert = imported(conversion_fn, "conversion_fn")
         wish = Wish(target, partial, init, model_options(config, model, recipe), resources(memory, threads))
-        tuning = Tuning(wish, lora, allow_changed) if has_adapter(target) else None
+        tuning = Tuning(wish, lora, allow_changed) if has_adapter(wish.leaves) else None
         if not tuning and (lora is not None or adapter_path):
             raise Error("the target has no adapter: no weight's name ends in lora_a or lora_b")
         base = text_of(hf_path), text_of(weights_path)
         # An adapter's own checkpoint comes first, and tells whether the base is needed.
         paths = *(("", text_of(adapter_path)) if tuning else base), text_of(state_path)
-    with Attempts(replace(wish, choose=tuning.choose) if tuning else wish, iterator, exchange) as attempts:
 
-        def attempt(checkpoint: _core.Checkpoint, origin: int) -> None:
-            if tuning and SOURCES[origin] == "weights":
-                checkpoint = checkpoint.with_maxtext_factors(
-                    base[0] or base[1], tuning.is_scanned, wish.model
-                )
-            if SOURCES[origin] != "run":
-                attempts.notes += checkpoint.notes
-            if SOURCES[origin] == "state" and convert and checkpoint.is_safetensors:
-                checkpoint = _converted(checkpoint, convert, wish)
-                attempts(checkpoint, weights_only=not checkpoint.has_optimizer())
-            else:
-                attempts(checkpoint, weights_only=SOURCES[origin] in ("huggingface", "weights"))
+    def attempt(checkpoint: _core.Checkpoint, source: Source) -> None:
+        if tuning and source == "weights":
+            checkpoint = checkpoint.with_maxtext_factors(base[0] or base[1], tuning.is_scanned, wish.model)
+        if source != "run":
+            attempts.notes += checkpoint.notes
+        if source == "state" and convert and checkpoint.is_safetensors:
+            checkpoint = _converted(checkpoint, convert, wish.resources)
+            attempts(checkpoint, weights_only=not checkpoint.has_optimizer())
+        else:
+            attempts(checkpoint, weights_only=source in ("huggingface", "weights"))
 
+    with Attempts(tuning.read_adapter if tuning else wish.read, iterator, exchange) as attempts:
         run = manager._run if manager else None
-        source = SOURCES[_core.load(run, *paths, convert is not None, exchange, attempt, attempts.notes)]
-        checkpoint, state = (None, None) if source == "nothing" else (attempts.checkpoint, attempts.tree)
-        if tuning:
-            if checkpoint:
-                tuning.take_adapter(checkpoint, state)
-                source = "adapter" if source == "weights" else source
-            if any(base) and (tuning.lacks_base or not checkpoint):
-                origin, opened = _opened(*base, exchange)
-                tuning.take_base(opened, exchange)
-                source, checkpoint = (source, checkpoint) if checkpoint else (origin, opened)
-            state = tuning.finish()
-            attempts.notes += tuning.notes
-    record = tuning.record if tuning and lora is not None else None
-    if checkpoint is None:
-        logger.info("nothing to restore: the state is as initialised")
-        return Loaded(state if tuning else _initial(target, init), source, None, None, attempts.notes, record)
-    logger.info("restored from %r (%s)", checkpoint.path, source)
-    step = checkpoint.step if source in ("run", "state") else None
-    return Loaded(state, source, checkpoint.path, step, attempts.notes, record)
+        source: Source = _core.load(run, *paths, convert is not None, exchange, attempt, attempts.notes)
+        if source == "nothing":
+            attempts.forget()
+        checkpoint = attempts.checkpoint
+        if tuning and checkpoint:
+            tuning.take_adapter(checkpoint, attempts.values)
+            source = "adapter" if source == "weights" else source
+        if tuning and any(base) and (tuning.lacks_base or not checkpoint):
+            opened = tuning.take_base(base[0] or base[1], exchange)
+            if not checkpoint:
+                source, checkpoint = "huggingface" if base[0] else "weights", opened
+        state = tuning.finish() if tuning else wish.tree_of(attempts.values)
+        attempts.notes += tuning.notes if tuning else []
+    path = checkpoint.path if checkpoint else None
+    logger.info("the state's source is %s (%s)", source, path)
+    return Loaded(
+        state=state,
+        source=source,
+        path=path,
+        step=checkpoint.step if checkpoint and source in ("run", "state") else None,
+        notes=attempts.notes,
+        lora=tuning.record if tuning and lora is not None else None,
+    )
 
 
-def _opened(hf_path: str, weights_path: str, exchange: Exchange | None) -> tuple[Source, _core.Checkpoint]:
-    opened: list[_core.Checkpoint] = []
-    origin = _core.load(None, hf_path, weights_path, "", False, exchange, lambda it, _: opened.append(it), [])
-    return SOURCES[origin], opened[0]
-
-
-def _imported(function: Conversion | str | None) -> Conversion | None:
+def imported(function: Conversion | str | None, argument: str) -> Conversion | None:
     try:
         found = pkgutil.resolve_name(function) if isinstance(function, str) else function
     except (ImportError, AttributeError, ValueError) as error:
-        raise Error(f"conversion_fn {function!r} cannot be imported: {error}") from error
+        raise Error(f"{argument}={function} cannot be imported: {error}") from error
     if found is not None and not callable(found):
-        raise Error(f"conversion_fn {function!r} is not a function")
+        raise Error(f"{argument}={function} is not a function")
     return found
 
 
-def _converted(checkpoint: _core.Checkpoint, convert: Conversion, wish: Wish) -> _core.Checkpoint:
-    stored, _ = restore_from(checkpoint, replace(wish, target=None))
-    flat = {"/".join(map(str, leaf.path)): leaf.value for leaf in flatten(stored)[0]}
-    return checkpoint.with_tree(hold(flatten(convert(flat))[0]))
-
-
-def _initial(target: Any, init: Callable[[], Any] | None) -> Any:
-    leaves, build = flatten(target)
-    leaves = [leaf for leaf in leaves if not leaf.empty]
-    values = initial_values(leaves, list(range(len(leaves))), init)
-    return build(values[index] for index in range(len(leaves)))
+def _converted(
+    checkpoint: _core.Checkpoint, convert: Conversion, limits: _core.Resources
+) -> _core.Checkpoint:
+    tensors = {"/".join(map(str, path)): value for path, value in as_stored(checkpoint, limits)}
+    return checkpoint.with_tree(hold(flatten(convert(tensors))[0]))

@@ -9,52 +9,21 @@ from typing import Any, Self
 
 from tensorferry import _core, _iterator
 from tensorferry._adapter import adapter_of, with_record
-from tensorferry._errors import Error
+from tensorferry._attempts import Attempts
+from tensorferry._errors import Error, logger
 from tensorferry._hold import hold
 from tensorferry._iterator import Resumable
-from tensorferry._linen import in_linen_layout
+from tensorferry._linen import in_linen_layout, training_state
 from tensorferry._options import PathLike, Size, metadata_json, model_options, resources, text_of
-from tensorferry._peers import Exchange, new_exchange, together
+from tensorferry._peers import new_exchange, together
 from tensorferry._preemption import Preemption
-from tensorferry._restore import Wish, logger, report, restore_from
-from tensorferry._tree import flatten
-
-
-class Attempts:
-    """Restores from each checkpoint that it is offered. The last one counts, once all processes agree."""
-
-    def __init__(self, wish: Wish, iterator: Resumable | None, exchange: Exchange | None) -> None:
-        self.wish = wish
-        self.iterator = iterator
-        self.place = (exchange.rank, exchange.size) if exchange else (0, 1)
-        self.notes: list[str] = []
-        self.tree: Any = None
-        self.checkpoint: _core.Checkpoint | None = None
-        self._iterator_state = ""
-        self._adaptations: list[str] = []
-
-    def __call__(self, checkpoint: _core.Checkpoint, weights_only: bool = False) -> None:
-        self.tree, self.checkpoint = None, checkpoint
-        self._iterator_state, notes = (
-            ("", []) if weights_only else _iterator.own_state(checkpoint, self.iterator, *self.place)
-        )
-        self.tree, adaptations = restore_from(checkpoint, self.wish, weights_only)
-        self._adaptations = adaptations + notes
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None:
-            self.notes += self._adaptations
-            _iterator.resume(self.iterator, self._iterator_state)
-        report(self.notes)
+from tensorferry._restore import Wish
 
 
 def _finish_unclosed(run: _core.Run) -> None:
     try:
         run.wait()
-    except Error as error:
+    except Exception as error:  # A device that fails to give an array up raises its own.
         logger.error("the last save failed: %s", error)
         _core.fail_at_exit()
 
@@ -89,36 +58,35 @@ class CheckpointManager:
         memory: Size | None = None,
         threads: int | None = None,
     ) -> None:
-        numbers = dict(
-            save_interval_steps=save_interval_steps,
+        counts = dict(
             max_to_keep=max_to_keep,
             keep_period=keep_period,
-            local_save_interval_steps=save_interval_steps
-            if local_save_interval_steps is None
-            else local_save_interval_steps,
+            save_interval_steps=save_interval_steps,
+            local_save_interval_steps=local_save_interval_steps,
             local_max_to_keep=local_max_to_keep,
         )
         # Saves go on in threads of their own, and an exchange serves one thread.
         self._exchange, self._check_exchange, copy_exchange = (new_exchange() for _ in range(3))
         with together(self._check_exchange):
-            for name, number in numbers.items():
-                if number is not None and number < 1:
-                    raise Error(f"{name} is at least 1, not {number}")
-            self._directory, local = text_of(directory), text_of(local_directory)
-            self._resources = resources(memory, threads)
-        self._asynchronous = asynchronous
-        self._run = _core.Run(
-            self._directory,
-            local,
-            tuple(number or 0 for number in numbers.values()),
-            item or "",
-            compress,
-            zarr,
-            ocdbt,
-            self._resources,
-            self._exchange,
-            copy_exchange,
-        )
+            for name, count in counts.items():
+                if count is not None and count < 1:
+                    raise Error(f"{name} is at least 1, not {count}")
+            self._directory, self._resources = text_of(directory), resources(memory, threads)
+            options = _core.RunOptions(
+                save_interval_steps,
+                max_to_keep or 0,
+                keep_period or 0,
+                text_of(local_directory),
+                local_save_interval_steps or save_interval_steps,
+                local_max_to_keep,
+                item or "",
+                compress,
+                zarr,
+                ocdbt,
+                self._resources,
+            )
+        self._waits = not asynchronous
+        self._run = _core.Run(self._directory, options, self._exchange, copy_exchange)
         self._preemption = Preemption(self._exchange is not None) if save_on_preemption else None
         self._calm_step: int | None = None
         # A script that ends, or drops the manager, still gets its last save, or sees why not.
@@ -149,8 +117,9 @@ class CheckpointManager:
     ) -> bool:
         """Saves `step` if it is due, and returns whether it did. Its arrays may then be changed or donated.
 
-        An error of an earlier save is raised here. NNX state is stored in the Linen layout. With `lora`,
-        which `load_state` returns, the base weights are left out and that record is stored.
+        An error of an earlier save is raised here. An NNX model is stored in the Linen layout, without its
+        caches and intermediates. With `lora`, which `load_state` returns, the base weights are left out and
+        that record is stored.
         """
         if not self._finalizer.alive:
             raise Error(f"the manager of {self._directory!r} is closed")
@@ -161,12 +130,9 @@ class CheckpointManager:
             self._run.raise_failure()
             return False
         with together(self._check_exchange):
-            held = hold(in_linen_layout(flatten(tree)[0]) if lora is None else adapter_of(tree))
+            held = hold(in_linen_layout(training_state(tree)) if lora is None else adapter_of(tree))
             beside = metadata_json(with_record(metadata, lora)), _iterator.state_of(iterator)
-        saved = self._run.save(step, held, *beside, force or is_urgent)
-        if is_urgent or not self._asynchronous:
-            self._run.wait()
-        return saved
+        return self._run.save(step, held, *beside, bool(force or is_urgent), is_urgent or self._waits)
 
     def restore(
         self,
@@ -179,14 +145,13 @@ class CheckpointManager:
     ) -> Any:
         """As `tensorferry.restore`, and sets `iterator` in place. With no step, it is the newest that is
         whole, which `latest_step` gives from then on."""
-        wish = Wish(target, partial, init, model_options(None, None, None), self._resources)
-        with Attempts(wish, iterator, self._exchange) as attempts:
-            if (
-                self._run.restore(None if step is None else operator.index(step), attempts, attempts.notes)
-                is None
-            ):
+        with together(self._check_exchange):
+            step = None if step is None else operator.index(step)
+            wish = Wish(target, partial, init, model_options(None, None, None), self._resources)
+        with Attempts(wish.read, iterator, self._exchange) as attempts:
+            if self._run.restore(step, attempts, attempts.notes) is None:
                 raise Error(f"{self._directory!r} has no step to restore")
-        return attempts.tree
+            return wish.tree_of(attempts.values)
 
     def all_steps(self) -> list[int]:
         """In either tier, but for those found damaged. It waits for a save that is under way."""

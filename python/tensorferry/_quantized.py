@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorferry._restore import sharding_of
+from tensorferry._devices import sharding_of
 from tensorferry._tree import Leaf, Path, bare
 
 FIELDS = ("qvalue", "scale", "zero_point")

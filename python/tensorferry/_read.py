@@ -1,25 +1,30 @@
 """Reads a checkpoint's leaves into NumPy arrays, or into the shards of JAX arrays."""
 
+import functools
 import math
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tensorferry import _core, _devices
-from tensorferry._arrays import Pool, Shape, bytes_of, origin_of
+from tensorferry._arrays import Shape, origin_of
 from tensorferry._errors import MismatchError
 from tensorferry._tree import name_of
 
-# The shards of a state are mostly freed together, by the first step that donates them.
-BLOCK_BYTES = 32 * 2**20
+
+class _Request(NamedTuple):
+    leaf: int
+    dtype: str
+    origins: Iterable[Shape]
+    shape: Shape
+    deliver: Callable[[dict[Shape, NDArray[Any]]], Any]  # is given each origin's box, and returns the leaf
 
 
 class Reader:
-    """Gathers requests, so that the engine plans for many at once. Each method returns a function that gives
-    the value once `finish` has been called."""
+    """Gathers requests, so that the engine plans for many at once."""
 
     def __init__(self, checkpoint: _core.Checkpoint, resources: _core.Resources) -> None:
         self.leaves = checkpoint.leaves()
@@ -27,115 +32,122 @@ class Reader:
         self._checkpoint = checkpoint
         self._resources = resources
         self._window_bytes = resources.budget // 4
-        self._requests: list[tuple[int, Shape, Shape, NDArray[np.uint8]]] = []
-        self._deliveries: list[Callable[[], None]] = []
+        self._requests: list[_Request] = []
+        self._values: dict[int, Any] = {}
         self._staged_bytes = 0
-        self._pool = Pool(BLOCK_BYTES)
+        self._layout_of = functools.cache(_layout_of)
 
-    def on_host(self, index: int, dtype: str) -> Callable[[], NDArray[Any]]:
+    def on_host(self, index: int, dtype: str) -> None:
         shape = self.leaves[index][4]
-        array = self.request(index, (0,) * len(shape), shape)
-        return lambda: self._as(dtype, index, array)
+        self._requests.append(_Request(index, dtype, [(0,) * len(shape)], shape, _only))
 
-    def on_devices(self, index: int, dtype: str, sharding: Any) -> Callable[[], Any]:
+    def on_devices(self, index: int, dtype: str, sharding: Any) -> None:
         """With no sharding, the array is on the default device and not committed to it."""
-        import jax
-
         shape = self.leaves[index][4]
+        shard_shape, holders, is_shared = self._layout_of(sharding, shape)
+        if is_shared:
+            deliver = functools.partial(_without_copies, shape, dtype, sharding)
+            self._requests.append(_Request(index, dtype, holders, shard_shape, deliver))
+            return
         shards: dict[Any, Any] = {}
-        if sharding is None:
-            self._fill_shard(index, dtype, (0,) * len(shape), shape, [None], None, shards)
-            return lambda: shards[None]
-        shard_shape = sharding.shard_shape(shape)
-        holders: dict[Shape, list[Any]] = {}
-        for device, slices in sharding.addressable_devices_indices_map(shape).items():
-            holders.setdefault(origin_of(slices), []).append(device)
-        if _devices.shares_host_memory(next(iter(sharding.device_set))):
-            buffers = {origin: self.request(index, origin, shard_shape, self._pool) for origin in holders}
-            # One call hands all the shards over, and none is copied.
-            return lambda: jax.make_array_from_callback(
-                shape, sharding, lambda slices: self._as(dtype, index, buffers[origin_of(slices)]), dtype
-            )
         for origin, devices in holders.items():
-            self._fill_shard(index, dtype, origin, shard_shape, devices, sharding.memory_kind, shards)
-        return lambda: jax.make_array_from_single_device_arrays(
-            shape, sharding, list(shards.values()), dtype=dtype
-        )
+            self._copy_shard(index, dtype, origin, shard_shape, devices, sharding, shards)
+        deliver = functools.partial(_from_shards, shape, dtype, sharding, shards)
+        self._requests.append(_Request(index, dtype, [], shard_shape, deliver))
 
-    def request(self, index: int, origin: Shape, shape: Shape, pool: Pool | None = None) -> NDArray[Any]:
-        array = (pool or Pool()).allocate(shape, self.leaves[index][3])
-        self._requests.append((index, origin, shape, bytes_of(array)))
-        return array
+    def take(self) -> dict[int, Any]:
+        """The leaves that were asked for since the last call, by their indices."""
+        self._flush()
+        values, self._values = self._values, {}
+        return values
 
     @_devices.outside_mesh()
-    def finish(self) -> None:
-        self.notes += self._checkpoint.read(self._requests, self._resources)
-        for deliver in self._deliveries:
-            deliver()
-        self._requests, self._deliveries, self._staged_bytes = [], [], 0
+    def _flush(self) -> None:
+        requests, self._requests, self._staged_bytes = self._requests, [], 0
+        boxes = [(each.leaf, origin, each.shape) for each in requests for origin in each.origins]
+        buffers, notes = self._checkpoint.read(boxes, self._resources)
+        self.notes += notes
+        buffers.reverse()
+        for index, dtype, origins, shape, deliver in requests:
+            arrays = {origin: self._typed(index, dtype, shape, buffers.pop()) for origin in origins}
+            self._values[index] = deliver(arrays)
 
-    def _as(self, dtype: str, index: int, array: NDArray[Any]) -> NDArray[Any]:
+    def _typed(self, index: int, dtype: str, shape: Shape, buffer: memoryview) -> NDArray[Any]:
         """Between floats the extension has cast already. What is left are counters, which must fit."""
-        if array.dtype == dtype:
+        path, _, _, stored, _ = self.leaves[index]
+        array: NDArray[Any] = np.ndarray(shape, stored, buffer)
+        if stored == dtype:
             return array
         converted = array.astype(dtype)
         if not np.array_equal(converted, array, equal_nan=True):
-            raise MismatchError(
-                f"{name_of(self.leaves[index][0])} is {array.dtype}, with values that {dtype} cannot hold"
-            )
+            raise MismatchError(f"{name_of(path)} is {stored}, with values that {dtype} cannot hold")
         return converted
 
-    def _stage(self, index: int, origin: Shape, shape: Shape) -> NDArray[Any]:
-        size = math.prod(shape) * np.dtype(self.leaves[index][3]).itemsize
-        if self._staged_bytes + size > self._window_bytes:
-            self.finish()
-        self._staged_bytes += size
-        return self.request(index, origin, shape)
-
     @_devices.outside_mesh()
-    def _fill_shard(
+    def _copy_shard(
         self,
         index: int,
         dtype: str,
         origin: Shape,
         shape: Shape,
         devices: list[Any],
-        memory_kind: str | None,
+        sharding: Any,
         shards: dict[Any, Any],
     ) -> None:
-        import jax
-
-        is_shared = _devices.shares_host_memory(devices[0] or jax.local_devices()[0])
-        elements = max(self._window_bytes // np.dtype(self.leaves[index][3]).itemsize, 1)
+        """Through the host's memory, a window at a time, into `shards`."""
+        size = np.dtype(self.leaves[index][3]).itemsize
+        elements = max(self._window_bytes // size, 1)
+        memory_kind = sharding and sharding.memory_kind
         # JAX cannot update an array that is offloaded to the host, so such a shard moves in one piece.
         is_offloaded = memory_kind is not None and memory_kind != devices[0].default_memory().kind
-        if is_shared or is_offloaded or math.prod(shape) <= elements:
-            whole = (
-                self.request(index, origin, shape, self._pool)
-                if is_shared
-                else self._stage(index, origin, shape)
-            )
+        is_whole = is_offloaded or math.prod(shape) <= elements
 
-            def put() -> None:
-                for device in devices:
-                    place = device and jax.sharding.SingleDeviceSharding(device, memory_kind=memory_kind)
-                    shards[device] = jax.device_put(self._as(dtype, index, whole), place, may_alias=is_shared)
-                    if not is_shared:
-                        shards[device].block_until_ready()
+        def put(start: Shape, arrays: dict[Shape, NDArray[Any]]) -> None:
+            for device in devices:
+                shards[device] = (
+                    _devices.put_whole(_only(arrays), device, memory_kind)
+                    if is_whole
+                    else _devices.put_window(shards[device], _only(arrays), start)
+                )
 
-            self._deliveries.append(put)
-            return
+        if not is_whole:
+            shards.update({device: _devices.zeros(shape, dtype, device) for device in devices})
+        for start, box in [((0,) * len(shape), shape)] if is_whole else _devices.windows(shape, elements):
+            if self._staged_bytes + math.prod(box) * size > self._window_bytes:
+                self._flush()
+            self._staged_bytes += math.prod(box) * size
+            place = tuple(map(operator.add, origin, start))
+            self._requests.append(_Request(index, dtype, [place], box, functools.partial(put, start)))
 
-        def put_window(window: NDArray[Any], start: Shape) -> Callable[[], None]:
-            return lambda: shards.update(
-                {
-                    each: _devices.put_window(shards[each], self._as(dtype, index, window), start)
-                    for each in devices
-                }
-            )
 
-        shards.update({device: _devices.zeros(shape, dtype, device) for device in devices})
-        for start, size in _devices.windows(shape, elements):
-            # Staging may flush, which replaces the list of deliveries, so it comes first.
-            deliver = put_window(self._stage(index, tuple(map(operator.add, origin, start)), size), start)
-            self._deliveries.append(deliver)
+def _layout_of(sharding: Any, shape: Shape) -> tuple[Shape, dict[Shape, list[Any]], bool]:
+    """The shape of a shard, this process's devices by their shards' origins, and if they need no copy."""
+    import jax
+
+    if sharding is None:
+        return shape, {(0,) * len(shape): [None]}, _devices.shares_host_memory(jax.local_devices()[0])
+    holders: dict[Shape, list[Any]] = {}
+    for device, slices in sharding.addressable_devices_indices_map(shape).items():
+        holders.setdefault(origin_of(slices), []).append(device)
+    return sharding.shard_shape(shape), holders, _devices.shares_host_memory(next(iter(sharding.device_set)))
+
+
+def _only(arrays: dict[Shape, NDArray[Any]]) -> NDArray[Any]:
+    (array,) = arrays.values()
+    return array
+
+
+def _without_copies(shape: Shape, dtype: str, sharding: Any, arrays: dict[Shape, NDArray[Any]]) -> Any:
+    import jax
+
+    if sharding is None:
+        return jax.device_put(_only(arrays), may_alias=True)
+    return jax.make_array_from_callback(shape, sharding, lambda slices: arrays[origin_of(slices)], dtype)
+
+
+def _from_shards(shape: Shape, dtype: str, sharding: Any, shards: dict[Any, Any], _: object) -> Any:
+    import jax
+
+    if sharding is None:
+        return shards[None]
+    return jax.make_array_from_single_device_arrays(shape, sharding, list(shards.values()), dtype=dtype)

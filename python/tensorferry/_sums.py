@@ -6,8 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from tensorferry._arrays import is_jax
-from tensorferry._tree import Path, bare
+from tensorferry._tree import Path, bare, is_jax
 
 
 def kind_of(path: Path) -> str:

@@ -16,13 +16,13 @@ SINGLE = re.compile(r"(dense_|moe_)?layers[_/](\d+)/")
 MOST_LAYERS = 256
 
 
-def lora_targets(model: Any, pattern: str, *, layers: int = MOST_LAYERS) -> str:
+def lora_targets(model: Any, pattern: str, *, layers: int | None = None) -> str:
     """The `module_path` that makes qwix adapt what `pattern` means in `model`, a module or a tree of weights.
 
     `layers/` in the pattern is any layer, and `layers_3/` and `layers/3/` are the same one. A scanned stack
     is adapted whole, so numbers in the pattern must cover all of the model's `layers`.
     """
-    return only(matched_modules(model, pattern, layers))
+    return only(matched_modules(model, pattern, layers or MOST_LAYERS))
 
 
 def only(paths: list[str]) -> str:

@@ -43,10 +43,27 @@ def flatten(tree: Any) -> tuple[list[Leaf], Callable[[Iterable[Any]], Any]]:
     return leaves, lambda values: build(iter(values))
 
 
+def flatten_values(tree: Any) -> tuple[list[Leaf], Callable[[Iterable[Any]], Any]]:
+    """Without the empty leaves."""
+    leaves, build = flatten(tree)
+    return [leaf for leaf in leaves if not leaf.empty], build
+
+
+def is_abstract(value: Any) -> bool:
+    jax = sys.modules.get("jax")
+    return jax is not None and isinstance(value, jax.ShapeDtypeStruct)
+
+
+def is_jax(value: Any) -> bool:
+    jax = sys.modules.get("jax")
+    return jax is not None and isinstance(value, (jax.ShapeDtypeStruct, jax.Array))
+
+
 def _visit(node: Any, path: Path, leaves: list[Leaf]) -> Build:
-    if _is_nnx(node):
+    is_leaf = isinstance(node, PLAIN) or is_jax(node)
+    if not is_leaf and _is_nnx(node):
         return _visit_nnx(node, path, leaves)
-    parts = None if isinstance(node, PLAIN) else _children(node)
+    parts = None if is_leaf else _children(node)
     if parts is None:
         leaves.append(Leaf(path, node))
         return next
@@ -64,15 +81,14 @@ def _children(node: Any) -> tuple[list[tuple[str | int, Any]], Callable[[list[An
     if type(node) in (dict, OrderedDict, defaultdict):
         # Processes must agree on the order, and the caller gets its own back.
         keys = sorted(node, key=str)
-        return [
-            (str(key), node[key]) for key in keys
-        ], lambda values: node | dict(zip(keys, values, strict=True))
+        children: list[tuple[str | int, Any]] = [(str(key), node[key]) for key in keys]
+        return children, lambda values: node | dict(zip(keys, values, strict=True))
     if type(node) in (list, tuple):
         return list(enumerate(node)), type(node)
     if isinstance(node, tuple) and hasattr(node, "_fields"):
         return list(zip(node._fields, node, strict=True)), lambda values: type(node)(*values)
     jax = sys.modules.get("jax")
-    if jax is None or isinstance(node, jax.Array):
+    if jax is None:
         return None
     entries, treedef = jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda other: other is not node)
     if entries and not entries[0][0]:

@@ -14,24 +14,22 @@ from tensorferry._adapter import (
     stored_shares,
     sums_in,
 )
-from tensorferry._arrays import is_abstract
 from tensorferry._errors import Error, MismatchError
+from tensorferry._initial import completed
 from tensorferry._peers import Exchange, together
 from tensorferry._quantized import Quantized, quantized_in
-from tensorferry._restore import Restoring, Wish, initial_values
+from tensorferry._restore import Restoring, Wish
 from tensorferry._sums import Sums, kind_of
-from tensorferry._tree import bare, flatten, name_of
+from tensorferry._tree import Leaf, bare, is_abstract, name_of
 
 
-def has_adapter(tree: Any) -> bool:
-    leaves = flatten(tree)[0]
+def has_adapter(leaves: list[Leaf]) -> bool:
     return any("lora_" in name_of(leaf.path) for leaf in leaves) and "factor" in shares_of(leaves)
 
 
 class Tuning:
     def __init__(self, wish: Wish, rule: Any, allowed: Collection[str]) -> None:
-        leaves, self._build = flatten(wish.target)
-        self._leaves = [leaf for leaf in leaves if not leaf.empty]
+        self._leaves = wish.leaves
         self._shares = shares_of(self._leaves)
         self._wish, self._allowed = wish, allowed
         self._values: dict[int, Any] = {}
@@ -52,8 +50,10 @@ class Tuning:
     def is_scanned(self) -> bool:
         return any(len(self._leaves[index].value.shape) > 2 for index in self._indices("factor"))
 
-    def choose(self, checkpoint: _core.Checkpoint, weights_only: bool) -> list[int]:
-        """What to take from the adapter's checkpoint, which may hold the whole state."""
+    def read_adapter(
+        self, checkpoint: _core.Checkpoint, weights_only: bool
+    ) -> tuple[dict[int, Any], list[str]]:
+        """As `Wish.read`, from the adapter's checkpoint, which may hold the whole state."""
         stored = stored_shares(checkpoint)
         if "factor" not in stored:
             raise MismatchError(
@@ -67,20 +67,20 @@ class Tuning:
             # Beside the adapter it has just those weights that its run trained.
             kinds = {kind_of(path) for path, *_ in checkpoint.leaves()}
             weights = [index for index in weights if kind_of(self._leaves[index].path) in kinds]
-        return sorted(weights + self._indices("factor") + ([] if weights_only else self._indices("rest")))
+        chosen = sorted(weights + self._indices("factor") + ([] if weights_only else self._indices("rest")))
+        restoring = Restoring(checkpoint, [self._leaves[i] for i in chosen], self._wish, weights_only)
+        return {chosen[i]: value for i, value in restoring.read(restoring.present).items()}, restoring.notes
 
-    def take_adapter(self, checkpoint: _core.Checkpoint, tree: Any) -> None:
-        """`tree` is the target, with what `choose` chose restored."""
-        self._adapter = checkpoint
-        values = [leaf.value for leaf in flatten(tree)[0] if not leaf.empty]
-        self._values = {i: value for i, value in enumerate(values) if value is not self._leaves[i].value}
+    def take_adapter(self, checkpoint: _core.Checkpoint, values: dict[int, Any]) -> None:
+        self._adapter, self._values = checkpoint, values
 
-    def take_base(self, checkpoint: _core.Checkpoint, exchange: Exchange | None) -> None:
+    def take_base(self, path: str, exchange: Exchange | None) -> _core.Checkpoint:
         """Weights to quantise are read one kind at a time, so the whole model is never held unquantised."""
         with together(exchange):
+            checkpoint = _core.Checkpoint(path, None, "")
             brings_adapter = "factor" in stored_shares(checkpoint)
             wanted = self._indices("base", "variable", *["factor"] * brings_adapter)
-            is_quantized = any(bare(path)[-1:] == ("qvalue",) for path, *_ in checkpoint.leaves())
+            is_quantized = any(bare(keys)[-1:] == ("qvalue",) for keys, *_ in checkpoint.leaves())
             quantized = [] if is_quantized else quantized_in(self._leaves, wanted)
             plain = sorted(set(wanted) - {index for array in quantized for index in array.parts})
             leaves = [self._leaves[index] for index in plain] + [array.weight for array in quantized]
@@ -102,6 +102,7 @@ class Tuning:
         self.notes += checkpoint.notes + restoring.notes
         if quantized:
             self.notes.append(f"quantised as they were read ({len(quantized)}): {', '.join(kinds)}")
+        return checkpoint
 
     def finish(self) -> Any:
         """The state, once the adapter is known to belong to its base."""
@@ -113,16 +114,16 @@ class Tuning:
                 f"{self._adapter.path!r} holds only an adapter, and no base is given: it would go on "
                 "with random weights\n\nfix: pass the base as hf_path or weights_path"
             )
-        self._values |= initial_values(self._leaves, rest, self._wish.init)
+        values = completed(self._leaves, self._values, self._wish.init)
         if self._indices("base") and (self.record or sums_in(stored)):
             for index in self._indices("base"):
                 if index not in self._summed:
-                    self._sums.add(self._leaves[index].path, self._values[index])
+                    self._sums.add(self._leaves[index].path, values[index])
             self.record["base"] = dict(path=self._base and self._base.path, sums=self._sums.as_text())
         if self._adapter:
             self.notes += require_same(self._adapter.path, stored, self.record, self._allowed)
             self.notes += self._unchecked(stored)
-        return self._build(self._values[index] for index in range(len(self._leaves)))
+        return self._wish.build(values)
 
     def _quantize(self, array: Quantized, weight: Any) -> None:
         self._sums.add(array.weight.path, weight)

@@ -6,7 +6,6 @@
 #include <memory>
 
 #include "cli/arguments.h"
-#include "core/peers.h"
 #include "format/checkpoint.h"
 
 namespace tensorferry::python {
@@ -34,12 +33,14 @@ void interruptibly(Resources& resources, const std::function<void()>& work);
 [[nodiscard]] nb::tuple shape_tuple(const Shape& shape);
 [[nodiscard]] Shape shape_from(nb::handle sizes);
 
-// `exchange` is None for a process on its own.
-[[nodiscard]] std::shared_ptr<Peers> peers_from(nb::handle exchange);
-
 // That of the checkpoint which `arguments` name.
 [[nodiscard]] std::shared_ptr<cli::Tokenizer> tokenizer_for(const cli::Arguments& arguments);
 
+// `arguments` were parsed from `words`, which each worker parses again.
+[[nodiscard]] std::shared_ptr<Cluster> cluster_for(const cli::Arguments& arguments,
+                                                   const std::vector<std::string>& words);
+
+void bind_cluster(nb::module_& module);
 void bind_trees(nb::module_& module);
 void bind_checkpoints(nb::module_& module);
 void bind_runs(nb::module_& module);

@@ -1,5 +1,4 @@
 // Opening, matching and reading checkpoints.
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -13,11 +12,10 @@
 #include "ops/state/adapt.h"
 #include "ops/state/state_paths.h"
 #include "python/bindings.h"
+#include "python/buffers.h"
 
 namespace tensorferry::python {
 namespace {
-
-using Buffer = nb::ndarray<std::uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
 nb::list leaves_of(const Checkpoint& self) {
   nb::list leaves;
@@ -35,17 +33,7 @@ Checkpoint adapted(const Checkpoint& self, const TreeBuilder& target, bool parti
   return {.location = self.location, .tree = std::move(result.leaves), .notes = std::move(result.notes)};
 }
 
-// Each request is a leaf's index, the origin and shape of a box, and a buffer. Returns notes on rounding.
-std::vector<std::string> read(const Checkpoint& self, const nb::list& wanted, Resources resources) {
-  std::vector<Request> requests;
-  for (const nb::handle request : wanted) {
-    const auto buffer = nb::cast<Buffer>(request[3], false);
-    requests.push_back({&self.tree.at(nb::cast<std::size_t>(request[0])),
-                        {shape_from(request[1]), shape_from(request[2])},
-                        std::as_writable_bytes(std::span(buffer.data(), buffer.size()))});
-  }
-  std::vector<Rounded> rounded;
-  interruptibly(resources, [&] { rounded = fill(requests, resources); });
+std::vector<std::string> notes_on(const std::vector<Rounded>& rounded) {
   if (rounded.empty()) return {};
   Rounded all;
   for (const Rounded& tensor : rounded) {
@@ -54,6 +42,22 @@ std::vector<std::string> read(const Checkpoint& self, const nb::list& wanted, Re
   }
   return {fmt::format("{} rounded, of which {} became infinite, beginning in {}",
                       counted(all.values, "value"), all.overflowed, printable(rounded.front().name))};
+}
+
+// Each box is a leaf's index, an origin and a shape. Returns the bytes of each, and notes on rounding.
+nb::tuple read_boxes(const Checkpoint& self, const nb::list& boxes, Resources resources) {
+  std::vector<Request> requests;
+  std::vector<std::int64_t> sizes;
+  for (const nb::handle box : boxes) {
+    const Leaf& leaf = self.tree.at(nb::cast<std::size_t>(box[0]));
+    requests.push_back({&leaf, {shape_from(box[1]), shape_from(box[2])}, {}});
+    sizes.push_back(volume(requests.back().box.shape) * size_of(leaf.tensor.dtype()));
+  }
+  const Buffers buffers = allocate_buffers(sizes);
+  for (std::size_t i = 0; i < requests.size(); ++i) requests[i].buffer = buffers.bytes[i];
+  std::vector<Rounded> rounded;
+  interruptibly(resources, [&] { rounded = fill(requests, resources); });
+  return nb::make_tuple(buffers.views, notes_on(rounded));
 }
 
 }  // namespace
@@ -94,7 +98,7 @@ void bind_checkpoints(nb::module_& module) {
           },
           released)
       .def("adapted", adapted, released)
-      .def("read", read);
+      .def("read", read_boxes);
 }
 
 }  // namespace tensorferry::python

@@ -1,4 +1,5 @@
-#include "python/cluster.h"
+// Lets a Python object be a Cluster, and a Python process a Worker.
+#include "ops/convert/cluster.h"
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -8,7 +9,7 @@
 
 #include "cli/perform.h"
 #include "core/error.h"
-#include "ops/convert/cluster.h"
+#include "python/bindings.h"
 
 namespace tensorferry::python {
 namespace {

@@ -10,7 +10,6 @@
 #include "core/stop.h"
 #include "engine/budget.h"
 #include "python/bindings.h"
-#include "python/cluster.h"
 
 namespace tensorferry::python {
 namespace {

@@ -1,6 +1,5 @@
 // Saving, and the manager of a run.
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/set.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -12,8 +11,6 @@
 #include "core/error.h"
 #include "core/names.h"
 #include "core/text.h"
-#include "engine/fill.h"
-#include "format/orbax/optimizer_item.h"
 #include "python/bindings.h"
 #include "run/load.h"
 
@@ -48,6 +45,11 @@ class PythonPeers final : public Peers {
   int size_;
 };
 
+// `exchange` is None for a process on its own.
+std::shared_ptr<Peers> peers_from(nb::handle exchange) {
+  return exchange.is_none() ? std::make_shared<Peers>() : std::make_shared<PythonPeers>(exchange);
+}
+
 // Its threads may need the GIL to finish, so it is not held while they are waited for.
 struct Run {
   std::unique_ptr<Manager> manager;
@@ -61,6 +63,15 @@ struct Run {
     manager.reset();
   }
 };
+
+// A method of the manager as one of Run, to be called without the GIL.
+template <class Result, class... Args>
+auto in_turn(Result (Manager::*method)(Args...)) {
+  return [method](Run& self, Args... args) {
+    const auto turn = self.turn();
+    return (*self.manager.*method)(args...);
+  };
+}
 
 OrbaxOptions orbax_options(const std::string& compress, int zarr = 3, bool ocdbt = true) {
   if (zarr != 2 && zarr != 3) throw invalid("zarr is 2 or 3, not {}", zarr);
@@ -79,22 +90,38 @@ void save_one(const std::string& path, TreeBuilder& builder, bool overwrite, con
   });
 }
 
-void make_run(Run* self, const std::string& folder, const std::string& local_folder, nb::handle numbers,
-              const std::string& item, const std::string& compress, int zarr, bool ocdbt,
-              const Resources& resources, nb::handle exchange, nb::handle copy_exchange) {
-  const Shape n = shape_from(numbers);
-  ManagerOptions options{.interval = n.at(0),
-                         .retention = {n.at(1), n.at(2)},
-                         .local_interval = n.at(3),
-                         .local_retention = {n.at(4)},
-                         .item = item,
-                         .orbax = orbax_options(compress, zarr, ocdbt),
-                         .resources = resources};
-  if (!local_folder.empty()) options.local_folder = locate(local_folder);
+void make_options(ManagerOptions* self, std::int64_t interval, std::int64_t keep, std::int64_t period,
+                  const std::string& local_folder, std::int64_t local_interval, std::int64_t local_keep,
+                  const std::string& item, const std::string& compress, int zarr, bool ocdbt,
+                  const Resources& resources) {
+  new (self) ManagerOptions{
+      .interval = interval,
+      .retention = {keep, period},
+      .local_folder = local_folder.empty() ? std::nullopt : std::optional(locate(local_folder)),
+      .local_interval = local_interval,
+      .local_retention = {local_keep},
+      .item = item,
+      .orbax = orbax_options(compress, zarr, ocdbt),
+      .resources = resources};
+}
+
+void make_run(Run* self, const std::string& folder, const ManagerOptions& options, nb::handle exchange,
+              nb::handle copy_exchange) {
   const std::shared_ptr<Peers> peers = peers_from(exchange);
   const std::shared_ptr<Peers> copy_peers = peers_from(copy_exchange);
   const nb::gil_scoped_release released;
-  new (self) Run{std::make_unique<Manager>(locate(folder), std::move(options), peers, copy_peers)};
+  new (self) Run{std::make_unique<Manager>(locate(folder), options, peers, copy_peers)};
+}
+
+bool should_save(Run& self, std::int64_t step) {
+  const auto turn = self.turn();
+  return self.manager->should_save(step);
+}
+
+bool save_step(Run& self, std::int64_t step, TreeBuilder& builder, const std::string& metadata,
+               const std::string& iterator, bool force, bool waits) {
+  const auto turn = self.turn();
+  return self.manager->save(step, std::move(builder.tree), metadata, iterator, {force, waits});
 }
 
 // The notes go into a list of the caller's, who wants them also when the restore fails.
@@ -120,23 +147,12 @@ auto with_notes(nb::list& list, Work work) {
 std::optional<std::int64_t> restore(Run& self, std::optional<std::int64_t> step, const nb::callable& attempt,
                                     nb::list list) {
   const auto call = [&](const Checkpoint& checkpoint) {
-    Checkpoint whole = orbax::with_optimizer_item(checkpoint);
-    call_python([&] { attempt(nb::cast(std::move(whole))); });
+    call_python([&] { attempt(nb::cast(checkpoint, nb::rv_policy::copy)); });
   };
   return with_notes(list, [&](Notes& notes) {
     const auto turn = self.turn();
     return self.manager->restore(step, call, notes);
   });
-}
-
-// Finds out which steps are damaged, from the newest down to the first that is whole.
-void examine(Run& self, const Resources& resources) {
-  const auto turn = self.turn();
-  const auto read = [&](const Checkpoint& step) {
-    read_through(orbax::with_optimizer_item(step).tree, resources);
-  };
-  Notes repeated_by_the_restore;
-  self.manager->restore(std::nullopt, read, repeated_by_the_restore);
 }
 
 // Python's exit handlers cannot set the exit status. This one runs after all of them.
@@ -147,79 +163,43 @@ void fail_at_exit() {
   });
 }
 
-int load(Run* run, const std::string& hugging_face, const std::string& weights, const std::string& state,
-         bool has_conversion, nb::handle exchange, const nb::callable& attempt, nb::list list) {
+const char* source_name(Origin origin) {
+  static constexpr std::array kNames{"run", "huggingface", "weights", "state", "nothing"};
+  return kNames.at(static_cast<std::size_t>(origin));
+}
+
+const char* load(Run* run, const std::string& hugging_face, const std::string& weights,
+                 const std::string& state, bool has_conversion, nb::handle exchange,
+                 const nb::callable& attempt, nb::list list) {
   const std::shared_ptr<Peers> peers = peers_from(exchange);
   const Origins origins{run != nullptr ? run->manager.get() : nullptr, hugging_face, weights, state,
                         has_conversion};
   const auto call = [&](const Checkpoint& checkpoint, Origin origin) {
-    const bool continues = origin == Origin::kRun || origin == Origin::kState;
-    Checkpoint whole = continues ? orbax::with_optimizer_item(checkpoint) : checkpoint;
-    call_python([&] { attempt(nb::cast(std::move(whole)), static_cast<int>(origin)); });
+    call_python([&] { attempt(nb::cast(checkpoint, nb::rv_policy::copy), source_name(origin)); });
   };
   return with_notes(list, [&](Notes& notes) {
     const auto turn = run != nullptr ? run->turn() : std::unique_lock<std::recursive_mutex>();
-    return static_cast<int>(load_first(origins, *peers, call, notes));
+    return source_name(load_first(origins, *peers, call, notes));
   });
 }
 
 }  // namespace
-
-std::shared_ptr<Peers> peers_from(nb::handle exchange) {
-  return exchange.is_none() ? std::make_shared<Peers>() : std::make_shared<PythonPeers>(exchange);
-}
 
 void bind_runs(nb::module_& module) {
   const nb::call_guard<nb::gil_scoped_release> released;
   const auto any = nb::arg();
   const auto optional = nb::arg().none();
   module.def("save", save_one, any, any, any, any, any, any, optional);
+  nb::class_<ManagerOptions>(module, "RunOptions").def("__init__", make_options);
   nb::class_<Run>(module, "Run")
-      .def("__init__", make_run, any, any, any, any, any, any, any, any, optional, optional)
-      .def(
-          "should_save",
-          [](Run& self, std::int64_t step) {
-            const auto turn = self.turn();
-            return self.manager->should_save(step);
-          },
-          released)
-      .def(
-          "save",
-          [](Run& self, std::int64_t step, TreeBuilder& builder, const std::string& metadata,
-             const std::string& iterator, bool force) {
-            const auto turn = self.turn();
-            return self.manager->save(step, std::move(builder.tree), metadata, iterator, force);
-          },
-          released)
-      .def(
-          "wait",
-          [](Run& self) {
-            const auto turn = self.turn();
-            self.manager->wait();
-          },
-          released)
-      .def(
-          "raise_failure",
-          [](Run& self) {
-            const auto turn = self.turn();
-            self.manager->raise_failure();
-          },
-          released)
-      .def(
-          "steps",
-          [](Run& self) {
-            const auto turn = self.turn();
-            return self.manager->steps();
-          },
-          released)
-      .def(
-          "peek",
-          [](Run& self, std::int64_t step) {
-            const auto turn = self.turn();
-            return self.manager->peek(step);
-          },
-          released)
-      .def("examine", examine, released)
+      .def("__init__", make_run, any, any, optional, optional)
+      .def("should_save", should_save, released)
+      .def("save", save_step, released)
+      .def("wait", in_turn(&Manager::wait), released)
+      .def("raise_failure", in_turn(&Manager::raise_failure), released)
+      .def("steps", in_turn(&Manager::steps), released)
+      .def("peek", in_turn(&Manager::peek), released)
+      .def("pass_over_damage", in_turn(&Manager::pass_over_damage), released)
       .def("restore", restore, optional, any, any);
   module.def("fail_at_exit", fail_at_exit);
   module.def("load", load, optional, any, any, any, any, optional, any, any);

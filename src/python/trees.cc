@@ -58,13 +58,11 @@ void add_shard(HeldArray& array, const Shape& shard_shape, const Shape& origin, 
   });
 }
 
-void add_leaf(TreeBuilder& self, nb::handle keys, const std::string& kind, const std::string& text) {
-  self.tree.push_back({path_from(keys), {}, kind_from(kind), text});
-}
-
-void set_type(TreeBuilder& self, const std::string& dtype, nb::handle shape) {
-  Leaf& leaf = self.tree.at(self.tree.size() - 1);
-  leaf.tensor = zeros(dtype_from(dtype, leaf.path), shape_from(shape));
+void add_leaf(TreeBuilder& self, nb::handle keys, const std::string& kind, const std::string& text,
+              const std::string& dtype, nb::handle shape) {
+  Leaf leaf{path_from(keys), {}, kind_from(kind), text};
+  if (!dtype.empty()) leaf.tensor = zeros(dtype_from(dtype, leaf.path), shape_from(shape));
+  self.tree.push_back(std::move(leaf));
 }
 
 void set_shards(TreeBuilder& self, nb::handle shard_shape, nb::handle shards, bool is_fleeting) {
@@ -122,7 +120,6 @@ void bind_trees(nb::module_& module) {
   nb::class_<TreeBuilder>(module, "Tree")
       .def(nb::init<>())
       .def("add_leaf", add_leaf)
-      .def("set_type", set_type)
       .def("set_shards", set_shards)
       .def("shares", shares)
       .def("restack", restack_tree);

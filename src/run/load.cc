@@ -1,6 +1,7 @@
 #include "run/load.h"
 
 #include "core/error.h"
+#include "format/orbax/optimizer_item.h"
 
 namespace tensorferry {
 
@@ -24,7 +25,8 @@ Origin load_first(const Origins& origins, Peers& peers,
             "pass conversion_fn, a function from a dict of its tensors to the nested state; or, for a "
             "Hugging Face model, pass it as hf_path");
       }
-      attempt(checkpoint, entry.first);
+      attempt(entry.first == Origin::kState ? orbax::with_optimizer_item(checkpoint) : checkpoint,
+              entry.first);
     });
     return entry.first;
   }

@@ -1,6 +1,8 @@
 // Saving and retention. Resuming is in resume.cc.
 #include "run/manager.h"
 
+#include <sys/resource.h>
+
 #include <algorithm>
 #include <chrono>
 
@@ -8,15 +10,26 @@
 #include "core/text.h"
 #include "engine/fill.h"
 #include "format/orbax/folders.h"
+#include "format/orbax/optimizer_item.h"
 #include "ops/translate/translate.h"
 
 namespace tensorferry {
 namespace {
 
-// Later saves have ids that sort later.
-std::string new_save_id() {
-  return fmt::format("{:020}",
-                     std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count());
+constexpr int kBackgroundNiceness = 10;
+
+// Lets the training loop have the processors first. On Linux this holds for one thread and those it starts.
+void go_to_background() {
+  ::setpriority(PRIO_PROCESS, 0, ::getpriority(PRIO_PROCESS, 0) + kBackgroundNiceness);
+}
+
+Tier open_run(const Location& folder, Peers& peers) {
+  std::optional<Tier> run;
+  peers.together([&] {
+    if (folder.is_file()) throw invalid("{} is a file, not the folder of a run", folder.shown());
+    run.emplace(folder.resolved());
+  });
+  return run.value();
 }
 
 std::string item_of_newest(const Tier& tier) {
@@ -44,23 +57,24 @@ void collect(std::future<void>& work) {
 
 Manager::Manager(const Location& folder, ManagerOptions options, std::shared_ptr<Peers> peers,
                  std::shared_ptr<Peers> copy_peers)
-    : persistent_(folder.resolved()),
+    : persistent_(open_run(folder, *peers)),
       options_(std::move(options)),
       peers_(std::move(peers)),
       copy_peers_(std::move(copy_peers)) {
-  if (options_.interval < 1 || options_.local_interval < 1) throw invalid("a save interval is at least 1");
-  if (folder.is_file()) throw invalid("{} is a file, not the folder of a run", folder.shown());
-  if (options_.local_folder) {
-    const Location local = options_.local_folder->resolved();
-    if (local.path == persistent_.folder().path)
-      throw invalid("the local and the persistent folder are both {}", local.shown());
-    local_.emplace(local, *peers_);
-  }
-  if (options_.item.empty()) options_.item = item_of_newest(persistent_);
-  if (!stays_inside(options_.item) || options_.item.find('/') != std::string::npos ||
-      options_.item == "iter") {
-    throw invalid("'{}' cannot be the name of an item", printable(options_.item));
-  }
+  peers_->together([&] {
+    if (options_.interval < 1 || options_.local_interval < 1) throw invalid("a save interval is at least 1");
+    if (options_.local_folder) {
+      const Location local = options_.local_folder->resolved();
+      if (local.path == persistent_.folder().path)
+        throw invalid("the local and the persistent folder are both {}", local.shown());
+      local_.emplace(local, *peers_);
+    }
+    if (options_.item.empty()) options_.item = item_of_newest(persistent_);
+    if (!stays_inside(options_.item) || options_.item.find('/') != std::string::npos ||
+        options_.item == "iter") {
+      throw invalid("'{}' cannot be the name of an item", printable(options_.item));
+    }
+  });
   count_local_steps();
 }
 
@@ -104,7 +118,7 @@ void Manager::make_way(std::int64_t step) {
   const Location place = persistent_.place_of(step);
   try {
     if (!damaged_steps().contains(step)) {
-      read_through(open_step(place, options_.item).tree, options_.resources);
+      read_through(orbax::with_optimizer_item(open_step(place, options_.item)).tree, options_.resources);
       throw advise(
           invalid("step {} exists in {}", step, persistent_.folder().shown()),
           "the run was started anew, or resumed from an older step, in a folder that has later ones.",
@@ -116,32 +130,51 @@ void Manager::make_way(std::int64_t step) {
   persistent_.set_aside(step);
 }
 
-bool Manager::save(std::int64_t step, Tree tree, const std::string& metadata,
-                   const std::string& iterator_state, bool force) {
-  if (step < 0) throw invalid("a step is not negative, and this is {}", step);
-  settle();
-  const bool is_kept = force || step % options_.interval == 0;
-  if (step == last_step_) {
-    // A forced save of a step that is only local still has to reach the persistent folder.
-    if (force && local_) persist(step);
-    return false;
-  }
-  Snapshot snapshot{std::move(tree), {.item = options_.item}};
-  StepContent& content = snapshot.placement.content;
-  content.iterator_states = peers_->gather([&] {
-    if (is_over(copying_)) copying_.get();
-    content.metadata = orbax::with_layout(metadata, layout_of(snapshot.tree));
-    if (is_kept && peers_->rank() == 0) make_way(step);
-    return iterator_state;
+// Returns the save's id, which sorts after those of earlier saves.
+std::string Manager::agree_on_save(std::int64_t step) {
+  const std::vector<std::string> offers = peers_->gather([&] {
+    if (step < 0) throw invalid("a step is not negative, and this is {}", step);
+    const std::chrono::nanoseconds now = std::chrono::system_clock::now().time_since_epoch();
+    return fmt::format("{} {:020}", step, now.count());
   });
-  if (std::ranges::all_of(content.iterator_states, &std::string::empty)) content.iterator_states.clear();
-  if (std::ranges::any_of(content.iterator_states, &std::string::empty))
-    throw invalid("only some of the processes passed an iterator");
-  snapshot.provenance[kSaveId] = peers_->gather(new_save_id).front();
-  if (local_) snapshot.provenance[kRunFolder] = persistent_.folder().path;
+  const std::vector<std::string> first = split(offers.front(), ' ');
+  for (std::size_t rank = 1; rank < offers.size(); ++rank) {
+    if (const std::string other = split(offers[rank], ' ').front(); other != first.front())
+      throw invalid("process 0 saves step {}, and process {} step {}", first.front(), rank, other);
+  }
+  return first.back();
+}
 
+bool Manager::save(std::int64_t step, Tree tree, const std::string& metadata,
+                   const std::string& iterator_state, SaveMode mode) {
+  settle();
+  Snapshot snapshot{std::move(tree), {.item = options_.item}, {{kSaveId, agree_on_save(step)}}};
+  const bool is_new = step != last_step_;
+  if (is_new) {
+    const bool is_kept = mode.force || step % options_.interval == 0;
+    StepContent& content = snapshot.placement.content;
+    content.iterator_states = peers_->gather([&] {
+      if (is_over(copying_)) copying_.get();
+      content.metadata = orbax::with_layout(metadata, layout_of(snapshot.tree));
+      if (is_kept && peers_->rank() == 0) make_way(step);
+      return iterator_state;
+    });
+    if (std::ranges::all_of(content.iterator_states, &std::string::empty)) content.iterator_states.clear();
+    if (std::ranges::any_of(content.iterator_states, &std::string::empty))
+      throw invalid("only some of the processes passed an iterator");
+    start_save(step, std::move(snapshot), is_kept, mode.waits);
+  } else if (mode.force && local_) {
+    persist(step);  // It may be only local so far.
+  }
+  if (mode.waits) wait();
+  return is_new;
+}
+
+void Manager::start_save(std::int64_t step, Snapshot snapshot, bool is_kept, bool waits) {
   std::shared_ptr<Save> save;
   if (local_) {
+    snapshot.provenance[kRunFolder] = persistent_.folder().path;
+    if (is_kept) snapshot.provenance[kIsDue] = "true";
     snapshot.is_piece = peers_->size() > 1;
     peers_->together([&] {
       save = std::make_shared<Save>(std::move(snapshot), local_->own().place_of(step), options_.orbax,
@@ -151,12 +184,13 @@ bool Manager::save(std::int64_t step, Tree tree, const std::string& metadata,
     save = std::make_shared<Save>(std::move(snapshot), persistent_.place_of(step), options_.orbax,
                                   options_.resources, *peers_);
   }
-  save->detach();
+  // The arrays of a caller who waits cannot change, so none is copied.
+  if (!waits) save->detach();
   last_step_ = step;
-  saving_ = std::async(std::launch::async, [this, step, is_kept, save = std::move(save)]() mutable {
+  saving_ = std::async(std::launch::async, [this, step, is_kept, waits, save = std::move(save)]() mutable {
+    if (!waits) go_to_background();
     finish_save(step, is_kept, std::move(save));
   });
-  return true;
 }
 
 void Manager::finish_save(std::int64_t step, bool is_kept, std::shared_ptr<Save> save) {
@@ -194,7 +228,7 @@ void Manager::copy_out(std::int64_t step) {
 void Manager::complete(std::int64_t step, const std::optional<Checkpoint>& piece, Peers& peers) {
   Snapshot snapshot;
   if (piece) snapshot = {piece->tree, {.item = options_.item, .content = piece->beside}, piece->provenance};
-  snapshot.provenance.erase(kRunFolder);
+  for (const char* local_only : {kRunFolder, kIsDue}) snapshot.provenance.erase(local_only);
   peers.together([&] {
     if (peers.rank() == 0) persistent_.set_aside_if_unmarked(step);
   });

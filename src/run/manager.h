@@ -19,6 +19,14 @@ struct ManagerOptions {
   Resources resources;
 };
 
+// The key in a local step's provenance that says that the step is to be copied to the persistent folder.
+inline constexpr const char* kIsDue = "is_due";
+
+struct SaveMode {
+  bool force = false;  // the step goes to the persistent folder, whatever its number
+  bool waits = false;  // the save is durable when the call returns
+};
+
 // Restores the caller's state from a checkpoint. It throws Error::Kind::kDamaged to have another one tried.
 using Attempt = std::function<void(const Checkpoint&)>;
 
@@ -36,7 +44,7 @@ class Manager {
   // Returns once the caller may change its arrays, and the rest goes on in the background. False if `step` is
   // the one that was last saved or restored. `iterator_state` is this process's, or empty.
   bool save(std::int64_t step, Tree tree, const std::string& metadata, const std::string& iterator_state,
-            bool force);
+            SaveMode mode = {});
 
   // Until every save is durable in every tier. This and save() throw the error of an earlier save, once.
   void wait();
@@ -54,10 +62,15 @@ class Manager {
   std::optional<std::int64_t> restore(std::optional<std::int64_t> step, const Attempt& attempt,
                                       std::vector<std::string>& notes);
 
+  // Reads the steps from the newest down to the first that is whole, so that steps() ends with that one.
+  void pass_over_damage();
+
  private:
   void settle();  // waits for the save that is under way, but not for its copy
   [[nodiscard]] std::set<std::int64_t> damaged_steps();
+  [[nodiscard]] std::string agree_on_save(std::int64_t step);
   void make_way(std::int64_t step);
+  void start_save(std::int64_t step, Snapshot snapshot, bool is_kept, bool waits);
   void finish_save(std::int64_t step, bool is_kept, std::shared_ptr<Save> save);
   void persist(std::int64_t step);
   void copy_out(std::int64_t step);

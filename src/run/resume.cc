@@ -5,6 +5,8 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "engine/fill.h"
+#include "format/orbax/optimizer_item.h"
 #include "run/manager.h"
 
 namespace tensorferry {
@@ -102,13 +104,16 @@ int Manager::agree_on_pieces(std::int64_t step, bool is_persistent, std::optiona
 void Manager::catch_up(std::int64_t resumed, std::vector<std::string>& notes) {
   if (!local_) return;
   const std::map<std::int64_t, int> copied = tally(*peers_, [&] { return numbers_of(persistent_); });
-  std::int64_t step = -1;
-  for (const auto& [number, holders] : local_holders_) {
-    if (number <= resumed && number % options_.interval == 0) step = number;
-  }
   std::optional<Checkpoint> piece;
-  if (step < 0 || copied.lower_bound(step) != copied.end() || agree_on_pieces(step, false, piece, notes) == 0)
-    return;
+  const auto is_due = [&](const auto& held) {
+    if (held.first > resumed || copied.lower_bound(held.first) != copied.end()) return false;
+    agree_on_pieces(held.first, false, piece, notes);
+    const auto tell = [&] { return piece && piece->provenance.contains(kIsDue) ? kIsDue : ""; };
+    return std::ranges::count(peers_->gather(tell), kIsDue) > 0;
+  };
+  const auto newest = std::find_if(local_holders_.rbegin(), local_holders_.rend(), is_due);
+  if (newest == local_holders_.rend()) return;
+  const std::int64_t step = newest->first;
   notes.push_back(
       fmt::format("step {} had not reached {}, and is copied there now", step, persistent_.folder().shown()));
   copying_step_ = step;
@@ -139,7 +144,8 @@ void Manager::restore_step(std::int64_t step, bool is_persistent, const Attempt&
                                   persistent_.folder().shown()));
     }
   }
-  peers_->together([&] { attempt(open_step(persistent_.place_of(step), options_.item)); });
+  peers_->together(
+      [&] { attempt(orbax::with_optimizer_item(open_step(persistent_.place_of(step), options_.item))); });
 }
 
 std::optional<std::int64_t> Manager::restore(std::optional<std::int64_t> step, const Attempt& attempt,
@@ -177,6 +183,12 @@ std::optional<std::int64_t> Manager::restore(std::optional<std::int64_t> step, c
   throw about(
       step ? fmt::format("step {} is damaged", *step) : fmt::format("every step of {} is damaged", run),
       *damage);
+}
+
+void Manager::pass_over_damage() {
+  std::vector<std::string> repeated_by_the_restore;
+  const auto read = [&](const Checkpoint& step) { read_through(step.tree, options_.resources); };
+  restore(std::nullopt, read, repeated_by_the_restore);
 }
 
 }  // namespace tensorferry

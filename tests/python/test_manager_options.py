@@ -44,6 +44,9 @@ def test_tunixs_optimizer_is_an_item_of_its_own_and_can_be_damaged(tmp_path):
     damage(tmp_path / "2/optimizer_state", "flipped")
     with CheckpointManager(tmp_path) as manager:
         assert bits(manager.restore(target=tuned(0))) == bits(tuned(1))
+    with CheckpointManager(tmp_path) as manager:
+        assert manager.save(2, tuned(2))
+    assert (tmp_path / "2.damaged").is_dir()
 
 
 def test_both_items_are_completed_from_the_local_folder_that_is_left(tmp_path):
@@ -87,14 +90,21 @@ manager.save(1, dict(w=numpy.ones(2**20)))
     assert b"the last save failed" in done.stderr
 
 
-def test_a_python_error_in_one_process_is_raised_in_all(tmp_path):
+def test_an_error_in_one_process_is_raised_in_all(tmp_path):
     def job(index):
         with pytest.raises(Error, match="max_to_keep is at least 1"):
             CheckpointManager(tmp_path, max_to_keep=index)
+        for faulty in (dict(compress="zip"), dict(local_directory=tmp_path)):
+            with pytest.raises(Error, match=r"zip|are both"):
+                CheckpointManager(tmp_path, **faulty if index else {})
         with CheckpointManager(tmp_path) as manager:
             with pytest.raises(Error, match="w is a object"):
                 manager.save(1, dict(w=object() if index else 1))
+            with pytest.raises(Error, match="process 0 saves step 1, and process 1 step 2"):
+                manager.save(1 + index, dict(w=1))
             manager.save(2, dict(w=2))
+            with pytest.raises((Error, TypeError), match="integer"):
+                manager.restore("2" if index else 2)
             return manager.all_steps()
 
     assert processes.run(2, job) == [[2], [2]]

@@ -7,7 +7,7 @@ import pytest
 
 import tensorferry
 from benchmarks.resident import Growth, resident_mib
-from support.conditions import devices_of_kind, each_device_kind
+from support.conditions import devices_of_kind, each_device_kind, full
 from support.forked import forked
 from support.trees import abstract, mesh_of, sharding
 
@@ -29,7 +29,7 @@ def warm_up(path, like, memory):
 @each_device_kind
 @pytest.mark.parametrize(
     ("mib", "budget", "saves", "devices"),
-    [(192, 64, 2, 1), (192, 64, 2, 4), pytest.param(1024, 128, 20, 1, marks=pytest.mark.full)],
+    [(192, 64, 2, 4), full(192, 64, 2, 1), full(1024, 128, 20, 1)],
 )
 def test_an_array_larger_than_the_budget(tmp_path, device_kind, mib, budget, saves, devices):
     @forked
@@ -62,4 +62,16 @@ def test_memory_does_not_creep_over_50_saves(tmp_path, device_kind):
             manager.save(step, tree := advance(tree))
             manager.wait_until_finished()
             resident.append(resident_mib())
-    assert min(resident[-10:]) - max(resident[:10]) < 4
+    # The allocator keeps a tile for each thread that has had one, which is a few jumps and no creep.
+    assert resident[-1] - resident[10] < OVERHEAD_MIB
+    assert np.sort(np.diff(resident[10:]))[:-3].sum() < 2
+
+
+@forked
+def test_a_restored_array_that_is_dropped_gives_its_memory_back(tmp_path):
+    tensorferry.save(tmp_path / "tree", [np.full(2**20, i) for i in range(9)])
+    *others, kept = tensorferry.restore(tmp_path / "tree")
+    before = resident_mib()
+    del others
+    assert before - resident_mib() > 60
+    assert (kept == 8).all()

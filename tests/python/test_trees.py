@@ -16,7 +16,7 @@ from jax.sharding import AxisType
 
 import tensorferry
 from support import arrays, stock_orbax
-from support.conditions import assert_mentions, damage, devices_of_kind, each_device_kind, files
+from support.conditions import assert_mentions, damage, devices_of_kind, each_device_kind, files, warnings
 from support.forked import forked
 from support.trees import abstract, bits, mesh_of, sharding
 from support.worker import in_worker
@@ -155,6 +155,25 @@ def test_nnx_objects_go_on_with_the_next_dropout_mask(tmp_path, through, target_
         assert bits(nnx.state(target)) == bits(nnx.state(objects(1)))
 
 
+def decoder(seed):
+    cache, sown = nnx.Cache(jnp.full(3, seed)), nnx.Intermediate(jnp.full(2, seed))
+    return nnx.Dict(w=nnx.Param(jnp.full(2, seed)), cache=cache, sown=sown)
+
+
+@in_worker
+def test_a_run_leaves_a_models_caches_and_intermediates_out(tmp_path):
+    with tensorferry.CheckpointManager(tmp_path / "run") as manager, warnings() as notes:
+        manager.save(1, decoder(1))
+        restored = manager.restore(1, nnx.eval_shape(lambda: decoder(2)), init=lambda: decoder(3))
+        assert [restored.w[0], restored.cache[0], restored.sown[0]] == [1, 3, 3]
+        assert_mentions(notes, "caches and intermediates", "(2)")
+        assert list(stock_orbax.read(tmp_path / "run/1/default")) == ["params"]
+        manager.save(2, nnx.state(decoder(4), nnx.Cache))  # On its own, a cache is what is meant.
+        assert manager.restore(2, nnx.state(decoder(5), nnx.Cache))["cache"][0] == 4
+    tensorferry.save(tmp_path / "all", decoder(6))
+    assert tensorferry.restore(tmp_path / "all", decoder(7)).cache[0] == 6
+
+
 def test_open_reads_slices(tmp_path):
     large = arrays.values((1500, 3, 1100), np.float32)  # Several tiles on two axes.
     tensorferry.save(tmp_path / "tree", dict(nested=[dict(w=large)], step=7))
@@ -164,8 +183,9 @@ def test_open_reads_slices(tmp_path):
     np.testing.assert_array_equal(np.asarray(lazy), large, strict=True)
     for index in (5, -1, np.s_[700:900, 1], np.s_[..., 500:], np.s_[::7, :, ::-3], np.s_[9:9], (1, 2, 3)):
         np.testing.assert_array_equal(lazy[index], large[index], strict=True)
-    with pytest.raises(IndexError):
-        lazy[1500]
+    for index in (1500, True, None, [1, 2]):
+        with pytest.raises(IndexError):
+            lazy[index]
 
 
 WITHOUT_JAX = """

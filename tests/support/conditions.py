@@ -11,6 +11,11 @@ import pytest
 each_device_kind = pytest.mark.parametrize("device_kind", ["cpu", "accelerator"])
 
 
+def full(*values):
+    """A case that only `make test-full` runs."""
+    return pytest.param(*values, marks=pytest.mark.full)
+
+
 def devices_of_kind(device_kind):
     """With "accelerator", arrays are copied to and from the host as if it could not reach their memory."""
     if device_kind == "cpu":

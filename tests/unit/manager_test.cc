@@ -65,7 +65,7 @@ class PowerCut : public testing::TestWithParam<std::string> {
     std::int64_t step = first;
     try {
       for (Manager manager = manager_on(store); step < kSteps; ++step) {
-        manager.save(step, state_at(step), "{}", "", false);
+        manager.save(step, state_at(step), "{}", "");
         manager.wait();
       }
     } catch (const Error& error) {
@@ -114,7 +114,7 @@ TEST_P(PowerCut, InABucketEveryListedStepIsWholeAndLeftoversGo) {
     failing->fail_after(cut, FaultStore::Fault::kKill);
     expect_survival(bucket, train(failing, 0));
     Manager manager = manager_on(bucket);
-    manager.save(kSteps, state_at(kSteps), "{}", "", false);
+    manager.save(kSteps, state_at(kSteps), "{}", "");
     manager.wait();
     EXPECT_EQ(bucket->list("/runs/a").size(), 1);
   }
@@ -132,7 +132,7 @@ TEST(TwoTiers, AStepThatNeverReachedThePersistentFolderIsCopiedAtTheNextStart) {
   };
   {
     Manager first = job();
-    for (const std::int64_t step : {2, 3}) first.save(step, state_at(step), "{}", "", false);
+    for (const std::int64_t step : {2, 3}) first.save(step, state_at(step), "{}", "");
     first.wait();
   }
   disk->remove("/run/2");
@@ -143,6 +143,24 @@ TEST(TwoTiers, AStepThatNeverReachedThePersistentFolderIsCopiedAtTheNextStart) {
   disk->remove("/fast");
   Manager third = job();
   EXPECT_EQ(resume(third), 2);
+}
+
+TEST(TwoTiers, SoIsAStepThatWasForced) {
+  const auto disk = std::make_shared<MemoryStore>();
+  ManagerOptions options = options_on(disk, "/fast");
+  options.interval = 100;
+  const auto job = [&] {
+    return Manager({disk, "/run"}, options, std::make_shared<Peers>(), std::make_shared<Peers>());
+  };
+  job().save(7, state_at(7), "{}", "", {.force = true, .waits = true});
+  disk->remove("/run/7");
+  {
+    Manager second = job();
+    EXPECT_EQ(resume(second), 7);
+  }
+  disk->remove("/fast");
+  Manager third = job();
+  EXPECT_EQ(resume(third), 7);
 }
 
 TEST(Tier, CopiesOfTheBestStepAreNotTheRun) {
@@ -193,7 +211,7 @@ void expect_resume_after_a_wipe(bool is_replicated, std::int64_t expected) {
   };
   job([&](Manager& manager, std::int64_t rank) {
     for (const std::int64_t step : {2, 3})
-      manager.save(step, is_replicated ? state_at(step) : state_at(step, {rank}), "{}", "", false);
+      manager.save(step, is_replicated ? state_at(step) : state_at(step, {rank}), "{}", "");
     manager.wait();
   });
   disk->remove("/fast0");

@@ -1,1 +1,3 @@
 """Runs stock MaxText with its checkpoints on tensorferry: `python -m tensorferry.maxtext MODULE ARGS...`"""
+
+__all__: list[str] = []

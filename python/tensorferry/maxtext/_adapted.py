@@ -9,11 +9,10 @@ import qwix
 from flax import nnx
 
 from tensorferry._adapter import Record
-from tensorferry._errors import Error
+from tensorferry._errors import Error, logger
 from tensorferry._quantized import quantized_in
-from tensorferry._restore import logger
 from tensorferry._targets import matched_modules, only
-from tensorferry._tree import bare, flatten
+from tensorferry._tree import bare, flatten, flatten_values
 from tensorferry.maxtext._joint import find
 
 QTYPES = ("int8", "int4", "nf4", "float8_e4m3fn")
@@ -66,15 +65,14 @@ class Adapted:
     def made_from(self, base: Any) -> Any:
         """Shares the arrays of `base` that it does not quantise."""
         weights = {bare(leaf.path): leaf.value for leaf in flatten(nnx.state(base, nnx.Param))[0]}
-        leaves, build = flatten(self._shapes)
-        leaves = [leaf for leaf in leaves if not leaf.empty]
+        leaves, build = flatten_values(self._shapes)
         values = {i: weights[bare(leaf.path)] for i, leaf in enumerate(leaves) if bare(leaf.path) in weights}
         quantized = quantized_in(leaves, range(len(leaves)))
         new = sorted(set(range(len(leaves))) - values.keys() - {i for each in quantized for i in each.parts})
 
         def make(*arrays: Any) -> list[Any]:
-            made = [leaf.value for leaf in flatten(self._jitted(*arrays))[0] if not leaf.empty]
-            return [made[index] for index in new]
+            made = flatten_values(self._jitted(*arrays))[0]
+            return [made[index].value for index in new]
 
         jitted = jax.jit(make, out_shardings=[leaves[index].value.sharding for index in new])
         values |= zip(new, jitted(*jax.tree.leaves(nnx.state(base))), strict=True)

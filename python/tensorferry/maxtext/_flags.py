@@ -8,6 +8,9 @@ from tensorferry._errors import Error
 from tensorferry.maxtext import _sources
 from tensorferry.maxtext._joint import replace
 
+# A variable, as MaxText refuses flags that it does not know.
+ALLOW = "TENSORFERRY_LORA_ALLOW"
+
 PATHWAYS = "under Pathways the shards are not in this process"
 REPLICATOR = "it needs the replicator service; enable_emergency_checkpoint keeps a local tier without one"
 ELASTIC = "elastic training restores from snapshots of its own"

@@ -7,8 +7,7 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any
 
-from tensorferry._errors import Error
-from tensorferry._restore import logger
+from tensorferry._errors import Error, logger
 
 TESTED = {"maxtext": "0.2.7", "google-tunix": "0.1.8"}
 

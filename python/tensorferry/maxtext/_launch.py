@@ -4,6 +4,7 @@ import importlib.util
 import re
 import runpy
 import sys
+from collections.abc import Callable
 
 from tensorferry._errors import Error
 from tensorferry.maxtext import _converters, _flags, _joint, _sources
@@ -26,7 +27,9 @@ USAGE = "\n  ".join(
     ]
 )
 # The package's advice names its keywords, and here people have MaxText's flags.
-ADVICE = {
+ADVICE: dict[str, str | Callable[[re.Match[str]], str]] = {
+    r"pass allow_changed=(.*)$": lambda found: f"run with {_flags.ALLOW}=" + re.sub("[^a-z,]", "", found[1]),
+    r" as (hf_path or )?weights_path": " as load_parameters_path",
     r"pass conversion_fn, a function": "set checkpoint_conversion_fn to the dotted name of a function",
     r"pass it as hf_path": "give it as load_parameters_path",
     r"if that is meant, pass partial=True.*": "give the flags of the model that the checkpoint holds",

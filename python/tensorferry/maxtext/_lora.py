@@ -13,18 +13,17 @@ from flax import linen, nnx
 import tensorferry
 from tensorferry import Loaded, _core
 from tensorferry._adapter import CHANGES, Record, record_in, shares_of
-from tensorferry._errors import Error, MismatchError
+from tensorferry._errors import Error
 from tensorferry._options import model_options
 from tensorferry._quantized import FIELDS
 from tensorferry._sums import Sums
 from tensorferry._tree import flatten
 from tensorferry.maxtext import _sources
 from tensorferry.maxtext._adapted import Adapted
+from tensorferry.maxtext._flags import ALLOW
 from tensorferry.maxtext._joint import find, replace
 
 UTILS = "maxtext.utils.lora_utils"
-# MaxText refuses flags that it does not know.
-ALLOW = "TENSORFERRY_LORA_ALLOW"
 
 default_pattern = find(f"{UTILS}._get_lora_module_path")
 
@@ -53,13 +52,10 @@ def load_state(target: Any, config: Any, **keywords: Any) -> Loaded:
     allowed = re.findall(r"[^,\s]+", os.environ.get(ALLOW, ""))
     if not set(allowed) <= set(CHANGES):
         raise Error(f"{ALLOW} is a list from {','.join(CHANGES)}, not {os.environ[ALLOW]!r}")
-    try:
-        adapter = str(config.lora.lora_restore_path)
-        loaded = tensorferry.load_state(
-            target, adapter_path=adapter, lora=_record, allow_changed=allowed, **keywords
-        )
-    except MismatchError as error:
-        raise MismatchError(_in_flags(str(error))) from None
+    adapter = str(config.lora.lora_restore_path)
+    loaded = tensorferry.load_state(
+        target, adapter_path=adapter, lora=_record, allow_changed=allowed, **keywords
+    )
     _record.update(loaded.lora or {})
     return loaded
 
@@ -67,14 +63,6 @@ def load_state(target: Any, config: Any, **keywords: Any) -> Loaded:
 def _require_enabled(config: Any) -> None:
     if config.lora.lora_restore_path and not config.lora.enable_lora:
         raise Error("lora.lora_restore_path is set, but lora.enable_lora is not")
-
-
-def _in_flags(advice: str) -> str:
-    def variable(found: re.Match[str]) -> str:
-        return f"run with {ALLOW}=" + ",".join(re.findall("[a-z]+", found[1]))
-
-    advice = re.sub(r"pass allow_changed=(.*)$", variable, advice)
-    return re.sub(r" as (hf_path or )?weights_path", " as load_parameters_path", advice)
 
 
 def _begin(config: Any) -> None:

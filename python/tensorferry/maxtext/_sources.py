@@ -12,8 +12,7 @@ from typing import Any
 
 import tensorferry
 from tensorferry import _core
-from tensorferry._errors import Error
-from tensorferry._restore import logger
+from tensorferry._errors import Error, logger
 
 
 def hub_name(model_name: str) -> str:

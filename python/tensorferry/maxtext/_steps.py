@@ -1,8 +1,9 @@
-"""The manager that MaxText's flags describe."""
+"""The manager that MaxText's flags describe, and the iterator that it saves."""
 
 import os
 from typing import Any
 
+from tensorferry._iterator import Resumable
 from tensorferry._manager import CheckpointManager
 
 
@@ -13,7 +14,7 @@ class Steps(CheckpointManager):
 
     def pass_over_damage(self) -> None:
         """Reads the newest steps, so that `latest_step` is the one that a restore will take."""
-        self._run.examine(self._resources)
+        self._run.pass_over_damage()
 
 
 def storage(use_ocdbt: bool, use_zarr3: bool) -> dict[str, Any]:
@@ -31,3 +32,10 @@ def steps_of(config: Any, **options: Any) -> Steps:
         **storage(config.checkpoint_storage_use_ocdbt, config.checkpoint_storage_use_zarr3),
     )
     return Steps(str(config.checkpoint_dir), **usual | options)
+
+
+def grain_iterator(config: Any, iterator: Any) -> Resumable | None:
+    """None for other data, whose iterators have no state, or one that does not hold their position."""
+    while hasattr(iterator, "data_iterator"):
+        iterator = iterator.data_iterator
+    return getattr(iterator, "local_iterator", None) if config.dataset_type == "grain" else None

@@ -1,18 +1,16 @@
 """Pre-training and the utilities: their manager, their saves, and the state that they start from."""
 
-import pkgutil
 from collections.abc import Callable
 from typing import Any
 
 import jax
 from flax import linen
 
-from tensorferry._errors import Error
+from tensorferry._initial import initialised
+from tensorferry._load import Conversion, imported
 from tensorferry.maxtext import _lora, _sources
-from tensorferry.maxtext._data import grain_iterator
 from tensorferry.maxtext._joint import find, replace
-from tensorferry.maxtext._steps import Steps, steps_of, storage
-from tensorferry.maxtext._weights import initialised
+from tensorferry.maxtext._steps import Steps, grain_iterator, steps_of, storage
 
 get_abstract_state = find("maxtext.utils.maxtext_utils.get_abstract_state")
 reached_preemption = find("maxtext.common.checkpointing.reached_preemption")
@@ -164,13 +162,10 @@ def _restore(
     return restored_linen_to_nnx(loaded.state, target), loaded.source
 
 
-def _conversion(name: str | None) -> Callable[[dict[str, Any]], Any] | None:
-    if not name:
+def _conversion(name: str | None) -> Conversion | None:
+    function = imported(name or None, "checkpoint_conversion_fn")
+    if function is None:
         return None
-    try:
-        function = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise Error(f"checkpoint_conversion_fn={name} cannot be imported: {error}") from error
 
     def convert(tensors: dict[str, Any]) -> Any:
         # MaxText hands the function JAX's arrays. They stay on the host.

@@ -5,13 +5,12 @@ from typing import Any
 
 from flax import nnx
 
+from tensorferry._errors import logger
 from tensorferry._iterator import resume, state_of
-from tensorferry._restore import logger
-from tensorferry._tree import flatten, nest
+from tensorferry._tree import flatten, flatten_values, nest
 from tensorferry.maxtext import _flags, _lora, _sources
-from tensorferry.maxtext._data import grain_iterator
 from tensorferry.maxtext._joint import find, replace
-from tensorferry.maxtext._steps import steps_of
+from tensorferry.maxtext._steps import grain_iterator, steps_of
 
 OPTIMIZER = "optimizer_state"
 TUNIX_KEEPS = 3
@@ -95,8 +94,8 @@ class CheckpointManager:
         position = self._position if self._config.dataset_type == "grain" else None
         loaded = _lora.load_state(_as_stored(target), self._config, manager=self._steps, iterator=position)
         values = {leaf.path: leaf.value for leaf in flatten(loaded.state)[0]}
-        leaves, build = flatten(target)
-        state = build(values[leaf.path] for leaf in leaves if not leaf.empty)
+        leaves, build = flatten_values(target)
+        state = build(values[leaf.path] for leaf in leaves)
         if optimizer is not None:
             nnx.update(optimizer, state.pop(OPTIMIZER))
         nnx.update(model, state)

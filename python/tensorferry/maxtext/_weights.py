@@ -1,7 +1,6 @@
 """Weights alone, as decoding and fine-tuning load them."""
 
 import json
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,6 +9,7 @@ from flax import linen, nnx
 import tensorferry
 from tensorferry import _core
 from tensorferry._errors import Error
+from tensorferry._initial import initialised
 from tensorferry.maxtext import _sources
 from tensorferry.maxtext._joint import find, replace
 
@@ -60,24 +60,6 @@ def from_pretrained(
         with models_mesh:
             model = apply_tunix_adapter(model, config, tokenizer_pad_id)
     return model if mesh else (model, models_mesh)
-
-
-def initialised(state: Any, create: Callable[[], Any]) -> Any:
-    """With its abstract variables taken from the module that `create` makes. Only those are computed."""
-
-    def is_abstract(_: Any, variable: Any) -> bool:
-        return any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(variable))
-
-    absent, present = nnx.split_state(state, is_abstract, ...)
-    if not absent:
-        return state
-    paths = set(nnx.to_flat_state(absent).paths)
-    leaves, structure = jax.tree.flatten(absent)
-    make = jax.jit(
-        lambda: jax.tree.leaves(nnx.state(create(), lambda path, _: path in paths)),
-        out_shardings=[leaf.sharding for leaf in leaves],
-    )
-    return nnx.merge_state(present, structure.unflatten(make()))
 
 
 def load_params_from_path(load_parameters_from_path: Any, abstract_unboxed_params: Any) -> Any:

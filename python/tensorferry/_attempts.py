@@ -1,0 +1,45 @@
+"""The checkpoints that the extension offers a job, one after another, until one is whole everywhere."""
+
+from collections.abc import Callable
+from typing import Any, Self, TypeAlias
+
+from tensorferry import _core, _iterator
+from tensorferry._errors import report
+from tensorferry._peers import Exchange
+
+Read: TypeAlias = Callable[[_core.Checkpoint, bool], tuple[dict[int, Any], list[str]]]
+
+
+class Attempts:
+    """The last one counts. If the block ends well, the iterator is set; either way, the notes are logged."""
+
+    def __init__(self, read: Read, iterator: _iterator.Resumable | None, exchange: Exchange | None) -> None:
+        self.notes: list[str] = []
+        self.values: dict[int, Any] = {}
+        self.checkpoint: _core.Checkpoint | None = None
+        self._read = read
+        self._iterator = iterator
+        self._place = (exchange.rank, exchange.size) if exchange else (0, 1)
+        self._iterator_state = ""
+        self._adaptations: list[str] = []
+
+    def __call__(self, checkpoint: _core.Checkpoint, weights_only: bool = False) -> None:
+        self.forget()
+        state, notes = (
+            ("", []) if weights_only else _iterator.own_state(checkpoint, self._iterator, *self._place)
+        )
+        self.values, adaptations = self._read(checkpoint, weights_only)
+        self.checkpoint, self._iterator_state, self._adaptations = checkpoint, state, adaptations + notes
+
+    def forget(self) -> None:
+        """An attempt that worked here may have failed in another process."""
+        self.values, self.checkpoint, self._iterator_state, self._adaptations = {}, None, "", []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            self.notes += self._adaptations
+            _iterator.resume(self._iterator, self._iterator_state)
+        report(self.notes)
