@@ -9,6 +9,7 @@ from maxtext.configs import pyconfig
 from maxtext.utils import model_creation_utils
 
 from support import cli, launched, rewrite, stock_maxtext, stock_transformers, weights
+from support.conditions import full
 from support.families import TOKENS
 from support.forked import forked
 from support.launched import run, sized
@@ -32,17 +33,17 @@ def old_name(name):
     return re.sub(r"/layers_(\d+)/", r"/layers/\1/", re.sub(r"/(dense|moe)_layers_", r"/\1_layer_", name))
 
 
-@pytest.mark.parametrize(
-    "family", ["deepseek2", *(pytest.param(each, marks=pytest.mark.full) for each in ("gpt-oss", "llama4"))]
-)
-def test_unscanned_models_give_the_logits_of_transformers_under_old_names_too(tiny, tmp_path, family):
+@pytest.mark.parametrize("family", ["deepseek2", full("gpt-oss"), full("llama4")])
+@pytest.mark.parametrize("path", ["old", full("new/0/items")])
+def test_unscanned_models_give_the_logits_of_transformers_under_old_names_too(tiny, tmp_path, family, path):
     args = cli.convert(tiny(family), tmp_path / "new", "--layout", "unscanned")["maxtext_args"]
     leaves = rewrite.leaves(tmp_path / "new/0/items")
     assert sum(old_name(name) != name for name in leaves) > len(leaves) / 2
     rewrite.save(tmp_path / "old", leaves, old_name)
     expected = stock_transformers.logits(tiny(family), TOKENS)
-    for path in (tmp_path / "new/0/items", tmp_path / "old"):
-        np.testing.assert_allclose(logits(args, load_parameters_path=path), expected, rtol=0, atol=1e-3)
+    np.testing.assert_allclose(
+        logits(args, load_parameters_path=tmp_path / path), expected, rtol=0, atol=1e-3
+    )
 
 
 def test_the_layout_is_the_flags_or_else_the_checkpoints(tiny, tmp_path):
@@ -74,14 +75,8 @@ def test_a_param_only_checkpoint_is_stocks_and_trains(reference, grain, tmp_path
     made = ours.checkpoints / "0/items"
     assert stock_digests(made) == stock_digests(stock.checkpoints / "0/items")
     # Stock pre-training refuses this tree, for its wrapping and for its layout.
-    assert (
-        len(
-            run(
-                launched.TRAIN, tmp_path / "train", steps=1, load_parameters_path=made, **LLAMA | grain
-            ).losses
-        )
-        == 1
-    )
+    trained = run(launched.TRAIN, tmp_path / "train", steps=1, load_parameters_path=made, **LLAMA | grain)
+    assert list(trained.losses) == [0]
 
 
 def stock_digests(item):
@@ -92,7 +87,7 @@ def test_the_standalone_checkpointer_saves_reads_back_and_resumes(tmp_path):
     stock = run(STANDALONE, tmp_path / "stock", ours=False, steps=3, **LLAMA)
     ours = run(STANDALONE, tmp_path / "ours", steps=3, **LLAMA)
     assert ours.steps == stock.steps == [0, 2]
-    assert ours.log.count("Checkpoint restored in") == 2
+    assert set(re.findall(r"Checkpoint restored in .*step (\d+)", ours.log)) == {"0", "2"}
     assert cli.digests(ours.checkpoints / "2") == cli.digests(stock.checkpoints / "2")
     again = run(
         STANDALONE, tmp_path / "ours", steps=5, standalone_checkpointer_start_from_checkpoint=True, **LLAMA

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from support import cli
-from support.conditions import assert_mentions, damage
+from support.conditions import assert_mentions, damage, full
 from support.launched import TRAIN, run, sized
 
 LLAMA = sized("llama2-7b")
@@ -53,7 +53,7 @@ def case_flags(model, devices, data, grain):
     return MODELS[model] | (FOUR if devices == 4 else {}) | (grain if data == "grain" else {})
 
 
-@pytest.mark.parametrize(("model", "devices", "data"), cases(("llama2", 1, "grain")))
+@pytest.mark.parametrize(("model", "devices", "data"), cases())
 def test_a_stopped_run_resumes_with_the_losses_of_stock(reference, grain, tmp_path, model, devices, data):
     flags = case_flags(model, devices, data, grain)
     stock = reference(**flags)
@@ -71,9 +71,14 @@ def test_a_run_goes_from_stock_to_ours_and_back(reference, grain, tmp_path, mode
     ours = run(TRAIN, begun(stock, tmp_path, 0), steps=4, **flags)
     back = run(TRAIN, tmp_path, ours=False, steps=6, **flags)
     assert (ours.losses, back.losses) == (between(stock.losses, 1, 4), between(stock.losses, 4, 6))
+    assert len(set(stock.losses.values())) > 4
+    assert {step: is_ours(back.checkpoints / str(step)) for step in back.steps} == {
+        step: step in (2, 3) for step in (0, 2, 3, 4, 5)
+    }
 
 
-def test_the_storage_and_retention_flags_keep_their_meaning(stock, flags, tmp_path):
+@pytest.mark.parametrize("stock_resumes", [False, full(True)])
+def test_the_storage_and_retention_flags_keep_their_meaning(stock, flags, tmp_path, stock_resumes):
     flags |= dict(checkpoint_storage_use_ocdbt=False, checkpoint_storage_use_zarr3=False)
     flags |= dict(async_checkpointing=False, checkpoint_period=1, max_num_checkpoints_to_keep=2)
     ours = run(TRAIN, tmp_path, steps=4, **flags)
@@ -82,19 +87,21 @@ def test_the_storage_and_retention_flags_keep_their_meaning(stock, flags, tmp_pa
     assert (item / "step/.zarray").is_file()
     assert not (item / "manifest.ocdbt").exists()
     assert json.loads((item.parent / "_CHECKPOINT_METADATA").read_text())["custom_metadata"]["scan_layers"]
-    assert run(TRAIN, tmp_path, ours=False, steps=6, **flags).losses == between(stock.losses, 4, 6)
+    if stock_resumes:
+        assert run(TRAIN, tmp_path, ours=False, steps=6, **flags).losses == between(stock.losses, 4, 6)
 
 
-@pytest.mark.parametrize("how", ["flipped", pytest.param("truncated", marks=pytest.mark.full)])
+@pytest.mark.parametrize("how", ["flipped", full("truncated")])
 def test_a_damaged_last_step_is_trained_and_saved_anew(stock, flags, tmp_path, how):
-    """With steps=4, MaxText would take step 3 for the end of the run."""
-    first = run(TRAIN, begun(stock, tmp_path, 2), steps=4, **flags)
-    damage(first.checkpoints / "3", how)
-    second = run(TRAIN, tmp_path, steps=4, **flags)
-    assert second.losses == between(stock.losses, 3, 4)
-    assert "step 3 is damaged" in second.log
-    assert (second.checkpoints / "3.damaged").is_dir()
-    assert cli.report("check", second.checkpoints / "3")["ok"]
+    """MaxText would take step 5 for the end of the run."""
+    last = begun(stock, tmp_path, 4) / "run/checkpoints/5"
+    cli.convert(stock.checkpoints / "5", last / "items", "--to", "orbax")  # Stock's has no checksums.
+    damage(last, how)
+    ours = run(TRAIN, tmp_path, steps=6, **flags)
+    assert ours.losses == between(stock.losses, 5, 6)
+    assert "step 5 is damaged" in ours.log
+    assert (ours.checkpoints / "5.damaged").is_dir()
+    assert cli.report("check", last)["ok"]
 
 
 @pytest.mark.full

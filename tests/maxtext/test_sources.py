@@ -11,7 +11,7 @@ import pytest
 import tokenizers
 
 from support import cli, rewrite
-from support.conditions import assert_mentions
+from support.conditions import assert_mentions, full
 from support.launched import TRAIN, flags_of, run, sized
 from support.weights import nest
 
@@ -75,23 +75,25 @@ def test_weights_alone_start_at_step_0_in_any_wrapping_and_format(reference, fla
         assert ours.losses == stock.losses, name
 
 
-def test_a_full_state_goes_on_and_the_data_starts_anew(reference, flags, item, flat, tmp_path):
+@pytest.mark.parametrize("stops", [(6,), full((4, 6))], ids=["at-once", "resumed"])
+def test_a_full_state_goes_on_and_the_data_starts_anew(reference, flags, item, flat, tmp_path, stops):
     stock = reference(load_full_state_path=item, **flags)
     assert list(stock.losses) == [3, 4, 5]
     assert run(TRAIN, tmp_path / "orbax", steps=6, load_full_state_path=item, **flags).losses == stock.losses
     flags |= flat | dict(checkpoint_conversion_fn="conversions.whole", before=add_conversions)
-    first, second = (run(TRAIN, tmp_path / "flat", steps=steps, **flags) for steps in (4, 6))
-    assert first.losses | second.losses == stock.losses
+    runs = [run(TRAIN, tmp_path / "flat", steps=steps, **flags) for steps in stops]
+    assert runs[0].losses | runs[-1].losses == stock.losses
 
 
 @pytest.mark.parametrize(
     ("family", "layout", "way"),
     [
         ("qwen3", "scanned", "bare"),
-        *(pytest.param("qwen3", "scanned", way, marks=pytest.mark.full) for way in ("sized", "dynamic")),
-        pytest.param("llama3.1", "unscanned", "bare", marks=pytest.mark.full),
-        pytest.param("gemma3", "scanned", "sized", marks=pytest.mark.full),
-        pytest.param("deepseek3", "scanned", "dynamic", marks=pytest.mark.full),
+        full("qwen3", "scanned", "sized"),
+        full("qwen3", "scanned", "dynamic"),
+        full("llama3.1", "unscanned", "bare"),
+        full("gemma3", "scanned", "sized"),
+        full("deepseek3", "scanned", "dynamic"),
     ],
 )
 def test_a_hugging_face_folder_trains_as_its_conversion_does(
@@ -143,6 +145,7 @@ def stopped(folder, **flags):
     return failed.log[failed.log.index("error: ") :]
 
 
+@pytest.mark.full
 def test_another_shape_stops_the_run(flags, item, tmp_path):
     error = stopped(tmp_path, load_parameters_path=item, **flags | dict(base_mlp_dim=40))
     assert_mentions(error, str(item), "mlp/wo/kernel", "[48, 32]", "[40, 32]")

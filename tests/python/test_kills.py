@@ -19,7 +19,7 @@ KEEP_PERIOD = 50
 
 @in_worker
 def trained_state():
-    state = on_host(Job("linen", 1).train(2).state)
+    state = on_host(Job("linen", 4).train(2).state)
     return dict(params=state.params, opt_state=state.opt_state, step=state.step)
 
 

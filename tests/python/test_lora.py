@@ -13,7 +13,7 @@ from flax import nnx
 
 import tensorferry
 from support import processes, stock_orbax
-from support.conditions import assert_mentions, damage
+from support.conditions import assert_mentions, damage, full
 from support.lora_job import LoraJob, NnxModel, Setup, named, target_of, traced_init
 from support.trees import bits, mesh_of, on_host, sharded_on
 from support.weights import edited, flatten, nest
@@ -52,7 +52,7 @@ def error_of(function, *args, **kwargs):
         PLAIN,
         NF4,
         Setup("linen", qtype=ml_dtypes.int4),
-        pytest.param(Setup("linen", devices=4), marks=pytest.mark.full),
+        full(Setup("linen", devices=4)),
     ],
     ids=str,
 )
@@ -217,7 +217,7 @@ def test_a_calibration_that_is_not_the_default_is_recorded_and_checked(tmp_path)
 
 
 @in_worker
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", full("bfloat16")])
 @pytest.mark.parametrize("qtype", ["int8", "int4", "nf4", "float8_e4m3fn"])
 def test_the_base_is_quantized_to_the_bits_of_eager_qwix(tmp_path, qtype, dtype):
     # As MaxText stacks `out`: heads, layers, head size, embedding.

@@ -11,7 +11,7 @@ import pytest
 
 import tensorferry
 from support import arrays, processes, stock_orbax
-from support.conditions import assert_mentions, damage, files, files_limited_to
+from support.conditions import assert_mentions, damage, files, files_limited_to, full
 from support.training import Job, batches, shapes
 from support.trees import bits, is_key, mesh_of, sharding
 from support.weights import flatten
@@ -25,6 +25,7 @@ def gathered(tree):
     return jax.jit(lambda tree: tree, out_shardings=sharding(mesh_of(jax.device_count())))(tree)
 
 
+@pytest.mark.full
 def test_two_processes_train_and_one_two_and_four_restore(tmp_path):
     def train(index):
         first = Job("nnx", 4).run(tmp_path, until=2)
@@ -64,6 +65,16 @@ def test_each_byte_is_written_once_and_orbax_reads_the_whole(tmp_path):
     leaves = flatten(stock_orbax.restore(tmp_path / "tree"))
     assert leaves.pop("step") == 1
     assert bits(leaves) == bits(dict.fromkeys(("rows", "columns", "replicated", "host"), VALUES + 1))
+
+
+@pytest.mark.parametrize("count", [1, 4])
+def test_two_processes_save_and_another_number_restore(tmp_path, count):
+    def job(index, saves):
+        with CheckpointManager(tmp_path) as manager:
+            return manager.save(1, state(1)) if saves else restored_step(manager)
+
+    processes.run(2, job, True, devices=2)
+    assert processes.run(count, job, False, devices=4 // count) == [1] * count
 
 
 def test_four_iterators_resume_on_four_processes_and_are_handed_over_on_two(tmp_path):
@@ -106,7 +117,7 @@ def test_all_fall_back_from_damage_that_only_one_reads(tmp_path):
 
 @pytest.mark.parametrize(
     ("replicas", "wiped", "resumed"),
-    [(False, [], 3), (False, [1], 2), (False, [0, 1], 2), (True, [0], 3), (True, [1], 3)],
+    [(False, [], 3), (False, [1], 2), full(False, [0, 1], 2), (True, [0], 3), full(True, [1], 3)],
     ids=["none-wiped", "a-shard-lost", "all-wiped", "first-replica-wiped", "second-replica-wiped"],
 )
 def test_resume_takes_the_newest_step_whose_every_shard_survives(tmp_path, replicas, wiped, resumed):

@@ -10,7 +10,7 @@ from flax import nnx
 from flax.training.train_state import TrainState
 
 import tensorferry
-from support.conditions import assert_mentions, devices_of_kind, each_device_kind
+from support.conditions import assert_mentions, devices_of_kind, each_device_kind, full
 from support.training import Job, each_framework, each_mesh
 from support.trees import bits
 from support.worker import in_worker
@@ -74,8 +74,9 @@ def test_the_state_of_other_optimizers_crosses_between_the_frameworks(tmp_path, 
 
 
 @in_worker
-@each_framework
-@pytest.mark.parametrize(("before", "after"), [(4, 1), (1, 4)])
+@pytest.mark.parametrize(
+    ("framework", "before", "after"), [("linen", 4, 1), ("linen", 1, 4), full("nnx", 4, 1), full("nnx", 1, 4)]
+)
 def test_resume_on_another_mesh(tmp_path, framework, before, after):
     first = Job(framework, before).run(tmp_path, until=2)
     second = Job(framework, after).resume(tmp_path)

@@ -10,6 +10,7 @@ from maxtext.inference.maxengine.maxengine import MaxEngine
 
 import tensorferry
 from support import cli, stock_orbax
+from support.conditions import full
 from support.training import each_mesh
 from support.trees import abstract, bits, mesh_of, sharded_on, sharding
 from support.weights import BF16
@@ -44,8 +45,9 @@ def assert_same(tree, expected):
 
 @in_worker
 @each_mesh
-@pytest.mark.parametrize("axis_type", [AxisType.Auto.name, AxisType.Explicit.name])
-@pytest.mark.parametrize("dense_layers", [0, 3], ids=["generic", "deepseek"])
+@pytest.mark.parametrize(
+    ("axis_type", "dense_layers"), [("Auto", 3), ("Explicit", 0), full("Auto", 0), full("Explicit", 3)]
+)
 def test_a_cache_stacks_as_in_maxtexts_engine(devices, axis_type, dense_layers):
     config = SimpleNamespace(stack_prefill_result_cache=True, scan_layers=False, num_decoder_layers=LAYERS)
     config.first_num_dense_layers = dense_layers
@@ -67,7 +69,7 @@ def test_a_cache_stacks_under_jit_as_the_engine_needs():
     assert bits(jax.jit(lambda cache: tensorferry.unstack_layers(cache, cache=True))(stacked)) == bits(cache)
 
 
-@pytest.fixture(params=["qwen3", "deepseek3", "gemma3"])
+@pytest.fixture(params=[full("qwen3"), "deepseek3", "gemma3"])
 def layouts(request, tiny, tmp_path):
     """A model's config, and its weights as the program lays them out."""
     trees = dict(config=tiny(request.param) / "config.json")

@@ -24,6 +24,7 @@ def start(count, function, *args, devices=1, heartbeat_seconds=100, **kwargs):
         # Only the first process writes the cache, and only it finds its programs there. On the CPU, one that
         # was loaded and one that was compiled then wait for each other in different all-reduces.
         jax.config.update("jax_enable_compilation_cache", False)
+        jax.config.update("jax_disable_most_optimizations", True)  # Compiling takes longer than running.
         # Collectives would otherwise listen on whatever address the machine's name has.
         xla = xla_client._xla
         xla.make_gloo_tcp_collectives = functools.partial(xla.make_gloo_tcp_collectives, hostname=LOOPBACK)

@@ -14,12 +14,13 @@ from flax.training.train_state import TrainState
 
 import tensorferry
 from support import flax_qwen3
+from support.conditions import full
 from support.trees import abstract, bits, mesh_of, placed, sharded_on
 
 ADAMW = optax.adamw(optax.linear_schedule(1e-2, 1e-3, 20))
 ROWS = np.random.default_rng(0).integers(0, flax_qwen3.VOCAB, (64, 9), np.int32)
 
-each_mesh = pytest.mark.parametrize("devices", [1, 4])
+each_mesh = pytest.mark.parametrize("devices", [4, full(1)])
 each_framework = pytest.mark.parametrize("framework", ["nnx", "linen"])
 
 
@@ -81,7 +82,6 @@ INITS, STEPS = dict(nnx=nnx_init, linen=linen_init), dict(nnx=nnx_step, linen=li
 
 @functools.cache
 def initial_values(framework, seed):
-    jax.config.update("jax_disable_most_optimizations", True)  # Compiling takes longer than running.
     return jax.jit(functools.partial(INITS[framework], seed))()
 
 
@@ -97,7 +97,6 @@ def fresh(framework, devices, seed=0):
 
 @functools.cache
 def compiled_step(framework, devices):
-    jax.config.update("jax_disable_most_optimizations", True)
     shardings = jax.tree.map(lambda leaf: leaf.sharding, shapes(framework, devices))
     return jax.jit(STEPS[framework], donate_argnums=0, out_shardings=(shardings, None))
 

@@ -13,6 +13,8 @@ from support.forked import TIMEOUT_SECONDS
 def serve(connection, parents_end):
     parents_end.close()
     os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=4"
+    if jax := sys.modules.get("jax"):
+        jax.config.update("jax_disable_most_optimizations", True)  # Compiling takes longer than running.
     gc.freeze()
     while True:
         module, name, args, kwargs = connection.recv()
