@@ -189,7 +189,7 @@ def test_a_checkpoint_past_a_limit(tmp_path, files, said, cap):
 
 
 @pytest.mark.parametrize(
-    ("content", "said"), [(GIB, "limit"), (b"[" * 100 + b"]" * 100, "deep")], ids=["size", "depth"]
+    ("content", "said"), [(GIB, "limit"), (b"[" * 100 + b"]" * 100, "levels")], ids=["size", "depth"]
 )
 @pytest.mark.parametrize("name", ["config.json", "recipe.yaml"])
 def test_a_config_or_recipe_past_a_limit(tmp_path, name, content, said):

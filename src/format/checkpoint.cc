@@ -40,7 +40,7 @@ Error no_checkpoint(const Location& folder, const std::vector<Entry>& entries) {
 }
 
 Error absent(const Location& where) {
-  const Error error = invalid("{} does not exist", where.shown());
+  Error error = invalid("{} does not exist", where.shown());
   const bool is_hub_name = std::ranges::count(where.path, '/') == 1 && stays_inside(where.path);
   if (!is_hub_name || where.parent().stat()) return error;
   return advise(error, {}, "for a model on the Hub, write hf://" + where.shown());

@@ -5,7 +5,7 @@
 
 #include "core/error.h"
 #include "core/json.h"
-#include "core/text.h"
+#include "format/limits.h"
 #include "kernel/checksum.h"
 
 namespace tensorferry {
@@ -46,8 +46,7 @@ std::string encode_sidecar(const Sidecar& sidecar) {
   nlohmann::json content{{"version", kVersion}, {"model", sidecar.model}, {"files", sidecar.files}};
   content["crc"] = checksum_of(content);
   std::string text = dump_json(content) + "\n";
-  if (std::ssize(text) > kMaxSidecarBytes)
-    throw invalid("{} would be past the limit of {}", kSidecarFile, format_bytes(kMaxSidecarBytes));
+  require_within(kMaxSidecarBytes, kSidecarFile, text);
   return text;
 }
 

@@ -41,8 +41,8 @@ struct Item {
 
 // What the nodes of one tree declare, in all. It is counted before it is decoded.
 struct Totals {
-  Tally keys{kMaxKeys, "16,777,216 OCDBT keys"};
-  Tally bytes{4 * kGiB, "4 GiB in OCDBT nodes"};
+  Quota keys{kMaxKeys, "16,777,216 OCDBT keys"};
+  Quota bytes{4 * kGiB, "4 GiB in OCDBT nodes"};
 };
 
 // Streams the node, whose inline values may be far larger than its stored size. Fills `files` first.

@@ -94,12 +94,12 @@ class Body {
 // Strings that each share a prefix with the one before. One more column may stand before their text.
 class PrefixedStrings {
  public:
-  PrefixedStrings(Body& body, std::int64_t count, bool with_column, Tally& bytes)
+  PrefixedStrings(Body& body, std::int64_t count, bool with_column, Quota& bytes)
       : shared_(body.column(count - 1, kMaxKeyBytes, "prefix length")),
         own_(body.column(count, kMaxKeyBytes, "name length")),
         column_(body.column(with_column ? count : 0, kMaxKeyBytes, "prefix length")) {
     const std::int64_t spelled = sum(shared_) + sum(own_);
-    name_tally().add(spelled);
+    name_quota().add(spelled);
     bytes.add(count * kEntryBytes + spelled);
     body.append(sum(own_), suffixes_);
   }
@@ -131,7 +131,7 @@ class PrefixedStrings {
   std::size_t used_ = 0;
 };
 
-std::vector<DataFile> read_files(Body& body, Tally& bytes) {
+std::vector<DataFile> read_files(Body& body, Quota& bytes) {
   const std::int64_t count = body.number(kMaxEntries, "file count");
   PrefixedStrings paths(body, count, true, bytes);
   std::vector<DataFile> files;
@@ -142,7 +142,7 @@ std::vector<DataFile> read_files(Body& body, Tally& bytes) {
   return files;
 }
 
-void visit_children(Body& body, std::int64_t count, std::int64_t file_count, Tally& bytes,
+void visit_children(Body& body, std::int64_t count, std::int64_t file_count, Quota& bytes,
                     const std::function<void(const Item&)>& visit) {
   PrefixedStrings keys(body, count, true, bytes);
   const Column files = body.column(count, file_count - 1, "file number");
@@ -157,7 +157,7 @@ void visit_children(Body& body, std::int64_t count, std::int64_t file_count, Tal
   }
 }
 
-void visit_values(Body& body, std::int64_t count, std::int64_t file_count, Tally& bytes,
+void visit_values(Body& body, std::int64_t count, std::int64_t file_count, Quota& bytes,
                   const std::function<void(const Item&)>& visit) {
   PrefixedStrings keys(body, count, false, bytes);
   const Column lengths = body.column(count, kMaxOffset, "length");

@@ -132,7 +132,7 @@ class Database final : public KeyValues {
   std::map<std::string, std::size_t> numbers_;
   std::deque<Value> values_;
   std::string last_key_;
-  Tally names_ = name_tally();
+  Quota names_ = name_quota();
   Totals totals_;
   int missing_ = 0;
 };

@@ -94,7 +94,7 @@ class Parser {
   }
 
   std::string read_text(std::int64_t length) {
-    Tally(16 * kMiB, "16 MiB in a string").add(length);
+    Quota(16 * kMiB, "16 MiB in a string").add(length);
     std::string text(take(length));
     if (!simdjson::validate_utf8(text)) throw damaged("the text before byte {} is not UTF-8", position_);
     return text;
@@ -155,7 +155,7 @@ class Parser {
   void read_children(const Token& container, std::size_t depth) {
     const bool is_list = container.type == Token::kList;
     if (container.number == 0) return add(is_list ? Leaf::Kind::kEmptyList : Leaf::Kind::kEmptyDict);
-    Tally(leaves_).add(container.number);  // before they take any memory
+    Quota(leaves_).add(container.number);  // before they take any memory
     const std::size_t first = tree_.size();
     for (std::int64_t i = 0; i < container.number; ++i) {
       const Token key = is_list ? Token{Token::kInt, i} : next();
@@ -206,8 +206,8 @@ class Parser {
   std::int64_t window_start_ = 0;
   Path path_;
   Tree tree_;
-  Tally leaves_ = leaf_tally();
-  Tally names_ = name_tally();
+  Quota leaves_ = leaf_quota();
+  Quota names_ = name_quota();
 };
 
 }  // namespace

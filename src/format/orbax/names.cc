@@ -39,7 +39,7 @@ void require_tree(const Tree& tree) {
 }  // namespace
 
 void require_distinct_names(const Tree& tree, bool ocdbt) {
-  leaf_tally().add(tree.size());
+  leaf_quota().add(tree.size());
   require_tree(tree);
   std::unordered_map<std::string, const Leaf*> leaves;
   for (const Leaf& leaf : tree) {

@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "core/json.h"
 #include "core/text.h"
+#include "format/limits.h"
 #include "format/orbax/tree_metadata.h"
 
 namespace tensorferry::orbax {
@@ -81,8 +82,7 @@ void write_step(const StepContent& content, const std::string& item, Staging& st
                 const std::string& prefix, Sidecar& sidecar) {
   // What is past a limit must fail the save, and not the restore.
   const auto put_json = [&](const std::string& name, const std::string& text) {
-    if (std::ssize(text) > kMaxFileBytes)
-      throw invalid("{} would be past the limit of {}", name, format_bytes(kMaxFileBytes));
+    require_within(kMaxFileBytes, name, text);
     std::ignore = parse_json(text, name);
     staging.put(prefix + name, text);
   };

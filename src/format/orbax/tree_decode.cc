@@ -64,7 +64,7 @@ void drop_filled_placeholders(TreeMetadata& metadata) {
 }
 
 // Orbax takes a name for a JSON pointer, in which a slash opens an object.
-void read_strings(object strings, const std::string& prefix, std::size_t depth, Tally& names,
+void read_strings(object strings, const std::string& prefix, std::size_t depth, Quota& names,
                   std::map<std::string, std::string>& out) {
   if (depth > kMaxPathKeys) throw invalid("it is nested deeper than the limit of {}", kMaxPathKeys);
   for (auto field : strings) {
@@ -84,7 +84,7 @@ TreeMetadata decode_tree(const std::string& json) {
   return read_object(json, [](object& root) {
     TreeMetadata metadata;
     bool has_tree = false;
-    Tally leaves = leaf_tally();
+    Quota leaves = leaf_quota();
     for (auto field : root) {
       const std::string_view name = field.unescaped_key();
       if (field.value().type().value() == simdjson::ondemand::json_type::null) continue;
@@ -122,7 +122,7 @@ std::map<std::string, std::string> decode_key_types(const std::string& json) {
 std::map<std::string, std::string> decode_strings(const std::string& json) {
   return read_object(json, [](object& root) {
     std::map<std::string, std::string> strings;
-    Tally names = name_tally();
+    Quota names = name_quota();
     read_strings(root, "", 0, names, strings);
     return strings;
   });

@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "core/json.h"
 #include "core/text.h"
+#include "format/limits.h"
 #include "format/orbax/leaf_types.h"
 #include "format/orbax/tree_metadata.h"
 
@@ -79,10 +80,7 @@ std::map<std::string, std::string> encode_tree(const Tree& tree, bool zarr3, boo
   if (!strings.is_null()) files[kStringsFile] = dump_json(strings);
   if (!shardings.is_null()) files[kShardingFile] = dump_json(shardings);
   if (!arrays.is_null()) files[kArrayMetadataFile] = dump_json(arrays);
-  for (const auto& [name, content] : files) {
-    if (std::ssize(content) > kMaxTreeFileBytes)
-      throw invalid("{} would be past the limit of {}", name, format_bytes(kMaxTreeFileBytes));
-  }
+  for (const auto& [name, content] : files) require_within(kMaxTreeFileBytes, name, content);
   return files;
 }
 

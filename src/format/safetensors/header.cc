@@ -51,7 +51,7 @@ TensorEntry read_entry(std::string_view name, simdjson::ondemand::object fields)
 
 }  // namespace
 
-void TensorTally::add(std::string_view name) {
+void TensorQuota::add(std::string_view name) {
   if (name.size() > kMaxTensorNameBytes || keys_in(name) > kMaxPathKeys) {
     throw invalid("the name {}... has {} bytes and {}, and the limits are {} and {}",
                   printable(name.substr(0, 60)), name.size(),
@@ -91,11 +91,11 @@ std::vector<TensorEntry> decode_head(const std::string& head, std::int64_t file_
     simdjson::ondemand::parser parser;
     simdjson::ondemand::document document =
         parser.iterate(&head[kLengthBytes], head.size() - kLengthBytes, head.capacity() - kLengthBytes);
-    TensorTally tally;
+    TensorQuota quota;
     for (auto field : document.get_object()) {
       const std::string_view name = field.unescaped_key();
       if (name == "__metadata__") continue;
-      tally.add(name);
+      quota.add(name);
       entries.push_back(read_entry(name, field.value()));
     }
     if (document.current_location().error() == simdjson::SUCCESS)

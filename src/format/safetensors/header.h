@@ -21,13 +21,13 @@ struct TensorEntry {
 };
 
 // Throws Error for a name that is past a limit, or takes the total past one.
-class TensorTally {
+class TensorQuota {
  public:
   void add(std::string_view name);
 
  private:
-  Tally leaves_ = leaf_tally();
-  Tally names_ = name_tally();
+  Quota leaves_ = leaf_quota();
+  Quota names_ = name_quota();
 };
 
 // The size of the head, from the first bytes of a file. Throws Error that says what the file is instead.

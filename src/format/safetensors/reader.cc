@@ -152,13 +152,13 @@ Checkpoint open_shards(const Location& folder, ShardIndex index) {
   Checkpoint checkpoint{.location = folder, .provenance = sidecar.model, .has_checksums = true};
   const std::vector<std::string> names(index.shards.begin(), index.shards.end());
   std::vector<Shard> shards(names.size());
-  TensorTally tally;
+  TensorQuota quota;
   std::mutex counting;
   parallel_for(names.size(), requests_in_flight(folder), [&](std::size_t i) {
     shards[i] = read_shard(folder, names[i], sidecar);
     const std::scoped_lock lock(counting);
     try {
-      for (const TensorEntry& entry : shards[i].entries) tally.add(entry.name);
+      for (const TensorEntry& entry : shards[i].entries) quota.add(entry.name);
     } catch (const Error& error) {
       throw about(folder.shown(), error);
     }

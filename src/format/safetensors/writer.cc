@@ -33,10 +33,10 @@ std::vector<std::vector<const Leaf*>> deal_out(const Tree& tree, bool one_file) 
   std::ranges::sort(named, natural_less, [](const auto& pair) -> const std::string& { return pair.first; });
   std::vector<std::vector<const Leaf*>> shards(1);
   std::int64_t bytes = 0;
-  TensorTally tally;
+  TensorQuota quota;
   for (std::size_t i = 0; i < named.size(); ++i) {
     const auto& [name, leaf] = named[i];
-    tally.add(name);
+    quota.add(name);
     require_storable(*leaf, name);
     if (i > 0 && named[i - 1].first == name)
       throw invalid("two paths would share the stored name {}", printable(name));

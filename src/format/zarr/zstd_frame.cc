@@ -14,7 +14,7 @@ namespace {
 
 constexpr std::int64_t kFrameHeaderBytes = 10;
 constexpr std::int64_t kBlockHeaderBytes = 3;
-constexpr std::int64_t kBlockBytes = ZSTD_BLOCKSIZE_MAX;
+constexpr std::int64_t kZstdBlockBytes = ZSTD_BLOCKSIZE_MAX;
 
 std::byte* put(std::byte* out, std::uint64_t value, std::size_t bytes) {
   std::memcpy(out, &value, bytes);
@@ -40,7 +40,7 @@ std::int64_t plain_frame(Bytes raw, MutableBytes out) {
   end = put(end, (17 - 10) << 3, 1);  // a window of one block
   end = put(end, raw.size(), 4);
   for (Bytes rest = raw; !rest.empty();) {
-    const std::size_t count = std::min<std::size_t>(rest.size(), kBlockBytes);
+    const std::size_t count = std::min<std::size_t>(rest.size(), kZstdBlockBytes);
     end = put(end, count << 3 | (count == rest.size() ? 1 : 0), kBlockHeaderBytes);
     end = std::copy_n(rest.data(), count, end);
     rest = rest.subspan(count);
@@ -49,7 +49,7 @@ std::int64_t plain_frame(Bytes raw, MutableBytes out) {
 }
 
 std::int64_t plain_frame_bytes(std::int64_t raw_bytes) {
-  return kFrameHeaderBytes + ceil_div(raw_bytes, kBlockBytes) * kBlockHeaderBytes + raw_bytes + 4;
+  return kFrameHeaderBytes + ceil_div(raw_bytes, kZstdBlockBytes) * kBlockHeaderBytes + raw_bytes + 4;
 }
 
 std::int64_t compress_frame(Bytes raw, MutableBytes out) {
