@@ -4,7 +4,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 show() {
-  printf '\n$ %s\n' "$*"
+  printf '\n$%s\n' "$(printf ' %q' "$@")"
   "$@"
 }
 

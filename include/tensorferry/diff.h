@@ -14,7 +14,7 @@ struct DiffOptions {
   // NaN equals a NaN.
   std::optional<double> atol;
   std::optional<double> rtol;
-  Selection selection;  // applies to each side that is an Orbax checkpoint
+  Selection selection;  // for each Orbax side; if one is a run, a lone step on the other is taken as it is
   ModelOptions model;
   Resources resources;
 };

@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include "core/json.h"
-#include "core/stop.h"
 #include "ops/convert/convert.h"
 
 namespace tensorferry::cli {
@@ -28,7 +27,6 @@ std::string to_json(const RecipeText& recipe) {
 }  // namespace
 
 Report perform(const Arguments& arguments) {
-  const StopScope stop(arguments.resources.cancel);
   const auto completed = [&](auto options) { return cli::completed(options, arguments); };
   if (arguments.command == "convert")
     return convert(locate(arguments.first), locate(arguments.second), completed(arguments.convert),

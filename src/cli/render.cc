@@ -41,7 +41,7 @@ std::string detours_of(const ConvertReport& report) {
   Table table;
   for (const Detour& detour : report.detours) {
     table.add(detour.name, detour.via_scratch ? "in two passes, through the scratch folder"
-                                              : fmt::format("decoded {:.1f} times over", detour.passes));
+                                              : fmt::format("read {:.1f} times over", detour.passes));
   }
   if (report.detours.empty())
     return report.dry_run ? "every tensor is read once and rearranged in memory\n" : "";
