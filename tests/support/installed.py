@@ -12,7 +12,7 @@ def install(prefix):
 
 def build(project, prefix):
     """Builds a user's CMake project against the package in `prefix`, and returns its build folder."""
-    folder = project / "build"
+    folder = prefix.with_name("build")
     flags = [f"-DCMAKE_PREFIX_PATH={prefix}", "-DCMAKE_CXX_FLAGS=-Wall -Werror"]
     subprocess.run(["cmake", "-S", project, "-B", folder, "-G", "Ninja", *flags], check=True)
     subprocess.run(["cmake", "--build", folder], check=True)
