@@ -1,0 +1,5 @@
+cmake_minimum_required(VERSION 3.22)
+project(surface LANGUAGES CXX)
+find_package(tensorferry 0.1 REQUIRED)
+add_executable(surface surface.cc)
+target_link_libraries(surface PRIVATE tensorferry::tensorferry)
