@@ -1,7 +1,6 @@
 #include "recipe/config.h"
 
 #include <array>
-#include <boost/algorithm/string/replace.hpp>
 
 #include "core/error.h"
 #include "core/text.h"
@@ -13,26 +12,6 @@ constexpr const char* kText = "text_config";
 constexpr const char* kQuantization = "quantization_config";
 constexpr std::array kDTypeFields{"dtype", "torch_dtype"};
 
-// JSON has no such numbers, so a Value holds each as a text that no config has.
-constexpr std::array<std::string_view, 3> kNonFinite{"NaN", "Infinity", "-Infinity"};
-
-std::string disguised(std::string_view number) { return fmt::format(R"("\u0000{}")", number); }
-
-std::string strict_json(std::string_view text) {
-  std::string strict;
-  bool is_quoted = false;
-  while (!text.empty()) {
-    const auto* const number =
-        std::ranges::find_if(kNonFinite, [&](std::string_view word) { return text.starts_with(word); });
-    const bool is_number = !is_quoted && number != kNonFinite.end();
-    const std::string_view piece = is_number ? *number : text.substr(0, text[0] == '\\' ? 2 : 1);
-    is_quoted ^= piece == "\"";
-    strict += is_number ? disguised(piece) : piece;
-    text.remove_prefix(piece.size());
-  }
-  return strict;
-}
-
 bool is_composite(const Value& config) { return config[kText].is_true() || config[kText] == Value::Map(); }
 
 std::string_view kind_of(const Value& value) {
@@ -43,18 +22,14 @@ std::string_view kind_of(const Value& value) {
 }  // namespace
 
 Value parse_config(const std::string& text, const std::string& name) try {
-  Value config = parse_json(strict_json(text));
+  Value config = parse_json(text);
   if (config.map().empty()) throw invalid("it is not a JSON object with fields");
   return config;
 } catch (const Error& error) {
   throw about("cannot read " + name, error);
 }
 
-std::string config_text(const Value& config) {
-  std::string text = config.json(2) + "\n";
-  for (const std::string_view number : kNonFinite) boost::replace_all(text, disguised(number), number);
-  return text;
-}
+std::string config_text(const Value& config) { return config.json(2) + "\n"; }
 
 Value text_fields(const Value& config, const Value::Map& defaults) {
   Value::Map fields = (is_composite(config) ? config[kText] : config).map();

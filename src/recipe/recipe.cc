@@ -47,6 +47,7 @@ class Loader {
   Recipe load(const Yaml& file) {
     read_file(file, {});
     recipe_.name = printable(file.at("name").text());
+    if (recipe_.name.empty() || recipe_.name == "null") throw file.at("name").error("`name` is empty");
     if (const Yaml* summary = file.find("summary")) recipe_.summary = summary->text();
     for (const Yaml& type : file.at("model_types").items()) recipe_.model_types.push_back(type.text());
     for (const Yaml& model : file.entries("models")) read_model(model);

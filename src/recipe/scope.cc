@@ -104,7 +104,7 @@ std::string Scope::explained(const Expression& expression) const {
 
 double Scope::number(const Expression& expression) {
   const Value value = evaluate(expression);
-  if (const auto number = value.number()) return *number;
+  if (const auto number = value.number(); number && std::isfinite(*number)) return *number;
   throw invalid("{} is {}, but {} needs a number", explained(expression), shown(value), expression.where);
 }
 

@@ -100,7 +100,8 @@ std::string Value::plain() const {
 std::string Value::json(int indent) const { return dump_python_json(JsonBridge::write(*this), indent); }
 
 bool operator==(const Value& a, const Value& b) {
-  if (a.number() || b.number()) return a.number() == b.number();
+  const auto is_nan = [](const Value& value) { return std::isnan(value.number().value_or(0)); };
+  if (a.number() || b.number()) return a.number() == b.number() || (is_nan(a) && is_nan(b));
   if (a.text() != nullptr) return a.data_ == b.data_;
   return a.data_.index() == b.data_.index() && a.list() == b.list() && a.map() == b.map();
 }

@@ -175,7 +175,8 @@ Yaml parse_yaml(std::string_view text, const std::string& file) {
     while (builder.documents().size() < 3 && parser.HandleNextDocument(builder)) {
     }
   } catch (const YAML::Exception& error) {
-    throw invalid("{}:{}: this is not YAML: {}", file, error.mark.line + 1, printable(error.msg));
+    throw advise(invalid("{}:{}: this is not YAML: {}", file, error.mark.line + 1, printable(error.msg)),
+                 text.find("\n\t") != std::string_view::npos ? "it is indented with tabs, and YAML takes only spaces" : "");
   }
   std::vector<Yaml>& documents = builder.documents();
   if (documents.empty()) throw invalid("{}:1: the file is empty", file);
