@@ -142,7 +142,9 @@ def _without_copies(shape: Shape, dtype: str, sharding: Any, arrays: dict[Shape,
 
     if sharding is None:
         return jax.device_put(_only(arrays), may_alias=True)
-    return jax.make_array_from_callback(shape, sharding, lambda slices: arrays[origin_of(slices)], dtype)
+    # JAX is slow to check a dtype, and only a process that has no shard has to name one.
+    named = None if arrays else dtype
+    return jax.make_array_from_callback(shape, sharding, lambda slices: arrays[origin_of(slices)], named)
 
 
 def _from_shards(shape: Shape, dtype: str, sharding: Any, shards: dict[Any, Any], _: object) -> Any:
