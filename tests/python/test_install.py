@@ -37,6 +37,10 @@ def install_and_work(requirement, model, folder):
     run(programs / "python", "-c", JOB, model, cwd=folder)
     run(programs / "tensorferry", "diff", "maxtext", "run", cwd=folder)
     run(programs / "tensorferry", "diff", model, "maxtext", cwd=folder)
+    assert (folder / "venv/share/bash-completion/completions/tensorferry").is_file()
+    # Only the Python half, to which the program hands --prompt, looks for the tokenizer.
+    command = [programs / "tensorferry", "generate", model, "--prompt", "Hello"]
+    assert "has no tokenizer.json" in subprocess.run(command, capture_output=True, text=True).stderr
 
 
 def test_the_wheel_is_self_contained(tiny, tmp_path):
