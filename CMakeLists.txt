@@ -1,6 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
 project(tensorferry VERSION 0.1.0 LANGUAGES CXX)
 
+option(CMAKE_UNITY_BUILD "Compile each folder at once, which is quicker from scratch and slower after an edit" ON)
 option(TENSORFERRY_TESTS "Build the C++ tests" OFF)
 option(TENSORFERRY_FUZZ "Build the libFuzzer program, with Clang" OFF)
 option(TENSORFERRY_PYTHON "Build the Python package" OFF)
@@ -17,12 +18,13 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 # Contraction would fuse a multiplication with an addition, and results must not depend on the processor.
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off)
 
-# GCC takes the moves of Boost's small_vector for reads out of bounds.
-add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-stringop-overread>)
+# GCC takes the moves of Boost's small_vector for reads out of bounds, and some changes of strings for overlaps.
+add_compile_options("$<$<CXX_COMPILER_ID:GNU>:-Wno-stringop-overread;-Wno-restrict>")
 
 include(GNUInstallDirs)
 include(cmake/dependencies.cmake)
 include(cmake/embed_recipes.cmake)
+include(cmake/unity.cmake)
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.cc)
 list(FILTER library_sources EXCLUDE REGEX "/src/(cli|python)/[^/]*$")
@@ -38,6 +40,7 @@ target_include_directories(tensorferry
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
   PRIVATE src)
 target_link_libraries(tensorferry PRIVATE ${dependencies})
+unite_folders(tensorferry)
 
 # The Python package runs the same commands.
 file(GLOB command_sources CONFIGURE_DEPENDS src/cli/*.cc)
@@ -46,6 +49,7 @@ add_library(commands OBJECT ${command_sources})
 target_include_directories(commands PUBLIC src)
 target_compile_definitions(commands PUBLIC TENSORFERRY_VERSION="${PROJECT_VERSION}")
 target_link_libraries(commands PUBLIC tensorferry)
+unite_folders(commands)
 
 add_executable(tensorferry_cli src/cli/main.cc)
 set_target_properties(tensorferry_cli PROPERTIES OUTPUT_NAME tensorferry)

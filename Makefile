@@ -3,16 +3,18 @@ PREFIX ?= /usr/local
 DIST ?= dist
 PYTEST_ARGS ?=
 BENCH_ARGS ?=
+FUZZ_SECONDS ?= 600
+FUZZ_TARGETS ?=
 
 configure := cmake -S . -G Ninja --log-level=WARNING
 ccache = $(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache)
 with_python = -DTENSORFERRY_PYTHON=ON -DPython_EXECUTABLE=$(CURDIR)/$(1)/bin/python
 pytest := .venv/bin/python -m pytest --numprocesses=auto --maxprocesses=4
-unit_tests := seq 0 3 | GTEST_TOTAL_SHARDS=4 xargs -P $$(nproc) -I {} env GTEST_SHARD_INDEX={} \
-  build/unit_tests --gtest_brief=1
+unit_tests = seq 0 3 | GTEST_TOTAL_SHARDS=4 xargs -P $$(nproc) -I {} env GTEST_SHARD_INDEX={} \
+  $(1)/unit_tests --gtest_brief=1
 cxx_files = $(shell find include src tests -name '*.h' -o -name '*.cc')
 
-.PHONY: all demo install wheel sdist test test-full test-build sanitize lint format bench clean \
+.PHONY: all demo install wheel sdist test test-full test-build sanitize fuzz lint format bench clean \
         build-packages test-packages oracles servers linters packagers
 .NOTPARALLEL:
 
@@ -22,7 +24,7 @@ all:
 
 demo: build-packages
 	@scripts/install-packages.sh python3-dev python3-venv
-	@scripts/install-venv.sh .venv-demo requirements/demo.txt
+	@scripts/install-venv.sh .venv-demo requirements/demo.txt "$$(command -v python3)"
 	$(configure) -B build $(ccache) $(call with_python,.venv-demo)
 	cmake --build build --target tensorferry_cli _core
 	scripts/demo.sh
@@ -41,38 +43,46 @@ sdist: packagers
 	.venv-wheel/bin/python -m build --sdist --no-isolation --outdir $(DIST)
 
 test: test-build
-	$(unit_tests)
+	$(call unit_tests,build)
 	$(pytest) -m 'not full' $(PYTEST_ARGS)
 
 test-full: test-build sanitize
-	$(unit_tests)
+	$(call unit_tests,build)
 	$(pytest) $(PYTEST_ARGS)
 
 test-build: test-packages oracles servers
 	$(configure) -B build $(ccache) -DTENSORFERRY_TESTS=ON $(call with_python,.venv)
 	cmake --build build
 
-# $(1) names the build folder and $(2) the sanitizers. Their runtimes in GCC 12 and 13 cannot start under the
-# wide address randomisation of recent kernels, which setarch turns off.
-define run_sanitized
-	$(configure) -B build-$(1) $(ccache) -DTENSORFERRY_TESTS=ON -DCMAKE_BUILD_TYPE=Debug \
-	  -DCMAKE_CXX_FLAGS='-O1 -fsanitize=$(2) -fno-sanitize-recover=all'
-	cmake --build build-$(1) --target unit_tests
-	setarch --addr-no-randomize build-$(1)/unit_tests --gtest_brief=1
-endef
+# The sanitizers' runtimes cannot start under the wide address randomisation of recent kernels, which setarch
+# turns off. $(1) names the build folder and $(2) the sanitizers.
+sanitized = $(configure) -B build-$(1) $(ccache) -DCMAKE_BUILD_TYPE=Sanitized \
+  -DCMAKE_CXX_FLAGS='-O1 -g1 -fsanitize=$(2) -fno-sanitize-recover=all'
 comma := ,
+
+define run_sanitized
+	$(sanitized) -DTENSORFERRY_TESTS=ON
+	cmake --build build-$(1) --target unit_tests
+	$(call unit_tests,setarch --addr-no-randomize build-$(1))
+endef
 
 sanitize: test-packages
 	$(call run_sanitized,asan,address$(comma)undefined)
 	$(call run_sanitized,tsan,thread)
+
+fuzz: build-packages
+	@scripts/install-packages.sh clang libclang-rt-dev
+	CXX=clang++ $(call sanitized,fuzz,fuzzer-no-link$(comma)address$(comma)undefined) -DTENSORFERRY_FUZZ=ON
+	cmake --build build-fuzz --target fuzz
+	scripts/fuzz.sh $(FUZZ_SECONDS) $(FUZZ_TARGETS)
 
 lint: test-packages linters
 	.venv-lint/bin/ruff check
 	.venv-lint/bin/ruff format --check
 	.venv-lint/bin/mypy
 	clang-format --dry-run --Werror $(cxx_files)
-	$(configure) -B build-lint -DTENSORFERRY_TESTS=ON $(call with_python,.venv-lint)
-	find src tests/unit -name '*.cc' | xargs -n 1 -P $$(nproc) clang-tidy -p build-lint --quiet
+	$(configure) -B build-lint -DTENSORFERRY_TESTS=ON -DTENSORFERRY_FUZZ=ON $(call with_python,.venv-lint)
+	run-clang-tidy -p build-lint -j $$(nproc) -quiet '^(?!.*nanobind)'
 
 format: linters
 	.venv-lint/bin/ruff format
@@ -84,7 +94,7 @@ bench: test-packages oracles servers
 	.venv/bin/python -m benchmarks $(BENCH_ARGS)
 
 clean:
-	rm -rf build build-asan build-lint build-tsan build-wheel dist
+	rm -rf build build-asan build-fuzz build-lint build-tsan build-wheel dist
 
 build-packages:
 	@scripts/install-packages.sh

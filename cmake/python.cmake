@@ -7,6 +7,7 @@ find_package(nanobind CONFIG REQUIRED)
 file(GLOB binding_sources CONFIGURE_DEPENDS src/python/*.cc)
 nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS ${binding_sources})
 target_link_libraries(_core PRIVATE commands)
+unite_folders(_core)
 # Other extensions in the process, such as TensorStore's, bring their own copies of our libraries.
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
 

@@ -11,6 +11,7 @@ if(TENSORFERRY_TESTS)
   # Tests are many and short: compiling them takes longer than running them.
   target_compile_options(unit_tests PRIVATE -O0)
   target_link_libraries(unit_tests PRIVATE tensorferry GTest::gmock GTest::gtest_main)
+  unite_folders(unit_tests)
 endif()
 
 if(TENSORFERRY_FUZZ)

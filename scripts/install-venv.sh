@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# install-venv.sh FOLDER REQUIREMENTS: makes FOLDER a Python 3.12 environment with those pinned packages.
+# install-venv.sh FOLDER REQUIREMENTS [PYTHON]: makes FOLDER an environment with those pinned packages.
+# The default is Python 3.12, which MaxText needs.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 folder=$1 requirements=$2
@@ -22,7 +23,7 @@ for candidate in "${PYENV_ROOT:-$HOME/.pyenv}"/versions/3.12*/bin/python; do
   [[ -x $candidate ]] && python=$candidate
 done
 
-[[ -x $folder/bin/python ]] || uv venv --no-project --python "$python" "$folder"
+[[ -x $folder/bin/python ]] || uv venv --no-project --python "${3:-$python}" "$folder"
 # Importing MaxText takes three times as long without compiled bytecode.
 uv pip install --quiet --python "$folder" --compile-bytecode --no-deps --requirement "$requirements"
 cp "$requirements" "$folder/installed.txt"
