@@ -15,7 +15,7 @@ unit_tests = seq 0 3 | GTEST_TOTAL_SHARDS=4 xargs -P $$(nproc) -I {} env GTEST_S
 cxx_files = $(shell find include src tests -name '*.h' -o -name '*.cc')
 
 .PHONY: all demo install wheel sdist test test-full test-build sanitize fuzz lint format bench clean \
-        build-packages test-packages oracles servers linters packagers
+        build-packages test-packages oracles servers sanitizers linters packagers
 .NOTPARALLEL:
 
 all:
@@ -54,26 +54,24 @@ test-build: test-packages oracles servers
 	$(configure) -B build $(ccache) -DTENSORFERRY_TESTS=ON $(call with_python,.venv)
 	cmake --build build
 
-# The sanitizers' runtimes cannot start under the wide address randomisation of recent kernels, which setarch
-# turns off. $(1) names the build folder and $(2) the sanitizers.
-sanitized = $(configure) -B build-$(1) $(ccache) -DCMAKE_BUILD_TYPE=Sanitized \
-  -DCMAKE_CXX_FLAGS='-O1 -g1 -fsanitize=$(2) -fno-sanitize-recover=all'
 comma := ,
+sanitized = $(configure) -B build-$(1) $(ccache) -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_BUILD_TYPE=Sanitized \
+  -DCMAKE_CXX_FLAGS='-O1 -g1 -fsanitize=$(2) -fno-sanitize-recover=all' -DTENSORFERRY_TESTS=ON
+# The tests and the fuzzer share this build, which is slow to make.
+asan = $(call sanitized,asan,fuzzer-no-link$(comma)address$(comma)undefined) -DTENSORFERRY_FUZZ=ON
 
-define run_sanitized
-	$(sanitized) -DTENSORFERRY_TESTS=ON
-	cmake --build build-$(1) --target unit_tests
-	$(call unit_tests,setarch --addr-no-randomize build-$(1))
-endef
+# The sanitizers' runtimes cannot start under the wide address randomisation of recent kernels.
+sanitize: test-packages sanitizers
+	$(asan)
+	cmake --build build-asan --target unit_tests
+	$(call unit_tests,setarch --addr-no-randomize build-asan)
+	$(call sanitized,tsan,thread)
+	cmake --build build-tsan --target unit_tests
+	$(call unit_tests,setarch --addr-no-randomize build-tsan)
 
-sanitize: test-packages
-	$(call run_sanitized,asan,address$(comma)undefined)
-	$(call run_sanitized,tsan,thread)
-
-fuzz: build-packages
-	@scripts/install-packages.sh clang libclang-rt-dev
-	CXX=clang++ $(call sanitized,fuzz,fuzzer-no-link$(comma)address$(comma)undefined) -DTENSORFERRY_FUZZ=ON
-	cmake --build build-fuzz --target fuzz
+fuzz: test-packages sanitizers
+	$(asan)
+	cmake --build build-asan --target fuzz
 	scripts/fuzz.sh $(FUZZ_SECONDS) $(FUZZ_TARGETS)
 
 lint: test-packages linters
@@ -94,7 +92,7 @@ bench: test-packages oracles servers
 	.venv/bin/python -m benchmarks $(BENCH_ARGS)
 
 clean:
-	rm -rf build build-asan build-fuzz build-lint build-tsan build-wheel dist
+	rm -rf build build-asan build-lint build-tsan build-wheel dist
 
 build-packages:
 	@scripts/install-packages.sh
@@ -107,6 +105,9 @@ oracles:
 
 servers:
 	@scripts/install-servers.sh
+
+sanitizers:
+	@scripts/install-packages.sh clang libclang-rt-dev
 
 linters:
 	@scripts/install-packages.sh clang-format clang-tidy python3-venv

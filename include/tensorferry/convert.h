@@ -59,8 +59,8 @@ struct Rounded {
 // A stored tensor that is read more than once, because all that it feeds does not fit in memory.
 struct Detour {
   std::string name;
-  double passes = 1;         // how many times over it is decoded
-  bool via_scratch = false;  // it is decoded into the scratch folder and read from there
+  double passes = 1;         // how many times over it is read
+  bool via_scratch = false;  // it is read once, into the scratch folder
 };
 
 struct ConvertReport {

@@ -51,7 +51,7 @@ void Pass::disturb(std::span<float> values, const std::string& name) {
 
 void Pass::jitter(std::span<float> values, float error) {
   if (error == 0) return;
-  constexpr float kHalfRange = std::minstd_rand::max() / 2.0F;
+  constexpr float kHalfRange = static_cast<float>(std::minstd_rand::max()) / 2;
   for (float& value : values) value *= 1 + error * (static_cast<float>(random_()) / kHalfRange - 1);
 }
 
