@@ -22,7 +22,7 @@ class Row:
     most_ratio: float | None = None
     most_mib: float | None = None
     most_seconds: float | None = None
-    other_targets: dict[str, bool] = field(default_factory=dict)
+    other_targets: dict[str, bool] = field(default_factory=dict, kw_only=True)
 
     @property
     def ratio(self) -> float | None:
