@@ -39,7 +39,8 @@ std::string unknown_flag(const CLI::App& command, const std::string& flag) {
   return flag.starts_with("--") && near.ends_with('?') ? fmt::format("{}; {}", problem, near) : problem;
 }
 
-std::string problem_of(const CLI::App& program, const CLI::ParseError& error, const std::vector<std::string>& words) {
+std::string problem_of(const CLI::App& program, const CLI::ParseError& error,
+                       const std::vector<std::string>& words) {
   const CLI::App& command = chosen(program);
   std::vector<std::string> extras = program.remaining(true);
   std::erase(extras, "--");

@@ -176,7 +176,9 @@ Yaml parse_yaml(std::string_view text, const std::string& file) {
     }
   } catch (const YAML::Exception& error) {
     throw advise(invalid("{}:{}: this is not YAML: {}", file, error.mark.line + 1, printable(error.msg)),
-                 text.find("\n\t") != std::string_view::npos ? "it is indented with tabs, and YAML takes only spaces" : "");
+                 text.find("\n\t") != std::string_view::npos
+                     ? "it is indented with tabs, and YAML takes only spaces"
+                     : "");
   }
   std::vector<Yaml>& documents = builder.documents();
   if (documents.empty()) throw invalid("{}:1: the file is empty", file);
