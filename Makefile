@@ -57,7 +57,8 @@ test-build: test-packages oracles servers
 
 comma := ,
 sanitized = $(configure) -B build-$(1) $(ccache) -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_BUILD_TYPE=Sanitized \
-  -DCMAKE_CXX_FLAGS='-O1 -g1 -fsanitize=$(2) -fno-sanitize-recover=all' -DTENSORFERRY_TESTS=ON
+  -DCMAKE_CXX_FLAGS='-O1 -g1 -D_GLIBCXX_ASSERTIONS -fsanitize=$(2) -fno-sanitize-recover=all' \
+  -DTENSORFERRY_TESTS=ON
 # The tests and the fuzzer share this build, which is slow to make.
 asan = $(call sanitized,asan,fuzzer-no-link$(comma)address$(comma)undefined) -DTENSORFERRY_FUZZ=ON
 

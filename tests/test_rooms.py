@@ -1,6 +1,7 @@
 """The source keeps to the rooms that docs/architecture.md lists."""
 
 import re
+from collections import Counter
 
 from support.cli import ROOT
 
@@ -38,3 +39,14 @@ def test_only_the_store_touches_files_and_sockets():
 
 def test_public_headers_need_only_each_other_and_the_standard_library():
     assert not [each for each in includes("include") if not re.fullmatch(r"\w+|tensorferry/\w+\.h", each[1])]
+
+
+def test_the_private_functions_of_a_folder_have_different_names():
+    """A folder is compiled as one file, where two of one name would overload each other without a word."""
+    names = Counter()
+    for file in (*ROOT.glob("src/**/*.cc"), *ROOT.glob("tests/unit/*.cc")):
+        private = re.findall(r"(?ms)^namespace \{$(.*?)^\}  // namespace$", file.read_text())
+        functions = re.findall(r"(?m)^[\w\[][^\n(=]*?[ *&]([a-z]\w*)\(", "".join(private))
+        names.update({(file.parent.name, name) for name in functions if file.parent.name != "kernel"})
+    assert names
+    assert [name for name, files in names.items() if files > 1] == []

@@ -1,4 +1,6 @@
 // The checkpoint formats. An input is a folder: each file is "\n@@", its name, a newline and its content.
+#include <blosc.h>
+
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
@@ -8,6 +10,7 @@
 #include "format/ocdbt/database.h"
 #include "format/orbax/names.h"
 #include "format/orbax/tree_metadata.h"
+#include "format/recording.h"
 #include "format/sidecar.h"
 #include "format/zarr/array.h"
 #include "kernel/checksum.h"
@@ -18,10 +21,6 @@
 
 namespace tensorferry::fuzz {
 namespace {
-
-void ensure(bool holds, const char* what) {
-  if (!holds) throw std::logic_error(what);
-}
 
 template <class T>
 void overwrite(std::string& content, std::size_t at, T value) {
@@ -64,7 +63,7 @@ void read_some(const Tensor& tensor) {
   for (const Source* source : sources_of(tensor)) {
     if (source->grid().size() > 256) continue;
     std::ignore = source->survey();
-    if (tensor.bytes() <= kMiB) return void(read_tensor(tensor));
+    if (tensor.bytes() <= 128 * kKiB) return void(read_tensor(tensor));
   }
   std::array<std::byte, 16> element{};
   Box corner = whole(Shape(tensor.rank(), 1));
@@ -100,10 +99,20 @@ void mend_json(const std::string& name, std::string& content) {
 const Target kSafetensors("safetensors",
                           [](const std::string& bytes) { use_folder(bytes, mend_json, use_checkpoint); });
 
-const Target kOrbax("orbax", [](const std::string& bytes) { use_folder(bytes, mend_json, use_checkpoint); });
-
 const Target kMsgpack("msgpack", [](const std::string& bytes) {
   use_folder("\n@@checkpoint\n" + bytes, mend_json, use_checkpoint);
+});
+
+const Target kLogits("logits", [](const std::string& bytes) {
+  std::string content = bytes;
+  if (content.starts_with(R"({"input_ids")")) mend_json(".safetensors", content);
+  const Location file{std::make_shared<MemoryStore>(), "/logits"};
+  put(file, content);
+  const Recording recording = open_recording(file, kMiB);
+  ensure(recording.logits.shape()[0] == std::ssize(recording.ids) &&
+         recording.positions.size() == recording.ids.size());
+  std::ignore = read_tensor(recording.logits);
+  if (recording.states) std::ignore = read_tensor(recording.states);
 });
 
 // The manifest fills its file, and so does the file `node`, which is decoded apart from any tree.
@@ -127,26 +136,51 @@ const Target kOcdbt("ocdbt", [](const std::string& bytes) {
       put(folder / ocdbt::kManifestFile,
           ocdbt::encode_manifest("node", ocdbt::Reference{0, 0, node->length}, height, {}));
     }
-    const auto values = ocdbt::open_database(folder, kGiB);
+    const auto values = ocdbt::open_database(folder, 64);
     for (const char* key : {"", "a", "key/0", "key/3", "key/7"}) {
       if (const std::optional<Extent> value = values->find(key)) std::ignore = value->read(kMiB);
     }
   });
 });
 
+const Target kOrbax("orbax", [](const std::string& bytes) {
+  const auto mend = [](const std::string& name, std::string& content) {
+    mend_json(name, content);
+    mend_ocdbt(name, content);
+  };
+  use_folder(bytes, mend, use_checkpoint);
+});
+
+// We take a frame apart into its blocks, and must get what libblosc gets from the whole.
+void compare_with_libblosc(const Tensor& tensor, const std::string& frame) {
+  const auto ours = read_tensor(tensor);
+  std::size_t size = 0;
+  if (blosc_cbuffer_validate(frame.data(), frame.size(), &size) != 0 || size != ours.size()) return;
+  auto theirs = ours;
+  if (blosc_decompress_ctx(frame.data(), theirs.data(), size, 1) == std::ssize(ours))
+    ensure(ours == theirs, "libblosc decodes other bytes");
+}
+
 // The first file is the array's metadata.
 const Target kZarr("zarr", [](const std::string& bytes) {
   std::optional<zarr::Metadata> metadata;
-  const auto mend = [&](const std::string& /*name*/, std::string& content) {
+  std::string frame;
+  const auto mend = [&](const std::string& name, std::string& content) {
     if (!metadata) return void(metadata = zarr::decode_metadata(content));
     if (metadata->sharded) return;
     if (metadata->blosc && content.size() >= 16)
       overwrite<std::uint32_t>(content, 12, content.size() - (metadata->crc ? 4 : 0));
     if (metadata->crc) mend_crc(content, 0, content.size());
+    if (metadata->blosc && name == zarr::chunk_key(*metadata, Shape(metadata->chunks.shape.size())))
+      frame = content.substr(0, content.size() - (metadata->crc ? 4 : 0));
   };
   use_folder(bytes, mend, [&](const Location& folder) {
     if (!metadata) throw invalid("there is no array");
-    read_some(stored(zarr::open_array(std::make_shared<FolderValues>(folder), "", *metadata, false)));
+    const Tensor tensor =
+        stored(zarr::open_array(std::make_shared<FolderValues>(folder), "", *metadata, false));
+    read_some(tensor);
+    if (!frame.empty() && metadata->chunks.cell == tensor.shape() && tensor.bytes() <= 128 * kKiB)
+      compare_with_libblosc(tensor, frame);
   });
 });
 

@@ -1,5 +1,6 @@
-// The files that people type: a recipe, a config.json, and an adapter's config or record.
+// What people type: a recipe, a config.json, a memory budget, and an adapter's config or record.
 #include "../unit/memory_store.h"
+#include "engine/budget.h"
 #include "format/model_files.h"
 #include "model/network.h"
 #include "ops/lora/judge.h"
@@ -54,12 +55,14 @@ void there_and_back(const Resolved& fresh) {
   Model& model = resolved.model;
   model.check_refusals({}, Naming::kHuggingFace);
   const std::vector<Mapping> mappings = model.mappings();
-  const Tree expected = expected_hf(mappings, nominal_dtype(model));
-  std::ignore = expected_maxtext(mappings, nominal_dtype(model));
   std::ignore = model.arguments();
   std::ignore = model.said(model.recipe().warnings);
   // A large model takes no other path, only longer.
-  if (expected.size() > 500) return;
+  std::int64_t tensors = 0;
+  for (const Mapping& mapping : mappings) tensors += mapping.members();
+  if (tensors > 500) return;
+  const Tree expected = expected_hf(mappings, nominal_dtype(model));
+  std::ignore = expected_maxtext(mappings, nominal_dtype(model));
   Translation flat;
   const Record record = import_weights(expected, resolved, std::nullopt, flat);
   carry_factors(mappings);
@@ -83,6 +86,7 @@ const Target kRecipe("recipe", [](const std::string& bytes) {
 });
 
 const Target kConfig("config", [](const std::string& bytes) {
+  try_step([&] { ensure(parse_memory(bytes) > 0); });
   there_and_back(require_model(folder_of({{kConfigFile, bytes}}), {}));
 });
 

@@ -1,22 +1,14 @@
 // In both targets, the first byte of the input picks the parser.
-#include <cstdlib>
-
 #include "../unit/fault_store.h"
 #include "../unit/outputs.h"
-#include "format/recording.h"
 #include "kernel/checksum.h"
 #include "store/remote/answers.h"
 #include "store/remote/credential_formats.h"
 #include "store/remote/listing.h"
 #include "target.h"
-#include "view/gather.h"
 
 namespace tensorferry::fuzz {
 namespace {
-
-void ensure(bool condition) {
-  if (!condition) std::abort();
-}
 
 std::string sealed(const std::string& page, std::uint32_t seed) {
   return fmt::format("{:08x}\n{}", crc32c(bytes_of(page), seed), page);
@@ -46,22 +38,10 @@ void resume_with(const OutputKind& kind, int page, const std::string& text) {
   std::ignore = open_checkpoint(output);
 }
 
-void read_recording(const std::string& content) {
-  const Location file{std::make_shared<MemoryStore>(), "/logits"};
-  put(file, content);
-  const Recording recording = open_recording(file, kMiB);
-  ensure(recording.logits.shape()[0] == std::ssize(recording.ids) &&
-         recording.positions.size() == recording.ids.size());
-  std::ignore = read_tensor(recording.logits);
-  if (recording.states) std::ignore = read_tensor(recording.states);
-}
-
-// 'L' is a file of logits and 'F' the journal's fingerprint. Any other is a page of receipts, for some
-// output.
-const Target kRecords("records", [](const std::string& bytes) {
+// 'F' is the fingerprint. Any other is a page of receipts, for some output.
+const Target kJournal("journal", [](const std::string& bytes) {
   const std::string text = bytes.substr(bytes.empty() ? 0 : 1);
   static const std::vector<OutputKind> kinds = output_kinds();
-  if (bytes[0] == 'L') return read_recording(text);
   if (bytes[0] == 'F') return resume_with(kinds[0], 0, text);
   const std::string again = encode_receipts(decode_receipts(text));
   ensure(encode_receipts(decode_receipts(again)) == again);

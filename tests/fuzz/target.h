@@ -1,11 +1,16 @@
 // The parsers that libFuzzer drives, and that the unit tests run on the inputs kept in corpus/NAME.
 #pragma once
 #include <map>
+#include <stdexcept>
 #include <string>
 
 #include "tensorferry/error.h"
 
 namespace tensorferry::fuzz {
+
+inline void ensure(bool holds, const char* what = "a result is inconsistent") {
+  if (!holds) throw std::logic_error(what);
+}
 
 // Defining one registers it. `parse` may throw Error; any other exception is a finding.
 struct Target {

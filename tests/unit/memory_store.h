@@ -45,7 +45,7 @@ class MemoryStore final : public Store {
   std::unique_ptr<InputFile> open(const std::string& path) override {
     const Lock lock(mutex_);
     const NodePtr node = find(path);
-    if (node && node->is_folder) throw invalid("{} is not a regular file", path);
+    if (node && node->is_folder) throw invalid("{} is not a regular file", printable(path));
     return node ? std::make_unique<Input>(node) : nullptr;
   }
 
@@ -198,7 +198,7 @@ class MemoryStore final : public Store {
     NodePtr node_;
   };
 
-  static Error refusal(const std::string& why) { return {Error::Kind::kIo, why}; }
+  static Error refusal(const std::string& why) { return {Error::Kind::kIo, printable(why)}; }
   static std::string folder_of(const std::string& path) { return path.substr(0, path.rfind('/')); }
   static std::string name_in(const std::string& path) { return path.substr(path.rfind('/') + 1); }
 

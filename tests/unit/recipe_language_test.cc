@@ -47,13 +47,13 @@ TEST(Expression, NamesWhatHasNoValue) {
   EXPECT_THAT([] { evaluate("1 / (config.n - 6)"); }, ThrowsMessage<Error>(HasSubstr("`config.n - 6` is 0")));
 }
 
-Tensor counting(const Shape& shape, float first = 0) {
+Tensor ramp(const Shape& shape, float first = 0) {
   std::vector<float> values(volume(shape));
   std::iota(values.begin(), values.end(), first);
   return literal(DType::kFloat32, shape, std::as_bytes(std::span(values)));
 }
 
-std::vector<float> values_of(const Tensor& tensor) {
+std::vector<float> floats_of(const Tensor& tensor) {
   std::vector<float> values(volume(tensor.shape()));
   std::memcpy(values.data(), read_tensor(tensor).data(), tensor.bytes());
   return values;
@@ -67,26 +67,26 @@ std::vector<Tensor> there(const std::string& text, const AxisSizes& sizes,
   const std::vector<Tensor> back = rearrange(result, axes.maxtext, axes.hf, sizes);
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     EXPECT_EQ(back[i].shape(), tensors[i].shape());
-    EXPECT_EQ(values_of(back[i]), values_of(tensors[i]));
+    EXPECT_EQ(floats_of(back[i]), floats_of(tensors[i]));
   }
   return result;
 }
 
 TEST(Axes, InterleaveTheHalvesOfAHead) {
-  const auto result = there("(2 half) -> 1 (half 2)", {{"half", 3}}, {counting({6})});
+  const auto result = there("(2 half) -> 1 (half 2)", {{"half", 3}}, {ramp({6})});
   EXPECT_EQ(result[0].shape(), (Shape{1, 6}));
-  EXPECT_THAT(values_of(result[0]), ElementsAre(0, 3, 1, 4, 2, 5));
+  EXPECT_THAT(floats_of(result[0]), ElementsAre(0, 3, 1, 4, 2, 5));
 }
 
 TEST(Axes, SplitByHalvesOrByTurns) {
-  EXPECT_THAT(values_of(there("(n + n) -> n, n", {{"n", 3}}, {counting({6})})[1]), ElementsAre(3, 4, 5));
-  EXPECT_THAT(values_of(there("(n (1 + 1)) -> n, n", {{"n", 3}}, {counting({6})})[1]), ElementsAre(1, 3, 5));
+  EXPECT_THAT(floats_of(there("(n + n) -> n, n", {{"n", 3}}, {ramp({6})})[1]), ElementsAre(3, 4, 5));
+  EXPECT_THAT(floats_of(there("(n (1 + 1)) -> n, n", {{"n", 3}}, {ramp({6})})[1]), ElementsAre(1, 3, 5));
 }
 
 TEST(Axes, JoinUnequalPiecesByGroup) {
   const auto result =
-      there("(g + g k), (g k) -> (g (1 + k + k))", {{"g", 2}, {"k", 2}}, {counting({6}), counting({4}, 10)});
-  EXPECT_THAT(values_of(result[0]), ElementsAre(0, 2, 3, 10, 11, 1, 4, 5, 12, 13));
+      there("(g + g k), (g k) -> (g (1 + k + k))", {{"g", 2}, {"k", 2}}, {ramp({6}), ramp({4}, 10)});
+  EXPECT_THAT(floats_of(result[0]), ElementsAre(0, 2, 3, 10, 11, 1, 4, 5, 12, 13));
 }
 
 const std::string kHead = "version: 1\nname: mine\nmodel_types: [mine]\ninclude: [qwen3]\n";

@@ -33,7 +33,8 @@ class Array final : public Source {
       const std::optional<Extent> stored = metadata_.sharded ? find_in_shard(*value, file, chunk) : value;
       if (stored) return decode(*stored, std::move(file));
     }
-    return repeat_reader(Bytes(metadata_.fill).first(size_of(dtype())));
+    const bool is_zero = metadata_.fill == decltype(metadata_.fill){};
+    return repeat_reader(Bytes(metadata_.fill).first(is_zero ? 0 : size_of(dtype())));
   }
 
   [[nodiscard]] bool is_remote() const override { return values_->is_remote(); }
