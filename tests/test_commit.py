@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import shutil
 import signal
 import subprocess
 import time
@@ -13,6 +14,7 @@ from support import cli
 from support.weights import assert_same_weights
 
 UNFINISHED = ".orbax-checkpoint-tmp"
+SAMPLES = cli.ROOT / "tests/promises/0.1.0"
 TARGETS = ["maxtext", "orbax", "safetensors"]
 
 
@@ -128,6 +130,26 @@ def test_overwrite_spares_what_is_no_checkpoint(tiny, tmp_path, to):
         cli.refusal(tiny("qwen3"), destination, "--to", to, "--overwrite")
     assert list(thesis.parent.iterdir()) == [thesis]
     assert thesis.read_text() == "years of work"
+
+
+def test_overwrite_spares_a_folder_that_is_named_like_a_model_file(tiny, tmp_path):
+    cli.convert(tiny("qwen3"), tmp_path / "output", "--to", "safetensors")
+    (tmp_path / "output/tokenizer_experiments").mkdir()
+    assert "not just a checkpoint" in cli.error("convert", tiny("qwen3"), tmp_path / "output", "--overwrite")
+
+
+def test_overwrite_spares_the_adapter(tmp_path):
+    shutil.copytree(SAMPLES / "adapter", tmp_path / "adapter")
+    merge = ("convert", SAMPLES / "maxtext", tmp_path / "adapter", "--adapter", tmp_path / "adapter")
+    assert "holds the adapter" in cli.error(*merge, "--overwrite")
+    cli.run("diff", tmp_path / "adapter", SAMPLES / "adapter")
+
+
+@pytest.mark.parametrize("copy", ["weights", "2/default"])
+def test_an_item_opens_without_the_rest_of_its_step(tmp_path, copy):
+    shutil.copytree(SAMPLES / "run/2/default", tmp_path / copy)
+    cli.run("check", tmp_path / copy)
+    cli.run("diff", tmp_path / copy, SAMPLES / "run/2")
 
 
 @pytest.mark.parametrize(

@@ -68,6 +68,11 @@ def looping():
     return ocdbt_item(interior_node(1, {b"a": (0, length)}), height=1)
 
 
+def inheriting_long_keys():
+    leaf = leaf_node([b"k"])
+    return ocdbt_item(leaf, interior_node(1, {b"a" * 65_535: (0, len(leaf))}), height=1)
+
+
 def understating_its_keys():
     leaf = leaf_node([i.to_bytes(3, "big") for i in range(1 << 20)])
     root = interior_node(1, {bytes([i]): (i * len(leaf), len(leaf)) for i in range(17)})
@@ -165,6 +170,7 @@ CASES = [
     case("node-names", lambda: ocdbt_item(declaring(20_000, 65_535, 0)), "256 MiB of names"),
     case("node-value", lambda: ocdbt_item(declaring(1, 0, 1 << 40)), "1048576"),
     case("node-values", lambda: ocdbt_item(declaring(5000, 0, MIB)), "4 GiB"),
+    case("inherited-keys", inheriting_long_keys, "65535"),
     case("stated-keys", lambda: ocdbt_item(leaf_node([b"k"]), keys=1 << 40), "16,777,216"),
     case("understated-keys", understating_its_keys, "16,777,216", GIB, full=True),
     case("absent-files", naming_absent_files, "is missing"),
@@ -200,6 +206,11 @@ def test_a_config_or_recipe_past_a_limit(tmp_path, name, content, said):
     message = refusal("convert", source, tmp_path / "output", *flags)
     assert said in message
     assert name in message
+
+
+def test_more_bytes_than_one_conversion_takes(tmp_path):
+    source = crafted.write(tmp_path / "source", array(zarray([1 << 47])))
+    assert "64 TiB" in refusal("convert", source, tmp_path / "output", "--to", "safetensors")
 
 
 def test_a_checkpoint_at_the_limits_is_converted(tmp_path):

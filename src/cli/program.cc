@@ -2,7 +2,6 @@
 
 #include <fmt/core.h>
 #include <malloc.h>
-#include <sys/resource.h>
 
 #include <algorithm>
 #include <csignal>
@@ -14,6 +13,7 @@
 #include "cli/render.h"
 #include "cli/screen.h"
 #include "core/json.h"
+#include "store/machine.h"
 
 namespace tensorferry::cli {
 namespace {
@@ -43,11 +43,7 @@ void prepare_process() {
   std::signal(SIGXFSZ, SIG_IGN);
   // A closed socket or a closed log must not end the job. show() sees to a closed stdout.
   std::signal(SIGPIPE, SIG_IGN);
-  // Each chunk in the scratch folder, and each shard being written, is an open file.
-  rlimit files{};
-  if (::getrlimit(RLIMIT_NOFILE, &files) != 0) return;
-  files.rlim_cur = files.rlim_max;
-  ::setrlimit(RLIMIT_NOFILE, &files);
+  allow_many_open_files();
 }
 
 Report perform_with_progress(Arguments arguments) {

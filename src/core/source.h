@@ -46,6 +46,7 @@ class Source {
   [[nodiscard]] DType dtype() const { return dtype_; }
   [[nodiscard]] const Grid& grid() const { return grid_; }
   [[nodiscard]] Access access() const { return access_; }
+  [[nodiscard]] std::int64_t chunk_bytes() const { return volume(grid_.cell) * size_of(dtype_); }
 
   [[nodiscard]] virtual std::unique_ptr<ChunkReader> open(std::int64_t chunk) const = 0;
 

@@ -14,13 +14,15 @@ std::int64_t bytes_taken(const Need& need) {
   return elements * size_of(need.source->dtype());
 }
 
-std::optional<std::int64_t> spot_in_whole(const Need& need, const Unit& unit) {
-  const std::int64_t stored =
-      volume(need.source->grid().box(need.chunk).shape) * size_of(need.source->dtype());
-  // A unit may draw on many chunks, and over a network each is a request too.
+// `spare` is what the unit may still read for nothing. Over a network each chunk is a request too.
+std::optional<std::int64_t> spot_in_whole(const Need& need, std::int64_t& spare) {
   const std::int64_t taken = bytes_taken(need);
-  if (16 * (stored - taken) <= (need.source->is_remote() ? taken : unit.bytes)) return std::nullopt;
-  return 0;
+  const std::int64_t waste =
+      volume(need.source->grid().box(need.chunk).shape) * size_of(need.source->dtype()) - taken;
+  if (16 * waste <= taken) return std::nullopt;
+  if (need.source->is_remote() || waste > spare) return 0;
+  spare -= waste;
+  return std::nullopt;
 }
 
 // Needs that start within one good run of each other share a spot.
@@ -79,13 +81,14 @@ std::vector<Need> needs_of(const Sink& sink, const Unit& unit, const Spilled& sp
   const auto chunk_of = [](const Transfer& transfer) { return std::pair(transfer.source, transfer.chunk); };
   if (!std::ranges::is_sorted(transfers, {}, chunk_of)) std::ranges::sort(transfers, {}, chunk_of);
   std::vector<Need> needs;
+  std::int64_t spare = unit.bytes / 16;
   for (auto first = transfers.begin(); first != transfers.end();) {
     const auto last = std::find_if(first, transfers.end(),
                                    [&](const Transfer& next) { return chunk_of(next) != chunk_of(*first); });
     Need& need = needs.emplace_back(Need{first->source, first->chunk, {}, {first, last}});
     const bool is_whole = is_read_whole(need.source, spilled);
     const bool is_remote = is_downloaded(need.source, spilled);
-    need.spot = is_whole ? spot_in_whole(need, unit) : spot_in_random(need, is_remote);
+    need.spot = is_whole ? spot_in_whole(need, spare) : spot_in_random(need, is_remote);
     if (!is_whole && need.spot && is_remote) split_last_by_spot(needs);
     first = last;
   }

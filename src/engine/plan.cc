@@ -26,10 +26,6 @@ constexpr std::int64_t kDecodingReaderOverhead = 4 * kMiB;
 // Bounds the plan itself. It is enough for 100 TB.
 constexpr std::int64_t kMaxUnits = 1 << 25;
 
-std::int64_t chunk_bytes(const Source& source) {
-  return volume(source.grid().cell) * size_of(source.dtype());
-}
-
 double most_passes(const Source& source) {
   if (source.is_remote()) return kMostDownloads;
   return source.access() == Source::Access::kCompressed ? kMostDecodes : kMostChecksummedReads;
@@ -210,8 +206,8 @@ void schedule_spills(const Graph& graph, bool in_order, Plan& plan) {
   for (const auto& [chunk, life] : lives) {
     const Source* source = graph.sources[chunk.first];
     plan.batches[life.second].last_uses.emplace_back(source, chunk.second);
-    held[life.first] += chunk_bytes(*source);
-    held[life.second + 2] -= chunk_bytes(*source);
+    held[life.first] += source->chunk_bytes();
+    held[life.second + 2] -= source->chunk_bytes();
   }
   std::partial_sum(held.begin(), held.end(), held.begin());
   plan.scratch_bytes = std::ranges::max(held);

@@ -12,6 +12,7 @@
 #include "core/text.h"
 #include "engine/arena.h"
 #include "engine/spill.h"
+#include "store/machine.h"
 #include "view/gather.h"
 
 namespace tensorferry {
@@ -332,6 +333,7 @@ class Executor {
 
 std::vector<Loss> run(Sink& sink, const Plan& plan, const Resources& resources,
                       const DamageHandler& on_damage, const UnitHandler& on_written) {
+  if (!plan.spilled.empty()) allow_many_open_files();
   return Executor(sink, plan, resources, on_damage, on_written).run();
 }
 

@@ -41,7 +41,7 @@ std::unique_ptr<ChunkReader> Spill::open(std::int64_t chunk, MutableBytes window
                                          const std::function<std::unique_ptr<ChunkReader>()>& decode) {
   const Grid& grid = source_.grid();
   const std::int64_t size = size_of(source_.dtype());
-  const std::int64_t start = (chunk - first_) * volume(grid.cell) * size;
+  const std::int64_t start = (chunk - first_) * source_.chunk_bytes();
   Chunk& state = chunks_[chunk - first_];
   const std::scoped_lock lock(state.mutex);
   if (!state.is_decoded) {

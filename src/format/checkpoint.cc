@@ -7,10 +7,7 @@
 #include "format/model_files.h"
 #include "format/orbax/reader.h"
 #include "format/orbax/tree_metadata.h"
-#include "format/safetensors/header.h"
 #include "format/safetensors/reader.h"
-#include "format/sidecar.h"
-#include "store/extent.h"
 #include "store/staging.h"
 
 namespace tensorferry {
@@ -62,15 +59,6 @@ std::optional<Location> main_snapshot(const Location& folder) {
   return std::nullopt;
 }
 
-bool is_safetensors(const Location& file) try {
-  const std::optional<Extent> all = whole_file(file);
-  if (!all) return false;
-  const std::string start = Extent{all->file, 0, std::min<std::int64_t>(all->length, 32)}.read(32);
-  return safetensors::head_size(start, all->length) > 0 && start[safetensors::kLengthBytes] == '{';
-} catch (const Error&) {
-  return false;
-}
-
 Checkpoint open_any(const Location& given, const Selection& selection, orbax::Unmarked unmarked) {
   const Location where = given.snapshot(false);
   const std::optional<Entry> entry = where.stat();
@@ -109,29 +97,6 @@ Checkpoint open_to_check(const Location& where, const Selection& selection) {
 
 bool holds_safetensors(const Location& where) {
   return where.is_folder() ? has_file(where.list(), safetensors::is_weights_file) : where.is_file();
-}
-
-bool is_only_checkpoint(const Location& where) {
-  if (!where.is_folder()) return is_safetensors(where);
-  const std::vector<Entry> entries = where.list();
-  if (has_file(entries, safetensors::is_weights_file)) {
-    // Code is carried with a model, but in a folder that we did not write it may be someone's only copy.
-    const bool is_ours = (where / kSidecarFile).is_file();
-    return std::ranges::all_of(entries, [&](const Entry& entry) {
-      const std::string& name = entry.name;
-      return safetensors::is_weights_file(name) || name.ends_with(kSidecarFile) || name == kCarriedFolder ||
-             (is_model_file(name) && (is_ours || !name.ends_with(".py"))) || name == "README.md" ||
-             name == ".gitattributes" || name == ".cache";
-    });
-  }
-  if ((where / orbax::kTreeFile).is_file() || (where / orbax::kStepFile).is_file()) return true;
-  const auto is_step = [&](const Entry& entry) {
-    return entry.is_folder && orbax::step_number(entry.name) && orbax::is_step(where / entry.name);
-  };
-  return std::ranges::any_of(entries, is_step) && std::ranges::all_of(entries, [&](const Entry& entry) {
-           return is_step(entry) || entry.name == "metadata" ||
-                  entry.name.find(kUnfinishedSuffix) != std::string::npos;
-         });
 }
 
 }  // namespace tensorferry

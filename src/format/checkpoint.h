@@ -55,7 +55,4 @@ struct Checkpoint {
 // Whether `where` is a file, or a folder of safetensors files.
 [[nodiscard]] bool holds_safetensors(const Location& where);
 
-// Whether `where` is a checkpoint, whole or not, and holds nothing else that would be lost with it.
-[[nodiscard]] bool is_only_checkpoint(const Location& where);
-
 }  // namespace tensorferry

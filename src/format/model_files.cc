@@ -8,13 +8,10 @@
 namespace tensorferry {
 namespace {
 
-constexpr const char* kTemplateFolder = "additional_chat_templates";
-
 // Python files are the model's own code, which config.json may point to.
 constexpr std::array kPatterns{
-    "config.json",    "*_config.json", "tokenizer*", "*tokens*.json", "vocab*",
-    "merges.txt",     "*.model",       "*.tiktoken", "tekken.json",   "*.jinja",
-    "chat_template*", "*.py",          "LICENSE*",   "NOTICE*",       kTemplateFolder,
+    "config.json", "*_config.json", "tokenizer*", "*tokens*.json",  "vocab*", "merges.txt", "*.model",
+    "*.tiktoken",  "tekken.json",   "*.jinja",    "chat_template*", "*.py",   "LICENSE*",   "NOTICE*",
 };
 
 }  // namespace

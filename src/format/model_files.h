@@ -6,6 +6,7 @@ namespace tensorferry {
 
 inline constexpr const char* kConfigFile = "config.json";
 inline constexpr const char* kAdapterConfigFile = "adapter_config.json";
+inline constexpr const char* kTemplateFolder = "additional_chat_templates";
 
 // Holds the model files of a tree that transformers cannot load, so that nothing takes it for one that it
 // can.

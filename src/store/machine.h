@@ -7,4 +7,8 @@ namespace tensorferry {
 [[nodiscard]] int usable_processors();
 [[nodiscard]] std::int64_t usable_memory();
 
+// Raises the soft limit to the hard one: each chunk in the scratch folder, and each shard being written, is a
+// file.
+void allow_many_open_files();
+
 }  // namespace tensorferry

@@ -32,7 +32,7 @@ void Scratch::append(Bytes bytes) {
     tail_.insert(tail_.end(), bytes.begin(), bytes.end());
     return;
   }
-  if (!file_) file_.emplace(folder_);
+  if (!file_) file_.emplace("");
   file_->write(flushed_, tail_);
   file_->write(flushed_ + std::ssize(tail_), bytes);
   flushed_ = entry_.size;

@@ -24,14 +24,13 @@ class UnnamedFile final : public InputFile {
 // Filled by one thread, then read by any. Up to `in_memory` bytes are held in memory.
 class Scratch final : public InputFile {
  public:
-  Scratch(std::string folder, std::int64_t in_memory) : folder_(std::move(folder)), in_memory_(in_memory) {}
+  explicit Scratch(std::int64_t in_memory) : in_memory_(in_memory) {}
 
   void append(Bytes bytes);
   [[nodiscard]] const Entry& entry() const override { return entry_; }
   void read(std::int64_t offset, MutableBytes out) const override;
 
  private:
-  std::string folder_;
   std::int64_t in_memory_;
   Entry entry_;
   std::optional<UnnamedFile> file_;

@@ -139,6 +139,19 @@ TEST(RemoteArray, IsDownloadedOnceIntoScratchIfItsStripsDoNotFitTogether) {
   }
 }
 
+// Each band of rows takes a little of every chunk, and no one chunk is much to waste.
+TEST(NarrowChunks, AreDecodedOnceForAllTheUnitsThatCrossThem) {
+  constexpr std::int64_t kColumns = 128;
+  const Grid grid{{2048, 32 * kColumns}, {2048, 32}};
+  const auto source = std::make_shared<ChunkedSource>(DType::kBfloat16, grid, Source::Access::kCompressed,
+                                                      Random(1).bytes(16 * kMiB));
+  RecordingSink sink({stored(source)}, false);
+  ASSERT_GT(sink.unit_count(), 2);
+  const Resources resources{.memory = kAmple, .threads = 1};
+  run(sink, make_plan(sink, resources), resources);
+  EXPECT_EQ(source->opened, kColumns);
+}
+
 TEST_F(HardCase, CancellingStopsTheRun) {
   for (const std::int64_t memory : {kAmple, kTight, kTiny}) {
     RecordingSink sink(layers_, false);

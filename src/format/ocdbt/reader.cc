@@ -6,6 +6,7 @@
 #include <set>
 
 #include "core/error.h"
+#include "format/ocdbt/constants.h"
 #include "format/ocdbt/database.h"
 #include "kernel/checksum.h"
 #include "store/scratch.h"
@@ -27,7 +28,7 @@ KeyHash hash_of(std::string_view key) {
 class Database final : public KeyValues {
  public:
   Database(const Location& folder, std::int64_t inline_memory)
-      : folder_(folder), inline_values_(std::make_shared<Scratch>("", inline_memory)) {
+      : folder_(folder), inline_values_(std::make_shared<Scratch>(inline_memory)) {
     const Location manifest_file = folder / kManifestFile;
     files_.push_back(std::make_shared<FileRef>(manifest_file, inline_values_));
     const OpenFile file = manifest_file.open();
@@ -104,6 +105,8 @@ class Database final : public KeyValues {
     std::string key;
     const auto visit = [&](const Item& item) {
       key.assign(node.key_prefix).append(item.key);
+      if (std::ssize(key) > kMaxKeyBytes) throw invalid("a key is past the limit of {} bytes", kMaxKeyBytes);
+      totals_.bytes.add(node.key_prefix.size());
       if (node.height == 0) {
         if (!values_.empty() && key <= last_key_) throw damaged("its OCDBT keys do not ascend");
         last_key_ = key;

@@ -41,12 +41,15 @@ std::size_t iterator_count(const Location& item) {
 }
 
 std::vector<std::string> read_iterators(const Location& folder, const Sidecar& sidecar) {
+  // Where the step is the item, its folders are arrays.
+  if ((folder / kTreeFile).is_file()) return {};
   std::string item = kIteratorItem;
   const std::string own = fmt::format("../{}/", item);
   std::size_t count =
       std::ranges::count_if(sidecar.files, [&](const auto& file) { return file.first.starts_with(own); });
-  // Where the step is the item, its folders are arrays.
-  if (count == 0 && !(folder / kTreeFile).is_file()) {
+  // An item that was copied out of its step has left the iterator behind.
+  if (count == 0 || !(folder / kStepFile).is_file()) {
+    count = 0;
     for (const Entry& entry : folder.list()) {
       if (count > 0 || !entry.is_folder || (folder / entry.name / kTreeFile).is_file()) continue;
       item = entry.name;

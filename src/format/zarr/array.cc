@@ -54,8 +54,6 @@ class Array final : public Source {
   }
 
  private:
-  [[nodiscard]] std::int64_t chunk_bytes() const { return volume(grid().cell) * size_of(dtype()); }
-
   // Of the stored value that is the chunk, or the shard that holds it.
   [[nodiscard]] std::string value_key(std::int64_t chunk) const {
     Shape position = grid().position(chunk);

@@ -94,6 +94,7 @@ class BloscStream final : public Stream {
     edges_ = starts_;
     std::ranges::sort(edges_);
     if (edges_.front() < position_ || edges_.back() >= length_) throw corrupt("a block lies outside it");
+    if (std::ranges::adjacent_find(edges_) != edges_.end()) throw corrupt("two blocks have one start");
     edges_.push_back(length_);
     // A block as it is stored and as it is decoded, and libblosc's two.
     memory_.emplace(4 * std::int64_t{header_.block_bytes});

@@ -43,21 +43,21 @@ class Hash {
 };
 
 // A model folder may hold anything else too, even the output.
-void add_files(const Location& folder, bool is_orbax, const std::string& output, Hash& hash) {
+void add_files(const Location& folder, bool is_nested, const std::string& output, Hash& hash) {
   for (const Entry& entry : folder.list()) {
     if (entry.is_folder) {
-      if (is_orbax) add_files(folder / entry.name, is_orbax, output, hash);
-    } else if (is_orbax || entry.name == kAdapterConfigFile ||
+      if (is_nested) add_files(folder / entry.name, is_nested, output, hash);
+    } else if (is_nested || entry.name == kAdapterConfigFile ||
                (safetensors::is_weights_file(entry.name) && (folder / entry.name).path != output)) {
       hash.add(entry.name, entry.size, entry.version);
     }
   }
 }
 
-std::string stamp(const Location& checkpoint, bool is_orbax, const Location& output) {
+std::string stamp(const Location& checkpoint, bool is_nested, const Location& output) {
   Hash hash;
   if (const Entry entry = checkpoint.stat().value_or(Entry()); entry.is_folder) {
-    add_files(checkpoint.resolved().snapshot(is_orbax), is_orbax, output.resolved().path, hash);
+    add_files(checkpoint.resolved().snapshot(is_nested), is_nested, output.resolved().path, hash);
   } else {
     hash.add(entry.size, entry.version);
   }
@@ -93,8 +93,7 @@ constexpr const char* kUnits = "the output's tensors";
 }  // namespace
 
 Staging::Kind Conversion::kind_for(const Location& destination, const ConvertOptions& options) {
-  const bool is_file = destination.path.ends_with(safetensors::kSuffix) && options.to != Target::kOrbax &&
-                       options.to != Target::kMaxText;
+  const bool is_file = destination.path.ends_with(safetensors::kSuffix) && !is_orbax(options.to);
   return is_file ? Staging::Kind::kFile : Staging::Kind::kFolder;
 }
 

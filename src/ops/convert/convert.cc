@@ -5,8 +5,8 @@
 #include "core/stop.h"
 #include "engine/run.h"
 #include "ops/convert/attempt.h"
-#include "ops/convert/destination.h"
 #include "ops/convert/finished.h"
+#include "ops/destination.h"
 #include "ops/stopwatch.h"
 
 namespace tensorferry {
@@ -61,6 +61,8 @@ ConvertReport convert(const Location& source, const Location& destination, const
   Checkpoint checkpoint = open_checkpoint(source, options.selection);
   const bool is_file = Conversion::kind_for(destination, options) == Staging::Kind::kFile;
   const std::optional<Error> refusal = refusal_unless_finished(destination, is_file, checkpoint, options);
+  if (options.overwrite && !options.adapter.path.empty())
+    require_spared(destination, open_checkpoint(options.adapter.path), "adapter");
   ConvertReport report{.source = checkpoint.location.path,
                        .dry_run = options.dry_run,
                        .notes = std::exchange(checkpoint.notes, {})};

@@ -46,9 +46,7 @@ bool has_the_values(const Tree& wanted, const Tree& found, const Resources& reso
 
 bool is_finished(const Conversion& conversion) try {
   const Checkpoint found = open_checkpoint(conversion.output.tree);
-  const Target to = conversion.translation.to;
-  const bool is_orbax = to == Target::kMaxText || to == Target::kOrbax;
-  return is_orbax == (found.format == Checkpoint::Format::kOrbax) &&
+  return is_orbax(conversion.translation.to) == (found.format == Checkpoint::Format::kOrbax) &&
          found.provenance == conversion.translation.provenance &&
          (!conversion.output.files_prefix || has_the_files(conversion.translation, found)) &&
          has_the_values(conversion.translation.tree, found.tree, conversion.options.resources);

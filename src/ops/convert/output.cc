@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "core/lists.h"
 #include "core/parallel.h"
+#include "format/limits.h"
 #include "format/model_files.h"
 #include "format/orbax/writer.h"
 #include "format/safetensors/reader.h"
@@ -58,9 +59,11 @@ Output safetensors_output(Translation& translation, const Location& destination,
 
 Output make_output(Translation& translation, const Location& destination, bool is_file,
                    const OrbaxOptions& options) {
-  const bool is_orbax = translation.to == Target::kMaxText || translation.to == Target::kOrbax;
-  return is_orbax ? orbax_output(translation, destination, options)
-                  : safetensors_output(translation, destination, is_file, options);
+  // A writer lists its units first, and a few bytes of metadata can declare any size.
+  Quota bytes(std::int64_t{1} << 46, "64 TiB of tensors");
+  for (const Leaf& leaf : translation.tree) bytes.add(leaf.tensor ? leaf.tensor.bytes() : 0);
+  return is_orbax(translation.to) ? orbax_output(translation, destination, options)
+                                  : safetensors_output(translation, destination, is_file, options);
 }
 
 std::vector<std::string> loading_arguments(const Translation& translation, const Location& item) {

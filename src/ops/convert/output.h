@@ -12,6 +12,10 @@ struct Output {
   std::optional<std::string> files_prefix;  // of the model files; nothing if there is no place for them
 };
 
+[[nodiscard]] inline bool is_orbax(std::optional<Target> to) {
+  return to == Target::kMaxText || to == Target::kOrbax;
+}
+
 // Moves the leaves that the format cannot hold to `translation.left_out`.
 [[nodiscard]] Output make_output(Translation& translation, const Location& destination, bool is_file,
                                  const OrbaxOptions& options);

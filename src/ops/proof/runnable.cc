@@ -6,7 +6,7 @@
 #include "engine/spill.h"
 #include "format/model_files.h"
 #include "match/match.h"
-#include "ops/convert/destination.h"
+#include "ops/destination.h"
 #include "ops/lora/merge.h"
 #include "ops/translate/exchange.h"
 #include "recipe/config.h"
@@ -26,8 +26,8 @@ void decode_frames_once(Checkpoint& checkpoint, const Tree& weights, const Resou
   std::int64_t bytes = 0;
   for (const Tensor& weight : tensors_of(weights)) {
     const Source& source = source_of(weight);
-    const std::int64_t chunk_bytes = volume(source.grid().cell) * size_of(source.dtype());
-    if (source.access() != Source::Access::kCompressed || chunk_bytes <= (is_scanned ? kLargeChunk : memory))
+    if (source.access() != Source::Access::kCompressed ||
+        source.chunk_bytes() <= (is_scanned ? kLargeChunk : memory))
       continue;
     frames.insert(&source);
     bytes += weight.bytes();

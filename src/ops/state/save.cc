@@ -8,7 +8,7 @@
 #include "engine/run.h"
 #include "engine/subset.h"
 #include "format/orbax/optimizer_item.h"
-#include "ops/convert/destination.h"
+#include "ops/destination.h"
 #include "ops/state/held_array.h"
 #include "ops/state/share.h"
 #include "ops/translate/translate.h"

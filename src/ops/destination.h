@@ -1,8 +1,11 @@
-// Decides whether a conversion may write where it was told to.
+// Decides whether a conversion or a save may write where it was told to.
 #pragma once
 #include "format/checkpoint.h"
 
 namespace tensorferry {
+
+// Throws Error if replacing `destination` would remove any of `source`.
+void require_spared(const Location& destination, const Checkpoint& source, std::string_view role);
 
 // Throws Error unless `destination` is free, or with `overwrite` is a checkpoint that holds none of `source`,
 // if there is one.

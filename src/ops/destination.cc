@@ -1,9 +1,16 @@
-#include "ops/convert/destination.h"
+#include "ops/destination.h"
 
 #include <algorithm>
 
 #include "core/error.h"
 #include "core/text.h"
+#include "format/model_files.h"
+#include "format/orbax/folders.h"
+#include "format/orbax/tree_metadata.h"
+#include "format/safetensors/header.h"
+#include "format/safetensors/reader.h"
+#include "format/sidecar.h"
+#include "store/extent.h"
 #include "store/staging.h"
 
 namespace tensorferry {
@@ -24,7 +31,47 @@ bool holds_source(const Location& destination, const Checkpoint& source) {
          });
 }
 
+bool is_safetensors(const Location& file) try {
+  const std::optional<Extent> all = whole_file(file);
+  if (!all) return false;
+  const std::string start = Extent{all->file, 0, std::min<std::int64_t>(all->length, 32)}.read(32);
+  return safetensors::head_size(start, all->length) > 0 && start[safetensors::kLengthBytes] == '{';
+} catch (const Error&) {
+  return false;
+}
+
+// Whether `where` is a checkpoint, whole or not, and holds nothing else that would be lost with it.
+bool is_only_checkpoint(const Location& where) {
+  if (!where.is_folder()) return is_safetensors(where);
+  const std::vector<Entry> entries = where.list();
+  if (holds_safetensors(where)) {
+    // Code is carried with a model, but in a folder that we did not write it may be someone's only copy.
+    const bool is_ours = (where / kSidecarFile).is_file();
+    return std::ranges::all_of(entries, [&](const Entry& entry) {
+      const std::string& name = entry.name;
+      if (entry.is_folder) return name == kCarriedFolder || name == kTemplateFolder || name == ".cache";
+      return safetensors::is_weights_file(name) || name.ends_with(kSidecarFile) ||
+             (is_model_file(name) && (is_ours || !name.ends_with(".py"))) || name == "README.md" ||
+             name == ".gitattributes";
+    });
+  }
+  if ((where / orbax::kTreeFile).is_file() || (where / orbax::kStepFile).is_file()) return true;
+  const auto is_step = [&](const Entry& entry) {
+    return entry.is_folder && orbax::step_number(entry.name) && orbax::is_step(where / entry.name);
+  };
+  return std::ranges::any_of(entries, is_step) && std::ranges::all_of(entries, [&](const Entry& entry) {
+           return is_step(entry) || entry.name == "metadata" ||
+                  entry.name.find(kUnfinishedSuffix) != std::string::npos;
+         });
+}
+
 }  // namespace
+
+void require_spared(const Location& destination, const Checkpoint& source, std::string_view role) {
+  if (!destination.stat() || !holds_source(destination, source)) return;
+  throw advise(invalid("{} holds the {}, which is never replaced", destination.shown(), role), {},
+               "give another destination");
+}
 
 void require_destination(const Location& destination, bool is_file, const Checkpoint* source,
                          bool overwrite) {
@@ -44,10 +91,7 @@ void require_destination(const Location& destination, bool is_file, const Checkp
       throw invalid("cannot write {}: {} is a file", destination.shown(), above.shown());
     return;
   }
-  if (source != nullptr && holds_source(destination, *source)) {
-    throw advise(invalid("{} holds the source, which is never replaced", destination.shown()), {},
-                 "give another destination");
-  }
+  if (source != nullptr) require_spared(destination, *source, "source");
   if (entry->is_folder == is_file) {
     throw invalid("{} is a {}, and the output is a {}", destination.shown(), is_file ? "folder" : "file",
                   is_file ? "file" : "folder");
