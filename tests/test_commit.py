@@ -10,7 +10,7 @@ import time
 import pytest
 
 from benchmarks import generate, shapes
-from support import cli
+from support import cli, crafted
 from support.weights import assert_same_weights
 
 UNFINISHED = ".orbax-checkpoint-tmp"
@@ -132,10 +132,40 @@ def test_overwrite_spares_what_is_no_checkpoint(tiny, tmp_path, to):
     assert thesis.read_text() == "years of work"
 
 
-def test_overwrite_spares_a_folder_that_is_named_like_a_model_file(tiny, tmp_path):
-    cli.convert(tiny("qwen3"), tmp_path / "output", "--to", "safetensors")
-    (tmp_path / "output/tokenizer_experiments").mkdir()
-    assert "not just a checkpoint" in cli.error("convert", tiny("qwen3"), tmp_path / "output", "--overwrite")
+@pytest.mark.parametrize(
+    ("to", "names"),
+    [
+        ("hf", ["tokenizer_tests/a", "my_eval.py", "README.md", "train_config.json", "logits.safetensors"]),
+        ("orbax", ["train.py", "eval/results.csv"]),
+        ("maxtext", ["NOTES.txt", "0/NOTES.txt", "0/items/eval/results.csv"]),
+    ],
+)
+def test_overwrite_spares_what_was_put_into_a_checkpoint(tiny, tmp_path, to, names):
+    for number, name in enumerate(names):
+        output = tmp_path / str(number)
+        cli.convert(tiny("qwen3"), output, "--to", to)
+        crafted.write(output, {name: b"years of work"})
+        stranger = name.removesuffix("/a").removesuffix("/results.csv")
+        assert f"it holds {stranger}" in cli.error("convert", tiny("qwen3"), output, "--overwrite")
+
+
+def test_overwrite_spares_a_training_run(tiny, tmp_path):
+    shutil.copytree(SAMPLES / "run", tmp_path / "run")
+    assert "not just a checkpoint" in cli.error("convert", tiny("qwen3"), tmp_path / "run", "--overwrite")
+
+
+@pytest.mark.parametrize("name", ["folder", "one.safetensors"])
+def test_a_private_destination_stays_private(tiny, tmp_path, name):
+    cli.convert(tiny("qwen3"), tmp_path / name, "--to", "safetensors")
+    (tmp_path / name).chmod(0o700)
+    cli.convert(tiny("qwen3"), tmp_path / name, "--to", "safetensors", "--overwrite")
+    assert (tmp_path / name).stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.parametrize(("destination", "said"), [("gs:/bucket/a", "one slash"), ("a.gguf", "not written")])
+def test_a_destination_that_is_meant_otherwise_is_refused(tiny, tmp_path, destination, said):
+    assert said in cli.error("convert", tiny("qwen3"), destination, cwd=tmp_path)
+    assert not list(tmp_path.iterdir())
 
 
 def test_overwrite_spares_the_adapter(tmp_path):

@@ -20,7 +20,7 @@ struct CheckOptions {
 };
 
 struct Damage {
-  std::string name;  // of a tensor; empty if the checkpoint cannot even be opened
+  std::string name;  // of a tensor; empty for a model file, or if the checkpoint cannot even be opened
   std::string problem;
 };
 
@@ -28,6 +28,13 @@ struct NonFinite {
   std::string name;
   std::int64_t nan = 0;
   std::int64_t inf = 0;
+};
+
+// A tensor that only one side has, or that has two shapes.
+struct Misfit {
+  std::string name;
+  std::optional<std::vector<std::int64_t>> shape;     // in the checkpoint
+  std::optional<std::vector<std::int64_t>> expected;  // in the model
 };
 
 struct CheckReport {
@@ -39,10 +46,9 @@ struct CheckReport {
   std::vector<NonFinite> non_finite;
   std::string diagnosis;  // why it does not fit the model
   std::string fix;        // a command that writes a checkpoint which does, if there is one
-  // With dtype and shape, and repeated layers folded.
-  std::vector<std::string> missing;
-  std::vector<std::string> surplus;
-  std::vector<std::string> misshapen;
+  std::vector<Misfit> missing;
+  std::vector<Misfit> surplus;
+  std::vector<Misfit> misshapen;
   std::vector<std::string> notes;
 };
 

@@ -76,7 +76,7 @@ struct ConvertReport {
   std::int64_t scratch_bytes = 0;  // the most that the scratch folder holds
   double seconds = 0;
   std::vector<Detour> detours;
-  std::vector<Rounded> rounded;  // not known in a dry run
+  std::vector<Rounded> rounded;  // empty in a dry run, which reads no values
   std::vector<LeftOut> left_out;
   std::vector<std::string> notes;         // what was found, adapted or assumed
   std::vector<std::string> warnings;      // what the user must know before using the output

@@ -1,5 +1,6 @@
 """One checkpoint at a path."""
 
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -22,6 +23,8 @@ def save(
     metadata: Mapping[str, Any] | None = None,
     lora: Mapping[str, Any] | None = None,
     compress: str = "none",
+    zarr: int = 3,
+    ocdbt: bool = True,
     memory: Size | None = None,
     threads: int | None = None,
 ) -> None:
@@ -35,7 +38,7 @@ def save(
         held = hold(flatten(tree)[0] if lora is None else adapter_of(tree))
         place, beside = text_of(path), metadata_json(with_record(metadata, lora))
         limits = resources(memory, threads)
-    _core.save(place, held, overwrite, beside, compress, limits, exchange)
+    _core.save(place, held, overwrite, beside, compress, zarr, ocdbt, limits, exchange)
 
 
 def restore(
@@ -69,7 +72,9 @@ def restore(
 
 def open(path: PathLike, *, step: int | None = None, item: str | None = None) -> Any:
     """The stored tree, as dicts and lists of LazyArray. Only metadata is read."""
-    checkpoint = _core.Checkpoint(text_of(path), step, item or "")
+    # The arrays may be read after the working folder has changed.
+    where = os.path.abspath(path) if os.path.exists(path) else text_of(path)
+    checkpoint = _core.Checkpoint(where, step, item or "")
     report(checkpoint.notes)
 
     def value_of(index: int, kind: str, text: str, dtype: str, shape: tuple[int, ...]) -> Any:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict, Unpack
 
 from tensorferry import _core
@@ -24,6 +24,13 @@ class WithAdapter(Common, total=False):
     adapter: PathLike | None
     lora_alpha: float | None
     quantize: str | None
+
+
+def _known(common: Mapping[str, object]) -> Mapping[str, Any]:
+    """A misspelled keyword whose value is False or None would become no flag, and so pass unseen."""
+    for name in common.keys() - WithAdapter.__optional_keys__:
+        raise TypeError(f"unexpected keyword argument {name!r}")
+    return common
 
 
 def _run(command: str, *paths: PathLike, **options: Any) -> dict[str, Any]:
@@ -61,19 +68,19 @@ def convert(
     tree = dict(to=to, layout=layout, dtype=dtype, params_only=params_only, multimodal=multimodal)
     form = dict(compress=compress, zarr=zarr, no_ocdbt=no_ocdbt)
     how = dict(dry_run=dry_run, overwrite=overwrite, resume=resume, ray=ray)
-    return _run("convert", src, dst, **tree, **form, **how, **common)
+    return _run("convert", src, dst, **tree, **form, **how, **_known(common))
 
 
 def inspect(path: PathLike, *, digest: bool = False, **common: Unpack[Common]) -> dict[str, Any]:
     """Lists a checkpoint's tensors."""
-    return _run("inspect", path, digest=digest, **common)
+    return _run("inspect", path, digest=digest, **_known(common))
 
 
 def check(
     path: PathLike, *, against: PathLike | None = None, layout: str | None = None, **common: Unpack[Common]
 ) -> dict[str, Any]:
     """Finds damage, NaN and Inf, or why a model will not load it. The answer is in `ok`."""
-    return _run("check", path, against=against, layout=layout, **common)
+    return _run("check", path, against=against, layout=layout, **_known(common))
 
 
 def diff(
@@ -85,7 +92,7 @@ def diff(
     **common: Unpack[Common],
 ) -> dict[str, Any]:
     """Compares two checkpoints across formats and layouts. The answer is in `equal`."""
-    return _run("diff", a, b, atol=atol, rtol=rtol, **common)
+    return _run("diff", a, b, atol=atol, rtol=rtol, **_known(common))
 
 
 def _listed(ids: Iterable[int] | None) -> str | None:
@@ -105,7 +112,7 @@ def verify(
 ) -> dict[str, Any]:
     """Proves a checkpoint by its logits. The answer is in `ok`, and the culprit in `first_bad_layer`."""
     options = dict(logits=logits, against=against, ids=_listed(ids), atol=atol, max_kl=max_kl, plot=plot)
-    return _run("verify", path, **options, **common)
+    return _run("verify", path, **options, **_known(common))
 
 
 def generate(
@@ -117,7 +124,7 @@ def generate(
     **common: Unpack[WithAdapter],
 ) -> dict[str, Any]:
     """Decodes greedily. The new tokens are in `ids`, and after a `prompt` their `text` too."""
-    return _run("generate", path, prompt=prompt, ids=_listed(ids), max_tokens=max_tokens, **common)
+    return _run("generate", path, prompt=prompt, ids=_listed(ids), max_tokens=max_tokens, **_known(common))
 
 
 def recipes(name: str | None = None) -> dict[str, Any]:

@@ -112,6 +112,8 @@ def save(
     overwrite: bool,
     metadata: str,
     compress: str,
+    zarr: int,
+    ocdbt: bool,
     resources: Resources,
     exchange: _Exchange | None,
     /,

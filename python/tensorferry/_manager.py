@@ -69,7 +69,7 @@ class CheckpointManager:
         self._exchange, self._check_exchange, copy_exchange = (new_exchange() for _ in range(3))
         with together(self._check_exchange):
             for name, count in counts.items():
-                if count is not None and count < 1:
+                if count is not None and operator.index(count) < 1:
                     raise Error(f"{name} is at least 1, not {count}")
             self._directory, self._resources = text_of(directory), resources(memory, threads)
             options = _core.RunOptions(
@@ -89,6 +89,7 @@ class CheckpointManager:
         self._run = _core.Run(self._directory, options, self._exchange, copy_exchange)
         self._preemption = Preemption(self._exchange is not None) if save_on_preemption else None
         self._calm_step: int | None = None
+        self._has_saved = False
         # A script that ends, or drops the manager, still gets its last save, or sees why not.
         # Exit handlers run newest first, and this one must come before jax.distributed shuts down.
         self._finalizer = weakref.finalize(self, _finish_unclosed, self._run)
@@ -130,6 +131,9 @@ class CheckpointManager:
             self._run.raise_failure()
             return False
         with together(self._check_exchange):
+            if not self._has_saved and (newest := self.latest_step() or 0) > step:
+                logger.warning("%r has step %d, which a resume prefers to %d", self._directory, newest, step)
+            self._has_saved = True
             held = hold(in_linen_layout(training_state(tree)) if lora is None else adapter_of(tree))
             beside = metadata_json(with_record(metadata, lora)), _iterator.state_of(iterator)
         return self._run.save(step, held, *beside, bool(force or is_urgent), is_urgent or self._waits)

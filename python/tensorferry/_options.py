@@ -35,6 +35,6 @@ def as_json(value: Any) -> Any:
 
 def metadata_json(metadata: Mapping[str, Any] | None) -> str:
     try:
-        return json.dumps(dict(metadata or {}), allow_nan=False, default=as_json)
+        return json.dumps(dict(metadata or {}), default=as_json)
     except (TypeError, ValueError) as error:
         raise Error(f"the metadata cannot be stored as JSON: {error}") from error

@@ -144,8 +144,7 @@ void add_convert(CLI::App& program, Arguments& arguments) {
   const Group own =
       add_command(program, "convert", "Convert between Hugging Face, MaxText, Orbax and safetensors",
                   "With no --to, Hugging Face goes to MaxText and MaxText to Hugging Face. With --layout, "
-                  "--params-only or "
-                  "another form of Orbax output, MaxText stays MaxText.");
+                  "--params-only or another form of Orbax output, MaxText stays MaxText.");
   own.add_path("SRC", arguments.first, kCheckpointHelp);
   own.add_path("DST", arguments.second, "A new folder, or one .safetensors file");
   own.add("--to", enumeration<Target>(options.to, kTargetNames),
@@ -170,6 +169,12 @@ void add_convert(CLI::App& program, Arguments& arguments) {
       .add_flag_callback(
           "--no-ocdbt", [&orbax] { orbax.ocdbt = false; }, "Store each chunk as a file")
       ->group(form.heading);
+  // Even with their default values, these flags ask for Orbax output.
+  own.command.callback([&arguments, &command = own.command] {
+    if (command.count("--compress") + command.count("--zarr") > 0 &&
+        !arguments.second.ends_with(".safetensors"))
+      arguments.convert.to = arguments.convert.to.value_or(Target::kMaxText);
+  });
   add_adapter(own.command, options.adapter);
   add_shared(own.command, arguments);
   Group{own.command, "Resources"}.add("--ray", text("ADDRESS", arguments.ray),

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <map>
 
 #include "cli/screen.h"
@@ -140,9 +141,8 @@ std::string render(const CheckReport& report) {
                                   : fmt::format("damaged: {}\n{}", problem.substr(0, problem.find('\n')),
                                                 list_of(names, kMostLines));
   }
-  if (report.tensors > 0 && !report.damaged.empty())
-    text += fmt::format("{}: {} of {} damaged\n", subject, report.damaged.size(),
-                        counted(report.tensors, "tensor"));
+  if (const auto named = std::ssize(report.damaged) - std::ranges::count(report.damaged, "", &Damage::name))
+    text += fmt::format("{}: {} of {} damaged\n", subject, named, counted(report.tensors, "tensor"));
   Table table;
   for (const NonFinite& tensor : report.non_finite)
     table.add(tensor.name, fmt::format("{} NaN, {} Inf", tensor.nan, tensor.inf));

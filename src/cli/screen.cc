@@ -29,8 +29,9 @@ std::string fitted(std::string line, std::size_t columns) {
   const std::size_t command = std::min(line.find(" tensorferry "), line.find(" python "));
   if (command < indent) return line + "\n";
 
-  if (const std::size_t gap = indent > 0 ? line.rfind("  ", columns) : kNowhere;
-      gap != kNowhere && gap > indent) {
+  std::size_t gap = line.rfind("  ", columns);
+  if (gap == kNowhere || gap < indent) gap = line.find("  ", indent);
+  if (indent > 0 && gap != kNowhere) {
     const std::size_t cell_end = line.find_last_not_of(' ', gap) + 1;
     const std::size_t next_cell = std::min(line.find_first_not_of(' ', gap), line.size());
     const std::size_t excess = width_of(line) - columns;

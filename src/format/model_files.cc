@@ -10,8 +10,9 @@ namespace {
 
 // Python files are the model's own code, which config.json may point to.
 constexpr std::array kPatterns{
-    "config.json", "*_config.json", "tokenizer*", "*tokens*.json",  "vocab*", "merges.txt", "*.model",
-    "*.tiktoken",  "tekken.json",   "*.jinja",    "chat_template*", "*.py",   "LICENSE*",   "NOTICE*",
+    "config.json", "*_config.json", "tokenizer*",  "*tokens*.json", "vocab*",         "merges.txt",
+    "*.model",     "*.tiktoken",    "tekken.json", "*.jinja",       "chat_template*", "*.py",
+    "LICEN[CS]E*", "licen[cs]e*",   "USE_POLICY*", "NOTICE*",
 };
 
 }  // namespace

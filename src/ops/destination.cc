@@ -4,13 +4,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "format/model_files.h"
-#include "format/orbax/folders.h"
-#include "format/orbax/tree_metadata.h"
-#include "format/safetensors/header.h"
-#include "format/safetensors/reader.h"
-#include "format/sidecar.h"
-#include "store/extent.h"
+#include "ops/replaceable.h"
 #include "store/staging.h"
 
 namespace tensorferry {
@@ -31,40 +25,6 @@ bool holds_source(const Location& destination, const Checkpoint& source) {
          });
 }
 
-bool is_safetensors(const Location& file) try {
-  const std::optional<Extent> all = whole_file(file);
-  if (!all) return false;
-  const std::string start = Extent{all->file, 0, std::min<std::int64_t>(all->length, 32)}.read(32);
-  return safetensors::head_size(start, all->length) > 0 && start[safetensors::kLengthBytes] == '{';
-} catch (const Error&) {
-  return false;
-}
-
-// Whether `where` is a checkpoint, whole or not, and holds nothing else that would be lost with it.
-bool is_only_checkpoint(const Location& where) {
-  if (!where.is_folder()) return is_safetensors(where);
-  const std::vector<Entry> entries = where.list();
-  if (holds_safetensors(where)) {
-    // Code is carried with a model, but in a folder that we did not write it may be someone's only copy.
-    const bool is_ours = (where / kSidecarFile).is_file();
-    return std::ranges::all_of(entries, [&](const Entry& entry) {
-      const std::string& name = entry.name;
-      if (entry.is_folder) return name == kCarriedFolder || name == kTemplateFolder || name == ".cache";
-      return safetensors::is_weights_file(name) || name.ends_with(kSidecarFile) ||
-             (is_model_file(name) && (is_ours || !name.ends_with(".py"))) || name == "README.md" ||
-             name == ".gitattributes";
-    });
-  }
-  if ((where / orbax::kTreeFile).is_file() || (where / orbax::kStepFile).is_file()) return true;
-  const auto is_step = [&](const Entry& entry) {
-    return entry.is_folder && orbax::step_number(entry.name) && orbax::is_step(where / entry.name);
-  };
-  return std::ranges::any_of(entries, is_step) && std::ranges::all_of(entries, [&](const Entry& entry) {
-           return is_step(entry) || entry.name == "metadata" ||
-                  entry.name.find(kUnfinishedSuffix) != std::string::npos;
-         });
-}
-
 }  // namespace
 
 void require_spared(const Location& destination, const Checkpoint& source, std::string_view role) {
@@ -78,6 +38,10 @@ void require_destination(const Location& destination, bool is_file, const Checkp
   if (destination.resolved().path.find(kUnfinishedSuffix) != std::string::npos) {
     throw invalid("{} would look unfinished, as its path has {} in it", destination.shown(),
                   kUnfinishedSuffix);
+  }
+  for (const std::string_view suffix : {".gguf", ".bin", ".pt", ".pth"}) {
+    if (destination.path.ends_with(suffix))
+      throw advise(invalid("{} files are not written", suffix), {}, "name a folder or a .safetensors file");
   }
   if (!destination.store->traits().is_writable) {
     throw advise(invalid("{} can only be read", destination.shown()), {}, "write to a folder or a bucket");
@@ -102,9 +66,10 @@ void require_destination(const Location& destination, bool is_file, const Checkp
       Staging::journal_folder(destination, Staging::Kind::kFile).stat()) {
     return;
   }
-  if (!is_only_checkpoint(destination)) {
-    throw advise(invalid("{} exists, and is not just a checkpoint", destination.shown()), {},
-                 "give another destination: even --overwrite replaces only a checkpoint");
+  if (const auto stranger = stranger_in(destination, source != nullptr ? source->files : ModelFiles())) {
+    const std::string holds = *stranger == destination.name() ? "" : ": it holds " + printable(*stranger);
+    throw advise(invalid("{} exists, and is not just a checkpoint{}", destination.shown(), holds), {},
+                 "give another destination: even --overwrite replaces only one checkpoint");
   }
   if (!overwrite)
     throw advise(invalid("{} exists", destination.shown()), {},

@@ -13,7 +13,6 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LeftOut, name, reason)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Rounded, name, values, overflowed, total)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Detour, name, passes, via_scratch)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Difference, name, reason, values, total, max_abs, max_rel)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Damage, name, problem)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(NonFinite, name, nan, inf)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(OtherLeaf, name, path, kind, value)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RecipeInfo, name, summary, model_types, models)
@@ -39,6 +38,19 @@ json or_null(const std::optional<AdapterInfo>& adapter) {
           {"quantize", or_null(adapter->quantize)},
           {"base", or_null(adapter->base)},
           {"with_base", adapter->with_base}};
+}
+
+json list_json(const std::vector<Damage>& damages) {
+  json list = json::array();
+  for (const auto& [name, problem] : damages) list.push_back({{"name", or_null(name)}, {"problem", problem}});
+  return list;
+}
+
+json list_json(const std::vector<Misfit>& misfits) {
+  json list = json::array();
+  for (const auto& [name, shape, expected] : misfits)
+    list.push_back({{"name", name}, {"shape", or_null(shape)}, {"expected", or_null(expected)}});
+  return list;
 }
 
 void append_tensor(const TensorInfo& tensor, std::string& out) {
@@ -114,13 +126,13 @@ std::string to_json(const CheckReport& report) {
                     {"path", report.path},
                     {"tensors", report.tensors},
                     {"bytes", report.bytes},
-                    {"damaged", report.damaged},
+                    {"damaged", list_json(report.damaged)},
                     {"non_finite", report.non_finite},
                     {"diagnosis", or_null(report.diagnosis)},
                     {"fix", or_null(report.fix)},
-                    {"missing", report.missing},
-                    {"surplus", report.surplus},
-                    {"misshapen", report.misshapen},
+                    {"missing", list_json(report.missing)},
+                    {"surplus", list_json(report.surplus)},
+                    {"misshapen", list_json(report.misshapen)},
                     {"notes", report.notes}});
 }
 
@@ -154,13 +166,14 @@ std::string to_json(const VerifyReport& report) {
 }
 
 std::string to_json(const GenerateReport& report) {
-  return dump_json({{"path", report.path},
-                    {"family", report.family},
-                    {"ids", report.ids},
-                    {"stopped", report.stopped},
-                    {"tokens_per_second", report.tokens_per_second},
-                    {"seconds", report.seconds},
-                    {"notes", report.notes}});
+  return dump_json(
+      {{"path", report.path},
+       {"family", report.family},
+       {"ids", report.ids},
+       {"stopped", report.stopped},
+       {"tokens_per_second", report.tokens_per_second > 0 ? json(report.tokens_per_second) : json()},
+       {"seconds", report.seconds},
+       {"notes", report.notes}});
 }
 
 std::string to_json(const std::vector<RecipeInfo>& recipes) { return dump_json({{"recipes", recipes}}); }

@@ -73,7 +73,7 @@ auto in_turn(Result (Manager::*method)(Args...)) {
   };
 }
 
-OrbaxOptions orbax_options(const std::string& compress, int zarr = 3, bool ocdbt = true) {
+OrbaxOptions orbax_options(const std::string& compress, int zarr, bool ocdbt) {
   if (zarr != 2 && zarr != 3) throw invalid("zarr is 2 or 3, not {}", zarr);
   const auto* name = std::ranges::find(kCompressionNames, compress);
   if (name == kCompressionNames.end())
@@ -82,11 +82,11 @@ OrbaxOptions orbax_options(const std::string& compress, int zarr = 3, bool ocdbt
 }
 
 void save_one(const std::string& path, TreeBuilder& builder, bool overwrite, const std::string& metadata,
-              const std::string& compress, Resources resources, nb::handle exchange) {
+              const std::string& compress, int zarr, bool ocdbt, Resources resources, nb::handle exchange) {
   const std::shared_ptr<Peers> peers = peers_from(exchange);
   interruptibly(resources, [&] {
-    save_tree(locate(path), std::move(builder.tree), metadata, overwrite, orbax_options(compress), resources,
-              *peers);
+    save_tree(locate(path), std::move(builder.tree), metadata, overwrite,
+              orbax_options(compress, zarr, ocdbt), resources, *peers);
   });
 }
 
@@ -189,7 +189,7 @@ void bind_runs(nb::module_& module) {
   const nb::call_guard<nb::gil_scoped_release> released;
   const auto any = nb::arg();
   const auto optional = nb::arg().none();
-  module.def("save", save_one, any, any, any, any, any, any, optional);
+  module.def("save", save_one, any, any, any, any, any, any, any, any, optional);
   nb::class_<ManagerOptions>(module, "RunOptions").def("__init__", make_options);
   nb::class_<Run>(module, "Run")
       .def("__init__", make_run, any, any, optional, optional)

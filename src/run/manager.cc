@@ -11,6 +11,7 @@
 #include "engine/fill.h"
 #include "format/orbax/folders.h"
 #include "format/orbax/optimizer_item.h"
+#include "format/orbax/tree_metadata.h"
 #include "ops/translate/translate.h"
 
 namespace tensorferry {
@@ -27,7 +28,13 @@ Tier open_run(const Location& folder, Peers& peers) {
   std::optional<Tier> run;
   peers.together([&] {
     if (folder.is_file()) throw invalid("{} is a file, not the folder of a run", folder.shown());
+    if ((folder / orbax::kStepFile).is_file() || (folder / orbax::kTreeFile).is_file())
+      throw invalid("{} is one checkpoint, not the folder of a run", folder.shown());
     run.emplace(folder.resolved());
+    // MaxText's steps are a level down, and a job that missed them would start from scratch.
+    if (const Location inner = folder / "checkpoints"; !Tier(inner).steps().empty() && run->steps().empty())
+      throw advise(invalid("{} has no steps, but {} has", folder.shown(), inner.shown()), {},
+                   "name that folder");
   });
   return run.value();
 }

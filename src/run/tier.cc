@@ -132,6 +132,8 @@ void Tier::retire(std::int64_t durable, const Retention& retention,
   for (auto step = all.rbegin(); step != all.rend() && retention.newest > 0; ++step) {
     const auto& [number, place] = *step;
     if (number > durable || spared.contains(number)) continue;
+    // A folder of results may be named after a seed or a year.
+    if (renames && !orbax::is_step(place)) continue;
     if (++seen <= retention.newest || (retention.period > 0 && number % retention.period == 0)) continue;
     if (!renames) {
       discard(place);

@@ -134,6 +134,13 @@ class LocalStore final : public Store {
     if (::rename(from.c_str(), to.c_str()) != 0) throw system_error("move the output to", to);
   }
 
+  void copy_permissions(const std::string& from, const std::string& to) override {
+    struct stat status {};
+    if (::stat(from.c_str(), &status) != 0) return;
+    std::ignore = ::chown(to.c_str(), -1, status.st_gid);
+    ::chmod(to.c_str(), (status.st_mode & ALLPERMS) | (S_ISDIR(status.st_mode) ? S_IRWXU : 0));
+  }
+
   void exchange(const std::string& a, const std::string& b) override {
     if (::renameat2(AT_FDCWD, a.c_str(), AT_FDCWD, b.c_str(), RENAME_EXCHANGE) == 0) return;
     if (errno != EINVAL && errno != ENOSYS) throw system_error("replace", b);

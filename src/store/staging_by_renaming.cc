@@ -30,7 +30,10 @@ class ByRenaming final : public Staging::Method {
     }
     claim_ = store_.claim(root.path);
     if (!claim_) throw invalid("another process is writing {}", given.shown());
-    if (destination.is_folder()) remove_half_moved();
+    if (destination.is_folder()) {
+      store_.copy_permissions(destination.path, root.path);
+      remove_half_moved();
+    }
     if (role == Role::kResumed) return;
     remove_journal();
     for (const Entry& leftover : root.list()) store_.remove((root / leftover.name).path);
@@ -123,6 +126,7 @@ class ByRenaming final : public Staging::Method {
 
   void move_entries() {
     const Location folder = is_inside_ ? destination : destination.parent();
+    if (kind == Kind::kFile) store_.copy_permissions(destination.path, (root / destination.name()).path);
     // An old file beside the destination describes the old destination, so it must go first.
     for (std::size_t i = 1; i < entries_.size(); ++i) store_.remove((folder / entries_[i]).path);
     for (const std::string& name : entries_) {

@@ -106,6 +106,10 @@ Location locate(const std::string& url) {
     throw advise(invalid("{}: {}:// is not supported", printable(url), printable(url.substr(0, end))), {},
                  "give a path on this machine, or one that begins with gs://, s3:// or hf://");
   }
+  if (url.starts_with("gs:/") || url.starts_with("s3:/") || url.starts_with("hf:/")) {
+    throw advise(invalid("{} has one slash where a URL has two", printable(url)),
+                 "pathlib.Path folds them into one.", "pass the URL as a string");
+  }
   return {local_store(), url.substr(0, std::max<std::size_t>(url.find_last_not_of('/') + 1, 1))};
 }
 

@@ -109,6 +109,8 @@ class Store {
   [[nodiscard]] virtual std::shared_ptr<void> claim(const std::string& folder) = 0;
   // False if `folder` is a mount point or the working folder, or its parent cannot be both read and written.
   [[nodiscard]] virtual bool replaceable(const std::string& folder) = 0;
+  // Gives `to` the mode and the group of `from`, as far as that exists and they can be given.
+  virtual void copy_permissions(const std::string& /*from*/, const std::string& /*to*/) {}
   // Swaps two folders.
   virtual void exchange(const std::string& a, const std::string& b) = 0;
   // Makes the names in `folder` durable.

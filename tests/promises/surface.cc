@@ -123,19 +123,20 @@ int main() {
                 .notes = {"n"},
                 .warnings = {"w"},
                 .maxtext_args = {"k=v"}});
-  print<CheckReport, std::string, CheckOptions>(check,
-                                                {.ok = true,
-                                                 .path = "a",
-                                                 .tensors = 1,
-                                                 .bytes = many,
-                                                 .damaged = {Damage{.name = "w", .problem = "p"}},
-                                                 .non_finite = {NonFinite{.name = "w", .nan = 2, .inf = 3}},
-                                                 .diagnosis = "d",
-                                                 .fix = "f",
-                                                 .missing = {"m"},
-                                                 .surplus = {"s"},
-                                                 .misshapen = {"w"},
-                                                 .notes = {"n"}});
+  const std::vector<std::int64_t> sizes{2, 3};
+  print<CheckReport, std::string, CheckOptions>(
+      check, {.ok = true,
+              .path = "a",
+              .tensors = 1,
+              .bytes = many,
+              .damaged = {Damage{.name = "w", .problem = "p"}},
+              .non_finite = {NonFinite{.name = "w", .nan = 2, .inf = 3}},
+              .diagnosis = "d",
+              .fix = "f",
+              .missing = {Misfit{.name = "m", .shape = {}, .expected = sizes}},
+              .surplus = {Misfit{.name = "s", .shape = sizes, .expected = {}}},
+              .misshapen = {Misfit{.name = "w", .shape = sizes, .expected = sizes}},
+              .notes = {"n"}});
   print<DiffReport, std::string, std::string, DiffOptions>(diff, {.equal = true,
                                                                   .a = "a",
                                                                   .b = "b",

@@ -42,3 +42,13 @@ def test_what_cannot_be_done_is_an_error(tiny, tmp_path):
         tensorferry.convert(tiny("qwen3"), tmp_path / "model", layout="sideways")
     with pytest.raises((tensorferry.Error, TypeError), match=r"lay.out"):
         tensorferry.convert(tiny("qwen3"), tmp_path / "model", lay_out="scanned")
+
+
+def test_a_misspelled_keyword_is_refused_whatever_its_value(tiny, tmp_path):
+    with pytest.raises(TypeError, match="ocdbt"):
+        tensorferry.convert(tiny("qwen3"), tmp_path, ocdbt=False)
+
+
+def test_a_flag_for_orbax_keeps_a_maxtext_checkpoint_one_even_at_its_default(tiny, tmp_path):
+    tensorferry.convert(tiny("qwen3"), tmp_path / "a", compress="zstd")
+    assert tensorferry.convert(tmp_path / "a", tmp_path / "b", compress="none")["to"] == "maxtext"

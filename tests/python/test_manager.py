@@ -58,6 +58,26 @@ def test_intervals_and_retention(tmp_path, asynchronous):
         assert bits(manager.restore(6, state(0))) == bits(state(6))
 
 
+def test_retention_spares_a_numbered_folder_that_is_no_step(tmp_path):
+    (tmp_path / "1").mkdir()
+    (tmp_path / "1/results.csv").touch()
+    run(tmp_path, [5, 6], max_to_keep=1)
+    assert names(tmp_path) == ["1", "6"]
+
+
+def test_a_folder_above_or_below_the_run_is_refused(tmp_path):
+    run(tmp_path / "checkpoints", [5])
+    for folder, said in ((tmp_path, "has no steps, but"), (tmp_path / "checkpoints/5", "is one checkpoint")):
+        with pytest.raises(Error, match=said):
+            CheckpointManager(folder)
+
+
+def test_a_run_that_starts_anew_below_an_old_step_is_warned(tmp_path, caplog):
+    run(tmp_path, [100])
+    run(tmp_path, [1, 2])
+    assert caplog.text.count("has step 100") == 1
+
+
 def test_an_empty_run(tmp_path):
     with CheckpointManager(tmp_path / "new/run") as manager:
         assert (manager.all_steps(), manager.latest_step()) == ([], None)
@@ -78,7 +98,7 @@ def test_a_manager_that_is_dropped_finishes_its_save(tmp_path):
 
 
 def test_metadata(tmp_path):
-    metadata = dict(scan_layers=True, lora=dict(rank=4, targets=["query"]))
+    metadata = dict(scan_layers=True, lora=dict(rank=4, targets=["query"]), loss=float("inf"))
     with CheckpointManager(tmp_path) as manager:
         manager.save(1, state(1), metadata=metadata)
         manager.save(2, state(2))

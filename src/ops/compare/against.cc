@@ -30,11 +30,18 @@ struct Sides {
 };
 
 Verdict verdict_of(const Tree& found, const Tree& expected, const Match& result) {
-  Differences lines = list_differences(found, expected, result);
-  return {.matches = result.ok(),
-          .missing = std::move(lines.missing),
-          .surplus = std::move(lines.surplus),
-          .misshapen = std::move(lines.misshapen)};
+  const auto sizes = [](const Leaf& leaf) {
+    const Shape shape = leaf.tensor ? leaf.tensor.shape() : Shape();
+    return std::vector(shape.begin(), shape.end());
+  };
+  Verdict verdict{.matches = result.ok()};
+  for (const std::size_t i : result.missing)
+    verdict.missing.push_back({.name = join(expected[i].path), .expected = sizes(expected[i])});
+  for (const std::size_t i : result.surplus)
+    verdict.surplus.push_back({join(found[i].path), sizes(found[i])});
+  for (const auto& [ours, theirs] : result.misshapen)
+    verdict.misshapen.push_back({join(found[ours].path), sizes(found[ours]), sizes(expected[theirs])});
+  return verdict;
 }
 
 Verdict compare(const Tree& found, const Tree& expected) {

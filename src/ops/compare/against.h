@@ -5,16 +5,16 @@
 #include <vector>
 
 #include "format/checkpoint.h"
+#include "tensorferry/check.h"
 
 namespace tensorferry {
 
-// All text is escaped, and safe to print.
+// All text but the names of misfits is escaped, and safe to print.
 struct Verdict {
   bool matches = false;
   std::string diagnosis;  // what is wrong, the tensors that show it and the likely cause; empty if it matches
   std::string fix;        // a command that writes a checkpoint which does match, or empty
-  // One line for each tensor, or for each fold of repeated layers, with dtype and shape.
-  std::vector<std::string> missing, surplus, misshapen;
+  std::vector<Misfit> missing, surplus, misshapen;
   std::vector<std::string> notes;
 };
 

@@ -12,6 +12,7 @@
 #include "kernel/values.h"
 #include "ops/compare/against.h"
 #include "ops/lora/judge.h"
+#include "ops/translate/resolve.h"
 
 namespace tensorferry {
 namespace {
@@ -109,6 +110,7 @@ CheckReport check(const std::string& checkpoint, const CheckOptions& options) {
   }
   if (options.against.empty()) {
     read_everything(intact, options.resources, report);
+    for (const std::string& flaw : flaws_of(opened.files)) report.damaged.push_back({"", flaw});
     if (!opened.has_checksums) {
       report.notes.emplace_back(
           "tensorferry did not write these files, and other tools store no checksums of the data: a flipped "

@@ -8,6 +8,7 @@
 #include "ops/convert/finished.h"
 #include "ops/destination.h"
 #include "ops/stopwatch.h"
+#include "ops/translate/resolve.h"
 
 namespace tensorferry {
 namespace {
@@ -49,6 +50,7 @@ void describe(const Conversion& conversion, const Plan& plan, ConvertReport& rep
   report.detours = plan.detours;
   report.left_out = translation.left_out;
   report.warnings = translation.warnings;
+  if (conversion.output.files_prefix) append(report.warnings, flaws_of(translation.files));
   report.maxtext_args = loading_arguments(translation, conversion.output.tree);
 }
 

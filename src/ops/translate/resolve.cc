@@ -91,6 +91,25 @@ std::string read_config(const Location& file) {
   return text.substr(text.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0);
 }
 
+std::vector<std::string> flaws_of(const ModelFiles& files) {
+  constexpr std::int64_t kMostPointerBytes = 200;
+  std::vector<std::string> flaws;
+  for (const auto& [name, file] : files) {
+    try {
+      if (name == kConfigFile) {
+        std::ignore = parse_config(read_config(file), file.shown());
+      } else if (file.stat().value_or(Entry()).size <= kMostPointerBytes &&
+                 file.read(kMostPointerBytes).starts_with("version https://git-lfs")) {
+        flaws.push_back(file.shown() + " is a Git LFS pointer: fetch the file with `git lfs pull`");
+      }
+    } catch (const Error& error) {
+      if (error.kind() == Error::Kind::kIo || error.kind() == Error::Kind::kCancelled) throw;
+      flaws.push_back(first_line(error));
+    }
+  }
+  return flaws;
+}
+
 Resolved require_model(const Checkpoint& checkpoint, const ModelOptions& options, Prefer prefer,
                        const std::optional<std::string>& edited) {
   std::string user_recipe = Record::read(checkpoint.provenance).user_recipe;

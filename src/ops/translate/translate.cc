@@ -170,6 +170,7 @@ class Translator {
       out_.files.erase(kConfigFile);
       out_.files[kAdapterConfigFile] = *settings;
     }
+    if (for_hf && resolved) warn_of_misfit(*resolved);
     out_.tree = std::move(source_.tree);
     // An optimizer's state has layers, though it holds no model.
     if (options_.layout) change_layout(resolved ? std::optional(resolved->model.plan()) : std::nullopt);
@@ -185,6 +186,17 @@ class Translator {
       restate_config(text, config, *dtype_, std::nullopt, out_);
     }
     recast(out_.tree, *dtype_);
+  }
+
+  // No error: a model with another head, say, loads in transformers though no recipe has it.
+  void warn_of_misfit(Resolved& resolved) try {
+    Translation sifted;
+    sift_hf(source_.tree, resolved, sifted);
+    Model& model = resolved.model;
+    require_match(sifted.tree, expected_hf(model.mappings(), nominal_dtype(model)), kMismatchSubject);
+  } catch (const Error& error) {
+    if (std::string_view(error.what()).starts_with(kMismatchSubject))
+      out_.warnings.push_back(first_line(error) + "; `check --against` with the config lists them");
   }
 
   // MaxText's names on both sides.
