@@ -1,7 +1,7 @@
 """One checkpoint at a path."""
 
-import os
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from tensorferry import _core
@@ -73,7 +73,7 @@ def restore(
 def open(path: PathLike, *, step: int | None = None, item: str | None = None) -> Any:
     """The stored tree, as dicts and lists of LazyArray. Only metadata is read."""
     # The arrays may be read after the working folder has changed.
-    where = os.path.abspath(path) if os.path.exists(path) else text_of(path)
+    where = str(Path(path).absolute()) if Path(path).exists() else text_of(path)
     checkpoint = _core.Checkpoint(where, step, item or "")
     report(checkpoint.notes)
 

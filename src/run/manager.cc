@@ -214,9 +214,9 @@ void Manager::finish_save(std::int64_t step, bool is_kept, std::shared_ptr<Save>
     copying_ = std::async(std::launch::async, [this, step] { copy_out(step); });
   }
 
-  std::set<std::int64_t> spared = damaged_steps();
-  if (copying_.valid() && !is_over(copying_) && copying_step_ != step) spared.insert(copying_step_);
-  peers_->together([&] { local_->own().retire(step, options_.local_retention, spared); });
+  std::optional<std::int64_t> in_use;
+  if (copying_.valid() && !is_over(copying_)) in_use = copying_step_;
+  peers_->together([&] { local_->own().retire(step, options_.local_retention, damaged_steps(), in_use); });
   count_local_steps();
 }
 

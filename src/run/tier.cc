@@ -119,8 +119,8 @@ void Tier::set_aside_if_unmarked(std::int64_t step) const {
   if (place.stat() && orbax::lacks_marker(place) && !is_flagged(place)) set_aside(step);
 }
 
-void Tier::retire(std::int64_t durable, const Retention& retention,
-                  const std::set<std::int64_t>& spared) const {
+void Tier::retire(std::int64_t durable, const Retention& retention, const std::set<std::int64_t>& spared,
+                  std::optional<std::int64_t> in_use) const {
   Store& store = *folder_.store;
   const bool renames = store.traits().renames;
   Steps all = steps_in(folder_)[prefix_];
@@ -135,6 +135,7 @@ void Tier::retire(std::int64_t durable, const Retention& retention,
     // A folder of results may be named after a seed or a year.
     if (renames && !orbax::is_step(place)) continue;
     if (++seen <= retention.newest || (retention.period > 0 && number % retention.period == 0)) continue;
+    if (number == in_use) continue;
     if (!renames) {
       discard(place);
       continue;

@@ -33,8 +33,10 @@ class Tier {
   void set_aside_if_unmarked(std::int64_t step) const;
 
   // Removes, each at one stroke or with its marker first, what `durable` makes needless: older steps, and
-  // leftovers that nobody is writing. Steps in `spared` are neither removed nor counted.
-  void retire(std::int64_t durable, const Retention& retention, const std::set<std::int64_t>& spared) const;
+  // leftovers that nobody is writing. Steps in `spared` are neither removed nor counted, and
+  // `in_use` is counted but stays.
+  void retire(std::int64_t durable, const Retention& retention, const std::set<std::int64_t>& spared,
+              std::optional<std::int64_t> in_use = {}) const;
 
  private:
   Location folder_;
