@@ -14,20 +14,24 @@ from support.forked import forked
 from support.weights import BF16, digests, flatten, write_weights
 
 DEFAULT_FORM = "ocdbt-zarr3-none"
+BLOSC_START = b"\x02\x01\x91"  # two versions and the flags; the element size follows
 
 
 def files_in(folder):
     return sorted(path for path in folder.rglob("*") if path.is_file())
 
 
-def flips(files, count):
+def flips(files, count, spare_blosc_shuffle=False):
     """Yields `count` times, each with one other bit of the files flipped."""
     rng = random.Random(0)
     # The root of the size gives small files, which are all structure, their share.
     for file in rng.choices(files, [file.stat().st_size ** 0.5 for file in files], k=count):
         whole = file.read_bytes()
         at = rng.randrange(len(whole))
-        file.write_bytes(whole[:at] + bytes([whole[at] ^ 1 << rng.randrange(8)]) + whole[at + 1 :])
+        bit = 1 << rng.randrange(8)
+        if spare_blosc_shuffle and BLOSC_START in whole[max(at - 3, 0) : at + 1]:
+            continue
+        file.write_bytes(whole[:at] + bytes([whole[at] ^ bit]) + whole[at + 1 :])
         yield f"{file.name} at {at}"
         file.write_bytes(whole)
 
@@ -69,7 +73,8 @@ def test_no_flipped_bit_gives_stock_orbax_wrong_values(tmp_path, form):
     @forked
     def loads():
         results = [digests(flatten(stock_orbax.read(item)))]
-        for _ in flips(checksummed_files(item), 200):
+        # Zarr 2 has no checksum for a frame's flags and element size, as docs/formats.md says.
+        for _ in flips(checksummed_files(item), 200, form.endswith("zarr2-planes")):
             with contextlib.suppress(Exception):
                 results.append(digests(flatten(stock_orbax.read(item))))
         return results
