@@ -15,7 +15,7 @@ from benchmarks.measure import Measure, measure, run, summary
 ROOT = Path(__file__).resolve().parents[1]
 MOST_SHARE = 0.69
 # With so little memory a worker has few requests in flight, so it waits for the store, not a processor.
-DELAY_SECONDS, WORKER_MEMORY = 0.05, "32MiB"
+DELAY_SECONDS, WORKER_MEMORY = 0.2, "32MiB"
 
 
 def planes(bench: Bench) -> Iterator[Row]:
