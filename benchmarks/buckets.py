@@ -4,6 +4,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from unittest import mock
 
 from benchmarks import servers
 from benchmarks.bench import Bench, Groups, Row, memory_bound
@@ -43,6 +44,7 @@ def race(commands: list[Command], proxy: servers.Proxy, bench: Bench) -> list[Me
 def bucket_to_bucket(bench: Bench) -> Iterator[Row]:
     model = bench.inputs.hf("0.6B")
     with (
+        mock.patch.dict(os.environ),
         servers.leave_the_clouds(),
         tempfile.TemporaryDirectory(dir=bench.inputs.folder) as folder,
         servers.minio(Path(folder)) as url,
