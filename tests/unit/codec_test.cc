@@ -303,7 +303,10 @@ TEST(Zarr, AShardHoldsSeveralChunks) {
     EXPECT_THROW(read(true), Error) << "an absent chunk is damage where all were stored";
     expect_only_errors(shard_at(0, 0, index_first), [&](const std::string& shard) {
       put(folder / "x/c/0/0", shard);
-      EXPECT_EQ(read(false), wanted);
+      const std::string found = read(false);
+      // Four bytes of ones are their own CRC-32C, so eight are a sound chunk of this size.
+      if (shard.find(std::string(8, '\xff')) != std::string::npos) return;
+      EXPECT_EQ(found, wanted);
     });
   }
 }
