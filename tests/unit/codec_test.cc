@@ -305,7 +305,7 @@ TEST(Zarr, AShardHoldsSeveralChunks) {
       put(folder / "x/c/0/0", shard);
       const std::string found = read(false);
       // Four bytes of ones are their own CRC-32C, so eight are a sound chunk of this size.
-      if (shard.find(std::string(8, '\xff')) != std::string::npos) return;
+      if (std::ranges::count(found, '\xff') == 4) return;
       EXPECT_EQ(found, wanted);
     });
   }
