@@ -14,7 +14,7 @@ from support.forked import forked
 from support.weights import BF16, digests, flatten, write_weights
 
 DEFAULT_FORM = "ocdbt-zarr3-none"
-BLOSC_START = b"\x02\x01\x91"  # two versions and the flags; the element size follows
+BLOSC_START = b"\x02\x01\x81"  # two versions and the flags; the element size follows
 
 
 def files_in(folder):
