@@ -31,8 +31,8 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def midsize(tmp_path_factory):
-    """A model of 130 MB, whose conversion can be caught midway."""
-    shape = shapes.dense("qwen3", 1024, 3072, 4, 8, vocab_size=8000)
+    """A model of 270 MB, whose conversion can be caught midway."""
+    shape = shapes.dense("qwen3", 1024, 3072, 8, 8, vocab_size=8000)
     folder = generate.write_model(tmp_path_factory.mktemp("model") / "hf", shape, shards=2)
     yield folder
     shutil.rmtree(folder)

@@ -33,7 +33,7 @@ def converting(*words, program=(cli.PROGRAM,), **options):
 def creep(process, until):
     """Lets `process` run only for moments, so that it is held when `until()` holds, and far from done."""
     while True:
-        time.sleep(0.003)
+        time.sleep(0.0003)
         process.send_signal(signal.SIGSTOP)
         time.sleep(0.03)
         assert process.poll() is None, process.communicate()
