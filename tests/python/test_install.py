@@ -55,7 +55,8 @@ def test_the_wheel_is_self_contained(tiny, tmp_path):
     from_the_system = {
         line.split(".so")[0].strip() for line in lines if "=>" in line and "/venv/" not in line
     }
-    assert from_the_system <= {"libc", "libdl", "libgcc_s", "libm", "libpthread", "libstdc++", "libz"}
+    glibc = {"libc", "libdl", "libm", "libpthread", "libresolv"}
+    assert from_the_system <= glibc | {"libgcc_s", "libstdc++", "libz"}
 
 
 def test_the_source_distribution(tiny, tmp_path):
