@@ -1,10 +1,7 @@
 """Bucket to bucket on one MinIO server, through a proxy that delays every request."""
 
 import os
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
-from unittest import mock
 
 from benchmarks import servers
 from benchmarks.bench import Bench, Groups, Row, memory_bound
@@ -43,13 +40,7 @@ def race(commands: list[Command], proxy: servers.Proxy, bench: Bench) -> list[Me
 
 def bucket_to_bucket(bench: Bench) -> Iterator[Row]:
     model = bench.inputs.hf("0.6B")
-    with (
-        mock.patch.dict(os.environ),
-        servers.leave_the_clouds(),
-        tempfile.TemporaryDirectory(dir=bench.inputs.folder) as folder,
-        servers.minio(Path(folder)) as url,
-        servers.Proxy(url) as proxy,
-    ):
+    with servers.own_s3(bench.inputs.folder) as url, servers.Proxy(url) as proxy:
         os.environ.update(servers.s3_environment(proxy.url))
         run(servers.rclone("mkdir", "s3:target"))
         run(servers.rclone("copy", model, "s3:source/hf"))

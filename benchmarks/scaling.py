@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
@@ -44,14 +43,7 @@ def on_nodes(nodes: int, bench: Bench, environment: dict[str, str], source: str)
 
 def ray(bench: Bench) -> Iterator[Row]:
     source = bench.inputs.hf("0.6B")
-    with (
-        mock.patch.dict(os.environ),
-        servers.leave_the_clouds(),
-        tempfile.TemporaryDirectory(dir=bench.inputs.folder) as folder,
-        servers.minio(Path(folder)) as url,
-        servers.Proxy(url, DELAY_SECONDS) as proxy,
-    ):
-        os.environ.update(servers.s3_environment(url))
+    with servers.own_s3(bench.inputs.folder) as url, servers.Proxy(url, DELAY_SECONDS) as proxy:
         run(servers.rclone("copy", source, "s3:bench/source"))
         one, two = (
             on_nodes(nodes, bench, dict(AWS_ENDPOINT_URL=proxy.url), "s3://bench/source") for nodes in (1, 2)

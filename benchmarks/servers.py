@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any, Literal
+from unittest import mock
 
 TOOLS = Path(__file__).resolve().parents[1] / ".venv-servers/bin"
 S3_KEYS = dict(AWS_ACCESS_KEY_ID="loopback-key", AWS_SECRET_ACCESS_KEY="loopback-secret")
@@ -134,6 +135,19 @@ def s3_environment(url: str) -> dict[str, str]:
         RCLONE_CONFIG_S3_ACCESS_KEY_ID=S3_KEYS["AWS_ACCESS_KEY_ID"],
         RCLONE_CONFIG_S3_SECRET_ACCESS_KEY=S3_KEYS["AWS_SECRET_ACCESS_KEY"],
     )
+
+
+@contextlib.contextmanager
+def own_s3(parent: Path) -> Iterator[str]:
+    """An empty S3 server below `parent`, which is the only cloud that the environment knows meanwhile."""
+    with (
+        mock.patch.dict(os.environ),
+        leave_the_clouds(),
+        tempfile.TemporaryDirectory(dir=parent) as folder,
+        minio(Path(folder)) as url,
+    ):
+        os.environ.update(s3_environment(url))
+        yield url
 
 
 def rclone(*args: object) -> list[str]:
