@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(tensorferry VERSION 0.1.0 LANGUAGES CXX)
+project(tensorferry VERSION 0.2.0 LANGUAGES CXX)
 
 option(CMAKE_UNITY_BUILD "Compile each folder at once, which is quicker from scratch and slower after an edit" ON)
 option(TENSORFERRY_TESTS "Build the C++ tests" OFF)

@@ -48,7 +48,7 @@ test: test-build
 	$(pytest) -m 'not full' $(PYTEST_ARGS)
 
 test-full: test-build sanitize
-	$(call unit_tests,build)
+	$(call unit_tests,env TENSORFERRY_HISTORIES=10000 build)
 	$(pytest) $(PYTEST_ARGS)
 
 test-build: test-packages oracles servers

@@ -25,11 +25,41 @@ PIECE_BYTES = 1 << 20
 START_SECONDS = 120
 
 # The emulator serves one request at a time, so the others must be able to queue. It also gives the size of a
-# composed object as a number, where Google gives a string and rclone insists on one.
+# composed object as a number, where Google gives a string and rclone insists on one. And it knows nothing of
+# preconditions, nor tells the generation of a download.
 GCS_EMULATOR = """
 import socketserver, sys
+from http import HTTPStatus
+from gcp_storage_emulator.exceptions import NotFound
 from gcp_storage_emulator.handlers import objects
-from gcp_storage_emulator.server import create_server
+from gcp_storage_emulator.server import HANDLERS, create_server
+
+def generation(storage, request, name):
+    try:
+        return storage.get_file_obj(request.params["bucket_name"], name)["generation"]
+    except NotFound:
+        return "0"
+
+def with_generations(handler):
+    def handle(request, response, storage):
+        body, query, source = request.data, request.query, request.params.get("object_id")
+        target = request.params.get("dest_object_id") or source or query.get("name", [None])[0]
+        found = generation(storage, request, target or (body or {}).get("meta", body or {}).get("name"))
+        if handler is objects.download:
+            response["X-Goog-Generation"] = found
+        if query.get("sourceGeneration") not in (None, [source and generation(storage, request, source)]):
+            response.status = HTTPStatus.NOT_FOUND
+        elif query.get("ifGenerationMatch", [found]) != [found]:
+            is_gone = handler is objects.delete and found == "0"
+            response.status = HTTPStatus.NOT_FOUND if is_gone else HTTPStatus.PRECONDITION_FAILED
+        else:
+            handler(request, response, storage)
+    return handle
+
+for _, handlers in HANDLERS:
+    for method, handler in handlers.items():
+        if handler in (objects.insert, objects.compose, objects.rewrite, objects.delete, objects.download):
+            handlers[method] = with_generations(handler)
 describe = objects._make_object_resource
 objects._make_object_resource = lambda *args: (found := describe(*args)) | dict(size=str(found["size"]))
 socketserver.TCPServer.request_queue_size = 256
@@ -206,7 +236,8 @@ class Handler(BaseHTTPRequestHandler):
         for name, value in {"Content-Length": str(len(body)), **headers}.items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body)
+        if self.command != "HEAD":
+            self.wfile.write(body)
 
 
 @dataclass
@@ -218,7 +249,8 @@ class Request:
 
 # A status, or a status with a body and headers, is answered in the server's place. The words reset the
 # connection: before the server hears the request, after it has done it, or halfway through its answer.
-Fault = int | tuple[int, bytes, dict[str, str]] | Literal["reset", "lose", "cut"]
+# Only "garble" does not: it flips a bit of the request's body.
+Fault = int | tuple[int, bytes, dict[str, str]] | Literal["reset", "lose", "cut", "garble"]
 FAULTS: Sequence[Fault] = (429, 500, 503, "reset", "lose", "cut")
 
 
@@ -259,9 +291,10 @@ class Forwarder(Handler):
         if fault == "reset":
             return self.reset()
         headers = {name: text for name, text in request.headers.items() if name != "expect"}
-        self.upstream.request(
-            self.command, self.path, self.body() if "content-length" in headers else None, headers
-        )
+        body = self.body() if "content-length" in headers else None
+        if body and fault == "garble":
+            body = (bytes([piece[0] ^ 1]) + piece[1:] for piece in body)
+        self.upstream.request(self.command, self.path, body, headers)
         answer = self.upstream.getresponse()
         if fault == "lose":
             return self.reset()

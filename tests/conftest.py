@@ -9,7 +9,7 @@ from benchmarks.servers import leave_the_clouds
 from support.cli import ROOT
 from support.families import FAMILIES
 
-pytest_plugins = ["support.buckets", "support.mocks"]
+pytest_plugins = ["support.buckets", "support.file_systems", "support.mocks"]
 
 # For as long as the tests run, neither they nor a tool that they start can reach a cloud or its credentials.
 NOWHERE = leave_the_clouds()

@@ -284,16 +284,19 @@ def test_a_killed_conversion_is_never_read_and_can_be_run_again(bucket, model, t
 
 def test_an_interrupt_ends_the_retries_and_clears_the_output(s3, model, monkeypatch):
     monkeypatch.setenv("TENSORFERRY_MAX_ATTEMPTS", "1000000")
-    interrupt(s3, "convert", model, s3 / "out", "--to", "safetensors", by=signal.SIGINT)
+    interrupt(s3, "convert", model, s3 / "interrupted", "--to", "safetensors", by=signal.SIGINT)
     assert s3.files() == []
-    assert "UploadId" not in s3.rclone("backend", "list-multipart-uploads", s3.url)
+    # MinIO lists the uploads of all buckets.
+    assert "interrupted" not in s3.rclone("backend", "list-multipart-uploads", s3.url)
 
 
 def test_only_a_checkpoint_is_replaced_and_only_when_asked(bucket, model, tiny):
     cli.convert(model, bucket / "out", "--to", "orbax")
     before = bucket.files()
     assert "add --overwrite" in cli.error("convert", tiny("qwen3"), bucket / "out")
-    assert "holds the source" in cli.error("convert", bucket / "out", bucket / "out", "--overwrite")
+    assert "holds the source" in cli.error(
+        "convert", bucket / "out", bucket / "out", "--to", "orbax", "--overwrite"
+    )
     assert "not just a checkpoint" in cli.error("convert", tiny("qwen3"), bucket.url, "--overwrite")
     assert bucket.files() == before
     cli.convert(tiny("qwen3"), bucket / "out", "--overwrite")

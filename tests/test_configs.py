@@ -135,6 +135,7 @@ def test_a_built_in_recipe_serves_as_the_start_of_a_user_s_own(tiny, tmp_path):
 def test_an_export_from_a_model_name_says_that_it_has_no_tokenizer(tiny, tmp_path):
     cli.convert(tiny("qwen3"), tmp_path / "maxtext")
     shutil.rmtree(tmp_path / "maxtext/0/items/huggingface")
+    (tmp_path / "maxtext/0/items/tensorferry.json").unlink()
     recipe = dict(version=1, name="mine", model_types=["qwen3"], include=["qwen3"])
     recipe["models"] = dict(tiny=read_config(tiny("qwen3")))
     (tmp_path / "mine.yaml").write_text(json.dumps(recipe))

@@ -3,6 +3,7 @@
 import base64
 import datetime
 import ipaddress
+import itertools
 import json
 import ssl
 import subprocess
@@ -252,6 +253,43 @@ def test_googles_metadata_server_is_asked_again_before_its_token_expires(google,
         monkeypatch.delenv("NO_GCE_CHECK")
         cli.run("check", google)
     assert len(mock.requests) == 2
+
+
+def starting_late(answer):
+    """A mock that hangs up on its first five connections, which is more than a storage server is given."""
+    mock, turns = Mock(answer), itertools.count()
+    mock.verify_request = lambda *_: next(turns) >= 5
+    return mock
+
+
+def test_googles_metadata_server_may_start_late(google, monkeypatch):
+    with starting_late(lambda *_: dict(access_token="good", expires_in=3600)) as mock:
+        monkeypatch.setenv("GCE_METADATA_HOST", mock.url.removeprefix("http://"))
+        monkeypatch.delenv("NO_GCE_CHECK")
+        cli.run("check", google)
+
+
+@pytest.mark.parametrize("name", ["AWS_CONTAINER_CREDENTIALS_FULL_URI", "AWS_EC2_METADATA_SERVICE_ENDPOINT"])
+def test_amazons_metadata_servers_may_start_late(locked, monkeypatch, name):
+    def server(request, _):
+        if request.method == "PUT":
+            return 200, b"session"
+        if "/latest/" in request.path and request.headers.get("x-aws-ec2-metadata-token") != "session":
+            return 401
+        return (200, b"trainer") if request.path.endswith("credentials/") else KEYS
+
+    with starting_late(server) as mock:
+        monkeypatch.setenv(name, mock.url)
+        monkeypatch.delenv("AWS_EC2_METADATA_DISABLED")
+        cli.run("check", locked)
+
+
+@pytest.mark.parametrize(("command", "words"), [("exit 3", "failed"), ("yes", "gives more than the limit")])
+def test_a_credential_process_that_goes_wrong_is_named(tmp_path, monkeypatch, command, words):
+    set_file(
+        monkeypatch, "AWS_CONFIG_FILE", tmp_path / "config", f"[default]\ncredential_process = {command}"
+    )
+    assert f"credential_process of the AWS profile default {words}" in cli.error("inspect", "s3://bucket/run")
 
 
 def test_a_server_is_trusted_only_through_its_authority(rsa_key, tmp_path, monkeypatch):

@@ -35,6 +35,18 @@ def test_a_model_converts_from_the_hub(hub, model, tmp_path):
     assert len(asked) == 3, "the Hub limits how often a file may be resolved"
 
 
+def test_a_mirror_need_not_know_head(hub, model):
+    hub.api.answer = lambda request, body: 405 if request.method == "HEAD" else hub.answer(request, body)
+    cli.run("diff", hub.URL, model)
+
+
+def test_a_listed_file_that_is_not_found_is_asked_for_again(hub, model):
+    hub.cdn.answer = lambda request, body: 404 if len(hub.cdn.requests) < 3 else hub.deliver(request, body)
+    cli.run("diff", hub.URL, model)
+    hub.cdn.answer = lambda *_: 404
+    assert "was removed while it was being read" in cli.error("inspect", hub.URL)
+
+
 @pytest.mark.parametrize(
     ("revision", "spelled"), [("v2", "v2"), ("refs/pr/7", "refs/pr/7"), ("a/b", "a%2Fb")]
 )
@@ -79,6 +91,7 @@ def test_the_token_opens_a_gated_model_and_goes_to_no_other_host(hub, model, tmp
     hub.cdn.answer = lambda *_: 403
     message = cli.error("inspect", hub.URL)
     assert f"cannot read {hub.URL}/model-00001" in message
+    assert f"the Hub allows the download, but {hub.cdn.url}" in message
     assert "secret" not in message
 
 
@@ -113,6 +126,24 @@ def test_offline_the_cache_alone_is_used(hub, model, tmp_path, monkeypatch, swit
     fill_cache(hub, tmp_path)
     cli.run("diff", hub.URL, model)
     assert hub.api.requests == []
+
+
+@pytest.mark.parametrize("status", [401, 503])
+def test_the_cache_stands_in_for_a_hub_that_fails(hub, model, tmp_path, monkeypatch, status):
+    monkeypatch.setenv("TENSORFERRY_MAX_ATTEMPTS", "2")
+    hub.api.answer = lambda *_: status
+    assert f"answers {status}" in cli.error("inspect", hub.URL)
+    fill_cache(hub, tmp_path)
+    cli.run("diff", hub.URL, model)
+    hub.api.answer = lambda *_: 404
+    assert "no such model or revision" in cli.error("inspect", hub.URL)
+
+
+def test_the_cache_never_stands_in_for_a_commit_that_is_known_to_be_newer(hub, model, tmp_path):
+    fill_cache(hub, tmp_path)
+    (model / "README.md").write_text("newer")
+    hub.api.answer = lambda request, body: 403 if "/tree/" in request.path else hub.answer(request, body)
+    assert "answers 403" in cli.error("inspect", hub.URL)
 
 
 def test_what_the_hub_cannot_do_is_refused(hub, model):

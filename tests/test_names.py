@@ -1,7 +1,6 @@
 """A name in a checkpoint leads nowhere outside its folder, and reaches a terminal only escaped."""
 
 import json
-import os
 
 import google_crc32c
 import numpy as np
@@ -56,15 +55,15 @@ def test_the_slashes_of_a_safetensors_name_make_no_folders(tmp_path, name):
     assert cli.digests(tmp_path / "output") == digests(weights)
 
 
-def test_the_entries_of_a_sidecar_are_never_opened(tmp_path):
-    os.mkfifo(tmp_path / "out")  # Opening it would be an error.
-    record = dict(size=1, head_size=1, head_crc=0, slab_elements=[], slab_crcs=[])
-    files = {"tensorferry.json": sidecar(files={"../out": record, str(tmp_path / "out"): record})}
+@pytest.mark.parametrize("way_out", ["../../out", "a/../../out", "{folder}/out", "out\0"])
+def test_the_entries_of_a_sidecar_lead_no_further_than_its_step(tmp_path, way_out):
+    files = {"tensorferry.json": sidecar(files={way_out.format(folder=tmp_path): dict(size=1)})}
     for name, content in {
         "model.safetensors": crafted.safetensors(ONE, b"data"),
         "_METADATA": tree(),
     }.items():
-        cli.run("check", crafted.write(tmp_path / f"with{name}", files | {name: content}))
+        folder = crafted.write(tmp_path / f"with{name}", files | {name: content})
+        assert "would lead outside" in cli.error("inspect", folder)
 
 
 EVIL = "evil\x1b[2J\x07\r\x9b31m\u202e"
@@ -82,7 +81,6 @@ BEARERS = {
     "codec": {"_METADATA": tree(["w"]), "w/.zarray": zarray([1], compressor=dict(id=EVIL))},
     "data-file": ocdbt_item(leaf_node([b"w/.zarray"], EVIL.encode() + b"\xff")),
     "step-and-item": {f"{EVIL}_1/{EVIL}/_METADATA": tree(["w"], kind="None")},
-    "broken-json": {"_METADATA": tree(), "_CHECKPOINT_METADATA": b'"evil\xc2\x9b\x1b[2J'},
     "model-type": {
         "model.safetensors": crafted.safetensors(ONE, b"data"),
         "config.json": dict(model_type=EVIL),

@@ -81,6 +81,32 @@ def test_managers_take_a_maxtext_output_for_a_run(tiny, tmp_path, layout):
     assert custom["scan_layers"] == (layout == "scanned")
 
 
+@pytest.mark.parametrize("key", ["a\\b", "a.__lock", "x" * 256], ids=["backslash", "lock", "long"])
+def test_a_key_that_orbax_cannot_load_from_a_folder_needs_ocdbt(tmp_path, key):
+    weights = {key: np.arange(3.0)}
+    source = write_weights(tmp_path / "source.safetensors", weights)
+    assert "without OCDBT" in cli.refusal(source, tmp_path / "output", "--to", "orbax", "--no-ocdbt")
+    cli.convert(source, tmp_path / "output", "--to", "orbax")
+    assert digests(stock_orbax.restore(tmp_path / "output")) == digests(weights)
+
+
+def test_other_odd_keys_go_both_ways_without_ocdbt(tmp_path):
+    keys = ["a b", "a%20b", "a:b", "a?b#c", "a|b", "a*", "é", "x" * 255]
+    weights = {key: np.full(3, float(i)) for i, key in enumerate(keys)}
+    source = write_weights(tmp_path / "source.safetensors", weights)
+    cli.convert(source, tmp_path / "ours", "--to", "orbax", "--no-ocdbt")
+    assert digests(stock_orbax.restore(tmp_path / "ours")) == digests(weights)
+    assert cli.digests(stock_orbax.save(tmp_path / "stock", weights, use_ocdbt=False)) == digests(weights)
+
+
+def test_a_backslash_is_read_from_the_folder_that_either_writer_made(tmp_path):
+    weights = {"a\\b": np.arange(3.0), "c\\": np.ones(2)}
+    item = stock_orbax.save(tmp_path / "stock", weights, use_ocdbt=False)
+    assert cli.digests(item) == digests(weights)
+    (item / "a/b").rename(item / "a\\b")  # As tensorferry 0.1.0 stored it.
+    assert cli.digests(item) == digests(weights)
+
+
 def test_two_paths_with_one_stored_name_are_refused(tmp_path):
     source = write_weights(tmp_path / "source.safetensors", {"a.b": np.zeros(2), "a/b": np.ones(2)})
     assert "a.b" in cli.refusal(source, tmp_path / "output", "--to", "orbax")

@@ -90,6 +90,7 @@ def test_blocks_out_of_order_as_threads_write_them(tmp_path):
         moved[number] = 32 + sum(len(blocks[before]) for before in order[:i])
     table = struct.pack("<4I", *(moved[number] for number in range(4)))
     chunk.write_bytes(frame[:16] + table + b"".join(blocks[number] for number in order))
+    (tmp_path / "item/tensorferry.json").unlink()
     assert cli.digests(tmp_path / "item") == digests(weights)
 
 

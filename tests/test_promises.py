@@ -43,7 +43,7 @@ CHOICES = {
 }
 
 
-@pytest.fixture(params=["0.1.0"])
+@pytest.fixture(params=["0.1.0", "0.2.0"])
 def stored(request, tmp_path):
     """A copy of one release's samples."""
     return shutil.copytree(HERE / request.param, tmp_path / "stored")
@@ -99,12 +99,13 @@ def test_a_conversion_gives_its_source_back(stored, tmp_path, sample, model):
 
 @pytest.mark.parametrize(
     ("sample", "file"),
-    [("maxtext", "0/items/d/000000"), ("planes", "0/items/d/000000"), ("safetensors", "model.safetensors")],
+    [("maxtext", "0/items/d/*000000"), ("planes", "0/items/d/*000000"), ("safetensors", "model.safetensors")],
 )
 def test_its_checksums_still_find_a_flipped_bit(stored, sample, file):
-    data = bytearray((stored / sample / file).read_bytes())
+    (path,) = (stored / sample).glob(file)
+    data = bytearray(path.read_bytes())
     data[len(data.rstrip(b"\0")) - 9] ^= 1
-    (stored / sample / file).write_bytes(data)
+    path.write_bytes(data)
     assert cli.report("check", stored / sample, status=1)["damaged"]
 
 
@@ -162,6 +163,13 @@ def go_on_with(run):
 def test_a_run_goes_on(stored):
     assert cli.report("check", stored / "run")["ok"]
     assert go_on_with(stored / "run") == [2, 3]
+
+
+def test_a_step_of_two_items_opens_whole():
+    run = HERE / "0.2.0/two-items"
+    assert cli.report("check", run)["notes"] == []
+    state = tensorferry.CheckpointManager(run).restore()
+    assert (state["w"].tolist(), state["optimizer_state"]["mu"].tolist()) == ([1, 2], [3])
 
 
 def test_an_unfinished_conversion_is_known_by_its_journal(stored):

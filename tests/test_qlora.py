@@ -140,6 +140,7 @@ def test_a_quantization_that_cannot_be_repeated_stops_only_the_merge(tiny, tmp_p
     metadata = json.loads(file.read_text())
     metadata["custom_metadata"]["lora"] |= record
     file.write_text(json.dumps(metadata))
+    (tmp_path / "run/0/items/tensorferry.json").unlink()
     message = cli.refusal(base, tmp_path / "merged", "--adapter", tmp_path / "run")
     assert_mentions(message, *record.values(), "--quantize none")
     cli.convert(base, tmp_path / "merged", "--adapter", tmp_path / "run", "--quantize", "none")

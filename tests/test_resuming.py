@@ -82,11 +82,12 @@ def test_the_file_to_replace_is_not_taken_for_one_whose_upload_is_lost(s3, midsi
     s3.proxy.fault = lambda request: 403 if "uploads=" in request.path else None
     assert "s3:ListBucketMultipartUploads" in cli.error("convert", other, output, *flags, "--resume")
     none = (200, b"<ListMultipartUploadsResult/>", {})
-    s3.proxy.fault = lambda request: none if "uploads=" in request.path else None
-    assert "is still the old file" in cli.error("convert", other, output, *flags, "--resume")
+    s3.proxy.fault = lambda request: none if request.method == "GET" and "uploads=" in request.path else None
+    assert "start again, without --resume" in cli.error("convert", other, output, *flags, "--resume")
+    assert cli.report("diff", midsize, output)["equal"]
     # Writing a whole file takes neither permission to list.
     s3.proxy.fault = lambda request: 403 if request.method == "GET" and "upload" in request.path else None
-    cli.convert(other, output, *flags, "--resume")
+    cli.convert(other, output, *flags)
     assert cli.report("diff", other, output)["equal"]
 
 
@@ -145,10 +146,10 @@ def test_other_flags_or_a_changed_source_are_refused_and_nothing_is_lost(midsize
 def test_a_torn_page_is_done_again_and_a_lost_file_is_named(midsize, tmp_path):
     output = tmp_path / "out"
     stopped(midsize, output)
-    data = journal_of(output).parent / "0/items/d"
+    data = journal_of(output).parent / "out/0/items/d"
     data.rename(tmp_path / "aside")
-    assert_mentions(cli.error("convert", midsize, output, "--resume"), "cannot resume", "d/000000 is missing")
-    (tmp_path / "aside").rename(data)
+    assert_mentions(cli.error("convert", midsize, output, "--resume"), "cannot resume", "-000000 is missing")
+    (tmp_path / "aside").rename(journal_of(output).parent / "out/0/items/d")
 
     page = journal_of(output) / "1"
     page.write_bytes(page.read_bytes().replace(b'"number":1', b'"number":2')[:-1] + b" ")

@@ -81,6 +81,7 @@ struct ConvertReport {
   std::vector<std::string> notes;         // what was found, adapted or assumed
   std::vector<std::string> warnings;      // what the user must know before using the output
   std::vector<std::string> maxtext_args;  // key=value; they make stock MaxText load the output
+  std::vector<std::string> files;  // the model files that the output holds, such as config.json; sorted
 };
 
 // The whole plan is checked before the first byte is written. When this returns, the output is synced to

@@ -21,25 +21,25 @@ class Attempts:
         self._iterator = iterator
         self._place = (exchange.rank, exchange.size) if exchange else (0, 1)
         self._iterator_state = ""
-        self._adaptations: list[str] = []
+        self._last_notes: list[str] = []
 
     def __call__(self, checkpoint: _core.Checkpoint, weights_only: bool = False) -> None:
         self.forget()
-        state, notes = (
-            ("", []) if weights_only else _iterator.own_state(checkpoint, self._iterator, *self._place)
-        )
+        state, notes = _iterator.own_state(checkpoint, self._iterator, weights_only, *self._place)
+        self._last_notes = checkpoint.restore_notes()
         self.values, adaptations = self._read(checkpoint, weights_only)
-        self.checkpoint, self._iterator_state, self._adaptations = checkpoint, state, adaptations + notes
+        self.checkpoint, self._iterator_state = checkpoint, state
+        self._last_notes += adaptations + notes
 
     def forget(self) -> None:
         """An attempt that worked here may have failed in another process."""
-        self.values, self.checkpoint, self._iterator_state, self._adaptations = {}, None, "", []
+        self.values, self.checkpoint, self._iterator_state, self._last_notes = {}, None, "", []
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.notes += self._last_notes
         if kind is None:
-            self.notes += self._adaptations
             _iterator.resume(self._iterator, self._iterator_state)
         report(self.notes)

@@ -6,11 +6,12 @@ from typing import Any
 
 from tensorferry import _core
 from tensorferry._adapter import adapter_of, with_record
+from tensorferry._attempts import Attempts
 from tensorferry._errors import report
 from tensorferry._hold import hold
 from tensorferry._lazy import LazyArray
 from tensorferry._options import PathLike, Size, metadata_json, model_options, resources, text_of
-from tensorferry._peers import new_exchange, together
+from tensorferry._peers import is_alone, new_exchange, together
 from tensorferry._restore import Wish
 from tensorferry._tree import EMPTY, flatten, nest
 
@@ -62,12 +63,11 @@ def restore(
     MismatchError before any data is read. With `partial`, a surplus one is left, and a missing one keeps the
     target's value, or gets that of `init()` if the target's is abstract.
     """
-    checkpoint = _core.Checkpoint(text_of(path), step, item or "")
-    report(checkpoint.notes)
     wish = Wish(target, partial, init, model_options(config, model, recipe), resources(memory, threads))
-    values, notes = wish.read(checkpoint)
-    report(notes)
-    return wish.tree_of(values)
+    with Attempts(wish.read, None, None) as attempts:
+        # Processes that do not meet could follow a run to different steps.
+        _core.restore(text_of(path), step, item or "", is_alone(), attempts)
+        return wish.tree_of(attempts.values)
 
 
 def open(path: PathLike, *, step: int | None = None, item: str | None = None) -> Any:

@@ -4,7 +4,7 @@ import json
 from typing import Any, Protocol
 
 from tensorferry import _core
-from tensorferry._errors import Error
+from tensorferry._errors import DamagedError, Error
 from tensorferry._options import as_json
 
 
@@ -25,14 +25,13 @@ def state_of(iterator: Resumable | None) -> str:
 
 
 def own_state(
-    checkpoint: _core.Checkpoint, iterator: Resumable | None, rank: int, size: int
+    checkpoint: _core.Checkpoint, iterator: Resumable | None, weights_only: bool, rank: int, size: int
 ) -> tuple[str, list[str]]:
     """This process's stored state, or an empty one with a note that says why."""
     states = checkpoint.iterator_states
-    if iterator is None:
-        return "", [
-            "the step has a data iterator's state, and no iterator was passed for it"
-        ] if states else []
+    if iterator is None or weights_only:
+        reason = "only weights are restored" if weights_only else "no iterator was passed for it"
+        return "", [f"the step has a data iterator's state, and {reason}"] if states else []
     if not states:
         return "", ["the checkpoint has no data iterator's state, so the iterator stays where it is"]
     if len(states) != size:
@@ -40,6 +39,12 @@ def own_state(
             f"the step has the data iterators of {len(states)} processes, and this job has {size}\n\n"
             "fix: restore without the iterator, and deal the data out anew from iterator_states(step)"
         )
+    try:
+        json.loads(states[rank])
+    except ValueError as error:
+        raise DamagedError(
+            f"the data iterator's state beside {checkpoint.path!r} is not JSON: {error}"
+        ) from error
     return states[rank], []
 
 

@@ -69,8 +69,8 @@ def load_state(
     from 1, `adapter_path` or 4, or else as initialised. `lora` is its qwix.LoraRule. An adapter that was
     trained with another "alpha", "base" or "quantization" is refused unless `allow_changed` lists that.
     """
-    exchange = new_exchange()
-    with together(exchange):
+    exchange = manager._exchange if manager else new_exchange()
+    with manager._together() if manager else together(exchange):
         if target is None:
             raise Error("load_state needs a target")
         check_changes(allow_changed)
@@ -86,8 +86,6 @@ def load_state(
     def attempt(checkpoint: _core.Checkpoint, source: Source) -> None:
         if tuning and source == "weights":
             checkpoint = checkpoint.with_maxtext_factors(base[0] or base[1], tuning.is_scanned, wish.model)
-        if source != "run":
-            attempts.notes += checkpoint.notes
         if source == "state" and convert and checkpoint.is_safetensors:
             checkpoint = _converted(checkpoint, convert, wish.resources)
             attempts(checkpoint, weights_only=not checkpoint.has_optimizer())

@@ -1,16 +1,16 @@
 """The checkpoints of a training run."""
 
-import atexit
+import contextlib
 import json
 import operator
-import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 from tensorferry import _core, _iterator
 from tensorferry._adapter import adapter_of, with_record
 from tensorferry._attempts import Attempts
-from tensorferry._errors import Error, logger
+from tensorferry._errors import Error, logger, report
+from tensorferry._exit import finish_with
 from tensorferry._hold import hold
 from tensorferry._iterator import Resumable
 from tensorferry._linen import in_linen_layout, training_state
@@ -18,14 +18,6 @@ from tensorferry._options import PathLike, Size, metadata_json, model_options, r
 from tensorferry._peers import new_exchange, together
 from tensorferry._preemption import Preemption
 from tensorferry._restore import Wish
-
-
-def _finish_unclosed(run: _core.Run) -> None:
-    try:
-        run.wait()
-    except Exception as error:  # A device that fails to give an array up raises its own.
-        logger.error("the last save failed: %s", error)
-        _core.fail_at_exit()
 
 
 class CheckpointManager:
@@ -36,7 +28,9 @@ class CheckpointManager:
     `local_save_interval_steps` divides, and the copy to `directory` follows in the background. `memory`
     bounds all that a save takes, the copies of arrays that may change included.
 
-    Under jax.distributed every process makes one, and calls `save` and `restore` with the same steps.
+    Under jax.distributed every process makes one, and calls `save` and `restore` with the same steps. A
+    forked child cannot use its parent's manager, and makes its own. Ctrl-C ends any wait, and a save that is
+    in the background goes on.
     """
 
     def __init__(
@@ -65,9 +59,9 @@ class CheckpointManager:
             local_save_interval_steps=local_save_interval_steps,
             local_max_to_keep=local_max_to_keep,
         )
-        # Saves go on in threads of their own, and an exchange serves one thread.
-        self._exchange, self._check_exchange, copy_exchange = (new_exchange() for _ in range(3))
-        with together(self._check_exchange):
+        # Copies go on beside saves, and an exchange serves one thread.
+        self._exchange, copy_exchange = new_exchange(), new_exchange()
+        with together(self._exchange):
             for name, count in counts.items():
                 if count is not None and operator.index(count) < 1:
                     raise Error(f"{name} is at least 1, not {count}")
@@ -90,10 +84,21 @@ class CheckpointManager:
         self._preemption = Preemption(self._exchange is not None) if save_on_preemption else None
         self._calm_step: int | None = None
         self._has_saved = False
-        # A script that ends, or drops the manager, still gets its last save, or sees why not.
-        # Exit handlers run newest first, and this one must come before jax.distributed shuts down.
-        self._finalizer = weakref.finalize(self, _finish_unclosed, self._run)
-        atexit.register(self._finalizer)
+        self._is_closed = False
+        finish_with(self, self._run)
+
+    @contextlib.contextmanager
+    def _together(self) -> Iterator[None]:
+        """As `together`, once the last save has left the exchange. A process that is interrupted in that wait
+        has yet to meet the others, and can call again."""
+        self._run.require_own_process()
+        with together(self._exchange):
+            try:
+                yield
+            except Exception:
+                self._run.settle()
+                raise
+            self._run.settle()
 
     def should_save(self, step: int) -> bool:
         return self.reached_preemption(step) or self._run.should_save(operator.index(step))
@@ -122,7 +127,8 @@ class CheckpointManager:
         caches and intermediates. With `lora`, which `load_state` returns, the base weights are left out and
         that record is stored.
         """
-        if not self._finalizer.alive:
+        self._run.require_own_process()
+        if self._is_closed:
             raise Error(f"the manager of {self._directory!r} is closed")
         step = operator.index(step)
         is_urgent = self._is_preempted(step)
@@ -130,13 +136,16 @@ class CheckpointManager:
         if not (force or self.should_save(step)):
             self._run.raise_failure()
             return False
-        with together(self._check_exchange):
+        with self._together():
             if not self._has_saved and (newest := self.latest_step() or 0) > step:
                 logger.warning("%r has step %d, which a resume prefers to %d", self._directory, newest, step)
             self._has_saved = True
             held = hold(in_linen_layout(training_state(tree)) if lora is None else adapter_of(tree))
             beside = metadata_json(with_record(metadata, lora)), _iterator.state_of(iterator)
-        return self._run.save(step, held, *beside, bool(force or is_urgent), is_urgent or self._waits)
+        try:
+            return self._run.save(step, held, *beside, bool(force or is_urgent), is_urgent or self._waits)
+        finally:
+            report(self._run.take_notes())
 
     def restore(
         self,
@@ -149,7 +158,7 @@ class CheckpointManager:
     ) -> Any:
         """As `tensorferry.restore`, and sets `iterator` in place. With no step, it is the newest that is
         whole, which `latest_step` gives from then on."""
-        with together(self._check_exchange):
+        with self._together():
             step = None if step is None else operator.index(step)
             wish = Wish(target, partial, init, model_options(None, None, None), self._resources)
         with Attempts(wish.read, iterator, self._exchange) as attempts:
@@ -173,17 +182,30 @@ class CheckpointManager:
 
     def wait_until_finished(self) -> None:
         """Returns when every save is durable in every tier, or raises the error of one that failed."""
-        self._run.wait()
-
-    def close(self) -> None:
-        """Waits as `wait_until_finished` does. From then on the run can be read, and not saved to."""
-        atexit.unregister(self._finalizer)
-        self._finalizer.detach()
+        self._run.require_own_process()
         try:
             self._run.wait()
         finally:
-            if self._preemption:
-                self._preemption.close()
+            report(self._run.take_notes())
+
+    def close(self) -> None:
+        """Waits as `wait_until_finished` does. From then on the run can be read, and not saved to.
+
+        If it is interrupted, the manager stays open. In a forked child it does nothing.
+        """
+        if self._run.is_inherited:
+            return
+        try:
+            self.wait_until_finished()
+        except Exception:
+            self._stop_saving()
+            raise
+        self._stop_saving()
+
+    def _stop_saving(self) -> None:
+        self._is_closed = True
+        if self._preemption:
+            self._preemption.close()
 
     def __enter__(self) -> Self:
         return self

@@ -2,16 +2,24 @@
 
 import contextlib
 import itertools
+import os
 import sys
+import time
 from collections.abc import Iterator
 from typing import Any
 
+from tensorferry import _core
 from tensorferry._errors import Error
 
 # As long as a save of a very large state may take.
-TIMEOUT_MS = 3_600_000
+TIMEOUT_SECONDS = 3600
+# JAX's wait is deaf to signals, so it is made in slices.
+SLICE_MS = 500
+# Takes the place of a message from a process that has left the exchange. No other message is empty.
+GONE = b""
 
 _channels = itertools.count()
+_inherited_client: Any = None
 
 
 class Exchange:
@@ -23,21 +31,52 @@ class Exchange:
         self._client = client
         self._channel = next(_channels)
         self._round = 0
+        self._breakdown = ""
 
     def __call__(self, message: bytes) -> list[bytes]:
+        """After a round that did not complete, the processes are out of step, and every call raises."""
+        if self._breakdown:
+            raise Error(self._breakdown)
         self._round += 1
         try:
             self._client.key_value_set_bytes(self._key(self._round, self.rank), message)
-            keys = [self._key(self._round, rank) for rank in range(self.size)]
-            messages = [self._client.blocking_key_value_get_bytes(key, TIMEOUT_MS) for key in keys]
+            messages = [self._receive(rank) for rank in range(self.size)]
             # All have begun this round, so all have read the one before.
             self._client.key_value_delete(self._key(self._round - 1, self.rank))
         except RuntimeError as error:
-            raise Error(f"another process of the job did not answer: {error}") from error
+            self._breakdown = f"another process of the job did not answer: {error}"
+            raise Error(self._breakdown) from error
+        except BaseException:
+            self._breakdown = _interrupted(self.rank)
+            with contextlib.suppress(RuntimeError):
+                self._client.key_value_set_bytes(self._key(self._round + 1, self.rank), GONE)
+            raise
+        if GONE in messages:
+            self._breakdown = _interrupted(messages.index(GONE))
+            raise Error(self._breakdown)
         return messages
+
+    def _receive(self, rank: int) -> bytes:
+        deadline = time.monotonic() + TIMEOUT_SECONDS
+        while True:
+            try:
+                return bytes(
+                    self._client.blocking_key_value_get_bytes(self._key(self._round, rank), SLICE_MS)
+                )
+            except RuntimeError as error:
+                if "DEADLINE_EXCEEDED" not in str(error) or time.monotonic() > deadline:
+                    raise
+            _core.raise_if_stopped()
 
     def _key(self, round_number: int, rank: int) -> str:
         return f"tensorferry/{self._channel}/{round_number}/{rank}"
+
+
+def _interrupted(rank: int) -> str:
+    return (
+        f"process {rank} was interrupted while it waited for the others\n\n"
+        "fix: make a new CheckpointManager in every process"
+    )
 
 
 @contextlib.contextmanager
@@ -54,14 +93,29 @@ def together(exchange: Exchange | None) -> Iterator[None]:
             raise Error(f"process {rank} failed: {message[1:].decode()}")
 
 
+def _job() -> Any:
+    """JAX's state of a job of several processes. None for a process on its own, as a forked child is."""
+    # JAX has no public name for its key-value store.
+    state = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
+    if state is None or state.client in (None, _inherited_client) or state.num_processes == 1:
+        return None
+    return state
+
+
+def _leave_job() -> None:
+    global _inherited_client
+    if job := _job():
+        _inherited_client = job.client
+
+
+os.register_at_fork(after_in_child=_leave_job)
+
+
+def is_alone() -> bool:
+    return _job() is None
+
+
 def new_exchange() -> Exchange | None:
     """None for a process on its own."""
-    jax = sys.modules.get("jax")
-    if jax is None or not jax.distributed.is_initialized():
-        return None
-    # JAX has no public name for its key-value store.
-    from jax._src.distributed import global_state
-
-    if global_state.num_processes == 1:
-        return None
-    return Exchange(global_state.client, global_state.process_id, global_state.num_processes)
+    job = _job()
+    return Exchange(job.client, job.process_id, job.num_processes) if job else None

@@ -99,7 +99,7 @@ class Tuning:
                 self._quantize(array, weights.pop(i))
         self._base = checkpoint
         self._adapter = self._adapter or (checkpoint if brings_adapter else None)
-        self.notes += checkpoint.notes + restoring.notes
+        self.notes += checkpoint.restore_notes() + restoring.notes
         if quantized:
             self.notes.append(f"quantised as they were read ({len(quantized)}): {', '.join(kinds)}")
         return checkpoint

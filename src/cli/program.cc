@@ -13,7 +13,9 @@
 #include "cli/render.h"
 #include "cli/screen.h"
 #include "core/json.h"
+#include "core/stop.h"
 #include "store/machine.h"
+#include "store/remote/service.h"
 
 namespace tensorferry::cli {
 namespace {
@@ -50,8 +52,10 @@ Report perform_with_progress(Arguments arguments) {
   ProgressBar bar;
   TokenEcho echo(arguments.tokenizer.get());
   arguments.resources.cancel = &interrupted;
-  if (!arguments.quiet)
+  if (!arguments.quiet) {
     arguments.resources.progress = [&](std::int64_t done, std::int64_t total) { bar.update(done, total); };
+    remote::watch_pauses([](const std::string& note) { show_fitted(stderr, "note: " + note + "\n"); });
+  }
   if (!arguments.json) arguments.generate.on_token = [&](std::int64_t id) { echo.add(id); };
   return perform(arguments);
 }
@@ -96,6 +100,7 @@ Status dispatch(const std::vector<std::string>& words, const Extension& extend) 
     show(stdout, completion_script(arguments->first));
     return kYes;
   }
+  const StopScope stop(&interrupted);
   extend(*arguments);
   const Report report = perform_with_progress(*arguments);
   if (arguments->json) {

@@ -115,6 +115,7 @@ std::string render(const ConvertReport& report) {
   } else {
     text += fmt::format(" in {:.2f} s\n", report.seconds);
   }
+  if (!report.files.empty()) text += "model files: " + listed(report.files, report.files.size()) + "\n";
   text += detours_of(report) + left_out_of(report) + rounding_of(report);
   for (const std::string& warning : report.warnings) text += fmt::format("warning: {}\n", warning);
   if (report.maxtext_args.empty()) return text;

@@ -34,6 +34,20 @@ template <class... Args>
   return std::string(message.substr(0, message.find('\n')));
 }
 
+// For a file that is only consulted. Returns an empty result if two reads of it cannot be parsed, and throws
+// the store's own failures.
+template <class Read>
+std::invoke_result_t<Read> unless_damaged(const Read& read) {
+  for (int turn = 0; turn < 2; ++turn) {
+    try {
+      return read();
+    } catch (const Error& error) {
+      if (error.kind() == Error::Kind::kIo || error.kind() == Error::Kind::kCancelled) throw;
+    }
+  }
+  return {};
+}
+
 inline void throw_if_cancelled(const std::atomic<bool>* cancel) {
   if (cancel != nullptr && *cancel) throw Error(Error::Kind::kCancelled, "interrupted");
 }

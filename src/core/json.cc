@@ -43,6 +43,9 @@ std::string screen_json(std::string_view text, std::string_view file) {
     const char c = text[at];
     if (c == '"') {
       for (++at; at < text.size() && text[at] != '"';) at += text[at] == '\\' ? 2 : 1;
+    } else if (c == '\0') {
+      // The library would take it for the end of the text.
+      throw damaged("{} is not valid JSON: byte {} is a NUL", file, at);
     } else if (c == ']' || c == '}') {
       --depth;
     } else if (c == '[' || c == '{' || c == ',') {
@@ -73,7 +76,9 @@ nlohmann::json parse_json(std::string_view text, std::string_view file) try {
   });
   return value;
 } catch (const nlohmann::json::exception& error) {
-  const std::string_view what = error.what();
+  // The library goes on to quote the text, and a link may have led to a file that is private.
+  std::string_view what = error.what();
+  what = what.substr(0, std::min(what.find("; last read"), what.find(" parsing '")));
   throw damaged("{} is not valid JSON: {}", file, printable(what.substr(what.find(' ') + 1, 300)));
 }
 

@@ -30,8 +30,8 @@ void parallel_for(std::size_t count, int threads, const std::function<void(std::
   {
     std::vector<std::jthread> others;
     while (std::ssize(others) + 1 < threads && others.size() + 1 < count) {
-      others.emplace_back([&work, scope = StopScope::current()] {
-        StopScope::inherit(scope);
+      others.emplace_back([&work, context = StopScope::current()] {
+        StopScope::inherit(context);
         work();
       });
     }

@@ -12,24 +12,26 @@ enum Outcome : char { kDone = '0', kDamage, kFailure };
 
 }  // namespace
 
+Error::Kind kind_of_failure(const std::exception& failure) {
+  const auto* error = dynamic_cast<const Error*>(&failure);
+  return error != nullptr ? error->kind() : Error::Kind::kInvalid;
+}
+
 std::vector<std::string> Peers::gather(const std::function<std::string()>& work) {
   std::string message;
   std::exception_ptr failure;
-  const auto fail = [&](Error::Kind kind, const char* what) {
-    failure = std::current_exception();
-    message = std::string{kind == Error::Kind::kDamaged ? kDamage : kFailure, static_cast<char>(kind)} + what;
-  };
   try {
     message = static_cast<char>(kDone) + work();
-  } catch (const Error& error) {
-    fail(error.kind(), error.what());
   } catch (const std::exception& error) {
-    fail(Error::Kind::kInvalid, error.what());
+    failure = std::current_exception();
+    const Error::Kind kind = kind_of_failure(error);
+    message = std::string{kind == Error::Kind::kDamaged ? kDamage : kFailure, static_cast<char>(kind)} +
+              error.what();
   }
   std::vector<std::string> messages = exchange(message);
   const auto worst =
       std::ranges::max_element(messages, {}, [](const std::string& each) { return each.front(); });
-  if (failure && message.front() == worst->front()) std::rethrow_exception(failure);
+  if (failure && message.starts_with(worst->substr(0, 2))) std::rethrow_exception(failure);
   if (worst->front() != kDone) {
     throw Error(static_cast<Error::Kind>(worst->at(1)),
                 fmt::format("process {}: {}", worst - messages.begin(), worst->substr(2)));

@@ -4,7 +4,12 @@
 #include <string>
 #include <vector>
 
+#include "tensorferry/error.h"
+
 namespace tensorferry {
+
+// Returns the kind of Error that the other processes get for `failure`, which need not be an Error itself.
+[[nodiscard]] Error::Kind kind_of_failure(const std::exception& failure);
 
 // As it stands, a process on its own. One thread uses it at a time.
 class Peers {
@@ -13,8 +18,8 @@ class Peers {
   [[nodiscard]] virtual int rank() const { return 0; }
   [[nodiscard]] virtual int size() const { return 1; }
 
-  // Does `work` and returns every process's result, by rank. If it threw anywhere, this throws everywhere,
-  // and all see damage only if nothing worse happened.
+  // Does `work` and returns every process's result, by rank. If it threw anywhere, this throws everywhere
+  // with one kind_of_failure(), which is damage only if nothing worse happened.
   std::vector<std::string> gather(const std::function<std::string()>& work);
   void together(const std::function<void()>& work);
 

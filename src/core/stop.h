@@ -1,26 +1,52 @@
 // Lets a wait deep inside a store end when the job that it serves is called off.
 #pragma once
 #include <atomic>
+#include <cstdint>
+#include <functional>
+#include <future>
 
 namespace tensorferry {
 
 // While it lives, `flag` stops the waits of the thread that made it. `flag` may be null, and scopes may nest.
 class StopScope {
  public:
-  explicit StopScope(const std::atomic<bool>* flag);
+  enum class Reach : std::uint8_t {
+    kWork,        // a thread that is cleaning up after an error goes on
+    kCleanupToo,  // for a scope that has no kWork scope around it
+  };
+
+  explicit StopScope(const std::atomic<bool>* flag, Reach reach = Reach::kWork);
   StopScope(const StopScope&) = delete;
   ~StopScope();
 
-  // Throws Error::Kind::kCancelled if a flag is set, unless the thread is cleaning up after an error.
+  // Throws Error::Kind::kCancelled if a flag that reaches this thread is set.
   static void throw_if_stopped();
 
-  // For threads that work for this one, and end before its scopes do: they pass current() to inherit().
-  [[nodiscard]] static const StopScope* current();
-  static void inherit(const StopScope* scope);
+  // Whether this thread works for a destructor that an exception has set off.
+  [[nodiscard]] static bool is_cleaning_up();
+  // Whether any flag around this thread is set, even one that does not reach it.
+  [[nodiscard]] static bool is_any_set();
+
+  // What a thread hands to those that work for it, and that end before its scopes do.
+  struct Context {
+    const StopScope* innermost = nullptr;
+    bool is_cleaning_up = false;
+  };
+
+  [[nodiscard]] static Context current();
+  static void inherit(const Context& context);
 
  private:
   const std::atomic<bool>* flag_;
+  Reach reach_;
   const StopScope* outer_;
 };
+
+// Waits until `work` is over. If this thread is stopped first, it throws and `work` goes on.
+void await(const std::future<void>& work);
+
+// Runs `work` to its end, and sets `cancel` if this thread is stopped meanwhile. It serves the engine, whose
+// threads heed only the flag in their Resources.
+void forward_stop(std::atomic<bool>& cancel, const std::function<void()>& work);
 
 }  // namespace tensorferry

@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "core/error.h"
+#include "core/second_read.h"
 #include "core/stop.h"
 #include "core/text.h"
 #include "engine/arena.h"
@@ -226,9 +227,13 @@ class Executor {
       return std::make_unique<StoppableReader>(chunk.first->open(chunk.second), resources_.cancel);
     };
     try {
-      const std::unique_ptr<ChunkReader> reader =
-          read.spill ? read.spill->open(chunk.second, window, decode) : decode();
-      gather(read.transfers, *reader, window);
+      with_second_read([&] {
+        for (Transfer& transfer : read.transfers) transfer.loss = {};
+        // A spill keeps a chunk only once it has passed its checksum.
+        const std::unique_ptr<ChunkReader> reader =
+            read.spill ? read.spill->open(chunk.second, window, decode) : decode();
+        gather(read.transfers, *reader, window);
+      });
       return std::nullopt;
     } catch (const Error& error) {
       if (error.kind() == Error::Kind::kCancelled) throw;

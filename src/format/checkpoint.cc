@@ -1,13 +1,16 @@
 #include "format/checkpoint.h"
 
 #include <algorithm>
+#include <set>
 
 #include "core/error.h"
+#include "core/parallel.h"
 #include "core/text.h"
 #include "format/model_files.h"
 #include "format/orbax/reader.h"
 #include "format/orbax/tree_metadata.h"
 #include "format/safetensors/reader.h"
+#include "format/sidecar.h"
 #include "store/staging.h"
 
 namespace tensorferry {
@@ -16,6 +19,19 @@ namespace {
 bool has_file(const std::vector<Entry>& entries, bool (*matches)(std::string_view)) {
   return std::ranges::any_of(entries,
                              [&](const Entry& entry) { return !entry.is_folder && matches(entry.name); });
+}
+
+// A sidecar that is left shows that the folder did hold a checkpoint.
+std::optional<Error> lost_weights(const Location& folder, const std::vector<Entry>& entries) {
+  for (const Entry& entry : entries) {
+    if (entry.name != kSidecarFile && entry.name != safetensors::sidecar_beside(safetensors::kAdapterFile))
+      continue;
+    for (const auto& [name, record] : read_sidecar(folder / entry.name).files) {
+      if (!name.ends_with(safetensors::kSuffix) && name != orbax::kTreeFile) continue;
+      return advise(damaged("{} is missing", (folder / name).shown()), "a copy or download did not finish.");
+    }
+  }
+  return std::nullopt;
 }
 
 Error no_checkpoint(const Location& folder, const std::vector<Entry>& entries) {
@@ -28,6 +44,7 @@ Error no_checkpoint(const Location& folder, const std::vector<Entry>& entries) {
         error, "its weights are PyTorch pickles, which can run code and are not read.",
         "download the safetensors files, or save the model again with transformers' save_pretrained");
   }
+  if (const std::optional<Error> lost = lost_weights(folder, entries)) return *lost;
   if (has_file(entries, is_model_file)) return advise(error, "the weights were not downloaded.");
   std::vector<std::string> inner;
   for (const Entry& entry : entries) {
@@ -41,6 +58,10 @@ Error absent(const Location& where) {
   const bool is_hub_name = std::ranges::count(where.path, '/') == 1 && stays_inside(where.path);
   if (!is_hub_name || where.parent().stat()) return error;
   return advise(error, {}, "for a model on the Hub, write hf://" + where.shown());
+}
+
+bool is_temporary(const Location& where) {
+  return where.resolved().path.find(kUnfinishedSuffix) != std::string::npos;
 }
 
 Error unfinished(const Location& where) {
@@ -71,15 +92,16 @@ Checkpoint open_any(const Location& given, const Selection& selection, orbax::Un
   const bool has_selection = selection.step || !selection.item.empty();
   if (entry->is_folder &&
       (has_selection || !has_file(entries, safetensors::is_weights_file) || orbax::is_item(where))) {
-    if (const std::optional<orbax::Found> found = orbax::find_item(where, selection, unmarked))
+    if (std::optional<orbax::Found> found = orbax::find_item(where, selection, unmarked)) {
+      found->is_chosen = !selection.item.empty() || found->item.path == where.path;
       return orbax::open_item(*found);
-    if (is_flagged(where)) throw unfinished(where);
+    }
+    if (is_flagged(where) || is_temporary(where)) throw unfinished(where);
     if (!has_file(entries, safetensors::is_weights_file)) throw no_checkpoint(where, entries);
   }
   if (has_selection)
     throw invalid("{} is safetensors, which has no steps or items to choose from", where.shown());
-  if (where.resolved().path.find(kUnfinishedSuffix) != std::string::npos ||
-      is_flagged(entry->is_folder ? where : where.parent())) {
+  if (is_temporary(where) || is_flagged(entry->is_folder ? where : where.parent())) {
     throw unfinished(where);
   }
   return entry->is_folder ? safetensors::open_folder(where) : safetensors::open_file(where);
@@ -88,11 +110,37 @@ Checkpoint open_any(const Location& given, const Selection& selection, orbax::Un
 }  // namespace
 
 Checkpoint open_checkpoint(const Location& where, const Selection& selection) {
-  return open_any(where, selection, orbax::Unmarked::kRefuse);
+  return open_confirmed(where, [&] { return open_any(where, selection, orbax::Unmarked::kRefuse); });
 }
 
 Checkpoint open_to_check(const Location& where, const Selection& selection) {
-  return open_any(where, selection, orbax::Unmarked::kOpen);
+  return open_confirmed(where, [&] { return open_any(where, selection, orbax::Unmarked::kOpen); });
+}
+
+Checkpoint open_confirmed(const Location& where, const std::function<Checkpoint()>& open) {
+  constexpr std::size_t kMostAttempts = 5;
+  for (std::set<std::string> problems; problems.size() < kMostAttempts;) {
+    try {
+      Checkpoint checkpoint = open();
+      require_unchanged(where, checkpoint.witnesses);
+      return checkpoint;
+    } catch (const Error& error) {
+      if (error.kind() != Error::Kind::kDamaged) throw;
+      where.store->drop_cache();
+      if (problems.insert(error.what()).second) continue;
+      if (!where.stat() || (where.is_folder() && is_flagged(where))) throw removed_while_read(where.path);
+      throw;
+    }
+  }
+  throw changed_while_read(where.path);
+}
+
+void require_unchanged(const Location& where, const std::vector<Witness>& witnesses) {
+  parallel_for(witnesses.size(), requests_in_flight(where), [&](std::size_t i) {
+    const std::optional<Entry> now = where.store->stat(witnesses[i].path);
+    if (!now) throw removed_while_read(witnesses[i].path);
+    if (now->version != witnesses[i].version) throw changed_while_read(witnesses[i].path);
+  });
 }
 
 bool holds_safetensors(const Location& where) {

@@ -1,18 +1,17 @@
 // Opens a checkpoint of any format as a tree of lazy tensors. Only metadata is read.
 #pragma once
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "core/tree.h"
+#include "format/model_files.h"
 #include "store/store.h"
 #include "tensorferry/options.h"
 
 namespace tensorferry {
-
-// config.json, the tokenizer and the like, by their names inside a model folder.
-using ModelFiles = std::map<std::string, Location>;
 
 // What a conversion records about the model, so that the way back needs no flags.
 using Provenance = std::map<std::string, std::string>;
@@ -22,8 +21,23 @@ inline constexpr const char* kSaveId = "save_id";
 
 // What an Orbax step holds beside its tree.
 struct StepContent {
-  std::string metadata = "{}";               // the caller's own, as a JSON object
-  std::vector<std::string> iterator_states;  // of each process's data iterator, as JSON
+  std::string metadata = "{}";                  // the caller's own, as a JSON object
+  std::vector<std::string> iterator_states;     // of each process's data iterator, as JSON
+  std::map<std::string, std::string> handlers;  // the Orbax class that saved each item, by the item's name
+};
+
+// The tree of one item of a step.
+struct ItemTree {
+  std::string name;
+  Tree tree;
+  Provenance provenance;
+};
+
+// A file as it was before anything of its checkpoint was read. It does not outlast a replacement or a removal
+// of that checkpoint.
+struct Witness {
+  std::string path;
+  std::uint64_t version = 0;
 };
 
 struct Checkpoint {
@@ -34,6 +48,7 @@ struct Checkpoint {
   Location location;  // the item, model folder or file that holds the tree
   std::optional<std::int64_t> step;
   std::string item;
+  std::vector<std::string> other_items;  // of its step, which `tree` and `beside` do not hold
   Tree tree;
   ModelFiles files;
   Provenance provenance;
@@ -41,6 +56,14 @@ struct Checkpoint {
   bool has_checksums = false;       // all of it is as we wrote it
   std::optional<bool> scan_layers;  // as an Orbax step's metadata states it
   std::vector<std::string> notes;   // what a user should hear about the way it was opened
+
+  Location step_folder;        // of an Orbax item; `location` if they are one folder
+  bool is_whole_step = false;  // it was opened as a run or a step, and no item was chosen
+  // These two hold files that the sidecar lists, and opening one verifies it.
+  ModelFiles step_files;      // those outside the item, by their names in the step
+  ModelFiles editable_files;  // an export's config, tokenizer and the like, which a user may change
+  std::vector<Witness> witnesses;
+  std::vector<Location> nested_shards;  // the safetensors files that the index places in folders
 };
 
 // `where` is a run folder, a step, an item, a model folder or one file.
@@ -51,6 +74,14 @@ struct Checkpoint {
 
 // Also opens an Orbax checkpoint in a bucket that lacks its commit marker, for a caller that reads all of it.
 [[nodiscard]] Checkpoint open_to_check(const Location& where, const Selection& selection);
+
+// Calls `open`, which opens a checkpoint at or below `where` from a listing of its own. If that finds damage,
+// calls it again until it succeeds or finds the same damage twice. Then makes sure that the checkpoint was
+// neither replaced nor removed meanwhile, which is an Error of the kind kIo. `where` is in no snapshot.
+[[nodiscard]] Checkpoint open_confirmed(const Location& where, const std::function<Checkpoint()>& open);
+
+// Throws Error of the kind kIo unless each of the files is still as it was, in the store of `where`.
+void require_unchanged(const Location& where, const std::vector<Witness>& witnesses);
 
 // Whether `where` is a file, or a folder of safetensors files.
 [[nodiscard]] bool holds_safetensors(const Location& where);

@@ -1,5 +1,7 @@
 #include "format/decoder_memory.h"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <condition_variable>
 #include <mutex>
@@ -16,6 +18,14 @@ std::mutex mutex;
 std::condition_variable freed;
 std::int64_t held = 0;
 thread_local std::int64_t held_here = 0;
+
+// A forked child has none of the threads that held memory or waited for it.
+[[maybe_unused]] const int kDecodersAtFork = ::pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); },
+                                                              [] {
+                                                                held = held_here;
+                                                                new (&freed) std::condition_variable();
+                                                                mutex.unlock();
+                                                              });
 
 }  // namespace
 

@@ -12,17 +12,24 @@ class KeyValues {
   [[nodiscard]] virtual bool is_remote() const { return false; }
 };
 
-// Each key is a file below the folder.
+// Each key is a file below the folder. The files are listed once, so one that is removed or replaced later
+// is an error to read, and is not taken for a value that was never stored.
 class FolderValues final : public KeyValues {
  public:
-  explicit FolderValues(Location folder) : folder_(std::move(folder)) {}
-  [[nodiscard]] std::optional<Extent> find(const std::string& key) const override {
-    return whole_file(folder_ / key);
-  }
+  // Has only the keys in the subfolder `below`, if that is not empty.
+  explicit FolderValues(Location folder, const std::string& below = {});
+  [[nodiscard]] std::optional<Extent> find(const std::string& key) const override;
   [[nodiscard]] bool is_remote() const override { return folder_.store->traits().is_remote; }
 
  private:
+  struct File {
+    std::string key;
+    std::int64_t size;
+    std::uint64_t version;
+  };
+
   Location folder_;
+  std::vector<File> files_;  // sorted by key
 };
 
 // Each key's value comes from the first of several that has it.

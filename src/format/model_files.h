@@ -1,6 +1,11 @@
-// The files that make a folder of weights into a model: config, tokenizer, chat template, licence.
+// The files that make a folder of weights into a model: config, tokenizer, chat template, code, licence.
 #pragma once
-#include "format/checkpoint.h"
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "store/store.h"
 
 namespace tensorferry {
 
@@ -12,9 +17,40 @@ inline constexpr const char* kTemplateFolder = "additional_chat_templates";
 // can.
 inline constexpr const char* kCarriedFolder = "huggingface";
 
+// A file that has a model file's name, but is not read or carried.
+struct RejectedFile {
+  std::string name;
+  std::string message;     // one line, with the path, the reason and the fix
+  bool is_damage = false;  // the model needs the file, and it is unusable where it is too
+};
+
+// Maps names inside a model folder to the files, and remembers what the search for them passed over.
+struct ModelFiles : std::map<std::string, Location> {
+  using map::map;
+
+  std::vector<RejectedFile> rejected;
+  std::vector<std::string> unrelated;  // the names of files beside them that are no part of a checkpoint
+
+  // Adds the files of `other` whose names are new, and all that it passed over.
+  void merge(const ModelFiles& other);
+
+  // Returns why the file `name` was rejected, or null if it was not.
+  [[nodiscard]] const RejectedFile* rejection_of(std::string_view name) const;
+};
+
+// Returns whether the name alone makes a file part of a model. That is never so for code, which counts only
+// where a config names it.
 [[nodiscard]] bool is_model_file(std::string_view name);
 
-// Those that `folder` holds. None, if there is no such folder.
+// Returns the model files of `folder`, or none if there is no such folder. A file may be a link, or lie in a
+// linked folder, where that is safe to follow. A `folder` named kCarriedFolder is not trusted if it is a
+// link.
 [[nodiscard]] ModelFiles find_model_files(const Location& folder);
+
+// Returns whether `file` begins with the structure that the model file `name` has.
+[[nodiscard]] bool starts_like(std::string_view name, const Location& file);
+
+// Throws Error if `file` exists and find_model_files() would reject it.
+void require_accepted(const Location& file);
 
 }  // namespace tensorferry

@@ -46,6 +46,11 @@ void PartedFile::finish(Staging& staging) {
   sync(&OutputFile::finish);
   file_.reset();
   is_unfinished_ = false;
+  is_finished_ = true;
+}
+
+void PartedFile::close() {
+  if (const std::unique_ptr<OutputFile> file = std::move(file_)) file->close();
 }
 
 void PartedFile::open_to_guests(Staging& staging) {

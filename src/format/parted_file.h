@@ -13,6 +13,8 @@ class PartedFile {
  public:
   explicit PartedFile(std::string name) : name_(std::move(name)) {}
   [[nodiscard]] const std::string& name() const { return name_; }
+  void set_name(std::string name) { name_ = std::move(name); }
+  [[nodiscard]] bool is_finished() const { return is_finished_; }
   [[nodiscard]] std::int64_t size() const { return size_; }
   // Its parts have no size beforehand, and go where there is room when they come. One process can do that.
   [[nodiscard]] bool appends() const { return size_ == 0; }
@@ -30,7 +32,7 @@ class PartedFile {
   void open_to_guests(Staging& staging);
   // From now on it is joined, and never finished.
   void join_as_guest();
-  void close() { file_.reset(); }
+  void close();
   // Counts a part that another process has flushed.
   void restore(std::int64_t end);
   // For when the last part came from another process.
@@ -44,6 +46,7 @@ class PartedFile {
   std::int64_t size_ = 0;
   std::atomic<std::int64_t> parts_left_ = 0;
   std::atomic<std::int64_t> end_ = 0;
+  std::atomic<bool> is_finished_ = false;
   bool is_guest_ = false;
   std::mutex opening_;
   std::unique_ptr<OutputFile> file_;

@@ -1,34 +1,58 @@
-// tensorferry.json: checksums for what the formats leave bare, and what the way back needs to know.
+// tensorferry.json: which files a save consists of, their checksums, and what the way back needs to know.
 #pragma once
 #include "format/checkpoint.h"
+#include "store/extent.h"
 
 namespace tensorferry {
 
 inline constexpr const char* kSidecarFile = "tensorferry.json";
 
+// In an item's sidecar, the name of a file of the step starts with this.
+inline constexpr std::string_view kInStep = "../";
+
 struct Sidecar {
+  static constexpr int kVersion = 2;
+
   struct File {
     std::int64_t size = 0;
-    std::int64_t head_size = 0;  // a safetensors header, or all of a metadata file
+    // The bytes that `head_crc` covers: a safetensors header, nothing of an OCDBT file, all of any other.
+    std::int64_t head_size = 0;
     std::uint32_t head_crc = 0;
     std::vector<std::int64_t> slab_elements;  // of each tensor, in the order of their data
     std::vector<std::uint32_t> slab_crcs;
+
+    // Both throw Error, which names `file`, unless it has what was recorded.
+    void require_size(const Location& file, std::int64_t found) const;
+    void require_crc(const Location& file, std::uint32_t found) const;
   };
 
   Provenance model;
+  // Names are relative to the sidecar's folder, and lead no further out than kInStep. Commit markers, chunks
+  // that are files of their own, and the sidecar itself are not listed.
   std::map<std::string, File> files;
+  std::string id;          // of the save that wrote an Orbax item
+  std::string chunks;      // see orbax/chunk_checksums.h
+  int version = kVersion;  // 0 if there is no sidecar
 
   void record(const std::string& name, std::string_view content);
 
-  // The record of the file that has this size and head. Null if there is none, or if the sizes show that
-  // another tool has replaced the file. Throws Error if only the checksum differs.
-  const File* verify(const std::string& name, const Location& file, std::int64_t size,
-                     std::string_view head) const;
+  // Returns null if the file is not listed.
+  [[nodiscard]] const File* find(const std::string& name) const;
+  // Whether a file that is not listed is no part of the save. Version 1 lists only some.
+  [[nodiscard]] bool is_complete() const { return version >= 2; }
+
+  // Returns the verified content of `file`, which is listed as `name`. Throws Error if it is absent or
+  // differs. For a file that is not listed, returns nullopt if it is absent or the list is complete.
+  [[nodiscard]] std::optional<std::string> read(const std::string& name, const Location& file,
+                                                std::int64_t limit) const;
 };
+
+// Throws Error unless `file` is there with the recorded size.
+[[nodiscard]] Extent recorded_file(const Location& file, const Sidecar::File& record);
 
 [[nodiscard]] std::string encode_sidecar(const Sidecar& sidecar);
 
-// An empty one if there is no such file.
+// Returns an empty one of version 0 if there is no such file.
 [[nodiscard]] Sidecar read_sidecar(const Location& file);
 
 }  // namespace tensorferry

@@ -52,11 +52,11 @@ class FileStream final : public Stream {
     offset_ += std::ssize(out);
     if (expected_ || crc_follows_) crc_ = crc32c(out, crc_);
     if (offset_ < end_) return std::ssize(out);
-    if (crc_follows_ && !expected_)
-      pass_.read(end_, std::as_writable_bytes(std::span(&expected_.emplace(), 1)));
-    if (expected_ && crc_ != *expected_) {
+    if (crc_follows_ && !stored_) pass_.read(end_, std::as_writable_bytes(std::span(&stored_.emplace(), 1)));
+    for (const std::optional<std::uint32_t>& written : {stored_, expected_}) {
+      if (!written || crc_ == *written) continue;
       throw damaged("the data that ends at byte {} has the checksum {:08x}, and was written with {:08x}",
-                    end_, crc_, *expected_);
+                    end_, crc_, *written);
     }
     return std::ssize(out);
   }
@@ -66,6 +66,7 @@ class FileStream final : public Stream {
   std::int64_t offset_;
   std::int64_t end_;
   std::optional<std::uint32_t> expected_;
+  std::optional<std::uint32_t> stored_;  // what follows the stretch, once it is read
   bool crc_follows_;
   std::uint32_t crc_ = 0;
 };
@@ -146,17 +147,22 @@ class StreamReader final : public ChunkReader {
       out = out.subspan(count);
     }
   } catch (const Error& error) {
-    throw about(where_.shown(), error);
+    throw failed(error);
   }
 
   void finish() override try {
     position_ += skip(*stream_, size_ - position_ + 1);
     if (position_ != size_) throw wrong_size();
   } catch (const Error& error) {
-    throw about(where_.shown(), error);
+    throw failed(error);
   }
 
  private:
+  [[nodiscard]] Error failed(const Error& error) const {
+    if (error.kind() == Error::Kind::kDamaged) where_.store->drop_cache();
+    return about(where_.shown(), error);
+  }
+
   [[nodiscard]] Error wrong_size() const {
     return damaged("a chunk of {} bytes decodes to {}", size_,
                    position_ > size_ ? "more" : std::to_string(position_));
@@ -186,9 +192,10 @@ std::unique_ptr<Stream> file_stream(OpenFile file, std::int64_t offset, std::int
   return std::make_unique<FileStream>(std::move(file), offset, length, crc, false);
 }
 
-std::unique_ptr<Stream> crc_stream(OpenFile file, std::int64_t offset, std::int64_t length) {
+std::unique_ptr<Stream> crc_stream(OpenFile file, std::int64_t offset, std::int64_t length,
+                                   std::optional<std::uint32_t> crc) {
   if (length < 4) throw damaged("{} bytes are too few to end in a checksum", length);
-  return std::make_unique<FileStream>(std::move(file), offset, length - 4, std::nullopt, true);
+  return std::make_unique<FileStream>(std::move(file), offset, length - 4, crc, true);
 }
 
 std::unique_ptr<Stream> zstd_stream(std::unique_ptr<Stream> frames) {

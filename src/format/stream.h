@@ -18,8 +18,10 @@ using OpenFile = std::shared_ptr<const InputFile>;
 [[nodiscard]] std::unique_ptr<Stream> file_stream(OpenFile file, std::int64_t offset, std::int64_t length,
                                                   std::optional<std::uint32_t> crc);
 
-// For `length` bytes of which the last four are the CRC-32C of the others.
-[[nodiscard]] std::unique_ptr<Stream> crc_stream(OpenFile file, std::int64_t offset, std::int64_t length);
+// For `length` bytes of which the last four are the CRC-32C of the others. That must also be `crc`, if
+// there is one.
+[[nodiscard]] std::unique_ptr<Stream> crc_stream(OpenFile file, std::int64_t offset, std::int64_t length,
+                                                 std::optional<std::uint32_t> crc = {});
 
 [[nodiscard]] std::unique_ptr<Stream> zstd_stream(std::unique_ptr<Stream> frames);
 

@@ -17,16 +17,33 @@ void Writer::add_unit(PartedFile* file, std::int64_t bytes) {
   places_.push_back({file, file != nullptr ? file->expect(bytes) : 0});
 }
 
+void Writer::begin(Staging& staging) {
+  staging_ = &staging;
+  std::vector<Entry> planned = name_files();
+  for (const PartedFile& file : files_) planned.push_back({file.name(), false, file.size()});
+  staging.announce(planned);
+}
+
+// Only one process can append to a file, so the units that are left get files of their own.
+void Writer::stop_appending() {
+  for (Place& place : places_) {
+    if (place.file != nullptr && place.file->appends() && place.length < 0) place.file = nullptr;
+  }
+}
+
 void Writer::begin_as_guest(Staging& staging) {
   begin(staging);
   is_guest_ = true;
   for (PartedFile& file : files_) file.join_as_guest();
-  for (Place& place : places_) {
-    if (place.file != nullptr && place.file->appends()) place.file = nullptr;
-  }
+  stop_appending();
 }
 
 void Writer::open_to_guests() {
+  if (!staging_->flushes_parts() && std::ranges::any_of(files_, std::not_fn(&PartedFile::appends))) {
+    throw advise(invalid("several machines cannot write one file in {}", staging_->root().shown()),
+                 "it is a bucket that is mounted.",
+                 "give the bucket's own URL, gs://BUCKET/PATH or s3://BUCKET/PATH");
+  }
   parallel_for(files_.size(), writers(), [&](std::size_t i) { files_[i].open_to_guests(*staging_); });
   staging_->sync();
 }
@@ -52,8 +69,14 @@ void Writer::write_own_file(const std::string& name, Bytes encoded) {
 }
 
 void Writer::flush() {
-  for (PartedFile& file : files_) file.flush();
+  for (PartedFile& file : files_) {
+    if (staging_->flushes_parts()) file.flush();
+  }
   staging_->sync();
+}
+
+bool Writer::can_flush(std::int64_t number) const {
+  return staging_->flushes_parts() || places_[number].file == nullptr || places_[number].file->is_finished();
 }
 
 void Writer::close() {
@@ -90,13 +113,15 @@ bool Writer::restore(const UnitRecord& record) {
   return true;
 }
 
-void Writer::require_restored() const {
+// The earlier attempt may be only slow, and still be appending.
+void Writer::resume() {
+  stop_appending();
   const Location root = staging_->root().snapshot(true);
   parallel_for(places_.size(), requests_in_flight(root), [&](std::size_t number) {
     const Place& place = places_[number];
     // A bucket does not show the parts of an unfinished file, and checks them when it is finished.
     if (!is_written(number) || (place.file != nullptr && !traits_.renames)) return;
-    const Location file = root / file_of(number);
+    const Location file{root.store, staging_->place_of(file_of(number)).path};
     FileRef(file, file.stat()).require(place.offset, place.length);
   });
 }

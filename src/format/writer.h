@@ -14,7 +14,7 @@ struct UnitRecord {
   bool has_own_file = false;
   std::int64_t offset = 0;
   std::int64_t length = 0;
-  std::vector<std::uint32_t> words;  // one for each segment: its checksum or its encoded length
+  std::vector<std::uint32_t> words;  // of each segment: its checksum, in Orbax after its encoded length
 };
 
 // A writer is made, and can be planned for, before anything is touched. Its constructor refuses a tree that
@@ -28,15 +28,18 @@ class Writer : public Sink {
   [[nodiscard]] int writers() const final { return traits_.concurrency; }
 
   // Call before the first unit is written.
-  void begin(Staging& staging) { staging_ = &staging; }
+  void begin(Staging& staging);
   // In place of begin(), to write some units into the files that another process has opened to guests.
   void begin_as_guest(Staging& staging);
   void open_to_guests();
 
   void write(std::int64_t number, Bytes encoded) final;
   [[nodiscard]] bool is_written(std::int64_t number) const { return places_[number].length >= 0; }
-  // Makes the units whose write() has returned durable. Other threads may be writing.
+  // Makes the units whose write() has returned durable, as far as the store allows. Other threads may be
+  // writing.
   void flush();
+  // Whether flush() can do that for a written unit.
+  [[nodiscard]] bool can_flush(std::int64_t number) const;
   // Closes a guest's files until it writes again.
   void close();
 
@@ -44,8 +47,8 @@ class Writer : public Sink {
   // Counts a unit that another process has written and flushed. False if it was counted before. Throws Error
   // if the record cannot be of it.
   bool restore(const UnitRecord& record);
-  // Throws Error if the file of a restored unit is gone or too short.
-  void require_restored() const;
+  // Call after the last restore() of an earlier attempt's units. Throws Error if a file is gone or too short.
+  void resume();
 
   // After the last unit: writes the metadata from what the units recorded. The caller then commits.
   virtual void finish(Sidecar sidecar) = 0;
@@ -63,6 +66,8 @@ class Writer : public Sink {
 
   explicit Writer(const Store::Traits& traits) : traits_(traits) {}
 
+  // Gives the files the names that depend on the save's id. Returns what to announce besides the PartedFiles.
+  virtual std::vector<Entry> name_files() { return {}; }
   // What encode() has noted of a unit.
   [[nodiscard]] virtual std::span<std::uint32_t> words(std::int64_t number) = 0;
   // Asked only about a unit that has no PartedFile, or one that appends.
@@ -82,6 +87,7 @@ class Writer : public Sink {
 
  private:
   [[nodiscard]] std::string file_of(std::int64_t number) const;
+  void stop_appending();
   void write_own_file(const std::string& name, Bytes encoded);
 
   Store::Traits traits_;

@@ -8,6 +8,7 @@
 #include "core/error.h"
 #include "core/lists.h"
 #include "core/stop.h"
+#include "core/text.h"
 #include "engine/run.h"
 #include "engine/slab_sink.h"
 #include "kernel/values.h"
@@ -73,6 +74,8 @@ InspectReport inspect(const std::string& checkpoint, const InspectOptions& optio
                        opened.step,          opened.item,
                        identity.family,      identity.layout};
   report.notes = opened.notes;
+  if (opened.is_whole_step && !opened.other_items.empty())
+    report.notes.push_back("other items of this step: " + listed(opened.other_items));
   report.adapter = lora::info_of(opened, report.notes);
   std::vector<Tensor> tensors;
   for (Leaf& leaf : opened.tree) {

@@ -106,7 +106,8 @@ std::string to_json(const ConvertReport& report) {
                     {"left_out", report.left_out},
                     {"notes", report.notes},
                     {"warnings", report.warnings},
-                    {"maxtext_args", report.maxtext_args}});
+                    {"maxtext_args", report.maxtext_args},
+                    {"files", report.files}});
 }
 
 std::string to_json(const DiffReport& report) {

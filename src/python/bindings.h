@@ -2,7 +2,6 @@
 #pragma once
 #include <nanobind/nanobind.h>
 
-#include <functional>
 #include <memory>
 
 #include "cli/arguments.h"
@@ -23,15 +22,11 @@ struct TreeBuilder {
 // Keeps a Python object alive, and may be dropped on any thread.
 [[nodiscard]] std::shared_ptr<nb::object> keep(nb::object object);
 
-// Takes the GIL for `call`. Python's DamagedError comes out as an Error of that kind.
-void call_python(const std::function<void()>& call);
-
-// Runs `work` without the GIL, and cancels it through `resources` on Ctrl-C.
-void interruptibly(Resources& resources, const std::function<void()>& work);
-
 [[nodiscard]] nb::tuple path_tuple(const Path& path);
 [[nodiscard]] nb::tuple shape_tuple(const Shape& shape);
 [[nodiscard]] Shape shape_from(nb::handle sizes);
+
+// These two are called without the GIL.
 
 // That of the checkpoint which `arguments` name.
 [[nodiscard]] std::shared_ptr<cli::Tokenizer> tokenizer_for(const cli::Arguments& arguments);

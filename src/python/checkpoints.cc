@@ -13,6 +13,9 @@
 #include "ops/state/state_paths.h"
 #include "python/bindings.h"
 #include "python/buffers.h"
+#include "python/interruptible.h"
+#include "run/confirm.h"
+#include "run/load.h"
 
 namespace tensorferry::python {
 namespace {
@@ -29,8 +32,16 @@ nb::list leaves_of(const Checkpoint& self) {
 
 Checkpoint adapted(const Checkpoint& self, const TreeBuilder& target, bool partial, bool weights_only,
                    const ModelOptions& model) {
-  Adapted result = adapt(self, target.tree, {{partial, weights_only}, model});
+  Adapted result = interruptibly([&] { return adapt(self, target.tree, {{partial, weights_only}, model}); });
   return {.location = self.location, .tree = std::move(result.leaves), .notes = std::move(result.notes)};
+}
+
+std::optional<Checkpoint> open_if_checkpoint(const std::string& path) {
+  return interruptibly([&] {
+    std::optional<Checkpoint> checkpoint;
+    std::ignore = confirmed_refusal([&] { checkpoint = open_checkpoint(path); });
+    return checkpoint;
+  });
 }
 
 std::vector<std::string> notes_on(const std::vector<Rounded>& rounded) {
@@ -63,19 +74,21 @@ nb::tuple read_boxes(const Checkpoint& self, const nb::list& boxes, Resources re
 }  // namespace
 
 void bind_checkpoints(nb::module_& module) {
-  const nb::call_guard<nb::gil_scoped_release> released;
+  module.def("open_if_checkpoint", open_if_checkpoint);
   nb::class_<Checkpoint>(module, "Checkpoint")
       .def(
           "__init__",
           [](Checkpoint* self, const std::string& path, std::optional<std::int64_t> step,
              const std::string& item) {
-            new (self) Checkpoint(open_checkpoint(path, {step, item}));
+            new (self) Checkpoint(interruptibly([&] { return open_checkpoint(path, {step, item}); }));
           },
-          nb::arg(), nb::arg().none(), nb::arg(), released)
+          nb::arg(), nb::arg().none(), nb::arg())
       .def("with_tree",
            [](const Checkpoint& self, const TreeBuilder& builder) {
-             return Checkpoint{
-                 .format = Checkpoint::Format::kOrbax, .location = self.location, .tree = builder.tree};
+             return Checkpoint{.format = Checkpoint::Format::kOrbax,
+                               .location = self.location,
+                               .tree = builder.tree,
+                               .notes = self.notes};
            })
       .def_prop_ro("path", [](const Checkpoint& self) { return self.location.path; })
       .def_ro("step", &Checkpoint::step)
@@ -84,20 +97,21 @@ void bind_checkpoints(nb::module_& module) {
       .def_ro("notes", &Checkpoint::notes)
       .def_prop_ro("metadata", [](const Checkpoint& self) { return self.beside.metadata; })
       .def_prop_ro("iterator_states", [](const Checkpoint& self) { return self.beside.iterator_states; })
+      .def("restore_notes", restore_notes)
       .def("leaves", leaves_of)
       .def("has_optimizer",
            [](const Checkpoint& self) {
              return std::ranges::count(parts_of(self.tree), Part::kOptimizer) > 0;
            })
       .def(
-          "survey", [](const Checkpoint& self) { return survey(tensors_of(self.tree)); }, released)
-      .def(
-          "with_maxtext_factors",
-          [](const Checkpoint& self, const std::string& base, bool scanned, const ModelOptions& model) {
-            return with_maxtext_factors(self, base, scanned ? Layout::kScanned : Layout::kUnscanned, model);
-          },
-          released)
-      .def("adapted", adapted, released)
+          "survey",
+          [](const Checkpoint& self) { return interruptibly([&] { return survey(tensors_of(self.tree)); }); })
+      .def("with_maxtext_factors",
+           [](const Checkpoint& self, const std::string& base, bool scanned, const ModelOptions& model) {
+             const Layout layout = scanned ? Layout::kScanned : Layout::kUnscanned;
+             return interruptibly([&] { return with_maxtext_factors(self, base, layout, model); });
+           })
+      .def("adapted", adapted)
       .def("read", read_boxes);
 }
 

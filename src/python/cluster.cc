@@ -63,6 +63,7 @@ void make_worker(Worker* self, const std::vector<std::string>& words, const std:
 }  // namespace
 
 std::shared_ptr<Cluster> cluster_for(const cli::Arguments& arguments, const std::vector<std::string>& words) {
+  const nb::gil_scoped_acquire gil;
   const nb::object cluster = nb::module_::import_("tensorferry._ray").attr("Cluster");
   return std::make_shared<PythonCluster>(cluster(arguments.ray, words, arguments.resources.threads));
 }

@@ -2,14 +2,13 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <future>
-
 #include "cli/perform.h"
 #include "cli/program.h"
 #include "core/error.h"
 #include "core/stop.h"
 #include "engine/budget.h"
 #include "python/bindings.h"
+#include "python/interruptible.h"
 
 namespace tensorferry::python {
 namespace {
@@ -27,7 +26,6 @@ void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
 
 // Supplies what the native program cannot: one line for each flag that needs Python.
 void extend(cli::Arguments& arguments, const std::vector<std::string>& words) {
-  const nb::gil_scoped_acquire gil;
   if (!arguments.ray.empty()) arguments.cluster = cluster_for(arguments, words);
   if (arguments.prompt) arguments.tokenizer = tokenizer_for(arguments);
 }
@@ -39,9 +37,11 @@ int run_program(const std::vector<std::string>& words) {
 std::string run_command(const std::vector<std::string>& words) {
   std::optional<cli::Arguments> arguments = cli::parse_arguments(words);
   if (!arguments) throw invalid("that is no command");
-  extend(*arguments, words);
   std::string json;
-  interruptibly(arguments->resources, [&] { json = cli::json_of(cli::perform(*arguments)); });
+  interruptibly(arguments->resources, [&] {
+    extend(*arguments, words);
+    json = cli::json_of(cli::perform(*arguments));
+  });
   return json;
 }
 
@@ -66,35 +66,6 @@ std::shared_ptr<nb::object> keep(nb::object object) {
           }};
 }
 
-void call_python(const std::function<void()>& call) {
-  const nb::gil_scoped_acquire gil;
-  try {
-    call();
-  } catch (const nb::python_error& error) {
-    if (!error.matches(error_class("DamagedError"))) throw;
-    throw Error(Error::Kind::kDamaged, nb::str(error.value()).c_str());
-  }
-}
-
-void interruptibly(Resources& resources, const std::function<void()>& work) {
-  std::atomic<bool> cancel = false;
-  resources.cancel = &cancel;
-  std::future<void> done = std::async(std::launch::async, [&] {
-    const StopScope stop(&cancel);
-    work();
-  });
-  for (bool is_over = false; !is_over;) {
-    {
-      const nb::gil_scoped_release released;
-      is_over = done.wait_for(std::chrono::milliseconds(50)) == std::future_status::ready;
-    }
-    if (!cancel && PyErr_CheckSignals() != 0) cancel = true;
-  }
-  resources.cancel = nullptr;
-  if (cancel) throw nb::python_error();
-  done.get();
-}
-
 }  // namespace tensorferry::python
 
 NB_MODULE(_core, module) {
@@ -104,6 +75,7 @@ NB_MODULE(_core, module) {
   module.attr("version") = TENSORFERRY_VERSION;
   module.def("run_command", run_command);
   module.def("run_program", run_program, nb::call_guard<nb::gil_scoped_release>());
+  module.def("raise_if_stopped", tensorferry::StopScope::throw_if_stopped);
   bind_options(module);
   bind_cluster(module);
   bind_trees(module);

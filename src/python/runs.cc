@@ -3,6 +3,7 @@
 #include <nanobind/stl/set.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstdio>
@@ -10,8 +11,10 @@
 
 #include "core/error.h"
 #include "core/names.h"
+#include "core/stop.h"
 #include "core/text.h"
 #include "python/bindings.h"
+#include "python/shared_manager.h"
 #include "run/load.h"
 
 namespace tensorferry::python {
@@ -30,7 +33,7 @@ class PythonPeers final : public Peers {
   [[nodiscard]] int size() const override { return size_; }
 
  private:
-  std::vector<std::string> exchange(const std::string& message) override {
+  std::vector<std::string> exchange(const std::string& message) override try {
     const nb::gil_scoped_acquire gil;
     std::vector<std::string> messages;
     for (const nb::handle each : (*exchange_)(nb::bytes(message.data(), message.size()))) {
@@ -38,6 +41,9 @@ class PythonPeers final : public Peers {
       messages.emplace_back(bytes.c_str(), bytes.size());
     }
     return messages;
+  } catch (const nb::python_error&) {
+    StopScope::throw_if_stopped();
+    throw;
   }
 
   std::shared_ptr<nb::object> exchange_;
@@ -50,26 +56,12 @@ std::shared_ptr<Peers> peers_from(nb::handle exchange) {
   return exchange.is_none() ? std::make_shared<Peers>() : std::make_shared<PythonPeers>(exchange);
 }
 
-// Its threads may need the GIL to finish, so it is not held while they are waited for.
-struct Run {
-  std::unique_ptr<Manager> manager;
-  std::recursive_mutex mutex;
-
-  // Python's threads take turns. Called without the GIL, which the one that has the turn may need.
-  [[nodiscard]] std::unique_lock<std::recursive_mutex> turn() { return std::unique_lock(mutex); }
-
-  ~Run() {
-    const nb::gil_scoped_release released;
-    manager.reset();
-  }
-};
-
-// A method of the manager as one of Run, to be called without the GIL.
+// Makes a method of the manager that may wait one of SharedManager.
 template <class Result, class... Args>
-auto in_turn(Result (Manager::*method)(Args...)) {
-  return [method](Run& self, Args... args) {
-    const auto turn = self.turn();
-    return (*self.manager.*method)(args...);
+auto waiting(Result (Manager::*method)(Args...)) {
+  return [method](SharedManager& self, Args... args) {
+    Interruptible call;
+    return self.run(call, [&](Manager& manager) { return (manager.*method)(args...); });
   };
 }
 
@@ -105,23 +97,20 @@ void make_options(ManagerOptions* self, std::int64_t interval, std::int64_t keep
       .resources = resources};
 }
 
-void make_run(Run* self, const std::string& folder, const ManagerOptions& options, nb::handle exchange,
-              nb::handle copy_exchange) {
+void make_run(SharedManager* self, const std::string& folder, const ManagerOptions& options,
+              nb::handle exchange, nb::handle copy_exchange) {
   const std::shared_ptr<Peers> peers = peers_from(exchange);
   const std::shared_ptr<Peers> copy_peers = peers_from(copy_exchange);
-  const nb::gil_scoped_release released;
-  new (self) Run{std::make_unique<Manager>(locate(folder), options, peers, copy_peers)};
+  new (self) SharedManager(
+      interruptibly([&] { return std::make_unique<Manager>(locate(folder), options, peers, copy_peers); }));
 }
 
-bool should_save(Run& self, std::int64_t step) {
-  const auto turn = self.turn();
-  return self.manager->should_save(step);
-}
-
-bool save_step(Run& self, std::int64_t step, TreeBuilder& builder, const std::string& metadata,
+bool save_step(SharedManager& self, std::int64_t step, TreeBuilder& builder, const std::string& metadata,
                const std::string& iterator, bool force, bool waits) {
-  const auto turn = self.turn();
-  return self.manager->save(step, std::move(builder.tree), metadata, iterator, {force, waits});
+  Interruptible call;
+  return self.run(call, [&](Manager& manager) {
+    return manager.save(step, std::move(builder.tree), metadata, iterator, {force, waits});
+  });
 }
 
 // The notes go into a list of the caller's, who wants them also when the restore fails.
@@ -132,10 +121,7 @@ auto with_notes(nb::list& list, Work work) {
     for (const std::string& note : notes) list.append(note);
   };
   try {
-    auto result = [&] {
-      const nb::gil_scoped_release released;
-      return work(notes);
-    }();
+    auto result = work(notes);
     hand_over();
     return result;
   } catch (...) {
@@ -144,20 +130,35 @@ auto with_notes(nb::list& list, Work work) {
   }
 }
 
-std::optional<std::int64_t> restore(Run& self, std::optional<std::int64_t> step, const nb::callable& attempt,
-                                    nb::list list) {
-  const auto call = [&](const Checkpoint& checkpoint) {
-    call_python([&] { attempt(nb::cast(checkpoint, nb::rv_policy::copy)); });
+Attempt attempt_in_python(Interruptible& call, const nb::callable& attempt) {
+  return [&](const Checkpoint& checkpoint) {
+    call.call_back([&] { attempt(nb::cast(checkpoint, nb::rv_policy::copy)); });
   };
+}
+
+std::optional<std::int64_t> restore_step(SharedManager& self, std::optional<std::int64_t> step,
+                                         const nb::callable& attempt, nb::list list) {
+  Interruptible call;
   return with_notes(list, [&](Notes& notes) {
-    const auto turn = self.turn();
-    return self.manager->restore(step, call, notes);
+    return self.run(call, [&](Manager& manager) {
+      return manager.restore(step, attempt_in_python(call, attempt), notes);
+    });
   });
 }
 
-// Python's exit handlers cannot set the exit status. This one runs after all of them.
+void restore_one(const std::string& path, std::optional<std::int64_t> step, const std::string& item,
+                 bool follows, const nb::callable& attempt) {
+  Interruptible call;
+  Peers alone;
+  call.run([&] { restore_checkpoint(path, {step, item}, follows, alone, attempt_in_python(call, attempt)); });
+}
+
+// Python's exit handlers cannot set the exit status. This one runs after all of them, in forked children too.
 void fail_at_exit() {
+  static pid_t failed = 0;
+  failed = ::getpid();
   std::ignore = std::atexit([] {
+    if (failed != ::getpid()) return;
     std::ignore = std::fflush(nullptr);
     std::_Exit(EXIT_FAILURE);
   });
@@ -168,39 +169,49 @@ const char* source_name(Origin origin) {
   return kNames.at(static_cast<std::size_t>(origin));
 }
 
-const char* load(Run* run, const std::string& hugging_face, const std::string& weights,
+const char* load(SharedManager* run, const std::string& hugging_face, const std::string& weights,
                  const std::string& state, bool has_conversion, nb::handle exchange,
                  const nb::callable& attempt, nb::list list) {
   const std::shared_ptr<Peers> peers = peers_from(exchange);
-  const Origins origins{run != nullptr ? run->manager.get() : nullptr, hugging_face, weights, state,
-                        has_conversion};
-  const auto call = [&](const Checkpoint& checkpoint, Origin origin) {
-    call_python([&] { attempt(nb::cast(checkpoint, nb::rv_policy::copy), source_name(origin)); });
+  Interruptible call;
+  const auto in_python = [&](const Checkpoint& checkpoint, Origin origin) {
+    call.call_back([&] { attempt(nb::cast(checkpoint, nb::rv_policy::copy), source_name(origin)); });
   };
   return with_notes(list, [&](Notes& notes) {
-    const auto turn = run != nullptr ? run->turn() : std::unique_lock<std::recursive_mutex>();
-    return source_name(load_first(origins, *peers, call, notes));
+    const auto load_with = [&](Manager* manager) {
+      return source_name(
+          load_first({manager, hugging_face, weights, state, has_conversion}, *peers, in_python, notes));
+    };
+    if (run == nullptr) return call.run([&] { return load_with(nullptr); });
+    return run->run(call, [&](Manager& manager) { return load_with(&manager); });
   });
 }
 
 }  // namespace
 
 void bind_runs(nb::module_& module) {
-  const nb::call_guard<nb::gil_scoped_release> released;
   const auto any = nb::arg();
   const auto optional = nb::arg().none();
   module.def("save", save_one, any, any, any, any, any, any, any, any, optional);
   nb::class_<ManagerOptions>(module, "RunOptions").def("__init__", make_options);
-  nb::class_<Run>(module, "Run")
+  nb::class_<SharedManager>(module, "Run")
       .def("__init__", make_run, any, any, optional, optional)
-      .def("should_save", should_save, released)
-      .def("save", save_step, released)
-      .def("wait", in_turn(&Manager::wait), released)
-      .def("raise_failure", in_turn(&Manager::raise_failure), released)
-      .def("steps", in_turn(&Manager::steps), released)
-      .def("peek", in_turn(&Manager::peek), released)
-      .def("pass_over_damage", in_turn(&Manager::pass_over_damage), released)
-      .def("restore", restore, optional, any, any);
+      .def_prop_ro("is_inherited", &SharedManager::is_inherited)
+      .def("require_own_process", &SharedManager::require_own_process)
+      .def("should_save",
+           [](SharedManager& self, std::int64_t step) { return self.turn()->should_save(step); })
+      .def("is_busy", [](SharedManager& self) { return self.turn()->is_busy(); })
+      .def("take_notes", [](SharedManager& self) { return self.turn()->take_notes(); })
+      .def("raise_failure", &SharedManager::raise_failure)
+      .def("save", save_step)
+      .def("settle", waiting(&Manager::settle))
+      .def("drain", waiting(&Manager::drain))
+      .def("wait", waiting(&Manager::wait))
+      .def("steps", waiting(&Manager::steps))
+      .def("peek", waiting(&Manager::peek))
+      .def("pass_over_damage", waiting(&Manager::pass_over_damage))
+      .def("restore", restore_step, optional, any, any);
+  module.def("restore", restore_one, any, optional, any, any, any);
   module.def("fail_at_exit", fail_at_exit);
   module.def("load", load, optional, any, any, any, any, optional, any, any);
 }

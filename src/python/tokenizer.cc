@@ -17,6 +17,7 @@ class PackageTokenizer final : public cli::Tokenizer {
  public:
   explicit PackageTokenizer(const Location& file) {
     const std::string text = file.read(kMaxTokenizerBytes);
+    const nb::gil_scoped_acquire gil;
     tokenizer_ = keep(nb::module_::import_("tensorferry._proof")
                           .attr("load_tokenizer")(nb::bytes(text.data(), text.size()), file.shown()));
   }
@@ -47,6 +48,7 @@ std::shared_ptr<cli::Tokenizer> tokenizer_for(const cli::Arguments& arguments) {
   try {
     return std::make_shared<PackageTokenizer>(files.at(kTokenizerFile));
   } catch (const nb::python_error& error) {
+    const nb::gil_scoped_acquire gil;
     throw invalid("{}", printable(nb::str(error.value()).c_str()));
   }
 }

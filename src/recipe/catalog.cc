@@ -1,5 +1,7 @@
 #include "recipe/catalog.h"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <mutex>
 
@@ -14,6 +16,11 @@ namespace {
 
 constexpr std::string_view kEnding = ".yaml";
 constexpr std::string_view kLayerSchemes = "layers.yaml";  // not a recipe
+
+std::mutex parsing;
+// A fork waits for the mutex, so that the child does not inherit it locked.
+[[maybe_unused]] const int kParsingAtFork =
+    ::pthread_atfork([] { parsing.lock(); }, [] { parsing.unlock(); }, [] { parsing.unlock(); });
 
 // As a whole word: parsing a recipe takes milliseconds, and most names are a part of many others.
 bool has_word(std::string_view text, std::string_view word) {
@@ -55,9 +62,8 @@ std::optional<std::string_view> builtin_file(const std::string& name) {
 }
 
 std::vector<std::shared_ptr<const Recipe>> builtin_recipes(std::string_view word) {
-  static std::mutex mutex;
   static std::map<std::string, std::shared_ptr<const Recipe>> parsed;
-  const std::scoped_lock lock(mutex);
+  const std::scoped_lock lock(parsing);
   std::vector<std::shared_ptr<const Recipe>> recipes;
   for (const std::string& name : builtin_names()) {
     const std::string file = name + std::string(kEnding);

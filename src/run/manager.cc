@@ -1,4 +1,4 @@
-// Saving and retention. Resuming is in resume.cc.
+// Saving and retention. The copy between the tiers is in copying.cc, and resuming in resume.cc.
 #include "run/manager.h"
 
 #include <sys/resource.h>
@@ -7,12 +7,14 @@
 #include <chrono>
 
 #include "core/error.h"
+#include "core/stop.h"
 #include "core/text.h"
-#include "engine/fill.h"
 #include "format/orbax/folders.h"
 #include "format/orbax/optimizer_item.h"
 #include "format/orbax/tree_metadata.h"
+#include "format/own_files.h"
 #include "ops/translate/translate.h"
+#include "run/confirm.h"
 
 namespace tensorferry {
 namespace {
@@ -32,32 +34,41 @@ Tier open_run(const Location& folder, Peers& peers) {
       throw invalid("{} is one checkpoint, not the folder of a run", folder.shown());
     run.emplace(folder.resolved());
     // MaxText's steps are a level down, and a job that missed them would start from scratch.
-    if (const Location inner = folder / "checkpoints"; !Tier(inner).steps().empty() && run->steps().empty())
+    if (const Location inner = folder / "checkpoints";
+        !Tier(inner).steps().empty() && confirmed_steps(*run).empty())
       throw advise(invalid("{} has no steps, but {} has", folder.shown(), inner.shown()), {},
                    "name that folder");
   });
   return run.value();
 }
 
+// Returns nothing for a step that is itself the tree, is damaged, or has several items to choose from.
+std::optional<std::string> item_of(const Location& step) {
+  std::optional<std::string> item;
+  std::ignore = confirmed_refusal([&] {
+    const std::optional<orbax::Found> found = orbax::find_item(step.snapshot(false), {});
+    if (!found || found->item.path == step.path) throw invalid("{} has no item", step.shown());
+    item = found->item.name();
+  });
+  return item;
+}
+
 std::string item_of_newest(const Tier& tier) {
-  const std::map<std::int64_t, Location> steps = tier.steps();
-  for (auto step = steps.rbegin(); step != steps.rend(); ++step) {
-    try {
-      const std::optional<orbax::Found> found = orbax::find_item(step->second.snapshot(false), {});
-      if (found && found->item.path != step->second.path) return found->item.name();
-    } catch (const Error&) {
-      // A damaged step is reported when it is restored.
+  for (int round = 1;; ++round) {
+    const std::set<std::int64_t> steps = confirmed_steps(tier);
+    auto step = steps.rbegin();
+    for (; step != steps.rend(); ++step) {
+      try {
+        if (const std::optional<std::string> item = item_of(tier.place_of(*step))) return *item;
+      } catch (const Error& error) {
+        if (error.kind() == Error::Kind::kCancelled || tier.has(*step)) throw;
+        break;
+      }
+      if (!tier.has(*step)) break;
     }
+    if (step == steps.rend()) return "default";
+    if (round == kMostRetirements) throw step_removed(*step, tier.folder());
   }
-  return "default";
-}
-
-bool is_over(const std::future<void>& work) {
-  return work.valid() && work.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
-}
-
-void collect(std::future<void>& work) {
-  if (work.valid()) work.get();
 }
 
 }  // namespace
@@ -68,20 +79,16 @@ Manager::Manager(const Location& folder, ManagerOptions options, std::shared_ptr
       options_(std::move(options)),
       peers_(std::move(peers)),
       copy_peers_(std::move(copy_peers)) {
-  peers_->together([&] {
+  const std::vector<std::string> items = peers_->gather([&] {
     if (options_.interval < 1 || options_.local_interval < 1) throw invalid("a save interval is at least 1");
-    if (options_.local_folder) {
-      const Location local = options_.local_folder->resolved();
-      if (local.path == persistent_.folder().path)
-        throw invalid("the local and the persistent folder are both {}", local.shown());
-      local_.emplace(local, *peers_);
-    }
-    if (options_.item.empty()) options_.item = item_of_newest(persistent_);
-    if (!stays_inside(options_.item) || options_.item.find('/') != std::string::npos ||
-        options_.item == "iter") {
-      throw invalid("'{}' cannot be the name of an item", printable(options_.item));
-    }
+    if (options_.local_folder) local_.emplace(options_.local_folder->resolved(), persistent_, *peers_);
+    return options_.item.empty() && peers_->rank() == 0 ? item_of_newest(persistent_) : options_.item;
   });
+  for (const std::string& item : items) {
+    if (!item.empty() && (!stays_inside(item) || item.find('/') != std::string::npos || item == "iter"))
+      throw invalid("'{}' cannot be the name of an item", printable(item));
+  }
+  options_.item = items.front();
   count_local_steps();
 }
 
@@ -96,72 +103,107 @@ bool Manager::should_save(std::int64_t step) const {
          (step % options_.interval == 0 || (local_ && step % options_.local_interval == 0));
 }
 
-void Manager::wait() {
-  settle();
-  collect(copying_);
+bool Manager::is_over(const std::future<void>& work) {
+  return work.valid() && work.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+}
+
+bool Manager::is_busy() const {
+  return (saving_.valid() && !is_over(saving_)) || (copying_.valid() && !is_over(copying_));
 }
 
 void Manager::settle() {
   if (!saving_.valid()) return;
-  const std::int64_t step = std::exchange(last_step_, -1);
-  saving_.get();
-  last_step_ = step;
+  await(saving_);
+  try {
+    saving_.get();
+  } catch (...) {
+    if (!is_committed_) last_step_ = -1;
+    throw;
+  }
+}
+
+void Manager::drain() {
+  settle();
+  join_copying();
+  raise_copy_failure();
+}
+
+void Manager::wait() {
+  drain();
+  copy_now();
 }
 
 void Manager::raise_failure() {
   // Processes would see a failure at different calls, so they hear of it only where they meet.
   if (peers_->size() > 1) return;
   if (is_over(saving_)) settle();
-  if (!saving_.valid() && is_over(copying_)) copying_.get();
+  if (saving_.valid()) return;
+  if (is_over(copying_)) join_copying();
+  raise_copy_failure();
 }
 
-std::set<std::int64_t> Manager::damaged_steps() {
+std::vector<std::string> Manager::take_notes() {
   const std::scoped_lock lock(mutex_);
-  return damaged_;
+  return std::exchange(notes_, {});
 }
 
+// Clears the place of `step` in the persistent folder, or throws Error if a whole step is there.
 void Manager::make_way(std::int64_t step) {
   if (!persistent_.has(step)) return persistent_.set_aside_if_unmarked(step);
   const Location place = persistent_.place_of(step);
-  try {
-    if (!damaged_steps().contains(step)) {
-      read_through(orbax::with_optimizer_item(open_step(place, options_.item)).tree, options_.resources);
+  // They are listed first, so that a step which another job saves meanwhile is never the one that is moved.
+  const std::vector<Entry> files = persistent_.files_of(step);
+  unmark_changed_steps();
+  if (!damaged_steps().contains(step)) {
+    const auto read = [&] { read_all(orbax::with_optimizer_item(open_step(place, options_.item))); };
+    if (!confirmed_damage(read)) {
       throw advise(
           invalid("step {} exists in {}", step, persistent_.folder().shown()),
           "the run was started anew, or resumed from an older step, in a folder that has later ones.",
           "resume from the newest step, or use another folder");
     }
-  } catch (const Error& error) {
-    if (error.kind() != Error::Kind::kDamaged) throw;
   }
-  persistent_.set_aside(step);
+  persistent_.set_aside(step, files);
 }
 
-// Returns the save's id, which sorts after those of earlier saves.
+// Returns the save's id, which sorts after those of earlier saves. Throws the error of a copy that is over.
 std::string Manager::agree_on_save(std::int64_t step) {
   const std::vector<std::string> offers = peers_->gather([&] {
     if (step < 0) throw invalid("a step is not negative, and this is {}", step);
+    if (local_) local_->claim();
     const std::chrono::nanoseconds now = std::chrono::system_clock::now().time_since_epoch();
-    return fmt::format("{} {:020}", step, now.count());
+    return fmt::format("{} {:020} {}", step, now.count(), is_over(copying_));
   });
+  // A copy that is over in one process is about to be in the others.
+  if (std::ranges::any_of(offers, [](const std::string& offer) { return offer.ends_with("true"); }))
+    join_copying();
+  if (local_) peers_->together([&] { raise_copy_failure(); });
   const std::vector<std::string> first = split(offers.front(), ' ');
   for (std::size_t rank = 1; rank < offers.size(); ++rank) {
     if (const std::string other = split(offers[rank], ' ').front(); other != first.front())
       throw invalid("process 0 saves step {}, and process {} step {}", first.front(), rank, other);
   }
-  return first.back();
+  return first.at(1);
 }
 
 bool Manager::save(std::int64_t step, Tree tree, const std::string& metadata,
                    const std::string& iterator_state, SaveMode mode) {
   settle();
   Snapshot snapshot{std::move(tree), {.item = options_.item}, {{kSaveId, agree_on_save(step)}}};
-  const bool is_new = step != last_step_;
+  std::vector<std::string> notes;
+  catch_up(notes);
+  {
+    const std::scoped_lock lock(mutex_);
+    notes_.insert(notes_.end(), notes.begin(), notes.end());
+  }
+  const bool is_new = step != last_step_ || (mode.force && !persist_last_save());
   if (is_new) {
+    // The new save takes the local place of an earlier one.
+    if (due_steps().contains(step)) join_copying();
+    if (due_steps().contains(step)) copy_now();
     const bool is_kept = mode.force || step % options_.interval == 0;
     StepContent& content = snapshot.placement.content;
     content.iterator_states = peers_->gather([&] {
-      if (is_over(copying_)) copying_.get();
       content.metadata = orbax::with_layout(metadata, layout_of(snapshot.tree));
       if (is_kept && peers_->rank() == 0) make_way(step);
       return iterator_state;
@@ -170,82 +212,86 @@ bool Manager::save(std::int64_t step, Tree tree, const std::string& metadata,
     if (std::ranges::any_of(content.iterator_states, &std::string::empty))
       throw invalid("only some of the processes passed an iterator");
     start_save(step, std::move(snapshot), is_kept, mode.waits);
-  } else if (mode.force && local_) {
-    persist(step);  // It may be only local so far.
   }
   if (mode.waits) wait();
   return is_new;
 }
 
 void Manager::start_save(std::int64_t step, Snapshot snapshot, bool is_kept, bool waits) {
+  const std::string id = snapshot.provenance.at(kSaveId);
+  const auto cancel = std::make_shared<std::atomic<bool>>(false);
+  Resources resources = options_.resources;
+  resources.cancel = cancel.get();
   std::shared_ptr<Save> save;
   if (local_) {
     snapshot.provenance[kRunFolder] = persistent_.folder().path;
-    if (is_kept) snapshot.provenance[kIsDue] = "true";
+    if (is_kept) {
+      snapshot.provenance[kIsDue] = "true";
+      snapshot.provenance[kRetention] =
+          fmt::format("{} {}", options_.retention.newest, options_.retention.period);
+    }
     snapshot.is_piece = peers_->size() > 1;
     peers_->together([&] {
-      save = std::make_shared<Save>(std::move(snapshot), local_->own().place_of(step), options_.orbax,
-                                    options_.resources, alone_);
+      const Tier& own = local_.value().own();
+      own.remove(step);
+      own.set_aside_if_unmarked(step);
+      save = std::make_shared<Save>(std::move(snapshot), destination_at(own.place_of(step)), options_.orbax,
+                                    resources, alone_);
     });
   } else {
-    save = std::make_shared<Save>(std::move(snapshot), persistent_.place_of(step), options_.orbax,
-                                  options_.resources, *peers_);
+    const Location place = persistent_.place_of(step);
+    snapshot.provenance[orbax::kStepName] = place.name();
+    save = std::make_shared<Save>(std::move(snapshot), destination_at(place), options_.orbax, resources,
+                                  *peers_);
   }
   // The arrays of a caller who waits cannot change, so none is copied.
-  if (!waits) save->detach();
+  if (!waits) forward_stop(*cancel, [&] { save->detach(); });
+  // A save that was stopped ends within this call too, and tells the other processes.
+  const bool is_background = !waits && !*cancel;
+  saving_ = std::async(is_background ? std::launch::async : std::launch::deferred,
+                       [this, step, id, is_kept, is_background, cancel, save = std::move(save)]() mutable {
+                         if (is_background) go_to_background();
+                         finish_save(step, id, is_kept, std::move(save));
+                       });
   last_step_ = step;
-  saving_ = std::async(std::launch::async, [this, step, is_kept, waits, save = std::move(save)]() mutable {
-    if (!waits) go_to_background();
-    finish_save(step, is_kept, std::move(save));
-  });
+  last_id_ = id;
+  if (!is_background) forward_stop(*cancel, [&] { settle(); });
 }
 
-void Manager::finish_save(std::int64_t step, bool is_kept, std::shared_ptr<Save> save) {
+void Manager::finish_save(std::int64_t step, const std::string& id, bool is_kept,
+                          std::shared_ptr<Save> save) {
+  is_committed_ = false;
   const auto finish = [&] { std::exchange(save, nullptr)->finish(); };
   local_ ? peers_->together(finish) : finish();
-  {
-    const std::scoped_lock lock(mutex_);
-    damaged_.erase(step);
-  }
+  is_committed_ = true;
+  unmark(step);
   if (!local_) return retire(step, *peers_);
   if (is_kept) {
-    collect(copying_);
-    copying_step_ = step;
-    copying_ = std::async(std::launch::async, [this, step] { copy_out(step); });
+    add_due(step, {id});
+    join_copying();
+    start_copying();
   }
-
-  std::optional<std::int64_t> in_use;
-  if (copying_.valid() && !is_over(copying_)) in_use = copying_step_;
-  peers_->together([&] { local_->own().retire(step, options_.local_retention, damaged_steps(), in_use); });
+  peers_->together([&] { retire_local(step); });
   count_local_steps();
-}
-
-void Manager::persist(std::int64_t step) {
-  collect(copying_);
-  if (peers_->gather([&] { return persistent_.has(step) ? "1" : ""; }).front().empty()) copy_out(step);
-}
-
-void Manager::copy_out(std::int64_t step) {
-  std::optional<Checkpoint> piece;
-  copy_peers_->together([&] { piece = open_step(local_->own().place_of(step), options_.item); });
-  complete(step, piece, *copy_peers_);
-  retire(step, *copy_peers_);
-}
-
-void Manager::complete(std::int64_t step, const std::optional<Checkpoint>& piece, Peers& peers) {
-  Snapshot snapshot;
-  if (piece) snapshot = {piece->tree, {.item = options_.item, .content = piece->beside}, piece->provenance};
-  for (const char* local_only : {kRunFolder, kIsDue}) snapshot.provenance.erase(local_only);
-  peers.together([&] {
-    if (peers.rank() == 0) persistent_.set_aside_if_unmarked(step);
-  });
-  Save(std::move(snapshot), persistent_.place_of(step), options_.orbax, options_.resources, peers).finish();
 }
 
 void Manager::retire(std::int64_t durable, Peers& peers) {
   peers.together([&] {
-    if (peers.rank() == 0) persistent_.retire(durable, options_.retention, damaged_steps());
+    if (peers.rank() != 0) return;
+    unmark_changed_steps();
+    persistent_.retire(durable, options_.retention, damaged_steps());
   });
+}
+
+// Every step that is due stays, and the newest of them counts among those that are kept.
+void Manager::retire_local(std::int64_t durable) {
+  std::set<std::int64_t> spared = damaged_steps();
+  std::optional<std::int64_t> newest_due;
+  for (const auto& [step, due] : due_steps()) {
+    if (newest_due) spared.insert(*newest_due);
+    newest_due = step;
+  }
+  local_.value().own().retire(durable, options_.local_retention, spared, newest_due);
 }
 
 }  // namespace tensorferry

@@ -57,4 +57,9 @@ void Descriptor::sync() const {
   if (::fsync(fd_) != 0 && errno != EINVAL) throw system_error("sync", path_);
 }
 
+void Descriptor::close() {
+  // Linux has closed the file even if the call was interrupted, but then the upload may not have ended.
+  if (fd_ >= 0 && ::close(std::exchange(fd_, -1)) != 0) throw system_error("finish writing", path_);
+}
+
 }  // namespace tensorferry

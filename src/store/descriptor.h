@@ -32,6 +32,8 @@ class Descriptor {
   void read(std::int64_t offset, MutableBytes out) const;
   void write(std::int64_t offset, Bytes bytes) const;
   void sync() const;
+  // NFS and gcsfuse report a failed write as late as this. The destructor reports nothing.
+  void close();
 
  private:
   int fd_;

@@ -7,8 +7,12 @@
 
 namespace tensorferry {
 
-FileRef::FileRef(Location location, const std::optional<Entry>& seen)
-    : location_(std::move(location)), size_(seen ? seen->size : -1), version_(seen ? seen->version : 0) {}
+FileRef::FileRef(Location location, const std::optional<Entry>& seen,
+                 std::optional<std::int64_t> written_size)
+    : location_(std::move(location)),
+      size_(seen ? seen->size : -1),
+      version_(seen ? seen->version : 0),
+      written_size_(written_size) {}
 
 FileRef::FileRef(Location origin, std::shared_ptr<const InputFile> held)
     : location_(std::move(origin)), held_(std::move(held)), size_(std::numeric_limits<std::int64_t>::max()) {}
@@ -20,6 +24,11 @@ void FileRef::require(std::int64_t offset, std::int64_t length) const {
     throw advise(damaged("{} is truncated: it has {} bytes, and at least {} are needed", location_.shown(),
                          size_, static_cast<std::uint64_t>(offset) + length),
                  kCause);
+  }
+  if (written_size_ && size_ != *written_size_) {
+    throw advise(
+        damaged("{} has {} bytes, and was written with {}", location_.shown(), size_, *written_size_),
+        "a copy or download did not finish, or the file is from another save.");
   }
 }
 

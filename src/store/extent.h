@@ -7,8 +7,9 @@ namespace tensorferry {
 
 class FileRef {
  public:
-  // `seen` is the file as it was when the checkpoint was opened, or nothing if it was absent.
-  FileRef(Location location, const std::optional<Entry>& seen);
+  // `seen` is the file as it was when the checkpoint was opened, or nothing if it was absent. A file
+  // that has another size than `written_size` is damaged in every stretch.
+  FileRef(Location location, const std::optional<Entry>& seen, std::optional<std::int64_t> written_size = {});
   // Bytes that were taken out of the file at `origin`.
   FileRef(Location origin, std::shared_ptr<const InputFile> held);
 
@@ -24,6 +25,7 @@ class FileRef {
   std::shared_ptr<const InputFile> held_;
   std::int64_t size_ = -1;
   std::uint64_t version_ = 0;
+  std::optional<std::int64_t> written_size_;
 };
 
 struct Extent {

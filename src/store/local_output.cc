@@ -18,12 +18,12 @@ constexpr std::int64_t kWorthDirect = 256 * kKiB;
 // Whole pages go around the page cache, which saves a copy and leaves the final sync nothing to do.
 class LocalOutput final : public OutputFile {
  public:
-  LocalOutput(const std::string& path, std::int64_t size, int flags)
-      : cached_(Descriptor::open(path, O_WRONLY | flags)), direct_(open_direct(size), path) {
+  LocalOutput(Descriptor file, std::int64_t size)
+      : cached_(std::move(file)), direct_(open_direct(size), cached_.path()) {
     // Direct writes run side by side only inside space that the file already has.
     if (direct_ && size > 0 && ::fallocate(direct_.fd(), 0, 0, size) != 0 &&
         (errno == ENOSPC || errno == EDQUOT)) {
-      throw system_error("make room for", path);
+      throw system_error("make room for", cached_.path());
     }
   }
 
@@ -41,7 +41,14 @@ class LocalOutput final : public OutputFile {
     write_cached(offset + done, bytes.subspan(done));
   }
 
-  void finish() override { flush(); }
+  void finish() override {
+    flush();
+    close();
+  }
+  void close() override {
+    direct_.close();
+    cached_.close();
+  }
   void flush() override { cached_.sync(); }
 
  private:
@@ -70,11 +77,17 @@ bool is_tmpfs(const std::string& path) {
 }
 
 std::unique_ptr<OutputFile> create_local_file(const std::string& path, std::int64_t size) {
-  return std::make_unique<LocalOutput>(path, size, O_CREAT | O_TRUNC);
+  return std::make_unique<LocalOutput>(Descriptor::open(path, O_WRONLY | O_CREAT | O_TRUNC), size);
 }
 
 std::unique_ptr<OutputFile> join_local_file(const std::string& path, std::int64_t size) {
-  return std::make_unique<LocalOutput>(path, size, O_CREAT);
+  return std::make_unique<LocalOutput>(Descriptor::open(path, O_WRONLY | O_CREAT), size);
+}
+
+std::unique_ptr<OutputFile> create_new_local_file(const std::string& path, std::int64_t size) {
+  Descriptor file(::open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666), path);
+  if (!file && errno != EEXIST) throw system_error("make", path);
+  return file ? std::make_unique<LocalOutput>(std::move(file), size) : nullptr;
 }
 
 }  // namespace tensorferry

@@ -10,6 +10,40 @@
 #include "store/remote/hub.h"
 
 namespace tensorferry {
+namespace {
+
+Error not_allowed(std::string_view action, const std::string& path) {
+  return invalid("cannot {} {}: its store does not allow that", action, printable(path));
+}
+
+std::vector<Entry> list_if_present(Store& store, const std::string& folder) {
+  constexpr int kTries = 3;
+  for (int tries = 1;; ++tries) {
+    try {
+      return store.list(folder);
+    } catch (const Error& error) {
+      if (tries == kTries || error.kind() == Error::Kind::kCancelled) throw;
+      if (!store.stat(folder).value_or(Entry()).is_folder) return {};
+    }
+  }
+}
+
+void add_files(Store& store, const std::string& folder, const std::string& prefix,
+               std::vector<Entry>& files) {
+  for (Entry& entry : list_if_present(store, folder)) {
+    // Only root may look into the one that a fresh disk has.
+    if (entry.is_folder && entry.name == kLostAndFound && prefix.empty()) continue;
+    const std::string path = (folder == "/" ? "" : folder) + "/" + entry.name;
+    entry.name.insert(0, prefix);
+    if (entry.is_folder && !entry.is_link) {
+      add_files(store, path, entry.name + "/", files);
+    } else {
+      files.push_back(std::move(entry));
+    }
+  }
+}
+
+}  // namespace
 
 bool stays_inside(std::string_view name) {
   const auto leaves = [](const std::string& part) { return part.empty() || part == "." || part == ".."; };
@@ -25,9 +59,55 @@ Error changed_while_read(const std::string& path) {
   return {Error::Kind::kIo, fmt::format("{} changed while it was being read", printable(path))};
 }
 
+Error removed_while_read(const std::string& path) {
+  return {Error::Kind::kIo, fmt::format("{} was removed while it was being read", printable(path))};
+}
+
+std::vector<Entry> list_if_present(const Location& folder) {
+  return list_if_present(*folder.store, folder.path);
+}
+
+bool is_same_file(const Entry& a, const Entry& b) {
+  return a.is_link == b.is_link && (a.is_link || (a.size == b.size && a.version == b.version));
+}
+
+std::vector<Entry> Store::list_files(const std::string& folder) {
+  std::vector<Entry> files;
+  add_files(*this, folder, "", files);
+  std::ranges::sort(files, {}, &Entry::name);
+  return files;
+}
+
+std::unique_ptr<OutputFile> Store::create_if(
+    const std::string& path, std::int64_t /*size*/, bool /*joins*/,
+    Approval /*approve*/) {  // NOLINT(performance-unnecessary-value-param)
+  throw not_allowed("write", path);
+}
+
+bool Store::compare_and_swap(const std::string& path, const std::optional<std::string>& /*expected*/,
+                             const std::optional<std::string>& /*wanted*/) {
+  throw not_allowed("write", path);
+}
+
+bool Store::move_file(const std::string& from, const std::string& /*to*/, const Approval& /*approve*/) {
+  throw not_allowed("move", from);
+}
+
+void Store::remove_files(const std::string& folder, std::span<const Entry> /*files*/) {
+  throw not_allowed("remove", folder);
+}
+
+Renamed Store::rename(const std::string& /*from*/, const std::string& /*to*/) {
+  return Renamed::kUnsupported;
+}
+
+Renamed Store::exchange(const std::string& /*a*/, const std::string& /*b*/) { return Renamed::kUnsupported; }
+
+std::shared_ptr<void> Store::lock(const std::string& file) { throw not_allowed("lock", file); }
+
 std::unique_ptr<InputFile> Store::open_unchanged(const std::string& path, const Entry& seen) {
   std::unique_ptr<InputFile> file = open(path);
-  if (!file) throw damaged("{} is missing", printable(path));
+  if (!file) throw removed_while_read(path);
   if (file->entry().version != seen.version) throw changed_while_read(path);
   return file;
 }

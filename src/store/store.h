@@ -1,8 +1,10 @@
 // Bytes at a URL. Every file that the library reads or writes crosses this interface.
 #pragma once
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -21,12 +23,21 @@ inline constexpr std::int64_t kReadSlack = 64;
 // In a store without rename, only this file shows that an Orbax step or item is finished.
 inline constexpr const char* kCommitMarker = "commit_success.txt";
 
+inline constexpr const char* kLostAndFound = "lost+found";
+
 struct Entry {
   std::string name;
   bool is_folder = false;
   std::int64_t size = 0;
   std::uint64_t version = 0;  // changes when the file is replaced or written to
+  bool is_link = false;       // a symbolic link, whose target the other fields describe; only list() sets it
+  std::string tag;            // a bucket's own spelling of `version`, which a conditional request quotes
 };
+
+// Decides whether a write may replace the file `found`, which has its name, or drop somebody else's
+// unfinished upload to that name, for which `found` is empty. It throws to refuse. The store replaces only
+// what it saw before the call, and asks again if that has changed since.
+using Approval = std::function<void(const std::optional<Entry>& found)>;
 
 class InputFile {
  public:
@@ -52,6 +63,15 @@ class OutputFile {
   // Makes the parts whose write() has returned durable, and keeps them for Store::join() even if this object
   // is then dropped. Other threads may be writing.
   virtual void flush() = 0;
+  // Ends this process's part in a file that another will finish. Call it after flush().
+  virtual void close() {}
+};
+
+enum class Renamed : std::uint8_t {
+  kDone,
+  kAbsent,       // the source is gone, or the folder that was to take it
+  kTaken,        // something else has the new name
+  kUnsupported,  // the file system cannot do it for these paths
 };
 
 // Every method is safe to call from any thread, and throws Error with the path and the cause.
@@ -73,6 +93,9 @@ class Store {
   [[nodiscard]] virtual std::optional<Entry> stat(const std::string& path) = 0;
   // Sorted by name.
   [[nodiscard]] virtual std::vector<Entry> list(const std::string& folder) = 0;
+  // Returns the files below `folder` at any depth, sorted by their names, which are relative to it. A link to
+  // a folder is one entry, and is not followed. An absent folder has none.
+  [[nodiscard]] virtual std::vector<Entry> list_files(const std::string& folder);
   // Null if there is no such file.
   [[nodiscard]] virtual std::unique_ptr<InputFile> open(const std::string& path) = 0;
   // For a file that was seen as `seen`. Opening it, or else reading it, throws Error if it has changed since.
@@ -83,6 +106,10 @@ class Store {
   [[nodiscard]] virtual std::shared_ptr<Store> snapshot(const std::string& /*folder*/, bool /*at_any_cost*/) {
     return nullptr;
   }
+  // Returns the store that a snapshot was taken of, and null for any other.
+  [[nodiscard]] virtual std::shared_ptr<Store> live() { return nullptr; }
+  // Forgets the content that it holds in memory, so that a read which failed its checksum can be repeated.
+  virtual void drop_cache() {}
   // The folder that has no other above it.
   [[nodiscard]] virtual std::string root() const { return "/"; }
   // The one spelling of `path`: absolute, with links followed.
@@ -95,26 +122,48 @@ class Store {
   // Like create(), but keeps the parts that earlier or concurrent processes have flushed. One of them
   // finishes the file. In a bucket, writing to a file that is finished already does nothing.
   [[nodiscard]] virtual std::unique_ptr<OutputFile> join(const std::string& path, std::int64_t size) = 0;
+  // Like create(), or join() if it `joins`, but the file replaces nothing that `approve` has not allowed.
+  [[nodiscard]] virtual std::unique_ptr<OutputFile> create_if(const std::string& path, std::int64_t size,
+                                                              bool joins, Approval approve);
+  // Atomically and durably gives a small file the content `wanted` if it has the content `expected`, and
+  // returns whether it had. No content stands for an absent file.
+  [[nodiscard]] virtual bool compare_and_swap(const std::string& path,
+                                              const std::optional<std::string>& expected,
+                                              const std::optional<std::string>& wanted);
+  // Moves one file, making the folders above `to`, and replaces nothing that `approve` has not allowed. A cut
+  // may leave the file under both names. Returns false if there is no file at `from`.
+  virtual bool move_file(const std::string& from, const std::string& to, const Approval& approve);
+  // Removes those of `files` that are still as list_files(folder) or stat() showed them. Their names are
+  // relative to `folder`.
+  virtual void remove_files(const std::string& folder, std::span<const Entry> files);
+  // Removes the folders at and below `folder` that hold no file.
+  virtual void remove_empty(const std::string& /*folder*/) {}
   // Drops the parts of unfinished files at or below `path` that no listing shows.
   virtual void drop_uploads(const std::string& /*path*/) {}
-  // Removes a file, or a folder with all that it holds. Absent is fine. Without traits().renames, the files
-  // named kCommitMarker go first.
+  // Removes a file, or a folder with all that it holds. Absent is fine. It is for folders that only we write
+  // to.
   virtual void remove(const std::string& path) = 0;
-  // `to` is absent, a file or an empty folder. Without traits().renames, it copies and then removes.
-  virtual void rename(const std::string& from, const std::string& to) = 0;
+  // Makes the names in `folder` durable.
+  virtual void sync(const std::string& folder) = 0;
 
   // The rest is used only where traits().renames.
 
-  // Makes `folder` and holds it until the result is dropped. Null if another process holds it.
-  [[nodiscard]] virtual std::shared_ptr<void> claim(const std::string& folder) = 0;
+  // Atomically moves a file, a link or a folder. It replaces nothing but an empty folder, and makes no
+  // folders.
+  [[nodiscard]] virtual Renamed rename(const std::string& from, const std::string& to);
+  // Atomically swaps two folders.
+  [[nodiscard]] virtual Renamed exchange(const std::string& a, const std::string& b);
+  // Locks an existing file until the result is dropped, against other threads too, and not for a forked
+  // child. Returns null if the file is absent or locked. On some file systems other hosts do not see the
+  // lock.
+  [[nodiscard]] virtual std::shared_ptr<void> lock(const std::string& file);
+  // Whether `folder` is a bucket that is mounted as a file system. There a folder is renamed file by file or
+  // not at all, and each sync of a file uploads all of it.
+  [[nodiscard]] virtual bool is_mounted_bucket(const std::string& /*folder*/) { return false; }
   // False if `folder` is a mount point or the working folder, or its parent cannot be both read and written.
-  [[nodiscard]] virtual bool replaceable(const std::string& folder) = 0;
+  [[nodiscard]] virtual bool replaceable(const std::string& /*folder*/) { return false; }
   // Gives `to` the mode and the group of `from`, as far as that exists and they can be given.
   virtual void copy_permissions(const std::string& /*from*/, const std::string& /*to*/) {}
-  // Swaps two folders.
-  virtual void exchange(const std::string& a, const std::string& b) = 0;
-  // Makes the names in `folder` durable.
-  virtual void sync(const std::string& folder) = 0;
 };
 
 // A path in a store.
@@ -133,6 +182,7 @@ struct Location {
   [[nodiscard]] bool is_file() const;
   [[nodiscard]] bool is_folder() const;
   [[nodiscard]] std::vector<Entry> list() const { return store->list(path); }
+  [[nodiscard]] std::vector<Entry> list_files() const { return store->list_files(path); }
   [[nodiscard]] Location resolved() const { return {store, store->resolve(path)}; }
   [[nodiscard]] Location snapshot(bool at_any_cost) const;  // see Store::snapshot()
   [[nodiscard]] Location nearest_existing() const;          // itself, or a folder above it
@@ -146,10 +196,19 @@ struct Location {
 // too.
 [[nodiscard]] Location locate(const std::string& url);
 
+// Lists a folder that another process may remove at any moment. An absent one has no entries.
+[[nodiscard]] std::vector<Entry> list_if_present(const Location& folder);
+
 // How many threads to ask with, where there are many small questions about files at `where`.
 [[nodiscard]] int requests_in_flight(const Location& where);
 
+// A file that was there when its checkpoint was opened is not damaged by what happens to it later.
 [[nodiscard]] Error changed_while_read(const std::string& path);
+[[nodiscard]] Error removed_while_read(const std::string& path);
+
+// Whether two listings show the same file, not written to in between. A link stays the same if its target
+// changes.
+[[nodiscard]] bool is_same_file(const Entry& a, const Entry& b);
 
 // False for an absolute name, and one with an empty, "." or ".." part or a NUL.
 [[nodiscard]] bool stays_inside(std::string_view name);

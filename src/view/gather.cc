@@ -4,6 +4,7 @@
 #include <array>
 #include <memory>
 
+#include "core/second_read.h"
 #include "kernel/copy.h"
 
 namespace tensorferry {
@@ -178,7 +179,7 @@ void read_box(const Tensor& tensor, const Box& box, std::byte* out) {
   const auto window = std::make_unique_for_overwrite<std::array<std::byte, kWindowBytes>>();
   for (Transfer& transfer : transfers) {
     transfer.buffer = out;
-    gather({&transfer, 1}, *transfer.source->open(transfer.chunk), *window);
+    with_second_read([&] { gather({&transfer, 1}, *transfer.source->open(transfer.chunk), *window); });
   }
 }
 

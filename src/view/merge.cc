@@ -1,5 +1,7 @@
 #include "view/merge.h"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <atomic>
 #include <deque>
@@ -68,13 +70,20 @@ class Tables {
   std::int64_t kept_ = 0;
 };
 
+std::mutex sharing;
+std::weak_ptr<Tables> live_tables;
+// A forked child makes tables of its own, since a thread of the parent may have been using these.
+[[maybe_unused]] const int kTablesAtFork = ::pthread_atfork([] { sharing.lock(); }, [] { sharing.unlock(); },
+                                                            [] {
+                                                              live_tables.reset();
+                                                              sharing.unlock();
+                                                            });
+
 // All merged arrays that are alive share one set.
 std::shared_ptr<Tables> shared_tables() {
-  static std::mutex mutex;
-  static std::weak_ptr<Tables> current;
-  const std::scoped_lock lock(mutex);
-  std::shared_ptr<Tables> tables = current.lock();
-  if (!tables) current = tables = std::make_shared<Tables>();
+  const std::scoped_lock lock(sharing);
+  std::shared_ptr<Tables> tables = live_tables.lock();
+  if (!tables) live_tables = tables = std::make_shared<Tables>();
   return tables;
 }
 

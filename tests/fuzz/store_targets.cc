@@ -31,7 +31,7 @@ void resume_with(const OutputKind& kind, int page, const std::string& text) {
     ensure(units == 2);
   }
   const Location output{disk, kind.path};
-  const Location journal = Staging::journal_folder(output, Conversion::kind_for(output, options));
+  const Location journal = Staging::find_earlier({output}).value_or(Staging::Earlier{output}).journal;
   const std::string first = (journal / "0").read(kMiB).substr(sealed("", 0).size());
   put(journal / std::to_string(page), sealed(text, page == 0 ? 0 : crc32c(bytes_of(first))));
   convert(source, output, options, nullptr, kAfterEachUnit);
@@ -71,11 +71,12 @@ void walk_listing(const Listing& listing, const std::string& folder) {
 
 void browse(const Bucket::Page& page) {
   Listing listing("top");
-  for (const auto& [key, size, version] : page.objects) {
+  for (const auto& [key, size, tag] : page.objects) {
     ensure(unescape(escape_path(key)) == key);
-    listing.add(key, size, version);
+    listing.add(key, size, tag);
   }
   walk_listing(listing, "top");
+  for (const Entry& file : listing.list_files("top")) ensure(stays_inside(file.name) && !file.is_folder);
 }
 
 void read_answer(char kind, const HttpResponse& response) {
@@ -90,6 +91,10 @@ void read_answer(char kind, const HttpResponse& response) {
   if (kind == 'u') std::ignore = query_of(s3_uploads(response).next);
   if (kind == 'p') std::ignore = query_of(s3_parts(response).next);
   if (kind == 'g') browse(gcs_objects(response));
+  if (kind == 'e') browse({{s3_object("key", response)}});
+  if (kind == 'd') browse({{gcs_object(response).object}});
+  if (kind == 'f') browse(gcs_folders(response));
+  if (kind == 'l') std::ignore = gcs_layout(response);
   if (kind == 'c') ensure(stays_inside(hub_commit(response)));
   if (kind != 'h') return;
   Bucket::Page files;

@@ -95,7 +95,7 @@ def test_the_storage_and_retention_flags_keep_their_meaning(stock, flags, tmp_pa
 def test_a_damaged_last_step_is_trained_and_saved_anew(stock, flags, tmp_path, how):
     """MaxText would take step 5 for the end of the run."""
     last = begun(stock, tmp_path, 4) / "run/checkpoints/5"
-    cli.convert(stock.checkpoints / "5", last / "items", "--to", "orbax")  # Stock's has no checksums.
+    cli.convert(stock.checkpoints / "5", last, "--to", "orbax")  # Stock's has no checksums.
     damage(last, how)
     ours = run(TRAIN, tmp_path, steps=6, **flags)
     assert ours.losses == between(stock.losses, 5, 6)

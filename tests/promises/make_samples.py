@@ -84,6 +84,11 @@ def run(folder):
             manager.save(step, state, iterator=iterator, metadata=dict(loss=1 / step))
 
 
+def run_of_two_items(folder):
+    with tensorferry.CheckpointManager(folder, item="model_params", ocdbt=False) as manager:
+        manager.save(1, dict(w=np.float32([1, 2]), optimizer_state=dict(mu=np.float32([3]))))
+
+
 def load_for_tuning(samples, **sources):
     """As a job would whose model is the samples' Llama with their adapter."""
     weights = flatten(tensorferry.restore(samples / "maxtext"))
@@ -113,6 +118,7 @@ def make(to):
     cli.convert("mine", to / "with-recipe", "--recipe", to / "mine.yaml")
     cli.convert("lora", to / "adapter", "--config", "llama", "--quantize", "nf4:4")
     run(to / "run")
+    run_of_two_items(to / "two-items")
     adapter_run(to)
     # As on a disk that fills up after the weights, and before their metadata.
     cli.error("convert", "llama", to / "unfinished", "--resume", under=("prlimit", "--fsize=3000"))

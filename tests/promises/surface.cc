@@ -122,7 +122,8 @@ int main() {
                 .left_out = {LeftOut{.name = "step", .reason = "r"}},
                 .notes = {"n"},
                 .warnings = {"w"},
-                .maxtext_args = {"k=v"}});
+                .maxtext_args = {"k=v"},
+                .files = {"config.json"}});
   const std::vector<std::int64_t> sizes{2, 3};
   print<CheckReport, std::string, CheckOptions>(
       check, {.ok = true,

@@ -249,7 +249,8 @@ def tiers(tmp_path):
 
 
 def test_each_tier_has_its_interval_and_its_retention(tiers):
-    assert (names(tiers["directory"]), names(tiers["local_directory"])) == (["3", "6"], ["6", "7"])
+    assert names(tiers["directory"]) == ["3", "6"]
+    assert names(tiers["local_directory"]) == ["6", "7", "tensorferry-run.txt"]
     with CheckpointManager(**tiers) as manager:
         assert (manager.all_steps(), manager.latest_step()) == ([3, 6, 7], 7)
 

@@ -28,13 +28,16 @@ class Answerer(servers.Handler):
 
 
 def ranged(content, request):
+    if request.method == "HEAD":
+        return 200, content
     first, last = map(int, request.headers["range"].removeprefix("bytes=").split("-"))
     return 206, content[first : last + 1], {"Content-Range": f"bytes {first}-{last}/{len(content)}"}
 
 
 class Hub:
     """Serves the folders in `revisions` as the model org/model. As on the real Hub, listings come in pages,
-    and a file is redirected: a large one to another host, under a signature that `expire()` ends."""
+    and a file is redirected: a large one to another host, under a signature that `expire()` ends, and
+    which is bound to the range that asked for it."""
 
     URL = "hf://org/model"
     PAGE = 3
@@ -66,7 +69,8 @@ class Hub:
             case ["api", "models", "org", "model", "tree", commit]:
                 return self.page(commit, int(urllib.parse.parse_qs(query).get("cursor", [0])[0]), path)
             case ["org", "model", "resolve", _, *_] if path.endswith(".safetensors"):
-                return 302, b"", {"Location": f"{self.cdn.url}{path}?signature=secret-{self.signature}"}
+                query = f"signature=secret-{self.signature}&{request.headers.get('range', '')}"
+                return 302, b"", {"Location": f"{self.cdn.url}{path}?{query}"}
             case ["org", "model", "resolve", *_]:
                 return 307, b"", {"Location": f"/cached{path}"}
             case ["cached", "org", "model", "resolve", commit, *name]:
@@ -85,7 +89,11 @@ class Hub:
     def deliver(self, request, _):
         path, _, query = request.path.partition("?")
         commit, _, name = path.removeprefix("/org/model/resolve/").partition("/")
-        is_signed = query == f"signature=secret-{self.signature}"
+        signature, _, bound = query.partition("&")
+        is_signed = signature == f"signature=secret-{self.signature}" and bound in (
+            "",
+            request.headers["range"],
+        )
         return ranged(self.commits[commit][urllib.parse.unquote(name)], request) if is_signed else 403
 
 

@@ -10,12 +10,17 @@ from support import cli
 JOURNAL = ".orbax-checkpoint-tmp-journal"
 
 
+def attempts_of(output):
+    return output.with_name(output.name + ".orbax-checkpoint-tmp")
+
+
 def journal_of(output):
-    return output.with_name(output.name + ".orbax-checkpoint-tmp") / JOURNAL
+    (journal,) = attempts_of(output).glob(f"*/{JOURNAL}")
+    return journal
 
 
 def pages(output):
-    return len(list(journal_of(output).glob("*")))
+    return len(list(attempts_of(output).glob(f"*/{JOURNAL}/*")))
 
 
 @contextlib.contextmanager

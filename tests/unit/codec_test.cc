@@ -245,7 +245,7 @@ TEST(Ocdbt, AnIndexOfManyLeavesFindsEveryKey) {
   const Location folder{std::make_shared<MemoryStore>(), "/item"};
   const auto key = [](int i) { return fmt::format("key/{:05}", i); };
   const auto value = [](int i) { return std::string(i % 4000, static_cast<char>(i)); };
-  Staging staging(folder, Staging::Kind::kFolder);
+  Staging staging({folder});
   ocdbt::IndexWriter index(staging, "");
   for (int i = 0; i < kKeys; i += 2) {
     index.add(key(i), value(i));
@@ -263,7 +263,7 @@ TEST(Ocdbt, AnIndexOfManyLeavesFindsEveryKey) {
     const std::optional<Extent> apart = values->find(key(i + 1));
     if (!inlined || !apart) FAIL() << i;
     ASSERT_EQ(inlined->read(kMiB), value(i));
-    ASSERT_EQ(apart->file->location().path, "/item/" + ocdbt::IndexWriter::data_file(i / 1000));
+    ASSERT_EQ(apart->file->location().path, "/item/" + ocdbt::data_file(staging, i / 1000));
     ASSERT_TRUE(apart->offset == i && apart->length == i + 5);
   }
 }

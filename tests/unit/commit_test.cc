@@ -35,15 +35,6 @@ std::map<std::string, std::string> values_at(const Location& checkpoint) {
   return values;
 }
 
-// Without the times, in which two runs differ.
-Files timeless(Files files) {
-  for (auto& [path, content] : files) {
-    if (path.ends_with("/_CHECKPOINT_METADATA"))
-      std::erase_if(content, [](char c) { return c >= '0' && c <= '9'; });
-  }
-  return files;
-}
-
 std::shared_ptr<MemoryStore> disk_holding(const Files& files) {
   auto disk = std::make_shared<MemoryStore>(kDisk);
   for (const auto& [path, content] : files) put({disk, path}, content);
@@ -105,6 +96,9 @@ class Commit : public testing::TestWithParam<OutputKind> {
       cut(new_, disk, step, fault);
       after_cut(*disk);
       EXPECT_TRUE(holds(disk, old_files) || holds(disk, new_files));
+      if (output_in(disk).stat()) {
+        EXPECT_TRUE(values_at(output_in(disk)) == values_at(holds(disk, new_files) ? new_ : old_));
+      }
       if (fault == Fault::kError && !output_in(disk).stat()) {
         EXPECT_TRUE(files_at({disk, "/"}).empty());
       }
@@ -181,12 +175,19 @@ TEST_P(Commit, ACutConversionInABucketOpensWholeOrNotAtAllAndCanBeRunAgain) {
       SCOPED_TRACE(fmt::format("{} at step {}: {}", before ? "replacing" : "fresh", step, steps[step]));
       const std::shared_ptr<MemoryStore> bucket = store_with(before, kS3);
       cut(new_, bucket, step, Fault::kKill);
-      const bool opens = error_of([&] { std::ignore = open_checkpoint(output_in(bucket)); }) == "(no error)";
-      if (opens) {
+      const auto opens = [&] {
+        return error_of([&] { std::ignore = open_checkpoint(output_in(bucket)); }) == "(no error)";
+      };
+      for (const bool is_settled : {false, true}) {
+        if (is_settled)
+          settle({output_in(bucket), is_file() ? Destination::Kind::kFile : Destination::Kind::kFolder});
+        EXPECT_TRUE(opens() || !is_settled || before == nullptr)
+            << "the old output and the new one are both lost";
+        if (!opens()) continue;
         const auto values = values_at(output_in(bucket));
         EXPECT_TRUE(values == new_values || (before != nullptr && values == old_values));
       }
-      write(new_, bucket, opens);
+      write(new_, bucket, opens());
       EXPECT_TRUE(timeless(files_at({bucket, "/"})) == timeless(new_files));
     }
   }
@@ -202,16 +203,17 @@ TEST_P(Commit, AConversionThatFailsInABucketLeavesNothing) {
   }
 }
 
-TEST(CommitInABucket, NeitherOfTwoWritersFinishes) {
+TEST(CommitInABucket, TheLaterOfTwoWritersTakesOver) {
   const Location folder{std::make_shared<MemoryStore>(kS3), "/out"};
-  Staging first(folder, Staging::Kind::kFolder);
-  Staging second(folder, Staging::Kind::kFolder);
-  for (Staging* staging : {&first, &second}) {
-    staging->put(kCommitMarker, "");
-    const std::string error = error_of([&] { staging->commit(); });
-    EXPECT_NE(error.find("another process has written to /out"), std::string::npos) << error;
-  }
-  EXPECT_TRUE(is_flagged(folder) && !(folder / kCommitMarker).stat());
+  Staging first({folder});
+  first.put("file", "first");
+  Staging second({folder});
+  second.put("file", "second");
+  second.commit();
+  const std::string error = error_of([&] { first.commit(); });
+  EXPECT_NE(error.find("another process is writing /out"), std::string::npos) << error;
+  EXPECT_EQ((folder / "file").read(kKiB), "second");
+  EXPECT_EQ(flag_in(folder), Flagged::kNo);
 }
 
 // The root of a store is like a mount point: the output is moved into it entry by entry.
@@ -231,7 +233,7 @@ TEST(CommitIntoAMountPoint, WhatACutLeftIsWholeOrClearedByTheNextAttempt) {
       const auto failing = std::make_shared<FaultStore>(disk);
       failing->fail_after(step, fault);
       EXPECT_EQ(error_of([&] { write(failing); }).substr(0, 6), "cut at");
-      if (std::ranges::includes(files_at({disk, "/"}), whole)) continue;
+      if (!is_flagged({disk, "/"}) && std::ranges::includes(files_at({disk, "/"}), whole)) continue;
       write(disk);
       EXPECT_TRUE(files_at({disk, "/"}) == whole);
     }

@@ -8,7 +8,7 @@
 #include "engine/slab_sink.h"
 #include "format/orbax/writer.h"
 #include "format/safetensors/writer.h"
-#include "memory_store.h"
+#include "outputs.h"
 #include "samples.h"
 #include "view/gather.h"
 #include "view/views.h"
@@ -179,13 +179,13 @@ TEST_F(HardCase, OutputDependsOnNeitherThreadsNorBudgetNorUnitsThatRunTwice) {
                                form < 3};
     const std::unique_ptr<Writer> writer =
         form == 0 ? safetensors::make_writer(tree, {}, "") : orbax::make_writer(tree, {}, options, {});
-    Staging staging(folder, Staging::Kind::kFolder);
+    Staging staging({folder});
     writer->begin(staging);
     for (int i = 0; i < runs; ++i) run(*writer, make_plan(*writer, resources), resources);
     writer->finish({});
     staging.commit();
-    Files files = files_at(folder);
-    files.erase("/out/_CHECKPOINT_METADATA");
+    Files files = timeless(files_at(folder));
+    files["checksums"] = read_sidecar(folder / kSidecarFile).chunks;
     return files;
   };
   for (int form = 0; form < 4; ++form) {

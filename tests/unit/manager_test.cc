@@ -6,6 +6,7 @@
 #include <barrier>
 
 #include "core/parallel.h"
+#include "core/stop.h"
 #include "fault_store.h"
 #include "memory_store.h"
 #include "ops/state/held_array.h"
@@ -161,6 +162,241 @@ TEST(TwoTiers, SoIsAStepThatWasForced) {
   disk->remove("/fast");
   Manager third = job();
   EXPECT_EQ(resume(third), 7);
+}
+
+// Jobs of one process on one disk.
+class Jobs : public testing::Test {
+ protected:
+  [[nodiscard]] Manager job(const std::string& local_folder = "", std::int64_t keep = 0) const {
+    ManagerOptions options = options_on(disk_, local_folder);
+    options.retention = {keep};
+    options.interval = interval_;
+    return {{run_store_, "/run"}, options, std::make_shared<Peers>(), std::make_shared<Peers>()};
+  }
+
+  static bool save_now(Manager& manager, std::int64_t step, bool force = false) {
+    return manager.save(step, state_at(step), "{}", "", {.force = force, .waits = true});
+  }
+
+  void save_steps(std::initializer_list<std::int64_t> steps) const {
+    Manager manager = job();
+    for (const std::int64_t step : steps) save_now(manager, step);
+  }
+
+  [[nodiscard]] std::string names_in(const std::string& folder) const {
+    std::string names;
+    for (const Entry& entry : disk_->list(folder)) names += (names.empty() ? "" : " ") + entry.name;
+    return names;
+  }
+
+  // Saves steps into /fast while the run's store refuses every write, and then lets it recover.
+  void save_without_copies(std::initializer_list<std::int64_t> steps) {
+    const auto failing = std::make_shared<FaultStore>(disk_);
+    failing->fail_after(0, FaultStore::Fault::kKill);
+    run_store_ = failing;
+    Manager manager = job("/fast");
+    for (const std::int64_t step : steps) EXPECT_THROW(save_now(manager, step), Error);
+    run_store_ = disk_;
+  }
+
+  std::shared_ptr<MemoryStore> disk_ = std::make_shared<MemoryStore>();
+  std::shared_ptr<Store> run_store_ = disk_;
+  std::int64_t interval_ = 1;
+  std::vector<std::string> notes_;
+};
+
+TEST_F(Jobs, DamageCountsOnlyIfASecondReadMeetsItToo) {
+  for (const char* local_folder : {"", "/fast"}) {
+    for (const int bad_reads : {1, 4}) {
+      disk_->remove("/run");
+      disk_->remove("/fast");
+      Manager manager = job(local_folder);
+      for (const std::int64_t step : {1, 2}) save_now(manager, step);
+      int left = bad_reads;
+      const auto read = [&](const Checkpoint& checkpoint) {
+        if (checkpoint.step == 2 && left-- > 0) throw damaged("a bad answer");
+      };
+      notes_.clear();
+      EXPECT_EQ(manager.restore({}, read, notes_), bad_reads == 1 ? 2 : 1);
+      EXPECT_EQ(notes_.empty(), bad_reads == 1);
+    }
+  }
+}
+
+TEST_F(Jobs, ADamagedStepThatAnotherJobSavedAnewIsNotSetAside) {
+  save_steps({1, 2});
+  put({disk_, "/run/2/default/_METADATA"}, "?");
+  Manager manager = job();
+  EXPECT_EQ(resume(manager), 1);
+  save_steps({2});
+  EXPECT_THROW(save_now(manager, 2), Error);
+  EXPECT_EQ(names_in("/run"), "1 2 2.damaged");
+  EXPECT_EQ(manager.steps(), (std::set<std::int64_t>{1, 2}));
+}
+
+TEST_F(Jobs, AReaderWhoseStepIsRetiredTakesTheNewerOneOrIsToldSo) {
+  Manager trainer = job("", 1);
+  Manager reader = job();
+  std::int64_t newest = 0;
+  for (const Error::Kind kind : {Error::Kind::kDamaged, Error::Kind::kIo, Error::Kind::kInvalid}) {
+    save_now(trainer, ++newest);
+    std::int64_t doomed = newest;
+    const auto read = [&](const Checkpoint& checkpoint) {
+      if (checkpoint.step != doomed) return;
+      save_now(trainer, ++newest);
+      throw Error(kind, "a file is gone");
+    };
+    EXPECT_EQ(reader.restore({}, read, notes_), doomed + 1);
+    doomed = newest;
+    try {
+      reader.restore(doomed, read, notes_);
+      ADD_FAILURE();
+    } catch (const Error& error) {
+      EXPECT_EQ(first_line(error),
+                fmt::format("step {} was removed from /run while it was being read", doomed));
+    }
+  }
+  EXPECT_TRUE(notes_.empty());
+}
+
+TEST_F(Jobs, AReaderWhoseRunIsEmptiedDoesNotStartAfresh) {
+  save_steps({1});
+  const auto read = [&](const Checkpoint& /*checkpoint*/) {
+    disk_->remove("/run/1");
+    throw damaged("a file is gone");
+  };
+  EXPECT_THROW(job().restore({}, read, notes_), Error);
+}
+
+TEST_F(Jobs, EveryDueStepIsCopiedWhicheverCallResumes) {
+  const std::vector<std::function<void(Manager&)>> calls{
+      [](Manager& manager) { EXPECT_EQ(resume(manager), 4); },
+      [](Manager& manager) { EXPECT_EQ(resume(manager, 2), 2); }, [](Manager& /*manager*/) {}};
+  for (const auto& call : calls) {
+    disk_->remove("/run");
+    disk_->remove("/fast");
+    save_without_copies({1, 2, 3});
+    save_steps({4});
+    Manager manager = job("/fast");
+    call(manager);
+    save_now(manager, 5);
+    EXPECT_EQ(names_in("/run"), "1 2 3 4 5");
+    EXPECT_EQ(names_in("/fast"), "5 tensorferry-run.txt");
+    for (const std::int64_t step : {1, 2, 3}) EXPECT_EQ(resume(manager, step), step);
+  }
+}
+
+TEST_F(Jobs, ACopyThatFailedIsTriedAgainByTheNextWait) {
+  const auto failing = std::make_shared<FaultStore>(disk_);
+  run_store_ = failing;
+  Manager manager = job("/fast");
+  failing->fail_after(0, FaultStore::Fault::kKill);
+  for (const std::int64_t step : {1, 2}) EXPECT_THROW(save_now(manager, step), Error);
+  failing->fail_after(kMiB, FaultStore::Fault::kKill);
+  manager.wait();
+  EXPECT_EQ(names_in("/run"), "1 2");
+}
+
+TEST_F(Jobs, ARetiredStepIsNotBroughtBackEvenByAJobThatKeepsAll) {
+  ManagerOptions options = options_on(disk_, "/fast");
+  options.local_retention = {2};
+  Manager first({disk_, "/run"}, options, std::make_shared<Peers>(), std::make_shared<Peers>());
+  for (const std::int64_t step : {1, 2}) save_now(first, step);
+  Manager second = job("/fast");
+  EXPECT_EQ(resume(second), 2);
+  second.wait();
+  EXPECT_EQ(names_in("/fast"), "1 2 tensorferry-run.txt");
+  EXPECT_EQ(names_in("/run"), "2");
+}
+
+TEST_F(Jobs, ACopyFailsIfAnotherJobHasSavedTheStepMeanwhile) {
+  const auto failing = std::make_shared<FaultStore>(disk_);
+  run_store_ = failing;
+  Manager manager = job("/fast");
+  run_store_ = disk_;
+  failing->fail_after(0, FaultStore::Fault::kKill);
+  EXPECT_THROW(save_now(manager, 1), Error);
+  failing->fail_after(kMiB, FaultStore::Fault::kKill);
+  save_steps({1});
+  const Files theirs = files_at({disk_, "/run"});
+  EXPECT_THROW(manager.wait(), Error);
+  manager.wait();
+  EXPECT_EQ(files_at({disk_, "/run"}), theirs);
+}
+
+TEST_F(Jobs, ForcingTheLastStepCopiesOnlyThisJobsSave) {
+  interval_ = 100;
+  Manager manager = job("/fast");
+  save_now(manager, 1);
+  EXPECT_FALSE(manager.save(1, state_at(1), "{}", "", {.force = true}));
+  EXPECT_EQ(names_in("/run"), "1");
+
+  save_now(manager, 2);
+  Manager other = job();
+  save_now(other, 2, true);
+  EXPECT_THROW(save_now(manager, 2, true), Error);
+
+  save_now(manager, 3);
+  Manager twin = job("/fast");
+  twin.save(3, state_at(0), "{}", "", {.waits = true});
+  EXPECT_TRUE(save_now(manager, 3, true));
+  EXPECT_EQ(resume(other), 3);
+}
+
+TEST_F(Jobs, ALocalFolderBelongsToOneRunUntilItIsEmptied) {
+  Manager first = job("/fast");
+  Manager second({disk_, "/other"}, options_on(disk_, "/fast"), std::make_shared<Peers>(),
+                 std::make_shared<Peers>());
+  save_now(first, 1);
+  for (const bool is_claimed : {true, false}) {
+    if (!is_claimed) disk_->remove("/fast/tensorferry-run.txt");
+    const Files before = files_at({disk_, "/fast"});
+    EXPECT_THROW(save_now(second, 1), Error);
+    EXPECT_THROW(resume(second), Error);
+    EXPECT_THROW(std::ignore = second.peek(1), Error);
+    EXPECT_EQ(files_at({disk_, "/fast"}), before);
+    EXPECT_EQ(resume(first), 1);
+  }
+  save_now(first, 2);
+  disk_->remove("/fast");
+  save_now(second, 1);
+  EXPECT_THROW(save_now(first, 3), Error);
+}
+
+TEST_F(Jobs, OneTierMayLieInTheOtherButNotInThePlaceOfAStep) {
+  for (const char* local_folder : {"/run/7", "/run/7/fast", "/run/checkpoints"})
+    EXPECT_THROW(job(local_folder), Error);
+  for (const char* folder : {"/fast/7", "/fast/process-0"}) {
+    EXPECT_THROW(Manager({disk_, folder}, options_on(disk_, "/fast"), std::make_shared<Peers>(),
+                         std::make_shared<Peers>()),
+                 Error);
+  }
+  for (const char* local_folder : {"/run/local_9", "/run/local"}) {
+    disk_->remove("/run");
+    Manager manager = job(local_folder, 1);
+    for (const std::int64_t step : {1, 2}) save_now(manager, step);
+    EXPECT_EQ(job(local_folder).steps(), std::set<std::int64_t>{2});
+  }
+}
+
+TEST_F(Jobs, AStoppedWaitLeavesTheSaveGoing) {
+  std::promise<void> gate;
+  auto array = std::make_shared<HeldArray>("w", DType::kUint8, Grid{{1}, {1}}, false);
+  array->add_shard({0}, [opened = gate.get_future().share()](const Box& /*box*/, std::byte* out) {
+    opened.wait();
+    *out = std::byte{7};
+  });
+  Manager manager = job();
+  manager.save(1, {{{{"w"}}, stored(array)}}, "{}", "");
+  {
+    const std::atomic<bool> stop = true;
+    const StopScope scope(&stop);
+    EXPECT_THROW(manager.wait(), Error);
+    EXPECT_THROW(save_now(manager, 2), Error);
+  }
+  gate.set_value();
+  manager.wait();
+  EXPECT_EQ(names_in("/run"), "1");
 }
 
 TEST(Tier, CopiesOfTheBestStepAreNotTheRun) {

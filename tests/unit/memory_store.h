@@ -38,6 +38,7 @@ class MemoryStore final : public Store {
   std::vector<Entry> list(const std::string& folder) override {
     const Lock lock(mutex_);
     std::vector<Entry> entries;
+    if (!existing(folder)->is_folder) throw refusal(folder + " is a file");
     for (const auto& [name, node] : existing(folder)->names) entries.push_back(node->entry(name));
     return entries;
   }
@@ -56,14 +57,72 @@ class MemoryStore final : public Store {
     const Lock lock(mutex_);
     const auto node = std::make_shared<Node>();
     if (traits_.renames) link(path, node);
-    unfinished_[path] = node;
     return std::make_unique<Output>(*this, path, node);
   }
 
   std::unique_ptr<OutputFile> join(const std::string& path, std::int64_t size) override {
+    return create_if(path, size, true, {});
+  }
+
+  std::unique_ptr<OutputFile> create_if(const std::string& path, std::int64_t size, bool joins,
+                                        Approval approve) override {
+    Lock lock(mutex_);
+    if (traits_.renames && !joins) require_approval(path, approve, lock);
+    NodePtr node = joins && unfinished_.contains(path) ? unfinished_.at(path) : nullptr;
+    if (joins && !node) node = find(path);
+    const bool is_finished = node && node == find(path) && !traits_.renames;
+    if (is_finished && std::ssize(node->content) != size) node = nullptr;
+    if (!node && traits_.renames) return create(path, size);
+    lock.unlock();
+    if (node && approve) approve(std::nullopt);
+    if (node && is_finished) return std::make_unique<Finished>();
+    return std::make_unique<Output>(*this, path, node ? node : std::make_shared<Node>(), std::move(approve));
+  }
+
+  bool compare_and_swap(const std::string& path, const std::optional<std::string>& expected,
+                        const std::optional<std::string>& wanted) override {
     const Lock lock(mutex_);
-    const NodePtr node = !traits_.renames && unfinished_.contains(path) ? unfinished_.at(path) : find(path);
-    return node ? std::make_unique<Output>(*this, path, node) : create(path, size);
+    const NodePtr old = find(path);
+    if (old ? old->is_folder || old->content != expected : expected.has_value()) return false;
+    if (!wanted) return remove(path), sync_if_present(folder_of(path)), true;
+    const NodePtr node = old ? old : std::make_shared<Node>();
+    node->flushed = node->content = *wanted;
+    node->version = ++writes_;
+    link(path, node);
+    for (std::string folder = path; !folder.empty();) sync(folder = folder_of(folder));
+    return true;
+  }
+
+  bool move_file(const std::string& from, const std::string& to, const Approval& approve) override {
+    for (std::optional<Entry> approved;;) {
+      Lock lock(mutex_);
+      const NodePtr node = find(from);
+      if (!node) return false;
+      const std::optional<Entry> found = stat(to);
+      if (!found || (approved && is_same_file(*approved, *found))) {
+        record({binding(to, node), binding(from, nullptr)});
+        drop_if_implied(folder_of(from));
+        return true;
+      }
+      lock.unlock();
+      approve(approved = found);
+    }
+  }
+
+  void remove_files(const std::string& folder, std::span<const Entry> files) override {
+    const Lock lock(mutex_);
+    for (const Entry& file : files) {
+      const std::string path = (folder == "/" ? "" : folder) + "/" + file.name;
+      if (const std::optional<Entry> now = stat(path); now && is_same_file(*now, file)) remove(path);
+    }
+  }
+
+  void remove_empty(const std::string& folder) override {
+    const Lock lock(mutex_);
+    const NodePtr node = find(folder);
+    if (!node || !node->is_folder) return;
+    for (const Entry& entry : list(folder)) remove_empty(folder + "/" + entry.name);
+    if (node->names.empty() && node != root_) remove(folder);
   }
 
   void drop_uploads(const std::string& path) override {
@@ -75,16 +134,15 @@ class MemoryStore final : public Store {
     const Lock lock(mutex_);
     if (!find(path)) return;
     link(path, nullptr);
-    if (!traits_.renames && existing(folder_of(path))->names.empty() && !folder_of(path).empty())
-      remove(folder_of(path));
+    drop_if_implied(folder_of(path));
   }
 
-  std::shared_ptr<void> claim(const std::string& folder) override {
+  std::shared_ptr<void> lock(const std::string& file) override {
     const Lock lock = lock_to_rename();
-    const NodePtr node = make_folder(folder);
-    if (!node->claim.expired()) return nullptr;
+    const NodePtr node = find(file);
+    if (!node || !node->holder.expired()) return nullptr;
     const auto held = std::make_shared<bool>();
-    node->claim = held;
+    node->holder = held;
     return held;
   }
 
@@ -93,19 +151,26 @@ class MemoryStore final : public Store {
     return find(folder) != root_;
   }
 
-  void rename(const std::string& from, const std::string& to) override {
-    const Lock lock(mutex_);
-    if (const NodePtr old = find(to); old && !old->names.empty()) throw refusal(to + " is not empty");
-    record({binding(to, existing(from)), binding(from, nullptr)});
+  Renamed rename(const std::string& from, const std::string& to) override {
+    const Lock lock = lock_to_rename();
+    const NodePtr node = find(from);
+    if (!node || !find(folder_of(to))) return Renamed::kAbsent;
+    if (const NodePtr old = find(to); old && !(node->is_folder && old->is_folder && old->names.empty()))
+      return Renamed::kTaken;
+    record({binding(to, node), binding(from, nullptr)});
+    return Renamed::kDone;
   }
 
-  void exchange(const std::string& a, const std::string& b) override {
+  Renamed exchange(const std::string& a, const std::string& b) override {
     const Lock lock = lock_to_rename();
+    if (!find(a) || !find(b)) return Renamed::kAbsent;
     record({binding(a, existing(b)), binding(b, existing(a))});
+    return Renamed::kDone;
   }
 
   void sync(const std::string& folder) override {
-    const Lock lock = lock_to_rename();
+    const Lock lock(mutex_);
+    if (!traits_.renames) return;
     const NodePtr node = existing(folder);
     std::erase_if(unsynced_, [&](const Change& change) {
       const bool is_here = change.front().folder == node;
@@ -124,7 +189,7 @@ class MemoryStore final : public Store {
     bool is_folder = false;
     Names names;
     Names durable;
-    std::weak_ptr<void> claim;
+    std::weak_ptr<void> holder;  // of its lock
     std::string content;
     std::map<std::int64_t, std::int64_t> parts;
     std::string flushed;  // what a power cut leaves of the content
@@ -161,8 +226,8 @@ class MemoryStore final : public Store {
 
   class Output final : public OutputFile {
    public:
-    Output(MemoryStore& store, std::string path, NodePtr node)
-        : store_(store), path_(std::move(path)), node_(std::move(node)) {}
+    Output(MemoryStore& store, std::string path, NodePtr node, Approval approve = {})
+        : store_(store), path_(std::move(path)), node_(std::move(node)), approve_(std::move(approve)) {}
 
     void write(std::int64_t offset, Bytes bytes) override {
       if (bytes.empty()) return;
@@ -174,7 +239,7 @@ class MemoryStore final : public Store {
     }
 
     void finish() override {
-      const Lock lock(store_.mutex_);
+      Lock lock(store_.mutex_);
       std::int64_t end = 0;
       for (const auto& [offset, length] : node_->parts) {
         if (offset != end) throw refusal(path_ + " has parts that overlap or leave a gap");
@@ -182,21 +247,57 @@ class MemoryStore final : public Store {
         if (length < store_.traits_.min_part_bytes && end < std::ssize(node_->content))
           throw refusal(path_ + " has a part that is too small");
       }
-      flush();
-      store_.unfinished_.erase(path_);
-      if (!store_.traits_.renames) store_.link(path_, node_);
+      node_->flushed = node_->content;
+      if (store_.traits_.renames) return;
+      store_.require_approval(path_, approve_, lock);
+      std::erase_if(store_.unfinished_, [&](const auto& upload) { return upload.second == node_; });
+      node_->version = ++store_.writes_;
+      store_.link(path_, node_);
     }
 
     void flush() override {
-      const Lock lock(store_.mutex_);
+      Lock lock(store_.mutex_);
       node_->flushed = node_->content;
+      if (store_.traits_.renames) return;
+      if (approve_ && store_.unfinished_.contains(path_) && store_.unfinished_.at(path_) != node_) {
+        lock.unlock();
+        approve_(std::nullopt);
+        lock.lock();
+      }
+      store_.unfinished_[path_] = node_;
     }
 
    private:
     MemoryStore& store_;
     std::string path_;
     NodePtr node_;
+    Approval approve_;
   };
+
+  class Finished final : public OutputFile {
+    void write(std::int64_t /*offset*/, Bytes /*bytes*/) override {}
+    void finish() override {}
+    void flush() override {}
+  };
+
+  // Returns once `path` is free, or has a file that `approve` allows to go.
+  void require_approval(const std::string& path, const Approval& approve, Lock& lock) {
+    for (std::optional<Entry> approved, found; approve && (found = stat(path)); approved = found) {
+      if (approved && is_same_file(*approved, *found)) break;
+      lock.unlock();
+      approve(found);
+      lock.lock();
+    }
+  }
+
+  // A bucket has a folder only while that has a file.
+  void drop_if_implied(const std::string& folder) {
+    if (!traits_.renames && !folder.empty() && existing(folder)->names.empty()) remove(folder);
+  }
+
+  void sync_if_present(const std::string& folder) {
+    if (find(folder)) sync(folder);
+  }
 
   static Error refusal(const std::string& why) { return {Error::Kind::kIo, printable(why)}; }
   static std::string folder_of(const std::string& path) { return path.substr(0, path.rfind('/')); }
@@ -255,7 +356,7 @@ class MemoryStore final : public Store {
   std::recursive_mutex mutex_;
   NodePtr root_ = std::make_shared<Node>(Node{.is_folder = true});
   std::vector<Change> unsynced_;
-  Names unfinished_;  // by path
+  Names unfinished_;  // a bucket's uploads that can be joined, by path
   std::uint64_t writes_ = 0;
 };
 

@@ -35,11 +35,26 @@ inline std::vector<OutputKind> output_kinds() {
           {"OneFile", Target::kSafetensors, {}, "/runs/today/out.safetensors"}};
 }
 
+// Leaves out what differs between two runs: the save's id, the times, and the files that depend on those.
+inline Files timeless(const Files& files) {
+  Files same;
+  for (const auto& [path, content] : files) {
+    const std::size_t name = path.rfind('/') + 1;
+    const bool has_id = is_named_by_id(path);
+    const bool is_orbax_sidecar =
+        path.ends_with("/tensorferry.json") && files.contains(path.substr(0, name) + "_METADATA");
+    const bool differs = is_orbax_sidecar || path.ends_with("-index") || path.ends_with("/manifest.ocdbt") ||
+                         path.ends_with("/_CHECKPOINT_METADATA") || path.ends_with(kCommitMarker);
+    same[has_id ? path.substr(0, name) + path.substr(path.rfind('-')) : path] += differs ? "." : content;
+  }
+  return same;
+}
+
 // As safetensors, in a store of its own.
-inline Location stored_in_memory(const Tree& tree) {
-  Location folder{std::make_shared<MemoryStore>(), "/source"};
+inline Location stored_in_memory(const Tree& tree, const std::string& path = "/source") {
+  Location folder{std::make_shared<MemoryStore>(), path};
   const std::unique_ptr<Writer> writer = safetensors::make_writer(tree, {}, "");
-  Staging staging(folder, Staging::Kind::kFolder);
+  Staging staging({folder});
   writer->begin(staging);
   run(*writer, make_plan(*writer, {}), {});
   writer->finish({});

@@ -1,8 +1,19 @@
-// What is read from the services' URLs, answers and files. No request is made.
+// What is read from the services' URLs, answers and files, and how requests wait.
+#include <arpa/inet.h>
 #include <gtest/gtest.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
+#include <latch>
+#include <thread>
+
+#include "core/parallel.h"
+#include "core/stop.h"
 #include "store/remote/answers.h"
+#include "store/remote/at_exit.h"
 #include "store/remote/credential_formats.h"
+#include "store/remote/fork_guard.h"
+#include "store/remote/waits.h"
 #include "trees.h"
 
 namespace tensorferry::remote {
@@ -54,6 +65,132 @@ TEST(ContainerAgent, IsOnThisMachineOrBehindTls) {
   for (const char* url :
        {"http://agent.invalid/a", "http://127.0.0.1.invalid/a", "http://localhost@agent.invalid/"})
     EXPECT_FALSE(may_be_container_agent(url)) << url;
+}
+
+// On loopback, it answers each request with a body of `spaces` spaces, `gap` apart.
+class DrippingServer {
+ public:
+  DrippingServer(int spaces, std::chrono::milliseconds gap) {
+    sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+    socklen_t length = sizeof address;
+    auto* generic = reinterpret_cast<sockaddr*>(&address);
+    EXPECT_TRUE(::bind(socket_, generic, length) == 0 && ::listen(socket_, 8) == 0 &&
+                ::getsockname(socket_, generic, &length) == 0);
+    url = fmt::format("http://127.0.0.1:{}/", ntohs(address.sin_port));
+    thread_ = std::thread([this, spaces, gap] {
+      const std::string head = fmt::format("HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n", spaces);
+      for (int client = 0; (client = ::accept(socket_, nullptr, nullptr)) >= 0; ::close(client)) {
+        std::array<char, 4096> request;
+        ::recv(client, request.data(), request.size(), 0);
+        ::send(client, head.data(), head.size(), MSG_NOSIGNAL);
+        for (int i = 0; i < spaces; ++i) {
+          std::this_thread::sleep_for(gap);
+          ::send(client, " ", 1, MSG_NOSIGNAL);
+        }
+      }
+    });
+  }
+
+  ~DrippingServer() {
+    ::shutdown(socket_, SHUT_RDWR);
+    thread_.join();
+    ::close(socket_);
+  }
+
+  std::string url;
+
+ private:
+  int socket_ = ::socket(AF_INET, SOCK_STREAM, 0);
+  std::thread thread_;
+};
+
+TEST(Service, TakesASpaceNowAndThenForNoSilence) {
+  const DrippingServer server(2, std::chrono::milliseconds(1100));
+  Service service({.is_nearby = true, .longest_silence = std::chrono::seconds(2)});
+  EXPECT_EQ(service.call("read", "it", {.url = server.url}).body, "  ");
+  const Route impatient{.is_nearby = true, .longest_silence = {}};
+  EXPECT_THROW(std::ignore = Exchange({.url = server.url}, impatient).take(), Setback);
+}
+
+TEST(Service, TellsOfAPauseThatAServerAsksFor) {
+  static std::string told;
+  static std::atomic<bool> stop;
+  stop = false;
+  watch_pauses([](const std::string& message) {
+    told = message;
+    stop = true;
+  });
+  const AtExit unwatch([] { watch_pauses(nullptr); });
+  const StopScope scope(&stop);
+  const auto limited = [] { throw Setback("the server answers 429", std::chrono::seconds(200)); };
+  EXPECT_EQ(error_of([&] { Service({.is_nearby = true}).persist("read", "hf://a/b", limited); }),
+            "interrupted");
+  EXPECT_EQ(told, "hf://a/b: the server answers 429; waiting 200 seconds, as it asks");
+}
+
+TEST(Service, CleansUpAfterAStopOnlyUntilThatFailsOnce) {
+  for (const bool is_stopped : {false, true}) {
+    const std::atomic<bool> stop = is_stopped;
+    const StopScope scope(&stop);
+    Service service;
+    std::atomic<int> attempts = 0;
+    const auto request = [&](bool works) {
+      return error_of([&] {
+        service.persist("remove", "it", [&] {
+          ++attempts;
+          if (!works) throw Setback("no answer");
+        });
+      });
+    };
+    std::ignore = error_of([&] {
+      const AtExit clean_up([&] {
+        EXPECT_EQ(request(true), "(no error)");
+        EXPECT_NE(request(false), "(no error)");
+        attempts = 0;
+        parallel_for(8, 8, [&](std::size_t) { std::ignore = request(true); });
+      });
+      throw interruption();
+    });
+    EXPECT_EQ(attempts, is_stopped ? 0 : 8);
+  }
+}
+
+TEST(Credentials, AStopEndsTheWaitForAnotherJobsFetch) {
+  std::latch fetching(1);
+  std::latch over(1);
+  Credentials credentials("", [&] {
+    fetching.count_down();
+    over.wait();
+    return Credential();
+  });
+  const std::jthread other([&] { std::ignore = credentials.get(); });
+  fetching.wait();
+  const std::atomic<bool> stop = true;
+  const StopScope scope(&stop);
+  EXPECT_EQ(error_of([&] { std::ignore = credentials.get(); }), "interrupted");
+  over.count_down();
+}
+
+TEST(ForkGuard, MakesAForkWaitAndIsFreeInTheChild) {
+  std::latch guarded(1);
+  std::atomic<bool> is_inside = true;
+  const std::jthread other([&] {
+    const ForkGuard guard;
+    guarded.count_down();
+    std::this_thread::sleep_for(kWaitSlice);
+    const ForkGuard nested;
+    is_inside = false;
+  });
+  guarded.wait();
+  const pid_t child = ::fork();
+  if (child == 0) {
+    ::alarm(120);
+    const ForkGuard guard;
+    ::_exit(is_inside ? 1 : 0);
+  }
+  int status = -1;
+  ::waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
 }
 
 }  // namespace

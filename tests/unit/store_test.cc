@@ -182,10 +182,52 @@ TEST_P(WritableStore, RemovesFilesFoldersAndNothing) {
   EXPECT_EQ(files_at(root_), (Files{{at("ab"), "ab"}}));
 }
 
-TEST_P(WritableStore, MovesAFolder) {
-  for (const char* name : {"a/b c/d", "a/e", "ab"}) put(root_ / name, name);
-  store_.rename(at("a"), at("z"));
-  EXPECT_EQ(files_at(root_), (Files{{at("ab"), "ab"}, {at("z/b c/d"), "a/b c/d"}, {at("z/e"), "a/e"}}));
+TEST_P(WritableStore, SwapsAFileOnlyFromTheExpectedContent) {
+  const std::string flag = at("a/flag");
+  EXPECT_FALSE(store_.compare_and_swap(flag, "one", "two"));
+  EXPECT_TRUE(store_.compare_and_swap(flag, std::nullopt, "one"));
+  EXPECT_FALSE(store_.compare_and_swap(flag, std::nullopt, "two"));
+  EXPECT_FALSE(store_.compare_and_swap(flag, "two", "three"));
+  EXPECT_TRUE(store_.compare_and_swap(flag, "one", "2"));
+  EXPECT_FALSE(store_.compare_and_swap(flag, "one", std::nullopt));
+  EXPECT_EQ(files_at(root_), (Files{{flag, "2"}}));
+  EXPECT_TRUE(store_.compare_and_swap(flag, "2", std::nullopt));
+  EXPECT_TRUE(files_at(root_).empty());
+}
+
+TEST_P(WritableStore, OneOfManySwapsFromTheSameContentSucceeds) {
+  ASSERT_TRUE(store_.compare_and_swap(at("flag"), std::nullopt, "first"));
+  std::atomic<int> winners = 0;
+  parallel_for(8, 8, [&](std::size_t i) {
+    winners += store_.compare_and_swap(at("flag"), "first", std::to_string(i)) ? 1 : 0;
+  });
+  EXPECT_EQ(winners, 1);
+}
+
+TEST_P(WritableStore, MovesAFileOverAnotherOnlyWithApproval) {
+  for (const char* name : {"a/b c", "d", "longer"}) put(root_ / name, name);
+  const Approval refuse = [](const std::optional<Entry>& /*found*/) { throw invalid("refused"); };
+  EXPECT_TRUE(store_.move_file(at("a/b c"), at("x/y/z"), refuse));
+  EXPECT_FALSE(store_.move_file(at("a/b c"), at("other"), refuse));
+  EXPECT_THROW(store_.move_file(at("d"), at("longer"), refuse), Error);
+  EXPECT_EQ(files_at(root_), (Files{{at("d"), "d"}, {at("longer"), "longer"}, {at("x/y/z"), "a/b c"}}));
+  std::int64_t replaced = 0;
+  EXPECT_TRUE(store_.move_file(at("d"), at("longer"), [&](const auto& found) { replaced = found->size; }));
+  EXPECT_EQ(replaced, 6);
+  EXPECT_EQ(files_at(root_), (Files{{at("longer"), "d"}, {at("x/y/z"), "a/b c"}}));
+}
+
+TEST_P(WritableStore, RemovesOnlyTheFilesThatAreStillAsTheyWereListed) {
+  for (const char* name : {"a/b/c", "a/d", "e"}) put(root_ / name, name);
+  const std::vector<Entry> listed = root_.list_files();
+  ASSERT_EQ(listed.size(), 3);
+  EXPECT_EQ(listed.front().name, "a/b/c");
+  put(root_ / "a/d", "written again");
+  put(root_ / "a/new", "new");
+  store_.remove_files(root_.path, listed);
+  store_.remove_empty(root_.path);
+  EXPECT_EQ(files_at(root_), (Files{{at("a/d"), "written again"}, {at("a/new"), "new"}}));
+  EXPECT_FALSE((root_ / "a/b").stat());
 }
 
 TEST_P(RenamingStore, AFileHoldsNoOthers) {
@@ -193,28 +235,33 @@ TEST_P(RenamingStore, AFileHoldsNoOthers) {
   EXPECT_THROW(put(root_ / "file/below", "x"), Error);
 }
 
-TEST_P(RenamingStore, RenamesOverFilesAndEmptyFoldersOnly) {
+TEST_P(RenamingStore, RenamesOverEmptyFoldersOnly) {
   for (const char* name : {"a/1", "b/2", "c", "d"}) put(root_ / name, name);
-  EXPECT_THROW(store_.rename(at("a"), at("b")), Error);
+  EXPECT_EQ(store_.rename(at("a"), at("b")), Renamed::kTaken);
+  EXPECT_EQ(store_.rename(at("a"), at("c")), Renamed::kTaken);
+  EXPECT_EQ(store_.rename(at("c"), at("d")), Renamed::kTaken);
+  EXPECT_EQ(store_.rename(at("c"), at("absent/c")), Renamed::kAbsent);
   store_.remove(at("b/2"));
-  store_.rename(at("a"), at("b"));
-  store_.rename(at("c"), at("d"));
-  EXPECT_EQ(files_at(root_), (Files{{at("b/1"), "a/1"}, {at("d"), "c"}}));
+  EXPECT_EQ(store_.rename(at("a"), at("b")), Renamed::kDone);
+  EXPECT_EQ(store_.rename(at("c"), at("e")), Renamed::kDone);
+  EXPECT_EQ(files_at(root_), (Files{{at("b/1"), "a/1"}, {at("d"), "d"}, {at("e"), "c"}}));
 }
 
 TEST_P(RenamingStore, ExchangesFolders) {
   for (const char* name : {"a/1", "b/2"}) put(root_ / name, name);
   EXPECT_TRUE(store_.replaceable(at("b")));
-  store_.exchange(at("a"), at("b"));
+  EXPECT_EQ(store_.exchange(at("a"), at("b")), Renamed::kDone);
   EXPECT_EQ(files_at(root_), (Files{{at("a/2"), "b/2"}, {at("b/1"), "a/1"}}));
 }
 
-TEST_P(RenamingStore, AFolderHasOneClaimAtATime) {
-  std::shared_ptr<void> claim = store_.claim(at("a/b"));
-  EXPECT_TRUE(claim && (root_ / "a/b").is_folder());
-  EXPECT_FALSE(store_.claim(at("a/b")));
-  claim.reset();
-  EXPECT_TRUE(store_.claim(at("a/b")));
+TEST_P(RenamingStore, AFileHasOneLockAtATime) {
+  EXPECT_FALSE(store_.lock(at("a/b")));
+  put(root_ / "a/b", "");
+  std::shared_ptr<void> lock = store_.lock(at("a/b"));
+  EXPECT_TRUE(lock);
+  EXPECT_FALSE(store_.lock(at("a/b")));
+  lock.reset();
+  EXPECT_TRUE(store_.lock(at("a/b")));
 }
 
 INSTANTIATE_TEST_SUITE_P(Stores, AnyStore, testing::ValuesIn(stores()), name_of_case);
@@ -227,7 +274,7 @@ TEST(MemoryDisk, APowerCutDiscardsWhatWasNotSynced) {
   put({disk, "/folder/unnamed"}, "lost");
   disk->create("/unfinished", 0)->write(0, bytes_of("lost"));
   disk->sync("/");
-  disk->rename("/kept", "/renamed");
+  ASSERT_EQ(disk->rename("/kept", "/renamed"), Renamed::kDone);
   disk->lose_power();
   EXPECT_EQ(files_at({disk, "/"}), (Files{{"/kept", "kept"}, {"/unfinished", ""}}));
 }

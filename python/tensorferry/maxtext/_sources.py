@@ -41,11 +41,9 @@ def known_model(model_name: str) -> str | None:
 
 
 def is_safetensors(path: str) -> bool:
-    """What cannot be opened is reported by the restore, if it comes to that."""
-    try:
-        return bool(path) and _core.Checkpoint(path, None, "").is_safetensors
-    except Error:
-        return False
+    """What is no checkpoint is reported by the restore, if it comes to that. A failure to read raises."""
+    checkpoint = _core.open_if_checkpoint(path) if path else None
+    return checkpoint is not None and checkpoint.is_safetensors
 
 
 def of(config: Any) -> dict[str, Any]:

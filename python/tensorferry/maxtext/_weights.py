@@ -67,7 +67,6 @@ def load_params_from_path(load_parameters_from_path: Any, abstract_unboxed_param
 
 
 def load_checkpoint_metadata(checkpoint_dir_path: Any) -> Any:
-    try:
-        return json.loads(_core.Checkpoint(str(checkpoint_dir_path), None, "").metadata)
-    except Error:
-        return {}  # The restore that follows says what is wrong.
+    """What is no checkpoint is reported by the restore that follows. A failure to read raises."""
+    checkpoint = _core.open_if_checkpoint(str(checkpoint_dir_path))
+    return json.loads(checkpoint.metadata) if checkpoint else {}

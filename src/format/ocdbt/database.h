@@ -2,6 +2,7 @@
 #pragma once
 #include "format/key_value.h"
 #include "format/ocdbt/codec.h"
+#include "format/sidecar.h"
 #include "store/staging.h"
 
 namespace tensorferry::ocdbt {
@@ -9,8 +10,13 @@ namespace tensorferry::ocdbt {
 inline constexpr const char* kManifestFile = "manifest.ocdbt";
 
 // Reads the whole tree of the last version. Inline values past `inline_memory` bytes go to a temporary file.
+// The files must be those that `sidecar` lists, with their sizes.
 [[nodiscard]] std::shared_ptr<const KeyValues> open_database(const Location& folder,
-                                                             std::int64_t inline_memory);
+                                                             std::int64_t inline_memory,
+                                                             const Sidecar& sidecar = {.version = 0});
+
+// Returns the name of a data file in its database's folder. No other save has a file of that name.
+[[nodiscard]] std::string data_file(const Staging& staging, std::size_t number);
 
 // Takes keys in ascending order and writes their tree, holding one leaf at a time.
 class IndexWriter {
@@ -18,11 +24,10 @@ class IndexWriter {
   // Names in `staging` start with `prefix`. References are into the files that data_file() names.
   IndexWriter(Staging& staging, std::string prefix) : staging_(staging), prefix_(std::move(prefix)) {}
 
-  [[nodiscard]] static std::string data_file(std::size_t number);
-
   void add(std::string key, std::string inline_value);
   void add(std::string key, const Reference& reference);
-  void finish();
+  // Returns the size of each file that it wrote, by its name after the prefix.
+  std::map<std::string, std::int64_t> finish();
 
  private:
   struct Pending {

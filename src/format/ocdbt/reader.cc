@@ -6,6 +6,7 @@
 #include <set>
 
 #include "core/error.h"
+#include "core/text.h"
 #include "format/ocdbt/constants.h"
 #include "format/ocdbt/database.h"
 #include "kernel/checksum.h"
@@ -27,11 +28,13 @@ KeyHash hash_of(std::string_view key) {
 
 class Database final : public KeyValues {
  public:
-  Database(const Location& folder, std::int64_t inline_memory)
-      : folder_(folder), inline_values_(std::make_shared<Scratch>(inline_memory)) {
+  Database(const Location& folder, std::int64_t inline_memory, const Sidecar& sidecar)
+      : folder_(folder), sidecar_(&sidecar), inline_values_(std::make_shared<Scratch>(inline_memory)) {
     const Location manifest_file = folder / kManifestFile;
     files_.push_back(std::make_shared<FileRef>(manifest_file, inline_values_));
-    const OpenFile file = manifest_file.open();
+    const Sidecar::File* record = sidecar.find(kManifestFile);
+    const OpenFile file = record != nullptr ? recorded_file(manifest_file, *record).file->open()
+                                            : OpenFile(manifest_file.open());
     Manifest manifest;
     try {
       manifest = decode_manifest(file);
@@ -52,6 +55,7 @@ class Database final : public KeyValues {
       std::reverse(unread.begin() + first_child, unread.end());
     }
     std::ranges::sort(values_, {}, &Value::key);
+    sidecar_ = nullptr;
   }
 
   [[nodiscard]] std::optional<Extent> find(const std::string& key) const override {
@@ -82,7 +86,14 @@ class Database final : public KeyValues {
       names_.add(path.size());
       const Location file = folder_ / path;
       const std::optional<Entry> entry = file.stat();
-      files_.push_back(std::make_shared<FileRef>(file, entry));
+      const Sidecar::File* record = sidecar_->find(path);
+      if (record == nullptr && sidecar_->is_complete()) {
+        throw advise(damaged("the index of {} refers to {}, which {} does not list", folder_.shown(),
+                             printable(path), kSidecarFile),
+                     "the files are from different saves.");
+      }
+      files_.push_back(std::make_shared<FileRef>(
+          file, entry, record != nullptr ? std::optional(record->size) : std::nullopt));
       if (!entry && ++missing_ > kMostMissing) files_.back()->require(0, 0);
     }
     return known->second;
@@ -130,6 +141,7 @@ class Database final : public KeyValues {
   }
 
   Location folder_;
+  const Sidecar* sidecar_;  // only while the tree is read
   std::shared_ptr<Scratch> inline_values_;
   std::vector<std::shared_ptr<const FileRef>> files_;  // the first stands for the inline values
   std::map<std::string, std::size_t> numbers_;
@@ -142,8 +154,9 @@ class Database final : public KeyValues {
 
 }  // namespace
 
-std::shared_ptr<const KeyValues> open_database(const Location& folder, std::int64_t inline_memory) {
-  return std::make_shared<Database>(folder, inline_memory);
+std::shared_ptr<const KeyValues> open_database(const Location& folder, std::int64_t inline_memory,
+                                               const Sidecar& sidecar) {
+  return std::make_shared<Database>(folder, inline_memory, sidecar);
 }
 
 }  // namespace tensorferry::ocdbt

@@ -6,12 +6,13 @@
 namespace tensorferry::ocdbt {
 namespace {
 
-constexpr const char* kNodeFile = "d/index";
 constexpr std::int64_t kLeafBytes = 2 * kMiB;
 
 }  // namespace
 
-std::string IndexWriter::data_file(std::size_t number) { return fmt::format("d/{:06}", number); }
+std::string data_file(const Staging& staging, std::size_t number) {
+  return "d/" + staging.unique_name(fmt::format("{:06}", number));
+}
 
 void IndexWriter::add(std::string key, std::string inline_value) {
   push({std::move(key), std::nullopt, std::move(inline_value)});
@@ -33,7 +34,7 @@ void IndexWriter::close_leaf() {
   for (Pending& entry : leaf_) {
     if (entry.reference) {
       const auto [place, is_new] = place_in_table.try_emplace(entry.reference->file, files.size());
-      if (is_new) files.push_back(data_file(entry.reference->file));
+      if (is_new) files.push_back(data_file(staging_, entry.reference->file));
       entry.reference->file = place->second;
       statistics.value_bytes += entry.reference->length;
     }
@@ -48,7 +49,8 @@ void IndexWriter::close_leaf() {
   leaf_bytes_ = 0;
 }
 
-void IndexWriter::finish() {
+std::map<std::string, std::int64_t> IndexWriter::finish() {
+  const std::string node_file = "d/" + staging_.unique_name("index");
   if (!leaf_.empty()) close_leaf();
   Statistics total;
   std::vector<Item> items;
@@ -60,13 +62,19 @@ void IndexWriter::finish() {
   std::optional<Reference> root = items.empty() ? std::nullopt : items.front().reference;
   const int height = items.size() > 1 ? 1 : 0;
   if (height > 0) {
-    const std::string node = encode_node(height, std::vector<std::string>{kNodeFile}, items, statistics_);
+    const std::string node = encode_node(height, std::vector<std::string>{node_file}, items, statistics_);
     root = {0, std::ssize(nodes_), std::ssize(node)};
     nodes_ += node;
   }
   total.tree_bytes = std::ssize(nodes_);
-  if (root) staging_.put(prefix_ + kNodeFile, nodes_);
-  staging_.put(prefix_ + kManifestFile, encode_manifest(kNodeFile, root, height, total));
+  std::map<std::string, std::int64_t> sizes;
+  const auto put = [&](const std::string& name, const std::string& content) {
+    staging_.put(prefix_ + name, content);
+    sizes[name] = std::ssize(content);
+  };
+  if (root) put(node_file, nodes_);
+  put(kManifestFile, encode_manifest(node_file, root, height, total));
+  return sizes;
 }
 
 }  // namespace tensorferry::ocdbt

@@ -1,13 +1,10 @@
 #include "format/orbax/folders.h"
 
 #include <algorithm>
-#include <array>
-#include <mutex>
 
 #include "core/error.h"
-#include "core/parallel.h"
+#include "core/lists.h"
 #include "core/text.h"
-#include "format/ocdbt/database.h"
 #include "format/orbax/tree_metadata.h"
 #include "store/staging.h"
 
@@ -16,21 +13,12 @@ namespace {
 
 using Names = std::vector<std::string>;
 
-// What trainers call the item with the weights, and the items beside it.
-constexpr auto kMainItems = std::to_array<std::string_view>(
-    {"items", "default", "params", "model_params", "state", "model", "pytree"});
-constexpr auto kSideItems = std::to_array<std::string_view>(
-    {"optimizer_state", "opt_state", "optimizer", "config", "metrics", "iter"});
-
-bool is_unfinished(std::string_view name) { return name.find(kUnfinishedSuffix) != std::string_view::npos; }
-
-Names items_of(const Location& step) {
-  Names items;
-  for (const Entry& entry : step.list()) {
-    if (entry.is_folder && !is_unfinished(entry.name) && is_item(step / entry.name))
-      items.push_back(entry.name);
+Names trees_of(const Location& step) {
+  Names trees;
+  for (const Item& item : list_items(step)) {
+    if (item.is_tree) trees.push_back(item.name);
   }
-  return items;
+  return trees;
 }
 
 std::string choose_item(const Location& step, const Names& items, const std::string& wanted) {
@@ -42,8 +30,14 @@ std::string choose_item(const Location& step, const Names& items, const std::str
   }
   Names main = items;
   Names not_side = items;
-  std::erase_if(main, [](const std::string& item) { return std::ranges::count(kMainItems, item) == 0; });
-  std::erase_if(not_side, [](const std::string& item) { return std::ranges::count(kSideItems, item) > 0; });
+  std::erase_if(main, std::not_fn(is_main_item_name));
+  std::erase_if(not_side, is_side_item_name);
+  // A step that has lost the item with its weights must not pass for its optimizer's, or for an average's.
+  if (main.empty()) {
+    for (const std::string& name : declared_items(step).value_or(std::set<std::string>())) {
+      if (is_main_item_name(name)) require_not_lost(step, name);
+    }
+  }
   for (const Names& candidates : {items, not_side, main}) {
     if (candidates.size() == 1) return candidates.front();
   }
@@ -51,75 +45,60 @@ std::string choose_item(const Location& step, const Names& items, const std::str
                "choose one with --item NAME, or give its path");
 }
 
-// A conversion flags the run, and a save the step.
-bool was_interrupted(const Location& folder) {
-  return is_flagged(folder) || is_flagged(folder.parent()) || is_flagged(folder.parent().parent());
-}
-
 Error unfinished_error(const Error& error) {
   return advise(error, "a save was interrupted, or is still running.");
 }
 
 Error unmarked_error(const Location& folder) {
+  const bool is_disk = folder.store->traits().renames;
   return advise(
-      invalid("{} looks unfinished: it has no {}, which is what marks a finished checkpoint in a bucket",
-              folder.shown(), kCommitMarker),
-      "a save was interrupted or is still running, or the checkpoint was copied from a disk, where it needs "
-      "no marker.",
+      invalid("{} looks unfinished: it has no {}, {}", folder.shown(), kCommitMarker,
+              is_disk ? "and its metadata has no time of commit"
+                      : "which is what marks a finished checkpoint in a bucket"),
+      is_disk
+          ? "a save was interrupted, or is still running."
+          : "a save was interrupted or is still running, or the checkpoint was copied from a disk, where it "
+            "needs no marker.",
       fmt::format(
           "read all of it, which changes nothing:\n  tensorferry check {}\nIf it is whole, put an empty "
           "{} into the step's folder and into each item's",
           shell_word(folder.shown()), kCommitMarker));
 }
 
-// Nothing if `run` has no steps. A store without rename has only the marker to tell a finished one.
+// Returns nothing if `run` has no steps.
 std::optional<Location> choose_step(const Location& run, const std::optional<std::int64_t>& wanted,
                                     Unmarked policy, Names& notes) {
-  std::multimap<std::int64_t, std::string> steps;
-  std::multimap<std::int64_t, std::string> unmarked;
-  Names unfinished;
-  const std::vector<Entry> entries = run.list();
-  std::mutex sorting;
-  parallel_for(entries.size(), requests_in_flight(run), [&](std::size_t i) {
-    const std::string& name = entries[i].name;
-    const std::optional<std::int64_t> number = step_number(name.substr(0, name.find(kUnfinishedSuffix)));
-    if (!entries[i].is_folder || !number) return;
-    const bool is_finished = !is_unfinished(name) && !lacks_marker(run / name);
-    const bool may_be_whole = !is_finished && !is_unfinished(name) && !was_interrupted(run / name);
-    const std::scoped_lock lock(sorting);
-    if (is_finished) steps.emplace(*number, name);
-    if (!is_finished) unfinished.push_back(name);
-    if (may_be_whole) unmarked.emplace(*number, name);
-  });
-  std::ranges::sort(unfinished, natural_less);
-  if (wanted) std::erase_if(unmarked, [&](const auto& step) { return step.first != *wanted; });
-  const bool has_step =
-      std::ranges::any_of(steps, [&](const auto& step) { return is_step(run / step.second); });
-  if (!unmarked.empty() && (!has_step || (wanted && !steps.contains(*wanted)))) {
-    if (policy == Unmarked::kOpen) return run / unmarked.rbegin()->second;
-    throw unmarked_error(run / unmarked.rbegin()->second);
+  Steps steps = list_steps(run);
+  if (wanted) std::erase_if(steps.unmarked, [&](const auto& step) { return step.first != *wanted; });
+  if (!steps.unmarked.empty() && (wanted ? !steps.finished.contains(*wanted) : steps.finished.empty())) {
+    if (policy == Unmarked::kOpen) return steps.unmarked.rbegin()->second;
+    throw unmarked_error(steps.unmarked.rbegin()->second);
   }
-  if (!has_step) {
-    if (unfinished.empty()) return std::nullopt;
-    throw unfinished_error(invalid("{} has only unfinished steps: {}", run.shown(), listed(unfinished)));
+  if (steps.finished.empty()) {
+    if (steps.unfinished.empty()) return std::nullopt;
+    throw unfinished_error(
+        invalid("{} has only unfinished steps: {}", run.shown(), listed(steps.unfinished)));
   }
-  if (!unfinished.empty()) notes.push_back("passed over as unfinished: " + listed(unfinished));
-  const auto prefix = [](const std::string& name) {
-    return name.substr(0, name.find_last_not_of("0123456789") + 1);
-  };
-  Names all;
+  if (!steps.unfinished.empty()) notes.push_back("passed over as unfinished: " + listed(steps.unfinished));
+  if (!steps.others.empty()) notes.push_back("passed over as no steps of the run: " + listed(steps.others));
+  const std::int64_t number = wanted.value_or(steps.finished.rbegin()->first);
   Names chosen;
-  const auto& [newest, newest_name] = *steps.rbegin();
-  for (const auto& [number, name] : steps) {
-    all.push_back(name);
+  if (steps.finished.contains(number)) chosen.push_back(steps.finished.at(number).name());
+  for (const std::string& name : steps.rivals) {
     // Under another prefix, a smaller number is not an older step.
-    if (number == wanted.value_or(newest) ||
-        (!wanted && prefix(name) != prefix(newest_name) && is_step(run / name))) {
+    const bool has_other_prefix = name.substr(0, name.rfind('_') + 1) != steps.prefix;
+    if (has_other_prefix && steps.prefix.empty() && steps.finished.contains(number)) {
+      notes.push_back("passed over as no step of the run: " + printable(name));
+    } else if (step_number(name) == number || (!wanted && has_other_prefix)) {
       chosen.push_back(name);
     }
   }
-  if (chosen.empty())
-    throw invalid("{} has no step {}, only: {}", run.shown(), wanted.value_or(0), listed(all, 20));
+  if (chosen.empty()) {
+    Names all;
+    for (const auto& [each, place] : steps.finished) all.push_back(place.name());
+    append(all, steps.rivals);
+    throw invalid("{} has no step {}, only: {}", run.shown(), number, listed(all, 20));
+  }
   if (chosen.size() > 1) {
     throw advise(invalid("{} holds several checkpoints: {}", run.shown(), listed(chosen)), {},
                  "give the path of one");
@@ -127,70 +106,72 @@ std::optional<Location> choose_step(const Location& run, const std::optional<std
   return run / chosen.front();
 }
 
+// Orbax asks for the step's marker where it looks for steps, and for the item's where it is given one. Its
+// first interface writes both, and its second only the step's. Either is enough.
+void require_finished(Found& found, Unmarked unmarked) {
+  const StepState state = state_of(found.step_folder);
+  if (state == StepState::kInterrupted ||
+      found.item.resolved().path.find(kUnfinishedSuffix) != std::string::npos)
+    throw unfinished_error(invalid("{} is unfinished", found.item.shown()));
+  if (state != StepState::kUnmarked || (found.item / kCommitMarker).is_file()) return;
+  if (unmarked == Unmarked::kRefuse) throw unmarked_error(found.item);
+  found.notes.push_back(fmt::format(
+      "it has no {0}, so other commands take it for unfinished. If it is whole, put an empty {0} into {1}",
+      kCommitMarker,
+      found.item.path == found.step_folder.path ? found.item.shown()
+                                                : found.step_folder.shown() + " and " + found.item.shown()));
+}
+
 }  // namespace
 
-std::optional<std::int64_t> step_number(std::string_view name) {
-  return parse_index(name.substr(name.rfind('_') + 1));
+void require_not_lost(const Location& step, const std::string& item) {
+  // Orbax's handler of JSON writes this file.
+  if (is_item(step / item) || (step / item / "metadata").is_file()) return;
+  throw advise(damaged("the step {} has lost the tree of its item {}: there is no {}", step.shown(),
+                       printable(item), kTreeFile),
+               "it was only partly copied or deleted.");
 }
 
-bool is_item(const Location& folder) {
-  return (folder / kTreeFile).is_file() || (folder / kAggregateFile).is_file() ||
-         (folder / ocdbt::kManifestFile).is_file();
+Location run_in(const Location& folder) {
+  const Location inner = folder / "checkpoints";
+  if (!inner.is_folder()) return folder;
+  const auto is_numbered = [](const Entry& entry) { return entry.is_folder && step_number(entry.name); };
+  return std::ranges::any_of(inner.list(), is_numbered) || list_steps(folder).finished.empty() ? inner
+                                                                                               : folder;
 }
 
-bool lacks_marker(const Location& folder) {
-  return !folder.store->traits().renames && !(folder / kCommitMarker).is_file();
-}
-
-bool is_step(const Location& folder) {
-  return is_item(folder) || (folder / kStepFile).is_file() ||
-         std::ranges::any_of(items_of(folder), [](const std::string& item) { return !step_number(item); });
+Location step_of(const Location& item) {
+  const Location own = item.resolved();
+  const bool is_in_a_step = !(own / kStepFile).is_file() && !step_number(own.name()) &&
+                            (step_number(own.parent().name()) || (own.parent() / kStepFile).is_file());
+  return is_in_a_step ? own.parent() : item;
 }
 
 std::optional<Found> find_item(const Location& folder, const Selection& selection, Unmarked unmarked) {
   Found found{folder, folder};
-  if (!is_step(folder)) {
-    // MaxText keeps a run's steps in `checkpoints`, beside its logs.
-    const Location run = (folder / "checkpoints").is_folder() ? folder / "checkpoints" : folder;
-    const std::optional<Location> step = choose_step(run, selection.step, unmarked, found.notes);
-    if (!step) return std::nullopt;
-    found.item = found.step_folder = *step;
+  // Steps come before items: a checkpoint that lies beside them does not make their folder a step.
+  if (!is_item(folder) && !(folder / kStepFile).is_file()) {
+    if (const auto step = choose_step(run_in(folder), selection.step, unmarked, found.notes)) {
+      found.item = found.step_folder = *step;
+    } else if (std::ranges::all_of(trees_of(folder),
+                                   [](const std::string& name) { return step_number(name).has_value(); })) {
+      return std::nullopt;
+    }
   }
-  if (!is_item(found.item)) {
-    Names items = items_of(found.step_folder);
-    const std::string item = choose_item(found.step_folder, items, selection.item);
-    found.item = found.step_folder / item;
-    std::erase(items, item);
-    if (!items.empty() && selection.item.empty())
-      found.notes.push_back("other items of this step: " + listed(items));
-  } else if (const Location own = found.item.resolved();
-             !(own / kStepFile).is_file() && !step_number(own.name()) &&
-             (step_number(own.parent().name()) || (own.parent() / kStepFile).is_file())) {
-    found.step_folder = own.parent();
+  if (is_item(found.item)) {
+    found.step_folder = step_of(found.item);
+  } else {
+    if (state_of(found.step_folder) == StepState::kInterrupted) require_finished(found, unmarked);
+    found.item =
+        found.step_folder / choose_item(found.step_folder, trees_of(found.step_folder), selection.item);
   }
-
-  const std::string step_name = found.step_folder.resolved().name();
-  const std::string item_name = found.item.resolved().name();
   found.step = step_number(found.step_folder.name());
-  if (!found.step) found.step = step_number(step_name);
-  const bool is_unmarked = lacks_marker(found.item) || lacks_marker(found.step_folder);
-  if (is_unfinished(step_name) || is_unfinished(found.item.resolved().path) ||
-      (is_unmarked && was_interrupted(found.item))) {
-    throw unfinished_error(invalid("{} is unfinished", found.item.shown()));
-  }
-  // Orbax asks for the step's marker only where it looks for steps, and for the item's where it loads one.
-  if (lacks_marker(found.item) && (found.item.path == folder.path || lacks_marker(found.step_folder))) {
-    if (unmarked == Unmarked::kRefuse) throw unmarked_error(found.item);
-    found.notes.push_back(fmt::format(
-        "it has no {0}, so other commands take it for unfinished. If it is whole, put an empty {0} into {1}",
-        kCommitMarker,
-        found.item.path == found.step_folder.path
-            ? found.item.shown()
-            : found.step_folder.shown() + " and " + found.item.shown()));
-  }
+  if (!found.step) found.step = step_number(found.step_folder.resolved().name());
+  require_finished(found, unmarked);
   if (selection.step && selection.step != found.step)
     throw invalid("{} is not step {}", found.item.shown(), *selection.step);
-  if (!selection.item.empty() && selection.item != found.item.name() && selection.item != item_name) {
+  if (!selection.item.empty() && selection.item != found.item.name() &&
+      selection.item != found.item.resolved().name()) {
     throw invalid("{} has no item {}", found.item.shown(), printable(selection.item));
   }
   return found;

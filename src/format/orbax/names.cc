@@ -36,7 +36,31 @@ void require_tree(const Tree& tree) {
   }
 }
 
+// TensorStore's file driver takes a backslash for a slash, and keeps one suffix for its locks.
+void require_folder_name(const std::string& name) {
+  constexpr std::size_t kMaxFileNameBytes = 255;
+  for (const std::string& part : split(name, '/')) {
+    std::string_view fault;
+    if (part.find('\\') != std::string::npos) fault = "with a backslash";
+    if (part.ends_with(".__lock")) fault = "that ends in .__lock";
+    if (part.size() > kMaxFileNameBytes) fault = "of more than 255 bytes";
+    if (fault.empty()) continue;
+    throw advise(
+        invalid("'{}' cannot be the name of an Orbax array without OCDBT", printable(name.substr(0, 200))),
+        fmt::format("each array is then a folder, and Orbax cannot load one with a name {}.", fault),
+        "rename the key, or save with OCDBT, which is the default");
+  }
+}
+
 }  // namespace
+
+std::string folder_of_array(const Location& item, const std::string& name) {
+  if (name.find('\\') == std::string::npos || (item / name).is_folder()) return name;
+  std::string folder = name;
+  std::ranges::replace(folder, '\\', '/');
+  if (folder.ends_with('/')) folder.pop_back();
+  return folder;
+}
 
 void require_distinct_names(const Tree& tree, bool ocdbt) {
   leaf_quota().add(tree.size());
@@ -60,6 +84,7 @@ void require_distinct_names(const Tree& tree, bool ocdbt) {
     if (!leaf.path.empty() && (!stays_inside(name) || is_taken)) {
       throw invalid("'{}' cannot be the name of an Orbax array", printable(name.substr(0, 200)));
     }
+    if (!ocdbt && leaf.kind != Leaf::Kind::kString) require_folder_name(name);
   }
   // A slash makes folders without OCDBT, and nested objects among the strings.
   for (const auto& [name, leaf] : leaves) {

@@ -1,6 +1,7 @@
 #include "format/orbax/optimizer_item.h"
 
-#include "core/error.h"
+#include <algorithm>
+
 #include "format/orbax/reader.h"
 
 namespace tensorferry::orbax {
@@ -25,11 +26,9 @@ Tree take_optimizer_item(Tree& tree, const std::string& item) {
 }
 
 Checkpoint with_optimizer_item(Checkpoint checkpoint) {
-  if (checkpoint.item != kModelItem) return checkpoint;
-  const Location folder = checkpoint.location.resolved().parent() / kOptimizerItem;
-  if (!folder.is_folder()) return checkpoint;
-  if (!is_item(folder)) throw damaged("{} holds no tree", folder.shown());
-  for (Leaf& leaf : open_item({folder, folder}).tree) {
+  if (checkpoint.item != kModelItem || std::ranges::count(checkpoint.other_items, kOptimizerItem) == 0)
+    return checkpoint;
+  for (Leaf& leaf : open_other_item(checkpoint, kOptimizerItem).tree) {
     leaf.path.insert(leaf.path.begin(), {kOptimizerItem});
     checkpoint.tree.push_back(std::move(leaf));
   }

@@ -1,6 +1,7 @@
 #include "format/orbax/reader.h"
 
 #include <algorithm>
+#include <deque>
 #include <unordered_map>
 
 #include "core/error.h"
@@ -9,10 +10,14 @@
 #include "format/model_files.h"
 #include "format/ocdbt/database.h"
 #include "format/orbax/aggregate.h"
+#include "format/orbax/chunk_checksums.h"
+#include "format/orbax/names.h"
 #include "format/orbax/step.h"
 #include "format/orbax/tree_metadata.h"
 #include "format/sidecar.h"
+#include "format/verified_file.h"
 #include "format/zarr/array.h"
+#include "kernel/checksum.h"
 #include "store/machine.h"
 #include "view/views.h"
 
@@ -21,31 +26,44 @@ namespace {
 
 class ItemReader {
  public:
-  ItemReader(const Location& item, const std::vector<Location>& others)
-      : item_(item), others_(others), sidecar_(read_sidecar(item / kSidecarFile)) {}
+  ItemReader(const Location& item, const std::vector<Location>& others) : item_(item) {
+    pieces_.push_back({item, read_sidecar(item / kSidecarFile)});
+    for (const Location& other : others) pieces_.push_back({other, read_sidecar(other / kSidecarFile)});
+  }
 
-  [[nodiscard]] const Sidecar& sidecar() const { return sidecar_; }
+  [[nodiscard]] const Sidecar& sidecar() const { return pieces_.front().sidecar; }
 
   Tree read() {
-    const bool has_aggregate = (item_ / kAggregateFile).is_file();
-    if (has_aggregate && !(item_ / kTreeFile).is_file()) {
+    if (std::optional<TreeMetadata> metadata = decode(kTreeFile, decode_tree)) {
+      metadata_ = std::move(*metadata);
+      take_values();
+    } else if ((item_ / kAggregateFile).is_file() && !sidecar().is_complete()) {
       metadata_.leaves = read_aggregate();
     } else {
-      metadata_ = decode(kTreeFile, decode_tree);
-      take_values();
+      throw damaged("{} is missing", (item_ / kTreeFile).shown());
     }
+    // Only stock Orbax needs this one.
+    if (sidecar().find(kShardingFile) != nullptr)
+      std::ignore = sidecar().read(kShardingFile, item_ / kShardingFile, kMaxTreeFileBytes);
     open_arrays();
     return std::move(metadata_.leaves);
   }
 
  private:
-  template <class Decode>
-  std::invoke_result_t<Decode, const std::string&> decode(const std::string& name, Decode decode_text) const {
+  // The item, or another with further chunks of the same save.
+  struct Piece {
+    Location folder;
+    Sidecar sidecar;
+    std::optional<ChunkChecksums> checksums;
+  };
+
+  // Returns nullopt if the item has no such file.
+  template <class Value>
+  std::optional<Value> decode(const std::string& name, Value (*decode_text)(const std::string&)) const {
     const Location file = item_ / name;
-    const std::string text = file.read(kMaxTreeFileBytes);
-    sidecar_.verify(name, file, std::ssize(text), text);
+    const std::optional<std::string> text = sidecar().read(name, file, kMaxTreeFileBytes);
     try {
-      return decode_text(text);
+      return text ? std::optional(decode_text(*text)) : std::nullopt;
     } catch (const Error& error) {
       throw about(file.shown(), error);
     }
@@ -73,10 +91,9 @@ class ItemReader {
     if (!metadata_.aggregated.empty()) {
       for (Leaf& leaf : read_aggregate()) aggregated[leaf.path] = leaf;
     }
-    std::map<std::string, std::string> strings;
-    std::map<std::string, std::string> generators;
-    if ((item_ / kStringsFile).is_file()) strings = decode(kStringsFile, decode_strings);
-    if ((item_ / kArrayMetadataFile).is_file()) generators = decode(kArrayMetadataFile, decode_key_types);
+    using Texts = std::map<std::string, std::string>;
+    const Texts strings = decode(kStringsFile, decode_strings).value_or(Texts());
+    const Texts generators = decode(kArrayMetadataFile, decode_key_types).value_or(Texts());
     for (Leaf& leaf : metadata_.leaves) {
       const auto value_in = [&](const auto& values, const auto& key, const char* file) {
         const auto found = values.find(key);
@@ -97,11 +114,13 @@ class ItemReader {
   }
 
   void open_arrays() {
+    const bool is_ocdbt = metadata_.ocdbt.value_or((item_ / ocdbt::kManifestFile).is_file());
     std::unordered_map<std::string, Leaf*> by_name;
     std::vector<std::pair<const std::string, Leaf*>*> arrays;
     for (Leaf& leaf : metadata_.leaves) {
       if (leaf.tensor || leaf.kind >= Leaf::Kind::kString) continue;
-      const auto [named, is_new] = by_name.try_emplace(stored_name(leaf.path), &leaf);
+      const std::string name = stored_name(leaf.path);
+      const auto [named, is_new] = by_name.try_emplace(is_ocdbt ? name : folder_of_array(item_, name), &leaf);
       if (!is_new) {
         throw advise(damaged("{}: {} and {} share the stored name {}", item_.shown(),
                              printable(named->second->path), printable(leaf.path), printable(named->first)),
@@ -109,41 +128,118 @@ class ItemReader {
       }
       arrays.push_back(&*named);
     }
-    if (arrays.empty()) return;
-    if (metadata_.ocdbt.value_or((item_ / ocdbt::kManifestFile).is_file())) {
+    if (arrays.empty() && sidecar().find(ocdbt::kManifestFile) == nullptr) return;
+    for (Piece& piece : pieces_) {
+      if (sidecar().is_complete())
+        piece.checksums.emplace(piece.sidecar, piece.folder / kSidecarFile, arrays.size());
+    }
+    if (is_ocdbt) {
       const std::int64_t inline_memory = 4 * kMiB + std::ssize(arrays) * kKiB / 2;
-      std::vector parts{ocdbt::open_database(item_, inline_memory)};
-      for (const Location& other : others_) parts.push_back(ocdbt::open_database(other, inline_memory));
-      values_ = std::make_shared<JoinedValues>(std::move(parts));
-    } else {
-      values_ = std::make_shared<FolderValues>(item_);
+      database_ = joined([&](const Piece& piece) {
+        return ocdbt::open_database(piece.folder, inline_memory, piece.sidecar);
+      });
     }
     // Without OCDBT, each array's metadata is a file of its own.
     const int threads = std::max(std::min(usable_processors(), static_cast<int>(arrays.size() / 1024 + 1)),
                                  requests_in_flight(item_));
     parallel_for(arrays.size(), threads,
-                 [&](std::size_t i) { arrays[i]->second->tensor = open_array(arrays[i]->first); });
+                 [&](std::size_t i) { arrays[i]->second->tensor = open_array(arrays[i]->first, i); });
   }
 
-  [[nodiscard]] Tensor open_array(const std::string& name) const try {
-    const std::string key = zarr::key_of(name, zarr::metadata_name(metadata_.zarr3 ? 3 : 2));
-    const std::optional<Extent> value = values_->find(key);
-    if (!value)
-      throw advise(damaged("{} is missing from {}", printable(key), item_.shown()),
-                   "a copy or download did not finish.");
-    const std::string text = value->read(kMiB);
-    sidecar_.verify(key, value->file->location(), std::ssize(text), text);
-    return stored(zarr::open_array(values_, name, zarr::decode_metadata(text), metadata_.stores_every_chunk));
+  template <class Open>
+  [[nodiscard]] std::shared_ptr<const KeyValues> joined(const Open& open) const {
+    if (pieces_.size() == 1) return open(pieces_.front());
+    std::vector<std::shared_ptr<const KeyValues>> parts;
+    std::ranges::transform(pieces_, std::back_inserter(parts), open);
+    return std::make_shared<JoinedValues>(std::move(parts));
+  }
+
+  // `number` counts the item's arrays.
+  [[nodiscard]] Tensor open_array(const std::string& name, std::size_t number) const try {
+    std::shared_ptr<const KeyValues> values = database_;
+    if (!values)
+      values = joined([&](const Piece& piece) { return std::make_shared<FolderValues>(piece.folder, name); });
+    zarr::Metadata metadata = zarr::decode_metadata(read_array_metadata(*values, name, number));
+    zarr::Checksums crcs(sidecar().is_complete() ? metadata.chunks.size() : 0);
+    for (const Piece& piece : pieces_) {
+      if (piece.checksums) piece.checksums->fill(number, crcs);
+    }
+    return stored(zarr::open_array(std::move(values), name, std::move(metadata), metadata_.stores_every_chunk,
+                                   std::move(crcs)));
   } catch (const Error& error) {
     throw about(printable(name), error);
   }
 
+  [[nodiscard]] std::string read_array_metadata(const KeyValues& values, const std::string& name,
+                                                std::size_t number) const {
+    const std::string key = zarr::key_of(name, zarr::metadata_name(metadata_.zarr3 ? 3 : 2));
+    const std::optional<Extent> value = values.find(key);
+    if (!value)
+      throw advise(damaged("{} is missing from {}", printable(key), item_.shown()),
+                   "a copy or download did not finish.");
+    const Location& file = value->file->location();
+    const Sidecar::File* record = sidecar().find(key);
+    if (record != nullptr) record->require_size(file, value->length);
+    std::string text = value->read(kMiB);
+    if (record != nullptr) record->require_crc(file, crc32c(bytes_of(text)));
+    const std::optional<ChunkChecksums>& checksums = pieces_.front().checksums;
+    if (checksums && !checksums->has_metadata(number, text)) {
+      throw advise(
+          damaged("the index of {} has another dtype or shape than {} records", item_.shown(), kSidecarFile),
+          "the files are from different saves.");
+    }
+    return text;
+  }
+
   Location item_;
-  const std::vector<Location>& others_;
-  Sidecar sidecar_;
+  std::deque<Piece> pieces_;  // the item comes first
   TreeMetadata metadata_;
-  std::shared_ptr<const KeyValues> values_;
+  std::shared_ptr<const KeyValues> database_;  // null without OCDBT
 };
+
+// A replacement changes the item's metadata, and a removal from a bucket takes the step's marker first.
+std::vector<Witness> witnesses_of(const Location& item, const Location& step) {
+  std::vector<Witness> witnesses;
+  const auto add = [&](const Location& file) {
+    const std::optional<Entry> entry = file.stat();
+    if (entry && !entry->is_folder) witnesses.push_back({file.path, entry->version});
+  };
+  for (const char* name : {kSidecarFile, kTreeFile, kAggregateFile}) {
+    if (witnesses.empty()) add(item / name);
+  }
+  if (!step.store->traits().renames) add(step / kCommitMarker);
+  return witnesses;
+}
+
+// Ours are in a folder of the item. People put theirs into the item, the step or the run.
+ModelFiles model_files_of(const Sidecar& sidecar, Checkpoint& checkpoint) {
+  ModelFiles files = carried_files(checkpoint.location, sidecar, checkpoint.notes);
+  if (files.contains(kConfigFile)) return files;
+  std::vector<Location> places{checkpoint.location, checkpoint.step_folder};
+  if (checkpoint.step) places.push_back(checkpoint.step_folder.parent());
+  // A trainer may keep its own settings, secrets too, under the same name.
+  const auto place = std::ranges::find_if(places, [](const Location& folder) {
+    const Location file = folder / kConfigFile;
+    return file.is_file() && starts_like(kConfigFile, file);
+  });
+  if (place == places.end()) return files;
+  ModelFiles theirs = find_model_files(*place);
+  theirs.merge(files);
+  return theirs;
+}
+
+// Reads the item that `checkpoint` has as its location, and then calls `read_rest` with the item's sidecar.
+void read_item(Checkpoint& checkpoint, const std::vector<Location>& others,
+               const std::function<void(const Sidecar&)>& read_rest) try {
+  ItemReader reader(checkpoint.location, others);
+  checkpoint.tree = reader.read();
+  checkpoint.provenance = reader.sidecar().model;
+  checkpoint.has_checksums = !reader.sidecar().files.empty();
+  read_rest(reader.sidecar());
+} catch (const Error& error) {
+  if (error.kind() != Error::Kind::kCancelled) require_unchanged(checkpoint.location, checkpoint.witnesses);
+  throw;
+}
 
 }  // namespace
 
@@ -151,24 +247,38 @@ Checkpoint open_item(const Found& found, const std::vector<Location>& others) {
   // A bucket is listed once, and not asked about each file.
   const Location step = found.step_folder.snapshot(true);
   const Location item{step.store, found.item.path};
-  ItemReader reader(item, others);
   Checkpoint checkpoint{.format = Checkpoint::Format::kOrbax,
                         .location = item,
                         .step = found.step,
                         .item = item.path == step.path ? "" : item.resolved().name(),
-                        .tree = reader.read(),
-                        .provenance = reader.sidecar().model,
-                        .has_checksums = !reader.sidecar().files.empty(),
-                        .notes = found.notes};
-  checkpoint.beside = read_step(step, reader.sidecar());
-  checkpoint.scan_layers = states_scanned(checkpoint.beside.metadata);
-  // Ours are in a folder of the item. People put theirs into the item, the step or the run.
-  std::vector<Location> places{item / kCarriedFolder, item, step};
-  if (found.step) places.push_back(step.parent());
-  const auto place =
-      std::ranges::find_if(places, [](const Location& folder) { return (folder / kConfigFile).is_file(); });
-  checkpoint.files = find_model_files(place == places.end() ? places.front() : *place);
+                        .notes = found.notes,
+                        .step_folder = step,
+                        .is_whole_step = !found.is_chosen,
+                        .witnesses = witnesses_of(item, step)};
+  read_item(checkpoint, others, [&](const Sidecar& sidecar) {
+    read_step(sidecar, checkpoint);
+    for (const Item& other : list_items(step)) {
+      const bool is_iterator = other.name == "iter" && !checkpoint.beside.iterator_states.empty();
+      if (other.name != checkpoint.item && !is_iterator) checkpoint.other_items.push_back(other.name);
+    }
+    checkpoint.scan_layers = states_scanned(checkpoint.beside.metadata);
+    checkpoint.files = model_files_of(sidecar, checkpoint);
+  });
   return checkpoint;
+}
+
+Checkpoint open_other_item(const Checkpoint& checkpoint, const std::string& item) {
+  const Location& step = checkpoint.step_folder;
+  return open_confirmed(step, [&] {
+    Checkpoint other{.format = Checkpoint::Format::kOrbax,
+                     .location = step / item,
+                     .step = checkpoint.step,
+                     .item = item,
+                     .step_folder = step,
+                     .witnesses = checkpoint.witnesses};
+    read_item(other, {}, [&](const Sidecar& sidecar) { require_same_step(sidecar, step); });
+    return other;
+  });
 }
 
 }  // namespace tensorferry::orbax

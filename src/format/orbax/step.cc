@@ -9,6 +9,7 @@
 #include "core/text.h"
 #include "format/limits.h"
 #include "format/orbax/tree_metadata.h"
+#include "format/verified_file.h"
 
 namespace tensorferry::orbax {
 namespace {
@@ -29,42 +30,92 @@ std::string iterator_file(std::string_view item, std::size_t process, std::size_
   return fmt::format("{}/process_{}-of-{}.json", item, process, count);
 }
 
-// How many processes stored an iterator in `item`.
-std::size_t iterator_count(const Location& item) {
-  for (const Entry& entry : item.list()) {
-    const std::size_t of = entry.name.find("-of-");
-    if (!entry.name.starts_with("process_") || !entry.name.ends_with(".json") || of == std::string::npos)
-      continue;
-    return parse_index(entry.name.substr(of + 4, entry.name.size() - of - 9)).value_or(0);
-  }
-  return 0;
+std::string in_step(std::string_view name) { return fmt::format("{}{}", kInStep, name); }
+
+// Returns N for a file named process_I-of-N.json, and 0 for any other.
+std::size_t process_count(std::string_view name) {
+  const std::size_t of = name.find("-of-");
+  if (!name.starts_with("process_") || !name.ends_with(".json") || of == std::string::npos) return 0;
+  return parse_index(name.substr(of + 4, name.size() - of - 9)).value_or(0);
 }
 
-std::vector<std::string> read_iterators(const Location& folder, const Sidecar& sidecar) {
+// Returns the record of the files that an item's sidecar lists in its step, by their names there.
+Sidecar record_of_step(const Sidecar& sidecar) {
+  Sidecar step;
+  for (const auto& [name, file] : sidecar.files) {
+    if (name.starts_with(kInStep)) step.files[name.substr(kInStep.size())] = file;
+  }
+  // An item that was saved on its own says nothing of a step that somebody has put it into.
+  step.version = step.files.empty() ? 0 : sidecar.version;
+  return step;
+}
+
+// Whether anything is left of the step that `record` describes. An empty marker in a bucket does not count,
+// since users add one to what they copy there.
+bool is_there(const Location& step, const Sidecar& record) {
+  if ((step / kStepFile).is_file()) return true;
+  const std::optional<Entry> marker = (step / kCommitMarker).stat();
+  if (marker && (marker->size > 0 || step.store->traits().renames)) return true;
+  return std::ranges::any_of(record.files, [&](const auto& file) { return (step / file.first).is_file(); });
+}
+
+// Returns the item that holds the iterator, and how many processes stored theirs. There may be none.
+std::pair<std::string, std::size_t> find_iterator(const Location& step, const Sidecar& record) {
+  std::map<std::string, std::size_t> counts;
+  for (const auto& [name, file] : record.files) {
+    const std::vector<std::string> parts = split(name, '/');
+    if (parts.size() == 2 && process_count(parts[1]) > 0)
+      counts.try_emplace(parts[0], process_count(parts[1]));
+  }
+  if (const auto own = counts.find(kIteratorItem); own != counts.end()) return *own;
+  if (!counts.empty()) return *counts.begin();
   // Where the step is the item, its folders are arrays.
-  if ((folder / kTreeFile).is_file()) return {};
-  std::string item = kIteratorItem;
-  const std::string own = fmt::format("../{}/", item);
-  std::size_t count =
-      std::ranges::count_if(sidecar.files, [&](const auto& file) { return file.first.starts_with(own); });
-  // An item that was copied out of its step has left the iterator behind.
-  if (count == 0 || !(folder / kStepFile).is_file()) {
-    count = 0;
-    for (const Entry& entry : folder.list()) {
-      if (count > 0 || !entry.is_folder || (folder / entry.name / kTreeFile).is_file()) continue;
-      item = entry.name;
-      count = iterator_count(folder / item);
+  if (record.is_complete() || (step / kTreeFile).is_file()) return {};
+  for (const Entry& item : step.list()) {
+    if (!item.is_folder || (step / item.name / kTreeFile).is_file()) continue;
+    for (const Entry& entry : (step / item.name).list()) {
+      if (const std::size_t count = process_count(entry.name); count > 0) return {item.name, count};
     }
   }
-  std::vector<std::string> states;
+  return {};
+}
+
+StepContent read_content(const Location& step, const Sidecar& record) {
+  StepContent content;
+  const auto [item, count] = find_iterator(step, record);
   for (std::size_t process = 0; process < count; ++process) {
     const std::string name = iterator_file(item, process, count);
-    const Location file = folder / name;
-    const std::string& state = states.emplace_back(file.read(kMaxFileBytes));
-    sidecar.verify("../" + name, file, std::ssize(state), state);
-    std::ignore = parse_json(state, file.shown());
+    std::optional<std::string> state = record.read(name, step / name, kMaxFileBytes);
+    if (!state) throw damaged("{} is missing", (step / name).shown());
+    std::ignore = parse_json(*state, (step / name).shown());
+    content.iterator_states.push_back(std::move(*state));
   }
-  return states;
+  const std::optional<std::string> text = record.read(kStepFile, step / kStepFile, kMaxFileBytes);
+  if (!text) return content;
+  const json fields = parse_json(*text, (step / kStepFile).shown());
+  if (const auto custom = fields.find("custom_metadata"); custom != fields.end() && custom->is_object())
+    content.metadata = dump_python_json(*custom);
+  if (const auto handlers = fields.find("item_handlers"); handlers != fields.end() && handlers->is_object()) {
+    for (const auto& [name, handler] : handlers->items()) {
+      if (handler.is_string()) content.handlers[name] = handler;
+    }
+  }
+  return content;
+}
+
+// The sidecars of the other items are verified now. Other files may be large, and are when they are read.
+ModelFiles open_step_files(const Location& step, const Sidecar& record) {
+  ModelFiles files;
+  for (const auto& [name, file] : record.files) {
+    const Location place = step / name;
+    if (place.name() == kSidecarFile) {
+      std::ignore = record.read(name, place, file.size);
+    } else {
+      std::ignore = recorded_file(place, file);
+    }
+    if (file.head_size == file.size) files[name] = verified_file(place, file);
+  }
+  return files;
 }
 
 }  // namespace
@@ -81,25 +132,26 @@ std::optional<bool> states_scanned(const std::string& metadata) {
   return scanned.is_boolean() ? std::optional(scanned.get<bool>()) : std::nullopt;
 }
 
-void write_step(const StepContent& content, const std::string& item, Staging& staging,
-                const std::string& prefix, Sidecar& sidecar) {
+std::vector<std::string> write_step(const Placement& placement, Staging& staging, Sidecar& sidecar) {
   // What is past a limit must fail the save, and not the restore.
   const auto put_json = [&](const std::string& name, const std::string& text) {
     require_within(kMaxFileBytes, name, text);
     std::ignore = parse_json(text, name);
-    staging.put(prefix + name, text);
+    staging.put(placement.step_prefix() + name, text);
+    sidecar.record(placement.item.empty() ? name : in_step(name), text);
   };
-  json handlers = item.empty() ? json(kTreeHandler) : json{{item, kTreeHandler}};
+  const StepContent& content = placement.content;
+  std::vector<std::string> items = placement.copied_items;
+  json handlers = json::object();
+  for (const std::string& item : items) {
+    if (content.handlers.contains(item)) handlers[item] = content.handlers.at(item);
+  }
   const std::vector<std::string>& states = content.iterator_states;
-  for (std::size_t process = 0; process < states.size(); ++process) {
-    const std::string name = iterator_file(kIteratorItem, process, states.size());
-    put_json(name, states[process]);
-    sidecar.record("../" + name, states[process]);
-  }
-  if (!states.empty()) {
-    handlers[kIteratorItem] = kIteratorHandler;
-    staging.put(fmt::format("{}{}/{}", prefix, kIteratorItem, kCommitMarker), "");
-  }
+  for (std::size_t process = 0; process < states.size(); ++process)
+    put_json(iterator_file(kIteratorItem, process, states.size()), states[process]);
+  if (!states.empty()) handlers[items.emplace_back(kIteratorItem)] = kIteratorHandler;
+  for (const ItemTree& other : placement.other_trees) handlers[items.emplace_back(other.name)] = kTreeHandler;
+  (placement.item.empty() ? handlers : handlers[items.emplace_back(placement.item)]) = kTreeHandler;
   const std::int64_t now =
       std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
   put_json(kStepFile, dump_python_json({{"item_handlers", handlers},
@@ -108,16 +160,42 @@ void write_step(const StepContent& content, const std::string& item, Staging& st
                                         {"init_timestamp_nsecs", now},
                                         {"commit_timestamp_nsecs", now},
                                         {"custom_metadata", parse_json(content.metadata, "the metadata")}}));
+  return items;
 }
 
-StepContent read_step(const Location& folder, const Sidecar& sidecar) {
-  StepContent content{.iterator_states = read_iterators(folder, sidecar)};
-  if (const Location file = folder / kStepFile; file.is_file()) {
-    const json fields = parse_json(file.read(kMaxFileBytes), file.shown());
-    if (const auto custom = fields.find("custom_metadata"); custom != fields.end() && custom->is_object())
-      content.metadata = dump_python_json(*custom);
+void read_step(const Sidecar& sidecar, Checkpoint& checkpoint) {
+  const Location& item = checkpoint.location;
+  const bool is_alone = item.path == checkpoint.step_folder.path;
+  Sidecar record = record_of_step(sidecar);
+  if (record.files.empty()) {
+    if (!is_alone && sidecar.is_complete())
+      std::ignore = sidecar.read(kStepFile, item / kStepFile, kMaxFileBytes);
+    checkpoint.beside = read_content(checkpoint.step_folder, is_alone ? sidecar : record);
+    return;
   }
-  return content;
+  // A step that has lost its metadata may not have been recognised as one.
+  const Location step = is_alone ? item.resolved().parent() : checkpoint.step_folder;
+  if (!is_there(step, record)) {
+    checkpoint.notes.emplace_back(
+        "this item was copied out of its step, and is read without the step's metadata, iterator and other "
+        "items");
+    return;
+  }
+  // People delete an optimizer's item to save space, and still want the weights.
+  const Sidecar listed = checkpoint.is_whole_step ? Sidecar() : record;
+  for (const auto& [name, file] : listed.files) {
+    const Location other = (step / name).parent();
+    if (!name.ends_with(kSidecarFile) || other.stat()) continue;
+    checkpoint.notes.push_back(fmt::format("the step has lost its item {}", printable(other.name())));
+    std::erase_if(record.files, [&](const auto& each) { return each.first.starts_with(other.name() + "/"); });
+  }
+  checkpoint.step_files = open_step_files(step, record);
+  checkpoint.beside = read_content(step, record);
+}
+
+void require_same_step(const Sidecar& sidecar, const Location& step) {
+  if (sidecar.find(in_step(kStepFile)) != nullptr)
+    std::ignore = sidecar.read(in_step(kStepFile), step / kStepFile, kMaxFileBytes);
 }
 
 }  // namespace tensorferry::orbax

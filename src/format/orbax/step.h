@@ -1,4 +1,4 @@
-// The files of an Orbax step that are outside its tree: its metadata, and the data iterator's state.
+// The files of an Orbax step that are outside its trees: its metadata, and the data iterator's state.
 #pragma once
 #include "format/sidecar.h"
 #include "store/staging.h"
@@ -9,10 +9,29 @@ namespace tensorferry::orbax {
 [[nodiscard]] std::string with_layout(const std::string& metadata, std::optional<Layout> layout);
 [[nodiscard]] std::optional<bool> states_scanned(const std::string& metadata);
 
-// With no `item`, the step and the item are one folder. The iterator's files are recorded in `sidecar`.
-void write_step(const StepContent& content, const std::string& item, Staging& staging,
-                const std::string& prefix, Sidecar& sidecar);
+// Where the files go, below the staging root. With `step` and `item` empty, the root is the step and the item
+// in one.
+struct Placement {
+  std::string step;
+  std::string item;
+  StepContent content;
+  std::vector<ItemTree> other_trees;      // further items of the step
+  std::vector<std::string> copied_items;  // whose files the caller writes, and records in the sidecar
 
-[[nodiscard]] StepContent read_step(const Location& folder, const Sidecar& sidecar);
+  [[nodiscard]] std::string step_prefix() const { return step.empty() ? "" : step + "/"; }
+  [[nodiscard]] std::string item_prefix() const { return step_prefix() + (item.empty() ? "" : item + "/"); }
+};
+
+// Writes the step's metadata and the iterator's files, and records them in `sidecar`. Returns the names of
+// the step's items, which still need their commit markers.
+[[nodiscard]] std::vector<std::string> write_step(const Placement& placement, Staging& staging,
+                                                  Sidecar& sidecar);
+
+// Fills in what `checkpoint` tells of its step. Its `location` and `step_folder` are set, and `sidecar` is
+// its item's. Throws Error if a file of the step is not as that records it.
+void read_step(const Sidecar& sidecar, Checkpoint& checkpoint);
+
+// Throws Error if the item's `sidecar` was written with another step's metadata than that in `step`.
+void require_same_step(const Sidecar& sidecar, const Location& step);
 
 }  // namespace tensorferry::orbax

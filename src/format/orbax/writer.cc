@@ -7,6 +7,7 @@
 #include "core/parallel.h"
 #include "core/text.h"
 #include "format/ocdbt/database.h"
+#include "format/orbax/chunk_checksums.h"
 #include "format/orbax/names.h"
 #include "format/orbax/tree_metadata.h"
 #include "format/tiling.h"
@@ -23,23 +24,18 @@ constexpr std::int64_t kStripeFromBytes = 32 * kMiB;
 
 // A unit is a pack of chunks that are stored one after the other. Its buffer has room for them encoded, and
 // after that for their raw bytes unless those are encoded where they are.
-class ItemWriter final : public SharedWriter {
+class StepWriter final : public SharedWriter {
  public:
-  ItemWriter(const Tree& tree, const Store::Traits& traits, const OrbaxOptions& options, Placement placement,
+  StepWriter(const Tree& tree, const Store::Traits& traits, const OrbaxOptions& options, Placement placement,
              const Share& share)
       : SharedWriter(traits),
-        tree_(tree),
         options_(options),
         placement_(std::move(placement)),
         encoder_(options.zarr, options.compression),
         rank_(share.rank),
         ranks_(share.size) {
-    for (const bool small : {false, true}) {
-      for (std::size_t i = 0; i < tree.size(); ++i) {
-        if (!tree[i].tensor || (tree[i].tensor.bytes() < kSmallBytes) != small) continue;
-        add_array(tree[i], share.owned.empty() ? nullptr : &share.owned[i]);
-      }
-    }
+    add_item(placement_.item, tree, share);
+    for (const ItemTree& other : placement_.other_trees) add_item(other.name, other.tree, share);
     assign_files();
   }
 
@@ -65,7 +61,8 @@ class ItemWriter final : public SharedWriter {
       const std::int64_t length =
           encoder_.encode(buffer.subspan(segment.offset, raw), tensors()[segment.tensor].dtype(),
                           buffer.subspan(end, encoder_.bound(raw)));
-      lengths_[chunk++] = static_cast<std::uint32_t>(length);
+      words_[kWords * chunk] = static_cast<std::uint32_t>(length);
+      words_[kWords * chunk++ + 1] = encoder_.checksum(buffer.subspan(end, length));
       end += length;
     }
     std::ranges::fill(buffer.subspan(end, padded(end) - end), std::byte{0});
@@ -73,15 +70,24 @@ class ItemWriter final : public SharedWriter {
   }
 
   [[nodiscard]] std::string records() const override {
+    // Only the store knows where a file ends that was appended to, perhaps by several attempts.
+    std::vector<std::int64_t> sizes;
+    for (const PartedFile& file : files())
+      sizes.push_back(file.appends() ? staging().place_of(file.name()).stat().value_or(Entry()).size
+                                     : file.size());
     std::string bytes;
-    for (std::int64_t number = 0; options_.ocdbt && number < unit_count(); ++number) {
+    for (std::int64_t number = 0; number < unit_count(); ++number) {
       const Pack& pack = packs_[number];
-      const std::size_t file = place(number).file != nullptr ? pack.file : files().size() + number;
+      const bool has_own_file = place(number).file == nullptr;
+      const std::size_t file = has_own_file ? files().size() + number : pack.file;
       std::int64_t offset = place(number).offset;
-      for (std::int64_t chunk = pack.first_chunk; chunk < pack.first_chunk + pack.chunks;
-           offset += lengths_[chunk++]) {
-        const Record record{chunk, {among_all(file), offset, lengths_[chunk]}};
+      for (std::int64_t chunk = pack.first_chunk; chunk < pack.first_chunk + pack.chunks; ++chunk) {
+        const Record record{static_cast<std::uint32_t>(chunk),
+                            words_[kWords * chunk + 1],
+                            {among_all(file), offset, words_[kWords * chunk]},
+                            has_own_file ? place(number).length : sizes[file]};
         bytes.append(reinterpret_cast<const char*>(&record), sizeof record);
+        offset += record.where.length;
       }
     }
     return bytes;
@@ -93,32 +99,54 @@ class ItemWriter final : public SharedWriter {
   }
 
   void finish(Sidecar sidecar) override {
+    sidecar.id = staging().id();
     finish_files();
-    if (options_.ocdbt) {
-      write_index();
-    } else {
-      write_array_metadata(sidecar);
+    add_records(records());
+    const std::vector<std::string> folders = write_step(placement_, staging(), sidecar);
+    // Each item lists the step's files, and the first also lists the others' sidecars.
+    std::vector<Sidecar> sidecars;
+    for (const ItemTree& other : placement_.other_trees) {
+      Sidecar& own = sidecars.emplace_back(Sidecar{.model = other.provenance, .id = sidecar.id});
+      std::ranges::copy_if(sidecar.files, std::inserter(own.files, own.files.end()),
+                           [](const auto& file) { return file.first.starts_with(kInStep); });
     }
-    const std::string item = placement_.item_prefix();
-    for (const auto& [name, content] : encode_tree(tree_, options_.zarr == 3, options_.ocdbt)) {
-      sidecar.record(name, content);
-      staging().put(item + name, content);
+    sidecars.insert(sidecars.begin(), std::move(sidecar));
+    for (std::size_t item = 0; item < items_.size(); ++item) write_metadata(item, sidecars[item]);
+    for (std::size_t item = 1; item < items_.size(); ++item) {
+      // Without this, an item would pass for the step's only tree once the first has lost its metadata.
+      sidecars[item].files[name_in_step(0, kTreeFile)] = sidecars.front().files.at(kTreeFile);
+      const std::string text = encode_sidecar(sidecars[item]);
+      staging().put(items_[item].prefix + kSidecarFile, text);
+      sidecars.front().record(name_in_step(item, kSidecarFile), text);
     }
-    write_step(placement_.content, placement_.item, staging(), placement_.step_prefix(), sidecar);
-    staging().put(item + kSidecarFile, encode_sidecar(sidecar));
-    if (!placement_.item.empty()) staging().put(item + kCommitMarker, "");
+    staging().put(items_.front().prefix + kSidecarFile, encode_sidecar(sidecars.front()));
+    for (const std::string& folder : folders)
+      staging().put(fmt::format("{}{}/{}", placement_.step_prefix(), folder, kCommitMarker), "");
     staging().put(placement_.step_prefix() + kCommitMarker, "");
   }
 
  private:
+  // Each chunk has two words: its encoded length, and its checksum.
+  static constexpr std::int64_t kWords = 2;
+
+  struct TreeItem {
+    std::string name;
+    std::string prefix;  // of its files, below the staging root
+    const Tree* tree;
+    std::vector<std::size_t> arrays;  // in the order of the tree
+    ocdbt::Totals totals;
+  };
+
   struct Array {
     const Path* path;
+    std::size_t item;
     Grid tiles;
     std::int64_t chunk_bytes;
     std::int64_t first_chunk;  // counting through all arrays
   };
 
   struct Pack {
+    std::size_t item;
     std::int64_t first_chunk;
     std::int64_t chunks = 0;
     std::int64_t bound = 0;
@@ -126,30 +154,55 @@ class ItemWriter final : public SharedWriter {
   };
 
   struct Record {
-    std::int64_t chunk;
+    std::uint32_t chunk;
+    std::uint32_t crc;
     ocdbt::Reference where;
+    std::int64_t file_size;
   };
 
+  void add_item(const std::string& name, const Tree& tree, const Share& share) {
+    require_distinct_names(tree, options_.ocdbt);
+    std::size_t first_leaf = 0;
+    for (const TreeItem& item : items_) first_leaf += item.tree->size();
+    items_.push_back({name, placement_.step_prefix() + (name.empty() ? "" : name + "/"), &tree});
+    std::vector<std::size_t> array_of_leaf(tree.size());
+    for (const bool small : {false, true}) {
+      for (std::size_t i = 0; i < tree.size(); ++i) {
+        if (!tree[i].tensor || (tree[i].tensor.bytes() < kSmallBytes) != small) continue;
+        array_of_leaf[i] = arrays_.size();
+        add_array(tree[i], share.owned.empty() ? nullptr : &share.owned[first_leaf + i]);
+      }
+    }
+    for (std::size_t i = 0; i < tree.size(); ++i) {
+      if (tree[i].tensor) items_.back().arrays.push_back(array_of_leaf[i]);
+    }
+  }
+
+  // Adds to the last item.
   void add_array(const Leaf& leaf, const std::vector<bool>* owned) {
-    add_tensor(leaf);
+    const std::size_t item = items_.size() - 1;
+    Leaf named = leaf;
+    if (item > 0) named.path.insert(named.path.begin(), {items_.back().name});
+    add_tensor(named);
     const Grid tiles = owned != nullptr ? source_of(leaf.tensor).grid() : tiles_for(leaf.tensor);
     if (tiles.size() > zarr::kMaxChunks)
       throw invalid("{} would have more than the limit of {}", printable(leaf.path),
                     counted(zarr::kMaxChunks, "chunk"));
-    if (options_.ocdbt) totals_.keys.add(tiles.size() + 1);
+    if (options_.ocdbt) items_.back().totals.keys.add(tiles.size() + 1);
     const std::int64_t bytes = volume(tiles.cell) * size_of(leaf.tensor.dtype());
-    arrays_.push_back({&leaf.path, tiles, bytes, std::ssize(lengths_)});
+    arrays_.push_back({&leaf.path, item, tiles, bytes, chunk_count()});
     for (std::int64_t tile = 0, count = tiles.size(); tile < count; ++tile) {
-      const std::int64_t chunk = std::ssize(lengths_);
-      lengths_.push_back(0);
+      const std::int64_t chunk = chunk_count();
+      words_.resize(words_.size() + kWords);
       if (owned != nullptr && !(*owned)[tile]) continue;
-      const bool follows = !packs_.empty() && packs_.back().first_chunk + packs_.back().chunks == chunk;
+      const bool follows = !packs_.empty() && packs_.back().item == item &&
+                           packs_.back().first_chunk + packs_.back().chunks == chunk;
       const std::int64_t held = follows ? packs_.back().bound : kMaxUnitBytes;
       const std::int64_t wanted = std::max(traits().min_part_bytes, bytes < kSmallBytes ? kPackBytes : 0);
       // A pack across two large arrays would tie their reads together, until they fit in no batch.
       const bool starts_large = tile == 0 && leaf.tensor.bytes() > wanted;
       if (!options_.ocdbt || starts_large || held >= wanted || held + bytes > kMaxUnitBytes * 2 / 5)
-        packs_.push_back({chunk});
+        packs_.push_back({item, chunk});
       ++packs_.back().chunks;
       packs_.back().bound += encoder_.bound(bytes);
     }
@@ -161,19 +214,21 @@ class ItemWriter final : public SharedWriter {
     std::int64_t held = 0;
     std::size_t first_file = 0;
     std::size_t turn = 0;
+    std::size_t item = 0;
     for (Pack& pack : packs_) {
       if (!options_.ocdbt || traits().min_part_bytes > 0) {
         add_unit(nullptr, 0);
         continue;
       }
-      if (held >= kStripes * kDataFileBytes) {
+      if (held >= kStripes * kDataFileBytes || pack.item != item) {
+        item = pack.item;
         first_file = files().size();
         held = 0;
         turn = 0;
       }
       pack.file = first_file + (held < kStripeFromBytes ? 0 : turn++ % kStripes);
       held += pack.bound;
-      if (pack.file == files().size()) add_file(data_file(pack.file));
+      if (pack.file == files().size()) add_file({});
       add_unit(&files()[pack.file], encoder_.has_fixed_size() ? padded(pack.bound) : 0);
     }
   }
@@ -181,9 +236,34 @@ class ItemWriter final : public SharedWriter {
   // The number of one of this process's files among those of all processes.
   [[nodiscard]] std::size_t among_all(std::size_t file) const { return file * ranks_ + rank_; }
 
-  [[nodiscard]] std::string data_file(std::size_t file) const {
-    return placement_.item_prefix() + ocdbt::IndexWriter::data_file(among_all(file));
+  [[nodiscard]] std::string data_file(std::size_t item, std::size_t file) const {
+    return items_[item].prefix + ocdbt::data_file(staging(), among_all(file));
   }
+
+  std::vector<Entry> name_files() override {
+    for (const Pack& pack : packs_) {
+      if (pack.file < files().size() && files()[pack.file].name().empty())
+        files()[pack.file].set_name(data_file(pack.item, pack.file));
+    }
+    std::vector<Entry> folders;
+    for (const Array& array : options_.ocdbt ? std::span<const Array>() : arrays_) {
+      const std::string& prefix = items_[array.item].prefix;
+      if (const std::string name = stored_name(*array.path); !name.empty()) {
+        folders.push_back({prefix + name + "/"});
+        continue;
+      }
+      // A tree that is one array has its chunks in the item's own folder.
+      for (std::int64_t tile = 0; tile < array.tiles.size(); ++tile)
+        folders.push_back({prefix + chunk_key(array.first_chunk + tile) + "/"});
+    }
+    return folders;
+  }
+
+  [[nodiscard]] std::string name_in_step(std::size_t item, const char* file) const {
+    return fmt::format("{}{}/{}", kInStep, items_[item].name, file);
+  }
+
+  [[nodiscard]] std::int64_t chunk_count() const { return std::ssize(words_) / kWords; }
 
   // Large packs are whole pages, so that each can go straight to the disk.
   [[nodiscard]] std::int64_t padded(std::int64_t bytes) const {
@@ -210,28 +290,48 @@ class ItemWriter final : public SharedWriter {
   }
 
   [[nodiscard]] std::span<std::uint32_t> words(std::int64_t number) override {
-    return std::span(lengths_).subspan(packs_[number].first_chunk, packs_[number].chunks);
+    return std::span(words_).subspan(kWords * packs_[number].first_chunk, kWords * packs_[number].chunks);
   }
 
   [[nodiscard]] std::string own_file(std::int64_t number) const override {
-    return options_.ocdbt ? data_file(files().size() + number)
-                          : placement_.item_prefix() + chunk_key(packs_[number].first_chunk);
+    const Pack& pack = packs_[number];
+    return options_.ocdbt ? data_file(pack.item, files().size() + number)
+                          : items_[pack.item].prefix + chunk_key(pack.first_chunk);
   }
 
-  void write_index() {
+  // Writes all of an item but its chunks, its sidecar and its marker, and records it in `sidecar`.
+  void write_metadata(std::size_t item, Sidecar& sidecar) {
+    options_.ocdbt ? write_index(item, sidecar) : write_array_metadata(items_[item], sidecar);
+    zarr::Checksums crcs(chunk_count());
+    for (const Record& record : records_) crcs[record.chunk] = record.crc;
+    for (const std::size_t array : items_[item].arrays) {
+      append_checksums(sidecar.chunks, zarr::encode_metadata(metadata_of(array)),
+                       std::span(crcs).subspan(arrays_[array].first_chunk, arrays_[array].tiles.size()));
+    }
+    for (const auto& [name, content] : encode_tree(*items_[item].tree, options_.zarr == 3, options_.ocdbt)) {
+      sidecar.record(name, content);
+      staging().put(items_[item].prefix + name, content);
+    }
+  }
+
+  void write_index(std::size_t item, Sidecar& sidecar) {
     struct Value {
       std::string key;
       std::optional<ocdbt::Reference> chunk;
       std::size_t array;
     };
     std::vector<Value> values;
-    values.reserve(arrays_.size() + lengths_.size());
-    for (std::size_t array = 0; array < arrays_.size(); ++array)
-      values.push_back({metadata_key(array), {}, array});
-    add_records(records());
-    for (const Record& record : records_) values.push_back({chunk_key(record.chunk), record.where});
+    values.reserve(items_[item].arrays.size() + records_.size());
+    for (const std::size_t array : items_[item].arrays) values.push_back({metadata_key(array), {}, array});
+    std::map<std::size_t, std::int64_t> file_sizes;
+    for (const Record& record : records_) {
+      if (arrays_[array_of(record.chunk)].item != item) continue;
+      values.push_back({chunk_key(record.chunk), record.where});
+      file_sizes[record.where.file] = record.file_size;
+    }
+    for (const auto& [file, size] : file_sizes) sidecar.files[ocdbt::data_file(staging(), file)] = {size};
     std::ranges::sort(values, {}, &Value::key);
-    ocdbt::IndexWriter index(staging(), placement_.item_prefix());
+    ocdbt::IndexWriter index(staging(), items_[item].prefix);
     for (Value& value : values) {
       if (value.chunk) {
         index.add(std::move(value.key), *value.chunk);
@@ -240,41 +340,41 @@ class ItemWriter final : public SharedWriter {
         index.add(std::move(value.key), zarr::encode_metadata(metadata_of(value.array)));
       }
     }
-    index.finish();
+    // These end in their own CRC-32C, so that of a whole file would be the same for any content.
+    for (const auto& [name, size] : index.finish()) sidecar.files[name] = {size};
   }
 
-  void write_array_metadata(Sidecar& sidecar) {
+  void write_array_metadata(const TreeItem& item, Sidecar& sidecar) {
     std::mutex recording;
-    parallel_for(arrays_.size(), writers(), [&](std::size_t array) {
+    parallel_for(item.arrays.size(), writers(), [&](std::size_t i) {
+      const std::size_t array = item.arrays[i];
       const std::string content = zarr::encode_metadata(metadata_of(array));
-      staging().put(placement_.item_prefix() + metadata_key(array), content);
+      staging().put(item.prefix + metadata_key(array), content);
       const std::scoped_lock lock(recording);
       sidecar.record(metadata_key(array), content);
     });
   }
 
-  const Tree& tree_;
   OrbaxOptions options_;
   Placement placement_;
   zarr::ChunkEncoder encoder_;
   int rank_;
   int ranks_;
-  ocdbt::Totals totals_;
+  std::vector<TreeItem> items_;  // the first completes the step
   std::vector<Array> arrays_;
   std::vector<Pack> packs_;
-  std::vector<std::uint32_t> lengths_;  // of each chunk, encoded
+  std::vector<std::uint32_t> words_;
   std::vector<Record> records_;
 };
 
 }  // namespace
 
 std::unique_ptr<SharedWriter> make_writer(const Tree& tree, const Store::Traits& traits,
-                                          const OrbaxOptions& options, const Placement& placement,
+                                          const OrbaxOptions& options, Placement placement,
                                           const Share& share) {
   if (options.zarr != 2 && options.zarr != 3)
     throw invalid("the zarr version is 2 or 3, not {}", options.zarr);
-  require_distinct_names(tree, options.ocdbt);
-  return std::make_unique<ItemWriter>(tree, traits, options, placement, share);
+  return std::make_unique<StepWriter>(tree, traits, options, std::move(placement), share);
 }
 
 }  // namespace tensorferry::orbax

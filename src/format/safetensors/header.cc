@@ -15,6 +15,8 @@
 namespace tensorferry::safetensors {
 namespace {
 
+constexpr std::int64_t kLeastPadding = 8;
+
 constexpr const char* kUnfinished = "a download or copy did not finish.";
 
 Error truncated(std::int64_t present, std::int64_t needed) {
@@ -76,9 +78,11 @@ std::int64_t head_size(std::string_view start, std::int64_t file_size) {
     if (start.starts_with("PK")) cause = "it is a zip archive, such as torch.save writes.";
     if (start.starts_with("GGUF")) cause = "it is a GGUF file.";
     if (start.starts_with("<")) cause = "it is a web page that was saved in place of the download.";
-    throw advise(damaged("it is no safetensors file: its header would have {} bytes, and the limit is {}",
-                         length, kMaxJsonBytes),
-                 cause);
+    throw advise(
+        damaged(
+            "it is no safetensors file: it does not start with a header length within the limit of {} bytes",
+            kMaxJsonBytes),
+        cause);
   }
   const std::int64_t size = kLengthBytes + static_cast<std::int64_t>(length);
   if (size > file_size) throw truncated(file_size, size);
@@ -119,6 +123,10 @@ std::vector<TensorEntry> decode_head(const std::string& head, std::int64_t file_
   return entries;
 }
 
+bool has_our_padding(std::string_view head) {
+  return std::ssize(head) % kPageBytes == 0 && head.ends_with(std::string(kLeastPadding, ' '));
+}
+
 std::string encode_head(std::span<const TensorEntry> entries) {
   std::string head(kLengthBytes, '\0');
   head += R"({"__metadata__":{"format":"pt"})";
@@ -128,7 +136,7 @@ std::string encode_head(std::span<const TensorEntry> entries) {
                         entry.offset, entry.offset + entry.length);
   }
   head += '}';
-  head.resize(round_up(std::ssize(head) + 8, kPageBytes), ' ');
+  head.resize(round_up(std::ssize(head) + kLeastPadding, kPageBytes), ' ');
   const std::int64_t length = std::ssize(head) - kLengthBytes;
   if (length > kMaxJsonBytes) {
     throw invalid("a header for {} would have {} bytes, and the limit of safetensors is {}",

@@ -37,9 +37,11 @@ class TensorQuota {
 // kReadSlack bytes.
 [[nodiscard]] std::vector<TensorEntry> decode_head(const std::string& head, std::int64_t file_size);
 
+// Whether `head` has the padding that encode_head() gives it.
+[[nodiscard]] bool has_our_padding(std::string_view head);
+
 // The data starts on a page. There are always more than 7 bytes of padding, where the reference
-// implementation never has, so a file that another tool wrote anew does not have the size of head that a
-// sidecar recorded.
+// implementation never has, which tells our files from those that another tool wrote anew.
 [[nodiscard]] std::string encode_head(std::span<const TensorEntry> entries);
 
 }  // namespace tensorferry::safetensors

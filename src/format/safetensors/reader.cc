@@ -15,6 +15,8 @@
 #include "format/model_files.h"
 #include "format/safetensors/header.h"
 #include "format/sidecar.h"
+#include "format/verified_file.h"
+#include "kernel/checksum.h"
 
 namespace tensorferry::safetensors {
 namespace {
@@ -28,7 +30,9 @@ struct ShardIndex {
 struct Shard {
   Extent data;
   std::vector<TensorEntry> entries;
-  const Sidecar::File* record;
+  std::uint32_t head_crc = 0;
+  bool is_ours = false;  // otherwise another tool wrote it
+  const Sidecar::File* record = nullptr;
 };
 
 // A tensor of a shard, and where its checksums start in the shard's record.
@@ -40,6 +44,7 @@ struct Place {
 };
 
 Shard read_shard(const Location& folder, const std::string& name, const Sidecar& sidecar) {
+  const Sidecar::File* record = sidecar.find(name);
   const Location location = folder / name;
   const auto file = std::make_shared<FileRef>(location, location.stat());
   file->require(0, 0);
@@ -51,9 +56,70 @@ Shard read_shard(const Location& folder, const std::string& name, const Sidecar&
     head = Extent{file, 0, head_size(start, size)}.read(kLengthBytes + kMaxJsonBytes);
     entries = decode_head(head, size);
   } catch (const Error& error) {
-    throw about(location.shown(), error);
+    // We wrote a file that can be read.
+    const bool is_damage = record != nullptr && error.kind() == Error::Kind::kInvalid;
+    throw about(location.shown(), is_damage ? damaged("{}", error.what()) : error);
   }
-  return {{file, std::ssize(head)}, std::move(entries), sidecar.verify(name, location, size, head)};
+  const bool is_ours = has_our_padding(head) || (record != nullptr && record->head_size == std::ssize(head));
+  return {
+      {file, std::ssize(head), size - std::ssize(head)}, std::move(entries), crc32c(bytes_of(head)), is_ours};
+}
+
+std::vector<std::string> recorded_shards(const Sidecar& sidecar) {
+  std::vector<std::string> names;
+  for (const auto& [name, record] : sidecar.files) {
+    if (name.ends_with(kSuffix) && stays_inside(name)) names.push_back(name);
+  }
+  return names;
+}
+
+// Gives each of `shards` its record, unless another tool has saved them all anew. With `is_whole`, they must
+// be all that the sidecar lists.
+void bind_to_records(const Location& folder, const Sidecar& sidecar, bool is_whole,
+                     const std::vector<std::string>& names, std::vector<Shard>& shards) {
+  const std::vector<std::string> recorded = recorded_shards(sidecar);
+  if (recorded.empty() || std::ranges::none_of(shards, &Shard::is_ours)) return;
+  const bool is_renamed =
+      recorded.size() == 1 && shards.size() == 1 && recorded != names && !(folder / recorded.front()).stat();
+  for (std::size_t i = 0; i < shards.size(); ++i) {
+    Shard& shard = shards[i];
+    const Location& file = shard.data.file->location();
+    shard.record = sidecar.find(is_renamed ? recorded.front() : names[i]);
+    if (shard.record == nullptr && is_whole) {
+      throw advise(damaged("{} is not among the files that {} lists", file.shown(), kSidecarFile),
+                   "the files are from different saves.");
+    }
+    // A file that is named on its own may just lie in the folder of another.
+    const bool is_stranger = !is_whole && is_renamed && shard.record->head_crc != shard.head_crc;
+    if (is_stranger) shard.record = nullptr;
+    if (shard.record == nullptr) continue;
+    shard.record->require_size(file, shard.data.offset + shard.data.length);
+    shard.record->require_crc(file, shard.head_crc);
+  }
+  if (!is_whole || is_renamed) return;
+  for (const std::string& name : recorded) {
+    if (std::ranges::binary_search(names, name)) continue;
+    std::ignore = recorded_file(folder / name, *sidecar.find(name));
+    throw damaged("{} was written with the model, and its index does not list it", (folder / name).shown());
+  }
+}
+
+void require_recorded_index(const Location& folder, const Sidecar& sidecar) {
+  if (sidecar.find(kIndexFile) != nullptr)
+    std::ignore = sidecar.read(kIndexFile, folder / kIndexFile, kMaxJsonBytes);
+}
+
+// Whether the first shard that the sidecar lists is there with its size, so that the weights look like ours.
+bool has_recorded_shard(const Location& folder, const Sidecar& sidecar) {
+  const std::vector<std::string> names = recorded_shards(sidecar);
+  return !names.empty() &&
+         (folder / names.front()).stat().value_or(Entry()).size == sidecar.find(names.front())->size;
+}
+
+// A file that was written on its own has its own sidecar. Any other shares the folder's.
+Sidecar sidecar_for(const Location& folder, const std::string& file) {
+  const Location own = folder / sidecar_beside(file);
+  return read_sidecar(own.is_file() ? own : folder / kSidecarFile);
 }
 
 Grid slabs_of(const Shard& shard, std::size_t entry) {
@@ -77,7 +143,7 @@ void add_places(const Shard& shard, std::vector<Place>& places) {
 }
 
 Leaf leaf_at(const Place& place) {
-  const auto& [data, entries, record] = *place.shard;
+  const auto& [data, entries, head_crc, is_ours, record] = *place.shard;
   const TensorEntry& entry = entries[place.entry];
   const Grid slabs = slabs_of(*place.shard, place.entry);
   std::span<const std::uint32_t> crcs;
@@ -146,9 +212,7 @@ std::set<std::string, std::less<>> shards_by_name(const Location& folder,
   return shards;
 }
 
-Checkpoint open_shards(const Location& folder, ShardIndex index) {
-  const Location own = folder / sidecar_beside(*index.shards.begin());
-  const Sidecar sidecar = read_sidecar(own.is_file() ? own : folder / kSidecarFile);
+Checkpoint open_shards(const Location& folder, ShardIndex index, const Sidecar& sidecar, bool is_whole) {
   Checkpoint checkpoint{.location = folder, .provenance = sidecar.model, .has_checksums = true};
   const std::vector<std::string> names(index.shards.begin(), index.shards.end());
   std::vector<Shard> shards(names.size());
@@ -163,6 +227,11 @@ Checkpoint open_shards(const Location& folder, ShardIndex index) {
       throw about(folder.shown(), error);
     }
   });
+  bind_to_records(folder, sidecar, is_whole, names, shards);
+  if (shards.front().record == nullptr &&
+      (is_whole ? !recorded_shards(sidecar).empty() : sidecar.find(names.front()) != nullptr))
+    checkpoint.notes.emplace_back(
+        "another tool has saved the weights anew, so the recorded checksums do not apply");
   std::vector<Place> places;
   for (const Shard& shard : shards) {
     add_places(shard, places);
@@ -192,7 +261,7 @@ Checkpoint open_file(const Location& file) {
   if (file.name() == kIndexFile ||
       (file.name() == kSingleFile && !(folder / sidecar_beside(kSingleFile)).is_file()))
     return open_folder(folder);
-  Checkpoint checkpoint = open_shards(folder, {{file.name()}});
+  Checkpoint checkpoint = open_shards(folder, {{file.name()}}, sidecar_for(folder, file.name()), false);
   checkpoint.location = file;
   return checkpoint;
 }
@@ -200,25 +269,53 @@ Checkpoint open_file(const Location& file) {
 Checkpoint open_folder(const Location& folder) {
   std::vector<std::string> files;
   std::vector<std::string> indexes;
+  std::map<std::string, std::uint64_t> versions;
   for (const Entry& entry : folder.list()) {
     if (entry.is_folder || entry.name.starts_with('.') || !is_weights_file(entry.name)) continue;
     (entry.name.ends_with(kSuffix) ? files : indexes).push_back(entry.name);
+    versions[entry.name] = entry.version;
   }
-  ShardIndex index;
   // In the order in which transformers looks.
-  if (std::ranges::binary_search(files, kSingleFile)) {
-    index.shards = {kSingleFile};
-  } else if (indexes.size() == 1 || std::ranges::binary_search(indexes, kIndexFile)) {
-    index = read_index(folder / (indexes.size() == 1 ? indexes.front() : kIndexFile));
-  } else if (files.empty()) {
-    throw invalid("{} holds no safetensors file", folder.shown());
-  } else {
-    index.shards = shards_by_name(folder, files);
+  const bool is_single = std::ranges::binary_search(files, kSingleFile);
+  const bool has_index =
+      !is_single && (indexes.size() == 1 || std::ranges::binary_search(indexes, kIndexFile));
+  if (files.empty() && !has_index) throw invalid("{} holds no safetensors file", folder.shown());
+  const Sidecar sidecar = has_index ? read_sidecar(folder / kSidecarFile)
+                                    : sidecar_for(folder, is_single ? kSingleFile : files.front());
+
+  Checkpoint checkpoint;
+  std::set<std::string, std::less<>> shards;
+  try {
+    ShardIndex index;
+    if (has_index) {
+      index = read_index(folder / (indexes.size() == 1 ? indexes.front() : kIndexFile));
+    } else if (is_single) {
+      index.shards = {kSingleFile};
+    } else {
+      index.shards = shards_by_name(folder, files);
+    }
+    shards = index.shards;
+    checkpoint = open_shards(folder, std::move(index), sidecar, true);
+  } catch (const Error& error) {
+    // Only the shards tell whether an index may differ from its record, but one that does explains the rest.
+    const bool is_bad = error.kind() == Error::Kind::kDamaged || error.kind() == Error::Kind::kInvalid;
+    if (is_bad && has_recorded_shard(folder, sidecar)) require_recorded_index(folder, sidecar);
+    throw;
+  }
+  if (checkpoint.has_checksums) require_recorded_index(folder, sidecar);
+  for (const std::string& shard : shards) {
+    if (shard.find('/') != std::string::npos) checkpoint.nested_shards.push_back(folder / shard);
+  }
+  // Shards are opened one after the other, and the folder may be replaced between two.
+  if (const auto first = versions.find(*shards.begin()); shards.size() > 1 && first != versions.end())
+    checkpoint.witnesses.push_back({(folder / first->first).path, first->second});
+  for (const auto& [name, record] : sidecar.files) {
+    if (stays_inside(name) && !is_weights_file(name) && !name.starts_with(std::string(kCarriedFolder) + "/"))
+      checkpoint.editable_files[name] = verified_file(folder / name, record);
   }
 
-  const bool is_adapter = index.shards.contains(kAdapterFile);
-  std::erase_if(files, [&](const std::string& file) { return index.shards.contains(file); });
-  Checkpoint checkpoint = open_shards(folder, std::move(index));
+  const bool is_adapter = shards.contains(kAdapterFile);
+  std::erase_if(files, [&](const std::string& file) { return shards.contains(file); });
   if (!files.empty()) checkpoint.notes.push_back("not read, as no part of the model: " + listed(files));
   checkpoint.files = find_model_files(folder);
   if (checkpoint.files.contains(kConfigFile) && !is_adapter) {
@@ -228,7 +325,7 @@ Checkpoint open_folder(const Location& folder) {
           "this is the base model alone: the PEFT adapter beside it is not merged unless --adapter names it");
     }
   } else {
-    checkpoint.files.merge(find_model_files(folder / kCarriedFolder));
+    checkpoint.files.merge(carried_files(folder, sidecar, checkpoint.notes));
   }
   return checkpoint;
 }

@@ -114,13 +114,15 @@ class ShardWriter final : public Writer {
                                   shard.file.name());
       }
     }
+    if (shards_.size() > 1) {
+      const std::string index = fmt::format(
+          "{{\n  \"metadata\": {{\n    \"total_size\": {}\n  }},\n  \"weight_map\": {{\n{}\n  }}\n}}\n",
+          total, weight_map);
+      staging().put(kIndexFile, index);
+      sidecar.record(kIndexFile, index);
+    }
+    sidecar.id.clear();  // The same tree gives the same bytes.
     staging().put(sidecar_name_, encode_sidecar(sidecar));
-    if (shards_.size() == 1) return;
-    staging().put(
-        kIndexFile,
-        fmt::format(
-            "{{\n  \"metadata\": {{\n    \"total_size\": {}\n  }},\n  \"weight_map\": {{\n{}\n  }}\n}}\n",
-            total, weight_map));
   }
 
  private:

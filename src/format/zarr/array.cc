@@ -20,18 +20,20 @@ Source::Access access_of(const Metadata& metadata) {
 
 class Array final : public Source {
  public:
-  Array(std::shared_ptr<const KeyValues> values, std::string name, Metadata metadata, bool complete)
+  Array(std::shared_ptr<const KeyValues> values, std::string name, Metadata metadata, bool complete,
+        Checksums crcs)
       : Source(std::move(name), metadata.dtype, metadata.chunks, access_of(metadata)),
         values_(std::move(values)),
         metadata_(std::move(metadata)),
-        complete_(complete) {}
+        complete_(complete),
+        crcs_(std::move(crcs)) {}
 
   [[nodiscard]] std::unique_ptr<ChunkReader> open(std::int64_t chunk) const override {
     const std::optional<Extent> value = find(chunk);
     if (value) {
       OpenFile file = value->file->open();
       const std::optional<Extent> stored = metadata_.sharded ? find_in_shard(*value, file, chunk) : value;
-      if (stored) return decode(*stored, std::move(file));
+      if (stored) return decode(*stored, std::move(file), crcs_.empty() ? std::nullopt : crcs_[chunk]);
     }
     const bool is_zero = metadata_.fill == decltype(metadata_.fill){};
     return repeat_reader(Bytes(metadata_.fill).first(is_zero ? 0 : size_of(dtype())));
@@ -39,9 +41,7 @@ class Array final : public Source {
 
   [[nodiscard]] bool is_remote() const override { return values_->is_remote(); }
 
-  [[nodiscard]] bool has(std::int64_t chunk) const override {
-    return values_->find(value_key(chunk)).has_value();
-  }
+  [[nodiscard]] bool has(std::int64_t chunk) const override { return lookup(chunk).has_value(); }
 
   [[nodiscard]] std::int64_t survey() const override {
     std::int64_t filled = 0;
@@ -63,11 +63,16 @@ class Array final : public Source {
     return key_of(name(), chunk_key(metadata_, position));
   }
 
+  // A value in the place of a chunk that the save did not store is not that save's.
+  [[nodiscard]] std::optional<Extent> lookup(std::int64_t chunk) const {
+    return crcs_.empty() || crcs_[chunk] ? values_->find(value_key(chunk)) : std::nullopt;
+  }
+
   [[nodiscard]] std::optional<Extent> find(std::int64_t chunk) const {
-    const std::string key = value_key(chunk);
-    std::optional<Extent> value = values_->find(key);
+    std::optional<Extent> value = lookup(chunk);
     if (!value && complete_)
-      throw advise(damaged("the chunk {} is missing", printable(key)), "a copy or download did not finish.");
+      throw advise(damaged("the chunk {} is missing", printable(value_key(chunk))),
+                   "a copy or download did not finish.");
     if (value) value->require();
     return value;
   }
@@ -108,11 +113,12 @@ class Array final : public Source {
     }
   }
 
-  [[nodiscard]] std::unique_ptr<ChunkReader> decode(const Extent& stored, OpenFile file) const {
+  [[nodiscard]] std::unique_ptr<ChunkReader> decode(const Extent& stored, OpenFile file,
+                                                    std::optional<std::uint32_t> crc) const {
     require_length(stored);
     if (access() == Access::kRandom) return plain_reader(std::move(file), stored.offset);
-    std::unique_ptr<Stream> stream = metadata_.crc ? crc_stream(file, stored.offset, stored.length)
-                                                   : file_stream(file, stored.offset, stored.length, {});
+    std::unique_ptr<Stream> stream = metadata_.crc ? crc_stream(file, stored.offset, stored.length, crc)
+                                                   : file_stream(file, stored.offset, stored.length, crc);
     if (metadata_.zstd) stream = zstd_stream(std::move(stream));
     if (metadata_.blosc) {
       stream = blosc_stream(std::move(stream), std::move(file), stored.offset,
@@ -124,6 +130,7 @@ class Array final : public Source {
   std::shared_ptr<const KeyValues> values_;
   Metadata metadata_;
   bool complete_;
+  Checksums crcs_;
   mutable std::array<std::atomic<std::int32_t>, 8>
       verified_{};  // a few recent shards, each by its number + 1
 };
@@ -135,8 +142,9 @@ std::string key_of(std::string_view name, std::string_view part) {
 }
 
 std::shared_ptr<const Source> open_array(std::shared_ptr<const KeyValues> values, std::string name,
-                                         Metadata metadata, bool complete) {
-  return std::make_shared<Array>(std::move(values), std::move(name), std::move(metadata), complete);
+                                         Metadata metadata, bool complete, Checksums crcs) {
+  return std::make_shared<Array>(std::move(values), std::move(name), std::move(metadata), complete,
+                                 std::move(crcs));
 }
 
 }  // namespace tensorferry::zarr

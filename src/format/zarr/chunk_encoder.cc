@@ -42,4 +42,11 @@ std::int64_t ChunkEncoder::encode(Bytes raw, DType dtype, MutableBytes out) cons
   return size + 4;
 }
 
+std::uint32_t ChunkEncoder::checksum(Bytes encoded) const {
+  if (!ends_in_crc()) return crc32c(encoded);
+  std::uint32_t crc = 0;
+  std::memcpy(&crc, encoded.last(sizeof crc).data(), sizeof crc);
+  return crc;
+}
+
 }  // namespace tensorferry::zarr

@@ -20,6 +20,8 @@ class ChunkEncoder {
 
   // Returns the encoded size.
   std::int64_t encode(Bytes raw, DType dtype, MutableBytes out) const;
+  // Returns the CRC-32C of an encoded chunk. If the chunk ends in one, that is the result.
+  [[nodiscard]] std::uint32_t checksum(Bytes encoded) const;
 
  private:
   [[nodiscard]] bool ends_in_crc() const { return version_ == 3 && compression_ != Compression::kZstd; }

@@ -9,6 +9,8 @@
 #include "core/text.h"
 #include "engine/run.h"
 #include "engine/slab_sink.h"
+#include "format/orbax/reader.h"
+#include "format/sidecar.h"
 #include "kernel/values.h"
 #include "ops/compare/against.h"
 #include "ops/lora/judge.h"
@@ -41,7 +43,7 @@ class SpecialsSink final : public SlabSink {
 // The leaves whose files are all there. The others are reported.
 Tree intact_leaves(Tree leaves, CheckReport& report) try {
   std::erase_if(leaves, [](const Leaf& leaf) { return !leaf.tensor; });
-  report.tensors = std::ssize(leaves);
+  report.tensors += std::ssize(leaves);
   append(report.notes, survey(tensors_of(leaves)));
   return leaves;
 } catch (const Error& first) {
@@ -65,11 +67,57 @@ void read_everything(const Tree& leaves, const Resources& resources, CheckReport
   std::map<std::size_t, std::string> problems;
   run(sink, plan, resources,
       [&](std::size_t tensor, const Error& error) { problems.try_emplace(tensor, error.what()); });
-  report.bytes = plan.bytes;
+  report.bytes += plan.bytes;
   for (const auto& [tensor, problem] : problems)
     report.damaged.push_back({join(leaves[tensor].path), problem});
   for (const auto& [tensor, specials] : sink.found()) {
     report.non_finite.push_back({join(leaves[tensor].path), specials.nan, specials.inf});
+  }
+}
+
+// Returns the damage in a file that opening verifies.
+std::optional<std::string> damage_in(const Location& file) try {
+  std::ignore = file.open();
+  return std::nullopt;
+} catch (const Error& error) {
+  if (error.kind() == Error::Kind::kIo || error.kind() == Error::Kind::kCancelled) throw;
+  return error.what();
+}
+
+void check_files(const Checkpoint& checkpoint, CheckReport& report) {
+  ModelFiles intact;
+  intact.rejected = checkpoint.files.rejected;
+  for (const auto& [name, file] : checkpoint.files) {
+    const std::optional<std::string> damage = damage_in(file);
+    damage ? report.damaged.push_back({"", *damage}) : void(intact.emplace(name, file));
+  }
+  for (const std::string& flaw : flaws_of(intact)) report.damaged.push_back({"", flaw});
+  for (const auto& [name, file] : checkpoint.step_files) {
+    if (const std::optional<std::string> damage = damage_in(file)) report.damaged.push_back({"", *damage});
+  }
+  std::map<std::string, std::vector<std::string>> changes;
+  for (const auto& [name, file] : checkpoint.editable_files) {
+    if (damage_in(file)) changes[file.is_file() ? "edited" : "removed"].push_back(name);
+  }
+  for (const auto& [change, names] : changes)
+    report.notes.push_back(
+        fmt::format("{} since tensorferry wrote the model: {}", change, listed(names, names.size())));
+}
+
+// The item's name goes in front of those of its tensors.
+void check_other_item(const Checkpoint& checkpoint, const std::string& item, const Resources& resources,
+                      CheckReport& report) try {
+  Tree leaves = orbax::open_other_item(checkpoint, item).tree;
+  for (Leaf& leaf : leaves) leaf.path.insert(leaf.path.begin(), {item});
+  read_everything(intact_leaves(std::move(leaves), report), resources, report);
+} catch (const Error& error) {
+  if (error.kind() == Error::Kind::kDamaged) {
+    report.damaged.push_back({"", error.what()});
+  } else if (error.kind() == Error::Kind::kInvalid) {
+    report.notes.push_back(
+        fmt::format("the item {} was not checked: {}", printable(item), first_line(error)));
+  } else {
+    throw;
   }
 }
 
@@ -110,7 +158,14 @@ CheckReport check(const std::string& checkpoint, const CheckOptions& options) {
   }
   if (options.against.empty()) {
     read_everything(intact, options.resources, report);
-    for (const std::string& flaw : flaws_of(opened.files)) report.damaged.push_back({"", flaw});
+    check_files(opened, report);
+    for (const std::string& item : opened.other_items) {
+      // Any of the step's folders may lack a tree, but one that has a sidecar has lost it.
+      const Location folder = opened.step_folder / item;
+      if (opened.is_whole_step &&
+          (orbax::is_item(folder) || opened.step_files.contains(item + "/" + kSidecarFile)))
+        check_other_item(opened, item, options.resources, report);
+    }
     if (!opened.has_checksums) {
       report.notes.emplace_back(
           "tensorferry did not write these files, and other tools store no checksums of the data: a flipped "

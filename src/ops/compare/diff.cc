@@ -11,6 +11,7 @@
 #include "core/text.h"
 #include "engine/run.h"
 #include "engine/slab_sink.h"
+#include "format/orbax/folders.h"
 #include "kernel/values.h"
 #include "match/match.h"
 #include "ops/compare/comparable.h"
@@ -78,15 +79,17 @@ std::string describe(const Leaf& leaf) {
 }
 
 bool has_several_steps(const Location& where) {
-  const auto is_step = [](const Entry& entry) { return entry.is_folder && parse_index(entry.name); };
-  return where.is_folder() && std::ranges::count_if(where.list(), is_step) > 1;
+  return where.is_folder() && orbax::list_steps(orbax::run_in(where)).finished.size() > 1;
 }
 
 // --step picks from a run. Beside a run, a checkpoint that has just one step is taken as it is.
 Checkpoint open_side(const Location& where, const Location& other, Selection selection) {
   if (holds_safetensors(where)) return open_checkpoint(where);
   if (selection.step && !has_several_steps(where) && has_several_steps(other)) selection.step.reset();
-  return open_checkpoint(where, selection);
+  Checkpoint side = open_checkpoint(where, selection);
+  if (side.is_whole_step && !side.other_items.empty())
+    side.notes.push_back("other items of this step, which are not compared: " + listed(side.other_items));
+  return side;
 }
 
 }  // namespace

@@ -19,39 +19,40 @@ class Attempt {
         writer_(conversion.writer()),
         report_(report),
         fingerprint_(conversion.fingerprint()),
-        journal_(Staging::journal_folder(conversion.destination, conversion.kind), writer_, pace),
+        journal_(writer_, pace),
         losses_(writer_.tensors().size()) {}
 
   void run(Plan plan, Cluster* cluster) {
     begin();
     try {
-      const std::optional<std::string>& prefix = conversion_.output.files_prefix;
-      if (prefix) carry_files(conversion_.translation, *prefix, *staging_);
+      Sidecar sidecar = carry_files(conversion_.translation, conversion_.output, *staging_);
       write_units(std::move(plan), cluster);
-      writer_.finish({conversion_.translation.provenance});
+      writer_.finish(std::move(sidecar));
       throw_if_cancelled(conversion_.options.resources.cancel);
+      staging_->commit();
     } catch (const Error& error) {
-      throw keep_or_not(error);
+      throw keep_or_not(staging_->cause_of(error));
     }
-    staging_->commit();
     report_.rounded =
         rounded_of(writer_.tensors(), losses_, [&](std::size_t i) { return writer_.names()[i]; });
   }
 
  private:
   void begin() {
-    const std::optional<Fingerprint> earlier =
-        conversion_.options.resume ? journal_.read_fingerprint() : std::nullopt;
+    const Destination& destination = conversion_.destination;
+    const std::optional<Staging::Earlier> left =
+        conversion_.options.resume ? Staging::find_earlier(destination) : std::nullopt;
+    const std::optional<Fingerprint> earlier = left ? journal_.read_fingerprint(left->journal) : std::nullopt;
     if (const std::string change = earlier ? difference(*earlier, fingerprint_) : ""; !change.empty())
       throw cannot_resume(change, "give the same source and flags, or leave out --resume to start again");
-    staging_.emplace(conversion_.destination, conversion_.kind,
-                     earlier ? Staging::Role::kResumed : Staging::Role::kFresh);
-    writer_.begin(*staging_);
-    if (!earlier) return journal_.begin(fingerprint_);
-    staging_->keep();
+    if (!earlier || !left || left->ticket.empty()) {
+      writer_.begin(staging_.emplace(destination));
+      return journal_.begin(staging_->journal(), fingerprint_);
+    }
+    writer_.begin(staging_.emplace(destination, Staging::Role::kResumed, left->ticket));
     try {
-      journal_.replay([&](const Receipt& receipt) { restore(receipt); });
-      writer_.require_restored();
+      journal_.replay(staging_->journal(), [&](const Receipt& receipt) { restore(receipt); });
+      writer_.resume();
     } catch (const Error& error) {
       if (error.kind() != Error::Kind::kDamaged) throw;
       throw cannot_resume(first_line(error), "leave out --resume to start again");
@@ -62,7 +63,7 @@ class Attempt {
   }
 
   [[nodiscard]] Error cannot_resume(const std::string& why, const char* fix) const {
-    return advise(invalid("cannot resume {}: {}", conversion_.destination.shown(), why), {}, fix);
+    return advise(invalid("cannot resume {}: {}", conversion_.destination.place.shown(), why), {}, fix);
   }
 
   void count(const Receipt& receipt) {
@@ -96,18 +97,19 @@ class Attempt {
       });
       return;
     }
-    spread(conversion_, fingerprint_, left, plan, *cluster, [&](std::vector<Receipt> receipts) {
-      for (const Receipt& receipt : receipts) restore(receipt);
-      journal_.add(std::move(receipts));
-      if (resources.progress) resources.progress(done_bytes_ - resumed_bytes_, plan.bytes);
-    });
+    spread(conversion_, fingerprint_, staging_->ticket(), left, plan, *cluster,
+           [&](std::vector<Receipt> receipts) {
+             for (const Receipt& receipt : receipts) restore(receipt);
+             journal_.add(std::move(receipts));
+             if (resources.progress) resources.progress(done_bytes_ - resumed_bytes_, plan.bytes);
+           });
   }
 
   // What is wrong with the input will be wrong next time too. A stop, a full disk or a lost store may pass.
   Error keep_or_not(const Error& error) {
     const bool may_pass = error.kind() == Error::Kind::kCancelled || error.kind() == Error::Kind::kIo;
-    if (!may_pass || done_bytes_ < (conversion_.options.resume ? 1 : kWorthKeepingBytes)) return error;
-    staging_->keep();
+    if (!may_pass || done_bytes_ < (conversion_.options.resume ? 1 : kWorthKeepingBytes) || !staging_->keep())
+      return error;
     try {
       if (error.kind() == Error::Kind::kCancelled) journal_.save();
     } catch (const Error&) {

@@ -44,11 +44,12 @@ std::vector<Lot> deal(const Lot& units, const Plan& plan, std::int64_t workers) 
 
 }  // namespace
 
-void spread(const Conversion& conversion, const Fingerprint& fingerprint, const Lot& units, const Plan& plan,
-            Cluster& cluster, const std::function<void(std::vector<Receipt>)>& on_written) {
+void spread(const Conversion& conversion, const Fingerprint& fingerprint, const std::string& staging_ticket,
+            const Lot& units, const Plan& plan, Cluster& cluster,
+            const std::function<void(std::vector<Receipt>)>& on_written) {
   if (units.empty()) return;
   conversion.writer().open_to_guests();
-  nlohmann::json ticket{{"fingerprint", fingerprint}};
+  nlohmann::json ticket{{"fingerprint", fingerprint}, {"staging", staging_ticket}};
   // The run may have a newer step by the time that a worker looks.
   if (conversion.step) ticket["step"] = *conversion.step;
   const std::unique_ptr<Cluster, decltype([](Cluster* running) { running->stop(); })> stopper(&cluster);
@@ -73,7 +74,7 @@ Worker::Worker(const Location& source, const Location& destination, const Conver
     throw advise(invalid("this worker would not write what the driver has planned: {}", change),
                  "the machines have different files or releases, or the source has changed.");
   }
-  staging_.emplace(destination, conversion_->kind, Staging::Role::kGuest);
+  staging_.emplace(conversion_->destination, Staging::Role::kGuest, driver.at("staging"));
   conversion_->writer().begin_as_guest(*staging_);
 }
 

@@ -24,8 +24,9 @@ class Cluster {
 
 // Has the cluster write `units`, for which `plan` was made, and passes each lot's receipts to `on_written`.
 // While it waits it passes none, so that the journal need not wait for the next lot.
-void spread(const Conversion& conversion, const Fingerprint& fingerprint, const Lot& units, const Plan& plan,
-            Cluster& cluster, const std::function<void(std::vector<Receipt>)>& on_written);
+void spread(const Conversion& conversion, const Fingerprint& fingerprint, const std::string& staging_ticket,
+            const Lot& units, const Plan& plan, Cluster& cluster,
+            const std::function<void(std::vector<Receipt>)>& on_written);
 
 class Worker {
  public:

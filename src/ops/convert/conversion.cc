@@ -10,6 +10,8 @@
 #include "core/text.h"
 #include "format/model_files.h"
 #include "format/safetensors/reader.h"
+#include "ops/convert/step_items.h"
+#include "ops/destination.h"
 #include "store/local_store.h"
 #include "store/scratch.h"
 
@@ -57,7 +59,7 @@ void add_files(const Location& folder, bool is_nested, const std::string& output
 std::string stamp(const Location& checkpoint, bool is_nested, const Location& output) {
   Hash hash;
   if (const Entry entry = checkpoint.stat().value_or(Entry()); entry.is_folder) {
-    add_files(checkpoint.resolved().snapshot(is_nested), is_nested, output.resolved().path, hash);
+    add_files(checkpoint.resolved().snapshot(is_nested), is_nested, output.path, hash);
   } else {
     hash.add(entry.size, entry.version);
   }
@@ -90,26 +92,29 @@ constexpr const char* kAdapterFiles = "the adapter's files";
 constexpr const char* kModel = "the config or the recipe";
 constexpr const char* kUnits = "the output's tensors";
 
-}  // namespace
-
-Staging::Kind Conversion::kind_for(const Location& destination, const ConvertOptions& options) {
+Destination::Kind kind_for(const Location& destination, const ConvertOptions& options) {
   const bool is_file = destination.path.ends_with(safetensors::kSuffix) && !is_orbax(options.to);
-  return is_file ? Staging::Kind::kFile : Staging::Kind::kFolder;
+  return is_file ? Destination::Kind::kFile : Destination::Kind::kFolder;
 }
 
-Conversion::Conversion(Checkpoint source, Location destination, const ConvertOptions& options)
-    : destination(std::move(destination)),
-      kind(kind_for(this->destination, options)),
+}  // namespace
+
+Conversion::Conversion(Checkpoint source, const Location& given, const ConvertOptions& options)
+    : destination(resolve_destination(given, kind_for(given, options))),
       step(source.step),
       options(options),
       source_(source.location),
       is_orbax_source_(source.format == Checkpoint::Format::kOrbax) {
-  const bool is_file = kind == Staging::Kind::kFile;
+  const bool is_file = destination.kind == Destination::Kind::kFile;
   if (is_file && !options.to) this->options.to = Target::kSafetensors;
-  translation = translate(std::move(source), this->options);
-  output = make_output(translation, this->destination, is_file, options.orbax);
+  const Location step_folder = source.step_folder;
+  translation = translate_step(std::move(source), this->options);
+  if (!translation.item.empty()) source_ = step_folder;
+  // The report keeps the user's spelling, unless that may lead through a folder that will not be there.
+  const bool climbs = std::ranges::count(split(given.path, '/'), "..") > 0 && !given.stat();
+  output = make_output(translation, climbs ? destination.place : given, is_file, options.orbax);
   if (translation.tree.empty()) throw invalid("{} holds nothing to convert", source_.shown());
-  this->options.resources.scratch = scratch_for(this->destination, options.resources.scratch);
+  this->options.resources.scratch = scratch_for(destination.place, options.resources.scratch);
 }
 
 Fingerprint Conversion::fingerprint() const {
@@ -118,7 +123,7 @@ Fingerprint Conversion::fingerprint() const {
   const AdapterOptions& adapter = options.adapter;
   Fingerprint all{{"tensorferry's version", TENSORFERRY_VERSION},
                   {"the source", source_.resolved().path},
-                  {kSourceFiles, stamp(source_, is_orbax_source_, destination)},
+                  {kSourceFiles, stamp(source_, is_orbax_source_, destination.place)},
                   {"--to", name(kTargetNames, translation.to)},
                   {"--layout", translation.layout ? name(kLayoutNames, *translation.layout) : ""},
                   {"--dtype", options.dtype},
@@ -137,7 +142,8 @@ Fingerprint Conversion::fingerprint() const {
   if (!adapter.path.empty()) {
     const Checkpoint opened = open_checkpoint(adapter.path);
     all["--adapter"] = opened.location.resolved().path;
-    all[kAdapterFiles] = stamp(opened.location, opened.format == Checkpoint::Format::kOrbax, destination);
+    all[kAdapterFiles] =
+        stamp(opened.location, opened.format == Checkpoint::Format::kOrbax, destination.place);
   }
   return all;
 }

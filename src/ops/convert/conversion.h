@@ -11,16 +11,13 @@ using Fingerprint = std::map<std::string, std::string>;
 class Conversion {
  public:
   // `source` was opened with `options.selection`.
-  Conversion(Checkpoint source, Location destination, const ConvertOptions& options);
+  Conversion(Checkpoint source, const Location& given, const ConvertOptions& options);
   Conversion(const Conversion&) = delete;
-
-  [[nodiscard]] static Staging::Kind kind_for(const Location& destination, const ConvertOptions& options);
 
   [[nodiscard]] Writer& writer() const { return *output.writer; }
   [[nodiscard]] Fingerprint fingerprint() const;
 
-  const Location destination;
-  const Staging::Kind kind;
+  Destination destination;  // with nothing to replace, until the caller has judged what is there
   const std::optional<std::int64_t> step;  // of the source
   ConvertOptions options;                  // with the target and the scratch folder settled
   Translation translation;

@@ -1,9 +1,13 @@
 #include "ops/convert/convert.h"
 
+#include <set>
+
 #include "core/error.h"
 #include "core/lists.h"
 #include "core/stop.h"
+#include "core/text.h"
 #include "engine/run.h"
+#include "format/model_files.h"
 #include "ops/convert/attempt.h"
 #include "ops/convert/finished.h"
 #include "ops/destination.h"
@@ -13,10 +17,31 @@
 namespace tensorferry {
 namespace {
 
+// Returns the folder or file that --config reads.
+Location config_in(const Location& named) {
+  return !named.is_folder() || (named / kConfigFile).stat() ? named : open_checkpoint(named).location;
+}
+
+void require_inputs_spared(const Conversion& conversion, const Input& source) {
+  const ConvertOptions& options = conversion.options;
+  std::vector<Input> inputs{source};
+  if (const std::string& path = options.adapter.path; !path.empty())
+    inputs.push_back({"adapter", locate(path), open_checkpoint(path).location});
+  if (const std::string& path = options.model.config; !path.empty())
+    inputs.push_back({"config", locate(path), config_in(locate(path))});
+  if (const std::string& path = options.model.recipe; !path.empty())
+    inputs.push_back({"recipe", locate(path), locate(path)});
+  for (const Input& input : inputs)
+    require_spared(conversion.destination, is_orbax(conversion.translation.to), input);
+  // These may come from elsewhere still, such as the base that an adapter names.
+  for (const auto& [name, file] : conversion.translation.files)
+    require_file_spared(conversion.destination, file, "model's " + printable(name));
+}
+
 // What is at the destination may be the work of an attempt that was killed after its commit.
-std::optional<Error> refusal_unless_finished(const Location& destination, bool is_file,
-                                             const Checkpoint& source, const ConvertOptions& options) try {
-  require_destination(destination, is_file, &source, options.overwrite);
+std::optional<Error> refusal_unless_finished(Destination& destination, const ConvertOptions& options) try {
+  if (!options.dry_run) settle(destination);
+  destination.replaced = files_to_replace(destination, {options.overwrite, "add --overwrite"});
   return std::nullopt;
 } catch (const Error& error) {
   if (!options.resume || options.dry_run || error.kind() != Error::Kind::kInvalid) throw;
@@ -26,15 +51,33 @@ std::optional<Error> refusal_unless_finished(const Location& destination, bool i
 void require_room(const Conversion& conversion, bool is_spread, ConvertReport& report) {
   const ConvertOptions& options = conversion.options;
   // How much compression saves is not known beforehand, and an earlier attempt holds room that this one gets.
-  const bool is_known = options.orbax.compression == Compression::kNone &&
-                        !Staging::journal_folder(conversion.destination, conversion.kind).stat();
+  const Location& place = conversion.destination.place;
+  const bool is_known = options.orbax.compression == Compression::kNone && !place.store->traits().is_remote &&
+                        !Staging::find_earlier(conversion.destination);
   for (const std::string& lack :
-       {lack_of_room(conversion.destination, is_known ? report.bytes : 0, "the output"),
+       {lack_of_room(place, is_known ? report.bytes : 0, "the output"),
         lack_of_room(locate(options.resources.scratch), is_spread ? 0 : report.scratch_bytes, "--scratch")}) {
     if (lack.empty()) continue;
     if (!options.dry_run) throw Error(Error::Kind::kIo, lack);
     report.warnings.push_back(lack);
   }
+}
+
+void describe_files(const Translation& translation, ConvertReport& report) {
+  const ModelFiles& files = translation.files;
+  std::set<std::string> names;
+  for (const auto& [name, file] : files) names.insert(name);
+  if (translation.config) names.insert(kConfigFile);
+  if (translation.to == Target::kPeft) names.insert(kAdapterConfigFile);
+  report.files.assign(names.begin(), names.end());
+  append(report.warnings, flaws_of(files));
+  for (const RejectedFile& file : files.rejected) {
+    if (!file.is_damage) report.warnings.push_back(file.message);
+  }
+  std::vector<std::string> unrelated = files.unrelated;
+  std::erase_if(unrelated, [&](const std::string& name) { return names.contains(name); });
+  if (!unrelated.empty())
+    report.notes.push_back("not carried, as no part of the model: " + listed(unrelated, 5));
 }
 
 void describe(const Conversion& conversion, const Plan& plan, ConvertReport& report) {
@@ -50,7 +93,7 @@ void describe(const Conversion& conversion, const Plan& plan, ConvertReport& rep
   report.detours = plan.detours;
   report.left_out = translation.left_out;
   report.warnings = translation.warnings;
-  if (conversion.output.files_prefix) append(report.warnings, flaws_of(translation.files));
+  if (conversion.output.files_prefix) describe_files(translation, report);
   report.maxtext_args = loading_arguments(translation, conversion.output.tree);
 }
 
@@ -61,14 +104,13 @@ ConvertReport convert(const Location& source, const Location& destination, const
   const StopScope stop(options.resources.cancel);
   const Stopwatch watch;
   Checkpoint checkpoint = open_checkpoint(source, options.selection);
-  const bool is_file = Conversion::kind_for(destination, options) == Staging::Kind::kFile;
-  const std::optional<Error> refusal = refusal_unless_finished(destination, is_file, checkpoint, options);
-  if (options.overwrite && !options.adapter.path.empty())
-    require_spared(destination, open_checkpoint(options.adapter.path), "adapter");
+  const Input input{"source", source, checkpoint.location, checkpoint.nested_shards};
   ConvertReport report{.source = checkpoint.location.path,
                        .dry_run = options.dry_run,
                        .notes = std::exchange(checkpoint.notes, {})};
-  const Conversion conversion(std::move(checkpoint), destination, options);
+  Conversion conversion(std::move(checkpoint), destination, options);
+  require_inputs_spared(conversion, input);
+  const std::optional<Error> refusal = refusal_unless_finished(conversion.destination, options);
   append(report.notes, conversion.translation.notes);
   append(report.notes, survey(conversion.writer().tensors()));
   Plan plan = make_plan(conversion.writer(), conversion.options.resources);

@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "format/model_files.h"
+#include "format/orbax/reader.h"
 #include "ops/compare/diff.h"
 
 namespace tensorferry {
@@ -42,6 +43,18 @@ bool has_the_values(const Tree& wanted, const Tree& found, const Resources& reso
   return std::ranges::all_of(results, [](const Difference& result) { return result.values == 0; });
 }
 
+bool has_the_step(const Translation& wanted, const Checkpoint& found, const Resources& resources) {
+  const auto has_file = [&](const auto& file) {
+    return found.step_files.contains(file.first) &&
+           found.step_files.at(file.first).read(kGiB) == file.second.read(kGiB);
+  };
+  const auto has_tree = [&](const ItemTree& other) {
+    return has_the_values(other.tree, orbax::open_other_item(found, other.name).tree, resources);
+  };
+  return found.beside.metadata == step_metadata(wanted) && std::ranges::all_of(wanted.item_files, has_file) &&
+         std::ranges::all_of(wanted.other_trees, has_tree);
+}
+
 }  // namespace
 
 bool is_finished(const Conversion& conversion) try {
@@ -49,6 +62,8 @@ bool is_finished(const Conversion& conversion) try {
   return is_orbax(conversion.translation.to) == (found.format == Checkpoint::Format::kOrbax) &&
          found.provenance == conversion.translation.provenance &&
          (!conversion.output.files_prefix || has_the_files(conversion.translation, found)) &&
+         (!is_orbax(conversion.translation.to) ||
+          has_the_step(conversion.translation, found, conversion.options.resources)) &&
          has_the_values(conversion.translation.tree, found.tree, conversion.options.resources);
 } catch (const Error& error) {
   if (error.kind() == Error::Kind::kCancelled || error.kind() == Error::Kind::kIo) throw;

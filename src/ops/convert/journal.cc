@@ -33,8 +33,8 @@ void Journal::write_page(const std::string& text) {
   write_file(folder_ / std::to_string(next_page_++), bytes_of(seal_of(text, seed_) + text));
 }
 
-std::optional<Fingerprint> Journal::read_fingerprint() try {
-  const Location file = folder_ / "0";
+std::optional<Fingerprint> Journal::read_fingerprint(const Location& folder) try {
+  const Location file = folder / "0";
   const std::optional<std::string> text = file.is_file() ? read_page(file) : std::nullopt;
   if (!text) return std::nullopt;
   const Fingerprint fingerprint = parse_json(*text, file.shown());
@@ -44,7 +44,8 @@ std::optional<Fingerprint> Journal::read_fingerprint() try {
   return std::nullopt;
 }
 
-void Journal::replay(const std::function<void(const Receipt&)>& visit) {
+void Journal::replay(const Location& folder, const std::function<void(const Receipt&)>& visit) {
+  folder_ = folder;
   const std::vector<Entry> pages = folder_.list();
   parallel_for(pages.size(), requests_in_flight(folder_), [&](std::size_t i) {
     const std::int64_t number = parse_index(pages[i].name).value_or(0);
@@ -58,7 +59,8 @@ void Journal::replay(const std::function<void(const Receipt&)>& visit) {
   due_ = Clock::now() + pace_.least_wait;
 }
 
-void Journal::begin(const Fingerprint& fingerprint) {
+void Journal::begin(const Location& folder, const Fingerprint& fingerprint) {
+  folder_ = folder;
   const std::string text = dump_json(fingerprint);
   seed_ = 0;
   write_page(text);
@@ -89,6 +91,15 @@ void Journal::save_pending() {
     pending_bytes_ = 0;
     const Clock::time_point now = Clock::now();
     due_ = now + std::clamp<Clock::duration>((now - start_) / 20, pace_.least_wait, pace_.most_wait);
+  }
+  // Where only a finished file is durable, its receipts wait for it.
+  const auto waiting = std::ranges::partition(
+      receipts, [&](const Receipt& each) { return writer_.can_flush(each.record.number); });
+  if (!waiting.empty()) {
+    const std::scoped_lock lock(mutex_);
+    pending_.insert(pending_.end(), std::make_move_iterator(waiting.begin()),
+                    std::make_move_iterator(waiting.end()));
+    receipts.erase(waiting.begin(), waiting.end());
   }
   if (receipts.empty()) return;
   writer_.flush();

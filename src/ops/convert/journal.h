@@ -21,15 +21,14 @@ class Journal {
     std::chrono::milliseconds most_wait{1000};
   };
 
-  Journal(Location folder, Writer& writer, const Pace& pace)
-      : folder_(std::move(folder)), writer_(writer), pace_(pace) {}
+  Journal(Writer& writer, const Pace& pace) : writer_(writer), pace_(pace) {}
 
-  // That of the attempt which left this journal. Nothing if none did.
-  [[nodiscard]] std::optional<Fingerprint> read_fingerprint();
-  // To go on after read_fingerprint().
-  void replay(const std::function<void(const Receipt&)>& visit);
-  // To start afresh, in an empty folder.
-  void begin(const Fingerprint& fingerprint);
+  // Returns the fingerprint of the attempt that left a journal in `folder`, or nothing.
+  [[nodiscard]] std::optional<Fingerprint> read_fingerprint(const Location& folder);
+  // Goes on with that journal, which is in `folder` now.
+  void replay(const Location& folder, const std::function<void(const Receipt&)>& visit);
+  // Starts afresh, in an empty folder.
+  void begin(const Location& folder, const Fingerprint& fingerprint);
 
   // Safe to call from several threads. One of them may write a page.
   void add(std::vector<Receipt> receipts);

@@ -1,8 +1,10 @@
 #include "ops/convert/output.h"
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "core/json.h"
 #include "core/lists.h"
 #include "core/parallel.h"
 #include "format/limits.h"
@@ -10,6 +12,7 @@
 #include "format/orbax/writer.h"
 #include "format/safetensors/reader.h"
 #include "format/safetensors/writer.h"
+#include "kernel/checksum.h"
 #include "ops/lora/settings.h"
 
 namespace tensorferry {
@@ -17,15 +20,18 @@ namespace {
 
 Output orbax_output(const Translation& translation, const Location& destination,
                     const OrbaxOptions& options) {
-  orbax::Placement placement;
+  orbax::Placement placement{
+      .item = translation.item, .content = translation.step, .other_trees = translation.other_trees};
   if (translation.to == Target::kMaxText) placement = {"0", "items"};
-  Value::Map metadata;
-  if (const auto record = translation.provenance.find(lora::kRecord); record != translation.provenance.end())
-    metadata[lora::kRecord] = parse_json(record->second);
-  placement.content = {orbax::with_layout(Value(metadata).json(), translation.layout)};
+  placement.content.metadata = step_metadata(translation);
+  for (const auto& [name, file] : translation.item_files) {
+    std::vector<std::string>& items = placement.copied_items;
+    if (std::string item = name.substr(0, name.find('/')); items.empty() || items.back() != item)
+      items.push_back(std::move(item));
+  }
   return {orbax::make_writer(translation.tree, destination.traits(), options, placement),
-          placement.item.empty() ? destination : destination / placement.step / placement.item,
-          placement.item_prefix() + kCarriedFolder + "/"};
+          placement.item.empty() ? destination : destination / (placement.step_prefix() + placement.item),
+          std::string(kCarriedFolder) + "/", placement.item_prefix()};
 }
 
 Output safetensors_output(Translation& translation, const Location& destination, bool is_file,
@@ -55,13 +61,42 @@ Output safetensors_output(Translation& translation, const Location& destination,
   return output;
 }
 
+Sidecar::File copy_file(const Location& source, const std::string& name, Staging& staging) {
+  constexpr std::int64_t kPieceBytes = 8 * kMiB;
+  const std::unique_ptr<InputFile> from = source.open();
+  const std::int64_t size = from->entry().size;
+  const std::unique_ptr<OutputFile> to = staging.create(name, size);
+  std::vector<std::byte> piece;
+  std::uint32_t crc = 0;
+  for (std::int64_t done = 0; done < size; done += kPieceBytes) {
+    piece.resize(std::min(kPieceBytes, size - done));
+    from->read(done, piece);
+    crc = crc32c(piece, crc);
+    to->write(done, piece);
+  }
+  to->finish();
+  return {size, size, crc};
+}
+
 }  // namespace
+
+std::string step_metadata(const Translation& translation) {
+  nlohmann::json fields = parse_json(translation.step.metadata, "the metadata");
+  if (const auto record = translation.provenance.find(lora::kRecord); record != translation.provenance.end())
+    fields[lora::kRecord] = parse_json(record->second, "the adapter's settings");
+  if (translation.layout) fields.erase("scan_layers");
+  return orbax::with_layout(dump_python_json(fields), translation.layout);
+}
 
 Output make_output(Translation& translation, const Location& destination, bool is_file,
                    const OrbaxOptions& options) {
   // A writer lists its units first, and a few bytes of metadata can declare any size.
   Quota bytes(std::int64_t{1} << 46, "64 TiB of tensors");
-  for (const Leaf& leaf : translation.tree) bytes.add(leaf.tensor ? leaf.tensor.bytes() : 0);
+  const auto count = [&](const Tree& tree) {
+    for (const Leaf& leaf : tree) bytes.add(leaf.tensor ? leaf.tensor.bytes() : 0);
+  };
+  count(translation.tree);
+  for (const ItemTree& other : translation.other_trees) count(other.tree);
   return is_orbax(translation.to) ? orbax_output(translation, destination, options)
                                   : safetensors_output(translation, destination, is_file, options);
 }
@@ -79,28 +114,37 @@ std::vector<std::string> loading_arguments(const Translation& translation, const
   return arguments;
 }
 
-void carry_files(const Translation& translation, const std::string& prefix, Staging& staging) {
-  constexpr std::int64_t kPieceBytes = 8 * kMiB;
+Sidecar carry_files(const Translation& translation, const Output& output, Staging& staging) {
   constexpr int kMostAtOnce = 4;
-  if (translation.to == Target::kPeft) staging.put(kAdapterConfigFile, translation.adapter_config);
+  Sidecar sidecar{translation.provenance};
+  if (!output.files_prefix) return sidecar;
+  const std::string& prefix = *output.files_prefix;
+  const auto put = [&](const std::string& name, const std::string& content) {
+    staging.put(output.tree_prefix + name, content);
+    sidecar.record(name, content);
+  };
+  if (translation.to == Target::kPeft) put(kAdapterConfigFile, translation.adapter_config);
   // Beside an adapter, transformers would take the base's config for that of a whole model.
   const std::string folder = translation.to == Target::kPeft ? std::string(kCarriedFolder) + "/" : prefix;
-  if (translation.config) staging.put(folder + kConfigFile, *translation.config);
-  const int threads = std::min(requests_in_flight(staging.root()), kMostAtOnce);
-  parallel_for(translation.files.size(), threads, [&](std::size_t i) {
-    const auto& [name, location] = *std::next(translation.files.begin(), static_cast<std::ptrdiff_t>(i));
-    if (name == kConfigFile && translation.config) return;
-    const std::unique_ptr<InputFile> from = location.open();
-    const std::int64_t size = from->entry().size;
-    const std::unique_ptr<OutputFile> to = staging.create(prefix + name, size);
-    std::vector<std::byte> piece;
-    for (std::int64_t done = 0; done < size; done += kPieceBytes) {
-      piece.resize(std::min(kPieceBytes, size - done));
-      from->read(done, piece);
-      to->write(done, piece);
-    }
-    to->finish();
+  if (translation.config) put(folder + kConfigFile, *translation.config);
+
+  struct Copy {
+    const Location* source;
+    std::string name;  // below the staging root
+    Sidecar::File* record;
+  };
+  std::vector<Copy> copies;
+  for (const auto& [name, file] : translation.files) {
+    if (name == kConfigFile && translation.config) continue;
+    copies.push_back(
+        {&file, fmt::format("{}{}{}", output.tree_prefix, prefix, name), &sidecar.files[prefix + name]});
+  }
+  for (const auto& [name, file] : translation.item_files)
+    copies.push_back({&file, name, &sidecar.files[std::string(kInStep) + name]});
+  parallel_for(copies.size(), std::min(requests_in_flight(staging.root()), kMostAtOnce), [&](std::size_t i) {
+    *copies[i].record = copy_file(*copies[i].source, copies[i].name, staging);
   });
+  return sidecar;
 }
 
 }  // namespace tensorferry

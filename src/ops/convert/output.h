@@ -8,13 +8,18 @@ namespace tensorferry {
 // A format's writer, and where the things around its tensors go.
 struct Output {
   std::unique_ptr<Writer> writer;
-  Location tree;                            // the item, model folder or file
-  std::optional<std::string> files_prefix;  // of the model files; nothing if there is no place for them
+  Location tree;  // the item, model folder or file
+  std::optional<std::string>
+      files_prefix;         // of the model files, in `tree`; nothing if there is no place for them
+  std::string tree_prefix;  // of the files in `tree`, below the staging root
 };
 
 [[nodiscard]] inline bool is_orbax(std::optional<Target> to) {
   return to == Target::kMaxText || to == Target::kOrbax;
 }
+
+// Returns the `custom_metadata` of Orbax output, as JSON.
+[[nodiscard]] std::string step_metadata(const Translation& translation);
 
 // Moves the leaves that the format cannot hold to `translation.left_out`.
 [[nodiscard]] Output make_output(Translation& translation, const Location& destination, bool is_file,
@@ -24,6 +29,7 @@ struct Output {
 [[nodiscard]] std::vector<std::string> loading_arguments(const Translation& translation,
                                                          const Location& item);
 
-void carry_files(const Translation& translation, const std::string& prefix, Staging& staging);
+// Writes the files that go with the tensors. Returns the sidecar that lists them, for Writer::finish().
+[[nodiscard]] Sidecar carry_files(const Translation& translation, const Output& output, Staging& staging);
 
 }  // namespace tensorferry

@@ -228,6 +228,7 @@ void Merger::report() {
 
 // Training often sets a chat template or an end token, and saves the tokenizer beside the adapter.
 void Merger::note_files_left() {
+  for (const RejectedFile& file : adapter_.checkpoint.files.rejected) out_.warnings.push_back(file.message);
   std::vector<std::string> names;
   for (const auto& [name, file] : adapter_.checkpoint.files) {
     const bool is_taken = base_.files.contains(name) && base_.files.at(name).path == file.path;

@@ -223,8 +223,10 @@ std::optional<Location> config_file(const Checkpoint& checkpoint) {
   if (checkpoint.files.contains(kAdapterConfigFile)) return checkpoint.files.at(kAdapterConfigFile);
   const Location& where = checkpoint.location;
   if (!where.store) return std::nullopt;
-  const Location file = (where.is_folder() ? where : where.parent()) / kAdapterConfigFile;
-  return file.is_file() ? std::optional(file) : std::nullopt;
+  Location file = (where.is_folder() ? where : where.parent()) / kAdapterConfigFile;
+  if (!file.is_file()) return std::nullopt;
+  require_accepted(file);
+  return file;
 }
 
 bool is_peft(const Checkpoint& checkpoint) {

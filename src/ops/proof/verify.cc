@@ -10,6 +10,7 @@
 #include "format/model_files.h"
 #include "model/agreement.h"
 #include "ops/compare/diff.h"
+#include "ops/destination.h"
 #include "ops/proof/plot.h"
 #include "ops/proof/proof.h"
 #include "ops/stopwatch.h"
@@ -122,7 +123,13 @@ VerifyReport verify(const std::string& checkpoint, const VerifyOptions& options)
     report.notes.emplace_back("the two configs have different attention windows");
   // A place that cannot be written is found before the work is done.
   std::optional<Staging> plot;
-  if (!options.plot.empty()) plot.emplace(locate(options.plot), Staging::Kind::kFile);
+  Destination chart;
+  if (!options.plot.empty()) {
+    chart = resolve_destination(locate(options.plot), Destination::Kind::kFile);
+    settle(chart);
+    chart.replaced = occupants(chart);
+    plot.emplace(chart);
+  }
   const std::vector<std::string> suspects =
       prove({runnable, other ? &*other : nullptr, *reference, team}, options, report);
   if (other && !suspects.empty()) {
@@ -133,7 +140,7 @@ VerifyReport verify(const std::string& checkpoint, const VerifyOptions& options)
   }
   report.seconds = watch.seconds();
   if (plot) {
-    plot->put(locate(options.plot).resolved().name(), plot_errors(report));
+    plot->put(chart.place.name(), plot_errors(report));
     plot->commit();
   }
   return report;

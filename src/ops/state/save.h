@@ -1,7 +1,5 @@
 // Writes a tree that the processes of a job hold between them as one Orbax checkpoint.
 #pragma once
-#include <deque>
-
 #include "core/peers.h"
 #include "engine/arena.h"
 #include "format/orbax/writer.h"
@@ -10,6 +8,10 @@ namespace tensorferry {
 
 // The key in a local step's provenance that names the persistent folder of its run.
 inline constexpr const char* kRunFolder = "run_folder";
+// The key in a local step's provenance that says that the step is to be copied to the persistent folder.
+inline constexpr const char* kIsDue = "is_due";
+// The key beside it that holds the persistent folder's Retention at the time, as "NEWEST PERIOD".
+inline constexpr const char* kRetention = "retention";
 
 struct Snapshot {
   Tree tree;  // of stored arrays, whose chunks become the checkpoint's
@@ -21,8 +23,8 @@ struct Snapshot {
 // All processes take each of the three steps. Dropping it before finish() leaves no checkpoint.
 class Save {
  public:
-  // What is at `destination` will be replaced. `peers` outlives this.
-  Save(Snapshot snapshot, const Location& destination, const OrbaxOptions& options, Resources resources,
+  // The leading process judges `destination`. `peers` outlives this.
+  Save(Snapshot snapshot, const Destination& destination, const OrbaxOptions& options, Resources resources,
        Peers& peers);
 
   // Frees the caller's fleeting arrays: copies what fits in the memory budget, and writes the rest now. An
@@ -33,17 +35,12 @@ class Save {
   void finish();
 
  private:
-  struct Item {
-    Tree tree;
-    orbax::Placement placement;
-    std::unique_ptr<orbax::SharedWriter> writer;
-    std::vector<std::int64_t> unwritten;
-  };
-
   void stage_and_write();
-  void write_units(const Item& item, std::vector<std::int64_t> numbers);
+  void write_units(std::vector<std::int64_t> numbers);
 
-  std::deque<Item> items_;  // the last one completes the step
+  Tree tree_;
+  std::unique_ptr<orbax::SharedWriter> writer_;
+  std::vector<std::int64_t> unwritten_;
   Provenance provenance_;
   Resources resources_;
   Peers& peers_;
@@ -54,7 +51,7 @@ class Save {
 };
 
 // One checkpoint that is its own step and item, durable when this returns. `metadata` is a JSON object.
-void save_tree(const Location& destination, Tree tree, const std::string& metadata, bool overwrite,
+void save_tree(const Location& given, Tree tree, const std::string& metadata, bool overwrite,
                const OrbaxOptions& options, const Resources& resources, Peers& peers);
 
 }  // namespace tensorferry

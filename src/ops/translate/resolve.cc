@@ -45,6 +45,7 @@ ModelFiles named_files(const Location& named) {
   }
   const Location file = named.is_folder() ? named / kConfigFile : named;
   ModelFiles files = file.name() == kConfigFile ? find_model_files(file.parent()) : ModelFiles();
+  if (const RejectedFile* config = files.rejection_of(kConfigFile)) throw invalid("{}", config->message);
   files[kConfigFile] = file;
   return files;
 }
@@ -65,6 +66,8 @@ Value own_quantization(const Checkpoint& checkpoint, const Value& config) {
 }  // namespace
 
 Error no_config(const Checkpoint& checkpoint) {
+  if (const RejectedFile* config = checkpoint.files.rejection_of(kConfigFile))
+    return invalid("{}", config->message);
   const Location& file = checkpoint.location;
   // A tree in memory has no store.
   if (file.store && file.is_file() && (file.parent() / kConfigFile).is_file()) {
@@ -94,6 +97,9 @@ std::string read_config(const Location& file) {
 std::vector<std::string> flaws_of(const ModelFiles& files) {
   constexpr std::int64_t kMostPointerBytes = 200;
   std::vector<std::string> flaws;
+  for (const RejectedFile& file : files.rejected) {
+    if (file.is_damage) flaws.push_back(file.message);
+  }
   for (const auto& [name, file] : files) {
     try {
       if (name == kConfigFile) {
@@ -126,7 +132,8 @@ Resolved require_model(const Checkpoint& checkpoint, const ModelOptions& options
 
   ModelFiles files = checkpoint.files;
   if (!options.config.empty()) {
-    for (auto& [name, location] : named_files(locate(options.config))) files[name] = std::move(location);
+    files = named_files(locate(options.config));
+    files.merge(checkpoint.files);
   } else if (prefer == Prefer::kNamed && !options.model.empty()) {
     files.erase(kConfigFile);
   }

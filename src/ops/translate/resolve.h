@@ -44,7 +44,8 @@ enum class Prefer : std::uint8_t { kCarried, kNamed };
 
 [[nodiscard]] std::string read_config(const Location& file);
 
-// What is wrong with each file that is a Git LFS pointer, or a config that cannot be parsed.
+// What is wrong with each file that is empty, a dangling link, a Git LFS pointer, or a config that cannot be
+// parsed.
 [[nodiscard]] std::vector<std::string> flaws_of(const ModelFiles& files);
 
 // What a conversion knew, and the tree does not show.

@@ -24,6 +24,12 @@ struct Translation {
   std::vector<std::string> notes;
   std::vector<std::string> warnings;
   std::vector<std::string> maxtext_args;  // all but the paths of the weights and of the tokenizer
+
+  // What the output keeps of the rest of an Orbax step. translate() leaves these empty.
+  StepContent step;  // without the iterator, whose files are among `item_files`
+  std::string item;  // the name of `tree`, if the output has other items
+  std::vector<ItemTree> other_trees;
+  ModelFiles item_files;  // to be copied, by their names in the step
 };
 
 // Uses `to`, `layout`, `dtype`, `params_only`, `multimodal`, `adapter` and `model` of the options. With the

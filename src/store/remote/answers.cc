@@ -12,10 +12,18 @@ namespace tensorferry::remote {
 namespace {
 
 constexpr std::size_t kMostWordsShown = 400;
-// Those of S3, STS and OAuth that come with a status of 400 or 409.
-constexpr std::array kPassingCodes{"RequestTimeout", "OperationAborted",       "BadDigest",
-                                   "Throttling",     "IDPCommunicationError",  "internal_failure",
-                                   "server_error",   "temporarily_unavailable"};
+// Those of S3, STS and OAuth that come with a status of 400, 403 or 409.
+constexpr std::array kPassingCodes{
+    // The service is busy.
+    "Throttling", "ThrottlingException", "ThrottledException", "RequestThrottled",
+    "RequestThrottledException", "KMS.ThrottlingException", "TooManyRequestsException",
+    "RequestLimitExceeded", "BandwidthLimitExceeded", "SlowDown", "IDPCommunicationError", "internal_failure",
+    "server_error", "temporarily_unavailable",
+    // Another request for the same object was under way.
+    "OperationAborted", "PriorRequestNotComplete", "ConditionalRequestConflict",
+    // The body did not arrive as it was sent.
+    "RequestTimeout", "RequestTimeoutException", "IncompleteBody", "BadDigest", "XAmzContentChecksumMismatch",
+    "XAmzContentSHA256Mismatch"};
 
 Error foreign_answer(std::string_view service) {
   return {Error::Kind::kIo, fmt::format("the answer is not that of {}", service)};
@@ -82,6 +90,12 @@ Json gcs_result(const HttpResponse& response) {
   return result;
 }
 
+Bucket::Object gcs_object_in(const Json& object) {
+  const std::optional<std::int64_t> generation = count_at(object, "generation");
+  return {text_at(object, "name"), required_size(count_at(object, "size"), "Cloud Storage"),
+          generation ? std::to_string(*generation) : ""};
+}
+
 // From a header such as: <https://...>; rel="next"
 std::string next_link(const std::string& links) {
   const std::size_t next = std::min(links.find("rel=\"next\""), links.find("rel=next"));
@@ -116,12 +130,17 @@ std::string s3_field(const HttpResponse& response, const char* result, const cha
   return S3Result(response, result)[field];
 }
 
+Bucket::Object s3_object(const std::string& key, const HttpResponse& response) {
+  return {key, required_size(parse_index(response.header("content-length")), "an S3 server"),
+          bare_tag(response.header("etag"))};
+}
+
 Bucket::Page s3_objects(const HttpResponse& response) {
   const S3Result result(response, "ListBucketResult");
   Bucket::Page page{.next = result.next("NextContinuationToken")};
   for (const pugi::xml_node& object : result.each("Contents")) {
     page.objects.push_back({result.key_in(object, "Key"), S3Result::count_in(object, "Size"),
-                            version_of(object.child_value("ETag"))});
+                            bare_tag(object.child_value("ETag"))});
   }
   for (const pugi::xml_node& folder : result.each("CommonPrefixes"))
     page.objects.push_back({result.key_in(folder, "Prefix")});
@@ -132,7 +151,8 @@ S3Page<std::vector<Bucket::Upload>> s3_uploads(const HttpResponse& response) {
   const S3Result result(response, "ListMultipartUploadsResult");
   S3Page<std::vector<Bucket::Upload>> page;
   for (const pugi::xml_node& upload : result.each("Upload"))
-    page.items.push_back({result.key_in(upload, "Key"), upload.child_value("UploadId")});
+    page.items.push_back(
+        {result.key_in(upload, "Key"), upload.child_value("UploadId"), upload.child_value("Initiated")});
   if (!result.next("NextUploadIdMarker").empty())
     page.next = {{"key-marker", result["NextKeyMarker"]}, {"upload-id-marker", result["NextUploadIdMarker"]}};
   return page;
@@ -156,14 +176,30 @@ std::string gcs_field(const HttpResponse& response, const char* field) {
 Bucket::Page gcs_objects(const HttpResponse& response) {
   const Json result = gcs_result(response);
   Bucket::Page page{.next = text_at(result, "nextPageToken")};
-  for (const Json& object : field_at(result, "items")) {
-    page.objects.push_back({text_at(object, "name"), required_size(count_at(object, "size"), "Cloud Storage"),
-                            version_of(std::to_string(count_at(object, "generation").value_or(0)))});
-  }
+  for (const Json& object : field_at(result, "items")) page.objects.push_back(gcs_object_in(object));
   for (const Json& folder : field_at(result, "prefixes")) {
     if (folder.is_string()) page.objects.push_back({folder.get<std::string>()});
   }
   return page;
+}
+
+GcsObject gcs_object(const HttpResponse& response) {
+  const Json result = gcs_result(response);
+  return {gcs_object_in(result), text_at(result, "crc32c"),
+          text_at(field_at(result, "metadata"), kGcsUploadKey)};
+}
+
+Bucket::Page gcs_folders(const HttpResponse& response) {
+  const Json result = gcs_result(response);
+  Bucket::Page page{.next = text_at(result, "nextPageToken")};
+  for (const Json& folder : field_at(result, "items")) page.objects.push_back({text_at(folder, "name")});
+  return page;
+}
+
+GcsLayout gcs_layout(const HttpResponse& response) {
+  const Json result = gcs_result(response);
+  return {.is_hierarchical = field_at(field_at(result, "hierarchicalNamespace"), "enabled") == true,
+          .is_zonal = text_at(result, "locationType") == "zone"};
 }
 
 bool is_hash(const std::string& text) {

@@ -10,6 +10,8 @@ namespace tensorferry::remote {
 
 // The text of `field` in an answer whose root is the element `result`.
 std::string s3_field(const HttpResponse& response, const char* result, const char* field);
+// From the answer to HEAD.
+[[nodiscard]] Bucket::Object s3_object(const std::string& key, const HttpResponse& response);
 [[nodiscard]] Bucket::Page s3_objects(const HttpResponse& response);
 
 template <class Items>
@@ -22,6 +24,23 @@ struct S3Page {
 
 [[nodiscard]] std::string gcs_field(const HttpResponse& response, const char* field);
 [[nodiscard]] Bucket::Page gcs_objects(const HttpResponse& response);
+[[nodiscard]] Bucket::Page gcs_folders(const HttpResponse& response);
+
+// In the metadata of a composed object, this names the upload that it was made of.
+inline constexpr const char* kGcsUploadKey = "tensorferry-upload";
+
+struct GcsObject {
+  Bucket::Object object;
+  std::string crc32c;
+  std::string upload;  // see kGcsUploadKey
+};
+[[nodiscard]] GcsObject gcs_object(const HttpResponse& response);
+
+struct GcsLayout {
+  bool is_hierarchical = false;  // its folders exist apart from its objects
+  bool is_zonal = false;
+};
+[[nodiscard]] GcsLayout gcs_layout(const HttpResponse& response);
 
 struct HubPage {
   struct File {

@@ -91,7 +91,8 @@ Credentials from_instance(const std::string& address) {
   const std::string origin = "the instance's metadata server";
   const std::string base = without_end_slashes(address) + "/latest/";
   const auto sessions = std::make_shared<Service>(Route{.is_nearby = true});
-  const auto roles = std::make_shared<Service>(Route{.is_nearby = true});
+  // The server has had its time to start by then.
+  const auto roles = std::make_shared<Service>(Route{.is_nearby = true, .start_up = {}});
   return {origin, [=] {
             const std::string session = instance_metadata(
                 *sessions, origin,

@@ -1,173 +1,23 @@
 #include "store/remote/bucket.h"
 
 #include <algorithm>
-#include <mutex>
 
+#include "core/error.h"
 #include "core/parallel.h"
+#include "core/text.h"
+#include "kernel/checksum.h"
 #include "store/remote/download.h"
-#include "store/remote/listing.h"
-#include "store/remote/remote_store.h"
+#include "store/remote/waits.h"
 
 namespace tensorferry::remote {
 namespace {
 
-constexpr std::int64_t kSmallFileBytes = 64 * kKiB;
-
-// Metadata is read in several pieces, or several times in a row. So the last small file is kept.
-class LastSmallFile {
- public:
-  std::shared_ptr<const std::string> content_of(const std::string& path, const InputFile& file) {
-    const std::pair identity(path, file.entry().version);
-    std::unique_lock lock(mutex_);
-    if (identity == identity_) return content_;
-    lock.unlock();
-    auto content = std::make_shared<std::string>(file.entry().size, '\0');
-    file.read(0, std::as_writable_bytes(std::span(*content)));
-    lock.lock();
-    identity_ = identity;
-    return content_ = std::move(content);
-  }
-
- private:
-  std::mutex mutex_;
-  std::pair<std::string, std::uint64_t> identity_;
-  std::shared_ptr<const std::string> content_;
-};
-
-class SmallFile final : public InputFile {
- public:
-  SmallFile(std::string path, std::unique_ptr<InputFile> file, std::shared_ptr<LastSmallFile> last)
-      : path_(std::move(path)), file_(std::move(file)), last_(std::move(last)) {}
-
-  [[nodiscard]] const Entry& entry() const override { return file_->entry(); }
-
-  void read(std::int64_t offset, MutableBytes out) const override {
-    if (out.empty() || std::ssize(out) > entry().size - offset) return file_->read(offset, out);
-    const std::scoped_lock lock(mutex_);
-    if (!content_) content_ = last_->content_of(path_, *file_);
-    content_->copy(reinterpret_cast<char*>(out.data()), out.size(), offset);
-  }
-
- private:
-  std::string path_;
-  std::unique_ptr<InputFile> file_;
-  std::shared_ptr<LastSmallFile> last_;
-  mutable std::mutex mutex_;
-  mutable std::shared_ptr<const std::string> content_;
-};
-
-class BucketStore final : public RemoteStore {
- public:
-  explicit BucketStore(std::shared_ptr<Bucket> bucket, std::optional<Listing> known = {})
-      : RemoteStore(bucket->root()), bucket_(std::move(bucket)), known_(std::move(known)) {}
-
-  [[nodiscard]] Traits traits() const override {
-    return {
-        .renames = false, .min_part_bytes = kPartBytes, .concurrency = kRequestsInFlight, .is_remote = true};
-  }
-
-  std::optional<Entry> stat(const std::string& path) override {
-    if (known_ && known_->covers(path)) return known_->stat(path);
-    if (path != root()) return bucket_->stat(key_of(path));
-    return Entry{path.substr(path.rfind('/') + 1), true};
-  }
-
-  std::vector<Entry> list(const std::string& folder) override {
-    if (known_ && known_->covers(folder)) return known_->list(folder);
-    const std::optional<Listing> listing = fetch(folder, false, true);
-    if (!listing && folder != root()) throw no_such_folder(folder);
-    return listing ? listing->list(folder) : std::vector<Entry>();
-  }
-
-  std::shared_ptr<Store> snapshot(const std::string& folder, bool at_any_cost) override {
-    if (known_ && known_->covers(folder)) return nullptr;
-    std::optional<Listing> listing = fetch(folder, true, at_any_cost);
-    return listing ? std::make_shared<BucketStore>(bucket_, std::move(listing)) : nullptr;
-  }
-
-  std::unique_ptr<InputFile> open_unchanged(const std::string& path, const Entry& seen) override {
-    const std::string key = key_of(path);
-    std::unique_ptr<InputFile> file =
-        open_download({bucket_, bucket_->download_url(key), path, seen, bucket_->version_header(),
-                       [bucket = bucket_, key] { return bucket->stat(key); }});
-    if (!known_ || seen.size > kSmallFileBytes) return file;
-    return std::make_unique<SmallFile>(path, std::move(file), last_small_);
-  }
-
-  std::unique_ptr<OutputFile> create(const std::string& path, std::int64_t size) override {
-    return bucket_output(bucket_, key_of(path), size, false);
-  }
-
-  std::unique_ptr<OutputFile> join(const std::string& path, std::int64_t size) override {
-    return bucket_output(bucket_, key_of(path), size, true);
-  }
-
-  void drop_uploads(const std::string& path) override { bucket_->drop_uploads(key_of(path)); }
-
-  void remove(const std::string& path) override {
-    std::vector<Bucket::Object> objects = objects_at(path);
-    const auto others = std::partition(objects.begin(), objects.end(), is_marker);
-    // A step's marker has a shorter key than those of its items.
-    std::ranges::sort(objects.begin(), others, {},
-                      [](const Bucket::Object& object) { return object.key.size(); });
-    for (const Bucket::Object& marker : std::span(objects.begin(), others)) bucket_->remove(marker.key);
-    bucket_->remove_all({others, objects.end()});
-  }
-
-  void rename(const std::string& from, const std::string& to) override {
-    const std::vector<Bucket::Object> objects = objects_at(from);
-    for (const bool markers : {false, true}) {
-      parallel_for(objects.size(), kRequestsInFlight, [&](std::size_t i) {
-        const std::string& key = objects[i].key;
-        if (is_marker(objects[i]) == markers && !key.ends_with('/'))
-          bucket_->copy(key, key_of(to) + key.substr(key_of(from).size()));
-      });
-    }
-    remove(from);
-  }
-
- private:
-  static bool is_marker(const Bucket::Object& object) {
-    return object.key.substr(object.key.rfind('/') + 1) == kCommitMarker;
-  }
-
-  [[nodiscard]] std::string prefix_of(const std::string& folder) const {
-    return folder == root() ? "" : key_of(folder) + "/";
-  }
-
-  // Nothing if the folder is absent, or if it fills more than a page and not `all_pages` are wanted.
-  std::optional<Listing> fetch(const std::string& folder, bool deep, bool all_pages) {
-    const std::string prefix = prefix_of(folder);
-    std::optional<Listing> listing;
-    bucket_->list(prefix, deep, [&](const Bucket::Page& page) {
-      if (!all_pages && !page.next.empty()) return false;
-      for (const auto& [key, size, version] : page.objects) {
-        if (!listing) listing.emplace(folder);
-        listing->add(std::string_view(key).substr(prefix.size()), size, version);
-      }
-      return true;
-    });
-    return listing;
-  }
-
-  // It asks for a file and for a folder of that name at once, which saves a round trip.
-  std::vector<Bucket::Object> objects_at(const std::string& path) {
-    std::optional<Entry> entry;
-    std::vector<Bucket::Object> objects;
-    parallel_for(2, 2, [&](std::size_t i) {
-      if (i == 0) entry = stat(path);
-      if (i == 1) objects = bucket_->list_all(prefix_of(path));
-    });
-    if (entry && !entry->is_folder) objects.push_back({key_of(path)});
-    return objects;
-  }
-
-  std::shared_ptr<Bucket> bucket_;
-  std::optional<Listing> known_;
-  std::shared_ptr<LastSmallFile> last_small_ = std::make_shared<LastSmallFile>();
-};
+// How often a conditional write may lose a race before it gives up.
+constexpr int kMostRaces = 32;
 
 }  // namespace
+
+Entry Bucket::Object::entry() const { return tagged_file(key.substr(key.rfind('/') + 1), size, tag); }
 
 bool Bucket::is_below(const std::string& key, const std::string& prefix) {
   return key.starts_with(prefix) && ("/" + key + "/").find("/../") == std::string::npos;
@@ -193,34 +43,201 @@ std::vector<Bucket::Object> Bucket::list_all(const std::string& prefix) {
 }
 
 // One listing tells a file, a folder, their absence and that of the bucket apart.
-std::optional<Entry> Bucket::stat(const std::string& key) {
-  const std::string name = key.substr(key.rfind('/') + 1);
+Bucket::Listed Bucket::listed(const std::string& key) {
   const std::string folder = key + "/";
-  std::optional<Entry> entry;
+  Listed found;
   list(key, false, [&](const Page& page) {
     bool is_past = false;
     for (const Object& object : page.objects) {
-      if (object.key == key && !entry) entry = {name, false, object.size, object.version};
-      if (object.key == folder) entry = {name, true};
+      if (object.key == key) found.file = object;
+      if (object.key == folder) found.is_folder = true;
       is_past = is_past || object.key >= folder;
     }
     return !is_past;
   });
-  return entry;
+  return found;
+}
+
+std::optional<Entry> Bucket::stat(const std::string& key) {
+  Listed found;
+  if (is_forbidden([&] { found = listed(key); })) {
+    // A policy that grants "team/*" allows a listing of "team/", but not of "team".
+    list(key + "/", false, [&](const Page& page) {
+      found.is_folder = !page.objects.empty();
+      return !found.is_folder;
+    });
+    if (!found.is_folder)
+      std::ignore = is_forbidden([&] { persist("find", path_of(key), [&] { found.file = head(key); }); });
+  }
+  if (found.is_folder) return Entry{key.substr(key.rfind('/') + 1), true};
+  return found.file ? std::optional(found.file->entry()) : std::nullopt;
+}
+
+std::optional<Bucket::Object> Bucket::find(const std::string& key) {
+  std::optional<Object> object;
+  // S3 admits that an object is absent only to those who may list the whole bucket.
+  if (is_forbidden([&] { persist("find", path_of(key), [&] { object = head(key); }); }))
+    return listed(key).file;
+  return object;
+}
+
+std::unique_ptr<InputFile> Bucket::download(const std::string& key, const Entry& seen) {
+  return open_download(
+      {shared_from_this(), download_url(key), path_of(key), seen, version_header(), [this, key] {
+         const std::optional<Object> object = listed(key).file;
+         return object ? std::optional(object->entry()) : std::nullopt;
+       }});
+}
+
+// True also if the server does not tell.
+bool Bucket::may_hold(const std::string& key, const std::string& tag) {
+  std::optional<Object> object;
+  if (is_forbidden([&] { object = head(key); })) return true;
+  return object ? !tag.empty() && (object->tag == tag || object->tag.empty()) : tag.empty();
+}
+
+Bucket::Outcome Bucket::change(std::string_view action, const std::string& key, const HttpRequest& request,
+                               const Precondition& precondition,
+                               const std::function<void(const HttpResponse&)>& check) {
+  const bool deletes = request.method == "DELETE";
+  std::atomic<bool>& is_unsupported = deletes ? refuses_conditional_delete_ : refuses_conditional_write_;
+  int attempts = 0;
+  const auto attempt = [&] {
+    const bool is_conditional = precondition && !is_unsupported;
+    // A server may hang up on a large body that it refuses, so a retry looks first too.
+    const bool looks_first = attempts++ > 0 || !is_conditional || (deletes && !has_conditional_delete());
+    if (precondition && looks_first && !may_hold(key, *precondition)) return false;
+    HttpRequest whole = request;
+    if (precondition && is_conditional) add_precondition(whole, *precondition);
+    try {
+      const HttpResponse response = open(whole)->take();
+      if (check) check(response);
+      return true;
+    } catch (const Refused& refused) {
+      if (!precondition) throw;
+      if (refused.status == 412 || (refused.status == 404 && !may_hold(key, *precondition))) return false;
+      if (refused.status != 501 || !is_conditional) throw;
+      is_unsupported = true;
+      throw Setback(refused.what());
+    }
+  };
+  bool is_done = false;
+  persist(action, path_of(key), [&] { is_done = attempt(); });
+  if (is_done) return Outcome::kDone;
+  return attempts > 1 ? Outcome::kUnmetOnRetry : Outcome::kUnmet;
+}
+
+void Bucket::write_approved(const std::string& key, const Approval& approve,
+                            const std::function<Outcome(const Precondition&)>& write,
+                            const std::function<bool(const Object&)>& is_ours) {
+  Precondition precondition = approve ? Precondition("") : std::nullopt;
+  bool may_be_done = false;
+  for (int race = 0; race < kMostRaces; ++race) {
+    const Outcome outcome = write(precondition);
+    if (outcome == Outcome::kDone) return;
+    may_be_done = may_be_done || outcome == Outcome::kUnmetOnRetry;
+    const std::optional<Object> found = find(key);
+    precondition = "";
+    if (!found) continue;
+    if (may_be_done && is_ours(*found)) return;
+    approve(found->entry());
+    precondition = found->tag.empty() ? Precondition() : found->tag;
+  }
+  throw keeps_changing(key);
+}
+
+bool Bucket::has_content(const Object& object, Bytes content) {
+  if (object.size != std::ssize(content)) return false;
+  const std::unique_ptr<InputFile> file = download(object.key, object.entry());
+  const std::unique_ptr<InputFile> stream = file->stream(0, object.size);
+  std::vector<std::byte> piece;
+  for (std::int64_t offset = 0; offset < object.size; offset += std::ssize(piece)) {
+    piece.resize(std::min(object.size - offset, 256 * kKiB));
+    stream->read(offset, piece);
+    if (!std::ranges::equal(piece, content.subspan(offset, piece.size()))) return false;
+  }
+  return true;
+}
+
+void Bucket::put(const std::string& key, Bytes content, const Approval& approve) {
+  write_approved(
+      key, approve, [&](const Precondition& precondition) { return put_if(key, content, precondition); },
+      [&](const Object& found) { return has_content(found, content); });
+}
+
+// The absence of an object that `is_expected` takes two answers.
+Bucket::Content Bucket::read_small(const std::string& key, bool is_expected) {
+  Content content;
+  persist("read", path_of(key), [&] {
+    try {
+      HttpResponse response = open({.url = download_url(key)})->take();
+      content = {std::move(response.body), bare_tag(response.header(version_header()))};
+    } catch (const Refused& refused) {
+      if (refused.status == 404 && is_expected && find(key)) throw Setback(first_line(refused));
+      if (refused.status != 404 && (refused.status != 403 || find(key))) throw;
+    }
+  });
+  // An emulator may leave the header out.
+  if (content.bytes && content.tag.empty()) content.tag = find(key).value_or(Object()).tag;
+  return content;
+}
+
+// It reads even where a conditional create would do, as some servers ignore the condition.
+bool Bucket::compare_and_swap(const std::string& key, const std::optional<std::string>& expected,
+                              const std::optional<std::string>& wanted) {
+  bool may_be_done = false;
+  for (int race = 0; race < kMostRaces; ++race) {
+    const Content found = read_small(key, expected || may_be_done);
+    if (found.bytes != expected) return may_be_done && found.bytes == wanted;
+    if (expected == wanted) return true;
+    const Outcome outcome = wanted ? put_if(key, bytes_of(*wanted), found.tag) : remove_if(key, found.tag);
+    if (outcome == Outcome::kDone) return true;
+    may_be_done = may_be_done || outcome == Outcome::kUnmetOnRetry;
+  }
+  throw keeps_changing(key);
+}
+
+Bucket::Outcome Bucket::remove_if(const std::string& key, const Precondition& precondition) try {
+  return change("remove", key, {"DELETE", object_url(key)}, precondition);
+} catch (const Refused& refused) {
+  if (refused.status != 404) throw;
+  return Outcome::kUnmet;
+}
+
+void Bucket::remove(const Object& object) {
+  std::ignore = remove_if(object.key, object.tag.empty() ? Precondition() : object.tag);
 }
 
 void Bucket::remove_all(std::span<const Object> objects) {
-  parallel_for(objects.size(), kRequestsInFlight, [&](std::size_t i) { remove(objects[i].key); });
+  parallel_for(objects.size(), kRequestsInFlight, [&](std::size_t i) { remove(objects[i]); });
 }
 
-void Bucket::drop_uploads(const std::string& key, const std::string& spared) {
-  for (const Upload& upload : uploads(key, false)) {
-    if (upload.id != spared) abort(upload);
+void Bucket::remove_empty(const std::string& prefix) try {
+  // In this order, all that is below a placeholder comes just before it.
+  std::vector<Object> objects = list_all(prefix);
+  std::ranges::sort(objects, std::greater(), &Object::key);
+  std::string last_file;
+  for (const Object& object : objects) {
+    if (!object.key.ends_with('/') || object.size > 0) {
+      last_file = object.key;
+    } else if (!last_file.starts_with(object.key)) {
+      remove(object);
+    }
   }
+  remove_real_folders(prefix);
+} catch (const Error& error) {
+  if (error.kind() == Error::Kind::kCancelled) throw;
 }
 
-std::shared_ptr<Store> bucket_store(std::shared_ptr<Bucket> bucket) {
-  return std::make_shared<BucketStore>(std::move(bucket));
+Error Bucket::keeps_changing(const std::string& key) const {
+  return {Error::Kind::kIo, fmt::format("cannot write {}: the server keeps answering that it has changed",
+                                        printable(path_of(key)))};
+}
+
+Error Bucket::upload_dropped(const Upload& upload) const {
+  return advise(Error(Error::Kind::kIo, fmt::format("cannot finish {}: its upload has been dropped",
+                                                    printable(path_of(upload.key)))),
+                "another job writes the same file, or a lifecycle rule has removed the parts.");
 }
 
 }  // namespace tensorferry::remote

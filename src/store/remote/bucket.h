@@ -9,12 +9,14 @@ namespace tensorferry::remote {
 // in any order and by any process.
 inline constexpr std::int64_t kPartBytes = 5 * kMiB;
 
-class Bucket : public Service {
+class Bucket : public Service, public std::enable_shared_from_this<Bucket> {
  public:
   struct Object {
     std::string key;  // of a folder if it ends in a slash
     std::int64_t size = 0;
-    std::uint64_t version = 0;
+    std::string tag;  // as Entry::tag
+
+    [[nodiscard]] Entry entry() const;
   };
 
   struct Page {
@@ -25,6 +27,7 @@ class Bucket : public Service {
   struct Upload {
     std::string key;
     std::string id;
+    std::string started;  // sorts by time; only uploads() sets it
   };
 
   struct Part {
@@ -44,13 +47,21 @@ class Bucket : public Service {
   void list(const std::string& prefix, bool deep, const std::function<bool(const Page&)>& visit);
   [[nodiscard]] std::vector<Object> list_all(const std::string& prefix);
   [[nodiscard]] std::optional<Entry> stat(const std::string& key);
+  // Like stat(), but blind to folders.
+  [[nodiscard]] std::optional<Object> find(const std::string& key);
+  [[nodiscard]] std::unique_ptr<InputFile> download(const std::string& key, const Entry& seen);
 
-  [[nodiscard]] virtual std::string download_url(const std::string& key) = 0;
-  [[nodiscard]] virtual std::string version_header() const = 0;
-  virtual void put(const std::string& key, Bytes content) = 0;
-  virtual void copy(const std::string& from, const std::string& to) = 0;
-  virtual void remove(const std::string& key) = 0;
+  // Here and below, a write with an empty Approval replaces whatever is there.
+  void put(const std::string& key, Bytes content, const Approval& approve = {});
+  // Throws Refused with the status 404 or 412 if `from` is no longer as it was seen.
+  virtual void copy(const Object& from, const std::string& to, const Approval& approve) = 0;
+  [[nodiscard]] bool compare_and_swap(const std::string& key, const std::optional<std::string>& expected,
+                                      const std::optional<std::string>& wanted);
+  // Leaves an object that has been replaced since it was seen, unless its tag is empty.
+  void remove(const Object& object);
   void remove_all(std::span<const Object> objects);
+  // See Store::remove_empty().
+  void remove_empty(const std::string& prefix);
 
   [[nodiscard]] virtual std::int64_t most_parts() const = 0;
   [[nodiscard]] virtual Upload start_upload(const std::string& key) = 0;
@@ -59,17 +70,70 @@ class Bucket : public Service {
   [[nodiscard]] virtual std::vector<Upload> uploads(const std::string& key, bool needed) = 0;
   [[nodiscard]] virtual Part put_part(const Upload& upload, std::int64_t number, Bytes content) = 0;
   [[nodiscard]] virtual Parts parts(const Upload& upload) = 0;
-  virtual void complete(const Upload& upload, const Parts& parts) = 0;
+  virtual void complete(const Upload& upload, const Parts& parts, const Approval& approve) = 0;
   virtual void abort(const Upload& upload) = 0;
-  // Aborts uploads(key) but for the one with the id `spared`.
-  void drop_uploads(const std::string& key, const std::string& spared = {});
 
  protected:
+  // The tag that an object must have for a request to take effect. An empty one demands that there is no such
+  // object, and nullopt demands nothing.
+  using Precondition = std::optional<std::string>;
+
+  enum class Outcome {
+    kDone,
+    kUnmet,         // the precondition does not hold
+    kUnmetOnRetry,  // nor here, but perhaps because a try whose answer was lost has worked
+  };
+
   // Whatever a server says, nothing outside `prefix` is read or removed. A proxy may resolve a ".." in a key.
   [[nodiscard]] static bool is_below(const std::string& key, const std::string& prefix);
 
+  [[nodiscard]] virtual std::string object_url(const std::string& key) = 0;
+  [[nodiscard]] virtual std::string download_url(const std::string& key) = 0;
+  [[nodiscard]] virtual std::string version_header() const = 0;
+  // Makes one attempt, so it belongs inside persist().
+  [[nodiscard]] virtual std::optional<Object> head(const std::string& key) = 0;
+  virtual void add_precondition(HttpRequest& request, const std::string& tag) const = 0;
+  // False for a server that may answer a conditional DELETE with success, and delete regardless.
+  [[nodiscard]] virtual bool has_conditional_delete() const { return true; }
+  [[nodiscard]] virtual Outcome put_if(const std::string& key, Bytes content, Precondition precondition) = 0;
+  // Removes the folders at and below `prefix` that exist apart from any object, and are empty.
+  virtual void remove_real_folders(const std::string& /*prefix*/) {}
+
+  // Sends a request that changes the object `key`, if `precondition` holds. `check` sees each answer that is
+  // a success, and may throw a Setback. The precondition is read anew for each attempt.
+  [[nodiscard]] Outcome change(std::string_view action, const std::string& key, const HttpRequest& request,
+                               const Precondition& precondition,
+                               const std::function<void(const HttpResponse&)>& check = {});
+  // Calls `write` until it is done, each time for the version of `key` that `approve` has allowed. After a
+  // lost answer, `is_ours` tells whether the object that is there is the one that `write` makes.
+  void write_approved(const std::string& key, const Approval& approve,
+                      const std::function<Outcome(const Precondition&)>& write,
+                      const std::function<bool(const Object&)>& is_ours);
+  [[nodiscard]] Error upload_dropped(const Upload& upload) const;
+
  private:
+  struct Content {
+    std::optional<std::string> bytes;  // nothing if the object is absent
+    std::string tag;
+  };
+
+  // What one listing shows under the name `key`.
+  struct Listed {
+    std::optional<Object> file;
+    bool is_folder = false;
+  };
+
+  [[nodiscard]] Listed listed(const std::string& key);
+  [[nodiscard]] Content read_small(const std::string& key, bool is_expected);
+  [[nodiscard]] bool has_content(const Object& object, Bytes content);
+  [[nodiscard]] bool may_hold(const std::string& key, const std::string& tag);
+  [[nodiscard]] Outcome remove_if(const std::string& key, const Precondition& precondition);
+  [[nodiscard]] Error keeps_changing(const std::string& key) const;
+
   std::string root_;
+  // Whether the server has answered such a request with "not implemented".
+  std::atomic<bool> refuses_conditional_write_ = false;
+  std::atomic<bool> refuses_conditional_delete_ = false;
 };
 
 [[nodiscard]] std::shared_ptr<Bucket> gcs_bucket(const std::string& name);
@@ -77,8 +141,8 @@ class Bucket : public Service {
 
 [[nodiscard]] std::shared_ptr<Store> bucket_store(std::shared_ptr<Bucket> bucket);
 
-// With `joins`, it goes on with the upload that another process has flushed.
+// With `joins`, it goes on with the upload that another process has flushed. `approve` may be empty.
 [[nodiscard]] std::unique_ptr<OutputFile> bucket_output(std::shared_ptr<Bucket> bucket, std::string key,
-                                                        std::int64_t size, bool joins);
+                                                        std::int64_t size, bool joins, Approval approve);
 
 }  // namespace tensorferry::remote

@@ -1,4 +1,5 @@
 // An object that is written in one request if it comes whole, and otherwise as an upload of several parts.
+#include <algorithm>
 #include <mutex>
 
 #include "core/error.h"
@@ -10,21 +11,28 @@ namespace {
 
 class BucketOutput final : public OutputFile {
  public:
-  BucketOutput(std::shared_ptr<Bucket> bucket, std::string key, std::int64_t size, bool joins)
-      : bucket_(std::move(bucket)), key_(std::move(key)), size_(size), is_shared_(joins) {
+  BucketOutput(std::shared_ptr<Bucket> bucket, std::string key, std::int64_t size, bool joins,
+               Approval approve)
+      : bucket_(std::move(bucket)),
+        key_(std::move(key)),
+        size_(size),
+        approve_(std::move(approve)),
+        is_shared_(joins) {
     require_room(size);
     if (!joins) return;
-    for (Bucket::Upload& upload : bucket_->uploads(key_, true)) {
-      if (upload.key == key_) upload_ = std::move(upload);
+    // A later upload is that of a writer who came too late, and is about to be refused.
+    const std::vector<Bucket::Upload> uploads = uploads_of_key(true);
+    if (!uploads.empty()) {
+      upload_ = *std::ranges::min_element(uploads, {}, &Bucket::Upload::started);
+    } else if (const std::optional<Bucket::Object> object = bucket_->find(key_)) {
+      is_finished_ = object->size == size;
     }
-    if (upload_) return;
-    const std::optional<Entry> entry = bucket_->stat(key_);
-    is_finished_ = entry && !entry->is_folder && entry->size == size;
+    if (approve_) approve_(std::nullopt);
   }
 
   ~BucketOutput() override {
     try {
-      if (upload_ && !is_finished_ && !is_shared_) bucket_->abort(*upload_);
+      if (upload_ && !is_finished_ && (!is_shared_ || (is_refused_ && is_own_))) bucket_->abort(*upload_);
     } catch (const std::exception&) {
       // The next attempt at this file drops the upload.
     }
@@ -41,7 +49,7 @@ class BucketOutput final : public OutputFile {
     const bool is_whole =
         offset == 0 && (size_ > 0 ? std::ssize(bytes) == size_ : std::ssize(bytes) < kPartBytes);
     if (is_whole && !upload_) {
-      bucket_->put(key_, bytes);
+      bucket_->put(key_, bytes, approval());
       is_finished_ = true;
       return;
     }
@@ -67,9 +75,9 @@ class BucketOutput final : public OutputFile {
     if (is_shared_ && upload_ && !has_every_part()) parts_ = bucket_->parts(*upload_);
     require_every_part();
     if (upload_ && !parts_.empty()) {
-      bucket_->complete(*upload_, parts_);
+      bucket_->complete(*upload_, parts_, approval());
     } else {
-      bucket_->put(key_, {});
+      bucket_->put(key_, {}, approval());
       if (upload_) bucket_->abort(*upload_);
     }
     is_finished_ = true;
@@ -87,11 +95,39 @@ class BucketOutput final : public OutputFile {
                  {}, "write a folder of shards, or an Orbax checkpoint");
   }
 
+  // Returns approve_, wrapped so that a refusal is remembered.
+  Approval approval() {
+    if (!approve_) return {};
+    return [this](const std::optional<Entry>& found) {
+      try {
+        approve_(found);
+      } catch (const Error& error) {
+        is_refused_ = error.kind() != Error::Kind::kCancelled;
+        throw;
+      }
+    };
+  }
+
+  [[nodiscard]] std::vector<Bucket::Upload> uploads_of_key(bool needed) const {
+    std::vector<Bucket::Upload> uploads = bucket_->uploads(key_, needed);
+    std::erase_if(uploads, [&](const Bucket::Upload& upload) { return upload.key != key_; });
+    return uploads;
+  }
+
   const Bucket::Upload& started() {
-    if (upload_) return *upload_;
-    const Bucket::Upload& upload = upload_.emplace(bucket_->start_upload(key_));
-    // Those are of an attempt that was killed, or of a request whose answer was lost.
-    bucket_->drop_uploads(key_, upload.id);
+    if (!upload_) {
+      upload_ = bucket_->start_upload(key_);
+      is_own_ = has_rivals_ = true;
+    }
+    const Bucket::Upload& upload = *upload_;
+    if (!has_rivals_) return upload;
+    // Those are of an attempt that was killed or has lost, or of a request whose answer was lost. They are
+    // listed before the approval, so that none of a writer who takes over after it is among them.
+    std::vector<Bucket::Upload> others = uploads_of_key(false);
+    std::erase_if(others, [&](const Bucket::Upload& other) { return other.id == upload.id; });
+    if (approve_ && !others.empty()) approval()(std::nullopt);
+    for (const Bucket::Upload& other : others) bucket_->abort(other);
+    has_rivals_ = false;
     return upload;
   }
 
@@ -111,15 +147,20 @@ class BucketOutput final : public OutputFile {
   }
 
   [[nodiscard]] Error lacks(std::int64_t offset) const {
-    return {Error::Kind::kIo,
-            fmt::format("cannot finish {}: its parts do not fit at byte {}", shown(), offset)};
+    return advise(damaged("cannot finish {}: its parts do not fit at byte {}", shown(), offset),
+                  "its unfinished upload was aborted, perhaps by a rule of the bucket.",
+                  "start again, without --resume");
   }
 
   std::shared_ptr<Bucket> bucket_;
   std::string key_;
   std::int64_t size_;
-  std::mutex mutex_;  // guards all below
-  bool is_shared_;    // other processes may have written parts, or will
+  Approval approve_;
+  std::mutex mutex_;         // guards all below
+  bool is_shared_;           // other processes may have written parts, or will
+  bool is_own_ = false;      // this object has started the upload
+  bool has_rivals_ = false;  // other uploads of the key have yet to be dropped
+  bool is_refused_ = false;
   bool is_finished_ = false;
   std::optional<Bucket::Upload> upload_;
   Bucket::Parts parts_;
@@ -128,8 +169,8 @@ class BucketOutput final : public OutputFile {
 }  // namespace
 
 std::unique_ptr<OutputFile> bucket_output(std::shared_ptr<Bucket> bucket, std::string key, std::int64_t size,
-                                          bool joins) {
-  return std::make_unique<BucketOutput>(std::move(bucket), std::move(key), size, joins);
+                                          bool joins, Approval approve) {
+  return std::make_unique<BucketOutput>(std::move(bucket), std::move(key), size, joins, std::move(approve));
 }
 
 }  // namespace tensorferry::remote

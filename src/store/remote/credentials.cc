@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "store/remote/waits.h"
 
 namespace tensorferry::remote {
 namespace {
@@ -24,13 +25,13 @@ void Credentials::fetch() {
 }
 
 Credential Credentials::get() {
-  const std::scoped_lock lock(mutex_);
+  const auto lock = Wait().lock(mutex_);
   if (!current_ || Clock::now() >= renewal_) fetch();
   return current_.value_or(Credential());
 }
 
 bool Credentials::renew(const Credential& refused) {
-  const std::scoped_lock lock(mutex_);
+  const auto lock = Wait().lock(mutex_);
   if (current_ == refused) fetch();
   return current_ != refused;
 }

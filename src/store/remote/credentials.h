@@ -41,7 +41,7 @@ class Credentials {
 
   std::string origin_;
   std::function<Credential()> fetch_;
-  std::mutex mutex_;
+  std::timed_mutex mutex_;  // held while it fetches, perhaps for another job
   std::optional<Credential> current_;
   Clock::time_point renewal_;
 };

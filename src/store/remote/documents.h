@@ -18,11 +18,12 @@ using Json = nlohmann::json;
   return {};
 }
 
+inline const Json kNullJson;
+
 // Null if there is none.
 [[nodiscard]] inline const Json& field_at(const Json& object, const char* key) {
-  static const Json none;
   const auto found = object.find(key);
-  return found == object.end() ? none : *found;
+  return found == object.end() ? kNullJson : *found;
 }
 
 // Empty unless it is a string.

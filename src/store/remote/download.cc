@@ -11,6 +11,8 @@
 namespace tensorferry::remote {
 namespace {
 
+std::uint64_t version_of(std::string_view tag) { return XXH3_64bits(tag.data(), tag.size()); }
+
 // The listed size is that of the compressed bytes, and Cloud Storage unpacks them and ignores the range.
 void require_plain(const HttpResponse& response) {
   for (const char* name : {"content-encoding", "x-goog-stored-content-encoding"}) {
@@ -37,29 +39,40 @@ class Stretch final : public InputFile {
     if (offset < position_ || offset - position_ > kRemoteRunBytes || end > answer_end_) answer_.reset();
     // Each turn that gets somewhere has all its attempts anew.
     while (!out.empty()) {
+      bool is_removed = false;
       download_.service->persist("read", download_.path, [&] {
         std::unique_ptr<Exchange> answer =
             answer_ ? std::move(answer_) : ask(offset, std::max(end, wanted_end_));
+        is_removed = !answer;
+        if (is_removed) return;
         skip_to(offset, *answer);
         const std::int64_t count = receive(*answer, out);
         offset += count;
         out = out.subspan(count);
         if (position_ < answer_end_) answer_ = std::move(answer);
       });
+      if (is_removed) throw removed_while_read(download_.path);
     }
-    if (!answer_ && std::exchange(is_unvouched_, false) &&
-        download_.look_again().value_or(Entry()).version != entry().version) {
-      throw changed_while_read(download_.path);
-    }
+    if (answer_ || !std::exchange(is_unvouched_, false)) return;
+    const std::optional<Entry> now = download_.look_again();
+    if (!now) throw removed_while_read(download_.path);
+    if (now->version != entry().version) throw changed_while_read(download_.path);
   }
 
  private:
+  // Returns null if the file is gone.
   std::unique_ptr<Exchange> ask(std::int64_t offset, std::int64_t end) const {
     const std::string range = fmt::format("{}-{}", offset, end - 1);
     std::unique_ptr<Exchange> answer =
         download_.service->open({.url = download_.url, .headers = {{"range", "bytes=" + range}}}, {404, 416});
     const HttpResponse& response = answer->response();
-    if (response.status == 404) throw damaged("it is missing");
+    if (response.status == 404) {
+      // One answer decides nothing. A file that cannot be looked at is asked for a second time.
+      const bool is_there =
+          download_.look_again ? download_.look_again().has_value() : !std::exchange(was_missed_, true);
+      if (is_there) throw Setback("the server answers 404, although it lists the file");
+      return nullptr;
+    }
     require_plain(response);
     const std::string tag = response.header(download_.version_header);
     // A server may ignore the range, and send the whole file.
@@ -67,7 +80,7 @@ class Stretch final : public InputFile {
     const bool fits =
         is_whole ? parse_index(response.header("content-length")).value_or(entry().size) == entry().size
                  : response.header("content-range") == fmt::format("bytes {}/{}", range, entry().size);
-    if (!fits || (!tag.empty() && version_of(tag) != entry().version))
+    if (!fits || (!tag.empty() && version_of(bare_tag(tag)) != entry().version))
       throw Error(Error::Kind::kIo, "it changed while it was being read");
     is_unvouched_ = is_unvouched_ || (tag.empty() && !download_.version_header.empty());
     position_ = is_whole ? 0 : offset;
@@ -93,6 +106,7 @@ class Stretch final : public InputFile {
   mutable std::unique_ptr<Exchange> answer_;
   mutable std::int64_t position_ = 0;
   mutable std::int64_t answer_end_ = 0;
+  mutable bool was_missed_ = false;
   mutable bool is_unvouched_ = false;  // an answer has not told which version it is of
 };
 
@@ -112,11 +126,15 @@ class RemoteFile final : public InputFile {
 
 }  // namespace
 
-std::uint64_t version_of(std::string_view tag) {
-  // A listing and a header may differ in an ETag's quotes.
+std::string bare_tag(std::string_view tag) {
   if (tag.starts_with("W/")) tag.remove_prefix(2);
   if (tag.size() > 1 && tag.starts_with('"')) tag = tag.substr(1, tag.size() - 2);
-  return XXH3_64bits(tag.data(), tag.size());
+  return std::string(tag);
+}
+
+Entry tagged_file(std::string name, std::int64_t size, std::string tag) {
+  const std::uint64_t version = version_of(tag);
+  return {.name = std::move(name), .size = size, .version = version, .tag = std::move(tag)};
 }
 
 std::unique_ptr<InputFile> open_download(Download download) {

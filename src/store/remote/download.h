@@ -8,8 +8,10 @@ namespace tensorferry::remote {
 // What every remote store has in common.
 inline constexpr int kRequestsInFlight = 32;
 
-// The Entry::version for an ETag, a generation or a commit.
-[[nodiscard]] std::uint64_t version_of(std::string_view tag);
+// An ETag without its quotes, in which a listing and a header may differ.
+[[nodiscard]] std::string bare_tag(std::string_view tag);
+// The entry of a file whose version is `tag`: a bare ETag, a generation or a commit.
+[[nodiscard]] Entry tagged_file(std::string name, std::int64_t size, std::string tag);
 
 struct Download {
   std::shared_ptr<Service> service;
@@ -18,7 +20,8 @@ struct Download {
   Entry entry;
   // The header in which an answer tells the file's version. Empty for a file that cannot change.
   std::string version_header;
-  // The file as it is now. It is asked after each answer that lacks that header.
+  // The file as it is now. It is asked after each answer that lacks that header, and after a 404. Empty for a
+  // file that cannot change.
   std::function<std::optional<Entry>()> look_again;
 };
 

@@ -14,24 +14,24 @@
 #include <vector>
 
 #include "core/error.h"
-#include "core/stop.h"
 #include "core/text.h"
+#include "store/remote/fork_guard.h"
+#include "store/remote/waits.h"
 
 namespace tensorferry::remote {
 namespace {
 
 constexpr long kBufferBytes = 128 * kKiB;
 constexpr long kConnectSeconds = 10;
-constexpr long kStallSeconds = 60;
 constexpr long kNearbySeconds = 2;
-constexpr int kPollMilliseconds = 100;
 constexpr std::size_t kMostIdle = 64;
 constexpr std::int64_t kMaxBodyBytes = 64 * kMiB;
 // libcurl 7.88 has no limit of its own.
 constexpr std::size_t kMaxHeaderBytes = 256 * kKiB;
 constexpr std::int64_t kMaxErrorBytes = 64 * kKiB;
 
-// A multi handle owns its open connections, and so is what is worth keeping.
+// A multi handle owns its open connections, and so is what is worth keeping. Use it under a
+// ForkGuard.
 class Pool {
  public:
   // Never destroyed, since a save may still be running while the process exits.
@@ -93,10 +93,15 @@ bool may_pass(CURLcode code) {
 
 class Exchange::Transfer {
  public:
-  Transfer() = default;
+  Transfer() {
+    const ForkGuard guard;
+    multi_ = Pool::instance().take();
+    easy_ = curl_easy_init();
+  }
   Transfer(const Transfer&) = delete;
 
   ~Transfer() {
+    const ForkGuard guard;
     // Unless libcurl has seen the answer end, it closes the connection.
     int running = 0;
     room_ = {};
@@ -108,46 +113,13 @@ class Exchange::Transfer {
   }
 
   void start(const HttpRequest& request, const Route& route) {
-    static const Authorities system = system_authorities();
-    const Authorities trusted = route.certificates.empty() ? system : Authorities{route.certificates.c_str()};
-    url = request.url;
-    std::ignore = origin_of(url);  // refuses every other protocol
-    set(CURLOPT_URL, url.c_str());
-    set(CURLOPT_PATH_AS_IS, 1L);
-    set(CURLOPT_CUSTOMREQUEST, request.method.c_str());
-    set(CURLOPT_USERAGENT, "tensorferry");
-    set(CURLOPT_NOSIGNAL, 1L);
-    // A connection for each transfer carries more than one that is shared.
-    set(CURLOPT_HTTP_VERSION, CURL_HTTP_VERSION_1_1);
-    set(CURLOPT_CAINFO, trusted.file);
-    set(CURLOPT_CAPATH, trusted.folder);
-    set(CURLOPT_BUFFERSIZE, kBufferBytes);
-    set(CURLOPT_UPLOAD_BUFFERSIZE, kBufferBytes);
-    set(CURLOPT_CONNECTTIMEOUT, route.is_nearby ? kNearbySeconds : kConnectSeconds);
-    set(CURLOPT_LOW_SPEED_LIMIT, 1L);
-    set(CURLOPT_LOW_SPEED_TIME, route.is_nearby ? 5 * kNearbySeconds : kStallSeconds);
-    if (route.is_nearby) set(CURLOPT_NOPROXY, "*");
-    set(CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
-    set(CURLOPT_HEADERFUNCTION, on_header);
-    set(CURLOPT_HEADERDATA, this);
-    set(CURLOPT_WRITEFUNCTION, on_body);
-    set(CURLOPT_WRITEDATA, this);
-    Fields headers = request.headers;
-    if (request.method == "PUT" || request.method == "POST") {
-      set(CURLOPT_POSTFIELDSIZE_LARGE, static_cast<curl_off_t>(request.body.size()));
-      set(CURLOPT_POSTFIELDS, request.body.empty() ? "" : reinterpret_cast<const char*>(request.body.data()));
-      headers.try_emplace("content-type", "application/octet-stream");
-      headers["expect"] = "";  // asking whether to go on would cost a round trip
-    }
-    for (const auto& [name, value] : headers) {
-      if (value.find_first_of("\r\n") != std::string::npos)
-        throw invalid("the value for the header {} has a line break in it", name);
-      header_lines_ = curl_slist_append(header_lines_, fmt::format("{}: {}", name, value).c_str());
-    }
-    set(CURLOPT_HTTPHEADER, header_lines_);
-    curl_multi_add_handle(multi_, easy_);
+    prepare(request, route);
     run_until([&] { return has_headers_; });
     if (!has_headers_) throw_failure();
+    // Where a kept connection breaks, libcurl sends the request again without a word. The first may have
+    // worked, and be the reason for this answer.
+    if (times_sent_ > 1 && (response.status == 404 || response.status == 412))
+      throw Setback(fmt::format("{}: the connection broke", printable(origin_of(url))));
   }
 
   std::int64_t read_some(MutableBytes out) {
@@ -158,7 +130,10 @@ class Exchange::Transfer {
     if (!room_.empty()) {
       spare_.clear();
       spare_used_ = 0;
-      if (std::exchange(is_paused_, false)) curl_easy_pause(easy_, CURLPAUSE_CONT);
+      if (std::exchange(is_paused_, false)) {
+        const ForkGuard guard;
+        curl_easy_pause(easy_, CURLPAUSE_CONT);
+      }
       run_until([&] { return room_.empty(); });
     }
     const std::int64_t count = std::ssize(out) - std::ssize(std::exchange(room_, {}));
@@ -185,16 +160,85 @@ class Exchange::Transfer {
     curl_easy_setopt(easy_, option, value);
   }
 
-  // Or until the transfer is over.
+  void prepare(const HttpRequest& request, const Route& route) {
+    const ForkGuard guard;
+    static const Authorities system = system_authorities();
+    const Authorities trusted = route.certificates.empty() ? system : Authorities{route.certificates.c_str()};
+    url = request.url;
+    std::ignore = origin_of(url);  // refuses every other protocol
+    set(CURLOPT_URL, url.c_str());
+    set(CURLOPT_PATH_AS_IS, 1L);
+    set(CURLOPT_CUSTOMREQUEST, request.method.c_str());
+    set(CURLOPT_NOBODY, request.method == "HEAD" ? 1L : 0L);
+    set(CURLOPT_USERAGENT, "tensorferry");
+    set(CURLOPT_NOSIGNAL, 1L);
+    // A connection for each transfer carries more than one that is shared.
+    set(CURLOPT_HTTP_VERSION, CURL_HTTP_VERSION_1_1);
+    set(CURLOPT_CAINFO, trusted.file);
+    set(CURLOPT_CAPATH, trusted.folder);
+    set(CURLOPT_BUFFERSIZE, kBufferBytes);
+    set(CURLOPT_UPLOAD_BUFFERSIZE, kBufferBytes);
+    set(CURLOPT_CONNECTTIMEOUT, route.is_nearby ? kNearbySeconds : kConnectSeconds);
+#if LIBCURL_VERSION_NUM >= 0x075700
+    // Otherwise, ending a transfer waits for its host's name to be looked up.
+    set(CURLOPT_QUICK_EXIT, 1L);
+#endif
+    longest_silence_ = route.longest_silence;
+    if (route.is_nearby) set(CURLOPT_NOPROXY, "*");
+    set(CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
+    set(CURLOPT_HEADERFUNCTION, on_header);
+    set(CURLOPT_HEADERDATA, this);
+    set(CURLOPT_WRITEFUNCTION, on_body);
+    set(CURLOPT_WRITEDATA, this);
+    if (request.method != "GET" && request.method != "HEAD") {
+      request_line_ = request.method + " ";
+      set(CURLOPT_DEBUGFUNCTION, on_trace);
+      set(CURLOPT_DEBUGDATA, this);
+      set(CURLOPT_VERBOSE, 1L);
+    }
+    Fields headers = request.headers;
+    if (request.method == "PUT" || request.method == "POST") {
+      set(CURLOPT_POSTFIELDSIZE_LARGE, static_cast<curl_off_t>(request.body.size()));
+      set(CURLOPT_POSTFIELDS, request.body.empty() ? "" : reinterpret_cast<const char*>(request.body.data()));
+      headers.try_emplace("content-type", "application/octet-stream");
+      headers["expect"] = "";  // asking whether to go on would cost a round trip
+    }
+    for (const auto& [name, value] : headers) {
+      if (value.find_first_of("\r\n") != std::string::npos)
+        throw invalid("the value for the header {} has a line break in it", name);
+      header_lines_ = curl_slist_append(header_lines_, fmt::format("{}: {}", name, value).c_str());
+    }
+    set(CURLOPT_HTTPHEADER, header_lines_);
+    curl_multi_add_handle(multi_, easy_);
+  }
+
+  void advance() {
+    const ForkGuard guard;
+    int count = 0;
+    if (curl_multi_perform(multi_, &count) != CURLM_OK) result_ = CURLE_FAILED_INIT;
+    if (const CURLMsg* message = curl_multi_info_read(multi_, &count)) result_ = message->data.result;
+  }
+
+  [[nodiscard]] std::int64_t bytes_moved() const {
+    curl_off_t sent = 0;
+    curl_off_t received = 0;
+    curl_easy_getinfo(easy_, CURLINFO_SIZE_UPLOAD_T, &sent);
+    curl_easy_getinfo(easy_, CURLINFO_SIZE_DOWNLOAD_T, &received);
+    return sent + received + header_bytes_;
+  }
+
+  // Or until the transfer is over. libcurl's own limit is a least speed, which S3 falls below when it keeps a
+  // slow request alive with a space now and then.
   template <class Condition>
   void run_until(Condition is_met) {
-    while (!result_ && !is_met()) {
-      int count = 0;
-      if (curl_multi_perform(multi_, &count) != CURLM_OK) result_ = CURLE_FAILED_INIT;
-      if (const CURLMsg* message = curl_multi_info_read(multi_, &count)) result_ = message->data.result;
+    Wait silence;
+    for (std::int64_t moved = 0; !result_ && !is_met();) {
+      advance();
       if (result_ || is_met()) return;
-      curl_multi_poll(multi_, nullptr, 0, kPollMilliseconds, &count);
-      StopScope::throw_if_stopped();
+      if (const std::int64_t now = bytes_moved(); std::exchange(moved, now) != now) silence = {};
+      if (silence.elapsed() >= longest_silence_) result_ = CURLE_OPERATION_TIMEDOUT;
+      curl_multi_poll(multi_, nullptr, 0, kWaitSlice.count(), nullptr);
+      silence.check();
     }
   }
 
@@ -207,6 +251,13 @@ class Exchange::Transfer {
     throw advise(
         Error(Error::Kind::kIo, message), {},
         is_trust ? "set SSL_CERT_FILE to a file with the authority that signed its certificate" : "");
+  }
+
+  static int on_trace(CURL* /*easy*/, curl_infotype kind, char* data, std::size_t size, void* self) {
+    auto& transfer = *static_cast<Transfer*>(self);
+    if (kind == CURLINFO_HEADER_OUT && std::string_view(data, size).starts_with(transfer.request_line_))
+      ++transfer.times_sent_;
+    return 0;
   }
 
   static std::size_t on_header(char* data, std::size_t /*one*/, std::size_t size, void* self) {
@@ -230,9 +281,12 @@ class Exchange::Transfer {
     return size;
   }
 
-  CURLM* multi_ = Pool::instance().take();
-  CURL* easy_ = curl_easy_init();
+  CURLM* multi_;
+  CURL* easy_;
+  std::chrono::seconds longest_silence_{};
   curl_slist* header_lines_ = nullptr;
+  std::string request_line_;  // how it begins
+  int times_sent_ = 0;        // counted only for a request that changes something
   std::size_t header_bytes_ = 0;
   bool has_headers_ = false;
   bool is_paused_ = false;

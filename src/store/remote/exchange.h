@@ -33,6 +33,10 @@ struct HttpResponse {
 struct Route {
   std::string certificates;  // a file of trusted authorities; by default, the system's
   bool is_nearby = false;  // a server of this machine's own, which no proxy reaches and which answers at once
+  // An exchange fails once no byte has moved for this long.
+  std::chrono::seconds longest_silence{is_nearby ? 10 : 60};
+  // How long a server that has never answered may take to start.
+  std::chrono::seconds start_up{is_nearby ? 15 : 0};
 };
 
 // A failure that may pass.

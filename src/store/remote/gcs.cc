@@ -1,6 +1,8 @@
 // Google Cloud Storage, through its JSON API. The parts of an upload are objects in a folder beside their
 // file, and are composed into it.
 #include <algorithm>
+#include <boost/algorithm/string/predicate.hpp>
+#include <mutex>
 #include <nlohmann/json.hpp>
 #include <random>
 
@@ -13,6 +15,7 @@
 #include "store/remote/download.h"
 #include "store/remote/settings.h"
 #include "store/remote/signatures.h"
+#include "store/remote/waits.h"
 
 namespace tensorferry::remote {
 namespace {
@@ -39,48 +42,32 @@ class Gcs final : public Bucket {
     return ask("list", path_of(prefix), {.url = url_of("", "") + "?" + query_of(query)}, gcs_objects);
   }
 
-  std::string download_url(const std::string& key) override {
-    return url_of("/download", key) + "?alt=media";
-  }
-  [[nodiscard]] std::string version_header() const override { return "x-goog-generation"; }
-
-  void put(const std::string& key, Bytes content) override {
-    const std::string url = url_of("/upload", "") + "?uploadType=";
-    if (!content.empty()) {
-      const HttpRequest request{"POST", url + "media&name=" + escape(key), {}, content};
-      persist("write", path_of(key), [&] {
-        const std::string stored = gcs_field(open(request)->take(), "crc32c");
-        if (!stored.empty() && stored != base64_crc32c(content)) throw Setback("it was damaged on its way");
-      });
-      return;
-    }
-    // Emulators fail on a request with no body. The boundary cannot be in JSON, which has no line breaks.
-    const std::string body = fmt::format(
-        "--part\r\nContent-Type: application/json\r\n\r\n{}\r\n"
-        "--part\r\nContent-Type: application/octet-stream\r\n\r\n\r\n--part--",
-        dump_json({{"name", key}}));
-    call("write", path_of(key),
-         {"POST", url + "multipart", {{"content-type", "multipart/related; boundary=part"}}, bytes_of(body)});
-  }
-
-  void copy(const std::string& from, const std::string& to) override {
-    const std::string url = fmt::format("{}/rewriteTo/b/{}/o/{}", url_of("", from), name_, escape(to));
-    for (std::string query;;) {
-      const std::string token = post("copy", from, url + query, nlohmann::json::object(), "rewriteToken");
-      if (token.empty()) return;
-      query = "?rewriteToken=" + escape(token);
-    }
-  }
-
-  void remove(const std::string& key) override {
-    call("remove", path_of(key), {"DELETE", url_of("", key)}, {404});
+  void copy(const Object& from, const std::string& to, const Approval& approve) override {
+    const std::string url = fmt::format("{}/rewriteTo/b/{}/o/{}", url_of("", from.key), name_, escape(to));
+    const auto write = [&](const Precondition& precondition) {
+      // A large object takes several requests.
+      for (std::string token;;) {
+        HttpRequest request = json_request(url, "{}");
+        if (!from.tag.empty()) add_parameter(request, "sourceGeneration", from.tag);
+        if (!token.empty()) add_parameter(request, "rewriteToken", token);
+        const Outcome outcome =
+            change("copy to", to, request, precondition,
+                   [&](const HttpResponse& response) { token = gcs_field(response, "rewriteToken"); });
+        if (outcome != Outcome::kDone || token.empty()) return outcome;
+      }
+    };
+    write_approved(to, approve, write, [&](const Object& found) {
+      const std::string checksum = describe(from.key).crc32c;
+      return found.size == from.size && !checksum.empty() && describe(to).crc32c == checksum;
+    });
   }
 
   // An object holds up to 5 TiB.
   [[nodiscard]] std::int64_t most_parts() const override { return 5 * kKiB * kGiB / kPartBytes; }
 
   Upload start_upload(const std::string& key) override {
-    Upload upload{key, fmt::format("{:08x}", std::random_device()())};
+    const std::chrono::nanoseconds now = Clock::now().time_since_epoch();
+    Upload upload{key, fmt::format("{:016x}{:08x}", now.count(), std::random_device()())};
     put(folder_of(upload) + kOpenFile, {});
     return upload;
   }
@@ -91,7 +78,7 @@ class Gcs final : public Bucket {
     std::vector<Object> objects = list_all(prefix);
     for (const Object& object : objects) {
       const std::vector<std::string> names = split(object.key.substr(prefix.size()), '/');
-      if (names.back() == kOpenFile) uploads.push_back({key, names.front()});
+      if (names.back() == kOpenFile) uploads.push_back({key, names.front(), names.front()});
     }
     // The others are what a kill left of an upload that was being cleared.
     std::erase_if(objects, [&](const Object& object) {
@@ -117,7 +104,7 @@ class Gcs final : public Bucket {
     return parts;
   }
 
-  void complete(const Upload& upload, const Parts& parts) override {
+  void complete(const Upload& upload, const Parts& parts, const Approval& approve) override {
     std::vector<std::string> keys;
     for (const auto& [number, part] : parts) keys.push_back(part.tag);
     for (int level = 0; keys.size() > kMostComposed; ++level) {
@@ -125,17 +112,22 @@ class Gcs final : public Bucket {
       parallel_for(groups.size(), kRequestsInFlight, [&](std::size_t i) {
         const auto rest = std::span(keys).subspan(i * kMostComposed);
         groups[i] = fmt::format("{}group-{}-{}", folder_of(upload), level, i);
-        compose(rest.first(std::min(rest.size(), kMostComposed)), groups[i]);
+        std::ignore =
+            compose(upload, rest.first(std::min(rest.size(), kMostComposed)), groups[i], std::nullopt);
       });
       keys = std::move(groups);
     }
-    compose(keys, upload.key);
+    write_approved(
+        upload.key, approve,
+        [&](const Precondition& precondition) { return compose(upload, keys, upload.key, precondition); },
+        [&](const Object& found) { return describe(found.key).upload == upload.id; });
     abort(upload);
   }
 
   void abort(const Upload& upload) override {
-    remove(folder_of(upload) + kOpenFile);
+    remove({folder_of(upload) + kOpenFile});
     remove_all(list_all(folder_of(upload)));
+    if (layout(upload.key).is_hierarchical) remove_empty(upload.key + kPartsEnding);
   }
 
  private:
@@ -146,18 +138,126 @@ class Gcs final : public Bucket {
                        escape(key));
   }
 
-  // Returns that field of the answer.
-  std::string post(std::string_view action, const std::string& key, const std::string& url,
-                   const nlohmann::json& content, const char* field) {
-    const std::string body = dump_json(content);
-    return ask(action, path_of(key), {"POST", url, {{"content-type", "application/json"}}, bytes_of(body)},
-               [&](const HttpResponse& response) { return gcs_field(response, field); });
+  [[nodiscard]] std::string bucket_url(std::string_view resource) const {
+    return fmt::format("{}/storage/v1/b/{}/{}", endpoint_, name_, resource);
   }
 
-  void compose(std::span<const std::string> keys, const std::string& into) {
-    nlohmann::json content{{"destination", {{"contentType", "application/octet-stream"}}}};
+  static void add_parameter(HttpRequest& request, std::string_view name, std::string_view value) {
+    request.url += fmt::format("{}{}={}", boost::contains(request.url, "?") ? '&' : '?', name, escape(value));
+  }
+
+  // The request refers to `body`.
+  static HttpRequest json_request(const std::string& url, std::string_view body) {
+    return {"POST", url, {{"content-type", "application/json"}}, bytes_of(body)};
+  }
+
+  std::string object_url(const std::string& key) override { return url_of("", key); }
+  std::string download_url(const std::string& key) override {
+    return url_of("/download", key) + "?alt=media";
+  }
+  [[nodiscard]] std::string version_header() const override { return "x-goog-generation"; }
+
+  std::optional<Object> head(const std::string& key) override {
+    const HttpResponse response = open({.url = url_of("", key)}, {404})->take();
+    if (!response.ok()) return std::nullopt;
+    Object object = gcs_object(response).object;
+    object.key = key;
+    return object;
+  }
+
+  // Empty if there is no such object.
+  GcsObject describe(const std::string& key) {
+    const auto parse = [](const HttpResponse& response) {
+      return response.ok() ? gcs_object(response) : GcsObject();
+    };
+    return ask("find", path_of(key), {.url = url_of("", key)}, parse, {404});
+  }
+
+  void add_precondition(HttpRequest& request, const std::string& tag) const override {
+    add_parameter(request, "ifGenerationMatch", tag.empty() ? "0" : tag);
+  }
+
+  Outcome put_if(const std::string& key, Bytes content, Precondition precondition) override try {
+    const std::string url = url_of("/upload", "") + "?uploadType=";
+    if (!content.empty()) {
+      const auto check = [&](const HttpResponse& response) {
+        const std::string stored = gcs_field(response, "crc32c");
+        if (stored.empty() || stored == base64_crc32c(content)) return;
+        // The next attempt is to replace what this one has stored.
+        const std::string generation = gcs_field(response, "generation");
+        if (precondition && !generation.empty()) precondition = generation;
+        throw Setback("it was damaged on its way");
+      };
+      return change("write", key, {"POST", url + "media&name=" + escape(key), {}, content}, precondition,
+                    check);
+    }
+    // Emulators fail on a request with no body. The boundary cannot be in JSON, which has no line breaks.
+    const std::string body = fmt::format(
+        "--part\r\nContent-Type: application/json\r\n\r\n{}\r\n"
+        "--part\r\nContent-Type: application/octet-stream\r\n\r\n\r\n--part--",
+        dump_json({{"name", key}}));
+    return change(
+        "write", key,
+        {"POST", url + "multipart", {{"content-type", "multipart/related; boundary=part"}}, bytes_of(body)},
+        precondition);
+  } catch (const Refused& refused) {
+    if (refused.status == 401 || refused.status == 404 || !layout(key).is_zonal) throw;
+    throw advise(
+        Error(Error::Kind::kIo, first_line(refused)),
+        fmt::format("{} is a zonal (Rapid) bucket, which takes no writes through the JSON API.", name_),
+        "write to a regional bucket, or to a disk and copy that with `gcloud storage cp`");
+  }
+
+  Outcome compose(const Upload& upload, std::span<const std::string> keys, const std::string& into,
+                  const Precondition& precondition) try {
+    nlohmann::json content;
+    content["destination"]["contentType"] = "application/octet-stream";
+    content["destination"]["metadata"][kGcsUploadKey] = upload.id;
     for (const std::string& key : keys) content["sourceObjects"].push_back({{"name", key}});
-    post("finish", into, url_of("", into) + "/compose", content, "name");
+    const std::string body = dump_json(content);
+    return change("finish", into, json_request(url_of("", into) + "/compose", body), precondition,
+                  [](const HttpResponse& response) { std::ignore = gcs_field(response, "name"); });
+  } catch (const Refused& refused) {
+    if (refused.status == 404) throw upload_dropped(upload);
+    throw;
+  }
+
+  // A bucket that does not tell counts as an ordinary one. The permission to list `key` is enough to ask.
+  GcsLayout layout(const std::string& key) {
+    std::unique_lock lock(mutex_);
+    if (layout_) return *layout_;
+    lock.unlock();
+    GcsLayout told;
+    try {
+      told = ask("find", root(), {.url = bucket_url("storageLayout?prefix=" + escape(key))}, gcs_layout);
+    } catch (const Error& error) {
+      if (error.kind() == Error::Kind::kCancelled) throw;
+    }
+    lock.lock();
+    return layout_.emplace(told);
+  }
+
+  void remove_real_folders(const std::string& prefix) override {
+    if (!layout(prefix).is_hierarchical) return;
+    std::map<std::ptrdiff_t, std::vector<std::string>, std::greater<>> by_depth;
+    Pages pages(path_of(prefix));
+    for (std::string token; pages.goes_on(token);) {
+      HttpRequest request{.url = bucket_url("folders?prefix=" + escape(prefix))};
+      if (!token.empty()) add_parameter(request, "pageToken", token);
+      const Page page = ask("list", path_of(prefix), request, gcs_folders);
+      for (const Object& folder : page.objects) {
+        if (is_below(folder.key, prefix)) by_depth[std::ranges::count(folder.key, '/')].push_back(folder.key);
+      }
+      token = page.next;
+    }
+    for (const auto& level : by_depth) {
+      const std::vector<std::string>& folders = level.second;
+      // The server refuses to remove one that is not empty.
+      parallel_for(folders.size(), kRequestsInFlight, [&](std::size_t i) {
+        call("remove", path_of(folders[i]), {"DELETE", bucket_url("folders/" + escape(folders[i]))},
+             {400, 404, 409, 412});
+      });
+    }
   }
 
   std::unique_ptr<Exchange> send(const HttpRequest& request) override {
@@ -165,7 +265,8 @@ class Gcs final : public Bucket {
   }
 
   Error explain(const Error& error, const Refusal& refusal) override {
-    if (refusal.status == 404) return advise(error, fmt::format("there is no bucket {}.", name_));
+    if (refusal.status == 404 && !boost::icontains(refusal.words, "object"))
+      return advise(error, fmt::format("there is no bucket {}.", name_));
     if (!refusal.is_about_access()) return error;
     return credentials_.explain(
         error, "Google",
@@ -177,6 +278,8 @@ class Gcs final : public Bucket {
   // As in Google's own libraries, an emulator is never sent any.
   Credentials credentials_ =
       setting({"STORAGE_EMULATOR_HOST"}).empty() ? google_credentials() : no_credentials();
+  std::mutex mutex_;
+  std::optional<GcsLayout> layout_;  // guarded by mutex_
 };
 
 }  // namespace

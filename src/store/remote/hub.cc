@@ -10,6 +10,7 @@
 #include "store/remote/listing.h"
 #include "store/remote/remote_store.h"
 #include "store/remote/settings.h"
+#include "store/remote/waits.h"
 
 namespace tensorferry::remote {
 namespace {
@@ -36,32 +37,59 @@ class Hub final : public Service {
   [[nodiscard]] const std::string& endpoint() const { return endpoint_; }
 
  private:
-  std::unique_ptr<Exchange> send_to(const std::string& url, HttpRequest request) {
-    request.url = url;
-    return origin_of(url) == origin_of(endpoint_) ? send_with(credentials_, request) : Service::send(request);
+  // Where the requests for one file go.
+  struct Target {
+    std::timed_mutex mutex;  // held while the Hub is asked, so that one thread asks for all
+    std::string url;         // empty until it is known
+  };
+
+  [[nodiscard]] bool is_own(const std::string& url) const { return origin_of(url) == origin_of(endpoint_); }
+
+  // Follows redirects, and leaves the last address in `request`. A HEAD only goes as far as the Hub's own do.
+  std::unique_ptr<Exchange> follow(HttpRequest& request) {
+    for (int count = 0;; ++count) {
+      std::unique_ptr<Exchange> exchange =
+          is_own(request.url) ? send_with(credentials_, request) : Service::send(request);
+      const std::string next = exchange->redirect();
+      if (next.empty() || count == kMostRedirects) return exchange;
+      if (request.url.starts_with("https:") && !next.starts_with("https:"))
+        throw Error(Error::Kind::kIo, "the server redirects to an address without TLS");
+      request.url = next;
+      if (request.method == "HEAD" && !is_own(next)) return exchange;
+    }
+  }
+
+  Target& target_of(const std::string& url) {
+    const std::scoped_lock lock(mutex_);
+    return targets_[url];
   }
 
   std::unique_ptr<Exchange> send(const HttpRequest& request) override {
-    std::unique_lock lock(mutex_);
-    const std::string known = targets_[request.url];
-    lock.unlock();
-    if (!known.empty()) {
-      std::unique_ptr<Exchange> exchange = send_to(known, request);
-      // Any other answer may mean that the address has expired.
-      if (const int status = exchange->response().status; status < 300 || status >= 429) return exchange;
-    }
-    std::string url = request.url;
-    for (int count = 0;; ++count) {
-      std::unique_ptr<Exchange> exchange = send_to(url, request);
-      const std::string target = exchange->redirect();
-      if (target.empty() || count == kMostRedirects) {
-        lock.lock();
-        targets_[request.url] = count > 0 && exchange->response().ok() ? url : "";
-        return exchange;
+    HttpRequest sent = request;
+    if (!request.headers.contains("range")) return follow(sent);
+    Target& target = target_of(request.url);
+    for (std::string expired;;) {
+      std::unique_lock lock = Wait().lock(target.mutex);
+      if (target.url == expired) {
+        // An address that was signed for one range would serve no other.
+        HttpRequest head{"HEAD", request.url};
+        std::unique_ptr<Exchange> exchange = follow(head);
+        // A mirror may not know HEAD.
+        if (const int status = exchange->response().status; status >= 400 && status != 405 && status != 501)
+          return exchange;
+        target.url = head.url;
       }
-      if (url.starts_with("https:") && !target.starts_with("https:"))
-        throw Error(Error::Kind::kIo, "the server redirects to an address without TLS");
-      url = target;
+      const std::string url = sent.url = target.url;
+      lock.unlock();
+      std::unique_ptr<Exchange> exchange = follow(sent);
+      const Refusal refusal = exchange->response().ok() ? Refusal() : refusal_in(exchange->response());
+      if (exchange->response().ok() || refusal.may_pass) return exchange;
+      // Any other answer may mean that the address has expired.
+      if (std::exchange(expired, url).empty()) continue;
+      if (is_own(sent.url) || !refusal.is_about_access()) return exchange;
+      throw advise(Error(Error::Kind::kIo, refusal.message()),
+                   fmt::format("the Hub allows the download, but {}, or a proxy before it, does not.",
+                               printable(origin_of(sent.url))));
     }
   }
 
@@ -77,7 +105,7 @@ class Hub final : public Service {
   std::string endpoint_ = without_end_slashes(setting({"HF_ENDPOINT"}, "https://huggingface.co"));
   Credentials credentials_ = hub_credentials();
   std::mutex mutex_;
-  Fields targets_;  // where each address last led
+  std::map<std::string, Target> targets_;  // guarded by mutex_
 };
 
 class HubStore final : public RemoteStore {
@@ -118,7 +146,6 @@ class HubStore final : public RemoteStore {
     throw unable("write", path);
   }
   void remove(const std::string& path) override { throw unable("remove", path); }
-  void rename(const std::string& from, const std::string& /*to*/) override { throw unable("move", from); }
 
  private:
   struct Commit {
@@ -128,28 +155,35 @@ class HubStore final : public RemoteStore {
   };
 
   const Commit& commit() {
-    const std::scoped_lock lock(mutex_);
+    const auto lock = Wait().lock(mutex_);
     if (commit_) return *commit_;
+    std::string id;
     try {
       if (is_offline_)
         throw invalid("{} is not in {}, and HF_HUB_OFFLINE is set", printable(root()), cache_.shown());
-      return commit_.emplace(fetch_commit());
+      id = hub_->ask("find", root(), {.url = api_url("revision/" + escape(revision_))}, hub_commit);
+      return commit_.emplace(fetch_commit(id));
     } catch (const Error& error) {
-      if (!hub_->has_answered() && error.kind() != Error::Kind::kCancelled) commit_ = cached_commit();
+      // As in the Hub's own library, the cache stands in during an outage, or for a token that has lapsed.
+      const auto* refused = dynamic_cast<const Refused*>(&error);
+      if (error.kind() == Error::Kind::kCancelled || (refused != nullptr && refused->status == 404)) throw;
+      commit_ = cached_commit(id.empty() ? revision_ : id);
       if (!commit_) throw;
       return *commit_;
     }
   }
 
-  Commit fetch_commit() {
-    const std::string api = fmt::format("{}/api/models/{}", hub_->endpoint(), model_);
-    Commit commit{hub_->ask("find", root(), {.url = api + "/revision/" + escape(revision_)}, hub_commit),
-                  Listing(root())};
+  [[nodiscard]] std::string api_url(const std::string& resource) const {
+    return fmt::format("{}/api/models/{}/{}", hub_->endpoint(), model_, resource);
+  }
+
+  Commit fetch_commit(const std::string& id) {
+    Commit commit{id, Listing(root())};
     Pages pages(root());
-    for (std::string url = api + "/tree/" + commit.id + "?recursive=true"; pages.goes_on(url);) {
+    for (std::string url = api_url("tree/" + id + "?recursive=true"); pages.goes_on(url);) {
       const HubPage page = hub_->ask("list", root(), {.url = url}, hub_files);
       for (const auto& [path, size, blob] : page.files) {
-        commit.files.add(path, size, version_of(commit.id));
+        commit.files.add(path, size, commit.id);
         if (!blob.empty()) commit.blobs[path] = blob;
       }
       url = page.next;
@@ -157,8 +191,8 @@ class HubStore final : public RemoteStore {
     return commit;
   }
 
-  [[nodiscard]] std::optional<Commit> cached_commit() const {
-    const std::string id = is_hash(revision_) ? revision_ : text_of_file((cache_ / "refs" / revision_).path);
+  [[nodiscard]] std::optional<Commit> cached_commit(const std::string& revision) const {
+    const std::string id = is_hash(revision) ? revision : text_of_file((cache_ / "refs" / revision).path);
     if (!is_hash(id) || !(cache_ / "snapshots" / id).is_folder()) return std::nullopt;
     Commit commit{id, Listing(root())};
     add_cached(cache_ / "snapshots" / id, "", commit);
@@ -170,7 +204,7 @@ class HubStore final : public RemoteStore {
       if (entry.is_folder) {
         add_cached(folder / entry.name, prefix + entry.name + "/", commit);
       } else if ((folder / entry.name).is_file()) {
-        commit.files.add(prefix + entry.name, entry.size, version_of(commit.id));
+        commit.files.add(prefix + entry.name, entry.size, commit.id);
       }
     }
   }
@@ -180,7 +214,7 @@ class HubStore final : public RemoteStore {
   Location cache_;
   bool is_offline_ = is_switched_on("HF_HUB_OFFLINE") || is_switched_on("TRANSFORMERS_OFFLINE");
   std::shared_ptr<Hub> hub_ = std::make_shared<Hub>();
-  std::mutex mutex_;
+  std::timed_mutex mutex_;
   std::optional<Commit> commit_;
 };
 

@@ -1,7 +1,10 @@
 #include "store/remote/listing.h"
 
+#include <algorithm>
+
 #include "core/error.h"
 #include "core/text.h"
+#include "store/remote/download.h"
 
 namespace tensorferry::remote {
 namespace {
@@ -11,7 +14,7 @@ constexpr std::size_t kMaxNameBytes = 4096;
 
 }  // namespace
 
-void Listing::add(std::string_view name, std::int64_t size, std::uint64_t version) {
+void Listing::add(std::string_view name, std::int64_t size, const std::string& tag) {
   if (name.size() > kMaxNameBytes) {
     throw invalid("a name in {} is {} bytes long, and the limit is {}", printable(top_), name.size(),
                   kMaxNameBytes);
@@ -21,8 +24,9 @@ void Listing::add(std::string_view name, std::int64_t size, std::uint64_t versio
   if (!stays_inside(name)) return;
   std::string path = top_;
   for (const std::string& part : split(name, '/')) {
-    folders_[path].try_emplace(part, File{size, version});
+    std::optional<File>& file = folders_[path][part];
     path += "/" + part;
+    if (!is_folder && path.size() == top_.size() + 1 + name.size()) file = {size, tag};
   }
   if (is_folder) folders_[path];
 }
@@ -33,8 +37,8 @@ std::optional<Entry> Listing::stat(const std::string& path) const {
   if (folders_.contains(path)) return Entry{name, true};
   const auto folder = folders_.find(path.substr(0, slash));
   if (folder == folders_.end() || !folder->second.contains(name)) return std::nullopt;
-  const File& file = folder->second.at(name);
-  return Entry{name, false, file.size, file.version};
+  const std::optional<File>& file = folder->second.at(name);
+  return file ? std::optional(tagged_file(name, file->size, file->tag)) : std::nullopt;
 }
 
 std::vector<Entry> Listing::list(const std::string& folder) const {
@@ -43,9 +47,22 @@ std::vector<Entry> Listing::list(const std::string& folder) const {
   std::vector<Entry> entries;
   for (const auto& [name, file] : found->second) {
     const bool is_folder = folders_.contains(fmt::format("{}/{}", folder, name));
-    entries.push_back(is_folder ? Entry{name, true} : Entry{name, false, file.size, file.version});
+    entries.push_back(file && !is_folder ? tagged_file(name, file->size, file->tag) : Entry{name, true});
   }
   return entries;
+}
+
+std::vector<Entry> Listing::list_files(const std::string& folder) const {
+  std::vector<Entry> files;
+  for (auto at = folders_.lower_bound(folder); at != folders_.end() && at->first.starts_with(folder); ++at) {
+    const std::string below = at->first.substr(folder.size()) + "/";
+    if (!below.starts_with('/')) continue;
+    for (const auto& [name, file] : at->second) {
+      if (file) files.push_back(tagged_file(below.substr(1) + name, file->size, file->tag));
+    }
+  }
+  std::ranges::sort(files, {}, &Entry::name);
+  return files;
 }
 
 Error no_such_folder(const std::string& folder) {

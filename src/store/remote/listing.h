@@ -12,20 +12,22 @@ class Listing {
 
   // `name` is relative to the top. One that ends in a slash is a folder, and one that no path could spell is
   // left out.
-  void add(std::string_view name, std::int64_t size, std::uint64_t version);
+  void add(std::string_view name, std::int64_t size, const std::string& tag);
 
   [[nodiscard]] bool covers(const std::string& path) const { return (path + "/").starts_with(top_ + "/"); }
   [[nodiscard]] std::optional<Entry> stat(const std::string& path) const;
   [[nodiscard]] std::vector<Entry> list(const std::string& folder) const;
+  [[nodiscard]] std::vector<Entry> list_files(const std::string& folder) const;  // see Store::list_files()
 
  private:
   struct File {
     std::int64_t size;
-    std::uint64_t version;
+    std::string tag;
   };
 
   std::string top_;
-  std::map<std::string, std::map<std::string, File>> folders_;  // the names in each, those of folders too
+  // The names in each. That of a folder has no File, unless an object has the same name.
+  std::map<std::string, std::map<std::string, std::optional<File>>> folders_;
 };
 
 [[nodiscard]] Error no_such_folder(const std::string& folder);

@@ -22,9 +22,6 @@ class RemoteStore : public Store {
   [[nodiscard]] std::unique_ptr<InputFile> open_unchanged(const std::string& path,
                                                           const Entry& seen) override = 0;
 
-  [[nodiscard]] std::shared_ptr<void> claim(const std::string& folder) final { throw unable("lock", folder); }
-  [[nodiscard]] bool replaceable(const std::string& /*folder*/) final { return false; }
-  void exchange(const std::string& a, const std::string& /*b*/) final { throw unable("swap", a); }
   void sync(const std::string& /*folder*/) final {}
 
  protected:

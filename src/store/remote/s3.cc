@@ -5,15 +5,23 @@
 #include <sstream>
 
 #include "core/error.h"
+#include "core/parallel.h"
 #include "core/text.h"
 #include "kernel/checksum.h"
 #include "store/remote/answers.h"
+#include "store/remote/at_exit.h"
 #include "store/remote/credential_formats.h"
+#include "store/remote/download.h"
 #include "store/remote/settings.h"
 #include "store/remote/signatures.h"
+#include "store/remote/waits.h"
 
 namespace tensorferry::remote {
 namespace {
+
+constexpr const char* kCrcHeader = "x-amz-checksum-crc32c";
+constexpr std::int64_t kCopiedPartBytes = 64 * kMiB;
+constexpr int kCopiesInFlight = 8;
 
 bool is_host_label(const std::string& name) {
   return !name.empty() &&
@@ -34,6 +42,18 @@ std::string s3_endpoint(const AwsProfile& profile) {
       setting({"AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"}, own.empty() ? profile["endpoint_url"] : own));
 }
 
+// "Not implemented" need not name the header. The CRC is suspected before a precondition, as it has a
+// substitute.
+bool is_about_crc(const Refusal& refusal) {
+  return refusal.status == 501 || boost::icontains(refusal.words, "checksum");
+}
+
+// The answer to HEAD has no body, and so no code.
+bool is_about_keys(const Refusal& refusal, const HttpRequest& request) {
+  return refusal.status == 403 || boost::contains(refusal.code, "Token") ||
+         (refusal.status == 400 && request.method == "HEAD");
+}
+
 // The URL of a request is relative to the bucket until send(), since an answer may tell another region.
 class S3 final : public Bucket {
  public:
@@ -52,20 +72,22 @@ class S3 final : public Bucket {
     return ask("list", path_of(prefix), {.url = url_of("", query)}, s3_objects);
   }
 
-  std::string download_url(const std::string& key) override { return url_of(key); }
-  [[nodiscard]] std::string version_header() const override { return "etag"; }
-
-  void put(const std::string& key, Bytes content) override {
-    call("write", path_of(key), {"PUT", url_of(key), {}, content});
-  }
-
-  void copy(const std::string& from, const std::string& to) override {
-    ask("copy", path_of(from), {"PUT", url_of(to), {{"x-amz-copy-source", "/" + name_ + url_of(from)}}},
-        [](const HttpResponse& response) { return s3_field(response, "CopyObjectResult", "ETag"); });
-  }
-
-  void remove(const std::string& key) override {
-    call("remove", path_of(key), {"DELETE", url_of(key)}, {404});
+  // CopyObject ends at 5 GiB, and MinIO ignores its preconditions. An upload of copied parts has neither
+  // fault.
+  void copy(const Object& from, const std::string& to, const Approval& approve) override {
+    if (from.size == 0) return put(to, {}, approve);
+    const Upload upload = start_upload(to);
+    AtExit abort_upload([&] { abort(upload); });
+    const std::int64_t step = std::max(kCopiedPartBytes, ceil_div(from.size, most_parts()));
+    std::vector<Part> copied(ceil_div(from.size, step));
+    parallel_for(copied.size(), kCopiesInFlight, [&](std::size_t i) {
+      const std::int64_t start = i * step;
+      copied[i] = copy_part(from, start, std::min(step, from.size - start), upload, i + 1);
+    });
+    Parts parts;
+    for (Part& part : copied) parts.emplace(std::ssize(parts) + 1, std::move(part));
+    complete(upload, parts, approve);
+    abort_upload.dismiss();
   }
 
   [[nodiscard]] std::int64_t most_parts() const override { return 10'000; }
@@ -102,10 +124,8 @@ class S3 final : public Bucket {
   }
 
   Part put_part(const Upload& upload, std::int64_t number, Bytes content) override {
-    const std::string url =
-        url_of(upload.key, {{"partNumber", std::to_string(number)}, {"uploadId", upload.id}});
-    return {std::ssize(content),
-            call("write", path_of(upload.key), {"PUT", url, {}, content}).header("etag")};
+    const HttpRequest request{"PUT", part_url(upload, number), {}, content};
+    return {std::ssize(content), call("write", path_of(upload.key), request).header("etag")};
   }
 
   Parts parts(const Upload& upload) override {
@@ -120,16 +140,16 @@ class S3 final : public Bucket {
     return parts;
   }
 
-  void complete(const Upload& upload, const Parts& parts) override {
+  void complete(const Upload& upload, const Parts& parts, const Approval& approve) override {
     pugi::xml_document document;
     pugi::xml_node list = document.append_child("CompleteMultipartUpload");
     list.append_attribute("xmlns") = "http://s3.amazonaws.com/doc/2006-03-01/";
-    std::int64_t size = 0;
+    std::vector<std::string> etags;
     for (const auto& [number, part] : parts) {
       pugi::xml_node entry = list.append_child("Part");
       entry.append_child("PartNumber").text() = number;
       entry.append_child("ETag").text() = part.tag.c_str();
-      size += part.size;
+      etags.push_back(bare_tag(part.tag));
     }
     std::ostringstream text;
     document.save(text, "", pugi::format_raw);
@@ -138,17 +158,22 @@ class S3 final : public Bucket {
                               url_of(upload.key, {{"uploadId", upload.id}}),
                               {{"content-type", "application/xml"}},
                               bytes_of(body)};
-    int attempts = 0;
-    persist("finish", path_of(upload.key), [&] {
-      ++attempts;
-      const HttpResponse response = open(request, {404})->take();
-      // The upload is gone also if an attempt has worked whose answer was lost.
-      if (response.ok()) {
-        s3_field(response, "CompleteMultipartUploadResult", "ETag");
-      } else if (attempts == 1 || stat(upload.key).value_or(Entry()).size != size) {
-        throw Error(Error::Kind::kIo, "its upload has been dropped");
+    const auto check = [](const HttpResponse& response) {
+      s3_field(response, "CompleteMultipartUploadResult", "ETag");
+    };
+    const auto is_ours = [&](const Object& found) { return found.tag == multipart_etag(etags); };
+    const auto write = [&](const Precondition& precondition) {
+      try {
+        return change("finish", upload.key, request, precondition, check);
+      } catch (const Refused& refused) {
+        if (refused.status != 404) throw;
       }
-    });
+      // The upload is gone also if an attempt has worked whose answer was lost.
+      const std::optional<Object> found = find(upload.key);
+      if (!found || !is_ours(*found)) throw upload_dropped(upload);
+      return Outcome::kDone;
+    };
+    write_approved(upload.key, approve, write, is_ours);
   }
 
   void abort(const Upload& upload) override {
@@ -159,6 +184,56 @@ class S3 final : public Bucket {
  private:
   static std::string url_of(const std::string& key, const Fields& query = {}) {
     return fmt::format("/{}{}{}", escape_path(key), query.empty() ? "" : "?", query_of(query));
+  }
+
+  static std::string part_url(const Upload& upload, std::int64_t number) {
+    return url_of(upload.key, {{"partNumber", std::to_string(number)}, {"uploadId", upload.id}});
+  }
+
+  std::string object_url(const std::string& key) override { return url_of(key); }
+  std::string download_url(const std::string& key) override { return url_of(key); }
+  [[nodiscard]] std::string version_header() const override { return "etag"; }
+
+  std::optional<Object> head(const std::string& key) override {
+    const HttpResponse response = open({"HEAD", url_of(key)}, {404})->take();
+    if (!response.ok()) return std::nullopt;
+    return s3_object(key, response);
+  }
+
+  void add_precondition(HttpRequest& request, const std::string& tag) const override {
+    request.headers[tag.empty() ? "if-none-match" : "if-match"] = tag.empty() ? "*" : '"' + tag + '"';
+  }
+
+  // MinIO, for one, ignores If-Match there.
+  [[nodiscard]] bool has_conditional_delete() const override { return endpoint_.empty(); }
+
+  Outcome put_if(const std::string& key, Bytes content, Precondition precondition) override {
+    return change("write", key, {"PUT", url_of(key), {{kCrcHeader, base64_crc32c(content)}}, content},
+                  precondition, [&](const HttpResponse& response) {
+                    // A server that has verified it sends it back.
+                    if (response.header(kCrcHeader).empty()) knows_crc_ = false;
+                  });
+  }
+
+  Part copy_part(const Object& from, std::int64_t start, std::int64_t size, const Upload& upload,
+                 std::int64_t number) {
+    HttpRequest request{
+        "PUT", part_url(upload, number), {{"x-amz-copy-source", "/" + name_ + url_of(from.key)}}};
+    if (!from.tag.empty()) request.headers["x-amz-copy-source-if-match"] = '"' + from.tag + '"';
+    if (size < from.size)
+      request.headers["x-amz-copy-source-range"] = fmt::format("bytes={}-{}", start, start + size - 1);
+    return {size, ask("copy", path_of(from.key), request, [](const HttpResponse& response) {
+              return s3_field(response, "CopyPartResult", "ETag");
+            })};
+  }
+
+  // A whole object comes with its CRC-32C, which costs next to nothing. A part cannot, since Amazon then
+  // wants the parts numbered without gaps. It gets the SHA-256 that every server verifies with the signature.
+  void add_digests(HttpRequest& request) const {
+    if (!knows_crc_) request.headers.erase(kCrcHeader);
+    if (!request.headers.contains(kCrcHeader))
+      request.headers["x-amz-content-sha256"] = hex_sha256(request.body);
+    if (wants_md5_) request.headers["content-md5"] = base64_md5(request.body);
   }
 
   // No certificate covers a host name with further dots in it.
@@ -174,26 +249,27 @@ class S3 final : public Bucket {
     return region_;
   }
 
-  // One turn for each thing that a refusal can teach: the region, the need for digests, and new keys.
+  // One turn for each thing that a refusal can teach: the region, two about digests, and new keys.
   std::unique_ptr<Exchange> send(const HttpRequest& request) override {
-    for (int turns_left = 3;; --turns_left) {
+    for (int turns_left = 4;; --turns_left) {
       const Credential keys = credentials_.get();
       const std::string region = current_region();
       HttpRequest whole = request;
       whole.url = address_in(region) + request.url;
-      const bool has_digest = wants_digests_ && request.method == "PUT";
-      if (has_digest) whole.headers["content-md5"] = base64_md5(request.body);
+      if (request.method == "PUT") add_digests(whole);
       if (!keys.secret.empty()) sign_for_s3(whole, keys, region, Clock::now());
       std::unique_ptr<Exchange> exchange = Service::send(whole);
       if (exchange->response().ok() || turns_left == 0) return exchange;
       const Refusal refusal = refusal_in(exchange->response());
+      if (refusal.may_pass) return exchange;
       if (refusal.status <= 400 && is_host_label(refusal.region) && refusal.region != region) {
         const std::scoped_lock lock(mutex_);
         region_ = refusal.region;
-      } else if (!has_digest && boost::icontains(refusal.words, "content-md5")) {
-        wants_digests_ = true;
-      } else if ((refusal.status != 403 && !boost::contains(refusal.code, "Token")) ||
-                 !credentials_.renew(keys)) {
+      } else if (!whole.headers.contains("content-md5") && boost::icontains(refusal.words, "content-md5")) {
+        wants_md5_ = true;
+      } else if (whole.headers.contains(kCrcHeader) && is_about_crc(refusal)) {
+        knows_crc_ = false;
+      } else if (!is_about_keys(refusal, whole) || !credentials_.renew(keys)) {
         return exchange;
       }
     }
@@ -212,8 +288,9 @@ class S3 final : public Bucket {
   std::string name_;
   std::string endpoint_;
   std::string style_;
-  // Object Lock demands them. Elsewhere they are left out, as MD5 is slower than the network.
-  std::atomic<bool> wants_digests_ = false;
+  std::atomic<bool> knows_crc_ = true;
+  // Object Lock demands it of parts. Elsewhere it is left out, as MD5 is slower than the network.
+  std::atomic<bool> wants_md5_ = false;
   std::mutex mutex_;
   std::string region_;  // guarded by mutex_
   Credentials credentials_;

@@ -2,14 +2,15 @@
 
 #include <algorithm>
 #include <random>
-#include <thread>
 
 #include "core/error.h"
 #include "core/stop.h"
 #include "core/text.h"
 #include "kernel/checksum.h"
 #include "store/remote/answers.h"
+#include "store/remote/at_exit.h"
 #include "store/remote/settings.h"
+#include "store/remote/waits.h"
 
 namespace tensorferry::remote {
 namespace {
@@ -28,16 +29,13 @@ constexpr seconds kLongestAskedPause(300);
 // Of up to 1,000 names each.
 constexpr std::int64_t kMostPages = 10'000;
 
+std::atomic<void (*)(const std::string&)> pause_watcher = nullptr;
+
 // The pauses are uneven, so that the requests which failed together do not come back together.
-void pause_after(std::int64_t attempt, seconds asked) {
+milliseconds pause_after(std::int64_t attempt) {
   const milliseconds most =
       std::min(kFirstPause * (1 << std::min<std::int64_t>(attempt - 1, 16)), kLongestPause);
-  const milliseconds pause = most / 2 + most * (std::random_device()() % 512) / 1024;
-  const auto end = std::chrono::steady_clock::now() + pause + std::min(asked, kLongestAskedPause);
-  for (auto now = std::chrono::steady_clock::now(); now < end; now = std::chrono::steady_clock::now()) {
-    std::this_thread::sleep_until(std::min(end, now + kFirstPause));
-    StopScope::throw_if_stopped();
-  }
+  return most / 2 + most * (std::random_device()() % 512) / 1024;
 }
 
 std::int64_t attempts_allowed() {
@@ -56,6 +54,14 @@ std::string Refusal::message() const {
   return fmt::format("the server answers {}{}{}", status, said.empty() ? "" : ": ", printable(said));
 }
 
+bool is_forbidden(const std::function<void()>& request) try {
+  request();
+  return false;
+} catch (const Refused& refused) {
+  if (refused.status != 403) throw;
+  return true;
+}
+
 bool Pages::goes_on(const std::string& token) {
   if (token.empty() && !asked_.empty()) return false;
   if (std::ssize(asked_) == kMostPages)
@@ -64,6 +70,8 @@ bool Pages::goes_on(const std::string& token) {
   if (asked_.insert(token).second) return true;
   throw Error(Error::Kind::kIo, fmt::format("cannot list {}: its pages go in a circle", printable(subject_)));
 }
+
+void watch_pauses(void (*tell)(const std::string& message)) { pause_watcher = tell; }
 
 Service::Service(Route route) : route_(std::move(route)), most_attempts_(attempts_allowed()) {
   if (route_.certificates.empty())
@@ -75,17 +83,43 @@ void Service::persist(std::string_view action, std::string_view subject,
   const auto failure = [&](const Error& error, std::string_view when) {
     return about(fmt::format("cannot {} {}{}", action, printable(subject), when), error);
   };
+  // A job that is stopped may have many things to clean up, and has the time to fail at only one.
+  if (has_failed_clean_up_ && is_cleaning_up_after_stop()) throw interruption();
+  const bool cleans_up = StopScope::is_cleaning_up();
+  AtExit note_failure([&] {
+    if (cleans_up) has_failed_clean_up_ = true;
+  });
+  const Wait wait;
   for (std::int64_t count = 1;; ++count) {
     try {
-      return attempt();
+      attempt();
+      note_failure.dismiss();
+      has_failed_clean_up_ = false;
+      return;
     } catch (const Setback& setback) {
-      const bool is_patient = has_answered_ && std::uncaught_exceptions() == 0;
+      const bool is_patient = !cleans_up && (has_answered_ || wait.elapsed() < route_.start_up);
       if (count >= most_attempts_ || (!is_patient && count >= kFewAttempts))
         throw failure(setback, fmt::format(" in {}", counted(count, "attempt")));
-      pause_after(count, is_patient ? setback.retry_after : seconds(0));
+      const seconds asked = is_patient ? std::min(setback.retry_after, kLongestAskedPause) : seconds(0);
+      if (asked > seconds(0)) announce(subject, setback, asked);
+      wait.sleep_for(asked + pause_after(count));
+    } catch (const Refused& refused) {
+      note_failure.dismiss();
+      throw Refused(failure(refused, ""), refused.status);
     } catch (const Error& error) {
       throw error.kind() == Error::Kind::kCancelled ? error : failure(error, "");
     }
+  }
+}
+
+// Of the requests that wait out one pause together, only the first tells.
+void Service::announce(std::string_view subject, const Setback& setback, seconds pause) {
+  const auto now = std::chrono::steady_clock::now();
+  auto until = announced_until_.load();
+  if (now < until || !announced_until_.compare_exchange_strong(until, now + pause)) return;
+  if (const auto tell = pause_watcher.load()) {
+    tell(fmt::format("{}: {}; waiting {}, as it asks", printable(subject), setback.what(),
+                     counted(pause.count(), "second")));
   }
 }
 
@@ -95,7 +129,7 @@ std::unique_ptr<Exchange> Service::open(const HttpRequest& request, std::initial
   if (response.ok() || std::ranges::count(accepted, response.status) > 0) return exchange;
   const Refusal refusal = refusal_in(response);
   if (refusal.may_pass) throw Setback(refusal.message(), refusal.pause);
-  throw explain(Error(Error::Kind::kIo, refusal.message()), refusal);
+  throw Refused(explain(Error(Error::Kind::kIo, refusal.message()), refusal), refusal.status);
 }
 
 std::string Service::post_form(std::string_view action, std::string_view subject, const std::string& url,

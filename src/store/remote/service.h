@@ -22,6 +22,16 @@ struct Refusal {
   [[nodiscard]] std::string message() const;
 };
 
+// The error for a refusal that trying again would not change.
+struct Refused : Error {
+  Refused(const Error& error, int answered) : Error(error), status(answered) {}
+
+  int status;
+};
+
+// Runs `request`, and returns whether it was refused with the status 403. Any other error passes.
+[[nodiscard]] bool is_forbidden(const std::function<void()>& request);
+
 // Leads a loop through the pages of a list, and refuses one that has no end.
 class Pages {
  public:
@@ -35,6 +45,9 @@ class Pages {
   std::set<std::string> asked_;
 };
 
+// From now on `tell` hears, from any thread, of each pause that a server asks for. Null ends that.
+void watch_pauses(void (*tell)(const std::string& message));
+
 // Safe to use from several threads at once. By itself it sends requests as they are.
 class Service {
  public:
@@ -45,7 +58,7 @@ class Service {
   // Runs `attempt` until it throws no Setback. Any Error starts with "cannot `action` `subject`".
   void persist(std::string_view action, std::string_view subject, const std::function<void()>& attempt);
 
-  // One attempt. Throws unless the status is a success or is `accepted`.
+  // One attempt. Throws Setback or Refused unless the status is a success or is `accepted`.
   [[nodiscard]] std::unique_ptr<Exchange> open(const HttpRequest& request,
                                                std::initializer_list<int> accepted = {});
 
@@ -76,9 +89,13 @@ class Service {
   [[nodiscard]] virtual Error explain(const Error& error, const Refusal& /*refusal*/) { return error; }
 
  private:
+  void announce(std::string_view subject, const Setback& setback, std::chrono::seconds pause);
+
   Route route_;
   std::int64_t most_attempts_;
   std::atomic<bool> has_answered_ = false;
+  std::atomic<bool> has_failed_clean_up_ = false;  // and no request has worked since
+  std::atomic<std::chrono::steady_clock::time_point> announced_until_{};
 };
 
 }  // namespace tensorferry::remote

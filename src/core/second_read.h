@@ -1,0 +1,18 @@
+// Damage is what a second read confirms: a network, a cache or a disk may give one bad answer.
+#pragma once
+#include "tensorferry/error.h"
+
+namespace tensorferry {
+
+// Calls `read`, and calls it once more if it finds damage. What the second call throws is passed on.
+template <class Read>
+auto with_second_read(const Read& read) {
+  try {
+    return read();
+  } catch (const Error& error) {
+    if (error.kind() != Error::Kind::kDamaged) throw;
+  }
+  return read();
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,74 @@
+// Calls into the library that Ctrl-C ends. Python handles signals only on its main thread and with the GIL,
+// so the work gets a thread of its own, and the caller's thread waits for it and for signals.
+#pragma once
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <functional>
+#include <mutex>
+#include <optional>
+
+#include "python/bindings.h"
+
+namespace tensorferry::python {
+
+// Calls `is_ready`, which waits at most that long, without the GIL until it returns true. Throws what a
+// signal handler raises meanwhile.
+void wait_until(const std::function<bool(std::chrono::milliseconds)>& is_ready);
+
+// One call. Its methods are called with the GIL, but for call_back().
+class Interruptible {
+ public:
+  // Runs `work` without the GIL and returns its result. If a signal handler raises, this stops the work,
+  // waits for it to end, and throws the handler's exception.
+  template <class Work>
+  auto run(const Work& work) {
+    if constexpr (std::is_void_v<decltype(work())>) {
+      run_to_end(work);
+    } else {
+      std::optional<decltype(work())> result;
+      run_to_end([&] { result.emplace(work()); });
+      return std::move(result).value();
+    }
+  }
+
+  // Lets the work have `callback` run on the caller's thread, where JAX keeps its mesh, and with the GIL.
+  // Python's DamagedError comes out as an Error of that kind.
+  void call_back(const std::function<void()>& callback);
+
+  // Waits until the work is over or stands in call_back().
+  void wait_for_pause();
+
+  // The flag that is set when the work is to stop.
+  [[nodiscard]] const std::atomic<bool>* cancel() const { return &cancel_; }
+
+  // Returns the error that the work ended with by itself, if run() threw a handler's exception in its place.
+  [[nodiscard]] std::exception_ptr hidden_failure() const { return interrupt_ ? own_failure_ : nullptr; }
+
+ private:
+  void run_to_end(const std::function<void()>& work);
+  void serve_callback();
+  void stop(nb::python_error& interrupt);
+  [[nodiscard]] bool pauses_within(std::chrono::milliseconds time);
+
+  std::atomic<bool> cancel_ = false;
+  std::atomic<bool> cancel_cleanup_ = false;
+  std::exception_ptr interrupt_;
+  std::exception_ptr own_failure_;
+
+  std::mutex mutex_;  // guards the rest, which the work does not touch while it pauses
+  std::condition_variable changed_;
+  const std::function<void()>* callback_ = nullptr;
+  std::exception_ptr callback_failure_;
+  bool is_over_ = false;
+};
+
+template <class Work>
+auto interruptibly(const Work& work) {
+  return Interruptible().run(work);
+}
+
+// Stops the engine too, through `resources`.
+void interruptibly(Resources& resources, const std::function<void()>& work);
+
+}  // namespace tensorferry::python

@@ -1,0 +1,15 @@
+// Keeps a fork from copying a lock that another thread holds, which nothing in the child would ever release.
+#pragma once
+
+namespace tensorferry::remote {
+
+// While any lives, fork() waits in every other thread. It goes around the code that takes a lock of the whole
+// process, as libcurl, OpenSSL and the first use of a static do, and never around a wait. Guards may nest.
+class ForkGuard {
+ public:
+  ForkGuard();
+  ForkGuard(const ForkGuard&) = delete;
+  ~ForkGuard();
+};
+
+}  // namespace tensorferry::remote
