@@ -8,7 +8,7 @@ foreach(name IN LISTS recipe_files)
 endforeach()
 set(embedded_recipes ${PROJECT_BINARY_DIR}/embedded_recipes.cc)
 file(CONFIGURE OUTPUT ${embedded_recipes} @ONLY CONTENT [[
-#include "recipe/embedded.h"
+#include "core/embedded.h"
 const tensorferry::EmbeddedFiles& tensorferry::embedded_files() {
   static const EmbeddedFiles files{@entries@};
   return files;

@@ -25,7 +25,7 @@ from support.weights import (
     read_weights,
     write_weights,
 )
-from tensorferry._sums import Sums
+from tensorferry._fingerprint import Sums
 from test_quantized import fp8_twins, mxfp4_twins
 
 PATTERNS = dict(

@@ -7,8 +7,8 @@ from tensorferry._errors import DamagedError, Error, MismatchError
 from tensorferry._layers import stack_layers, unstack_layers
 from tensorferry._lazy import LazyArray
 from tensorferry._load import Loaded, load_state
+from tensorferry._logits import record_logits
 from tensorferry._manager import CheckpointManager
-from tensorferry._proof import record_logits
 from tensorferry._targets import lora_targets
 
 __version__: str = _core.version

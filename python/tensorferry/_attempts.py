@@ -5,7 +5,7 @@ from typing import Any, Self, TypeAlias
 
 from tensorferry import _core, _iterator
 from tensorferry._errors import report
-from tensorferry._peers import Exchange
+from tensorferry._process_group import Exchange
 
 Read: TypeAlias = Callable[[_core.Checkpoint, bool], tuple[dict[int, Any], list[str]]]
 

@@ -8,11 +8,11 @@ from tensorferry import _core
 from tensorferry._adapter import adapter_of, with_record
 from tensorferry._attempts import Attempts
 from tensorferry._errors import report
-from tensorferry._hold import hold
 from tensorferry._lazy import LazyArray
 from tensorferry._options import PathLike, Size, metadata_json, model_options, resources, text_of
-from tensorferry._peers import is_alone, new_exchange, together
+from tensorferry._process_group import is_alone, new_exchange, together
 from tensorferry._restore import Wish
+from tensorferry._shards import hold
 from tensorferry._tree import EMPTY, flatten, nest
 
 

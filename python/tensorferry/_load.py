@@ -9,14 +9,14 @@ from tensorferry import _core
 from tensorferry._adapter import check_changes
 from tensorferry._attempts import Attempts
 from tensorferry._errors import Error, logger
-from tensorferry._hold import hold
 from tensorferry._iterator import Resumable
+from tensorferry._lora_restore import Tuning, has_adapter
 from tensorferry._manager import CheckpointManager
 from tensorferry._options import PathLike, Size, model_options, resources, text_of
-from tensorferry._peers import new_exchange, together
+from tensorferry._process_group import new_exchange, together
 from tensorferry._restore import Wish, as_stored
+from tensorferry._shards import hold
 from tensorferry._tree import flatten
-from tensorferry._tuning import Tuning, has_adapter
 
 Source: TypeAlias = Literal["run", "adapter", "huggingface", "weights", "state", "nothing"]
 Conversion: TypeAlias = Callable[[dict[str, Any]], Any]

@@ -11,13 +11,13 @@ from tensorferry._adapter import adapter_of, with_record
 from tensorferry._attempts import Attempts
 from tensorferry._errors import Error, logger, report
 from tensorferry._exit import finish_with
-from tensorferry._hold import hold
 from tensorferry._iterator import Resumable
 from tensorferry._linen import in_linen_layout, training_state
 from tensorferry._options import PathLike, Size, metadata_json, model_options, resources, text_of
-from tensorferry._peers import new_exchange, together
 from tensorferry._preemption import Preemption
+from tensorferry._process_group import new_exchange, together
 from tensorferry._restore import Wish
+from tensorferry._shards import hold
 
 
 class CheckpointManager:

@@ -5,8 +5,8 @@
 #include "cli/help.h"
 #include "cli/screen.h"
 #include "core/error.h"
+#include "core/suggest.h"
 #include "core/text.h"
-#include "recipe/suggest.h"
 
 namespace tensorferry::cli {
 namespace {

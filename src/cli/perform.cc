@@ -4,6 +4,7 @@
 
 #include "core/json.h"
 #include "ops/convert/convert.h"
+#include "store/any/locate.h"
 
 namespace tensorferry::cli {
 namespace {

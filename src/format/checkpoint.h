@@ -1,4 +1,4 @@
-// Opens a checkpoint of any format as a tree of lazy tensors. Only metadata is read.
+// What every format's reader returns.
 #pragma once
 #include <functional>
 #include <map>
@@ -66,15 +66,6 @@ struct Checkpoint {
   std::vector<Location> nested_shards;  // the safetensors files that the index places in folders
 };
 
-// `where` is a run folder, a step, an item, a model folder or one file.
-[[nodiscard]] Checkpoint open_checkpoint(const Location& where, const Selection& selection = {});
-[[nodiscard]] inline Checkpoint open_checkpoint(const std::string& url, const Selection& selection = {}) {
-  return open_checkpoint(locate(url), selection);
-}
-
-// Also opens an Orbax checkpoint in a bucket that lacks its commit marker, for a caller that reads all of it.
-[[nodiscard]] Checkpoint open_to_check(const Location& where, const Selection& selection);
-
 // Calls `open`, which opens a checkpoint at or below `where` from a listing of its own. If that finds damage,
 // calls it again until it succeeds or finds the same damage twice. Then makes sure that the checkpoint was
 // neither replaced nor removed meanwhile, which is an Error of the kind kIo. `where` is in no snapshot.
@@ -82,8 +73,5 @@ struct Checkpoint {
 
 // Throws Error of the kind kIo unless each of the files is still as it was, in the store of `where`.
 void require_unchanged(const Location& where, const std::vector<Witness>& witnesses);
-
-// Whether `where` is a file, or a folder of safetensors files.
-[[nodiscard]] bool holds_safetensors(const Location& where);
 
 }  // namespace tensorferry

@@ -7,11 +7,9 @@
 #include "core/error.h"
 #include "core/lists.h"
 #include "core/text.h"
+#include "format/file_names.h"
 #include "format/model_file_types.h"
 #include "format/model_references.h"
-#include "format/ocdbt/database.h"
-#include "format/orbax/tree_metadata.h"
-#include "format/safetensors/reader.h"
 #include "format/sidecar.h"
 
 namespace tensorferry {

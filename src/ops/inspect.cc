@@ -11,9 +11,10 @@
 #include "core/text.h"
 #include "engine/run.h"
 #include "engine/slab_sink.h"
+#include "format/any/open.h"
 #include "kernel/values.h"
-#include "ops/lora/judge.h"
-#include "ops/translate/translate.h"
+#include "lora/judge.h"
+#include "ops/convert/translate.h"
 
 namespace tensorferry {
 namespace {

@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/suggest.h"
 #include "core/text.h"
 #include "recipe/catalog.h"
-#include "recipe/suggest.h"
 
 namespace tensorferry {
 

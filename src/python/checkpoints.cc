@@ -9,13 +9,14 @@
 #include "core/text.h"
 #include "engine/fill.h"
 #include "engine/run.h"
-#include "ops/state/adapt.h"
-#include "ops/state/state_paths.h"
+#include "format/any/open.h"
+#include "maxtext/state_paths.h"
 #include "python/bindings.h"
 #include "python/buffers.h"
 #include "python/interruptible.h"
-#include "run/confirm.h"
-#include "run/load.h"
+#include "train/adapt.h"
+#include "train/confirm.h"
+#include "train/restore.h"
 
 namespace tensorferry::python {
 namespace {

@@ -10,6 +10,7 @@
 #include "cli/perform.h"
 #include "core/error.h"
 #include "python/bindings.h"
+#include "store/any/locate.h"
 
 namespace tensorferry::python {
 namespace {

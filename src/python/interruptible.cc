@@ -3,7 +3,7 @@
 #include <thread>
 
 #include "core/error.h"
-#include "core/peers.h"
+#include "core/process_group.h"
 #include "core/stop.h"
 
 namespace tensorferry::python {

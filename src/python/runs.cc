@@ -15,7 +15,8 @@
 #include "core/text.h"
 #include "python/bindings.h"
 #include "python/shared_manager.h"
-#include "run/load.h"
+#include "store/any/locate.h"
+#include "train/restore.h"
 
 namespace tensorferry::python {
 namespace {

@@ -3,7 +3,7 @@
 #include <unistd.h>
 
 #include "python/interruptible.h"
-#include "run/manager.h"
+#include "train/manager.h"
 
 namespace tensorferry::python {
 

@@ -3,8 +3,9 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "ops/translate/resolve.h"
+#include "format/any/open.h"
 #include "python/bindings.h"
+#include "weights/resolve.h"
 
 namespace tensorferry::python {
 namespace {

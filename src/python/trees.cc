@@ -6,10 +6,10 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "ops/state/held_array.h"
-#include "ops/state/restack.h"
-#include "ops/state/state_paths.h"
+#include "maxtext/state_paths.h"
 #include "python/bindings.h"
+#include "train/restack.h"
+#include "train/sharded_array.h"
 #include "view/views.h"
 
 namespace tensorferry::python {

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/model_limits.h"
 #include "core/text.h"
-#include "recipe/limits.h"
 #include "recipe/tokens.h"
 #include "recipe/yaml.h"
 #include "view/views.h"

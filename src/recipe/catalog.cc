@@ -5,11 +5,11 @@
 #include <algorithm>
 #include <mutex>
 
+#include "core/embedded.h"
 #include "core/error.h"
+#include "core/suggest.h"
 #include "core/text.h"
 #include "recipe/advice.h"
-#include "recipe/embedded.h"
-#include "recipe/suggest.h"
 
 namespace tensorferry {
 namespace {

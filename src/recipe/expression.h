@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "recipe/value.h"
+#include "core/value.h"
 
 namespace tensorferry {
 

@@ -4,8 +4,8 @@
 // reordered. So each factor follows the rule along its own axis, with the rank in place of the other. Where
 // tensors are joined, their ranks add up.
 #pragma once
+#include "recipe/bound_recipe.h"
 #include "recipe/mapping.h"
-#include "recipe/model.h"
 #include "view/merge.h"
 
 namespace tensorferry {

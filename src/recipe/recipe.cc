@@ -4,13 +4,13 @@
 #include <set>
 
 #include "core/error.h"
+#include "core/model_limits.h"
+#include "core/suggest.h"
 #include "core/text.h"
+#include "maxtext/schemes.h"
 #include "recipe/catalog.h"
 #include "recipe/forward_keys.h"
-#include "recipe/limits.h"
-#include "recipe/schemes.h"
 #include "recipe/scope.h"
-#include "recipe/suggest.h"
 #include "recipe/yaml.h"
 
 namespace tensorferry {

@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/model_limits.h"
 #include "core/text.h"
-#include "recipe/limits.h"
 
 namespace tensorferry {
 namespace {

@@ -4,8 +4,8 @@
 #include <charconv>
 
 #include "core/error.h"
+#include "core/model_limits.h"
 #include "core/text.h"
-#include "recipe/limits.h"
 #include "recipe/yaml.h"
 
 namespace tensorferry {

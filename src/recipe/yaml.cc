@@ -10,9 +10,9 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/model_limits.h"
+#include "core/suggest.h"
 #include "core/text.h"
-#include "recipe/limits.h"
-#include "recipe/suggest.h"
 
 namespace tensorferry {
 namespace {

@@ -192,10 +192,6 @@ struct Location {
   [[nodiscard]] std::string read(std::int64_t limit) const;
 };
 
-// `url` is a path of this machine, or begins with gs://, s3:// or hf://. The path of the result is such a URL
-// too.
-[[nodiscard]] Location locate(const std::string& url);
-
 // Lists a folder that another process may remove at any moment. An absent one has no entries.
 [[nodiscard]] std::vector<Entry> list_if_present(const Location& folder);
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "store/any/locate.h"
+
 namespace tensorferry {
 
 void lower(const Tensor& tensor, const Box& box, const Shape& layout, std::int64_t to, Transfers& out) {

@@ -2,13 +2,13 @@
 #include "../unit/memory_store.h"
 #include "engine/budget.h"
 #include "format/model_files.h"
-#include "model/network.h"
-#include "ops/lora/judge.h"
-#include "ops/lora/merge.h"
-#include "ops/translate/exchange.h"
+#include "forward/network.h"
+#include "lora/judge.h"
+#include "lora/merge.h"
 #include "recipe/catalog.h"
 #include "target.h"
 #include "view/views.h"
+#include "weights/load.h"
 
 namespace tensorferry::fuzz {
 namespace {

@@ -1,6 +1,7 @@
 // In both targets, the first byte of the input picks the parser.
 #include "../unit/fault_store.h"
 #include "../unit/outputs.h"
+#include "format/any/open.h"
 #include "kernel/checksum.h"
 #include "store/remote/answers.h"
 #include "store/remote/credential_formats.h"

@@ -12,6 +12,7 @@
 #include "core/parallel.h"
 #include "kernel/checksum.h"
 #include "memory_store.h"
+#include "store/any/locate.h"
 #include "trees.h"
 
 namespace tensorferry::remote {

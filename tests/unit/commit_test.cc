@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include "fault_store.h"
+#include "format/any/open.h"
 #include "kernel/checksum.h"
 #include "outputs.h"
 #include "trees.h"

@@ -6,11 +6,12 @@
 #include <gtest/gtest.h>
 #include <unistd.h>
 
+#include "destination/own_files.h"
 #include "engine/fill.h"
-#include "format/own_files.h"
+#include "format/any/open.h"
 #include "interleaving.h"
 #include "outputs.h"
-#include "run/manager.h"
+#include "train/manager.h"
 #include "view/gather.h"
 
 namespace tensorferry {

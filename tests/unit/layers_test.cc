@@ -1,4 +1,4 @@
-#include "recipe/layers.h"
+#include "maxtext/layers.h"
 
 #include <fmt/core.h>
 #include <gmock/gmock.h>

@@ -1,5 +1,5 @@
 // A training run that loses its power at every step, and one of several processes.
-#include "run/manager.h"
+#include "train/manager.h"
 
 #include <gtest/gtest.h>
 
@@ -9,8 +9,8 @@
 #include "core/stop.h"
 #include "fault_store.h"
 #include "memory_store.h"
-#include "ops/state/held_array.h"
 #include "samples.h"
+#include "train/sharded_array.h"
 #include "view/gather.h"
 #include "view/views.h"
 

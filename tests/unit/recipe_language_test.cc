@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "core/error.h"
-#include "recipe/model.h"
+#include "recipe/bound_recipe.h"
 #include "view/gather.h"
 #include "view/views.h"
 

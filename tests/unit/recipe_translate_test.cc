@@ -6,10 +6,11 @@
 #include <fstream>
 
 #include "core/error.h"
-#include "ops/compare/against.h"
-#include "ops/translate/translate.h"
+#include "ops/check/against.h"
+#include "ops/convert/translate.h"
+#include "recipe/bound_recipe.h"
 #include "recipe/catalog.h"
-#include "recipe/model.h"
+#include "store/any/locate.h"
 #include "tensorferry/recipes.h"
 #include "view/views.h"
 

@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include "engine/slab_sink.h"
+#include "format/any/open.h"
 #include "format/checkpoint.h"
 #include "outputs.h"
 

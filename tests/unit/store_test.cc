@@ -6,6 +6,7 @@
 #include "kernel/checksum.h"
 #include "memory_store.h"
 #include "samples.h"
+#include "store/any/locate.h"
 #include "trees.h"
 
 namespace tensorferry {

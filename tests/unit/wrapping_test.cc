@@ -1,4 +1,4 @@
-#include "recipe/wrapping.h"
+#include "maxtext/wrapping.h"
 
 #include <gmock/gmock.h>
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from tensorferry._errors import Error
 from tensorferry.maxtext import _sources
-from tensorferry.maxtext._joint import replace
+from tensorferry.maxtext._patch import replace
 
 # A variable, as MaxText refuses flags that it does not know.
 ALLOW = "TENSORFERRY_LORA_ALLOW"

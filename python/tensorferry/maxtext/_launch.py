@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 
 from tensorferry._errors import Error
-from tensorferry.maxtext import _converters, _flags, _joint, _sources
+from tensorferry.maxtext import _converters, _flags, _patch, _sources
 
 FINE_TUNING = "maxtext.trainers.post_train.sft.train_sft"
 ENTRY_POINTS = (
@@ -79,7 +79,7 @@ def _exists(module: str) -> bool:
 
 def join(with_tunix: bool) -> None:
     """From here on, MaxText's saves and restores in this process are ours."""
-    _joint.check_versions(with_tunix)
+    _patch.check_versions(with_tunix)
     from tensorferry.maxtext import _lora, _training, _weights
 
     _flags.install()

@@ -14,14 +14,14 @@ import tensorferry
 from tensorferry import Loaded, _core
 from tensorferry._adapter import CHANGES, Record, record_in, shares_of
 from tensorferry._errors import Error
+from tensorferry._fingerprint import Sums
 from tensorferry._options import model_options
 from tensorferry._quantized import FIELDS
-from tensorferry._sums import Sums
 from tensorferry._tree import flatten
 from tensorferry.maxtext import _sources
 from tensorferry.maxtext._adapted import Adapted
 from tensorferry.maxtext._flags import ALLOW
-from tensorferry.maxtext._joint import find, replace
+from tensorferry.maxtext._patch import find, replace
 
 UTILS = "maxtext.utils.lora_utils"
 

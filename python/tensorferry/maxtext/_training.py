@@ -9,7 +9,7 @@ from flax import linen
 from tensorferry._initial import initialised
 from tensorferry._load import Conversion, imported
 from tensorferry.maxtext import _lora, _sources
-from tensorferry.maxtext._joint import find, replace
+from tensorferry.maxtext._patch import find, replace
 from tensorferry.maxtext._steps import Steps, grain_iterator, steps_of, storage
 
 get_abstract_state = find("maxtext.utils.maxtext_utils.get_abstract_state")

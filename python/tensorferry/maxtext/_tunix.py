@@ -9,7 +9,7 @@ from tensorferry._errors import logger
 from tensorferry._iterator import resume, state_of
 from tensorferry._tree import flatten, flatten_values, nest
 from tensorferry.maxtext import _flags, _lora, _sources
-from tensorferry.maxtext._joint import find, replace
+from tensorferry.maxtext._patch import find, replace
 from tensorferry.maxtext._steps import grain_iterator, steps_of
 
 OPTIMIZER = "optimizer_state"

@@ -11,7 +11,7 @@ from tensorferry import _core
 from tensorferry._errors import Error
 from tensorferry._initial import initialised
 from tensorferry.maxtext import _sources
-from tensorferry.maxtext._joint import find, replace
+from tensorferry.maxtext._patch import find, replace
 
 CREATION = "maxtext.utils.model_creation_utils"
 NOT_STORED = (nnx.RngState, nnx.Cache, nnx.Intermediate, nnx.BatchStat)

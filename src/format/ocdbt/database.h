@@ -1,13 +1,12 @@
 // Reads and writes the index of an OCDBT database in a folder.
 #pragma once
+#include "format/file_names.h"
 #include "format/key_value.h"
 #include "format/ocdbt/codec.h"
 #include "format/sidecar.h"
 #include "store/staging.h"
 
 namespace tensorferry::ocdbt {
-
-inline constexpr const char* kManifestFile = "manifest.ocdbt";
 
 // Reads the whole tree of the last version. Inline values past `inline_memory` bytes go to a temporary file.
 // The files must be those that `sidecar` lists, with their sizes.

@@ -5,15 +5,9 @@
 #include <set>
 
 #include "core/tree.h"
+#include "format/file_names.h"
 
 namespace tensorferry::orbax {
-
-inline constexpr const char* kTreeFile = "_METADATA";
-inline constexpr const char* kStringsFile = "_strings.json";
-inline constexpr const char* kShardingFile = "_sharding";
-inline constexpr const char* kArrayMetadataFile = "array_metadatas/process_0";
-inline constexpr const char* kAggregateFile = "checkpoint";
-inline constexpr const char* kStepFile = "_CHECKPOINT_METADATA";
 
 // Of each of these files: room for the most leaves.
 inline constexpr std::int64_t kMaxTreeFileBytes = 1 << 30;

@@ -1,18 +1,9 @@
 // Opens one safetensors file, or a folder of shards.
 #pragma once
 #include "format/checkpoint.h"
+#include "format/file_names.h"
 
 namespace tensorferry::safetensors {
-
-inline constexpr std::string_view kSuffix = ".safetensors";
-inline constexpr std::string_view kIndexSuffix = ".safetensors.index.json";
-inline constexpr const char* kSingleFile = "model.safetensors";
-inline constexpr const char* kAdapterFile = "adapter_model.safetensors";
-inline constexpr const char* kIndexFile = "model.safetensors.index.json";
-
-[[nodiscard]] inline bool is_weights_file(std::string_view name) {
-  return name.ends_with(kSuffix) || name.ends_with(kIndexSuffix);
-}
 
 // The sidecar of a file that was written on its own.
 [[nodiscard]] std::string sidecar_beside(std::string_view name);

@@ -7,6 +7,7 @@
 #include "core/json.h"
 #include "engine/run.h"
 #include "engine/subset.h"
+#include "format/any/open.h"
 
 namespace tensorferry {
 namespace {

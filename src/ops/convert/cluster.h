@@ -3,7 +3,7 @@
 #pragma once
 #include "engine/plan.h"
 #include "ops/convert/conversion.h"
-#include "ops/convert/receipt.h"
+#include "ops/convert/unit_result.h"
 
 namespace tensorferry {
 

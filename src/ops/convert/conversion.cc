@@ -8,10 +8,11 @@
 #include "core/error.h"
 #include "core/names.h"
 #include "core/text.h"
+#include "destination/destination.h"
+#include "format/any/open.h"
 #include "format/model_files.h"
 #include "format/safetensors/reader.h"
 #include "ops/convert/step_items.h"
-#include "ops/destination.h"
 #include "store/local_store.h"
 #include "store/scratch.h"
 

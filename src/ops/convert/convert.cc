@@ -5,14 +5,15 @@
 #include "core/error.h"
 #include "core/lists.h"
 #include "core/stop.h"
+#include "core/stopwatch.h"
 #include "core/text.h"
+#include "destination/destination.h"
 #include "engine/run.h"
+#include "format/any/open.h"
 #include "format/model_files.h"
-#include "ops/convert/attempt.h"
+#include "ops/convert/conversion_run.h"
 #include "ops/convert/finished.h"
-#include "ops/destination.h"
-#include "ops/stopwatch.h"
-#include "ops/translate/resolve.h"
+#include "weights/resolve.h"
 
 namespace tensorferry {
 namespace {

@@ -3,9 +3,10 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "format/any/open.h"
 #include "format/model_files.h"
 #include "format/orbax/reader.h"
-#include "ops/compare/diff.h"
+#include "ops/diff/diff.h"
 
 namespace tensorferry {
 namespace {

@@ -8,7 +8,7 @@
 #include <mutex>
 
 #include "ops/convert/conversion.h"
-#include "ops/convert/receipt.h"
+#include "ops/convert/unit_result.h"
 
 namespace tensorferry {
 

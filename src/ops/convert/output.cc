@@ -13,7 +13,7 @@
 #include "format/safetensors/reader.h"
 #include "format/safetensors/writer.h"
 #include "kernel/checksum.h"
-#include "ops/lora/settings.h"
+#include "lora/settings.h"
 
 namespace tensorferry {
 namespace {

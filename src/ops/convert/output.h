@@ -1,7 +1,7 @@
 // Chooses the writer for a translated tree, and places the model's files around it.
 #pragma once
 #include "format/writer.h"
-#include "ops/translate/translate.h"
+#include "ops/convert/translate.h"
 
 namespace tensorferry {
 

@@ -7,8 +7,8 @@
 #include "core/text.h"
 #include "format/orbax/reader.h"
 #include "format/orbax/tree_metadata.h"
-#include "ops/lora/settings.h"
-#include "ops/state/save.h"
+#include "lora/settings.h"
+#include "train/save.h"
 
 namespace tensorferry {
 namespace {

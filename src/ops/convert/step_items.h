@@ -1,6 +1,6 @@
 // What a conversion does with the rest of an Orbax step: its metadata, its iterator and its other items.
 #pragma once
-#include "ops/translate/translate.h"
+#include "ops/convert/translate.h"
 
 namespace tensorferry {
 

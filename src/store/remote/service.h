@@ -5,7 +5,7 @@
 #include <set>
 
 #include "store/remote/credentials.h"
-#include "store/remote/exchange.h"
+#include "store/remote/http.h"
 
 namespace tensorferry::remote {
 

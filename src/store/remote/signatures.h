@@ -1,7 +1,7 @@
 // The signatures and digests that the services ask for, in the spelling that they ask for.
 #pragma once
 #include "store/remote/credentials.h"
-#include "store/remote/exchange.h"
+#include "store/remote/http.h"
 
 namespace tensorferry::remote {
 

@@ -1,0 +1,152 @@
+"""The state of a run that trains an adapter: the adapter and the base come from two checkpoints."""
+
+from collections.abc import Collection
+from typing import Any
+
+from tensorferry import _core
+from tensorferry._adapter import (
+    CALIBRATION,
+    Record,
+    record_in,
+    record_of,
+    require_same,
+    shares_of,
+    stored_shares,
+    sums_in,
+)
+from tensorferry._errors import Error, MismatchError
+from tensorferry._fingerprint import Sums, kind_of
+from tensorferry._initial import completed
+from tensorferry._process_group import Exchange, together
+from tensorferry._quantized import Quantized, quantized_in
+from tensorferry._restore import Restoring, Wish
+from tensorferry._tree import Leaf, bare, is_abstract, name_of
+
+
+def has_adapter(leaves: list[Leaf]) -> bool:
+    return any("lora_" in name_of(leaf.path) for leaf in leaves) and "factor" in shares_of(leaves)
+
+
+class Tuning:
+    def __init__(self, wish: Wish, rule: Any, allowed: Collection[str]) -> None:
+        self._leaves = wish.leaves
+        self._shares = shares_of(self._leaves)
+        self._wish, self._allowed = wish, allowed
+        self._values: dict[int, Any] = {}
+        self._sums = Sums()
+        self._summed: set[int] = set()
+        self._adapter: _core.Checkpoint | None = None
+        self._base: _core.Checkpoint | None = None
+        self.record: Record = {} if rule is None else record_of(rule)
+        self.notes: list[str] = []
+        if self.record:
+            self._require_record_is_true()
+
+    @property
+    def lacks_base(self) -> bool:
+        return any(index not in self._values for index in self._indices("base", "variable"))
+
+    @property
+    def is_scanned(self) -> bool:
+        return any(len(self._leaves[index].value.shape) > 2 for index in self._indices("factor"))
+
+    def read_adapter(
+        self, checkpoint: _core.Checkpoint, weights_only: bool
+    ) -> tuple[dict[int, Any], list[str]]:
+        """As `Wish.read`, from the adapter's checkpoint, which may hold the whole state."""
+        stored = stored_shares(checkpoint)
+        if "factor" not in stored:
+            raise MismatchError(
+                f"{checkpoint.path!r} holds no adapter, and the target has one\n\nfix: to train a new "
+                "adapter on these weights, pass them as weights_path, in a run with a folder of its own"
+            )
+        record = record_in(checkpoint.metadata)
+        require_same(checkpoint.path, record, self.record, self._allowed)
+        weights = self._indices("base", "variable") if stored & {"base", "variable"} else []
+        if sums_in(record):
+            # Beside the adapter it has just those weights that its run trained.
+            kinds = {kind_of(path) for path, *_ in checkpoint.leaves()}
+            weights = [index for index in weights if kind_of(self._leaves[index].path) in kinds]
+        chosen = sorted(weights + self._indices("factor") + ([] if weights_only else self._indices("rest")))
+        restoring = Restoring(checkpoint, [self._leaves[i] for i in chosen], self._wish, weights_only)
+        return {chosen[i]: value for i, value in restoring.read(restoring.present).items()}, restoring.notes
+
+    def take_adapter(self, checkpoint: _core.Checkpoint, values: dict[int, Any]) -> None:
+        self._adapter, self._values = checkpoint, values
+
+    def take_base(self, path: str, exchange: Exchange | None) -> _core.Checkpoint:
+        """Weights to quantise are read one kind at a time, so the whole model is never held unquantised."""
+        with together(exchange):
+            checkpoint = _core.Checkpoint(path, None, "")
+            brings_adapter = "factor" in stored_shares(checkpoint)
+            wanted = self._indices("base", "variable", *["factor"] * brings_adapter)
+            is_quantized = any(bare(keys)[-1:] == ("qvalue",) for keys, *_ in checkpoint.leaves())
+            quantized = [] if is_quantized else quantized_in(self._leaves, wanted)
+            plain = sorted(set(wanted) - {index for array in quantized for index in array.parts})
+            leaves = [self._leaves[index] for index in plain] + [array.weight for array in quantized]
+            restoring = Restoring(checkpoint, leaves, self._wish, weights_only=True)
+            needed = [i for i in restoring.present if i < len(plain) and plain[i] not in self._values]
+            self._values |= {plain[i]: value for i, value in restoring.read(needed).items()}
+        kinds: dict[str, dict[int, Quantized]] = {}
+        for i in restoring.present:
+            if i >= len(plain):
+                kinds.setdefault(kind_of(leaves[i].path), {})[i] = quantized[i - len(plain)]
+        for arrays in kinds.values():
+            # The processes compute together, so none may go on if another could not read.
+            with together(exchange):
+                weights = restoring.read(list(arrays))
+            for i, array in arrays.items():
+                self._quantize(array, weights.pop(i))
+        self._base = checkpoint
+        self._adapter = self._adapter or (checkpoint if brings_adapter else None)
+        self.notes += checkpoint.restore_notes() + restoring.notes
+        if quantized:
+            self.notes.append(f"quantised as they were read ({len(quantized)}): {', '.join(kinds)}")
+        return checkpoint
+
+    def finish(self) -> Any:
+        """The state, once the adapter is known to belong to its base."""
+        stored = record_in(self._adapter.metadata) if self._adapter else {}
+        rest = [index for index in range(len(self._leaves)) if index not in self._values]
+        is_made_up = any(self._shares[i] == "base" and is_abstract(self._leaves[i].value) for i in rest)
+        if self._adapter and is_made_up and not (self._base or sums_in(stored) or "base" in self._allowed):
+            raise MismatchError(
+                f"{self._adapter.path!r} holds only an adapter, and no base is given: it would go on "
+                "with random weights\n\nfix: pass the base as hf_path or weights_path"
+            )
+        values = completed(self._leaves, self._values, self._wish.init)
+        if self._indices("base") and (self.record or sums_in(stored)):
+            for index in self._indices("base"):
+                if index not in self._summed:
+                    self._sums.add(self._leaves[index].path, values[index])
+            self.record["base"] = dict(path=self._base and self._base.path, sums=self._sums.as_text())
+        if self._adapter:
+            self.notes += require_same(self._adapter.path, stored, self.record, self._allowed)
+            self.notes += self._unchecked(stored)
+        return self._wish.build(values)
+
+    def _quantize(self, array: Quantized, weight: Any) -> None:
+        self._sums.add(array.weight.path, weight)
+        self._summed.update(array.parts)
+        qtype, method = self.record.get("lora_weight_qtype"), self.record.get(CALIBRATION)
+        self._values |= array.from_weight(weight, qtype, method)
+
+    def _unchecked(self, stored: Record) -> list[str]:
+        if "lora_alpha" not in self.record:
+            alpha = stored.get("lora_alpha")
+            return [f"the adapter's alpha is {alpha!r}: pass lora to have it checked"] if alpha else []
+        lacking = ["alpha"] * ("lora_alpha" not in stored) + ["base"] * (not sums_in(stored))
+        return [f"the adapter records no {' or '.join(lacking)} to check this run's against"] * bool(lacking)
+
+    def _indices(self, *shares: str) -> list[int]:
+        return [index for index, share in enumerate(self._shares) if share in shares]
+
+    def _require_record_is_true(self) -> None:
+        """The record is all that an export has to go by."""
+        rank = self.record["lora_rank"]
+        for leaf in (self._leaves[index] for index in self._indices("factor")):
+            if str(bare(leaf.path)[-1]).endswith("lora_a") and leaf.value.shape[-1] != rank:
+                raise Error(f"lora has rank {rank}, but {name_of(leaf.path)} is {list(leaf.value.shape)}")
+        base = self._indices("base")
+        if base and self.record.get("lora_weight_qtype") and not quantized_in(self._leaves, base):
+            raise Error("lora has a weight_qtype, but no weight of the target is quantised")

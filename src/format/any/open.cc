@@ -1,0 +1,122 @@
+#include "format/any/open.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "format/model_files.h"
+#include "format/orbax/reader.h"
+#include "format/orbax/tree_metadata.h"
+#include "format/safetensors/reader.h"
+#include "format/sidecar.h"
+#include "store/staging.h"
+
+namespace tensorferry {
+namespace {
+
+bool has_file(const std::vector<Entry>& entries, bool (*matches)(std::string_view)) {
+  return std::ranges::any_of(entries,
+                             [&](const Entry& entry) { return !entry.is_folder && matches(entry.name); });
+}
+
+// A sidecar that is left shows that the folder did hold a checkpoint.
+std::optional<Error> lost_weights(const Location& folder, const std::vector<Entry>& entries) {
+  for (const Entry& entry : entries) {
+    if (entry.name != kSidecarFile && entry.name != safetensors::sidecar_beside(safetensors::kAdapterFile))
+      continue;
+    for (const auto& [name, record] : read_sidecar(folder / entry.name).files) {
+      if (!name.ends_with(safetensors::kSuffix) && name != orbax::kTreeFile) continue;
+      return advise(damaged("{} is missing", (folder / name).shown()), "a copy or download did not finish.");
+    }
+  }
+  return std::nullopt;
+}
+
+Error no_checkpoint(const Location& folder, const std::vector<Entry>& entries) {
+  const Error error = invalid("{} holds no safetensors files and no Orbax checkpoint", folder.shown());
+  const auto is_pickle = [](std::string_view name) {
+    return name.ends_with(".bin") || name.ends_with(".pth") || name.ends_with(".pt");
+  };
+  if (has_file(entries, is_pickle)) {
+    return advise(
+        error, "its weights are PyTorch pickles, which can run code and are not read.",
+        "download the safetensors files, or save the model again with transformers' save_pretrained");
+  }
+  if (const std::optional<Error> lost = lost_weights(folder, entries)) return *lost;
+  if (has_file(entries, is_model_file)) return advise(error, "the weights were not downloaded.");
+  std::vector<std::string> inner;
+  for (const Entry& entry : entries) {
+    if (entry.is_folder) inner.push_back(entry.name);
+  }
+  return inner.empty() ? error : advise(error, {}, "give the path of a folder further in: " + listed(inner));
+}
+
+Error absent(const Location& where) {
+  Error error = invalid("{} does not exist", where.shown());
+  const bool is_hub_name = std::ranges::count(where.path, '/') == 1 && stays_inside(where.path);
+  if (!is_hub_name || where.parent().stat()) return error;
+  return advise(error, {}, "for a model on the Hub, write hf://" + where.shown());
+}
+
+bool is_temporary(const Location& where) {
+  return where.resolved().path.find(kUnfinishedSuffix) != std::string::npos;
+}
+
+Error unfinished(const Location& where) {
+  return advise(invalid("{} is unfinished", where.shown()),
+                "a conversion was interrupted, or is still running.");
+}
+
+// In the Hub's cache, a model's folder has one snapshot for each revision.
+std::optional<Location> main_snapshot(const Location& folder) {
+  const Location ref = folder / "refs" / "main";
+  if (!ref.is_file() || !(folder / "snapshots").is_folder()) return std::nullopt;
+  const std::string revision = split(ref.read(kKiB), '\n').front();
+  for (const Entry& entry : (folder / "snapshots").list()) {
+    if (entry.name == revision) return folder / "snapshots" / revision;
+  }
+  return std::nullopt;
+}
+
+Checkpoint open_any(const Location& given, const Selection& selection, orbax::Unmarked unmarked) {
+  const Location where = given.snapshot(false);
+  const std::optional<Entry> entry = where.stat();
+  if (!entry) throw absent(where);
+  if (entry->name == kConfigFile || entry->name == orbax::kTreeFile)
+    return open_any(where.parent(), selection, unmarked);
+  if (const std::optional<Location> snapshot = entry->is_folder ? main_snapshot(where) : std::nullopt)
+    return open_any(*snapshot, selection, unmarked);
+  const std::vector<Entry> entries = entry->is_folder ? where.list() : std::vector<Entry>();
+  const bool has_selection = selection.step || !selection.item.empty();
+  if (entry->is_folder &&
+      (has_selection || !has_file(entries, safetensors::is_weights_file) || orbax::is_item(where))) {
+    if (std::optional<orbax::Found> found = orbax::find_item(where, selection, unmarked)) {
+      found->is_chosen = !selection.item.empty() || found->item.path == where.path;
+      return orbax::open_item(*found);
+    }
+    if (is_flagged(where) || is_temporary(where)) throw unfinished(where);
+    if (!has_file(entries, safetensors::is_weights_file)) throw no_checkpoint(where, entries);
+  }
+  if (has_selection)
+    throw invalid("{} is safetensors, which has no steps or items to choose from", where.shown());
+  if (is_temporary(where) || is_flagged(entry->is_folder ? where : where.parent())) {
+    throw unfinished(where);
+  }
+  return entry->is_folder ? safetensors::open_folder(where) : safetensors::open_file(where);
+}
+
+}  // namespace
+
+Checkpoint open_checkpoint(const Location& where, const Selection& selection) {
+  return open_confirmed(where, [&] { return open_any(where, selection, orbax::Unmarked::kRefuse); });
+}
+
+Checkpoint open_to_check(const Location& where, const Selection& selection) {
+  return open_confirmed(where, [&] { return open_any(where, selection, orbax::Unmarked::kOpen); });
+}
+
+bool holds_safetensors(const Location& where) {
+  return where.is_folder() ? has_file(where.list(), safetensors::is_weights_file) : where.is_file();
+}
+
+}  // namespace tensorferry

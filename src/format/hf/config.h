@@ -1,0 +1,30 @@
+// Reads and changes config.json. In a model with towers, the text model's fields are under `text_config`.
+#pragma once
+#include <optional>
+
+#include "core/dtype.h"
+#include "core/value.h"
+
+namespace tensorferry {
+
+// JSON as Python writes it, with NaN and Infinity. `name` is for errors.
+[[nodiscard]] Value parse_config(const std::string& text, const std::string& name);
+[[nodiscard]] std::string config_text(const Value& config);
+
+// The text model's fields, with `defaults` for those that are absent. A null is not absent. Throws Error for
+// a field that is text where its default is a number, and the like.
+[[nodiscard]] Value text_fields(const Value& config, const Value::Map& defaults);
+
+[[nodiscard]] Value with_text_fields(const Value& config, const Value::Map& changes);
+
+// The config of the text model, were it saved without the towers.
+[[nodiscard]] Value text_model_alone(const Value& config);
+
+[[nodiscard]] Value quantization_of(const Value& config);
+[[nodiscard]] Value without_quantization(const Value& config);
+
+[[nodiscard]] std::optional<DType> stated_dtype(const Value& config);
+// Changes every field that states the dtype, in the spelling that it has.
+[[nodiscard]] Value with_dtype(const Value& config, DType dtype);
+
+}  // namespace tensorferry

@@ -1,0 +1,272 @@
+#include "format/peft/reader.h"
+
+#include <algorithm>
+#include <boost/algorithm/string/erase.hpp>
+#include <cmath>
+
+#include "core/model_limits.h"
+#include "core/text.h"
+#include "format/model_files.h"
+#include "lora/errors.h"
+#include "view/views.h"
+#include "weights/resolve.h"
+
+namespace tensorferry::lora {
+namespace {
+
+constexpr std::string_view kWrapped = ".base_layer";
+
+// As PEFT matches a list of names: the whole, or its end from a dot.
+bool ends_in(std::string_view name, std::string_view end) {
+  return name.ends_with(end) && (name.size() == end.size() || name[name.size() - end.size() - 1] == '.');
+}
+
+bool ends_in_any(std::string_view name, const Value& ends) {
+  return std::ranges::any_of(ends.list(), [&](const Value& end) { return ends_in(name, end.plain()); });
+}
+
+struct Pair {
+  Tensor a;  // [rank, in]
+  Tensor b;  // [out, rank]
+  bool is_embedding = false;
+  std::string name;  // of one of the two
+};
+
+// By module. The tensors that are no factors go to `others`.
+std::map<std::string, Pair> pairs_of(const Tree& tree, Tree* others = nullptr) {
+  std::map<std::string, Pair> pairs;
+  for (const Leaf& leaf : tree) {
+    const std::string name = join(leaf.path);
+    if (!leaf.tensor || !is_wide_float(leaf.tensor.dtype()) || std::ssize(name) > kMaxWeightNameBytes)
+      throw invalid("{} is no weight and no LoRA factor", printable(name.substr(0, kMaxWeightNameBytes)));
+    const std::size_t at = name.rfind(".lora_");
+    if (at == std::string::npos) {
+      if (others != nullptr) others->push_back(leaf);
+      continue;
+    }
+    // The adapter's own name may follow.
+    const std::string kind = split(name.substr(at + 1), '.')[0];
+    if (!is_among(kind, {"lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B"}) ||
+        leaf.tensor.rank() != 2 || leaf.tensor.bytes() == 0) {
+      throw invalid("{} is {}, which is no factor of a plain LoRA adapter", printable(name),
+                    format_type(leaf.tensor.dtype(), leaf.tensor.shape()));
+    }
+    Pair& pair = pairs[name.substr(0, at)];
+    Tensor& factor = kind.back() == 'A' ? pair.a : pair.b;
+    if (factor) throw invalid("{} belongs to a second adapter of the same module", printable(name));
+    factor = leaf.tensor;
+    pair.is_embedding = kind.starts_with("lora_embedding");
+    pair.name = name;
+  }
+  for (const auto& [module, pair] : pairs) {
+    if (!pair.a || !pair.b)
+      throw misfit("{} has no lora_{} beside it", printable(pair.name), pair.a ? 'B' : 'A');
+    if (pair.a.shape()[0] == pair.b.shape()[1]) continue;
+    throw misfit("the factors of {} differ in rank: lora_A is {} and lora_B is {}", printable(module),
+                 format_shape(pair.a.shape()), format_shape(pair.b.shape()));
+  }
+  return pairs;
+}
+
+}  // namespace
+
+// Finds the weight that each pair adapts, which way round it lies, and the pair's scale.
+class Peft::Resolver {
+ public:
+  Resolver(const Peft& peft, const Shapes& shapes, double alpha)
+      : peft_(peft), shapes_(shapes), alpha_(alpha) {}
+
+  Changes run(bool has_recipe) && {
+    Tree others;
+    const std::map<std::string, Pair> pairs = pairs_of(peft_.tensors_, &others);
+    for (const Leaf& leaf : others) add_weight(leaf);
+    for (const auto& [module, pair] : pairs) add_pair(module, pair);
+    // A square matrix does not show which way round it lies, so it goes by the others of its kind.
+    std::array<std::set<bool>, 2> seen;
+    for (const Found& found : found_) {
+      if (found.fits != found.fits_flipped && !found.is_embedding)
+        seen.at(found.is_stack()).insert(found.fits_flipped);
+    }
+    const bool flips = !has_recipe && (seen[0].contains(true) || peft_.config_["fan_in_fan_out"].is_true());
+    for (const Found& found : found_) {
+      bool is_flipped = found.is_embedding || (!found.is_stack() && flips);
+      if (found.is_stack() && found.fits && found.fits_flipped) {
+        if (seen[1].size() != 1)
+          throw invalid("{} adapts square matrices of experts, and nothing tells which way round",
+                        printable(found.source));
+        is_flipped = *seen[1].begin();
+      } else if (!found.is_embedding && (found.is_stack() || !has_recipe) &&
+                 found.fits != found.fits_flipped) {
+        is_flipped = found.fits_flipped;
+      }
+      if (!(is_flipped ? found.fits_flipped : found.fits)) throw misshapen(found);
+      if (!changes_.factors.emplace(found.name, is_flipped ? found.factors.transposed() : found.factors)
+               .second)
+        throw invalid("{} adapts a weight that other factors adapt too", printable(found.source));
+      if (found.is_embedding) changes_.embeddings.insert(found.name);
+    }
+    return std::move(changes_);
+  }
+
+ private:
+  struct Found {
+    std::string source;
+    std::string name;
+    Shape shape;
+    Factors factors;  // as if the weight were [out, in]
+    bool is_embedding = false;
+    bool fits = false;
+    bool fits_flipped = false;
+
+    [[nodiscard]] bool is_stack() const { return shape.size() == 3; }
+  };
+
+  static Error misshapen(const Found& found) {
+    return of_another_model("{} is of a change of [{}, {}], but the model's {} is {}",
+                            printable(found.source), found.factors.rows.shape().end()[-2],
+                            found.factors.columns.shape().end()[-2], printable(found.name),
+                            format_shape(found.shape));
+  }
+
+  static Error homeless(const std::string& source) {
+    return advise(misfit("the model has no weight for {}", printable(source)),
+                  "the adapter was trained on another model, or with a head for another task.");
+  }
+
+  void add_weight(const Leaf& leaf) {
+    const std::string source = join(leaf.path);
+    std::vector<std::string> keys = split(source, '.');
+    const bool is_original = std::erase(keys, "original_module") + std::erase(keys, "base_layer") > 0;
+    bool is_copy = std::erase(keys, "modules_to_save") > 0;
+    if (is_copy) std::erase(keys, "default");
+    std::string name;
+    for (const std::string& key : keys) {
+      is_copy = is_copy || (!is_original && ends_in_any(name, peft_.config_["modules_to_save"]));
+      name += (name.empty() ? "" : ".") + key;
+    }
+    name = plain_name(name);
+    if (!shapes_.contains(name)) throw homeless(source);
+    (is_copy ? changes_.trained : changes_.saved)[name] = leaf.tensor;
+  }
+
+  void add_pair(std::string module, const Pair& pair) {
+    // Where several parameters of one module are adapted, each wraps the one before.
+    while (module.ends_with(kWrapped)) module.resize(module.size() - kWrapped.size());
+    const std::string weight = module + std::string(kWeight);
+    if (shapes_.contains(plain_name(weight))) {
+      const bool by_parameter = ends_in_any(weight, peft_.config_["target_parameters"]);
+      return add(found_for(pair, weight), by_parameter ? weight : module);
+    }
+    for (const Value& target : peft_.config_["target_parameters"].list()) {
+      const std::string parameter = module + "." + last_key(target.plain());
+      if (!shapes_.contains(plain_name(parameter))) continue;
+      if (Found found = found_for(pair, parameter); found.fits || found.fits_flipped)
+        return add(found, parameter);
+    }
+    throw homeless(pair.name);
+  }
+
+  [[nodiscard]] Found found_for(const Pair& pair, const std::string& weight) const {
+    Found found{pair.name, plain_name(weight), {}, {pair.b, transpose(pair.a, {{1, 0}})}, pair.is_embedding};
+    // A resized embedding is saved along with its factors.
+    const auto saved = changes_.saved.find(found.name);
+    Shape matrix = found.shape =
+        saved != changes_.saved.end() ? saved->second.shape() : shapes_.at(found.name);
+    const std::int64_t out = pair.b.shape()[0];
+    const std::int64_t in = pair.a.shape()[1];
+    if (found.is_stack() && matrix[0] > 0 && pair.a.shape()[0] % matrix[0] == 0) {
+      const std::int64_t experts = matrix[0];
+      const std::int64_t rank = pair.a.shape()[0] / experts;
+      found.factors = {transpose(reshape(pair.b, {out, rank, experts}), {{2, 0, 1}}),
+                       transpose(reshape(pair.a, {experts, rank, in}), {{0, 2, 1}})};
+      matrix.erase(matrix.begin());
+    }
+    found.fits = matrix == Shape{out, in};
+    found.fits_flipped = matrix == Shape{in, out};
+    return found;
+  }
+
+  // `key` is what the patterns are matched against.
+  void add(Found found, const std::string& key) {
+    const auto rank = static_cast<double>(found.factors.rank());
+    const double stated = peft_.config_.rank_of(key);
+    if (stated != 0 && stated != rank && (found.fits || found.fits_flipped)) {
+      throw misfit("{} has the rank {}, but {} gives it {}", printable(found.source), rank,
+                   kAdapterConfigFile, stated);
+    }
+    const double divisor = peft_.config_["use_rslora"].is_true() ? std::sqrt(rank) : rank;
+    const double alpha = peft_.config_.own_alpha_of(key).value_or(alpha_);
+    // Scales get divided by each other, so a module that is switched off has zeros for a factor instead.
+    if (alpha == 0) found.factors.rows = zeros(found.factors.rows.dtype(), found.factors.rows.shape());
+    found.factors.scale = (alpha == 0 ? alpha_ : alpha) / divisor;
+    found_.push_back(std::move(found));
+  }
+
+  const Peft& peft_;
+  const Shapes& shapes_;
+  double alpha_;
+  std::vector<Found> found_;
+  Changes changes_;
+};
+
+std::string plain_name(std::string_view name) {
+  std::string plain;
+  for (const std::string& key : split(name, '.')) {
+    const bool wraps = is_among(key, {"model", "language_model", "_orig_mod"}) ||
+                       (key == "vision_model" && plain == "vision_tower.");
+    if (!wraps) plain += key + ".";
+  }
+  return plain.substr(0, plain.size() - (plain.empty() ? 0 : 1));
+}
+
+std::optional<Location> config_file(const Checkpoint& checkpoint) {
+  if (checkpoint.files.contains(kAdapterConfigFile)) return checkpoint.files.at(kAdapterConfigFile);
+  const Location& where = checkpoint.location;
+  if (!where.store) return std::nullopt;
+  Location file = (where.is_folder() ? where : where.parent()) / kAdapterConfigFile;
+  if (!file.is_file()) return std::nullopt;
+  require_accepted(file);
+  return file;
+}
+
+bool is_peft(const Checkpoint& checkpoint) {
+  if (checkpoint.files.contains(kAdapterConfigFile)) return true;
+  const bool has_factors = std::ranges::any_of(checkpoint.tree, [](const Leaf& leaf) {
+    return leaf.path.size() == 1 && leaf.path[0].text.find(".lora_") != std::string::npos;
+  });
+  return has_factors && (checkpoint.format != Checkpoint::Format::kHuggingFace || config_file(checkpoint));
+}
+
+Peft::Peft(const Checkpoint& checkpoint, Settings& settings) : tensors_(checkpoint.tree) {
+  if (const std::optional<Location> file = config_file(checkpoint)) {
+    config_ = PeftConfig(read_config(*file), file->shown());
+  }
+  for (Leaf& leaf : tensors_) {
+    const std::string name = join(leaf.path);
+    leaf.path = {{name.substr(name.starts_with(kPeftPrefix) ? kPeftPrefix.size() : 0)}};
+    if (rank_ == 0 && leaf.tensor && leaf.tensor.rank() == 2 && name.find(".lora_A") != std::string::npos)
+      rank_ = leaf.tensor.shape()[0];
+  }
+  if (config_["r"].whole() > 0) rank_ = config_["r"].whole().value_or(0);
+  settings.set("lora_alpha", config_["lora_alpha"]);
+  if (const Value base = config_["base_model_name_or_path"]; settings.base().empty() && base.is_true())
+    settings.set("base", Value::Map{{"path", base}});
+}
+
+std::set<std::string> Peft::targets() const {
+  std::set<std::string> targets;
+  for (const Leaf& leaf : tensors_) {
+    const std::string name = boost::erase_all_copy(leaf.path[0].text, kWrapped);
+    if (const std::size_t at = name.rfind(".lora_"); at != std::string::npos)
+      targets.insert(last_key(name.substr(0, at)));
+  }
+  return targets;
+}
+
+void Peft::require_pairs() const { pairs_of(tensors_); }
+
+Changes Peft::changes(const Shapes& shapes, double alpha, bool has_recipe) const {
+  return Resolver(*this, shapes, alpha).run(has_recipe);
+}
+
+}  // namespace tensorferry::lora

@@ -1,0 +1,71 @@
+// Reads a PEFT adapter: which weight each of its tensors changes, and how.
+#pragma once
+#include <set>
+
+#include "format/checkpoint.h"
+#include "format/peft/config.h"
+#include "lora/settings.h"
+#include "recipe/factors.h"
+
+namespace tensorferry::lora {
+
+// What PEFT's files put before a module's name, and after it.
+inline constexpr std::string_view kPeftPrefix = "base_model.model.";
+inline constexpr std::string_view kWeight = ".weight";
+
+[[nodiscard]] inline std::string last_key(const std::string& name) {
+  return name.substr(name.rfind('.') + 1);
+}
+
+// Plain names.
+inline constexpr const char* kEmbedding = "embed_tokens.weight";
+inline constexpr const char* kHead = "lm_head.weight";
+
+// A Hugging Face name without the keys that only wrap a model, which differ between its files, the classes
+// that load it and the releases of transformers: `layers.0.mlp.up_proj.weight`.
+[[nodiscard]] std::string plain_name(std::string_view name);
+
+// The weights of a model, by plain name.
+using Shapes = std::unordered_map<std::string, Shape>;
+
+// What an adapter does to a model. For a PEFT adapter the keys are plain names.
+struct Changes {
+  FactorMap factors;
+  std::set<std::string> embeddings;  // those of `factors` that are looked up, not multiplied by
+  Tensors trained;                   // whole weights that were trained on a copy of their own
+  Tensors saved;                     // whole weights of the model itself, which stay tied if they were
+};
+
+class Peft {
+ public:
+  // Reads the config, and leaves alpha and the base in `settings`. Throws Error for anything but plain LoRA.
+  Peft(const Checkpoint& checkpoint, Settings& settings);
+
+  [[nodiscard]] const Value& config() const { return config_.fields(); }
+  // The tensors under the names that they have in the model.
+  [[nodiscard]] Tree& tensors() { return tensors_; }
+  [[nodiscard]] std::int64_t rank() const { return rank_; }
+  // The last key of each adapted module.
+  [[nodiscard]] std::set<std::string> targets() const;
+
+  // Throws Error unless the factors come in pairs that agree in their rank.
+  void require_pairs() const;
+  // Throws Error::Kind::kMismatch for a tensor that the model has no place for. A model that a recipe covers
+  // has no weights that are stored as [in, out], and any other may.
+  [[nodiscard]] Changes changes(const Shapes& shapes, double alpha, bool has_recipe) const;
+
+ private:
+  class Resolver;
+
+  PeftConfig config_;
+  Tree tensors_;
+  std::int64_t rank_ = 0;
+};
+
+// Its adapter_config.json, which is not among its `files` if a model's config.json lies beside it.
+[[nodiscard]] std::optional<Location> config_file(const Checkpoint& checkpoint);
+
+// Whether the checkpoint is a PEFT adapter of any kind.
+[[nodiscard]] bool is_peft(const Checkpoint& checkpoint);
+
+}  // namespace tensorferry::lora

@@ -1,0 +1,18 @@
+// The blocks that every family is composed of. Each takes and gives rows of `width`.
+#pragma once
+#include "forward/builder.h"
+
+namespace tensorferry {
+
+// `module` is the path of the block's tensors in its layer.
+[[nodiscard]] std::unique_ptr<Block> make_grouped_attention(Builder& builder, const std::string& module,
+                                                            std::int64_t width);
+[[nodiscard]] std::unique_ptr<Block> make_latent_attention(Builder& builder, const std::string& module,
+                                                           std::int64_t width);
+[[nodiscard]] std::unique_ptr<Block> make_delta_net(Builder& builder, const std::string& module,
+                                                    std::int64_t width);
+
+// A gated MLP, routed experts, or the sum of both. It takes the rows before their norm.
+[[nodiscard]] std::unique_ptr<Block> make_feed_forward(Builder& builder, std::int64_t width);
+
+}  // namespace tensorferry

@@ -1,0 +1,129 @@
+#include "forward/loaded_network.h"
+
+#include "core/error.h"
+#include "core/text.h"
+#include "destination/destination.h"
+#include "engine/run.h"
+#include "engine/spill.h"
+#include "format/hf/config.h"
+#include "format/model_files.h"
+#include "lora/merge.h"
+#include "match/match.h"
+#include "store/any/locate.h"
+#include "store/scratch.h"
+#include "weights/load.h"
+
+namespace tensorferry {
+namespace {
+
+// Smaller chunks hold few layers, so decoding them again costs less than a file for each.
+constexpr std::int64_t kLargeChunk = 8 * kMiB;
+
+// MaxText compresses a device's share of all layers as one frame, and each load of weights would decode it.
+void decode_frames_once(Checkpoint& checkpoint, const Tree& weights, const Resources& resources,
+                        std::int64_t memory) {
+  const bool is_scanned = layout_of(weights) == Layout::kScanned;
+  std::set<const Source*> frames;
+  std::int64_t bytes = 0;
+  for (const Tensor& weight : tensors_of(weights)) {
+    const Source& source = source_of(weight);
+    if (source.access() != Source::Access::kCompressed ||
+        source.chunk_bytes() <= (is_scanned ? kLargeChunk : memory))
+      continue;
+    frames.insert(&source);
+    bytes += weight.bytes();
+  }
+  if (bytes <= memory / 2) return;
+  const std::string scratch = scratch_folder(resources.scratch);
+  if (const std::string lack = lack_of_room(locate(scratch), bytes, "--scratch"); !lack.empty()) {
+    checkpoint.notes.push_back("its large compressed chunks are decoded many times over, which is slow: " +
+                               lack);
+    return;
+  }
+  for (Leaf& leaf : checkpoint.tree) {
+    if (leaf.tensor && frames.contains(&source_of(leaf.tensor)))
+      leaf.tensor = decoded_once(leaf.tensor, scratch);
+  }
+}
+
+// Merges, unrounded, the adapter that is named or the one that the checkpoint holds. Returns the text of
+// config.json, if that changes.
+std::optional<std::string> merge_any_adapter(Checkpoint& checkpoint, const ConvertOptions& options,
+                                             Runnable& runnable) {
+  const lora::Content content = lora::content_of(checkpoint);
+  if (content == lora::Content::kPeft || content == lora::Content::kFactors)
+    throw advise(invalid("it is an adapter, not a model"), {}, "name its base, and give this with --adapter");
+  const AdapterOptions& adapter = options.adapter;
+  if (content == lora::Content::kNoAdapter && adapter.path.empty() && !adapter.alpha &&
+      adapter.quantize.empty())
+    return std::nullopt;
+  Translation merged;
+  std::optional<std::string> config = lora::merge_named(checkpoint, options, merged);
+  append(checkpoint.notes, std::move(merged.notes));
+  append(checkpoint.notes, std::move(merged.warnings));
+  runnable.is_reworked = true;
+  return config;
+}
+
+// The text model's weights in the flat form.
+Tree flat_weights(Checkpoint& checkpoint, Resolved& resolved, Runnable& runnable) {
+  Model& model = resolved.model;
+  Translation sifted;
+  std::optional<Unwrapped> maxtext = unwrap_weights(checkpoint.tree);
+  if (!maxtext) {
+    import_weights(std::move(checkpoint.tree), resolved, std::nullopt, sifted);
+    return std::move(sifted.tree);
+  }
+  if (resolved.files.contains(kConfigFile)) runnable.original_dtype = stated_dtype(model.config());
+  Record record = Record::read(checkpoint.provenance);
+  record.multimodal = false;
+  sift_maxtext(std::move(*maxtext), record, model, sifted);
+  Tree flat = flatten_layers(std::move(sifted.tree), model.plan()).tree;
+  model.look_at(flat);
+  model.prepare_export();  // It takes the size of the vocabulary from an embedding that MaxText has cut.
+  require_match(flat, expected_maxtext(model.mappings(), nominal_dtype(model)), kMismatchSubject);
+  return flat;
+}
+
+}  // namespace
+
+Runnable make_runnable(Checkpoint checkpoint, const ModelOptions& options, const AdapterOptions& adapter,
+                       const Resources& resources, std::int64_t memory) try {
+  Runnable runnable{.path = checkpoint.location.path,
+                    .is_reworked = Record::read(checkpoint.provenance).rounded};
+  if (const auto maxtext = unwrap_weights(checkpoint.tree))
+    decode_frames_once(checkpoint, maxtext->weights, resources, memory);
+  const std::optional<std::string> config = merge_any_adapter(
+      checkpoint, {.dtype = "float32", .adapter = adapter, .model = options, .resources = resources},
+      runnable);
+  Resolved resolved = require_model(checkpoint, options, Prefer::kCarried, config);
+  Model& model = resolved.model;
+  runnable.family = model.recipe().name;
+  runnable.files = resolved.files;
+  runnable.config = model.config();
+
+  Tree flat = flat_weights(checkpoint, resolved, runnable);
+  const std::vector<Mapping> mappings = model.mappings();
+  cut_padding(mappings, flat);
+  for (const Mapping& mapping : mappings) {
+    for (const std::string& path : mapping.maxtext) {
+      if (mapping.folds()) runnable.folded.insert(path.substr(path.find('/') + 1));
+    }
+  }
+  runnable.network = std::make_unique<Network>(model, flat);
+  runnable.notes = std::move(checkpoint.notes);
+  append(runnable.notes, std::move(resolved.notes));
+  append(runnable.notes, model.said(model.recipe().notes));
+  append(runnable.notes, survey(tensors_of(flat)));
+  return runnable;
+} catch (const Error& error) {
+  throw failure("run", checkpoint.location, error);
+}
+
+std::int64_t network_memory(const Resources& resources) {
+  // The next layers and the chosen experts may be fetched at once, each with the engine's own overhead.
+  const Budget budget = budget_of(resources);
+  return std::max(2 * budget.buffer_bytes - budget.memory_bytes, budget.buffer_bytes / 2);
+}
+
+}  // namespace tensorferry

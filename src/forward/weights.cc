@@ -1,0 +1,85 @@
+#include "forward/weights.h"
+
+#include <algorithm>
+
+#include "engine/fill.h"
+#include "view/views.h"
+
+namespace tensorferry {
+namespace {
+
+// A model that is fed goes in at least so many loads, so that fetching and computing overlap.
+constexpr std::int64_t kFewestLoads = 8;
+constexpr std::int64_t kGoodLoad = 128 * kMiB;
+
+}  // namespace
+
+const SmallWeight* Weights::add_small(const std::string& name, const Tensor& tensor) {
+  return &small_.emplace_back(SmallWeight{{{{name}}, cast(tensor, DType::kFloat32)}});
+}
+
+Matrix* Weights::add_matrix(const std::string& name, const Tensor& weights, const Tensor& bias) {
+  Matrix& matrix = matrices_.emplace_back(name, weights, bias);
+  matrix_bytes_ += matrix.panels.tensor.bytes();
+  return &matrix;
+}
+
+std::int64_t Weights::widest(const Matrix* head) const {
+  std::int64_t widest = 0;
+  for (const Matrix& matrix : matrices_)
+    widest = std::max({widest, matrix.inputs, &matrix == head ? 0 : matrix.outputs});
+  return widest;
+}
+
+void Weights::prepare(std::int64_t memory, bool keeps, const Resources& resources) {
+  resources_ = resources;
+  std::vector<Request> requests;
+  for (SmallWeight& weight : small_) {
+    const Tensor& tensor = weight.leaf.tensor;
+    weight.values.resize(volume(tensor.shape()));
+    requests.push_back(
+        {&weight.leaf, whole(tensor.shape()), std::as_writable_bytes(std::span(weight.values))});
+    memory -= tensor.bytes();
+  }
+  fill(requests, resources_);
+
+  // Where some matrices are kept, the others come through small loads, or there would be no room to keep any.
+  const std::int64_t all = matrix_bytes_ + routed_bytes_;
+  const std::int64_t loads = routed_bytes_ > 0 ? 4 : 2;
+  std::int64_t load = std::min(memory / loads, std::max(matrix_bytes_ / kFewestLoads, kGoodLoad));
+  if (keeps) load = all + 16 * kMiB <= memory ? 0 : std::min(load, memory / loads / 2);
+  load = std::max<std::int64_t>(load, 0);
+  if (keeps) free_ = kept_.emplace(std::max<std::int64_t>(memory - loads * load, 0)).all();
+  if (routed_bytes_ > 0) routed_feed_.emplace(load, resources_);
+
+  std::vector<Matrix*> matrices;
+  for (Matrix& matrix : matrices_) matrices.push_back(&matrix);
+  feed_.emplace(load, resources_).line_up(keep(matrices));
+}
+
+std::vector<Matrix*> Weights::keep(std::span<Matrix* const> matrices) {
+  std::vector<Matrix*> others;
+  std::vector<Request> requests;
+  for (Matrix* matrix : matrices) {
+    if (matrix->kept != nullptr) continue;
+    const Tensor& panels = matrix->panels.tensor;
+    if (panels.bytes() > std::ssize(free_)) {
+      others.push_back(matrix);
+      continue;
+    }
+    matrix->kept = free_.data();
+    requests.push_back({&matrix->panels, whole(panels.shape()), free_.first(panels.bytes())});
+    free_ = free_.subspan(panels.bytes());
+  }
+  if (!requests.empty()) fill(requests, resources_);
+  return others;
+}
+
+void Weights::choose(std::span<Matrix* const> matrices) { routed_feed_->line_up(keep(matrices)); }
+
+void Weights::read(const Matrix& matrix, std::int64_t first, std::int64_t last, const PanelVisitor& visit) {
+  if (matrix.kept == nullptr) return matrix.feed->read(matrix, first, last, visit);
+  visit(matrix.kept + first * matrix.panel_bytes(), first, last);
+}
+
+}  // namespace tensorferry

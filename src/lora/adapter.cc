@@ -1,0 +1,217 @@
+#include "lora/adapter.h"
+
+#include "core/text.h"
+#include "format/any/open.h"
+#include "format/model_files.h"
+#include "format/safetensors/reader.h"
+#include "lora/errors.h"
+#include "lora/maxtext_factors.h"
+#include "store/local_store.h"
+#include "weights/load.h"
+
+namespace tensorferry::lora {
+namespace {
+
+// A name from a file is followed only to a folder on this machine, and only its config.json is used.
+std::string recorded_base(const Adapter& adapter) {
+  const std::string name = adapter.settings.base();
+  const Location& own = adapter.checkpoint.location;
+  if (name.empty() || own.store != local_store() || printable(name) != name) return "";
+  std::vector<std::string> places{name};
+  if (!name.starts_with('/')) places = {own.resolved().parent().path + "/" + name, "./" + name};
+  for (const std::string& place : places) {
+    const Location folder{local_store(), place};
+    if ((folder / kConfigFile).is_file() || (folder / kCarriedFolder / kConfigFile).is_file()) return place;
+  }
+  return "";
+}
+
+Provenance provenance_at(const std::string& url) try {
+  return open_checkpoint(url).provenance;
+} catch (const Error&) {
+  return {};  // A config.json may come without weights.
+}
+
+}  // namespace
+
+Content content_of(const Checkpoint& checkpoint) {
+  if (is_peft(checkpoint)) return Content::kPeft;
+  if (std::ranges::none_of(checkpoint.tree, is_factor)) return Content::kNoAdapter;
+  const Tree weights = unwrap_weights(checkpoint.tree).value_or(Unwrapped{}).weights;
+  if (std::ranges::none_of(weights, is_factor)) return Content::kNoAdapter;
+  const auto is_base = [](const Leaf& leaf) { return leaf.path[0].text == "params" && !is_factor(leaf); };
+  return std::ranges::any_of(weights, is_base) ? Content::kFactorsAndBase : Content::kFactors;
+}
+
+Checkpoint open_adapter(const std::string& url) {
+  const Location where = locate(url);
+  if (!where.is_folder() || !(where / safetensors::kAdapterFile).is_file() ||
+      !(where / kConfigFile).is_file())
+    return open_checkpoint(where);
+  Checkpoint checkpoint = open_checkpoint(where / safetensors::kAdapterFile);
+  checkpoint.files = find_model_files(where);
+  checkpoint.location = where;
+  return checkpoint;
+}
+
+Adapter::Adapter(Checkpoint source, const AdapterOptions& options)
+    : checkpoint(std::move(source)), settings(checkpoint) {
+  const Content content = content_of(checkpoint);
+  if (content == Content::kNoAdapter) {
+    const bool is_step_alone = checkpoint.tree.size() == 1 && join(checkpoint.tree[0].path) == "step";
+    throw advise(invalid("it holds no LoRA factors"),
+                 is_step_alone ? "stock MaxText's pre-training makes no adapter, and saves only `step`." : "",
+                 is_step_alone ? "train it through `python -m tensorferry.maxtext`" : "");
+  }
+  if (!checkpoint.has_checksums) checkpoint.provenance.clear();
+  if (content == Content::kPeft) {
+    peft.emplace(checkpoint, settings);
+    checkpoint.files.erase(kAdapterConfigFile);
+  } else {
+    Unwrapped all = unwrap_weights(checkpoint.tree).value_or(Unwrapped{});
+    left_out = std::move(all.left_out);
+    for (Leaf& leaf : all.weights) {
+      if (is_factor(leaf)) {
+        factors.push_back(std::move(leaf));
+      } else {
+        if (leaf.path[0].text == "params") weights.push_back(join(leaf.path));
+        left_out.push_back({join(leaf.path), "the base model's, and no part of the adapter"});
+      }
+    }
+  }
+  settings.complete(options);
+}
+
+FactorMap Adapter::flat_factors(const std::optional<LayerPlan>& plan, double alpha) const {
+  FlatTree flat = flatten_layers(factors, plan);
+  FactorMap pairs = pair_factors(flat.tree, alpha);
+  if (plan && flat.layout == Layout::kScanned && flat.old_naming.empty()) {
+    try {
+      static_cast<void>(place_layers(std::move(flat.tree), *plan, Layout::kScanned));
+    } catch (const Error& error) {
+      throw of_another_model("its LoRA factors are not stacked as the model's layers are: {}",
+                             first_line(error));
+    }
+  }
+  if (const std::int64_t stated = settings["lora_rank"].whole().value_or(0); stated != 0 && stated != rank())
+    throw misfit("its LoRA factors have the rank {}, but it records {}", rank(), stated);
+  std::erase_if(pairs, [&](const auto& pair) {
+    const auto padded = checkpoint.provenance.find(rank_key(pair.first));
+    return padded != checkpoint.provenance.end() && padded->second == "0";
+  });
+  for (auto& [name, pair] : pairs) {
+    const auto padded = checkpoint.provenance.find(rank_key(name));
+    if (padded == checkpoint.provenance.end()) continue;
+    const std::int64_t own =
+        std::clamp<std::int64_t>(parse_index(padded->second).value_or(pair.rank()), 1, pair.rank());
+    pair = {with_rank(pair.rows, own), with_rank(pair.columns, own), pair.scale};
+  }
+  return pairs;
+}
+
+void Adapter::require_only_factors() const {
+  if (weights.empty()) return;
+  // A base has the kernel that a factor adapts, be it quantised or not.
+  const std::string factor = join(factors.front().path);
+  const std::string kernel = factor.substr(0, factor.rfind("_lora_"));
+  if (std::ranges::any_of(weights, [&](const std::string& name) { return name.starts_with(kernel); })) return;
+  throw invalid("beside its LoRA factors it has {}, and without them it would not be what was trained",
+                listed(weights, 3));
+}
+
+std::int64_t Adapter::rank() const {
+  if (peft) return peft->rank();
+  const auto first =
+      std::ranges::find_if(factors, [](const Leaf& leaf) { return leaf.path.back().text.ends_with('a'); });
+  return first == factors.end() || first->tensor.rank() == 0 ? 0 : first->tensor.shape().back();
+}
+
+// qwix makes the factors in the dtype of the kernel that it is handed.
+std::optional<DType> Adapter::kernel_dtype() const {
+  const auto recorded = checkpoint.provenance.find(kKernelDType);
+  if (recorded == checkpoint.provenance.end())
+    return peft ? std::nullopt : std::optional(factors.front().tensor.dtype());
+  return find_dtype(recorded->second);
+}
+
+std::string rank_key(const std::string& kernel) { return "lora.rank." + kernel; }
+
+Resolved model_of(const Adapter& adapter, ModelOptions options, Translation& out) {
+  Checkpoint described{.files = adapter.checkpoint.files, .provenance = adapter.checkpoint.provenance};
+  if (options.config.empty() && options.model.empty() && !described.files.contains(kConfigFile)) {
+    options.config = recorded_base(adapter);
+    if (options.config.empty()) {
+      const std::string base = adapter.settings.base();
+      throw advise(
+          invalid("it is a {} adapter, and nothing here says which model it is for{}",
+                  adapter.peft ? "PEFT" : "LoRA",
+                  base.empty() ? "" : ": it names its base only as " + printable(base)),
+          "",
+          "pass --config with the base model's config.json or its folder, or --model with its MaxText name");
+    }
+    out.notes.push_back(
+        fmt::format("used the config of {}, which the adapter names as its base", printable(options.config)));
+  }
+  if (Record::read(described.provenance).family.empty() && !options.config.empty())
+    described.provenance = provenance_at(options.config);
+  Resolved resolved = require_model(described, options);
+  Model& model = resolved.model;
+  sift_maxtext({}, Record::read(described.provenance), model, out);
+  append(out.notes, resolved.notes);
+  return resolved;
+}
+
+std::vector<Mapping> plain_mappings(Model& model, bool all_forms) {
+  std::vector<Mapping> all;
+  std::set<std::string> names;
+  const auto add = [&](Model& form) {
+    for (Mapping& mapping : form.mappings()) {
+      for (Mapping::Name& name : mapping.hf) name.head = plain_name(name.head);
+      if (names.insert(mapping.hf_name(0, 0)).second) all.push_back(std::move(mapping));
+    }
+  };
+  add(model);
+  if (!all_forms) return all;
+  const std::map<std::string, std::string> chosen = model.choices();
+  for (const Choice& choice : model.recipe().choices) {
+    for (const Choice::Form& form : choice.forms) {
+      if (form.name == chosen.at(choice.name) || !form.prefixes.empty()) continue;
+      Model other = model;
+      other.choose(choice, form.name);
+      try {
+        add(other);
+      } catch (const Error&) {
+        continue;  // The config's sizes rule this form out.
+      }
+    }
+  }
+  return all;
+}
+
+Shapes shapes_of(std::span<const Mapping> mappings) {
+  Shapes shapes;
+  for (const Leaf& leaf : expected_hf(mappings, DType::kFloat32))
+    shapes.emplace(leaf.path[0].text, leaf.tensor.shape());
+  return shapes;
+}
+
+FactorMap map_all(std::span<const Mapping> mappings, Naming naming, FactorMap& factors) {
+  FactorMap result;
+  for (const Mapping& mapping : mappings) {
+    if (!factors.empty()) map_factors(mapping, naming, factors, result);
+  }
+  return result;
+}
+
+void require_kernels(const FactorMap& factors, std::span<const Mapping> mappings) {
+  std::map<std::string, Shape> kernels;
+  for (const Leaf& leaf : expected_maxtext(mappings, DType::kFloat32))
+    kernels.emplace(join(leaf.path), leaf.tensor.shape());
+  for (const auto& [name, pair] : factors) {
+    if (!kernels.contains(name))
+      throw of_another_model("the model has no {}, which has LoRA factors", printable(name));
+    static_cast<void>(input_axes(name, kernels.at(name), pair));
+  }
+}
+
+}  // namespace tensorferry::lora

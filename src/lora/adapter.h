@@ -1,0 +1,57 @@
+// An adapter of either form, and its changes under the names of either kind of model. No tensor data is read.
+#pragma once
+#include "format/peft/reader.h"
+#include "maxtext/wrapping.h"
+#include "ops/convert/translate.h"
+#include "weights/resolve.h"
+
+namespace tensorferry::lora {
+
+// In a provenance: the dtype in which QLoRA quantised the kernels, or `base` for that of the weights.
+inline constexpr const char* kKernelDType = "lora.kernel_dtype";
+
+enum class Content : std::uint8_t { kNoAdapter, kPeft, kFactors, kFactorsAndBase };
+[[nodiscard]] Content content_of(const Checkpoint& checkpoint);
+
+// Of a folder that holds a model and a PEFT adapter, this opens the adapter.
+[[nodiscard]] Checkpoint open_adapter(const std::string& url);
+
+struct Adapter {
+  // Throws Error if `source` holds no adapter, or if the options contradict its record.
+  Adapter(Checkpoint source, const AdapterOptions& options);
+
+  // MaxText's factors by the flat path of their kernel, without what an import has padded them with.
+  [[nodiscard]] FactorMap flat_factors(const std::optional<LayerPlan>& plan, double alpha) const;
+  // Throws Error if MaxText's tree has weights that were trained beside the factors, and are no whole base.
+  void require_only_factors() const;
+  // Of MaxText's factors, that of the first.
+  [[nodiscard]] std::int64_t rank() const;
+  // Nothing for that of the base's weights.
+  [[nodiscard]] std::optional<DType> kernel_dtype() const;
+
+  Checkpoint checkpoint;
+  Settings settings;
+  std::optional<Peft> peft;
+  Tree factors;                      // MaxText's, unwrapped and with their layers as stored
+  std::vector<std::string> weights;  // the parameters beside them
+  std::vector<LeftOut> left_out;     // all else in MaxText's tree
+};
+
+// Where an import records the rank that a kernel's factors had before it padded them.
+[[nodiscard]] std::string rank_key(const std::string& kernel);
+
+// The model that `options` name, or else that of the adapter's own config.json or of the base that it
+// records. It has the choices with which the adapter or that base was converted.
+[[nodiscard]] Resolved model_of(const Adapter& adapter, ModelOptions options, Translation& out);
+
+// The model's rules under plain names. After its own come those of its other forms, such as fused experts.
+[[nodiscard]] std::vector<Mapping> plain_mappings(Model& model, bool all_forms);
+[[nodiscard]] Shapes shapes_of(std::span<const Mapping> mappings);
+
+// Moves all `factors` that the mappings cover, which have the names of `naming`, into the result.
+[[nodiscard]] FactorMap map_all(std::span<const Mapping> mappings, Naming naming, FactorMap& factors);
+
+// Throws Error::Kind::kMismatch unless each of MaxText's `factors` fits a kernel of the mappings.
+void require_kernels(const FactorMap& factors, std::span<const Mapping> mappings);
+
+}  // namespace tensorferry::lora

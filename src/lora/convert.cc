@@ -1,0 +1,250 @@
+#include "lora/convert.h"
+
+#include "core/error.h"
+#include "core/text.h"
+#include "format/any/open.h"
+#include "format/model_files.h"
+#include "format/peft/writer.h"
+#include "lora/maxtext_factors.h"
+#include "view/views.h"
+#include "weights/load.h"
+
+namespace tensorferry::lora {
+namespace {
+
+// In a provenance: each `kernel_lora_b` in float32 is so only for a folded constant, and came as its partner.
+constexpr const char* kOnlyFolded = "lora.only_folded";
+
+// In a provenance: its choice of prefix is that of the adapter's names, and not that of a base's files.
+constexpr const char* kImported = "lora.imported";
+
+Error cannot_hold(const std::string& name, std::string_view what) {
+  return advise(
+      invalid("it {} {}, and MaxText's LoRA adapts only the kernels of dense layers", what, printable(name)),
+      "", "merge it into the model: tensorferry convert BASE DST --adapter ADAPTER");
+}
+
+double commonest_scale(const FactorMap& factors) {
+  std::map<double, int> counts;
+  for (const auto& [name, pair] : factors) counts[pair.scale] += pair.scale > 0 ? 1 : 0;
+  const auto most = std::ranges::max_element(counts, {}, [](const auto& count) { return count.second; });
+  return most->second > 0 ? most->first : 1;
+}
+
+// A stack needs factors of one dtype for each of its layers.
+void fill_stacks(FactorMap& factors, std::span<const Mapping> mappings, Provenance& provenance) {
+  std::map<std::string, Factors> samples;
+  for (const auto& [name, pair] : factors) {
+    Factors& sample = samples.try_emplace(kind_of(parse_path(name)), pair).first->second;
+    if (sample.rows.dtype() != pair.rows.dtype()) sample.rows = cast(sample.rows, DType::kFloat32);
+    if (sample.columns.dtype() != pair.columns.dtype())
+      sample.columns = cast(sample.columns, DType::kFloat32);
+  }
+  for (const Mapping& mapping : mappings) {
+    for (std::size_t part = 0; part < mapping.maxtext.size(); ++part) {
+      const std::string& name = mapping.maxtext[part];
+      const auto sample = samples.find(kind_of(parse_path(name)));
+      if (sample == samples.end()) continue;
+      const auto& [rows, columns, scale] = sample->second;
+      Factors& pair = factors[name];
+      if (!pair.rows) {
+        const std::int64_t inputs = kernel_form(mapping).inputs;
+        pair = {zeros(rows.dtype(), {inputs, sample->second.rank()}),
+                zeros(columns.dtype(), {volume(mapping.maxtext_shape(part)) / inputs, sample->second.rank()}),
+                scale};
+        provenance[rank_key(name)] = "0";
+      }
+      pair = {cast(pair.rows, rows.dtype()), cast(pair.columns, columns.dtype()), scale};
+    }
+  }
+}
+
+// Of the base's files only the config goes along, so that the way back needs no flags.
+void carry_model(const Adapter& adapter, Resolved& resolved, Translation& out) {
+  Model& model = resolved.model;
+  out.family = model.recipe().name;
+  out.files = adapter.checkpoint.files;
+  out.config = resolved.config_text;
+  out.provenance =
+      Record{.family = out.family, .user_recipe = resolved.user_recipe, .choices = model.choices()}.write();
+  const std::optional<DType> dtype = adapter.kernel_dtype();
+  out.provenance[kKernelDType] = dtype ? name_of(*dtype) : "base";
+}
+
+void cast_all(Tree& tree, const ConvertOptions& options) {
+  if (const std::optional<DType> dtype = requested_dtype(options.dtype)) {
+    for (Leaf& leaf : tree) leaf.tensor = cast(leaf.tensor, *dtype);
+  }
+}
+
+// The names that the adapter came with are those that its way back should have.
+void detect_prefixes(const Tree& tensors, Model& model) {
+  Tree weights = tensors;
+  for (Leaf& leaf : weights)
+    leaf.path[0].text = leaf.path[0].text.substr(0, leaf.path[0].text.rfind(".lora_")) + ".weight";
+  model.look_at(weights);
+  model.detect_choices();
+}
+
+// PEFT names modules as transformers holds them, which is not always as their files do.
+void choose_loaded_prefix(Model& model) {
+  const auto choice = std::ranges::find(model.recipe().choices, "prefix", &Choice::name);
+  if (choice == model.recipe().choices.end()) return;
+  const Value type = model.config()["model_type"];
+  const bool is_text_alone =
+      model.config()["text_config"].is_null() || type == Value("llama4") || type == Value("qwen3_5_moe");
+  const std::string form = is_text_alone ? "plain" : "language_model_inside";
+  if (std::ranges::count(choice->forms, form, &Choice::Form::name) > 0) model.choose(*choice, form);
+}
+
+void record(Settings& settings, std::int64_t rank, std::int64_t layers, Translation& out) {
+  settings.set("enable_lora", true);
+  settings.set("lora_rank", rank);
+  settings.set("lora_module_path", module_path(out.tree, layers));
+  out.provenance[kRecord] = settings.json();
+}
+
+}  // namespace
+
+void keep_adapter(const Adapter& adapter, bool is_alone, std::int64_t layers, Translation& out) {
+  for (const auto& [key, value] : adapter.checkpoint.provenance) {
+    if (key.starts_with(kRecord)) out.provenance[key] = value;
+  }
+  // --dtype changes that of the factors.
+  if (const std::optional<DType> dtype = adapter.kernel_dtype())
+    out.provenance[kKernelDType] = name_of(*dtype);
+  Settings settings = adapter.settings;
+  record(settings, adapter.rank(), layers, out);
+  if (!is_alone || out.to != Target::kMaxText) return;
+  out.is_adapter = true;
+  out.maxtext_args = settings.arguments();
+  if (!settings.alpha())
+    out.warnings.emplace_back(
+        "nothing records the adapter's alpha: give MaxText the lora.lora_alpha of its run, or record it with "
+        "--lora-alpha");
+}
+
+void import_adapter(Adapter adapter, const ConvertOptions& options, Translation& out) {
+  if (!adapter.peft) throw invalid("it is no PEFT adapter");
+  Peft& peft = *adapter.peft;
+  Resolved resolved = model_of(adapter, options.model, out);
+  Model& model = resolved.model;
+  const std::vector<LeftOut> towers = model.leave_out(peft.tensors(), Naming::kHuggingFace);
+  if (options.multimodal && !towers.empty()) throw cannot_hold(towers.front().name, "has");
+  for (const LeftOut& leaf : towers)
+    out.left_out.push_back({leaf.name, "it adapts no part of the text model"});
+  detect_prefixes(peft.tensors(), model);
+  const std::vector<Mapping> mappings = plain_mappings(model, true);
+  Shapes shapes = shapes_of(mappings);
+  const bool is_tied = !shapes.contains(kHead) && shapes.contains(kEmbedding);
+  if (is_tied) shapes[kHead] = shapes.at(kEmbedding);
+
+  Changes changes = peft.changes(shapes, adapter.settings.required_alpha(), true);
+  if (is_tied && changes.factors.contains(kHead)) throw cannot_hold(kHead, "adapts the tied head");
+  if (!changes.embeddings.empty()) throw cannot_hold(*changes.embeddings.begin(), "adapts the embedding");
+  for (const Tensors* whole : {&changes.trained, &changes.saved}) {
+    if (!whole->empty())
+      throw cannot_hold(whole->begin()->first,
+                        "holds (by modules_to_save, bias or save_embedding_layers) all of");
+  }
+  if (changes.factors.empty()) throw invalid("it has no LoRA factors for the text model");
+  const double scale = commonest_scale(changes.factors);
+  const auto rescaled =
+      std::ranges::count_if(changes.factors, [&](const auto& pair) { return pair.second.scale != scale; });
+  const bool is_uniform = rescaled == 0 && std::ranges::all_of(changes.factors, [](const auto& pair) {
+                            return pair.second.rows.dtype() == pair.second.columns.dtype();
+                          });
+  for (const auto& [name, pair] : changes.factors) {
+    if (name.find(".experts.") != std::string::npos) throw cannot_hold(name, "adapts the routed experts");
+  }
+
+  FactorMap factors = map_all(mappings, Naming::kHuggingFace, changes.factors);
+  carry_model(adapter, resolved, out);
+  out.provenance[kImported] = "true";
+  if (is_uniform && options.dtype.empty()) out.provenance[kOnlyFolded] = "true";
+  std::int64_t rank = 0;
+  for (const auto& [name, pair] : factors) rank = std::max(rank, pair.rank());
+  for (auto& [name, pair] : factors) {
+    if (!name.ends_with("/kernel") || pair.rows.rank() != 2) throw cannot_hold(name, "adapts");
+    if (pair.rank() < rank) out.provenance[rank_key(name)] = std::to_string(pair.rank());
+    const Factors scaled = with_scale(pair, scale);
+    pair = {with_rank(scaled.rows, rank), with_rank(scaled.columns, rank), scale};
+  }
+  out.layout = options.layout.value_or(Layout::kScanned);
+  if (out.layout == Layout::kScanned) fill_stacks(factors, mappings, out.provenance);
+  Tree flat = factor_leaves(factors);
+  cast_all(flat, options);
+  out.tree = wrap_factors(place_layers(std::move(flat), model.plan(), *out.layout));
+
+  const double alpha = tidy(scale * static_cast<double>(rank));
+  const auto padded = std::ranges::count_if(
+      out.provenance, [](const auto& entry) { return entry.first.starts_with(rank_key("")); });
+  if (rescaled > 0 || padded > 0 || alpha != adapter.settings.alpha()) {
+    out.notes.push_back(
+        fmt::format("MaxText has one rank and one alpha, here {} and {}: the scale of {} is folded into "
+                    "its factors, and those of {} are padded with zeros",
+                    rank, alpha, counted(rescaled, "module"), counted(padded, "kernel")));
+  }
+  if (peft.config()["lora_dropout"].is_true())
+    out.notes.emplace_back("MaxText has no lora_dropout, which matters only in training");
+  append(out.notes, model.said(model.recipe().notes));
+  adapter.settings.set("lora_alpha", alpha);
+  record(adapter.settings, rank, model.plan().layers, out);
+  out.is_adapter = true;
+  out.maxtext_args = adapter.settings.arguments();
+}
+
+void export_adapter(Adapter adapter, const ConvertOptions& options, Translation& out) {
+  adapter.require_only_factors();
+  const double alpha = adapter.settings.required_alpha();
+  Resolved resolved = model_of(adapter, options.model, out);
+  Model& model = resolved.model;
+  model.scope().set("exporting", true);
+  if (!adapter.checkpoint.provenance.contains(kImported)) choose_loaded_prefix(model);
+  const std::vector<Mapping> mappings = model.mappings();
+  FactorMap flat = adapter.flat_factors(model.plan(), alpha);
+  require_kernels(flat, mappings);
+  FactorMap factors = map_all(mappings, Naming::kMaxText, flat);
+
+  const std::int64_t rank = adapter.rank();
+  for (auto& [name, pair] : factors) {
+    if (!name.ends_with(".weight"))
+      throw invalid("it adapts {}, which is no module in PEFT's sense", printable(name));
+    pair = with_scale(pair.transposed(), alpha / static_cast<double>(rank)).transposed();
+    if (adapter.checkpoint.provenance.contains(kOnlyFolded))
+      pair.rows = cast(pair.rows, pair.columns.dtype());
+  }
+  std::vector<std::string> others;
+  for (const Mapping& mapping : mappings) {
+    for (std::size_t part = 0; part < mapping.hf.size(); ++part) {
+      std::string name = mapping.hf_name(part, 0);
+      // PEFT takes the old names of separate experts for the fused ones too.
+      if (name.ends_with("gate_up_proj"))
+        append(others, {"gate_proj.weight", "up_proj.weight", "down_proj.weight"});
+      if (!factors.contains(name)) others.push_back(std::move(name));
+    }
+  }
+  const bool names_model = !options.model.config.empty() && holds_safetensors(locate(options.model.config)) &&
+                           locate(options.model.config).is_folder();
+  // A run records a MaxText checkpoint as its base, which PEFT cannot load.
+  const std::string base = adapter.settings["base"]["sums"].is_null() ? adapter.settings.base() : "";
+  PeftFiles files =
+      as_peft(factors, rank, alpha, others, !model.config()["text_config"].is_null(),
+              base.empty() && names_model ? locate(options.model.config).resolved().path : base);
+  out.tree = std::move(files.tree);
+  cast_all(out.tree, options);
+  out.adapter_config = std::move(files.config);
+  carry_model(adapter, resolved, out);
+  adapter.settings.set("lora_rank", rank);
+  out.provenance[kRecord] = adapter.settings.json();
+  append(out.left_out, std::move(adapter.left_out));
+  append(out.notes, model.said(model.recipe().notes));
+  if (adapter.settings.is_quantized()) {
+    out.warnings.push_back(
+        fmt::format("it was trained on a base quantised as {}, which PEFT does not do in the same way: "
+                    "`convert BASE DST --adapter` gives the model that was trained",
+                    printable(adapter.settings.quantize())));
+  }
+}
+
+}  // namespace tensorferry::lora

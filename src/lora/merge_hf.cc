@@ -1,0 +1,103 @@
+// Merges into a base that has Hugging Face's names.
+#include "core/text.h"
+#include "format/hf/config.h"
+#include "lora/errors.h"
+#include "lora/merger.h"
+#include "weights/load.h"
+
+namespace tensorferry::lora {
+
+void Merger::merge_into_hf() {
+  const Value packing = resolved_ ? resolved_->quantization : quantization_of(config_);
+  Translation widened{.tree = std::move(base_.tree)};
+  widen_weights(packing, widened);
+  base_.tree = std::move(widened.tree);
+  append(out_.notes, std::move(widened.notes));
+  append(out_.left_out, std::move(widened.left_out));
+  if (!packing.is_null()) config_ = without_quantization(config_);
+
+  std::map<std::string, std::size_t> leaves;
+  Shapes shapes;
+  for (std::size_t i = 0; i < base_.tree.size(); ++i) {
+    const Leaf& leaf = base_.tree[i];
+    const std::string name = plain_name(join(leaf.path));
+    if (!leaf.tensor) continue;
+    if (!leaves.emplace(name, i).second)
+      throw invalid("{} and {} differ only in their prefix", printable(leaf.path),
+                    printable(base_.tree[leaves.at(name)].path));
+    shapes[name] = leaf.tensor.shape();
+    weights_[name] = leaf.tensor;
+  }
+  if (resolved_) {
+    Model& model = resolved_->model;
+    if (!adapter_.peft) use_record(model, adapter_.checkpoint.provenance, {});
+    model.scope().set("multimodal", true);
+    model.look_at(base_.tree);
+    model.detect_choices();
+    use_mappings(model);
+  }
+  find_embedding(shapes);
+  // A tied model's files may hold either name, or both.
+  if (is_tied_ && !weights_.contains(embedding_)) weights_[embedding_] = weights_.at(kHead);
+  if (is_tied_) weights_[kHead] = weights_.at(embedding_);
+  shapes.merge(shapes_of(mappings_));
+  Changes changes = adapter_.peft ? peft_changes(*adapter_.peft, shapes) : Changes();
+  if (resolved_) respell(resolved_->model, changes.factors);
+  choose_kernel_dtype(changes.factors);
+
+  Tensors changed = whole_weights(changes, shapes);
+  for (const auto& [name, factors] : changes.factors)
+    changed[name] = merged_hf(name, weight(name), factors, weight(name).dtype());
+  if (resolved_) check_base([&] { return imported_weights(resolved_->model); });
+  const bool is_nested = !leaves.contains(embedding_) ||
+                         join(base_.tree[leaves.at(embedding_)].path).starts_with("language_model.");
+  for (const std::string& name : {embedding_, std::string(kHead)}) {
+    if (unties_) changed.emplace(name, weights_.at(name));
+    if (!changed.contains(name) || leaves.contains(name)) continue;
+    if (!unties_ && name == kHead) continue;
+    leaves[name] = base_.tree.size();
+    const std::string usual = name == kHead ? name : "model." + name;
+    base_.tree.push_back(
+        {{{resolved_ ? resolved_->model.respelled(usual) : (is_nested ? "language_model." : "") + usual}}});
+  }
+  for (const auto& [name, tensor] : changed) {
+    if (leaves.contains(name)) base_.tree[leaves.at(name)].tensor = tensor;
+  }
+}
+
+// Factors under other names than the base's go by way of MaxText's.
+void Merger::respell(Model& model, FactorMap& factors) {
+  FactorMap strays;
+  for (auto entry = factors.begin(); entry != factors.end();) {
+    const auto here = entry++;
+    if (!weights_.contains(here->first)) strays.insert(factors.extract(here));
+  }
+  FactorMap flat = adapter_.peft ? map_all(mappings_, Naming::kHuggingFace, strays)
+                                 : adapter_.flat_factors(model.plan(), alpha_);
+  if (flat.empty()) return;
+  require_kernels(flat, mappings_);
+  const std::vector<Mapping> own = plain_mappings(model, false);
+  const Shapes expected = shapes_of(own);
+  for (auto& [name, pair] : map_all(own, Naming::kMaxText, flat)) {
+    if (weight(name).shape() != expected.at(name)) {
+      throw misfit("{} is {}, but its config makes it {}", printable(name),
+                   format_shape(weight(name).shape()), format_shape(expected.at(name)));
+    }
+    if (!factors.emplace(name, std::move(pair)).second)
+      throw invalid("the adapter changes {} twice", printable(name));
+  }
+}
+
+// The text model as MaxText would hold it. Empty if the base is not what its config says.
+Tree Merger::imported_weights(Model model) const {
+  model.scope().set("multimodal", false);
+  const std::vector<Mapping> mappings = plain_mappings(model, false);
+  for (const auto& [name, shape] : shapes_of(mappings)) {
+    if (!weights_.contains(name) || weights_.at(name).shape() != shape ||
+        !is_wide_float(weights_.at(name).dtype()))
+      return {};
+  }
+  return to_maxtext(mappings, weights_, std::nullopt).tree;
+}
+
+}  // namespace tensorferry::lora

@@ -1,0 +1,126 @@
+// Merges into a base that has MaxText's names.
+#include "core/text.h"
+#include "lora/errors.h"
+#include "lora/maxtext_factors.h"
+#include "lora/merger.h"
+#include "view/lower.h"
+#include "view/views.h"
+#include "weights/load.h"
+
+namespace tensorferry::lora {
+namespace {
+
+// The layers of a stack share their dtype, so where a new one has another, all of them become float32.
+void replace_weights(Tree& flat, const Tree& whole) {
+  std::set<std::string> widened;
+  for (const Leaf& leaf : whole) {
+    const auto old = std::ranges::find(flat, leaf.path, &Leaf::path);
+    if (old == flat.end()) {
+      flat.push_back(leaf);
+    } else if (std::exchange(old->tensor, leaf.tensor).dtype() != leaf.tensor.dtype()) {
+      widened.insert(kind_of(leaf.path));
+    }
+  }
+  for (Leaf& leaf : flat) {
+    if (widened.contains(kind_of(leaf.path))) leaf.tensor = cast(leaf.tensor, DType::kFloat32);
+  }
+}
+
+}  // namespace
+
+void Merger::merge_into_maxtext(Unwrapped& stored) {
+  std::erase_if(stored.weights, is_factor);
+  append(out_.left_out, std::exchange(stored.left_out, {}));
+  std::optional<LayerPlan> plan;
+  if (resolved_) {
+    Model& model = resolved_->model;
+    const auto is_tower = [](const Leaf& leaf) { return leaf.path[1].text == "vision_encoder"; };
+    if (std::ranges::any_of(stored.weights, is_tower)) model.include_tower();
+    use_record(model, base_.provenance, stored);
+    use_mappings(model);
+    require_same_order(model);
+    plan = model.plan();
+  }
+  FlatTree flat = flatten_layers(stored.weights, plan);
+  if (!plan) plan = flat.plan;
+  for (const Leaf& leaf : flat.tree) weights_[join(leaf.path)] = leaf.tensor;
+  choose_kernel_dtype({});
+
+  Tree whole;
+  const FactorMap factors = adapter_.peft && resolved_
+                                ? peft_in_maxtext(*adapter_.peft, resolved_->model, whole)
+                                : adapter_.flat_factors(plan, alpha_);
+  std::map<const Source*, Tensor> arrays = merged_maxtext(factors);
+  check_base([&] { return stored.weights; });
+  for (Leaf& leaf : stored.weights) {
+    if (const auto found = arrays.find(&source_of(leaf.tensor)); found != arrays.end())
+      leaf.tensor = found->second;
+  }
+  if (!whole.empty() && plan) {
+    Tree tree = flatten_layers(std::move(stored.weights), plan).tree;
+    replace_weights(tree, whole);
+    stored.weights = place_layers(std::move(tree), *plan, flat.layout.value_or(Layout::kUnscanned));
+  }
+  base_.tree = wrap_weights(std::move(stored.weights));
+}
+
+void Merger::require_same_order(Model& model) const {
+  const Record record = Record::read(adapter_.checkpoint.provenance);
+  const std::map<std::string, std::string> choices = model.choices();
+  if (adapter_.peft || !record.choices.contains("rotary") || !choices.contains("rotary")) return;
+  if (record.choices.at("rotary") == choices.at("rotary")) return;
+  throw advise(misfit("the adapter has the rotary ordering `{}`, and the model `{}`",
+                      printable(record.choices.at("rotary")), choices.at("rotary")),
+               "", "merge the PEFT adapter that it was made from");
+}
+
+// Returns the factors by flat path, and leaves in `whole` the flat weights that are new.
+FactorMap Merger::peft_in_maxtext(Peft& peft, Model& model, Tree& whole) {
+  append(out_.left_out, model.leave_out(peft.tensors(), Naming::kHuggingFace));
+  Shapes shapes = shapes_of(mappings_);
+  find_embedding(shapes);
+  Changes changes = peft_changes(peft, shapes);
+  Tensors replaced = whole_weights(changes, shapes);
+  for (const std::string& name : unquantized_) {
+    if (const Mapping* rule = rule_of(name)) unquantized_.insert(rule->maxtext[0]);
+  }
+  if (unties_ && !replaced.contains(kHead)) replaced[kHead] = tied_head(changes.factors);
+  if (is_tied_ && !unties_) replaced.erase(kHead);
+
+  Model changed = model;
+  changed.scope().set("tied", is_tied_ && !unties_);
+  if (replaced.contains(embedding_)) changed.scope().set("vocab", replaced.at(embedding_).shape()[0]);
+  for (const Mapping& mapping : plain_mappings(changed, true)) {
+    const Tree parts = expected_hf({&mapping, 1}, DType::kFloat32);
+    const auto is_replaced = [&](const Leaf& part) { return replaced.contains(part.path[0].text); };
+    if (std::ranges::none_of(parts, is_replaced)) continue;
+    if (const auto kept = std::ranges::find_if_not(parts, is_replaced); kept != parts.end()) {
+      throw advise(
+          invalid("the adapter replaces a part of {}, but not {}", mapping.maxtext[0], printable(kept->path)),
+          "", "merge it into the Hugging Face model");
+    }
+    append(whole, to_maxtext({&mapping, 1}, replaced, std::nullopt).tree);
+  }
+  return map_all(mappings_, Naming::kHuggingFace, changes.factors);
+}
+
+// MaxText's embedding as Hugging Face's head, with the head's factors if it has any.
+Tensor Merger::tied_head(FactorMap& factors) {
+  const Mapping& rule = *rule_of(embedding_);
+  Tensor table = weight(rule.maxtext[0]);
+  if (auto own = factors.extract(kHead)) {
+    FactorMap as_embedding{{embedding_, own.mapped()}};
+    table = merged_maxtext(map_all({&rule, 1}, Naming::kHuggingFace, as_embedding)).begin()->second;
+  }
+  return to_hf({&rule, 1}, {{rule.maxtext[0], table}}, dtype_.value_or(usual_dtype_), {}).tree[0].tensor;
+}
+
+std::map<const Source*, Tensor> Merger::merged_maxtext(const FactorMap& factors) {
+  std::vector<Change> changes;
+  changes.reserve(factors.size());
+  for (const auto& [name, pair] : factors)
+    changes.push_back(change_of(name, weight(name), pair, weight(name).dtype()));
+  return merged_kernels(changes);
+}
+
+}  // namespace tensorferry::lora

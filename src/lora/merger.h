@@ -1,0 +1,69 @@
+// One merge. merger.cc has what every merge does, and merger_hf.cc and merger_maxtext.cc what each kind of
+// base needs.
+#pragma once
+#include "lora/adapter.h"
+#include "lora/arrays.h"
+
+namespace tensorferry::lora {
+
+class Merger {
+ public:
+  Merger(Checkpoint& base, Adapter adapter, const ConvertOptions& options, Translation& out);
+  std::optional<std::string> run() &&;
+
+ private:
+  void find_model();
+  void use_record(Model& model, const Provenance& provenance, Unwrapped weights);
+  void use_mappings(Model& model);
+  [[nodiscard]] const Mapping* rule_of(const std::string& name) const;
+  [[nodiscard]] const Tensor& weight(const std::string& name) const;
+  void find_embedding(const Shapes& shapes);
+  Changes peft_changes(const Peft& peft, Shapes& shapes);
+  Tensors whole_weights(Changes& changes, const Shapes& shapes);
+  void resize_vocabulary(std::int64_t tokens);
+  DType result_dtype(const std::string& name, DType stored);
+  void choose_kernel_dtype(const FactorMap& factors);
+  Change change_of(const std::string& name, const Tensor& tensor, const Factors& factors, DType stored);
+  Tensor merged_hf(const std::string& name, const Tensor& tensor, const Factors& factors, DType stored);
+  void check_base(const std::function<Tree()>& weights);
+  void report();
+  void note_files_left();
+
+  void merge_into_hf();
+  void respell(Model& model, FactorMap& factors);
+  [[nodiscard]] Tree imported_weights(Model model) const;
+
+  void merge_into_maxtext(Unwrapped& stored);
+  void require_same_order(Model& model) const;
+  FactorMap peft_in_maxtext(Peft& peft, Model& model, Tree& whole);
+  Tensor tied_head(FactorMap& factors);
+  std::map<const Source*, Tensor> merged_maxtext(const FactorMap& factors);
+
+  Checkpoint& base_;
+  Adapter adapter_;
+  const ConvertOptions& options_;
+  Translation& out_;
+  std::optional<DType> dtype_;
+  double alpha_;
+  std::optional<Quantization> quantization_;
+  std::optional<Unwrapped> maxtext_;
+
+  std::optional<Resolved> resolved_;
+  Value config_, original_config_;
+  std::vector<Mapping> mappings_;
+  std::unordered_map<std::string, const Mapping*> rules_;  // by plain name and by flat path
+  Tensors weights_;                                        // by the one or the other
+  std::string embedding_ = kEmbedding;
+  std::set<std::string> unquantized_;
+  bool is_tied_ = false;
+  bool unties_ = false;
+  DType usual_dtype_ = DType::kFloat32;
+  DType kernel_dtype_ = DType::kFloat32;
+
+  std::set<std::string> adapted_kinds_;
+  std::int64_t adapted_ = 0;
+  std::int64_t replaced_ = 0;
+  std::set<std::string_view> result_dtypes_;
+};
+
+}  // namespace tensorferry::lora

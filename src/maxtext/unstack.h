@@ -1,0 +1,41 @@
+// Cuts the stacked tensors of a tree into single layers, finding each one's layer axis.
+#pragma once
+#include <string>
+#include <vector>
+
+#include "maxtext/paths.h"
+#include "maxtext/schemes.h"
+
+namespace tensorferry {
+
+// A leaf inside the layers.
+struct Layered {
+  const Leaf* leaf;
+  Address address;
+  Role role;
+  const Site* site = nullptr;
+
+  // RNG state and empty containers may belong to a whole block. They then stay where they are.
+  [[nodiscard]] bool needs_site() const { return leaf->tensor && role != Role::kRandom; }
+};
+
+// One layer's part of it.
+struct Piece {
+  const Layered* item;
+  Tensor tensor;
+  std::int64_t block = 0;
+  std::int64_t position = 0;
+
+  std::int64_t& operator[](Coordinate which) { return which == Coordinate::kBlock ? block : position; }
+};
+
+struct Unstacked {
+  std::vector<Piece> pieces;
+  std::vector<const Leaf*> unplaced;  // those that belong to no one layer
+  std::string odd_axis;               // how the layer axes differ from today's MaxText's, or empty
+};
+
+// The result points into `items`. Throws Error if the tensors of a site disagree on its number of layers.
+[[nodiscard]] Unstacked unstack_layers(const std::vector<Layered>& items);
+
+}  // namespace tensorferry

@@ -1,0 +1,180 @@
+#include "tensorferry/check.h"
+
+#include <map>
+#include <mutex>
+
+#include "core/error.h"
+#include "core/lists.h"
+#include "core/stop.h"
+#include "core/text.h"
+#include "engine/run.h"
+#include "engine/slab_sink.h"
+#include "format/any/open.h"
+#include "format/orbax/reader.h"
+#include "format/sidecar.h"
+#include "kernel/values.h"
+#include "lora/judge.h"
+#include "ops/check/against.h"
+#include "weights/resolve.h"
+
+namespace tensorferry {
+namespace {
+
+class SpecialsSink final : public SlabSink {
+ public:
+  explicit SpecialsSink(std::vector<Tensor> tensors) : SlabSink(std::move(tensors), 1) {}
+
+  [[nodiscard]] const std::map<std::size_t, Specials>& found() const { return found_; }
+
+  Bytes encode(std::int64_t number, MutableBytes buffer) override {
+    const std::size_t tensor = unit(number).segments.front().tensor;
+    const Specials specials = count_specials(buffer, tensors()[tensor].dtype());
+    if (specials.nan + specials.inf == 0) return {};
+    const std::scoped_lock lock(mutex_);
+    found_[tensor].nan += specials.nan;
+    found_[tensor].inf += specials.inf;
+    return {};
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<std::size_t, Specials> found_;
+};
+
+// The leaves whose files are all there. The others are reported.
+Tree intact_leaves(Tree leaves, CheckReport& report) try {
+  std::erase_if(leaves, [](const Leaf& leaf) { return !leaf.tensor; });
+  report.tensors += std::ssize(leaves);
+  append(report.notes, survey(tensors_of(leaves)));
+  return leaves;
+} catch (const Error& first) {
+  if (first.kind() != Error::Kind::kDamaged) throw;
+  std::erase_if(leaves, [&](const Leaf& leaf) {
+    try {
+      for (const Source* source : sources_of(leaf.tensor)) std::ignore = source->survey();
+      return false;
+    } catch (const Error& error) {
+      if (error.kind() != Error::Kind::kDamaged) throw about(printable(leaf.path), error);
+      report.damaged.push_back({join(leaf.path), error.what()});
+      return true;
+    }
+  });
+  return leaves;
+}
+
+void read_everything(const Tree& leaves, const Resources& resources, CheckReport& report) {
+  SpecialsSink sink(tensors_of(leaves));
+  const Plan plan = make_plan(sink, resources);
+  std::map<std::size_t, std::string> problems;
+  run(sink, plan, resources,
+      [&](std::size_t tensor, const Error& error) { problems.try_emplace(tensor, error.what()); });
+  report.bytes += plan.bytes;
+  for (const auto& [tensor, problem] : problems)
+    report.damaged.push_back({join(leaves[tensor].path), problem});
+  for (const auto& [tensor, specials] : sink.found()) {
+    report.non_finite.push_back({join(leaves[tensor].path), specials.nan, specials.inf});
+  }
+}
+
+// Returns the damage in a file that opening verifies.
+std::optional<std::string> damage_in(const Location& file) try {
+  std::ignore = file.open();
+  return std::nullopt;
+} catch (const Error& error) {
+  if (error.kind() == Error::Kind::kIo || error.kind() == Error::Kind::kCancelled) throw;
+  return error.what();
+}
+
+void check_files(const Checkpoint& checkpoint, CheckReport& report) {
+  ModelFiles intact;
+  intact.rejected = checkpoint.files.rejected;
+  for (const auto& [name, file] : checkpoint.files) {
+    const std::optional<std::string> damage = damage_in(file);
+    damage ? report.damaged.push_back({"", *damage}) : void(intact.emplace(name, file));
+  }
+  for (const std::string& flaw : flaws_of(intact)) report.damaged.push_back({"", flaw});
+  for (const auto& [name, file] : checkpoint.step_files) {
+    if (const std::optional<std::string> damage = damage_in(file)) report.damaged.push_back({"", *damage});
+  }
+  std::map<std::string, std::vector<std::string>> changes;
+  for (const auto& [name, file] : checkpoint.editable_files) {
+    if (damage_in(file)) changes[file.is_file() ? "edited" : "removed"].push_back(name);
+  }
+  for (const auto& [change, names] : changes)
+    report.notes.push_back(
+        fmt::format("{} since tensorferry wrote the model: {}", change, listed(names, names.size())));
+}
+
+// The item's name goes in front of those of its tensors.
+void check_other_item(const Checkpoint& checkpoint, const std::string& item, const Resources& resources,
+                      CheckReport& report) try {
+  Tree leaves = orbax::open_other_item(checkpoint, item).tree;
+  for (Leaf& leaf : leaves) leaf.path.insert(leaf.path.begin(), {item});
+  read_everything(intact_leaves(std::move(leaves), report), resources, report);
+} catch (const Error& error) {
+  if (error.kind() == Error::Kind::kDamaged) {
+    report.damaged.push_back({"", error.what()});
+  } else if (error.kind() == Error::Kind::kInvalid) {
+    report.notes.push_back(
+        fmt::format("the item {} was not checked: {}", printable(item), first_line(error)));
+  } else {
+    throw;
+  }
+}
+
+}  // namespace
+
+CheckReport check(const std::string& checkpoint, const CheckOptions& options) {
+  const StopScope stop(options.resources.cancel);
+  // A model that is named, or a layout, asks for a comparison as plainly as `against` does.
+  std::string against = options.against;
+  if (against.empty()) against = options.model.config.empty() ? options.model.model : options.model.config;
+  if (against.empty() && options.layout)
+    throw invalid("a layout is checked only against a model: add --against MODEL");
+
+  CheckReport report{.path = checkpoint};
+  Checkpoint opened;
+  try {
+    opened = options.against.empty() ? open_to_check(locate(checkpoint), options.selection)
+                                     : open_checkpoint(checkpoint, options.selection);
+  } catch (const Error& error) {
+    if (error.kind() != Error::Kind::kDamaged) throw;
+    report.damaged.push_back({"", error.what()});
+    return report;
+  }
+  report.path = opened.location.path;
+  report.notes = opened.notes;
+  const Tree intact = intact_leaves(opened.tree, report);
+  report.diagnosis = lora::flaw_of(opened);
+  report.ok = report.diagnosis.empty();
+  if (report.ok && !against.empty()) {
+    Verdict verdict = check_against(opened, checkpoint, against, options.layout, options.model);
+    report.ok = verdict.matches;
+    report.diagnosis = std::move(verdict.diagnosis);
+    report.fix = std::move(verdict.fix);
+    report.missing = std::move(verdict.missing);
+    report.surplus = std::move(verdict.surplus);
+    report.misshapen = std::move(verdict.misshapen);
+    append(report.notes, verdict.notes);
+  }
+  if (options.against.empty()) {
+    read_everything(intact, options.resources, report);
+    check_files(opened, report);
+    for (const std::string& item : opened.other_items) {
+      // Any of the step's folders may lack a tree, but one that has a sidecar has lost it.
+      const Location folder = opened.step_folder / item;
+      if (opened.is_whole_step &&
+          (orbax::is_item(folder) || opened.step_files.contains(item + "/" + kSidecarFile)))
+        check_other_item(opened, item, options.resources, report);
+    }
+    if (!opened.has_checksums) {
+      report.notes.emplace_back(
+          "tensorferry did not write these files, and other tools store no checksums of the data: a flipped "
+          "bit may go unseen");
+    }
+  }
+  report.ok = report.ok && report.damaged.empty() && report.non_finite.empty();
+  return report;
+}
+
+}  // namespace tensorferry

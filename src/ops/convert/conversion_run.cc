@@ -1,0 +1,144 @@
+#include "ops/convert/conversion_run.h"
+
+#include "core/error.h"
+#include "core/text.h"
+#include "engine/rounded.h"
+#include "engine/run.h"
+#include "engine/subset.h"
+
+namespace tensorferry {
+namespace {
+
+// Less is soon done again, and a stop that leaves nothing behind is worth more.
+constexpr std::int64_t kWorthKeepingBytes = kGiB;
+
+class Attempt {
+ public:
+  Attempt(const Conversion& conversion, const Journal::Pace& pace, ConvertReport& report)
+      : conversion_(conversion),
+        writer_(conversion.writer()),
+        report_(report),
+        fingerprint_(conversion.fingerprint()),
+        journal_(writer_, pace),
+        losses_(writer_.tensors().size()) {}
+
+  void run(Plan plan, Cluster* cluster) {
+    begin();
+    try {
+      Sidecar sidecar = carry_files(conversion_.translation, conversion_.output, *staging_);
+      write_units(std::move(plan), cluster);
+      writer_.finish(std::move(sidecar));
+      throw_if_cancelled(conversion_.options.resources.cancel);
+      staging_->commit();
+    } catch (const Error& error) {
+      throw keep_or_not(staging_->cause_of(error));
+    }
+    report_.rounded =
+        rounded_of(writer_.tensors(), losses_, [&](std::size_t i) { return writer_.names()[i]; });
+  }
+
+ private:
+  void begin() {
+    const Destination& destination = conversion_.destination;
+    const std::optional<Staging::Earlier> left =
+        conversion_.options.resume ? Staging::find_earlier(destination) : std::nullopt;
+    const std::optional<Fingerprint> earlier = left ? journal_.read_fingerprint(left->journal) : std::nullopt;
+    if (const std::string change = earlier ? difference(*earlier, fingerprint_) : ""; !change.empty())
+      throw cannot_resume(change, "give the same source and flags, or leave out --resume to start again");
+    if (!earlier || !left || left->ticket.empty()) {
+      writer_.begin(staging_.emplace(destination));
+      return journal_.begin(staging_->journal(), fingerprint_);
+    }
+    writer_.begin(staging_.emplace(destination, Staging::Role::kResumed, left->ticket));
+    try {
+      journal_.replay(staging_->journal(), [&](const Receipt& receipt) { restore(receipt); });
+      writer_.resume();
+    } catch (const Error& error) {
+      if (error.kind() != Error::Kind::kDamaged) throw;
+      throw cannot_resume(first_line(error), "leave out --resume to start again");
+    }
+    resumed_bytes_ = done_bytes_;
+    report_.notes.push_back(fmt::format("resumed with {} of {} already written", format_bytes(done_bytes_),
+                                        format_bytes(report_.bytes)));
+  }
+
+  [[nodiscard]] Error cannot_resume(const std::string& why, const char* fix) const {
+    return advise(invalid("cannot resume {}: {}", conversion_.destination.place.shown(), why), {}, fix);
+  }
+
+  void count(const Receipt& receipt) {
+    const std::int64_t payload = payload_of(writer_, writer_.unit(receipt.record.number));
+    const std::scoped_lock lock(mutex_);
+    done_bytes_ += payload;
+    for (const auto& [tensor, loss] : receipt.losses) {
+      if (tensor >= losses_.size())
+        throw damaged("a record of unit {} names no tensor", receipt.record.number);
+      losses_[tensor] += loss;
+    }
+  }
+
+  void restore(const Receipt& receipt) {
+    if (writer_.restore(receipt.record)) count(receipt);
+  }
+
+  void write_units(Plan plan, Cluster* cluster) {
+    const Resources& resources = conversion_.options.resources;
+    Lot left;
+    for (std::int64_t number = 0; number < writer_.unit_count(); ++number) {
+      if (!writer_.is_written(number)) left.push_back(number);
+    }
+    Subset units(writer_, left);
+    if (units.unit_count() < writer_.unit_count()) plan = make_plan(units, resources);
+    if (cluster == nullptr) {
+      tensorferry::run(units, plan, resources, {}, [&](std::int64_t place, const Losses& losses) {
+        Receipt receipt{writer_.record(left[place]), losses};
+        count(receipt);
+        journal_.add({std::move(receipt)});
+      });
+      return;
+    }
+    spread(conversion_, fingerprint_, staging_->ticket(), left, plan, *cluster,
+           [&](std::vector<Receipt> receipts) {
+             for (const Receipt& receipt : receipts) restore(receipt);
+             journal_.add(std::move(receipts));
+             if (resources.progress) resources.progress(done_bytes_ - resumed_bytes_, plan.bytes);
+           });
+  }
+
+  // What is wrong with the input will be wrong next time too. A stop, a full disk or a lost store may pass.
+  Error keep_or_not(const Error& error) {
+    const bool may_pass = error.kind() == Error::Kind::kCancelled || error.kind() == Error::Kind::kIo;
+    if (!may_pass || done_bytes_ < (conversion_.options.resume ? 1 : kWorthKeepingBytes) || !staging_->keep())
+      return error;
+    try {
+      if (error.kind() == Error::Kind::kCancelled) journal_.save();
+    } catch (const Error&) {
+      // The journal is true without its last page.
+    }
+    return {error.kind(),
+            fmt::format("{}\n\n{} of {} is written, and kept in {}. To go on, run it again with --resume.",
+                        error.what(), format_bytes(done_bytes_), format_bytes(report_.bytes),
+                        staging_->root().shown())};
+  }
+
+  const Conversion& conversion_;
+  Writer& writer_;
+  ConvertReport& report_;
+  const Fingerprint fingerprint_;
+  std::optional<Staging> staging_;
+  Journal journal_;
+  std::int64_t resumed_bytes_ = 0;
+
+  std::mutex mutex_;  // guards all below
+  std::int64_t done_bytes_ = 0;
+  std::vector<Loss> losses_;
+};
+
+}  // namespace
+
+void attempt(const Conversion& conversion, Plan plan, Cluster* cluster, const Journal::Pace& pace,
+             ConvertReport& report) {
+  Attempt(conversion, pace, report).run(std::move(plan), cluster);
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,41 @@
+#include "ops/convert/unit_result.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "core/json.h"
+
+namespace tensorferry {
+namespace {
+
+constexpr int kReceiptDepth = 5;
+
+// The library would turn a fraction or a negative number into a count without a word.
+bool holds_only_counts(const nlohmann::json& value, int depth) {
+  if (!value.is_structured())
+    return value.is_boolean() ||
+           (value.is_number_unsigned() && value.get<std::uint64_t>() <= kMaxTensorBytes);
+  return depth > 0 && std::all_of(value.begin(), value.end(),
+                                  [&](const auto& inner) { return holds_only_counts(inner, depth - 1); });
+}
+
+}  // namespace
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Loss, values, overflowed)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(UnitRecord, number, has_own_file, offset, length, words)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Receipt, record, losses)
+
+std::string encode_receipts(const std::vector<Receipt>& receipts) { return dump_json(receipts); }
+
+std::vector<Receipt> decode_receipts(std::string_view text) {
+  const nlohmann::json list = parse_json(text, "a list of units");
+  try {
+    if (holds_only_counts(list, kReceiptDepth)) return list;
+  } catch (const nlohmann::json::exception&) {
+    // A field is absent, or of another type.
+  }
+  throw damaged("a list of units is malformed");
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,269 @@
+#include "ops/verify/comparison.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/text.h"
+#include "forward/agreement.h"
+#include "ops/verify/rounding.h"
+
+namespace tensorferry {
+namespace {
+
+// What float32 and another order of summing may do, with much to spare.
+constexpr double kExactLogits = 1e-3;  // of the logits' spread
+constexpr double kExactKl = 1e-6;
+constexpr double kExactState = 2e-4;
+// A token this close was not moved by rounding to 16 bits.
+constexpr double kUnmovedLogits = 5e-5;
+
+// Real rounding may move a result this many times as far as one imitation of it did.
+constexpr double kMargin = 4;
+// With logits alone, no allowance for rounding goes past this share of their spread, or faults would pass
+// too.
+constexpr double kMostForWeights = 0.4;
+constexpr double kMostForActivations = 1;
+
+// Of the worst row. Those with near ties are excused, but for a NaN.
+double error_of(const Rows& ours, const Rows& theirs, const std::vector<bool>& near_ties = {}) {
+  std::vector<double> errors;
+  for (std::int64_t row = 0; row < ours.count; ++row) {
+    const double error = relative_error(ours[row], theirs[row]);
+    if (near_ties.empty() || !near_ties[row] || std::isnan(error)) errors.push_back(error);
+  }
+  return largest(errors);
+}
+
+class Proof {
+ public:
+  Proof(const Contest& contest, const VerifyOptions& options, VerifyReport& report)
+      : contest_(contest),
+        network_(*contest.runnable.network),
+        reference_(contest.reference),
+        options_(options),
+        report_(report),
+        pass_(contest.team, reference_.positions),
+        exact_state_(std::max(kExactState, kMargin * rounding_error(reference_.state_dtype))) {}
+
+  std::vector<std::string> run() {
+    run_freely();
+    const bool has_own_limits = options_.atol || options_.max_kl;
+    report_.abs_limit = has_own_limits ? options_.atol : kExactLogits * seen_.spread;
+    report_.kl_limit = has_own_limits ? options_.max_kl : std::max(kExactKl, std::pow(*report_.abs_limit, 2));
+    report_.ok = rows_past_limits() == 0 && (has_own_limits || first_bad_block() == nullptr);
+    if (report_.ok) {
+      // No block was judged, so none has a limit.
+      for (BlockError& block : report_.blocks) block.limit = has_own_limits ? HUGE_VAL : block.limit;
+      return {};
+    }
+    if (!reference_.is_finite) report_.notes.emplace_back("the reference itself has NaN or Inf");
+    if (!reference_.is_finite && contest_.other == nullptr) return {};
+
+    noise_ = possible_rounding(contest_.runnable, contest_.other, reference_.precision, exactness());
+    const bool may_pass = !has_own_limits && !std::isnan(report_.max_abs);
+    const bool logits_pass = may_pass && pass_with_rounding();
+    if (reference_.has_states) run_block_by_block();
+    const bool blocks_pass = first_bad_block() == nullptr && head_is_sound_;
+    // Where every block is proven, only other experts can have moved the logits further.
+    report_.ok = may_pass && blocks_pass && (logits_pass || (reference_.has_states && network_.routes()));
+    if (may_pass) explain();
+    return report_.ok ? std::vector<std::string>() : blame();
+  }
+
+ private:
+  [[nodiscard]] Pass noisy_pass() const { return {contest_.team, reference_.positions, noise_, &pass_}; }
+
+  [[nodiscard]] Logits logits_of(const Rows& x, Pass& pass) const {
+    return [this, &pass, finished = network_.finish(x, pass)](std::int64_t first, std::int64_t last) {
+      return network_.logits(finished, first, last, pass);
+    };
+  }
+
+  [[nodiscard]] Agreement compare(const Logits& ours, const Logits& theirs) const {
+    return compare_logits(ours, theirs, std::ssize(reference_.ids),
+                          std::min(network_.vocabulary(), reference_.vocabulary), contest_.team);
+  }
+
+  [[nodiscard]] Agreement against_reference(const Rows& x) {
+    return compare(logits_of(x, pass_),
+                   [&](std::int64_t first, std::int64_t last) { return reference_.logits(first, last); });
+  }
+
+  void advance(std::size_t stage, Rows& x, Pass& pass) {
+    network_.advance(stage, reference_.ids, x, pass);
+    if (!options_.resources.progress) return;
+    options_.resources.progress(
+        network_.bytes() * static_cast<std::int64_t>(stage) / std::ssize(network_.stages()),
+        network_.bytes());
+  }
+
+  void run_freely() {
+    for (std::size_t number = 0; number < network_.stages().size(); ++number) {
+      const Stage& stage = network_.stages()[number];
+      advance(number, last_state_, pass_);
+      if (!first_infinite_ && !last_state_.is_finite()) first_infinite_ = number;
+      if (const Rows* state = reference_.state_after(number)) {
+        const bool is_whole_layer = stage.layer && contest_.other == nullptr;
+        report_.blocks.push_back({stage.layer, is_whole_layer ? "layer" : stage.name,
+                                  error_of(last_state_, *state), exact_state_});
+        block_stages_.push_back(number);
+      }
+    }
+    seen_ = against_reference(last_state_);
+    report_.max_abs = largest(seen_.max_abs);
+    report_.max_kl = largest(seen_.kl);
+    report_.top1 = seen_.top1;
+    report_.top5 = seen_.top5;
+    report_.max_abs_by_token = seen_.max_abs;
+  }
+
+  // Runs the model again with random errors of the rounding's size, and widens the limits by what they moved.
+  bool pass_with_rounding() {
+    if (noise_.is_none()) return explains_rows(pass_.near_ties);
+    Pass noisy = noisy_pass();
+    Rows x;
+    for (std::size_t stage = 0; stage < network_.stages().size(); ++stage) advance(stage, x, noisy);
+    const Agreement moved = compare(logits_of(x, noisy), logits_of(last_state_, pass_));
+    report_.abs_limit = std::max(*report_.abs_limit, kMargin * largest(moved.max_abs));
+    report_.kl_limit = std::max(*report_.kl_limit, 2 * kMargin * kMargin * largest(moved.kl));
+    report_.rounding = describe(noise_);
+    const double most = seen_.spread * (noise_.activations > 0 ? kMostForActivations : kMostForWeights);
+    if (!reference_.has_states && *report_.abs_limit > most) {
+      report_.abs_limit = most;
+      report_.notes.emplace_back(
+          "this model magnifies rounding so much that logits alone may not tell it from a fault");
+    }
+    return explains_rows(noisy.near_ties);
+  }
+
+  // A row may be past the limits if rounding could have given it other experts, or if it attends to such a
+  // row and is off by less. At least half must be within them.
+  [[nodiscard]] bool explains_rows(const std::vector<bool>& near_ties) const {
+    double rerouted = 0;
+    for (std::size_t row = 0; row < near_ties.size(); ++row) {
+      if (reference_.positions[row] == 0) rerouted = 0;
+      if (is_within(row)) continue;
+      if (near_ties[row]) rerouted = std::max(rerouted, seen_.max_abs[row]);
+      if (seen_.max_abs[row] > rerouted) return false;
+    }
+    return 2 * rows_past_limits() <= std::ssize(near_ties);
+  }
+
+  // Each block gets the reference's input, so that its error is its own, and no earlier block's.
+  void run_block_by_block() {
+    Pass noisy = noisy_pass();
+    std::vector<bool>& near_ties = (noise_.is_none() ? pass_ : noisy).near_ties;
+    Rows x;
+    Rows moved;
+    auto block = report_.blocks.begin();
+    for (std::size_t stage = 0; stage < network_.stages().size(); ++stage) {
+      near_ties.assign(near_ties.size(), false);
+      advance(stage, x, pass_);
+      if (!noise_.is_none()) network_.advance(stage, reference_.ids, moved, noisy);
+      const Rows* state = reference_.state_after(stage);
+      if (state == nullptr) continue;
+      block->error = error_of(x, *state, near_ties);
+      if (!noise_.is_none()) block->limit = std::max(exact_state_, kMargin * error_of(moved, x));
+      ++block;
+      x = moved = *state;
+    }
+    if (first_bad_block() != nullptr) return;
+    const double error = largest(against_reference(x).max_abs);
+    head_is_sound_ = error <= std::max(kExactLogits, 4 * exact_state_) * seen_.spread ||
+                     (!noise_.is_none() &&
+                      error <= kMargin * largest(compare(logits_of(x, noisy), logits_of(x, pass_)).max_abs));
+  }
+
+  [[nodiscard]] Exact exactness() const {
+    Exact exact = Exact::kNothing;
+    for (std::size_t row = 0; row < seen_.max_abs.size(); ++row) {
+      if (seen_.max_abs[row] <= kUnmovedLogits * seen_.spread)
+        exact = std::max(exact, reference_.positions[row] == 0 ? Exact::kUnfolded : Exact::kAll);
+    }
+    return exact;
+  }
+
+  [[nodiscard]] bool is_within(std::size_t row) const {
+    return seen_.max_abs[row] <= report_.abs_limit.value_or(HUGE_VAL) &&
+           seen_.kl[row] <= report_.kl_limit.value_or(HUGE_VAL);
+  }
+
+  [[nodiscard]] std::int64_t rows_past_limits() const {
+    std::int64_t past = 0;
+    for (std::size_t row = 0; row < seen_.max_abs.size(); ++row) past += is_within(row) ? 0 : 1;
+    return past;
+  }
+
+  [[nodiscard]] const BlockError* first_bad_block() const {
+    const auto bad = std::ranges::find_if(
+        report_.blocks, [](const BlockError& block) { return !(block.error <= block.limit); });
+    return bad == report_.blocks.end() ? nullptr : &*bad;
+  }
+
+  void explain() {
+    const auto is_folded = [&](const auto& weight) {
+      return contest_.runnable.folded.contains(weight.first);
+    };
+    const bool allowed_for_all = !std::ranges::all_of(noise_.weights, is_folded);
+    if (report_.ok && rows_past_limits() > 0) {
+      report_.notes.push_back(
+          fmt::format("the logits of {} are past the limits, where a router nearly tied and rounding may "
+                      "have chosen other experts",
+                      counted(rows_past_limits(), "token")));
+    }
+    if (noise_.activations > 0) return;
+    if (report_.ok && allowed_for_all) {
+      report_.notes.push_back(
+          fmt::format("the logits differ as rounded weights would make them. If the reference came from "
+                      "these very weights, that is a fault, which --atol {:.1g} shows",
+                      kExactLogits * seen_.spread));
+    }
+    if (!report_.ok && !allowed_for_all && report_.max_abs < kMostForWeights * seen_.spread / 2) {
+      report_.notes.emplace_back(
+          "nothing shows that these weights were rounded since the reference was made. If they were, a "
+          "difference this small may be no fault: allow it with --atol");
+    }
+  }
+
+  std::vector<std::string> blame() {
+    if (const BlockError* bad = first_bad_block(); bad != nullptr || first_infinite_) {
+      const Stage& stage =
+          network_.stages()[bad != nullptr ? block_stages_[bad - report_.blocks.data()] : *first_infinite_];
+      report_.first_bad_layer = stage.layer;
+      report_.first_bad_block = bad != nullptr ? bad->block : stage.name;
+      return stage.tensors;
+    }
+    if (!reference_.has_states) {
+      report_.notes.emplace_back(
+          "logits alone cannot tell which layer is wrong: make the reference with tensorferry.record_logits, "
+          "or use --against");
+    }
+    if (head_is_sound_) return {};
+    report_.first_bad_block = "head";
+    return network_.head_tensors();
+  }
+
+  const Contest& contest_;
+  Network& network_;
+  Reference& reference_;
+  const VerifyOptions& options_;
+  VerifyReport& report_;
+  Pass pass_;
+  double exact_state_;
+  Rows last_state_;
+  Agreement seen_;
+  Noise noise_;
+  bool head_is_sound_ = true;                  // as far as is known
+  std::vector<std::size_t> block_stages_;      // of each of the report's blocks
+  std::optional<std::size_t> first_infinite_;  // the first stage that gave a NaN or an Inf
+};
+
+}  // namespace
+
+std::vector<std::string> prove(const Contest& contest, const VerifyOptions& options, VerifyReport& report) {
+  return Proof(contest, options, report).run();
+}
+
+}  // namespace tensorferry

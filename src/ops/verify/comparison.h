@@ -1,0 +1,18 @@
+// Holds a network against a reference, and judges the differences. docs/verify.md explains the limits.
+#pragma once
+#include "ops/verify/reference.h"
+#include "tensorferry/verify.h"
+
+namespace tensorferry {
+
+struct Contest {
+  const Runnable& runnable;
+  const Runnable* other;  // the checkpoint behind the reference, if there is one
+  Reference& reference;
+  Team& team;
+};
+
+// Fills in the report's verdict, figures, limits and blocks. Returns the tensors of the first bad block.
+std::vector<std::string> prove(const Contest& contest, const VerifyOptions& options, VerifyReport& report);
+
+}  // namespace tensorferry

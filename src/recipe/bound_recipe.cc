@@ -1,0 +1,278 @@
+#include "recipe/bound_recipe.h"
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+#include "core/error.h"
+#include "core/model_limits.h"
+#include "core/text.h"
+#include "format/hf/config.h"
+
+namespace tensorferry {
+namespace {
+
+// In `pattern`, * stands for any text.
+bool fits(std::string_view name, std::string_view pattern) {
+  std::size_t star = pattern.find('*');
+  if (star == std::string_view::npos) return name == pattern;
+  if (!name.starts_with(pattern.substr(0, star))) return false;
+  name.remove_prefix(star);
+  while (true) {
+    pattern.remove_prefix(star + 1);
+    star = pattern.find('*');
+    if (star == std::string_view::npos) return name.ends_with(pattern);
+    const std::size_t at = name.find(pattern.substr(0, star));
+    if (at == std::string_view::npos) return false;
+    name.remove_prefix(at + star);
+  }
+}
+
+// The remarks that apply to one naming, ready to be tried on many tensors.
+class Patterns {
+ public:
+  Patterns(const std::vector<Remark>& remarks, Naming naming, Scope& scope) : naming_(naming) {
+    for (const Remark& remark : remarks) {
+      for (const Expression& pattern : naming == Naming::kMaxText ? remark.maxtext : remark.hf) {
+        if (!scope.holds(remark.when)) break;
+        entries_.emplace_back(scope.text(pattern), printable(scope.text(remark.say)));
+      }
+    }
+  }
+
+  // What the first remark that fits the leaf says, or null.
+  [[nodiscard]] const std::string* about(const Leaf& leaf) const {
+    std::string name = join(leaf.path);
+    if (naming_ == Naming::kMaxText) name.erase(0, name.find('/') + 1);
+    const auto found =
+        std::ranges::find_if(entries_, [&](const auto& entry) { return fits(name, entry.first); });
+    return found == entries_.end() ? nullptr : &found->second;
+  }
+
+ private:
+  Naming naming_;
+  std::vector<std::pair<std::string, std::string>> entries_;
+};
+
+float folded_constant(Scope& scope, const Expression& expression, float absent) {
+  if (!expression) return absent;
+  const auto value = static_cast<float>(scope.number(expression));
+  if (std::isfinite(value) && (value != 0 || absent == 0)) return value;
+  throw invalid("{}: `{}` is {}, which cannot be undone", expression.where, printable(expression.source),
+                value);
+}
+
+}  // namespace
+
+Model::Model(std::shared_ptr<const Recipe> recipe, Value config)
+    : recipe_(std::move(recipe)), scope_(recipe_->let, recipe_->indices) {
+  for (const char* name : kGivenVariables) scope_.set(name, {});
+  set_config(std::move(config));
+  look_at({});
+}
+
+void Model::set_config(Value config) {
+  config_ = std::move(config);
+  scope_.set("outer", config_);
+  scope_.set("config", text_fields(config_, recipe_->defaults));
+}
+
+void Model::look_at(const Tree& tree) {
+  auto tensors = std::make_shared<Tensors>(tree.size());
+  for (const Leaf& leaf : tree) {
+    if (leaf.tensor) tensors->emplace(join(leaf.path), leaf.tensor);
+  }
+  tensors_ = tensors;
+  scope_.set_shapes([tensors](const std::string& name) {
+    const auto found = tensors->find(name);
+    if (found == tensors->end()) return Value();
+    return Value(Value::List(found->second.shape().begin(), found->second.shape().end()));
+  });
+}
+
+void Model::include_tower() {
+  const auto found = recipe_->let.find("has_tower");
+  scope_.set("multimodal", found != recipe_->let.end() && scope_.holds(found->second));
+}
+
+const Choice::Form& Model::chosen(const Choice& choice) {
+  const std::string& where = recipe_->let.at(choice.name).where;
+  const std::string name = scope_.variable(choice.name, where).plain();
+  const auto form = std::ranges::find(choice.forms, name, &Choice::Form::name);
+  if (form != choice.forms.end()) return *form;
+  throw invalid("{}: `{}` has no form `{}`", where, printable(choice.name), printable(name));
+}
+
+void Model::choose(const Choice& choice, const std::string& form) {
+  scope_.set(choice.name, form);
+  chosen(choice);
+}
+
+std::map<std::string, std::string> Model::choices() {
+  std::map<std::string, std::string> forms;
+  for (const Choice& choice : recipe_->choices) forms[choice.name] = chosen(choice).name;
+  return forms;
+}
+
+std::ptrdiff_t Model::names_missing() {
+  return std::ranges::count_if(
+      mappings(), [&](const Mapping& mapping) { return !tensors_->contains(mapping.hf_name(0, 0)); });
+}
+
+void Model::detect_choices() {
+  // By what is missing, so that the usual spelling needs no trials.
+  std::ptrdiff_t fewest = names_missing();
+  for (const Choice& choice : recipe_->choices) {
+    const Choice::Form& usual = chosen(choice);
+    choose(choice, usual.name);
+    for (const Choice::Form& form : choice.forms) {
+      if (&form == &usual || fewest == 0) continue;
+      Model trial = *this;
+      trial.choose(choice, form.name);
+      try {
+        if (const std::ptrdiff_t missing = trial.names_missing(); missing < fewest) {
+          fewest = missing;
+          choose(choice, form.name);
+        }
+      } catch (const Error&) {
+        continue;  // The config's sizes rule this form out.
+      }
+    }
+  }
+}
+
+std::string Model::respelled(std::string name) {
+  for (const Choice& choice : recipe_->choices) {
+    for (const auto& [usual, other] : chosen(choice).prefixes) {
+      if (name.starts_with(usual)) return name.replace(0, usual.size(), other);
+    }
+  }
+  return name;
+}
+
+std::vector<std::string> Model::said(const std::vector<Remark>& remarks) {
+  std::vector<std::string> texts;
+  for (const Remark& remark : remarks) {
+    if (remark.hf.empty() && remark.maxtext.empty() && scope_.holds(remark.when)) {
+      texts.push_back(printable(scope_.text(remark.say)));
+    }
+  }
+  return texts;
+}
+
+void Model::check_refusals(const Tree& tree, Naming naming) {
+  if (const std::vector<std::string> reasons = said(recipe_->refuse); !reasons.empty()) {
+    throw invalid("{}", reasons.front());
+  }
+  const Patterns refused(recipe_->refuse, naming, scope_);
+  for (const Leaf& leaf : tree) {
+    if (const std::string* reason = refused.about(leaf)) {
+      throw Error(Error::Kind::kMismatch, fmt::format("it has {}: {}", printable(leaf.path), *reason));
+    }
+  }
+}
+
+std::vector<LeftOut> Model::leave_out(Tree& tree, Naming naming) {
+  const Patterns unwanted(recipe_->leave_out, naming, scope_);
+  std::vector<LeftOut> left_out;
+  std::erase_if(tree, [&](const Leaf& leaf) {
+    const std::string* reason = unwanted.about(leaf);
+    if (reason != nullptr) left_out.push_back({join(leaf.path), *reason});
+    return reason != nullptr;
+  });
+  return left_out;
+}
+
+LayerPlan Model::plan() {
+  const auto optional = [&](const char* key) {
+    const auto found = recipe_->layers.find(key);
+    return found == recipe_->layers.end() ? 0 : scope_.whole(found->second, 0, kMaxLayers);
+  };
+  return {recipe_->scheme, scope_.count(kLayer), optional("cycle"), optional("dense_layers")};
+}
+
+Mapping Model::work_out(const Rule& rule) {
+  Mapping mapping{.rule = &rule};
+  for (const Expression& name : rule.hf) {
+    Mapping::Name text;
+    std::string* half = &text.head;
+    for (const Expression& piece : name.operands) {
+      if (piece.kind == Expression::Kind::kName && piece.name == rule.stacks) {
+        half = &text.tail;
+      } else {
+        *half += scope_.text(piece);
+      }
+    }
+    mapping.hf.push_back({respelled(text.head), text.tail});
+  }
+  for (const Expression& path : rule.maxtext) mapping.maxtext.push_back(scope_.text(path));
+  if (!rule.stacks.empty())
+    mapping.stacked = scope_.whole(recipe_->indices.at(rule.stacks), 1, kMaxModelTensors);
+  for (const auto& [axis, size] : rule.sizes) mapping.sizes[axis] = scope_.whole(size, 1, kMaxAxisSize);
+  mapping.scale = folded_constant(scope_, rule.scale, 1);
+  mapping.offset = folded_constant(scope_, rule.offset, 0);
+  if (rule.pad && !scope_.evaluate(rule.pad).is_null())
+    mapping.padded = scope_.whole(rule.pad, 1, kMaxAxisSize);
+  return mapping;
+}
+
+void Model::repeat(const Rule& rule, std::size_t level, const std::function<void()>& action) {
+  const auto holds = [&](const Expression& condition) { return scope_.holds(condition); };
+  if (level < rule.repeats.size()) {
+    scope_.for_each(rule.repeats[level], [&] { repeat(rule, level + 1, action); });
+  } else if (std::ranges::all_of(rule.conditions, holds)) {
+    action();
+  }
+}
+
+std::vector<Mapping> Model::mappings() {
+  std::vector<Mapping> mappings;
+  std::set<std::string> names;
+  std::int64_t tensors = 0;
+  for (const Rule& rule : recipe_->rules) {
+    const auto claim = [&](const std::string& name) {
+      if (std::ssize(name) > kMaxWeightNameBytes)
+        throw invalid("{}: this rule gives a name of more than {} bytes", rule.where, kMaxWeightNameBytes);
+      if (!names.insert(name).second) throw invalid("{}: a second rule for {}", rule.where, printable(name));
+    };
+    repeat(rule, 0, [&] {
+      const Mapping& mapping = mappings.emplace_back(work_out(rule));
+      for (std::size_t part = 0; part < mapping.hf.size(); ++part) claim(mapping.hf_name(part, 0));
+      std::ranges::for_each(mapping.maxtext, claim);
+      tensors += std::max(mapping.members() * std::ssize(mapping.hf), std::ssize(mapping.maxtext));
+      if (tensors > kMaxModelTensors)
+        throw invalid("the config describes more than {} tensors", kMaxModelTensors);
+    });
+  }
+  return mappings;
+}
+
+std::vector<std::string> Model::arguments() {
+  std::vector<std::string> arguments;
+  for (const auto& [key, expression] : recipe_->arguments) {
+    if (!scope_.evaluate(expression).is_null())
+      arguments.push_back(printable(key + "=" + scope_.text(expression)));
+  }
+  return arguments;
+}
+
+std::vector<std::string> Model::prepare_export() {
+  std::vector<std::string> notes;
+  for (const Edit& edit : recipe_->edits) {
+    if (!scope_.holds(edit.when)) continue;
+    notes.push_back(printable(scope_.text(edit.say)));
+    Value::Map changes;
+    for (const auto& [key, expression] : edit.set) changes[key] = scope_.traversed(expression);
+    if (edit.text_only && scope_.holds(edit.text_only)) {
+      config_ = text_model_alone(config_);
+      // The prefixes that were found were those of a part of a larger model.
+      for (const Choice& choice : recipe_->choices) {
+        if (!chosen(choice).prefixes.empty()) choose(choice, choice.forms.front().name);
+      }
+    }
+    set_config(with_text_fields(config_, changes));
+  }
+  return notes;
+}
+
+}  // namespace tensorferry

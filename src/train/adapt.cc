@@ -1,0 +1,193 @@
+#include "train/adapt.h"
+
+#include <algorithm>
+#include <map>
+
+#include "core/error.h"
+#include "core/lists.h"
+#include "core/names.h"
+#include "core/text.h"
+#include "engine/run.h"
+#include "format/any/open.h"
+#include "format/model_files.h"
+#include "format/peft/reader.h"
+#include "match/fold.h"
+#include "match/match.h"
+#include "maxtext/layers.h"
+#include "maxtext/state_paths.h"
+#include "ops/convert/translate.h"
+#include "view/views.h"
+#include "weights/resolve.h"
+
+namespace tensorferry {
+namespace {
+
+bool is_integer(DType dtype) { return dtype > DType::kBool && dtype <= DType::kUint64; }
+
+class Fitting {
+ public:
+  Fitting(const Checkpoint& checkpoint, const Tree& target, const AdaptOptions& options)
+      : checkpoint_(checkpoint), target_(target), options_(options), leniency_(options.leniency) {}
+
+  Adapted run() && {
+    std::ranges::copy_if(checkpoint_.tree, std::back_inserter(found_),
+                         [](const Leaf& leaf) { return leaf.kind <= Leaf::Kind::kString; });
+    if (!match(found_, target_).ok()) {
+      if (needs_import()) import_weights();
+      rearrange_layers();
+    }
+    const Partners partners = reconcile(found_, target_, leniency_, listed_);
+    for (std::size_t i = 0; i < target_.size(); ++i) {
+      const std::optional<std::size_t> partner = partners[i];
+      out_.leaves.push_back(partner ? retyped(found_[*partner], target_[i])
+                                    : Leaf{target_[i].path, {}, Leaf::Kind::kNone});
+    }
+    append(out_.notes, survey(tensors_of(out_.leaves)));
+    for (const auto& [what, names] : listed_) {
+      std::vector<std::string> folded;
+      for (Fold& fold : fold_names(names, std::vector<std::string>(names.size())))
+        folded.push_back(std::move(fold.name));
+      out_.notes.push_back(fmt::format("{} ({}): {}", what, names.size(), listed(folded, 40)));
+    }
+    return std::move(out_);
+  }
+
+ private:
+  [[nodiscard]] bool needs_import() const {
+    const bool names_model = !options_.model.config.empty() || !options_.model.model.empty();
+    const bool is_model = checkpoint_.format == Checkpoint::Format::kHuggingFace ||
+                          (checkpoint_.format == Checkpoint::Format::kSafetensors && names_model);
+    return is_model && std::ranges::none_of(pair_up(found_, target_),
+                                            [](const auto& partner) { return partner.has_value(); });
+  }
+
+  void import_weights() {
+    Translation translation = translate(checkpoint_,
+                                        {.to = Target::kMaxText,
+                                         .layout = Layout::kUnscanned,
+                                         .multimodal = wants_tower(),
+                                         .model = options_.model},
+                                        "import");
+    found_ = std::move(translation.tree);
+    std::erase_if(found_, [](const Leaf& leaf) { return leaf.path == Path{{"step"}}; });
+    leniency_.weights_only = true;
+    out_.notes.push_back(
+        fmt::format("Hugging Face's names are mapped to MaxText's by the recipe {}", translation.family));
+    append(out_.notes, std::move(translation.notes));
+    append(out_.notes, std::move(translation.warnings));
+    for (const LeftOut& leaf : translation.left_out) listed_["left out, " + leaf.reason].push_back(leaf.name);
+  }
+
+  [[nodiscard]] bool wants_tower() const {
+    return std::ranges::any_of(
+        target_, [](const Leaf& leaf) { return std::ranges::count(leaf.path, Key{"vision_encoder"}) > 0; });
+  }
+
+  // Gives the layers the target's layout. The two are compared layer by layer first, where a surplus layer
+  // shows as that, and not as a wrong shape.
+  void rearrange_layers() {
+    std::optional<Resolved> resolved = model_if_known(checkpoint_, options_.model);
+    const std::optional<LayerPlan> known = resolved ? std::optional(resolved->model.plan()) : std::nullopt;
+    FlatTree theirs;
+    FlatTree ours;
+    try {
+      theirs = flatten_layers(found_, known);
+      ours = flatten_layers(target_, known);
+    } catch (const Error&) {
+      return;  // Not every `decoder` is MaxText's. The matcher says what does not fit.
+    }
+    if (!theirs.layout || !ours.layout) return;
+    Ledger listed_later;
+    const Partners partners = reconcile(theirs.tree, ours.tree, leniency_, listed_later);
+    append(out_.notes, std::move(theirs.notes));
+    if (theirs.layout != ours.layout) {
+      out_.notes.push_back(fmt::format("its layers are {}, and are restored {}", name_of(*theirs.layout),
+                                       name_of(*ours.layout)));
+    }
+    const std::optional<LayerPlan> plan =
+        ours.plan || ours.layout == Layout::kUnscanned ? ours.plan : theirs.plan;
+    Tree paired;
+    std::vector<bool> is_paired(theirs.tree.size());
+    for (std::size_t i = 0; i < partners.size(); ++i) {
+      const std::optional<std::size_t> partner = partners[i];
+      if (!partner) continue;
+      is_paired[*partner] = true;
+      paired.push_back(theirs.tree[*partner]);
+      paired.back().path = ours.tree[i].path;
+    }
+    // With no plan the target is unscanned and plain, which is the flat form.
+    found_ = plan ? place_layers(std::move(paired), *plan, *ours.layout) : std::move(paired);
+    for (std::size_t i = 0; i < is_paired.size(); ++i) {
+      if (!is_paired[i]) found_.push_back(theirs.tree[i]);
+    }
+  }
+
+  Leaf retyped(Leaf leaf, const Leaf& wanted) {
+    const auto conflict = [&](const std::string& has, const std::string& wants) {
+      return Error(Error::Kind::kMismatch, fmt::format("{} is {} in the checkpoint, and {} in the target",
+                                                       printable(wanted.path), has, wants));
+    };
+    if (leaf.kind == Leaf::Kind::kRandomKey && wanted.kind == leaf.kind && leaf.text != wanted.text) {
+      throw conflict("a key of " + printable(leaf.text), "one of " + printable(wanted.text));
+    }
+    if (leaf.path != wanted.path && bare_path(leaf.path) != bare_path(wanted.path) && !respelled_) {
+      out_.notes.push_back(fmt::format("paths are spelled otherwise in the checkpoint: {} is restored as {}",
+                                       printable(leaf.path), printable(wanted.path)));
+      respelled_ = true;
+    }
+    leaf.path = wanted.path;
+    if (!leaf.tensor || leaf.tensor.dtype() == wanted.tensor.dtype()) return leaf;
+    const DType from = leaf.tensor.dtype();
+    const DType to = wanted.tensor.dtype();
+    const bool is_float = is_wide_float(from) && is_wide_float(to);
+    if (!is_float && !(is_integer(from) && is_integer(to)) && leaf.tensor.rank() > 0) {
+      throw conflict(format_type(from, leaf.tensor.shape()), format_type(to, leaf.tensor.shape()));
+    }
+    if (is_float && to != DType::kFloat64) leaf.tensor = cast(leaf.tensor, to);
+    // A Python number has no dtype to speak of, and a counter keeps its value or is refused.
+    const bool is_counter = is_integer(from) && is_integer(to) && leaf.tensor.rank() == 0;
+    if (leaf.kind != Leaf::Kind::kScalar && wanted.kind != Leaf::Kind::kScalar && !is_counter) {
+      listed_[fmt::format("cast from {} to {}", name_of(from), name_of(to))].push_back(join(leaf.path));
+    }
+    return leaf;
+  }
+
+  const Checkpoint& checkpoint_;
+  const Tree& target_;
+  const AdaptOptions& options_;
+  Leniency leniency_;
+  bool respelled_ = false;
+  Tree found_;
+  Ledger listed_;
+  Adapted out_;
+};
+
+}  // namespace
+
+Adapted adapt(const Checkpoint& checkpoint, const Tree& target, const AdaptOptions& options) {
+  try {
+    return Fitting(checkpoint, target, options).run();
+  } catch (const Error& error) {
+    throw failure("restore", checkpoint.location, error);
+  }
+}
+
+Checkpoint with_maxtext_factors(Checkpoint checkpoint, const std::string& base, Layout layout,
+                                ModelOptions model) {
+  if (!lora::is_peft(checkpoint)) return checkpoint;
+  if (model.config.empty() && !base.empty() && open_checkpoint(base).files.contains(kConfigFile))
+    model.config = base;
+  Translation factors =
+      translate(checkpoint, {.to = Target::kMaxText, .layout = layout, .model = std::move(model)}, "restore");
+  checkpoint.format = Checkpoint::Format::kOrbax;
+  checkpoint.tree = std::move(factors.tree);
+  checkpoint.files.clear();
+  checkpoint.beside.metadata = fmt::format(R"({{"lora":{}}})", factors.provenance.at(lora::kRecord));
+  append(checkpoint.notes, std::move(factors.notes));
+  append(checkpoint.notes, std::move(factors.warnings));
+  for (const LeftOut& leaf : factors.left_out)
+    checkpoint.notes.push_back(fmt::format("{} is left out: {}", printable(leaf.name), leaf.reason));
+  return checkpoint;
+}
+
+}  // namespace tensorferry

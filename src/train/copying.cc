@@ -1,0 +1,218 @@
+// The copy of a run's due steps from the local folders to the persistent one.
+#include <algorithm>
+
+#include "core/error.h"
+#include "core/stop.h"
+#include "core/text.h"
+#include "destination/own_files.h"
+#include "format/orbax/steps.h"
+#include "train/confirm.h"
+#include "train/manager.h"
+
+namespace tensorferry {
+namespace {
+
+// Whether `retention` would keep `step` in a folder that has the steps `stored`.
+bool would_keep(const Retention& retention, std::int64_t step, const std::set<std::int64_t>& stored) {
+  return retention.newest == 0 || (retention.period > 0 && step % retention.period == 0) ||
+         std::distance(stored.upper_bound(step), stored.end()) < retention.newest;
+}
+
+// Returns the retention of the job that saved `piece`. One that is not recorded keeps all.
+Retention retention_of(const Checkpoint& piece) {
+  const auto found = piece.provenance.find(kRetention);
+  if (found == piece.provenance.end()) return {};
+  const std::vector<std::string> words = split(found->second, ' ');
+  return {parse_index(words.front()).value_or(0), parse_index(words.back()).value_or(0)};
+}
+
+Error saved_by_another(std::int64_t step, const Location& run) {
+  return advise(invalid("step {} exists in {}, and is not the save that this job has", step, run.shown()),
+                "another job saves into the same folder.", "give each job a folder of its own");
+}
+
+}  // namespace
+
+std::map<std::int64_t, Manager::Due> Manager::due_steps() {
+  const std::scoped_lock lock(mutex_);
+  return due_;
+}
+
+void Manager::add_due(std::int64_t step, Due due) {
+  const std::scoped_lock lock(mutex_);
+  due_[step] = std::move(due);
+}
+
+// Takes over the due steps that an earlier job died before copying. It does so once, before any save.
+void Manager::catch_up(std::vector<std::string>& notes) {
+  if (!local_ || has_caught_up_) return;
+  const LocalTier& local = *local_;
+  std::set<std::int64_t> stored;
+  const Tally missing = tally([&] {
+    stored = confirmed_steps(persistent_);
+    std::set<std::int64_t> steps = local.steps();
+    for (const std::int64_t step : stored) steps.erase(step);
+    for (const std::int64_t step : damaged_steps()) {
+      steps.erase(step);
+      stored.erase(step);
+    }
+    return steps;
+  });
+  for (const auto& held : missing) {
+    const std::int64_t step = held.first;
+    // Each process answers with the id of its piece, and a plus if that is due. The newest try counts.
+    std::string newest = std::ranges::max(peers_->gather([&] {
+      const std::optional<Checkpoint> piece = local.open(step, notes);
+      if (!piece || !local.is_of_run(*piece)) return std::string();
+      const bool is_due = piece->provenance.contains(kIsDue) &&
+                          would_keep(options_.retention, step, stored) &&
+                          would_keep(retention_of(*piece), step, stored);
+      return save_id_of(*piece) + (is_due ? "+" : "");
+    }));
+    if (!newest.ends_with('+')) continue;
+    newest.pop_back();
+    add_due(step, {.id = newest, .is_own = false, .is_promised = false});
+    notes.push_back(fmt::format("step {} had not reached {}, and is copied there now", step,
+                                persistent_.folder().shown()));
+  }
+  has_caught_up_ = true;
+  start_copying();
+}
+
+// Sees to it that the last save is in the persistent folder. Returns false if neither tier has it any more.
+bool Manager::persist_last_save() {
+  drain();
+  const Occupant occupant = occupant_of(last_step_, last_id_, *peers_);
+  if (occupant == Occupant::kOtherSave) throw saved_by_another(last_step_, persistent_.folder());
+  if (occupant == Occupant::kThisSave) return true;
+  if (!local_) return false;
+  const Due due{.id = last_id_, .is_own = false};
+  const std::vector<std::string> held = peers_->gather([&] { return piece_of(last_step_, due) ? "1" : ""; });
+  if (std::ranges::all_of(held, &std::string::empty)) return false;
+  add_due(last_step_, due);
+  copy_now();
+  return true;
+}
+
+// No copy may be under way.
+void Manager::start_copying() {
+  std::map<std::int64_t, Due> steps = due_steps();
+  if (steps.empty()) return;
+  copying_ = std::async(std::launch::async, [this, steps = std::move(steps)] { copy_steps(steps); });
+}
+
+void Manager::join_copying() {
+  if (!copying_.valid()) return;
+  await(copying_);
+  try {
+    copying_.get();
+  } catch (...) {
+    if (!copy_failure_) copy_failure_ = std::current_exception();
+  }
+}
+
+void Manager::raise_copy_failure() {
+  if (copy_failure_) std::rethrow_exception(std::exchange(copy_failure_, nullptr));
+}
+
+void Manager::copy_now() {
+  start_copying();
+  drain();
+}
+
+// A step stays due until it is copied or never can be. Throws the first error.
+void Manager::copy_steps(const std::map<std::int64_t, Due>& steps) {
+  std::exception_ptr failure;
+  for (const auto& [step, due] : steps) {
+    try {
+      const std::optional<Error> loss = copy_step(step, due);
+      {
+        const std::scoped_lock lock(mutex_);
+        due_.erase(step);
+        if (loss && (failure || !due.is_promised))
+          notes_.push_back(fmt::format("step {} cannot be copied: {}", step, first_line(*loss)));
+      }
+      if (!loss) retire(step, *copy_peers_);
+      if (loss && due.is_promised) throw about(fmt::format("step {} cannot be copied", step), *loss);
+    } catch (const std::exception& error) {
+      if (!failure) failure = std::current_exception();
+      // The later steps would wait for the same store.
+      if (kind_of_failure(error) == Error::Kind::kIo) break;
+    }
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+// Returns why the step can never be copied, if so. Throws if another try may work.
+std::optional<Error> Manager::copy_step(std::int64_t step, const Due& due) {
+  Peers& peers = *copy_peers_;
+  Occupant occupant = occupant_of(step, due.id, peers);
+  if (occupant == Occupant::kNone) {
+    try {
+      return confirmed_damage([&] {
+        std::optional<Checkpoint> piece;
+        const std::vector<std::string> held = peers.gather([&] {
+          piece = piece_of(step, due);
+          return piece ? "1" : "";
+        });
+        if (std::ranges::all_of(held, &std::string::empty))
+          throw damaged("its local copy was removed, replaced or damaged");
+        complete(step, piece, peers);
+      });
+    } catch (const std::exception& error) {
+      if (kind_of_failure(error) != Error::Kind::kInvalid) throw;
+      // Another job may have taken the place meanwhile, even with a copy of the same save.
+      occupant = occupant_of(step, due.id, peers);
+      if (occupant == Occupant::kNone) throw;
+    }
+  }
+  if (occupant == Occupant::kThisSave) return std::nullopt;
+  return saved_by_another(step, persistent_.folder());
+}
+
+// Returns what this process has of that very save.
+std::optional<Checkpoint> Manager::piece_of(std::int64_t step, const Due& due) const {
+  const LocalTier& local = local_.value();
+  std::vector<std::string> damage;
+  std::optional<Checkpoint> piece;
+  if (!due.is_own) {
+    piece = local.open(step, damage);
+  } else if (local.own().has(step)) {
+    piece = open_step(local.own().place_of(step), options_.item);
+  }
+  return piece && save_id_of(*piece) == due.id ? piece : std::nullopt;
+}
+
+Manager::Occupant Manager::occupant_of(std::int64_t step, const std::string& id, Peers& peers) const {
+  const auto look = [&] {
+    std::string found;
+    if (peers.rank() != 0 || !persistent_.has(step) ||
+        confirmed_damage([&] { found = save_id_of(open_step(persistent_.place_of(step), options_.item)); })) {
+      return Occupant::kNone;
+    }
+    return found == id ? Occupant::kThisSave : Occupant::kOtherSave;
+  };
+  return static_cast<Occupant>(
+      peers.gather([&] { return std::string(1, static_cast<char>(look())); }).front().front());
+}
+
+// Writes the processes' pieces into the persistent folder as one step.
+void Manager::complete(std::int64_t step, const std::optional<Checkpoint>& piece, Peers& peers) {
+  Snapshot snapshot;
+  if (piece) snapshot = {piece->tree, {.item = options_.item, .content = piece->beside}, piece->provenance};
+  for (const char* local_only : {kRunFolder, kIsDue, kRetention}) snapshot.provenance.erase(local_only);
+  Location place;
+  peers.together([&] {
+    if (peers.rank() == 0) make_way(step);
+    place = persistent_.place_of(step);
+  });
+  snapshot.provenance[orbax::kStepName] = place.name();
+  std::atomic<bool> cancel = false;
+  Resources resources = options_.resources;
+  resources.cancel = &cancel;
+  forward_stop(cancel, [&] {
+    Save(std::move(snapshot), destination_at(place), options_.orbax, resources, peers).finish();
+  });
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,49 @@
+// A process's fast local folder. Each step in it holds only the shards that the process had.
+#pragma once
+#include "core/process_group.h"
+#include "train/tier.h"
+
+namespace tensorferry {
+
+// The file in a local folder that names the run which owns it. It is not hidden, so `rm -r *` frees the
+// folder.
+inline constexpr const char* kOwnerFile = "tensorferry-run.txt";
+
+// Returns the id of the save that `checkpoint` is a copy or a piece of. It is empty if another tool saved it.
+[[nodiscard]] std::string save_id_of(const Checkpoint& checkpoint);
+
+class LocalTier {
+ public:
+  // Processes that share a machine may be given one folder, so with several each has its own below it. Both
+  // folders are resolved. Throws Error if one lies where the other keeps a step.
+  LocalTier(const Location& folder, Tier run, const Peers& peers);
+
+  [[nodiscard]] const Tier& own() const { return own_; }
+
+  // Throws Error if another run has claimed the folder.
+  void require_no_other_owner() const;
+  // Makes the folder this run's, if it is not yet. Throws Error if another run has claimed it or has steps in
+  // it.
+  void claim() const;
+  // Whether `piece` was saved for this run.
+  [[nodiscard]] bool is_of_run(const Checkpoint& piece) const;
+  // Throws Error unless it was.
+  void require_of_run(const Checkpoint& piece) const;
+
+  // Ranks may be dealt anew at a restart, so these look at what any process left on this machine.
+  [[nodiscard]] std::set<std::int64_t> steps() const;
+  // The readable pieces of the newest save of `step`, as one checkpoint with chunks missing, or nothing.
+  [[nodiscard]] std::optional<Checkpoint> open(std::int64_t step, std::vector<std::string>& notes) const;
+
+ private:
+  [[nodiscard]] std::vector<Tier> tiers() const;
+  [[nodiscard]] bool is_claimed() const;  // by this run; it throws for another
+  void require_only_steps_of_run() const;
+  [[nodiscard]] Error taken(const std::string& what, const std::string& owner) const;
+
+  Location folder_;
+  Tier run_;
+  Tier own_;
+};
+
+}  // namespace tensorferry

@@ -1,0 +1,161 @@
+// The checkpoints of a training run: when to save, where, what to keep, and which step to resume from.
+#pragma once
+#include <future>
+#include <mutex>
+
+#include "train/local_tier.h"
+#include "train/save.h"
+
+namespace tensorferry {
+
+struct ManagerOptions {
+  std::int64_t interval = 1;
+  Retention retention;
+  std::optional<Location> local_folder;
+  std::int64_t local_interval = 1;
+  Retention local_retention{2};
+  std::string item;  // by default that of the newest step, or `default`
+  OrbaxOptions orbax;
+  Resources resources;
+};
+
+struct SaveMode {
+  bool force = false;  // the step goes to the persistent folder, whatever its number
+  bool waits = false;  // the save is durable when the call returns
+};
+
+// Restores the caller's state from a checkpoint. It throws Error::Kind::kDamaged to have it read again,
+// and then another one tried.
+using Attempt = std::function<void(const Checkpoint&)>;
+
+// Used from one thread. In a job of several processes, all construct it and call save() and restore() alike.
+// A StopScope on that thread ends any wait, and what runs in the background goes on.
+class Manager {
+ public:
+  // The copy to the persistent folder runs beside later saves, so it has peers of its own.
+  Manager(const Location& folder, ManagerOptions options, std::shared_ptr<Peers> peers,
+          std::shared_ptr<Peers> copy_peers);
+  Manager(const Manager&) = delete;
+  ~Manager();
+
+  [[nodiscard]] bool should_save(std::int64_t step) const;
+
+  // Returns once the caller may change its arrays, and the rest goes on in the background. False if `step` is
+  // the one that was last saved or restored. `iterator_state` is this process's, or empty. A save that is
+  // stopped while it still reads the caller's arrays is dropped.
+  bool save(std::int64_t step, Tree tree, const std::string& metadata, const std::string& iterator_state,
+            SaveMode mode = {});
+
+  // These wait, and throw the error of an earlier save or copy, once, as save() does.
+  void settle();  // for the save that is under way, but not for its copy
+  void drain();   // for all that is under way
+  void wait();    // until every save is durable in every tier: a copy that has failed is tried again
+
+  // Throws the error of a save that has failed by now, without waiting.
+  void raise_failure();
+
+  // Whether drain() would have to wait.
+  [[nodiscard]] bool is_busy() const;
+
+  // Returns what saves and copies have had to tell since the last call.
+  [[nodiscard]] std::vector<std::string> take_notes();
+
+  // In either tier, but for those that were found damaged. It waits for a save that is under way.
+  [[nodiscard]] std::set<std::int64_t> steps();
+  // For its metadata and iterator states.
+  [[nodiscard]] Checkpoint peek(std::int64_t step);
+
+  // Tries `step`, or else the steps from the newest down, and starts over if one is retired meanwhile.
+  // Returns the one that worked, or nothing if the run has none. Throws Error if all are damaged.
+  std::optional<std::int64_t> restore(std::optional<std::int64_t> step, const Attempt& attempt,
+                                      std::vector<std::string>& notes);
+
+  // Reads the steps from the newest down to the first that is whole, so that steps() ends with that one.
+  void pass_over_damage();
+
+ private:
+  using Tally = std::map<std::int64_t, int>;  // for each step, how many processes list it
+
+  // A local save that has yet to be copied to the persistent folder.
+  struct Due {
+    std::string id;
+    bool is_own = true;       // this manager wrote it, so each process has its piece in its own folder
+    bool is_promised = true;  // save() has accepted it, so it is an error if it can never be copied
+  };
+
+  // Which save is in a step's place in the persistent folder. A damaged one counts as none.
+  enum class Occupant : char { kNone = 'n', kThisSave = 't', kOtherSave = 'o' };
+
+  // What came of trying one step.
+  struct Reading {
+    std::optional<Error> damage;
+    std::string version;  // of the step's persistent files before the read that confirmed the damage
+    bool is_retired = false;
+  };
+
+  // Saving, in manager.cc.
+  [[nodiscard]] static bool is_over(const std::future<void>& work);
+  [[nodiscard]] std::string agree_on_save(std::int64_t step);
+  void make_way(std::int64_t step);
+  void start_save(std::int64_t step, Snapshot snapshot, bool is_kept, bool waits);
+  void finish_save(std::int64_t step, const std::string& id, bool is_kept, std::shared_ptr<Save> save);
+  void retire(std::int64_t durable, Peers& peers);
+  void retire_local(std::int64_t durable);
+
+  // From the local folders to the persistent one, in copying.cc.
+  [[nodiscard]] std::map<std::int64_t, Due> due_steps();
+  void add_due(std::int64_t step, Due due);
+  void catch_up(std::vector<std::string>& notes);
+  [[nodiscard]] bool persist_last_save();
+  void start_copying();
+  void join_copying();  // keeps its error for raise_copy_failure()
+  void raise_copy_failure();
+  void copy_now();
+  void copy_steps(const std::map<std::int64_t, Due>& steps);
+  [[nodiscard]] std::optional<Error> copy_step(std::int64_t step, const Due& due);
+  [[nodiscard]] std::optional<Checkpoint> piece_of(std::int64_t step, const Due& due) const;
+  [[nodiscard]] Occupant occupant_of(std::int64_t step, const std::string& id, Peers& peers) const;
+  void complete(std::int64_t step, const std::optional<Checkpoint>& piece, Peers& peers);
+
+  // Resuming, in resume.cc.
+  [[nodiscard]] Tally tally(const std::function<std::set<std::int64_t>()>& list) const;
+  void count_local_steps();
+  [[nodiscard]] std::set<std::int64_t> damaged_steps();
+  void unmark(std::int64_t step);
+  void unmark_changed_steps();
+  void read_all(const Checkpoint& checkpoint) const;
+  [[nodiscard]] std::optional<Checkpoint> own_piece(std::int64_t step, bool is_persistent,
+                                                    std::vector<std::string>& notes) const;
+  int agree_on_pieces(std::int64_t step, bool is_persistent, std::optional<Checkpoint>& piece,
+                      std::vector<std::string>& notes) const;
+  void restore_from(std::int64_t step, const std::function<Checkpoint()>& open, const Attempt& attempt);
+  [[nodiscard]] Reading restore_step(std::int64_t step, bool is_persistent, const Attempt& attempt,
+                                     std::vector<std::string>& notes);
+  [[nodiscard]] bool was_retired(std::int64_t step, bool is_persistent);
+  [[nodiscard]] Reading try_step(std::int64_t step, bool is_persistent, const Attempt& attempt,
+                                 std::vector<std::string>& notes);
+
+  Tier persistent_;
+  std::optional<LocalTier> local_;
+  ManagerOptions options_;
+  std::shared_ptr<Peers> peers_;
+  std::shared_ptr<Peers> copy_peers_;
+  Peers alone_;
+  std::int64_t last_step_ = -1;  // that was saved or restored
+  std::string last_id_;          // of that save
+  bool has_caught_up_ = false;
+  std::future<void> saving_;
+
+  // The thread of saving_ has these while there is one.
+  bool is_committed_ = false;
+  Tally local_holders_;
+  std::future<void> copying_;
+  std::exception_ptr copy_failure_;
+
+  std::mutex mutex_;                             // guards the rest
+  std::map<std::int64_t, std::string> damaged_;  // each with its Reading::version
+  std::map<std::int64_t, Due> due_;              // the same in all processes while nothing is being copied
+  std::vector<std::string> notes_;
+};
+
+}  // namespace tensorferry

@@ -1,0 +1,138 @@
+#include "train/save.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "core/error.h"
+#include "core/lists.h"
+#include "core/parallel.h"
+#include "destination/destination.h"
+#include "engine/run.h"
+#include "engine/subset.h"
+#include "format/orbax/optimizer_item.h"
+#include "ops/convert/translate.h"
+#include "train/chunk_ownership.h"
+#include "train/sharded_array.h"
+
+namespace tensorferry {
+namespace {
+
+constexpr std::int64_t kEnginePerThread = 32 * kMiB;
+
+}  // namespace
+
+Save::Save(Snapshot snapshot, const Destination& destination, const OrbaxOptions& options,
+           Resources resources, Peers& peers)
+    : tree_(std::move(snapshot.tree)),
+      provenance_(std::move(snapshot.provenance)),
+      resources_(std::move(resources)),
+      peers_(peers) {
+  orbax::Placement& placement = snapshot.placement;
+  // A local step is read back as one item, to be copied to its run.
+  Tree optimizer =
+      provenance_.contains(kRunFolder) ? Tree() : orbax::take_optimizer_item(tree_, placement.item);
+  Tree leaves = tree_;
+  append(leaves, optimizer);
+  if (!optimizer.empty())
+    placement.other_trees.push_back({orbax::kOptimizerItem, std::move(optimizer), provenance_});
+
+  const std::string id = provenance_.contains(kSaveId) ? provenance_.at(kSaveId) : "";
+  const orbax::Share share = share_out(leaves, id, snapshot.is_piece, peers);
+  leads_ = share.leader == share.rank;
+
+  const std::vector<std::string> tickets = peers.gather([&] {
+    writer_ = orbax::make_writer(tree_, destination.place.traits(), options, std::move(placement), share);
+    if (!leads_) return std::string();
+    writer_->begin(staging_.emplace(destination));
+    return staging_->ticket();
+  });
+  peers.together([&] {
+    if (!leads_) writer_->begin(staging_.emplace(destination, Staging::Role::kGuest, tickets[share.leader]));
+  });
+  unwritten_.resize(writer_->unit_count());
+  std::iota(unwritten_.begin(), unwritten_.end(), 0);
+}
+
+void Save::write_units(std::vector<std::int64_t> numbers) {
+  if (numbers.empty()) return;
+  Subset units(*writer_, std::move(numbers));
+  try {
+    run(units, make_plan(units, resources_), resources_);
+  } catch (const Error& error) {
+    throw staging_->cause_of(error);
+  }
+}
+
+void Save::detach() noexcept {
+  try {
+    stage_and_write();
+  } catch (...) {
+    failure_ = std::current_exception();
+  }
+}
+
+void Save::stage_and_write() {
+  const Budget budget = budget_of(resources_);
+  resources_.memory = std::min(budget.memory_bytes / 2, budget.threads * kEnginePerThread);
+  const std::int64_t room = budget.memory_bytes - resources_.memory;
+  copies_.emplace(room);
+  std::int64_t used = 0;
+  std::vector<std::function<void()>> copy_tasks;
+  std::vector<std::int64_t> now;
+  std::erase_if(unwritten_, [&](std::int64_t number) {
+    const Unit unit = writer_->unit(number);
+    const bool fits = used + unit.bytes <= room;
+    for (const Segment& segment : unit.segments) {
+      const auto* array = dynamic_cast<const HeldArray*>(&source_of(writer_->tensors()[segment.tensor]));
+      if (array == nullptr || !array->is_fleeting()) continue;
+      if (!fits) {
+        now.push_back(number);
+        return true;
+      }
+      copy_tasks.push_back(array->stage(array->grid().number_at(segment.box.origin), &copies_->all()[used]));
+      used += volume(segment.box.shape) * size_of(array->dtype());
+    }
+    return false;
+  });
+  parallel_for(copy_tasks.size(), budget.threads, [&](std::size_t i) { copy_tasks[i](); });
+  write_units(std::move(now));
+}
+
+void Save::finish() {
+  const std::vector<std::string> records = peers_.gather([&] {
+    if (failure_) std::rethrow_exception(failure_);
+    write_units(std::move(unwritten_));
+    copies_.reset();
+    if (leads_) return std::string();
+    std::string own = writer_->records();
+    staging_->commit();
+    return own;
+  });
+  peers_.together([&] {
+    if (!leads_) return;
+    for (const std::string& each : records) writer_->add_records(each);
+    try {
+      writer_->finish({provenance_});
+      staging_->commit();
+    } catch (const Error& error) {
+      throw staging_->cause_of(error);
+    }
+  });
+}
+
+void save_tree(const Location& given, Tree tree, const std::string& metadata, bool overwrite,
+               const OrbaxOptions& options, const Resources& resources, Peers& peers) {
+  Snapshot snapshot{std::move(tree)};
+  Destination destination;
+  peers.together([&] {
+    destination = resolve_destination(given, Destination::Kind::kFolder);
+    if (peers.rank() == 0) {
+      settle(destination);
+      destination.replaced = files_to_replace(destination, {overwrite, "pass overwrite=True"});
+    }
+    snapshot.placement.content.metadata = orbax::with_layout(metadata, layout_of(snapshot.tree));
+  });
+  Save(std::move(snapshot), destination, options, resources, peers).finish();
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,163 @@
+#include "train/tier.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "destination/own_files.h"
+#include "format/orbax/reader.h"
+
+namespace tensorferry {
+namespace {
+
+// Returns the entry of `place` if it is a link, which may dangle.
+std::optional<Entry> link_at(const Location& place) {
+  if (!place.store->traits().renames ||
+      place.resolved().path == (place.parent().resolved() / place.name()).path)
+    return std::nullopt;
+  return Entry{.name = place.name(), .is_link = true};
+}
+
+void remove_step(const Location& place) {
+  if (const std::optional<Entry> link = link_at(place)) {
+    place.store->remove_files(place.parent().path, std::span(&*link, 1));
+    return;
+  }
+  Destination step = destination_at(place);
+  try {
+    SortedFiles files = sort_step_files(step, occupants(step));
+    step.replaced = std::move(files.own);
+    const auto is_of_a_tree = [&](const Entry& file) { return orbax::is_item((place / file.name).parent()); };
+    if (place.store->traits().renames && !step.replaced.empty() && !orbax::is_item(place) &&
+        std::ranges::any_of(files.others, is_of_a_tree)) {
+      std::ignore = place.store->compare_and_swap((place / orbax::kRetiredMarker).path, std::nullopt,
+                                                  "This step was retired. The rest was put here later.\n");
+    }
+  } catch (const Error& error) {
+    // Another job may be retiring it too.
+    if (error.kind() != Error::Kind::kIo || orbax::state_of(place) == orbax::StepState::kFinished) throw;
+  }
+  if (!step.replaced.empty()) withdraw(step);
+}
+
+}  // namespace
+
+Tier::Tier(Location folder) : folder_(std::move(folder)) {
+  orbax::Steps steps = orbax::list_steps(folder_);
+  prefix_ = steps.prefix;
+  bystanders_ = std::move(steps.others);
+  for (const std::string& rival : steps.rivals) {
+    const std::string other = rival.substr(0, rival.rfind('_') + 1);
+    bystanders_.push_back(rival);
+    if (prefix_.empty() || other == prefix_) continue;
+    throw advise(invalid("{} holds steps that begin with {} and with {}", folder_.shown(), printable(prefix_),
+                         printable(other)),
+                 {}, "move those that are not this run's to another folder");
+  }
+  if (orbax::is_usual_prefix(prefix_) || steps.finished.empty()) return;
+  // A run that was begun from a copy of another's step has that copy as its oldest, and no other tool's after
+  // it.
+  const auto is_ours = [](const auto& step) {
+    return orbax::origin_of(step.second) == orbax::StepOrigin::kOurManager;
+  };
+  const auto first = steps.finished.begin();
+  if (!is_ours(*first) && (steps.finished.size() == 1 || is_ours(*std::next(first))))
+    doubtful_ = first->first;
+}
+
+std::map<std::int64_t, Location> Tier::steps() const { return orbax::list_steps(folder_, prefix_).finished; }
+
+bool Tier::has(std::int64_t step) const {
+  return orbax::state_of(place_of(step)) == orbax::StepState::kFinished;
+}
+
+std::vector<std::string> Tier::leftovers() const { return orbax::list_steps(folder_, prefix_).unfinished; }
+
+Location Tier::place_of(std::int64_t step) const {
+  std::size_t width = 1;
+  std::int64_t newest = -1;
+  for (const Entry& entry : list_if_present(folder_)) {
+    const std::optional<std::int64_t> number =
+        entry.name.starts_with(prefix_) ? parse_index(entry.name.substr(prefix_.size())) : std::nullopt;
+    if (!entry.is_folder || !number) continue;
+    if (number == step) return folder_ / entry.name;
+    if (std::exchange(newest, std::max(newest, *number)) < *number)
+      width = entry.name[prefix_.size()] == '0' ? entry.name.size() - prefix_.size() : 1;
+  }
+  return folder_ / fmt::format("{}{:0{}}", prefix_, step, width);
+}
+
+std::vector<Entry> Tier::files_of(std::int64_t step) const {
+  return occupants(destination_at(place_of(step)));
+}
+
+void Tier::set_aside(std::int64_t step, const std::vector<Entry>& files) const {
+  Destination damaged = destination_at(place_of(step));
+  damaged.replaced = files;
+  const Location& place = damaged.place;
+  std::string aside = place.name() + ".damaged";
+  for (int attempt = 2; (folder_ / aside).stat() || link_at(folder_ / aside); ++attempt)
+    aside = fmt::format("{}.damaged-{}", place.name(), attempt);
+  if (link_at(place)) {
+    std::ignore = place.store->rename(place.path, (folder_ / aside).path);
+    place.store->sync(folder_.path);
+  } else if (!files.empty()) {
+    withdraw(damaged, aside);
+  }
+}
+
+// The files are listed before the step is judged, so a step that is committed in between is not among them.
+void Tier::set_aside_if_unmarked(std::int64_t step) const {
+  const Location place = place_of(step);
+  const bool is_link = link_at(place).has_value();
+  if (!is_link) settle(destination_at(place));
+  if (!is_link && !place.is_folder()) return;
+  const std::vector<Entry> files = files_of(step);
+  if (files.empty() && !is_link) {
+    if (flag_in(place) == Flagged::kNo) place.store->remove_empty(place.path);
+  } else if (orbax::state_of(place) != orbax::StepState::kFinished) {
+    set_aside(step, files);
+  }
+}
+
+void Tier::remove(std::int64_t step) const { remove_step(place_of(step)); }
+
+void Tier::retire(std::int64_t durable, const Retention& retention, const std::set<std::int64_t>& spared,
+                  std::optional<std::int64_t> in_use) const {
+  const orbax::Steps steps = orbax::list_steps(folder_, prefix_);
+  // Locks do not reach every host, but nobody still needs to write a step that is older than a finished one.
+  for (const auto& [number, place] : steps.interrupted) {
+    if (number <= durable && !link_at(place)) clear_attempts(destination_at(place));
+  }
+  // Orbax may add an ending of its own to a temporary name.
+  for (const std::string& name : steps.unfinished) {
+    const std::size_t suffix = name.find(fmt::format("{}-", kUnfinishedSuffix));
+    if (suffix != std::string::npos && orbax::step_number(name.substr(0, suffix)) <= durable)
+      folder_.store->remove((folder_ / name).path);
+  }
+  std::int64_t seen = 0;
+  for (auto step = steps.finished.rbegin(); step != steps.finished.rend() && retention.newest > 0; ++step) {
+    const auto& [number, place] = *step;
+    if (number > durable || spared.contains(number) || number == doubtful_) continue;
+    if (++seen <= retention.newest || (retention.period > 0 && number % retention.period == 0)) continue;
+    if (number != in_use) remove_step(place);
+  }
+}
+
+Checkpoint open_step(const Location& step, const std::string& item, const std::vector<Location>& more) {
+  const auto find = [&](const Location& folder) {
+    // The item's name is a preference: it may have changed in the course of a run.
+    const bool has_item = !item.empty() && orbax::is_item(folder / item);
+    if (!has_item && orbax::declared_items(folder).value_or(std::set<std::string>()).contains(item))
+      orbax::require_not_lost(folder, item);
+    const std::optional<orbax::Found> found = orbax::find_item(folder, {.item = has_item ? item : ""});
+    if (!found) throw damaged("{} holds no tree", folder.shown());
+    return *found;
+  };
+  std::vector<Location> items;
+  items.reserve(more.size());
+  for (const Location& other : more) items.push_back(find(other).item);
+  return open_confirmed(step, [&] { return orbax::open_item(find(step.snapshot(true)), items); });
+}
+
+}  // namespace tensorferry
