@@ -93,9 +93,9 @@ def train(contender: str, args: list[str], last_job: str) -> dict[str, tuple[flo
 
     restore = "maxtext.common.checkpointing", "load_state_if_possible"
     if contender == "ours":
-        from tensorferry.maxtext._launch import join
+        from tensorferry.maxtext._launch import patch_maxtext
 
-        join(with_tunix=False)
+        patch_maxtext(with_tunix=False)
         restore = "tensorferry.maxtext._training", "_restore"
     if last_job == SAVE:
         clock(SAVE, "maxtext.common.checkpointing", "save_checkpoint")

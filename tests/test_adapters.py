@@ -25,7 +25,7 @@ from support.weights import (
     read_weights,
     write_weights,
 )
-from tensorferry._fingerprint import Sums
+from tensorferry._fingerprint import Fingerprint
 from test_quantized import fp8_twins, mxfp4_twins
 
 PATTERNS = dict(
@@ -354,7 +354,7 @@ def test_an_export_that_meets_factors_merges_them_exports_them_or_stops(plain, u
 def test_a_merge_warns_of_a_base_other_than_the_recorded_one(plain, tmp_path):
     base, peft, _ = plain
     scanned = cli.convert(base, tmp_path / "scanned")["destination"]
-    sums = Sums()
+    sums = Fingerprint()
     for name, weight in flatten(stock_orbax.restore(scanned)["params"]).items():
         sums.add(tuple(name.split("/")), weight)
     factors = stock_orbax.restore(cli.convert(peft, tmp_path / "import")["destination"])

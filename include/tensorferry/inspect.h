@@ -40,7 +40,7 @@ struct AdapterInfo {
   std::int64_t rank = 0;
   std::optional<double> alpha;
   std::vector<std::string> targets;  // the last key of each module that has factors
-  std::string quantize;              // how QLoRA quantised the base, or `none`
+  std::string quantize;              // how QLoRA quantized the base, or `none`
   std::string base;
   bool with_base = false;  // the checkpoint holds the base's weights too
 };

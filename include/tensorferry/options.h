@@ -28,7 +28,7 @@ struct ModelOptions {
 struct AdapterOptions {
   std::string path;             // a PEFT folder or a MaxText adapter, to be merged into the weights
   std::optional<double> alpha;  // `lora_alpha`
-  std::string quantize;         // TYPE[:TILE]: how QLoRA quantised the base, such as nf4:64
+  std::string quantize;         // TYPE[:TILE]: how QLoRA quantized the base, such as nf4:64
 };
 
 // What an operation may use, and how it is watched. None of it changes the result.

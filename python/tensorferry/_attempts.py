@@ -5,7 +5,7 @@ from typing import Any, Self, TypeAlias
 
 from tensorferry import _core, _iterator
 from tensorferry._errors import report
-from tensorferry._process_group import Exchange
+from tensorferry._process_group import Channel
 
 Read: TypeAlias = Callable[[_core.Checkpoint, bool], tuple[dict[int, Any], list[str]]]
 
@@ -13,13 +13,13 @@ Read: TypeAlias = Callable[[_core.Checkpoint, bool], tuple[dict[int, Any], list[
 class Attempts:
     """The last one counts. If the block ends well, the iterator is set; either way, the notes are logged."""
 
-    def __init__(self, read: Read, iterator: _iterator.Resumable | None, exchange: Exchange | None) -> None:
+    def __init__(self, read: Read, iterator: _iterator.Resumable | None, channel: Channel | None) -> None:
         self.notes: list[str] = []
         self.values: dict[int, Any] = {}
         self.checkpoint: _core.Checkpoint | None = None
         self._read = read
         self._iterator = iterator
-        self._place = (exchange.rank, exchange.size) if exchange else (0, 1)
+        self._place = (channel.rank, channel.size) if channel else (0, 1)
         self._iterator_state = ""
         self._last_notes: list[str] = []
 

@@ -10,9 +10,9 @@ from tensorferry._attempts import Attempts
 from tensorferry._errors import report
 from tensorferry._lazy import LazyArray
 from tensorferry._options import PathLike, Size, metadata_json, model_options, resources, text_of
-from tensorferry._process_group import is_alone, new_exchange, together
-from tensorferry._restore import Wish
-from tensorferry._shards import hold
+from tensorferry._process_group import is_alone, new_channel, on_all_processes
+from tensorferry._restore import RestoreRequest
+from tensorferry._shards import borrow
 from tensorferry._tree import EMPTY, flatten, nest
 
 
@@ -34,12 +34,12 @@ def save(
     Under jax.distributed every process calls it, and each writes its own shards. With `lora`, which
     `load_state` returns, the base weights are left out and that record is stored.
     """
-    exchange = new_exchange()
-    with together(exchange):
-        held = hold(flatten(tree)[0] if lora is None else adapter_of(tree))
+    channel = new_channel()
+    with on_all_processes(channel):
+        held = borrow(flatten(tree)[0] if lora is None else adapter_of(tree))
         place, beside = text_of(path), metadata_json(with_record(metadata, lora))
         limits = resources(memory, threads)
-    _core.save(place, held, overwrite, beside, compress, zarr, ocdbt, limits, exchange)
+    _core.save(place, held, overwrite, beside, compress, zarr, ocdbt, limits, channel)
 
 
 def restore(
@@ -63,11 +63,13 @@ def restore(
     MismatchError before any data is read. With `partial`, a surplus one is left, and a missing one keeps the
     target's value, or gets that of `init()` if the target's is abstract.
     """
-    wish = Wish(target, partial, init, model_options(config, model, recipe), resources(memory, threads))
-    with Attempts(wish.read, None, None) as attempts:
+    request = RestoreRequest(
+        target, partial, init, model_options(config, model, recipe), resources(memory, threads)
+    )
+    with Attempts(request.read, None, None) as attempts:
         # Processes that do not meet could follow a run to different steps.
         _core.restore(text_of(path), step, item or "", is_alone(), attempts)
-        return wish.tree_of(attempts.values)
+        return request.tree_of(attempts.values)
 
 
 def open(path: PathLike, *, step: int | None = None, item: str | None = None) -> Any:

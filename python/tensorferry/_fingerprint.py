@@ -14,7 +14,7 @@ def kind_of(path: Path) -> str:
     return "/".join([str(key) for key in bare(path) if not str(key).isdigit() and key != "params"][-2:])
 
 
-class Sums:
+class Fingerprint:
     """One sum for each kind of weight. Values count as bfloat16, so a cast to that keeps the sum."""
 
     def __init__(self) -> None:

@@ -10,12 +10,12 @@ from tensorferry._adapter import check_changes
 from tensorferry._attempts import Attempts
 from tensorferry._errors import Error, logger
 from tensorferry._iterator import Resumable
-from tensorferry._lora_restore import Tuning, has_adapter
+from tensorferry._lora_restore import LoraRestore, has_adapter
 from tensorferry._manager import CheckpointManager
 from tensorferry._options import PathLike, Size, model_options, resources, text_of
-from tensorferry._process_group import new_exchange, together
-from tensorferry._restore import Wish, as_stored
-from tensorferry._shards import hold
+from tensorferry._process_group import new_channel, on_all_processes
+from tensorferry._restore import RestoreRequest, as_stored
+from tensorferry._shards import borrow
 from tensorferry._tree import flatten
 
 Source: TypeAlias = Literal["run", "adapter", "huggingface", "weights", "state", "nothing"]
@@ -65,48 +65,52 @@ def load_state(
 
     What is not restored keeps the target's value, or gets that of `init()` if the target's is abstract.
 
-    A target with a LoRA adapter gets its base from 2 or 3, quantised where the target's is, and its adapter
+    A target with a LoRA adapter gets its base from 2 or 3, quantized where the target's is, and its adapter
     from 1, `adapter_path` or 4, or else as initialised. `lora` is its qwix.LoraRule. An adapter that was
     trained with another "alpha", "base" or "quantization" is refused unless `allow_changed` lists that.
     """
-    exchange = manager._exchange if manager else new_exchange()
-    with manager._together() if manager else together(exchange):
+    channel = manager._channel if manager else new_channel()
+    with manager._on_all_processes() if manager else on_all_processes(channel):
         if target is None:
             raise Error("load_state needs a target")
         check_changes(allow_changed)
         convert = imported(conversion_fn, "conversion_fn")
-        wish = Wish(target, partial, init, model_options(config, model, recipe), resources(memory, threads))
-        tuning = Tuning(wish, lora, allow_changed) if has_adapter(wish.leaves) else None
-        if not tuning and (lora is not None or adapter_path):
+        request = RestoreRequest(
+            target, partial, init, model_options(config, model, recipe), resources(memory, threads)
+        )
+        lora_restore = LoraRestore(request, lora, allow_changed) if has_adapter(request.leaves) else None
+        if not lora_restore and (lora is not None or adapter_path):
             raise Error("the target has no adapter: no weight's name ends in lora_a or lora_b")
         base = text_of(hf_path), text_of(weights_path)
         # An adapter's own checkpoint comes first, and tells whether the base is needed.
-        paths = *(("", text_of(adapter_path)) if tuning else base), text_of(state_path)
+        paths = *(("", text_of(adapter_path)) if lora_restore else base), text_of(state_path)
 
     def attempt(checkpoint: _core.Checkpoint, source: Source) -> None:
-        if tuning and source == "weights":
-            checkpoint = checkpoint.with_maxtext_factors(base[0] or base[1], tuning.is_scanned, wish.model)
+        if lora_restore and source == "weights":
+            checkpoint = checkpoint.with_maxtext_factors(
+                base[0] or base[1], lora_restore.is_scanned, request.model
+            )
         if source == "state" and convert and checkpoint.is_safetensors:
-            checkpoint = _converted(checkpoint, convert, wish.resources)
+            checkpoint = _converted(checkpoint, convert, request.resources)
             attempts(checkpoint, weights_only=not checkpoint.has_optimizer())
         else:
             attempts(checkpoint, weights_only=source in ("huggingface", "weights"))
 
-    with Attempts(tuning.read_adapter if tuning else wish.read, iterator, exchange) as attempts:
+    with Attempts(lora_restore.read_adapter if lora_restore else request.read, iterator, channel) as attempts:
         run = manager._run if manager else None
-        source: Source = _core.load(run, *paths, convert is not None, exchange, attempt, attempts.notes)
+        source: Source = _core.load(run, *paths, convert is not None, channel, attempt, attempts.notes)
         if source == "nothing":
             attempts.forget()
         checkpoint = attempts.checkpoint
-        if tuning and checkpoint:
-            tuning.take_adapter(checkpoint, attempts.values)
+        if lora_restore and checkpoint:
+            lora_restore.take_adapter(checkpoint, attempts.values)
             source = "adapter" if source == "weights" else source
-        if tuning and any(base) and (tuning.lacks_base or not checkpoint):
-            opened = tuning.take_base(base[0] or base[1], exchange)
+        if lora_restore and any(base) and (lora_restore.lacks_base or not checkpoint):
+            opened = lora_restore.take_base(base[0] or base[1], channel)
             if not checkpoint:
                 source, checkpoint = "huggingface" if base[0] else "weights", opened
-        state = tuning.finish() if tuning else wish.tree_of(attempts.values)
-        attempts.notes += tuning.notes if tuning else []
+        state = lora_restore.finish() if lora_restore else request.tree_of(attempts.values)
+        attempts.notes += lora_restore.notes if lora_restore else []
     path = checkpoint.path if checkpoint else None
     logger.info("the state's source is %s (%s)", source, path)
     return Loaded(
@@ -115,7 +119,7 @@ def load_state(
         path=path,
         step=checkpoint.step if checkpoint and source in ("run", "state") else None,
         notes=attempts.notes,
-        lora=tuning.record if tuning and lora is not None else None,
+        lora=lora_restore.record if lora_restore and lora is not None else None,
     )
 
 
@@ -133,4 +137,4 @@ def _converted(
     checkpoint: _core.Checkpoint, convert: Conversion, limits: _core.Resources
 ) -> _core.Checkpoint:
     tensors = {"/".join(map(str, path)): value for path, value in as_stored(checkpoint, limits)}
-    return checkpoint.with_tree(hold(flatten(convert(tensors))[0]))
+    return checkpoint.with_tree(borrow(flatten(convert(tensors))[0]))

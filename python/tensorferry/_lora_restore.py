@@ -15,11 +15,11 @@ from tensorferry._adapter import (
     sums_in,
 )
 from tensorferry._errors import Error, MismatchError
-from tensorferry._fingerprint import Sums, kind_of
+from tensorferry._fingerprint import Fingerprint, kind_of
 from tensorferry._initial import completed
-from tensorferry._process_group import Exchange, together
+from tensorferry._process_group import Channel, on_all_processes
 from tensorferry._quantized import Quantized, quantized_in
-from tensorferry._restore import Restoring, Wish
+from tensorferry._restore import RestoreRequest, Restoring
 from tensorferry._tree import Leaf, bare, is_abstract, name_of
 
 
@@ -27,13 +27,13 @@ def has_adapter(leaves: list[Leaf]) -> bool:
     return any("lora_" in name_of(leaf.path) for leaf in leaves) and "factor" in shares_of(leaves)
 
 
-class Tuning:
-    def __init__(self, wish: Wish, rule: Any, allowed: Collection[str]) -> None:
-        self._leaves = wish.leaves
+class LoraRestore:
+    def __init__(self, request: RestoreRequest, rule: Any, allowed: Collection[str]) -> None:
+        self._leaves = request.leaves
         self._shares = shares_of(self._leaves)
-        self._wish, self._allowed = wish, allowed
+        self._request, self._allowed = request, allowed
         self._values: dict[int, Any] = {}
-        self._sums = Sums()
+        self._sums = Fingerprint()
         self._summed: set[int] = set()
         self._adapter: _core.Checkpoint | None = None
         self._base: _core.Checkpoint | None = None
@@ -53,7 +53,7 @@ class Tuning:
     def read_adapter(
         self, checkpoint: _core.Checkpoint, weights_only: bool
     ) -> tuple[dict[int, Any], list[str]]:
-        """As `Wish.read`, from the adapter's checkpoint, which may hold the whole state."""
+        """As `RestoreRequest.read`, from the adapter's checkpoint, which may hold the whole state."""
         stored = stored_shares(checkpoint)
         if "factor" not in stored:
             raise MismatchError(
@@ -68,15 +68,15 @@ class Tuning:
             kinds = {kind_of(path) for path, *_ in checkpoint.leaves()}
             weights = [index for index in weights if kind_of(self._leaves[index].path) in kinds]
         chosen = sorted(weights + self._indices("factor") + ([] if weights_only else self._indices("rest")))
-        restoring = Restoring(checkpoint, [self._leaves[i] for i in chosen], self._wish, weights_only)
+        restoring = Restoring(checkpoint, [self._leaves[i] for i in chosen], self._request, weights_only)
         return {chosen[i]: value for i, value in restoring.read(restoring.present).items()}, restoring.notes
 
     def take_adapter(self, checkpoint: _core.Checkpoint, values: dict[int, Any]) -> None:
         self._adapter, self._values = checkpoint, values
 
-    def take_base(self, path: str, exchange: Exchange | None) -> _core.Checkpoint:
-        """Weights to quantise are read one kind at a time, so the whole model is never held unquantised."""
-        with together(exchange):
+    def take_base(self, path: str, channel: Channel | None) -> _core.Checkpoint:
+        """Weights to quantize are read one kind at a time, so the whole model is never held unquantized."""
+        with on_all_processes(channel):
             checkpoint = _core.Checkpoint(path, None, "")
             brings_adapter = "factor" in stored_shares(checkpoint)
             wanted = self._indices("base", "variable", *["factor"] * brings_adapter)
@@ -84,7 +84,7 @@ class Tuning:
             quantized = [] if is_quantized else quantized_in(self._leaves, wanted)
             plain = sorted(set(wanted) - {index for array in quantized for index in array.parts})
             leaves = [self._leaves[index] for index in plain] + [array.weight for array in quantized]
-            restoring = Restoring(checkpoint, leaves, self._wish, weights_only=True)
+            restoring = Restoring(checkpoint, leaves, self._request, weights_only=True)
             needed = [i for i in restoring.present if i < len(plain) and plain[i] not in self._values]
             self._values |= {plain[i]: value for i, value in restoring.read(needed).items()}
         kinds: dict[str, dict[int, Quantized]] = {}
@@ -93,7 +93,7 @@ class Tuning:
                 kinds.setdefault(kind_of(leaves[i].path), {})[i] = quantized[i - len(plain)]
         for arrays in kinds.values():
             # The processes compute together, so none may go on if another could not read.
-            with together(exchange):
+            with on_all_processes(channel):
                 weights = restoring.read(list(arrays))
             for i, array in arrays.items():
                 self._quantize(array, weights.pop(i))
@@ -114,7 +114,7 @@ class Tuning:
                 f"{self._adapter.path!r} holds only an adapter, and no base is given: it would go on "
                 "with random weights\n\nfix: pass the base as hf_path or weights_path"
             )
-        values = completed(self._leaves, self._values, self._wish.init)
+        values = completed(self._leaves, self._values, self._request.init)
         if self._indices("base") and (self.record or sums_in(stored)):
             for index in self._indices("base"):
                 if index not in self._summed:
@@ -123,7 +123,7 @@ class Tuning:
         if self._adapter:
             self.notes += require_same(self._adapter.path, stored, self.record, self._allowed)
             self.notes += self._unchecked(stored)
-        return self._wish.build(values)
+        return self._request.build(values)
 
     def _quantize(self, array: Quantized, weight: Any) -> None:
         self._sums.add(array.weight.path, weight)

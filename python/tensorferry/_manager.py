@@ -15,9 +15,9 @@ from tensorferry._iterator import Resumable
 from tensorferry._linen import in_linen_layout, training_state
 from tensorferry._options import PathLike, Size, metadata_json, model_options, resources, text_of
 from tensorferry._preemption import Preemption
-from tensorferry._process_group import new_exchange, together
-from tensorferry._restore import Wish
-from tensorferry._shards import hold
+from tensorferry._process_group import new_channel, on_all_processes
+from tensorferry._restore import RestoreRequest
+from tensorferry._shards import borrow
 
 
 class CheckpointManager:
@@ -59,9 +59,9 @@ class CheckpointManager:
             local_save_interval_steps=local_save_interval_steps,
             local_max_to_keep=local_max_to_keep,
         )
-        # Copies go on beside saves, and an exchange serves one thread.
-        self._exchange, copy_exchange = new_exchange(), new_exchange()
-        with together(self._exchange):
+        # Copies go on beside saves, and an channel serves one thread.
+        self._channel, copy_channel = new_channel(), new_channel()
+        with on_all_processes(self._channel):
             for name, count in counts.items():
                 if count is not None and operator.index(count) < 1:
                     raise Error(f"{name} is at least 1, not {count}")
@@ -80,25 +80,25 @@ class CheckpointManager:
                 self._resources,
             )
         self._waits = not asynchronous
-        self._run = _core.Run(self._directory, options, self._exchange, copy_exchange)
-        self._preemption = Preemption(self._exchange is not None) if save_on_preemption else None
+        self._run = _core.Run(self._directory, options, self._channel, copy_channel)
+        self._preemption = Preemption(self._channel is not None) if save_on_preemption else None
         self._calm_step: int | None = None
         self._has_saved = False
         self._is_closed = False
         finish_with(self, self._run)
 
     @contextlib.contextmanager
-    def _together(self) -> Iterator[None]:
-        """As `together`, once the last save has left the exchange. A process that is interrupted in that wait
+    def _on_all_processes(self) -> Iterator[None]:
+        """As `on_all_processes`, once the last save has left the channel. A process that is interrupted in that wait
         has yet to meet the others, and can call again."""
         self._run.require_own_process()
-        with together(self._exchange):
+        with on_all_processes(self._channel):
             try:
                 yield
             except Exception:
-                self._run.settle()
+                self._run.wait_for_save()
                 raise
-            self._run.settle()
+            self._run.wait_for_save()
 
     def should_save(self, step: int) -> bool:
         return self.reached_preemption(step) or self._run.should_save(operator.index(step))
@@ -136,11 +136,11 @@ class CheckpointManager:
         if not (force or self.should_save(step)):
             self._run.raise_failure()
             return False
-        with self._together():
+        with self._on_all_processes():
             if not self._has_saved and (newest := self.latest_step() or 0) > step:
                 logger.warning("%r has step %d, which a resume prefers to %d", self._directory, newest, step)
             self._has_saved = True
-            held = hold(in_linen_layout(training_state(tree)) if lora is None else adapter_of(tree))
+            held = borrow(in_linen_layout(training_state(tree)) if lora is None else adapter_of(tree))
             beside = metadata_json(with_record(metadata, lora)), _iterator.state_of(iterator)
         try:
             return self._run.save(step, held, *beside, bool(force or is_urgent), is_urgent or self._waits)
@@ -158,13 +158,13 @@ class CheckpointManager:
     ) -> Any:
         """As `tensorferry.restore`, and sets `iterator` in place. With no step, it is the newest that is
         whole, which `latest_step` gives from then on."""
-        with self._together():
+        with self._on_all_processes():
             step = None if step is None else operator.index(step)
-            wish = Wish(target, partial, init, model_options(None, None, None), self._resources)
-        with Attempts(wish.read, iterator, self._exchange) as attempts:
+            request = RestoreRequest(target, partial, init, model_options(None, None, None), self._resources)
+        with Attempts(request.read, iterator, self._channel) as attempts:
             if self._run.restore(step, attempts, attempts.notes) is None:
                 raise Error(f"{self._directory!r} has no step to restore")
-            return wish.tree_of(attempts.values)
+            return request.tree_of(attempts.values)
 
     def all_steps(self) -> list[int]:
         """In either tier, but for those found damaged. It waits for a save that is under way."""

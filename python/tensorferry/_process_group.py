@@ -1,4 +1,4 @@
-"""Lets the processes of a jax.distributed job exchange messages, from any thread and with no device."""
+"""Lets the processes of a jax.distributed job channel messages, from any thread and with no device."""
 
 import contextlib
 import itertools
@@ -15,14 +15,14 @@ from tensorferry._errors import Error
 TIMEOUT_SECONDS = 3600
 # JAX's wait is deaf to signals, so it is made in slices.
 SLICE_MS = 500
-# Takes the place of a message from a process that has left the exchange. No other message is empty.
+# Takes the place of a message from a process that has left the channel. No other message is empty.
 GONE = b""
 
 _channels = itertools.count()
 _inherited_client: Any = None
 
 
-class Exchange:
+class Channel:
     """All processes make their exchanges in the same order, which is how the numbers of channels agree."""
 
     def __init__(self, client: Any, rank: int, size: int) -> None:
@@ -80,15 +80,15 @@ def _interrupted(rank: int) -> str:
 
 
 @contextlib.contextmanager
-def together(exchange: Exchange | None) -> Iterator[None]:
+def on_all_processes(channel: Channel | None) -> Iterator[None]:
     """If the block raises in any process, it raises in all, so that none waits for one that has given up."""
     try:
         yield
     except Exception as error:
-        if exchange:
-            exchange(f"!{error}".encode(errors="replace"))
+        if channel:
+            channel(f"!{error}".encode(errors="replace"))
         raise
-    for rank, message in enumerate(exchange(b".") if exchange else []):
+    for rank, message in enumerate(channel(b".") if channel else []):
         if message.startswith(b"!"):
             raise Error(f"process {rank} failed: {message[1:].decode()}")
 
@@ -115,7 +115,7 @@ def is_alone() -> bool:
     return _job() is None
 
 
-def new_exchange() -> Exchange | None:
+def new_channel() -> Channel | None:
     """None for a process on its own."""
     job = _job()
-    return Exchange(job.client, job.process_id, job.num_processes) if job else None
+    return Channel(job.client, job.process_id, job.num_processes) if job else None

@@ -1,4 +1,4 @@
-"""qwix's quantised arrays, which a tree holds as `kernel/array/{qvalue,scale,zero_point}`."""
+"""qwix's quantized arrays, which a tree holds as `kernel/array/{qvalue,scale,zero_point}`."""
 
 import functools
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ FIELDS = ("qvalue", "scale", "zero_point")
 
 @dataclass
 class Quantized:
-    weight: Leaf  # abstract, as it is before it is quantised
+    weight: Leaf  # abstract, as it is before it is quantized
     parts: dict[int, Any]  # the target's values, by their indices, in the order of FIELDS
 
     def from_weight(self, weight: Any, qtype: str | None, method: str | None = None) -> dict[int, Any]:

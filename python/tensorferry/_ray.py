@@ -1,4 +1,4 @@
-"""Runs the lots of one conversion as Ray tasks. The extension plans, deals them out, and commits."""
+"""Runs one conversion as Ray tasks. The extension plans, partitions and commits."""
 
 import contextlib
 import functools
@@ -12,23 +12,23 @@ from urllib.parse import urlsplit
 from tensorferry import _core
 from tensorferry._errors import Error
 
-# For a lot whose worker or machine died. The stores retry their own passing errors.
+# For a task whose worker or machine died. The stores retry their own passing errors.
 RETRIES = 8
 POLL_SECONDS = 0.1
 PATIENCE_SECONDS = 10
 
 
 @functools.lru_cache(maxsize=1)
-def _worker(_job: uuid.UUID, words: tuple[str, ...], ticket: str, threads: int) -> _core.Worker:
-    return _core.Worker(words, ticket, threads)
+def _worker(_job: uuid.UUID, words: tuple[str, ...], job_spec: str, threads: int) -> _core.Worker:
+    return _core.Worker(words, job_spec, threads)
 
 
-def write_lot(
-    job: uuid.UUID, folder: Path, words: tuple[str, ...], ticket: str, threads: int, lot: list[int]
+def write_task(
+    job: uuid.UUID, folder: Path, words: tuple[str, ...], job_spec: str, threads: int, task: list[int]
 ) -> str:
     """A worker that lacks the driver's working folder can still serve absolute paths and URLs."""
     with contextlib.chdir(folder if folder.is_dir() else "."):
-        return _worker(job, words, ticket, threads).write(lot)
+        return _worker(job, words, job_spec, threads).write(task)
 
 
 def _require_listening(address: str) -> None:
@@ -70,12 +70,12 @@ class Cluster:
         self._cpus = min(self._threads, max(cpus))
         return sum(count // self._cpus for count in cpus)
 
-    def start(self, ticket: str, lots: list[list[int]]) -> None:
+    def start(self, job_spec: str, tasks: list[list[int]]) -> None:
         import ray
 
-        task = ray.remote(num_cpus=self._cpus, max_retries=RETRIES)(write_lot)
-        shared = (uuid.uuid4(), Path.cwd(), self._words, ticket, self._threads)
-        self._running.extend(task.remote(*shared, lot) for lot in lots)
+        write = ray.remote(num_cpus=self._cpus, max_retries=RETRIES)(write_task)
+        shared = (uuid.uuid4(), Path.cwd(), self._words, job_spec, self._threads)
+        self._running.extend(write.remote(*shared, task) for task in tasks)
 
     def collect(self) -> str:
         import ray
@@ -94,6 +94,6 @@ class Cluster:
                 return
             import ray
 
-            for task in self._running:
-                ray.cancel(task, force=True)
+            for running in self._running:
+                ray.cancel(running, force=True)
             ray.wait(self._running, num_returns=len(self._running), timeout=PATIENCE_SECONDS)

@@ -16,7 +16,7 @@ from tensorferry._tree import EMPTY, Leaf, Path, bare, flatten_values, is_jax, n
 
 
 @dataclass
-class Wish:
+class RestoreRequest:
     """What the caller wants restored, and how."""
 
     target: Any
@@ -49,7 +49,7 @@ class Restoring:
     """A checkpoint that has been found to fit `leaves`. No data has been read."""
 
     def __init__(
-        self, checkpoint: _core.Checkpoint, leaves: list[Leaf], wish: Wish, weights_only: bool
+        self, checkpoint: _core.Checkpoint, leaves: list[Leaf], request: RestoreRequest, weights_only: bool
     ) -> None:
         lacking = recomputed(leaves)
         if lacking:
@@ -59,8 +59,8 @@ class Restoring:
         self._leaves = [leaves[index] for index in wanted]
         self._types = [type_of(leaf) for leaf in self._leaves]
         target = described(zip(_paths_as_saved(self._leaves, checkpoint), self._types, strict=True))
-        adapted = checkpoint.adapted(target, wish.partial, weights_only, wish.model)
-        self._reader = Reader(adapted, wish.resources)
+        adapted = checkpoint.adapted(target, request.partial, weights_only, request.model)
+        self._reader = Reader(adapted, request.resources)
         self.notes = self._reader.notes
         self.notes += adapted.notes
         if lacking:

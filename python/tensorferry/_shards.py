@@ -12,7 +12,7 @@ from tensorferry._errors import Error
 from tensorferry._tree import Leaf, is_abstract, is_jax, name_of
 
 
-def hold(leaves: list[Leaf]) -> _core.Tree:
+def borrow(leaves: list[Leaf]) -> _core.Tree:
     tree = _core.Tree()
     for leaf in leaves:
         kind = type_of(leaf)
@@ -25,9 +25,9 @@ def hold(leaves: list[Leaf]) -> _core.Tree:
         if isinstance(leaf.value, np.ma.MaskedArray):
             raise Error(f"{name_of(leaf.path)} is a masked array: save its data and its mask apart")
         if is_jax(leaf.value):
-            _hold_shards(tree, leaf, is_key=kind.kind == "key")
+            _borrow_shards(tree, leaf, is_key=kind.kind == "key")
         elif kind.dtype:
-            _hold_on_host(tree, np.asarray(leaf.value) if kind.kind == "scalar" else leaf.value)
+            _borrow_on_host(tree, np.asarray(leaf.value) if kind.kind == "scalar" else leaf.value)
     return tree
 
 
@@ -35,13 +35,13 @@ def _fetch(array: Any, origin: Shape, shape: Shape) -> NDArray[np.uint8]:
     return bytes_of(np.asarray(array[slices_of(origin, shape)]))
 
 
-def _hold_on_host(tree: _core.Tree, array: Any) -> None:
+def _borrow_on_host(tree: _core.Tree, array: Any) -> None:
     is_plain = isinstance(array, np.ndarray) and array.flags.c_contiguous and array.dtype.isnative
     data = bytes_of(array) if is_plain else functools.partial(_fetch, array)
     tree.set_shards(array.shape, [((0,) * len(array.shape), data)], True)
 
 
-def _hold_shards(tree: _core.Tree, leaf: Leaf, is_key: bool) -> None:
+def _borrow_shards(tree: _core.Tree, leaf: Leaf, is_key: bool) -> None:
     import jax
 
     if isinstance(leaf.value, jax.core.Tracer):

@@ -9,16 +9,16 @@
 namespace tensorferry::cli {
 namespace {
 
-Speech speak(const Arguments& arguments, GenerateOptions options) {
+Generation generate_text(const Arguments& arguments, GenerateOptions options) {
   if (arguments.prompt) options.ids = arguments.tokenizer->encode(*arguments.prompt);
-  Speech speech{generate(arguments.first, options)};
-  if (arguments.prompt) speech.text = arguments.tokenizer->decode(speech.ids);
-  return speech;
+  Generation generation{generate(arguments.first, options)};
+  if (arguments.prompt) generation.text = arguments.tokenizer->decode(generation.ids);
+  return generation;
 }
 
-std::string to_json(const Speech& speech) {
-  return to_json(static_cast<const GenerateReport&>(speech))
-      .insert(1, fmt::format(R"("text":{},)", speech.text ? json_string(*speech.text) : "null"));
+std::string to_json(const Generation& generation) {
+  return to_json(static_cast<const GenerateReport&>(generation))
+      .insert(1, fmt::format(R"("text":{},)", generation.text ? json_string(*generation.text) : "null"));
 }
 
 std::string to_json(const RecipeText& recipe) {
@@ -35,7 +35,7 @@ Report perform(const Arguments& arguments) {
   if (arguments.command == "check") return check(arguments.first, completed(arguments.check));
   if (arguments.command == "diff") return diff(arguments.first, arguments.second, completed(arguments.diff));
   if (arguments.command == "verify") return verify(arguments.first, completed(arguments.verify));
-  if (arguments.command == "generate") return speak(arguments, completed(arguments.generate));
+  if (arguments.command == "generate") return generate_text(arguments, completed(arguments.generate));
   if (arguments.command == "inspect") return inspect(arguments.first, completed(arguments.inspect));
   if (arguments.first.empty()) return list_recipes();
   return RecipeText{arguments.first, recipe_text(arguments.first)};

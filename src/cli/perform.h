@@ -15,7 +15,7 @@ template <class Options>
   return options;
 }
 
-struct Speech : GenerateReport {
+struct Generation : GenerateReport {
   std::optional<std::string> text;  // what the new tokens spell, after a prompt
 };
 
@@ -24,7 +24,7 @@ struct RecipeText {
   std::string text;
 };
 
-using Report = std::variant<ConvertReport, InspectReport, CheckReport, DiffReport, VerifyReport, Speech,
+using Report = std::variant<ConvertReport, InspectReport, CheckReport, DiffReport, VerifyReport, Generation,
                             std::vector<RecipeInfo>, RecipeText>;
 
 // For every command but `completions`.

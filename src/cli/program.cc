@@ -75,8 +75,8 @@ void present(const Kind& report, bool quiet) {
 }
 
 // The tokens are the result, and are out already.
-void present(const Speech& speech, bool quiet) {
-  if (!quiet) show_fitted(stderr, notes_of(speech) + render(speech));
+void present(const Generation& generation, bool quiet) {
+  if (!quiet) show_fitted(stderr, notes_of(generation) + render(generation));
 }
 
 void present(const RecipeText& recipe, bool /*quiet*/) { show(stdout, recipe.text); }

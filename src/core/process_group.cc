@@ -17,7 +17,7 @@ Error::Kind kind_of_failure(const std::exception& failure) {
   return error != nullptr ? error->kind() : Error::Kind::kInvalid;
 }
 
-std::vector<std::string> Peers::gather(const std::function<std::string()>& work) {
+std::vector<std::string> ProcessGroup::all_gather(const std::function<std::string()>& work) {
   std::string message;
   std::exception_ptr failure;
   try {
@@ -28,7 +28,7 @@ std::vector<std::string> Peers::gather(const std::function<std::string()>& work)
     message = std::string{kind == Error::Kind::kDamaged ? kDamage : kFailure, static_cast<char>(kind)} +
               error.what();
   }
-  std::vector<std::string> messages = exchange(message);
+  std::vector<std::string> messages = exchange_messages(message);
   const auto worst =
       std::ranges::max_element(messages, {}, [](const std::string& each) { return each.front(); });
   if (failure && message.starts_with(worst->substr(0, 2))) std::rethrow_exception(failure);
@@ -40,8 +40,8 @@ std::vector<std::string> Peers::gather(const std::function<std::string()>& work)
   return messages;
 }
 
-void Peers::together(const std::function<void()>& work) {
-  gather([&] {
+void ProcessGroup::run_on_all(const std::function<void()>& work) {
+  all_gather([&] {
     work();
     return std::string();
   });

@@ -12,20 +12,20 @@ namespace tensorferry {
 [[nodiscard]] Error::Kind kind_of_failure(const std::exception& failure);
 
 // As it stands, a process on its own. One thread uses it at a time.
-class Peers {
+class ProcessGroup {
  public:
-  virtual ~Peers() = default;
+  virtual ~ProcessGroup() = default;
   [[nodiscard]] virtual int rank() const { return 0; }
   [[nodiscard]] virtual int size() const { return 1; }
 
   // Does `work` and returns every process's result, by rank. If it threw anywhere, this throws everywhere
   // with one kind_of_failure(), which is damage only if nothing worse happened.
-  std::vector<std::string> gather(const std::function<std::string()>& work);
-  void together(const std::function<void()>& work);
+  std::vector<std::string> all_gather(const std::function<std::string()>& work);
+  void run_on_all(const std::function<void()>& work);
 
  protected:
   // Every process's message, by rank.
-  virtual std::vector<std::string> exchange(const std::string& message) { return {message}; }
+  virtual std::vector<std::string> exchange_messages(const std::string& message) { return {message}; }
 };
 
 }  // namespace tensorferry

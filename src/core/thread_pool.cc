@@ -19,17 +19,17 @@ void await_change(const std::atomic<T>& value, T old) {
 
 }  // namespace
 
-Team::Team(int threads, const std::atomic<bool>* cancel) : cancel_(cancel) {
+ThreadPool::ThreadPool(int threads, const std::atomic<bool>* cancel) : cancel_(cancel) {
   while (std::ssize(helpers_) + 1 < threads) helpers_.emplace_back([this] { help(); });
 }
 
-Team::~Team() {
+ThreadPool::~ThreadPool() {
   is_over_ = true;
   ++loops_;
   loops_.notify_all();
 }
 
-void Team::for_each(std::int64_t count, const std::function<void(std::int64_t)>& body) {
+void ThreadPool::for_each(std::int64_t count, const std::function<void(std::int64_t)>& body) {
   if (count == 1) return body(0);
   body_ = &body;
   count_ = count;
@@ -42,7 +42,7 @@ void Team::for_each(std::int64_t count, const std::function<void(std::int64_t)>&
   throw_if_cancelled(cancel_);
 }
 
-void Team::help() {
+void ThreadPool::help() {
   for (std::uint32_t seen = 0; !is_over_; take_turns()) {
     await_change(loops_, seen);
     seen = loops_;
@@ -50,7 +50,7 @@ void Team::help() {
 }
 
 // A loop waits only for the turns that were taken, never for a helper that has yet to wake.
-void Team::take_turns() {
+void ThreadPool::take_turns() {
   for (std::int64_t left = untaken_--; left > 0; left = untaken_--) {
     if (cancel_ == nullptr || !*cancel_) (*body_)(count_ - left);
     if (--unfinished_ == 0) unfinished_.notify_one();

@@ -8,12 +8,12 @@
 
 namespace tensorferry {
 
-class Team {
+class ThreadPool {
  public:
   // The caller counts as one of `threads`.
-  Team(int threads, const std::atomic<bool>* cancel);
-  Team(const Team&) = delete;
-  ~Team();
+  ThreadPool(int threads, const std::atomic<bool>* cancel);
+  ThreadPool(const ThreadPool&) = delete;
+  ~ThreadPool();
 
   // Calls body(i) for each i below `count`. One loop runs at a time, and `body` does not throw. Throws Error
   // once `cancel` is set.

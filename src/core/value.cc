@@ -53,12 +53,12 @@ bool Value::is_true() const {
 
 std::optional<double> Value::number() const {
   if (const auto* flag = std::get_if<bool>(&data_)) return *flag ? 1 : 0;
-  if (const auto* whole = std::get_if<std::int64_t>(&data_)) return static_cast<double>(*whole);
+  if (const auto* integer = std::get_if<std::int64_t>(&data_)) return static_cast<double>(*integer);
   if (const auto* number = std::get_if<double>(&data_)) return *number;
   return std::nullopt;
 }
 
-std::optional<std::int64_t> Value::whole() const {
+std::optional<std::int64_t> Value::integer() const {
   const std::optional<double> value = number();
   if (!value || *value != std::floor(*value) || std::abs(*value) > 0x1p53) return std::nullopt;
   return static_cast<std::int64_t>(*value);
@@ -90,7 +90,7 @@ Value Value::merged(const Value& changes) const {
 
 std::string Value::plain() const {
   if (text() != nullptr) return *text();
-  if (const auto value = whole(); value && !is_bool()) return std::to_string(*value);
+  if (const auto value = integer(); value && !is_bool()) return std::to_string(*value);
   if (list().empty()) return json();
   std::string items;
   for (const Value& item : list()) items += (items.empty() ? "[" : ",") + item.plain();
@@ -116,7 +116,7 @@ std::optional<Value> parse_constant(std::string_view text) {
     const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
     return error == std::errc() && end == text.data() + text.size();
   };
-  if (std::int64_t whole = 0; reads_all(whole)) return Value(whole);
+  if (std::int64_t integer = 0; reads_all(integer)) return Value(integer);
   if (double number = 0; reads_all(number) && std::isfinite(number)) return Value(number);
   return std::nullopt;
 }

@@ -18,7 +18,7 @@ class Value {
 
   Value() = default;
   Value(bool flag) : data_(flag) {}
-  Value(std::int64_t whole) : data_(whole) {}
+  Value(std::int64_t integer) : data_(integer) {}
   Value(double number) : data_(number) {}
   Value(std::string text) : data_(std::move(text)) {}
   Value(const char* text) : data_(std::string(text)) {}
@@ -32,7 +32,7 @@ class Value {
 
   // Each is empty for a value of another kind. True and false count as the numbers 1 and 0.
   [[nodiscard]] std::optional<double> number() const;
-  [[nodiscard]] std::optional<std::int64_t> whole() const;
+  [[nodiscard]] std::optional<std::int64_t> integer() const;
   [[nodiscard]] const std::string* text() const { return std::get_if<std::string>(&data_); }
   [[nodiscard]] const List& list() const;
   [[nodiscard]] const Map& map() const;

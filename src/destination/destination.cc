@@ -182,9 +182,9 @@ class Guard {
   const Location read_;
 };
 
-[[noreturn]] void refuse_stranger(const Location& place, const std::string& stranger) {
+[[noreturn]] void refuse_foreign_file(const Location& place, const std::string& foreign) {
   const std::string holds =
-      stranger == place.name() && !place.is_folder() ? "" : ": it holds " + printable(stranger);
+      foreign == place.name() && !place.is_folder() ? "" : ": it holds " + printable(foreign);
   throw advise(invalid("{} exists, and is not just a checkpoint{}", place.shown(), holds), {},
                "give another destination: even --overwrite replaces only one checkpoint");
 }
@@ -227,10 +227,10 @@ std::vector<Entry> files_to_replace(const Destination& destination, const Permis
     throw invalid("{} is a {}, and the output is a {}", place.shown(), is_file ? "folder" : "file",
                   is_file ? "file" : "folder");
   }
-  if (const std::optional<std::string> stranger = is_file ? std::nullopt : obvious_stranger(place))
-    refuse_stranger(place, *stranger);
+  if (const std::optional<std::string> foreign = is_file ? std::nullopt : first_foreign_file(place))
+    refuse_foreign_file(place, *foreign);
   SortedFiles files = sort_files(destination, occupants(destination));
-  if (!files.others.empty()) refuse_stranger(place, files.others.front().name);
+  if (!files.others.empty()) refuse_foreign_file(place, files.others.front().name);
   // A sidecar whose file has been deleted is in nobody's way.
   if (!files.own.empty() && entry && !permission.overwrite)
     throw advise(invalid("{} exists", place.shown()), {},
@@ -238,7 +238,7 @@ std::vector<Entry> files_to_replace(const Destination& destination, const Permis
   return std::move(files.own);
 }
 
-std::string lack_of_room(const Location& where, std::int64_t bytes, std::string_view purpose) {
+std::string lack_of_space(const Location& where, std::int64_t bytes, std::string_view purpose) {
   if (where.store->traits().is_remote) return {};
   const Location folder = where.nearest_existing();
   const std::optional<std::int64_t> free = folder.store->free_bytes(folder.path);

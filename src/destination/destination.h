@@ -36,6 +36,6 @@ struct Permission {
                                                   const Permission& permission);
 
 // What is wrong if the folder that will hold `where` lacks room for `bytes`, or else nothing.
-[[nodiscard]] std::string lack_of_room(const Location& where, std::int64_t bytes, std::string_view purpose);
+[[nodiscard]] std::string lack_of_space(const Location& where, std::int64_t bytes, std::string_view purpose);
 
 }  // namespace tensorferry

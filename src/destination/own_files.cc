@@ -263,8 +263,8 @@ SortedFiles sort_step_files(const Destination& step, std::vector<Entry> files) {
   return sort_by_claims(step, std::move(files), true);
 }
 
-std::optional<std::string> obvious_stranger(const Location& folder) {
-  std::optional<std::string> stranger;
+std::optional<std::string> first_foreign_file(const Location& folder) {
+  std::optional<std::string> foreign;
   for (const Entry& entry : folder.list()) {
     const std::string& name = entry.name;
     const bool may_be_of_a_checkpoint =
@@ -273,9 +273,9 @@ std::optional<std::string> obvious_stranger(const Location& folder) {
         is_among(name, {orbax::kTreeFile, orbax::kStepFile, orbax::kAggregateFile, ocdbt::kManifestFile}) ||
         (entry.is_folder && orbax::is_main_item_name(name));
     if (may_be_of_a_checkpoint) return std::nullopt;
-    if (!stranger && name != "0" && name != kLostAndFound) stranger = name;
+    if (!foreign && name != "0" && name != kLostAndFound) foreign = name;
   }
-  return stranger;
+  return foreign;
 }
 
 Destination destination_at(const Location& place, Destination::Kind kind) {

@@ -21,7 +21,7 @@ struct SortedFiles {
 
 // Returns a name that shows at a glance that `folder` is more than one checkpoint, if there is one. It spares
 // the listing of a large tree of folders.
-[[nodiscard]] std::optional<std::string> obvious_stranger(const Location& folder);
+[[nodiscard]] std::optional<std::string> first_foreign_file(const Location& folder);
 
 // Returns the destination at `place`, which is resolved already, with nothing to replace.
 [[nodiscard]] Destination destination_at(const Location& place,

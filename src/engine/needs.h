@@ -12,11 +12,11 @@ namespace tensorferry {
 using Spilled = std::unordered_set<const Source*>;
 
 // The transfers of one unit out of one chunk.
-struct Need {
+struct ChunkRead {
   const Source* source;
   std::int64_t chunk;
   // Where reading just this would be wasteful: the same for all needs that one read of the chunk can serve.
-  std::optional<std::int64_t> spot;
+  std::optional<std::int64_t> read_key;
   std::span<Transfer> transfers;
 };
 
@@ -29,7 +29,7 @@ struct Need {
 }
 
 // Fills `transfers`, each tagged with its tensor. The needs point into it.
-[[nodiscard]] std::vector<Need> needs_of(const Sink& sink, const Unit& unit, const Spilled& spilled,
-                                         Transfers& transfers);
+[[nodiscard]] std::vector<ChunkRead> reads_of(const Sink& sink, const Unit& unit, const Spilled& spilled,
+                                              Transfers& transfers);
 
 }  // namespace tensorferry

@@ -55,9 +55,9 @@ class Graph {
     std::uint32_t source;
     std::uint32_t unit;
     std::int64_t chunk;
-    std::int64_t spot;
+    std::int64_t read_key;
 
-    [[nodiscard]] auto key() const { return std::tuple(source, chunk, spot); }
+    [[nodiscard]] auto key() const { return std::tuple(source, chunk, read_key); }
   };
 
   Graph(const Sink& sink, const Spilled& spilled) {
@@ -68,12 +68,13 @@ class Graph {
       footprints.push_back(footprint_of(unit));
       payload += payload_of(sink, unit);
       first_link.push_back(links.size());
-      for (const Need& need : needs_of(sink, unit, spilled, transfers)) {
-        if (!need.spot && !spilled.contains(need.source)) continue;
-        const auto [known, is_new] = numbers.try_emplace(need.source, sources.size());
-        if (is_new) sources.push_back(need.source);
+      for (const ChunkRead& chunk_read : reads_of(sink, unit, spilled, transfers)) {
+        if (!chunk_read.read_key && !spilled.contains(chunk_read.source)) continue;
+        const auto [known, is_new] = numbers.try_emplace(chunk_read.source, sources.size());
+        if (is_new) sources.push_back(chunk_read.source);
         // A spilled chunk is linked even at a spot of its own, so that its last use is known.
-        links.push_back({known->second, number, need.chunk, need.spot.value_or(-1 - std::int64_t{number})});
+        links.push_back({known->second, number, chunk_read.chunk,
+                         chunk_read.read_key.value_or(-1 - std::int64_t{number})});
       }
     }
     first_link.push_back(links.size());
@@ -137,22 +138,23 @@ class Batcher {
     Batch& batch = plan_.batches.emplace_back(Batch{plan_.order.size(), 0, 0});
     take(seed, kMaxUnitBytes, batch);
     for (std::size_t i = batch.first; i < plan_.order.size(); ++i) {
-      for (const std::uint32_t spot : graph_.spots_of(plan_.order[i])) {
-        if (visited_by_[spot] == seed) continue;
-        Reads& reads = reads_[graph_.links[spot].source];
-        reads.distinct += std::exchange(visited_by_[spot], seed) == kNone ? 1 : 0;
+      for (const std::uint32_t read_key : graph_.spots_of(plan_.order[i])) {
+        if (visited_by_[read_key] == seed) continue;
+        Reads& reads = reads_[graph_.links[read_key].source];
+        reads.distinct += std::exchange(visited_by_[read_key], seed) == kNone ? 1 : 0;
         ++reads.all;
-        take_sharers(spot, batch);
+        take_sharers(read_key, batch);
       }
     }
   }
 
-  void take_sharers(std::uint32_t spot, Batch& batch) {
+  void take_sharers(std::uint32_t read_key, Batch& batch) {
     const auto& links = graph_.links;
     // Saving a pass is worth all the memory. Longer runs are worth only what lets batches overlap.
-    const bool saves_pass = is_read_whole(graph_.sources[links[spot].source], plan_.spilled);
+    const bool saves_pass = is_read_whole(graph_.sources[links[read_key].source], plan_.spilled);
     const std::int64_t limit = plan_.budget.buffer_bytes / (saves_pass ? 1 : 2);
-    for (std::uint32_t& i = resume_at_[spot]; i < links.size() && links[i].key() == links[spot].key(); ++i) {
+    for (std::uint32_t& i = resume_at_[read_key]; i < links.size() && links[i].key() == links[read_key].key();
+         ++i) {
       while (!taken_[links[i].unit]) {
         if (!take(in_order_ ? plan_.order.back() + 1 : links[i].unit, limit, batch)) return;
       }
@@ -182,8 +184,8 @@ void schedule_spills(const Graph& graph, bool in_order, Plan& plan) {
   using Chunk = std::pair<std::uint32_t, std::int64_t>;
   const auto for_each_spilled = [&](const Batch& batch, const auto& visit) {
     for (const std::uint32_t unit : std::span(plan.order).subspan(batch.first, batch.count)) {
-      for (const std::uint32_t spot : graph.spots_of(unit)) {
-        const Graph::Link& link = graph.links[spot];
+      for (const std::uint32_t read_key : graph.spots_of(unit)) {
+        const Graph::Link& link = graph.links[read_key];
         if (plan.spilled.contains(graph.sources[link.source])) visit(Chunk(link.source, link.chunk));
       }
     }

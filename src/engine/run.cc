@@ -55,14 +55,14 @@ struct Read {
 };
 
 // A batch in flight. A unit is encoded only after all its own reads have passed their checksums.
-struct Flight {
+struct BatchInFlight {
   const Batch* batch;
   std::byte* memory;
   std::vector<Slot> slots;
   std::vector<Read> reads;
   std::size_t slots_left = 0;
 };
-using Flights = std::list<Flight>;
+using BatchesInFlight = std::list<BatchInFlight>;
 
 class Executor {
  public:
@@ -97,7 +97,7 @@ class Executor {
   using Lock = std::unique_lock<std::mutex>;
 
   struct Task {
-    Flights::iterator flight;
+    BatchesInFlight::iterator flight;
     std::size_t index;  // of a read or a slot
   };
 
@@ -182,7 +182,7 @@ class Executor {
     return true;
   }
 
-  void lay_out(Flight& flight) {
+  void lay_out(BatchInFlight& flight) {
     std::map<std::pair<ChunkId, std::int64_t>, std::size_t> shared;
     Transfers transfers;
     std::byte* unused = flight.memory;
@@ -196,15 +196,17 @@ class Executor {
         std::fill_n(buffer + segment.offset,
                     volume(segment.layout) * size_of(sink_.tensors()[segment.tensor].dtype()), std::byte{0});
       }
-      for (const Need& need : needs_of(sink_, unit, plan_.spilled, transfers)) {
-        const ChunkId chunk(need.source, need.chunk);
-        const std::optional<std::int64_t> spot = is_read_whole(need.source, plan_.spilled) ? 0 : need.spot;
-        const std::size_t index = spot ? shared.try_emplace({chunk, *spot}, flight.reads.size()).first->second
-                                       : flight.reads.size();
+      for (const ChunkRead& chunk_read : reads_of(sink_, unit, plan_.spilled, transfers)) {
+        const ChunkId chunk(chunk_read.source, chunk_read.chunk);
+        const std::optional<std::int64_t> read_key =
+            is_read_whole(chunk_read.source, plan_.spilled) ? 0 : chunk_read.read_key;
+        const std::size_t index =
+            read_key ? shared.try_emplace({chunk, *read_key}, flight.reads.size()).first->second
+                     : flight.reads.size();
         if (index == flight.reads.size()) flight.reads.push_back({{}, spill_of(chunk)});
         flight.reads[index].slots.push_back(flight.slots.size() - 1);
         ++flight.slots.back().reads_left;
-        for (Transfer& transfer : need.transfers)
+        for (Transfer& transfer : chunk_read.transfers)
           flight.reads[index].transfers.emplace_back(std::move(transfer)).buffer = buffer;
       }
       unused += footprint_of(unit);
@@ -242,13 +244,13 @@ class Executor {
     }
   }
 
-  static Slot& slot_of(Flight& flight, const Transfer& transfer) {
+  static Slot& slot_of(BatchInFlight& flight, const Transfer& transfer) {
     return *std::ranges::find(flight.slots, transfer.buffer,
                               [](const Slot& slot) { return slot.buffer.data(); });
   }
 
   void read(const Task& task, MutableBytes window, Lock& lock) {
-    Flight& flight = *task.flight;
+    BatchInFlight& flight = *task.flight;
     Read read = std::move(flight.reads[task.index]);
     lock.unlock();
     const std::optional<Error> damage = fetch(read, window);
@@ -324,7 +326,7 @@ class Executor {
   std::size_t next_batch_ = 0;
   int starting_ = 0;
   int writing_ = 0;
-  Flights flights_;
+  BatchesInFlight flights_;
   std::deque<Task> to_read_;
   std::deque<Task> to_encode_;
   std::map<std::size_t, Task> to_write_;  // by place in the plan's order

@@ -52,7 +52,7 @@ struct Checkpoint {
   Tree tree;
   ModelFiles files;
   Provenance provenance;
-  StepContent beside;
+  StepContent step_content;
   bool has_checksums = false;       // all of it is as we wrote it
   std::optional<bool> scan_layers;  // as an Orbax step's metadata states it
   std::vector<std::string> notes;   // what a user should hear about the way it was opened

@@ -63,7 +63,7 @@ struct Tally {
 }  // namespace
 
 Agreement compare_logits(const Logits& ours, const Logits& reference, std::int64_t rows,
-                         std::int64_t vocabulary, Team& team) {
+                         std::int64_t vocabulary, ThreadPool& pool) {
   std::vector<Tally> tallies(rows);
   const std::int64_t stretch =
       round_up(kAgreementBytes / 2 / size_of(DType::kFloat32) / rows + 1, kPanelWidth);
@@ -71,7 +71,7 @@ Agreement compare_logits(const Logits& ours, const Logits& reference, std::int64
     const std::int64_t last = std::min(first + stretch, vocabulary);
     const Rows a = ours(first, last);
     const Rows b = reference(first, last);
-    team.for_each(rows, [&](std::int64_t row) { tallies[row].add(a[row], b[row], first); });
+    pool.for_each(rows, [&](std::int64_t row) { tallies[row].add(a[row], b[row], first); });
   }
   Agreement agreement;
   const auto size = static_cast<double>(vocabulary);

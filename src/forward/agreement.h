@@ -24,7 +24,7 @@ struct Agreement {
 inline constexpr std::int64_t kAgreementBytes = 4 << 20;
 
 [[nodiscard]] Agreement compare_logits(const Logits& ours, const Logits& reference, std::int64_t rows,
-                                       std::int64_t vocabulary, Team& team);
+                                       std::int64_t vocabulary, ThreadPool& pool);
 
 // NaN if any is, and 0 if there are none.
 [[nodiscard]] double largest(std::span<const double> values);

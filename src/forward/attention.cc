@@ -19,7 +19,7 @@ Rows part_of_heads(const Rows& x, std::int64_t head_size, std::int64_t start, st
 
 class Attention : public Block {
  public:
-  [[nodiscard]] std::int64_t memory_size(std::int64_t tokens) const final {
+  [[nodiscard]] std::int64_t cache_size(std::int64_t tokens) const final {
     return tokens * key_heads_ * (key_size_ + value_size_);
   }
 
@@ -31,10 +31,10 @@ class Attention : public Block {
         chunk_(builder.count("chunk")) {}
 
   [[nodiscard]] Rows attend(const Rows& queries, const Rows& keys, const Rows& values, Pass& pass) const {
-    Memory& memory = pass.memories[this];
-    memory.keys.insert(memory.keys.end(), keys.values.begin(), keys.values.end());
-    memory.values.insert(memory.values.end(), values.values.begin(), values.values.end());
-    const std::int64_t earlier = std::ssize(memory.keys) / keys.width - keys.count;
+    KvCache& cache = pass.kv_caches[this];
+    cache.keys.insert(cache.keys.end(), keys.values.begin(), keys.values.end());
+    cache.values.insert(cache.values.end(), values.values.begin(), values.values.end());
+    const std::int64_t earlier = std::ssize(cache.keys) / keys.width - keys.count;
     Rows out{queries.count, heads_ * value_size_};
     pass.for_each(key_heads_ * out.count, [&](std::int64_t task) {
       const std::int64_t key_head = task / out.count;
@@ -44,12 +44,12 @@ class Attention : public Block {
       const std::int64_t group = heads_ / key_heads_;
       std::vector<float> scores(seen);
       for (std::int64_t head = key_head * group; head < (key_head + 1) * group; ++head) {
-        dot_each({&memory.keys[first * keys.width + key_head * key_size_], seen, key_size_, keys.width},
+        dot_each({&cache.keys[first * keys.width + key_head * key_size_], seen, key_size_, keys.width},
                  &queries[row][head * key_size_], scores.data());
         for (float& score : scores) score = soft_capped(score * scale_, cap_);
         softmax(scores, sinks_ != nullptr ? sinks_->values[head] : -HUGE_VALF);
         weighted_sum(
-            {&memory.values[first * values.width + key_head * value_size_], seen, value_size_, values.width},
+            {&cache.values[first * values.width + key_head * value_size_], seen, value_size_, values.width},
             scores.data(), &out[row][head * value_size_]);
       }
     });

@@ -13,7 +13,7 @@ constexpr const char* kRecipeAdvice = "say in the recipe's `forward` section wha
 
 }  // namespace
 
-Builder::Builder(Model& model, const Tree& flat, Weights& weights) : weights(weights), model_(model) {
+Builder::Builder(BoundRecipe& model, const Tree& flat, Weights& weights) : weights(weights), model_(model) {
   for (const Leaf& leaf : flat) tensors_[join({leaf.path.begin() + 1, leaf.path.end()})] = leaf.tensor;
 }
 
@@ -36,8 +36,8 @@ double Builder::number(std::string_view key, double absent) {
 
 std::int64_t Builder::count(std::string_view key, std::int64_t absent) {
   const Value found = value(key);
-  if (!found.is_null() && found.whole().value_or(-1) < 0) throw wrong(key, "a whole number");
-  return found.whole().value_or(absent);
+  if (!found.is_null() && found.integer().value_or(-1) < 0) throw wrong(key, "a whole number");
+  return found.integer().value_or(absent);
 }
 
 std::string Builder::text(std::string_view key) {

@@ -16,14 +16,14 @@ class Block {
   virtual ~Block() = default;
   [[nodiscard]] virtual Rows apply(const Rows& x, Pass& pass) = 0;
   // How many values its Memory holds after so many tokens.
-  [[nodiscard]] virtual std::int64_t memory_size(std::int64_t /*tokens*/) const { return 0; }
+  [[nodiscard]] virtual std::int64_t cache_size(std::int64_t /*tokens*/) const { return 0; }
 };
 
 // Every method throws Error if the recipe or a tensor does not fit. A `module` is a path below `prefix`.
 class Builder {
  public:
   // `flat` is the model's flat form.
-  Builder(Model& model, const Tree& flat, Weights& weights);
+  Builder(BoundRecipe& model, const Tree& flat, Weights& weights);
 
   // Null, false, `absent` or empty, if the recipe gives the key no value.
   [[nodiscard]] Value value(std::string_view key);
@@ -63,7 +63,7 @@ class Builder {
  private:
   [[nodiscard]] Error wrong(std::string_view key, const std::string& wanted);
 
-  Model& model_;
+  BoundRecipe& model_;
   std::map<std::string, Tensor> tensors_;
   std::set<std::string> taken_;
   std::vector<std::string> names_;

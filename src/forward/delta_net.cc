@@ -40,22 +40,22 @@ class DeltaNet final : public Block {
                            module);
   }
 
-  [[nodiscard]] std::int64_t memory_size(std::int64_t /*tokens*/) const override {
+  [[nodiscard]] std::int64_t cache_size(std::int64_t /*tokens*/) const override {
     return taps_ * channels_ + heads_ * key_size_ * value_size_;
   }
 
   Rows apply(const Rows& x, Pass& pass) override {
     const Rows projected = pass.project(x, *projection_);
     const Rows rates = pass.project(x, *rates_);
-    Memory& memory = pass.memories[this];
-    memory.keys.resize(taps_ * channels_);
-    memory.values.resize(heads_ * key_size_ * value_size_);
+    KvCache& cache = pass.kv_caches[this];
+    cache.keys.resize(taps_ * channels_);
+    cache.values.resize(heads_ * key_size_ * value_size_);
     Rows mixed{x.count, heads_ * value_size_};
     pass.for_each(groups_, [&](std::int64_t group) {
       const std::int64_t size = projected.width / groups_;
       for (std::int64_t row = 0; row < x.count; ++row) {
         step(group, pass.positions[row] == 0, projected[row].subspan(group * size, size),
-             rates[row].subspan(2 * group * members_), memory, mixed[row]);
+             rates[row].subspan(2 * group * members_), cache, mixed[row]);
       }
     });
     pass.disturb(mixed.values, convolution_->name());
@@ -65,13 +65,13 @@ class DeltaNet final : public Block {
  private:
   // The kernel has all queries, then all keys, then all values. `inputs` has those of one key head.
   [[nodiscard]] std::vector<float> convolve(std::int64_t group, bool is_first, std::span<const float> inputs,
-                                            Memory& memory) const {
+                                            KvCache& cache) const {
     std::vector<float> out(channels_ / groups_);
     for (std::int64_t i = 0; i < std::ssize(out); ++i) {
       const std::int64_t channel = i < 2 * key_size_
                                        ? (i / key_size_ * groups_ + group) * key_size_ + i % key_size_
                                        : 2 * (groups_ - 1) * key_size_ + group * members_ * value_size_ + i;
-      float* last = &memory.keys[channel * taps_];
+      float* last = &cache.keys[channel * taps_];
       for (std::int64_t tap = 0; tap < taps_; ++tap) {
         last[tap] = tap + 1 == taps_ ? inputs[i] : is_first ? 0 : last[tap + 1];
         out[i] += last[tap] * convolution_->values[tap * channels_ + channel];
@@ -83,8 +83,8 @@ class DeltaNet final : public Block {
 
   // One token, for the value heads of one key head.
   void step(std::int64_t group, bool is_first, std::span<const float> inputs, std::span<const float> rates,
-            Memory& memory, std::span<float> mixed) const {
-    std::vector<float> convolved = convolve(group, is_first, inputs, memory);
+            KvCache& cache, std::span<float> mixed) const {
+    std::vector<float> convolved = convolve(group, is_first, inputs, cache);
     const std::span<float> query = std::span(convolved).first(key_size_);
     const std::span<float> key = std::span(convolved).subspan(key_size_, key_size_);
     to_unit_length(query, 1 / std::sqrt(static_cast<float>(key_size_)));
@@ -92,7 +92,7 @@ class DeltaNet final : public Block {
     for (std::int64_t member = 0; member < members_; ++member) {
       const std::int64_t head = group * members_ + member;
       const std::span<float> state =
-          std::span(memory.values).subspan(head * key_size_ * value_size_, key_size_ * value_size_);
+          std::span(cache.values).subspan(head * key_size_ * value_size_, key_size_ * value_size_);
       const Vectors state_rows{state.data(), key_size_, value_size_, value_size_};
       const float* value = &convolved[2 * key_size_ + member * value_size_];
       const float* gate = &inputs[convolved.size() + member * value_size_];

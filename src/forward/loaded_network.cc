@@ -35,7 +35,7 @@ void decode_frames_once(Checkpoint& checkpoint, const Tree& weights, const Resou
   }
   if (bytes <= memory / 2) return;
   const std::string scratch = scratch_folder(resources.scratch);
-  if (const std::string lack = lack_of_room(locate(scratch), bytes, "--scratch"); !lack.empty()) {
+  if (const std::string lack = lack_of_space(locate(scratch), bytes, "--scratch"); !lack.empty()) {
     checkpoint.notes.push_back("its large compressed chunks are decoded many times over, which is slow: " +
                                lack);
     return;
@@ -49,7 +49,7 @@ void decode_frames_once(Checkpoint& checkpoint, const Tree& weights, const Resou
 // Merges, unrounded, the adapter that is named or the one that the checkpoint holds. Returns the text of
 // config.json, if that changes.
 std::optional<std::string> merge_any_adapter(Checkpoint& checkpoint, const ConvertOptions& options,
-                                             Runnable& runnable) {
+                                             LoadedNetwork& loaded) {
   const lora::Content content = lora::content_of(checkpoint);
   if (content == lora::Content::kPeft || content == lora::Content::kFactors)
     throw advise(invalid("it is an adapter, not a model"), {}, "name its base, and give this with --adapter");
@@ -57,29 +57,29 @@ std::optional<std::string> merge_any_adapter(Checkpoint& checkpoint, const Conve
   if (content == lora::Content::kNoAdapter && adapter.path.empty() && !adapter.alpha &&
       adapter.quantize.empty())
     return std::nullopt;
-  Translation merged;
+  Converted merged;
   std::optional<std::string> config = lora::merge_named(checkpoint, options, merged);
   append(checkpoint.notes, std::move(merged.notes));
   append(checkpoint.notes, std::move(merged.warnings));
-  runnable.is_reworked = true;
+  loaded.is_reworked = true;
   return config;
 }
 
 // The text model's weights in the flat form.
-Tree flat_weights(Checkpoint& checkpoint, Resolved& resolved, Runnable& runnable) {
-  Model& model = resolved.model;
-  Translation sifted;
+Tree flat_weights(Checkpoint& checkpoint, ResolvedModel& resolved, LoadedNetwork& loaded) {
+  BoundRecipe& model = resolved.model;
+  Converted sifted;
   std::optional<Unwrapped> maxtext = unwrap_weights(checkpoint.tree);
   if (!maxtext) {
     import_weights(std::move(checkpoint.tree), resolved, std::nullopt, sifted);
     return std::move(sifted.tree);
   }
-  if (resolved.files.contains(kConfigFile)) runnable.original_dtype = stated_dtype(model.config());
-  Record record = Record::read(checkpoint.provenance);
+  if (resolved.files.contains(kConfigFile)) loaded.original_dtype = stated_dtype(model.config());
+  ConversionRecord record = ConversionRecord::read(checkpoint.provenance);
   record.multimodal = false;
   sift_maxtext(std::move(*maxtext), record, model, sifted);
   Tree flat = flatten_layers(std::move(sifted.tree), model.plan()).tree;
-  model.look_at(flat);
+  model.bind_tensors(flat);
   model.prepare_export();  // It takes the size of the vocabulary from an embedding that MaxText has cut.
   require_match(flat, expected_maxtext(model.mappings(), nominal_dtype(model)), kMismatchSubject);
   return flat;
@@ -87,35 +87,34 @@ Tree flat_weights(Checkpoint& checkpoint, Resolved& resolved, Runnable& runnable
 
 }  // namespace
 
-Runnable make_runnable(Checkpoint checkpoint, const ModelOptions& options, const AdapterOptions& adapter,
-                       const Resources& resources, std::int64_t memory) try {
-  Runnable runnable{.path = checkpoint.location.path,
-                    .is_reworked = Record::read(checkpoint.provenance).rounded};
+LoadedNetwork load_network(Checkpoint checkpoint, const ModelOptions& options, const AdapterOptions& adapter,
+                           const Resources& resources, std::int64_t memory) try {
+  LoadedNetwork loaded{.path = checkpoint.location.path,
+                       .is_reworked = ConversionRecord::read(checkpoint.provenance).rounded};
   if (const auto maxtext = unwrap_weights(checkpoint.tree))
     decode_frames_once(checkpoint, maxtext->weights, resources, memory);
   const std::optional<std::string> config = merge_any_adapter(
-      checkpoint, {.dtype = "float32", .adapter = adapter, .model = options, .resources = resources},
-      runnable);
-  Resolved resolved = require_model(checkpoint, options, Prefer::kCarried, config);
-  Model& model = resolved.model;
-  runnable.family = model.recipe().name;
-  runnable.files = resolved.files;
-  runnable.config = model.config();
+      checkpoint, {.dtype = "float32", .adapter = adapter, .model = options, .resources = resources}, loaded);
+  ResolvedModel resolved = require_model(checkpoint, options, Prefer::kCarried, config);
+  BoundRecipe& model = resolved.model;
+  loaded.family = model.recipe().name;
+  loaded.files = resolved.files;
+  loaded.config = model.config();
 
-  Tree flat = flat_weights(checkpoint, resolved, runnable);
+  Tree flat = flat_weights(checkpoint, resolved, loaded);
   const std::vector<Mapping> mappings = model.mappings();
   cut_padding(mappings, flat);
   for (const Mapping& mapping : mappings) {
     for (const std::string& path : mapping.maxtext) {
-      if (mapping.folds()) runnable.folded.insert(path.substr(path.find('/') + 1));
+      if (mapping.folds()) loaded.folded.insert(path.substr(path.find('/') + 1));
     }
   }
-  runnable.network = std::make_unique<Network>(model, flat);
-  runnable.notes = std::move(checkpoint.notes);
-  append(runnable.notes, std::move(resolved.notes));
-  append(runnable.notes, model.said(model.recipe().notes));
-  append(runnable.notes, survey(tensors_of(flat)));
-  return runnable;
+  loaded.network = std::make_unique<Network>(model, flat);
+  loaded.notes = std::move(checkpoint.notes);
+  append(loaded.notes, std::move(resolved.notes));
+  append(loaded.notes, model.messages(model.recipe().notes));
+  append(loaded.notes, survey(tensors_of(flat)));
+  return loaded;
 } catch (const Error& error) {
   throw failure("run", checkpoint.location, error);
 }

@@ -7,7 +7,7 @@
 
 namespace tensorferry {
 
-struct Runnable {
+struct LoadedNetwork {
   std::string path;
   std::string family;
   std::unique_ptr<Network> network;
@@ -21,9 +21,9 @@ struct Runnable {
 
 // `memory` is what the network will get. Throws Error unless the checkpoint is whole, and has exactly the
 // model's tensors.
-[[nodiscard]] Runnable make_runnable(Checkpoint checkpoint, const ModelOptions& options,
-                                     const AdapterOptions& adapter, const Resources& resources,
-                                     std::int64_t memory);
+[[nodiscard]] LoadedNetwork load_network(Checkpoint checkpoint, const ModelOptions& options,
+                                         const AdapterOptions& adapter, const Resources& resources,
+                                         std::int64_t memory);
 
 // The part of the budget that is left for networks.
 [[nodiscard]] std::int64_t network_memory(const Resources& resources);

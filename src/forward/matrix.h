@@ -6,7 +6,7 @@
 
 namespace tensorferry {
 
-class Feed;
+class WeightPrefetcher;
 
 struct Matrix {
   // `weights` is [inputs, outputs]. `bias` may be unset; it becomes the weight of one more input, which is 1.
@@ -23,7 +23,7 @@ struct Matrix {
 
   // Its panels are either kept in memory, or come from a feed each time.
   const std::byte* kept = nullptr;
-  Feed* feed = nullptr;
+  WeightPrefetcher* prefetcher = nullptr;
   std::size_t first_part = 0;  // in the feed's line
 };
 

@@ -37,7 +37,7 @@ void copy_column(const Matrix& matrix, std::int64_t column, std::span<float> out
 
 }  // namespace
 
-Network::Network(Model& model, const Tree& flat) {
+Network::Network(BoundRecipe& model, const Tree& flat) {
   Builder builder(model, flat, weights_);
   if (builder.flag("unsupported"))
     throw invalid("the forward pass has no {}", printable(builder.text("unsupported")));
@@ -87,19 +87,19 @@ bool Network::routes() const { return std::ranges::count(stages_, "experts", &St
 
 void Network::prepare(const Workload& workload, std::int64_t memory, const Resources& resources) {
   resources_ = resources;
-  remembered_ = workload.remembered;
+  cached_tokens_ = workload.cached_tokens;
   std::int64_t values = workload.rows * (kNarrowCopies * width() + kWideCopies * weights_.widest(head_));
   for (const Residual& residual : residuals_)
-    values += remembered_ > 0 ? residual.block->memory_size(remembered_) : 0;
+    values += cached_tokens_ > 0 ? residual.block->cache_size(cached_tokens_) : 0;
   const std::int64_t bytes = values * size_of(DType::kFloat32);
   if (4 * bytes > 3 * memory) {
     throw advise(invalid("the activations of {} take {}, which is too much of the memory budget",
-                         counted(std::max(workload.rows, remembered_), "token"), format_bytes(bytes)),
+                         counted(std::max(workload.rows, cached_tokens_), "token"), format_bytes(bytes)),
                  {},
                  fmt::format("give fewer tokens, or a larger --memory: {}MiB is enough",
                              4 * bytes / kMiB + 64 * budget_of(resources).threads));
   }
-  weights_.prepare(memory - bytes, remembered_ > 0, resources);
+  weights_.prepare(memory - bytes, cached_tokens_ > 0, resources);
   if (!routes()) weights_.keep({{embedding_}});
 }
 
@@ -136,7 +136,7 @@ void Network::advance(std::size_t stage, std::span<const std::int64_t> ids, Rows
   x += pass.normed(residual.block->apply(pass.normed(x, residual.before), pass), residual.after);
   if (residual.scale != nullptr) scale(x.values, residual.scale->values[0]);
   pass.disturb(x.values, residual.scale != nullptr ? residual.scale->name() : "");
-  if (remembered_ == 0) pass.memories.clear();
+  if (cached_tokens_ == 0) pass.kv_caches.clear();
 }
 
 Rows Network::logits(const Rows& finished, std::int64_t first, std::int64_t last, Pass& pass) const {

@@ -14,15 +14,16 @@ struct Stage {
 
 // What a network must leave room for.
 struct Workload {
-  std::int64_t rows = 0;        // that go through it together
-  std::int64_t remembered = 0;  // tokens of a sequence that goes on; its weights are then kept, as they fit
+  std::int64_t rows = 0;  // that go through it together
+  std::int64_t cached_tokens =
+      0;  // tokens of a sequence that goes on; its weights are then kept, as they fit
 };
 
 class Network {
  public:
   // `flat` is the flat form, and matches `model`. Reads nothing. Throws Error if the recipe cannot compute
   // it.
-  Network(Model& model, const Tree& flat);
+  Network(BoundRecipe& model, const Tree& flat);
 
   // Call once, before the first pass. Throws Error if `memory` is too little.
   void prepare(const Workload& workload, std::int64_t memory, const Resources& resources);
@@ -72,7 +73,7 @@ class Network {
   Norm last_norm_;
   float logit_scale_ = 1;
   float logit_cap_ = 0;
-  std::int64_t remembered_ = 0;
+  std::int64_t cached_tokens_ = 0;
   // Last, so that its fetches end before the matrices that they read are gone.
   Weights weights_;
 };

@@ -27,7 +27,7 @@ struct Noise {
 };
 
 // What a block remembers of earlier tokens.
-struct Memory {
+struct KvCache {
   std::vector<float> keys;
   std::vector<float> values;
 };
@@ -41,8 +41,8 @@ struct Routing {
 
 class Pass {
  public:
-  Pass(Team& team, std::vector<std::int64_t> positions, Noise noise = {}, const Pass* leader = nullptr)
-      : positions(std::move(positions)), leader(leader), team_(team), noise_(std::move(noise)) {}
+  Pass(ThreadPool& pool, std::vector<std::int64_t> positions, Noise noise = {}, const Pass* leader = nullptr)
+      : positions(std::move(positions)), leader(leader), pool_(pool), noise_(std::move(noise)) {}
 
   // The outputs [first, last) of `x` times `matrix`. `first` starts a panel.
   [[nodiscard]] Rows project(const Rows& x, const Matrix& matrix, std::int64_t first, std::int64_t last);
@@ -55,7 +55,7 @@ class Pass {
   void disturb(std::span<float> values, const std::string& name = {});
 
   void for_each(std::int64_t count, const std::function<void(std::int64_t)>& body) {
-    team_.for_each(count, body);
+    pool_.for_each(count, body);
   }
 
   // The place of each row's token in its sequence. A sequence's rows follow each other, and one starts at 0.
@@ -66,13 +66,13 @@ class Pass {
   // Set for a row when a router came so near to another choice that rounding could have made it.
   std::vector<bool> near_ties = std::vector<bool>(positions.size());
   // By block. They last from one trip to the next where the network's workload is a sequence that goes on.
-  std::map<const void*, Memory> memories;
+  std::map<const void*, KvCache> kv_caches;
 
  private:
   void jitter(std::span<float> values, float error);
   [[nodiscard]] float error_of(const std::string& name) const;
 
-  Team& team_;
+  ThreadPool& pool_;
   Noise noise_;
   std::minstd_rand random_;
   std::vector<float> strips_;

@@ -9,15 +9,15 @@
 
 namespace tensorferry {
 
-Feed::Feed(std::int64_t load_bytes, const Resources& resources)
+WeightPrefetcher::WeightPrefetcher(std::int64_t load_bytes, const Resources& resources)
     : load_bytes_(load_bytes), resources_(resources), slots_{{{Arena(load_bytes)}, {Arena(load_bytes)}}} {}
 
-void Feed::line_up(std::span<Matrix* const> matrices) {
+void WeightPrefetcher::schedule(std::span<Matrix* const> matrices) {
   for (Slot& slot : slots_) {
     slot.fetched = {};
     slot.load = kNone;
   }
-  line_.clear();
+  scheduled_.clear();
   std::size_t load = 0;
   std::int64_t used = 0;
   for (Matrix* matrix : matrices) {
@@ -27,28 +27,28 @@ void Feed::line_up(std::span<Matrix* const> matrices) {
                            printable(matrix->name), format_bytes(each), format_bytes(load_bytes_)),
                    {}, "give a larger --memory");
     }
-    matrix->feed = this;
-    matrix->first_part = line_.size();
-    for (std::int64_t first = 0; first < matrix->panel_count(); first = line_.back().last) {
+    matrix->prefetcher = this;
+    matrix->first_part = scheduled_.size();
+    for (std::int64_t first = 0; first < matrix->panel_count(); first = scheduled_.back().last) {
       if (used + each > load_bytes_) {
         ++load;
         used = 0;
       }
       const std::int64_t count = std::min(matrix->panel_count() - first, (load_bytes_ - used) / each);
-      line_.push_back({matrix, first, first + count, load, used});
+      scheduled_.push_back({matrix, first, first + count, load, used});
       used += count * each;
     }
   }
 }
 
-Feed::Slot& Feed::fetch(std::size_t load) {
+WeightPrefetcher::Slot& WeightPrefetcher::fetch(std::size_t load) {
   Slot& slot = slots_.at(load % 2);
   if (slot.load == load) return slot;
   slot.fetched = {};  // Waits for a fetch that is under way.
   slot.load = load;
   slot.fetched = std::async(std::launch::async, [this, load, memory = slot.memory.all()] {
     std::vector<Request> requests;
-    for (const Part& part : line_) {
+    for (const Part& part : scheduled_) {
       if (part.load != load) continue;
       const Matrix& matrix = *part.matrix;
       const std::int64_t count = part.last - part.first;
@@ -61,13 +61,14 @@ Feed::Slot& Feed::fetch(std::size_t load) {
   return slot;
 }
 
-void Feed::read(const Matrix& matrix, std::int64_t first, std::int64_t last, const PanelVisitor& visit) {
-  for (const Part& part : std::span(line_).subspan(matrix.first_part)) {
+void WeightPrefetcher::read(const Matrix& matrix, std::int64_t first, std::int64_t last,
+                            const PanelVisitor& visit) {
+  for (const Part& part : std::span(scheduled_).subspan(matrix.first_part)) {
     if (part.matrix != &matrix || part.first >= last) break;
     if (part.last <= first) continue;
     const Slot& slot = fetch(part.load);
     slot.fetched.get();
-    if (part.load < line_.back().load) fetch(part.load + 1);
+    if (part.load < scheduled_.back().load) fetch(part.load + 1);
     const std::int64_t start = std::max(first, part.first);
     visit(&slot.memory.all()[part.offset + (start - part.first) * matrix.panel_bytes()], start,
           std::min(last, part.last));

@@ -13,13 +13,13 @@ namespace tensorferry {
 // Gets the data of the panels [first, last).
 using PanelVisitor = std::function<void(const std::byte* data, std::int64_t first, std::int64_t last)>;
 
-class Feed {
+class WeightPrefetcher {
  public:
   // It holds two loads. What one load draws from a stored chunk is read together, so larger ones read less.
-  Feed(std::int64_t load_bytes, const Resources& resources);
+  WeightPrefetcher(std::int64_t load_bytes, const Resources& resources);
 
   // Forgets the matrices that were in line. Throws Error if a panel is larger than a load.
-  void line_up(std::span<Matrix* const> matrices);
+  void schedule(std::span<Matrix* const> matrices);
   void read(const Matrix& matrix, std::int64_t first, std::int64_t last, const PanelVisitor& visit);
 
  private:
@@ -43,7 +43,7 @@ class Feed {
 
   std::int64_t load_bytes_;
   Resources resources_;
-  std::vector<Part> line_;
+  std::vector<Part> scheduled_;
   std::array<Slot, 2> slots_;
 };
 

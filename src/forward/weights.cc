@@ -54,7 +54,7 @@ void Weights::prepare(std::int64_t memory, bool keeps, const Resources& resource
 
   std::vector<Matrix*> matrices;
   for (Matrix& matrix : matrices_) matrices.push_back(&matrix);
-  feed_.emplace(load, resources_).line_up(keep(matrices));
+  prefetcher_.emplace(load, resources_).schedule(keep(matrices));
 }
 
 std::vector<Matrix*> Weights::keep(std::span<Matrix* const> matrices) {
@@ -75,10 +75,10 @@ std::vector<Matrix*> Weights::keep(std::span<Matrix* const> matrices) {
   return others;
 }
 
-void Weights::choose(std::span<Matrix* const> matrices) { routed_feed_->line_up(keep(matrices)); }
+void Weights::choose(std::span<Matrix* const> matrices) { routed_feed_->schedule(keep(matrices)); }
 
 void Weights::read(const Matrix& matrix, std::int64_t first, std::int64_t last, const PanelVisitor& visit) {
-  if (matrix.kept == nullptr) return matrix.feed->read(matrix, first, last, visit);
+  if (matrix.kept == nullptr) return matrix.prefetcher->read(matrix, first, last, visit);
   visit(matrix.kept + first * matrix.panel_bytes(), first, last);
 }
 

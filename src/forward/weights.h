@@ -45,8 +45,8 @@ class Weights {
   std::int64_t routed_bytes_ = 0;
   std::optional<Arena> kept_;
   MutableBytes free_;  // of kept_
-  std::optional<Feed> feed_;
-  std::optional<Feed> routed_feed_;
+  std::optional<WeightPrefetcher> prefetcher_;
+  std::optional<WeightPrefetcher> routed_feed_;
 };
 
 }  // namespace tensorferry

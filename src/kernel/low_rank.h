@@ -1,4 +1,4 @@
-// Adds a product of two thin matrices to weights, which may first be quantised and widened again as qwix does
+// Adds a product of two thin matrices to weights, which may first be quantized and widened again as qwix does
 // it. All work is in float32 and in a fixed order, so every instruction set gives the same bits.
 #pragma once
 #include <cstddef>
@@ -35,7 +35,7 @@ struct Line {
   std::int64_t rank;    // 0 for weights that only change their dtype
   std::int64_t stride;  // from one row of `right` to the next
   float scale;          // of the product
-  const float* scales;  // one for each group, from that of `first` on; null to quantise nothing
+  const float* scales;  // one for each group, from that of `first` on; null to quantize nothing
 };
 
 // How many floats past a line's end may be read from each row of `right`.

@@ -93,7 +93,8 @@ FactorMap Adapter::flat_factors(const std::optional<LayerPlan>& plan, double alp
                              first_line(error));
     }
   }
-  if (const std::int64_t stated = settings["lora_rank"].whole().value_or(0); stated != 0 && stated != rank())
+  if (const std::int64_t stated = settings["lora_rank"].integer().value_or(0);
+      stated != 0 && stated != rank())
     throw misfit("its LoRA factors have the rank {}, but it records {}", rank(), stated);
   std::erase_if(pairs, [&](const auto& pair) {
     const auto padded = checkpoint.provenance.find(rank_key(pair.first));
@@ -111,7 +112,7 @@ FactorMap Adapter::flat_factors(const std::optional<LayerPlan>& plan, double alp
 
 void Adapter::require_only_factors() const {
   if (weights.empty()) return;
-  // A base has the kernel that a factor adapts, be it quantised or not.
+  // A base has the kernel that a factor adapts, be it quantized or not.
   const std::string factor = join(factors.front().path);
   const std::string kernel = factor.substr(0, factor.rfind("_lora_"));
   if (std::ranges::any_of(weights, [&](const std::string& name) { return name.starts_with(kernel); })) return;
@@ -136,7 +137,7 @@ std::optional<DType> Adapter::kernel_dtype() const {
 
 std::string rank_key(const std::string& kernel) { return "lora.rank." + kernel; }
 
-Resolved model_of(const Adapter& adapter, ModelOptions options, Translation& out) {
+ResolvedModel model_of(const Adapter& adapter, ModelOptions options, Converted& out) {
   Checkpoint described{.files = adapter.checkpoint.files, .provenance = adapter.checkpoint.provenance};
   if (options.config.empty() && options.model.empty() && !described.files.contains(kConfigFile)) {
     options.config = recorded_base(adapter);
@@ -152,19 +153,19 @@ Resolved model_of(const Adapter& adapter, ModelOptions options, Translation& out
     out.notes.push_back(
         fmt::format("used the config of {}, which the adapter names as its base", printable(options.config)));
   }
-  if (Record::read(described.provenance).family.empty() && !options.config.empty())
+  if (ConversionRecord::read(described.provenance).family.empty() && !options.config.empty())
     described.provenance = provenance_at(options.config);
-  Resolved resolved = require_model(described, options);
-  Model& model = resolved.model;
-  sift_maxtext({}, Record::read(described.provenance), model, out);
+  ResolvedModel resolved = require_model(described, options);
+  BoundRecipe& model = resolved.model;
+  sift_maxtext({}, ConversionRecord::read(described.provenance), model, out);
   append(out.notes, resolved.notes);
   return resolved;
 }
 
-std::vector<Mapping> plain_mappings(Model& model, bool all_forms) {
+std::vector<Mapping> plain_mappings(BoundRecipe& model, bool all_forms) {
   std::vector<Mapping> all;
   std::set<std::string> names;
-  const auto add = [&](Model& form) {
+  const auto add = [&](BoundRecipe& form) {
     for (Mapping& mapping : form.mappings()) {
       for (Mapping::Name& name : mapping.hf) name.head = plain_name(name.head);
       if (names.insert(mapping.hf_name(0, 0)).second) all.push_back(std::move(mapping));
@@ -176,7 +177,7 @@ std::vector<Mapping> plain_mappings(Model& model, bool all_forms) {
   for (const Choice& choice : model.recipe().choices) {
     for (const Choice::Form& form : choice.forms) {
       if (form.name == chosen.at(choice.name) || !form.prefixes.empty()) continue;
-      Model other = model;
+      BoundRecipe other = model;
       other.choose(choice, form.name);
       try {
         add(other);

@@ -7,7 +7,7 @@
 
 namespace tensorferry::lora {
 
-// In a provenance: the dtype in which QLoRA quantised the kernels, or `base` for that of the weights.
+// In a provenance: the dtype in which QLoRA quantized the kernels, or `base` for that of the weights.
 inline constexpr const char* kKernelDType = "lora.kernel_dtype";
 
 enum class Content : std::uint8_t { kNoAdapter, kPeft, kFactors, kFactorsAndBase };
@@ -42,10 +42,10 @@ struct Adapter {
 
 // The model that `options` name, or else that of the adapter's own config.json or of the base that it
 // records. It has the choices with which the adapter or that base was converted.
-[[nodiscard]] Resolved model_of(const Adapter& adapter, ModelOptions options, Translation& out);
+[[nodiscard]] ResolvedModel model_of(const Adapter& adapter, ModelOptions options, Converted& out);
 
 // The model's rules under plain names. After its own come those of its other forms, such as fused experts.
-[[nodiscard]] std::vector<Mapping> plain_mappings(Model& model, bool all_forms);
+[[nodiscard]] std::vector<Mapping> plain_mappings(BoundRecipe& model, bool all_forms);
 [[nodiscard]] Shapes shapes_of(std::span<const Mapping> mappings);
 
 // Moves all `factors` that the mappings cover, which have the names of `naming`, into the result.

@@ -11,7 +11,7 @@ struct Change {
   Factors factors;
   DType dtype;  // of the result
   std::optional<Quantization> quantization;
-  DType kernel_dtype;  // in which it is quantised
+  DType kernel_dtype;  // in which it is quantized
 };
 
 // The weight is one of Hugging Face: a matrix or a stack of them. `rule` is its own, or null.

@@ -60,13 +60,14 @@ void fill_stacks(FactorMap& factors, std::span<const Mapping> mappings, Provenan
 }
 
 // Of the base's files only the config goes along, so that the way back needs no flags.
-void carry_model(const Adapter& adapter, Resolved& resolved, Translation& out) {
-  Model& model = resolved.model;
+void carry_model(const Adapter& adapter, ResolvedModel& resolved, Converted& out) {
+  BoundRecipe& model = resolved.model;
   out.family = model.recipe().name;
   out.files = adapter.checkpoint.files;
   out.config = resolved.config_text;
   out.provenance =
-      Record{.family = out.family, .user_recipe = resolved.user_recipe, .choices = model.choices()}.write();
+      ConversionRecord{.family = out.family, .user_recipe = resolved.user_recipe, .choices = model.choices()}
+          .write();
   const std::optional<DType> dtype = adapter.kernel_dtype();
   out.provenance[kKernelDType] = dtype ? name_of(*dtype) : "base";
 }
@@ -78,16 +79,16 @@ void cast_all(Tree& tree, const ConvertOptions& options) {
 }
 
 // The names that the adapter came with are those that its way back should have.
-void detect_prefixes(const Tree& tensors, Model& model) {
+void detect_prefixes(const Tree& tensors, BoundRecipe& model) {
   Tree weights = tensors;
   for (Leaf& leaf : weights)
     leaf.path[0].text = leaf.path[0].text.substr(0, leaf.path[0].text.rfind(".lora_")) + ".weight";
-  model.look_at(weights);
+  model.bind_tensors(weights);
   model.detect_choices();
 }
 
 // PEFT names modules as transformers holds them, which is not always as their files do.
-void choose_loaded_prefix(Model& model) {
+void choose_loaded_prefix(BoundRecipe& model) {
   const auto choice = std::ranges::find(model.recipe().choices, "prefix", &Choice::name);
   if (choice == model.recipe().choices.end()) return;
   const Value type = model.config()["model_type"];
@@ -97,7 +98,7 @@ void choose_loaded_prefix(Model& model) {
   if (std::ranges::count(choice->forms, form, &Choice::Form::name) > 0) model.choose(*choice, form);
 }
 
-void record(Settings& settings, std::int64_t rank, std::int64_t layers, Translation& out) {
+void record(Settings& settings, std::int64_t rank, std::int64_t layers, Converted& out) {
   settings.set("enable_lora", true);
   settings.set("lora_rank", rank);
   settings.set("lora_module_path", module_path(out.tree, layers));
@@ -106,7 +107,7 @@ void record(Settings& settings, std::int64_t rank, std::int64_t layers, Translat
 
 }  // namespace
 
-void keep_adapter(const Adapter& adapter, bool is_alone, std::int64_t layers, Translation& out) {
+void keep_adapter(const Adapter& adapter, bool is_alone, std::int64_t layers, Converted& out) {
   for (const auto& [key, value] : adapter.checkpoint.provenance) {
     if (key.starts_with(kRecord)) out.provenance[key] = value;
   }
@@ -124,11 +125,11 @@ void keep_adapter(const Adapter& adapter, bool is_alone, std::int64_t layers, Tr
         "--lora-alpha");
 }
 
-void import_adapter(Adapter adapter, const ConvertOptions& options, Translation& out) {
+void import_adapter(Adapter adapter, const ConvertOptions& options, Converted& out) {
   if (!adapter.peft) throw invalid("it is no PEFT adapter");
   Peft& peft = *adapter.peft;
-  Resolved resolved = model_of(adapter, options.model, out);
-  Model& model = resolved.model;
+  ResolvedModel resolved = model_of(adapter, options.model, out);
+  BoundRecipe& model = resolved.model;
   const std::vector<LeftOut> towers = model.leave_out(peft.tensors(), Naming::kHuggingFace);
   if (options.multimodal && !towers.empty()) throw cannot_hold(towers.front().name, "has");
   for (const LeftOut& leaf : towers)
@@ -187,18 +188,18 @@ void import_adapter(Adapter adapter, const ConvertOptions& options, Translation&
   }
   if (peft.config()["lora_dropout"].is_true())
     out.notes.emplace_back("MaxText has no lora_dropout, which matters only in training");
-  append(out.notes, model.said(model.recipe().notes));
+  append(out.notes, model.messages(model.recipe().notes));
   adapter.settings.set("lora_alpha", alpha);
   record(adapter.settings, rank, model.plan().layers, out);
   out.is_adapter = true;
   out.maxtext_args = adapter.settings.arguments();
 }
 
-void export_adapter(Adapter adapter, const ConvertOptions& options, Translation& out) {
+void export_adapter(Adapter adapter, const ConvertOptions& options, Converted& out) {
   adapter.require_only_factors();
   const double alpha = adapter.settings.required_alpha();
-  Resolved resolved = model_of(adapter, options.model, out);
-  Model& model = resolved.model;
+  ResolvedModel resolved = model_of(adapter, options.model, out);
+  BoundRecipe& model = resolved.model;
   model.scope().set("exporting", true);
   if (!adapter.checkpoint.provenance.contains(kImported)) choose_loaded_prefix(model);
   const std::vector<Mapping> mappings = model.mappings();
@@ -238,7 +239,7 @@ void export_adapter(Adapter adapter, const ConvertOptions& options, Translation&
   adapter.settings.set("lora_rank", rank);
   out.provenance[kRecord] = adapter.settings.json();
   append(out.left_out, std::move(adapter.left_out));
-  append(out.notes, model.said(model.recipe().notes));
+  append(out.notes, model.messages(model.recipe().notes));
   if (adapter.settings.is_quantized()) {
     out.warnings.push_back(
         fmt::format("it was trained on a base quantised as {}, which PEFT does not do in the same way: "

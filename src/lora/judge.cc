@@ -24,7 +24,7 @@ Adapter with_any_alpha(const Checkpoint& checkpoint) {
 // A model that has the config's shapes, and no data.
 Checkpoint stand_in(const ModelOptions& options) {
   Checkpoint base{.location = {nullptr, "of the config"}};
-  Resolved resolved = require_model(base, options);
+  ResolvedModel resolved = require_model(base, options);
   resolved.model.include_tower();
   base.tree = expected_hf(resolved.model.mappings(), DType::kFloat32);
   return base;
@@ -87,7 +87,7 @@ Verdict check_fit(const Checkpoint& adapter, const std::string& url, std::option
   } else if (!layout && stored) {
     layout = layout_of(base->tree);
   }
-  Translation merged;
+  Converted merged;
   try {
     merge_adapter(*base, with_any_alpha(adapter), {.dry_run = true, .model = model}, merged);
   } catch (const Error& error) {
@@ -112,8 +112,7 @@ Verdict check_fit(const Checkpoint& adapter, const std::string& url, std::option
   ModelOptions named = model;
   if (named.config.empty() && named.model.empty() && base->files.contains(kConfigFile))
     named.config = base->location.path;
-  verdict.fix =
-      mending_command(adapter, url, layout.value_or(stored.value_or(Layout::kScanned)), false, named);
+  verdict.fix = fix_command(adapter, url, layout.value_or(stored.value_or(Layout::kScanned)), false, named);
   return verdict;
 }
 
@@ -123,7 +122,7 @@ Comparable align(Checkpoint& a, Checkpoint& b, const ModelOptions& model) {
     Checkpoint& peft = is_peft(a) ? a : b;
     Checkpoint& maxtext = is_peft(a) ? b : a;
     // Going the way that the conversion went makes a lossless one equal bit for bit.
-    const bool was_exported = !Record::read(peft.provenance).family.empty();
+    const bool was_exported = !ConversionRecord::read(peft.provenance).family.empty();
     Checkpoint& moved = was_exported ? maxtext : peft;
     const Checkpoint& other = was_exported ? peft : maxtext;
     ConvertOptions options{.to = was_exported ? Target::kPeft : Target::kMaxText,
@@ -135,12 +134,12 @@ Comparable align(Checkpoint& a, Checkpoint& b, const ModelOptions& model) {
       options.adapter.alpha = Adapter(peft, {}).settings.alpha();
     }
     if (other.files.contains(kConfigFile)) moved.files.emplace(kConfigFile, other.files.at(kConfigFile));
-    if (Record::read(moved.provenance).family.empty() || was_exported) {
+    if (ConversionRecord::read(moved.provenance).family.empty() || was_exported) {
       for (const auto& [key, value] : other.provenance) {
         if (!key.starts_with(kRecord)) moved.provenance[key] = value;
       }
     }
-    Translation translation = translate(moved, options, "compare");
+    Converted translation = translate(moved, options, "compare");
     moved.tree = std::move(translation.tree);
     moved.files.erase(kAdapterConfigFile);
     result.notes.push_back(

@@ -8,11 +8,11 @@
 namespace tensorferry::lora {
 
 std::optional<std::string> merge_adapter(Checkpoint& base, Adapter adapter, const ConvertOptions& options,
-                                         Translation& out) {
+                                         Converted& out) {
   return Merger(base, std::move(adapter), options, out).run();
 }
 
-std::optional<std::string> merge_named(Checkpoint& base, const ConvertOptions& options, Translation& out) {
+std::optional<std::string> merge_named(Checkpoint& base, const ConvertOptions& options, Converted& out) {
   const AdapterOptions& given = options.adapter;
   if (given.path.empty()) return merge_adapter(base, {base, given}, options, out);
   if (content_of(base) != Content::kNoAdapter) {

@@ -8,9 +8,9 @@ namespace tensorferry::lora {
 // Returns the text of config.json if that has to change too. Throws Error::Kind::kMismatch if the adapter is
 // not one for this model.
 std::optional<std::string> merge_adapter(Checkpoint& base, Adapter adapter, const ConvertOptions& options,
-                                         Translation& out);
+                                         Converted& out);
 
 // The same with the adapter that `options` name or, if they name none, with the factors that `base` holds.
-std::optional<std::string> merge_named(Checkpoint& base, const ConvertOptions& options, Translation& out);
+std::optional<std::string> merge_named(Checkpoint& base, const ConvertOptions& options, Converted& out);
 
 }  // namespace tensorferry::lora

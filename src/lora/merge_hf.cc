@@ -8,13 +8,13 @@
 namespace tensorferry::lora {
 
 void Merger::merge_into_hf() {
-  const Value packing = resolved_ ? resolved_->quantization : quantization_of(config_);
-  Translation widened{.tree = std::move(base_.tree)};
-  widen_weights(packing, widened);
-  base_.tree = std::move(widened.tree);
-  append(out_.notes, std::move(widened.notes));
-  append(out_.left_out, std::move(widened.left_out));
-  if (!packing.is_null()) config_ = without_quantization(config_);
+  const Value quantization = resolved_ ? resolved_->quantization : quantization_of(config_);
+  Converted dequantized{.tree = std::move(base_.tree)};
+  dequantize_weights(quantization, dequantized);
+  base_.tree = std::move(dequantized.tree);
+  append(out_.notes, std::move(dequantized.notes));
+  append(out_.left_out, std::move(dequantized.left_out));
+  if (!quantization.is_null()) config_ = without_quantization(config_);
 
   std::map<std::string, std::size_t> leaves;
   Shapes shapes;
@@ -29,10 +29,10 @@ void Merger::merge_into_hf() {
     weights_[name] = leaf.tensor;
   }
   if (resolved_) {
-    Model& model = resolved_->model;
+    BoundRecipe& model = resolved_->model;
     if (!adapter_.peft) use_record(model, adapter_.checkpoint.provenance, {});
     model.scope().set("multimodal", true);
-    model.look_at(base_.tree);
+    model.bind_tensors(base_.tree);
     model.detect_choices();
     use_mappings(model);
   }
@@ -66,7 +66,7 @@ void Merger::merge_into_hf() {
 }
 
 // Factors under other names than the base's go by way of MaxText's.
-void Merger::respell(Model& model, FactorMap& factors) {
+void Merger::respell(BoundRecipe& model, FactorMap& factors) {
   FactorMap strays;
   for (auto entry = factors.begin(); entry != factors.end();) {
     const auto here = entry++;
@@ -89,7 +89,7 @@ void Merger::respell(Model& model, FactorMap& factors) {
 }
 
 // The text model as MaxText would hold it. Empty if the base is not what its config says.
-Tree Merger::imported_weights(Model model) const {
+Tree Merger::imported_weights(BoundRecipe model) const {
   model.scope().set("multimodal", false);
   const std::vector<Mapping> mappings = plain_mappings(model, false);
   for (const auto& [name, shape] : shapes_of(mappings)) {

@@ -12,17 +12,17 @@ namespace {
 
 // The layers of a stack share their dtype, so where a new one has another, all of them become float32.
 void replace_weights(Tree& flat, const Tree& whole) {
-  std::set<std::string> widened;
+  std::set<std::string> upcast;
   for (const Leaf& leaf : whole) {
     const auto old = std::ranges::find(flat, leaf.path, &Leaf::path);
     if (old == flat.end()) {
       flat.push_back(leaf);
     } else if (std::exchange(old->tensor, leaf.tensor).dtype() != leaf.tensor.dtype()) {
-      widened.insert(kind_of(leaf.path));
+      upcast.insert(kind_of(leaf.path));
     }
   }
   for (Leaf& leaf : flat) {
-    if (widened.contains(kind_of(leaf.path))) leaf.tensor = cast(leaf.tensor, DType::kFloat32);
+    if (upcast.contains(kind_of(leaf.path))) leaf.tensor = cast(leaf.tensor, DType::kFloat32);
   }
 }
 
@@ -33,7 +33,7 @@ void Merger::merge_into_maxtext(Unwrapped& stored) {
   append(out_.left_out, std::exchange(stored.left_out, {}));
   std::optional<LayerPlan> plan;
   if (resolved_) {
-    Model& model = resolved_->model;
+    BoundRecipe& model = resolved_->model;
     const auto is_tower = [](const Leaf& leaf) { return leaf.path[1].text == "vision_encoder"; };
     if (std::ranges::any_of(stored.weights, is_tower)) model.include_tower();
     use_record(model, base_.provenance, stored);
@@ -64,8 +64,8 @@ void Merger::merge_into_maxtext(Unwrapped& stored) {
   base_.tree = wrap_weights(std::move(stored.weights));
 }
 
-void Merger::require_same_order(Model& model) const {
-  const Record record = Record::read(adapter_.checkpoint.provenance);
+void Merger::require_same_order(BoundRecipe& model) const {
+  const ConversionRecord record = ConversionRecord::read(adapter_.checkpoint.provenance);
   const std::map<std::string, std::string> choices = model.choices();
   if (adapter_.peft || !record.choices.contains("rotary") || !choices.contains("rotary")) return;
   if (record.choices.at("rotary") == choices.at("rotary")) return;
@@ -75,7 +75,7 @@ void Merger::require_same_order(Model& model) const {
 }
 
 // Returns the factors by flat path, and leaves in `whole` the flat weights that are new.
-FactorMap Merger::peft_in_maxtext(Peft& peft, Model& model, Tree& whole) {
+FactorMap Merger::peft_in_maxtext(Peft& peft, BoundRecipe& model, Tree& whole) {
   append(out_.left_out, model.leave_out(peft.tensors(), Naming::kHuggingFace));
   Shapes shapes = shapes_of(mappings_);
   find_embedding(shapes);
@@ -87,7 +87,7 @@ FactorMap Merger::peft_in_maxtext(Peft& peft, Model& model, Tree& whole) {
   if (unties_ && !replaced.contains(kHead)) replaced[kHead] = tied_head(changes.factors);
   if (is_tied_ && !unties_) replaced.erase(kHead);
 
-  Model changed = model;
+  BoundRecipe changed = model;
   changed.scope().set("tied", is_tied_ && !unties_);
   if (replaced.contains(embedding_)) changed.scope().set("vocab", replaced.at(embedding_).shape()[0]);
   for (const Mapping& mapping : plain_mappings(changed, true)) {

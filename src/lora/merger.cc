@@ -15,7 +15,7 @@
 
 namespace tensorferry::lora {
 
-Merger::Merger(Checkpoint& base, Adapter adapter, const ConvertOptions& options, Translation& out)
+Merger::Merger(Checkpoint& base, Adapter adapter, const ConvertOptions& options, Converted& out)
     : base_(base),
       adapter_(std::move(adapter)),
       options_(options),
@@ -55,13 +55,13 @@ void Merger::find_model() {
 }
 
 // Takes up the choices with which a MaxText tree was made.
-void Merger::use_record(Model& model, const Provenance& provenance, Unwrapped weights) {
-  Translation sifted;
-  sift_maxtext(std::move(weights), Record::read(provenance), model, sifted);
-  if (out_.to != Target::kHuggingFace || !maxtext_) append(out_.notes, model.said(model.recipe().notes));
+void Merger::use_record(BoundRecipe& model, const Provenance& provenance, Unwrapped weights) {
+  Converted sifted;
+  sift_maxtext(std::move(weights), ConversionRecord::read(provenance), model, sifted);
+  if (out_.to != Target::kHuggingFace || !maxtext_) append(out_.notes, model.messages(model.recipe().notes));
 }
 
-void Merger::use_mappings(Model& model) {
+void Merger::use_mappings(BoundRecipe& model) {
   mappings_ = plain_mappings(model, true);
   for (const Mapping& mapping : mappings_) {
     for (const std::string& path : mapping.maxtext) rules_.emplace(path, &mapping);

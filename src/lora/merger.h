@@ -8,13 +8,13 @@ namespace tensorferry::lora {
 
 class Merger {
  public:
-  Merger(Checkpoint& base, Adapter adapter, const ConvertOptions& options, Translation& out);
+  Merger(Checkpoint& base, Adapter adapter, const ConvertOptions& options, Converted& out);
   std::optional<std::string> run() &&;
 
  private:
   void find_model();
-  void use_record(Model& model, const Provenance& provenance, Unwrapped weights);
-  void use_mappings(Model& model);
+  void use_record(BoundRecipe& model, const Provenance& provenance, Unwrapped weights);
+  void use_mappings(BoundRecipe& model);
   [[nodiscard]] const Mapping* rule_of(const std::string& name) const;
   [[nodiscard]] const Tensor& weight(const std::string& name) const;
   void find_embedding(const Shapes& shapes);
@@ -30,25 +30,25 @@ class Merger {
   void note_files_left();
 
   void merge_into_hf();
-  void respell(Model& model, FactorMap& factors);
-  [[nodiscard]] Tree imported_weights(Model model) const;
+  void respell(BoundRecipe& model, FactorMap& factors);
+  [[nodiscard]] Tree imported_weights(BoundRecipe model) const;
 
   void merge_into_maxtext(Unwrapped& stored);
-  void require_same_order(Model& model) const;
-  FactorMap peft_in_maxtext(Peft& peft, Model& model, Tree& whole);
+  void require_same_order(BoundRecipe& model) const;
+  FactorMap peft_in_maxtext(Peft& peft, BoundRecipe& model, Tree& whole);
   Tensor tied_head(FactorMap& factors);
   std::map<const Source*, Tensor> merged_maxtext(const FactorMap& factors);
 
   Checkpoint& base_;
   Adapter adapter_;
   const ConvertOptions& options_;
-  Translation& out_;
+  Converted& out_;
   std::optional<DType> dtype_;
   double alpha_;
   std::optional<Quantization> quantization_;
   std::optional<Unwrapped> maxtext_;
 
-  std::optional<Resolved> resolved_;
+  std::optional<ResolvedModel> resolved_;
   Value config_, original_config_;
   std::vector<Mapping> mappings_;
   std::unordered_map<std::string, const Mapping*> rules_;  // by plain name and by flat path

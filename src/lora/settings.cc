@@ -43,7 +43,7 @@ bool is_alpha(const Value& value) {
 }
 
 Settings::Settings(const Checkpoint& checkpoint) {
-  fields_ = parse_json(checkpoint.beside.metadata)[kRecord].map();
+  fields_ = parse_json(checkpoint.step_content.metadata)[kRecord].map();
   // A sidecar says nothing of files that another tool has replaced.
   const auto own = checkpoint.provenance.find(kRecord);
   if (fields_.empty() && checkpoint.has_checksums && own != checkpoint.provenance.end())

@@ -9,7 +9,7 @@ enum class Role : std::uint8_t {
   kRouterBias,    // DeepSeek's: a weight that is not trained by gradients
   kVariable,      // any other variable of the model, or a cache
   kRandom,        // RNG keys and counters
-  kQuantization,  // statistics that quantised training keeps
+  kQuantization,  // statistics that quantized training keeps
 };
 
 [[nodiscard]] Role role_of(const Leaf& leaf);

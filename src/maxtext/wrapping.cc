@@ -25,7 +25,7 @@ bool is_optimizer_key(const Key& key) {
   return is_one_of(key, {"opt_state", "optimizer", "optimizer_state", "mu", "nu"});
 }
 
-// AQT's serving checkpoints keep the quantised weights themselves in `aqt`.
+// AQT's serving checkpoints keep the quantized weights themselves in `aqt`.
 bool is_collection(const Key& key) { return is_variable_collection(key.text) || key.text == "aqt"; }
 
 bool starts_with(const Path& path, const Path& prefix) {

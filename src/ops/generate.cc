@@ -22,13 +22,13 @@ constexpr std::int64_t kMaxTokens = 1 << 24;
 constexpr std::int64_t kPromptPiece = 192;
 
 // As in transformers, the generation config outranks the model's.
-Value::List stop_tokens(const Runnable& runnable) {
-  const auto file = runnable.files.find("generation_config.json");
+Value::List stop_tokens(const LoadedNetwork& loaded) {
+  const auto file = loaded.files.find("generation_config.json");
   const Value generation =
-      file == runnable.files.end() ? Value() : parse_config(read_config(file->second), file->second.shown());
-  for (const Value& config : {generation, runnable.config, runnable.config["text_config"]}) {
+      file == loaded.files.end() ? Value() : parse_config(read_config(file->second), file->second.shown());
+  for (const Value& config : {generation, loaded.config, loaded.config["text_config"]}) {
     const Value stops = config["eos_token_id"];
-    if (!stops.is_null()) return stops.whole() ? Value::List{stops} : stops.list();
+    if (!stops.is_null()) return stops.integer() ? Value::List{stops} : stops.list();
   }
   return {};
 }
@@ -46,12 +46,12 @@ Rows read_on(Network& network, std::span<const std::int64_t> ids, std::int64_t p
   return {1, x.width, {x[x.count - 1].begin(), x[x.count - 1].end()}};
 }
 
-std::int64_t best_token(const Runnable& runnable, const Rows& state, Pass& pass) {
-  const Network& network = *runnable.network;
+std::int64_t best_token(const LoadedNetwork& loaded, const Rows& state, Pass& pass) {
+  const Network& network = *loaded.network;
   const Rows logits = network.logits(network.finish(state, pass), 0, network.vocabulary(), pass);
   if (logits.is_finite()) return std::ranges::max_element(logits.values) - logits.values.begin();
-  throw advise(invalid("the logits of {} hold NaN or Inf", printable(runnable.path)), "a weight does",
-               "find it with: tensorferry check " + printable(shell_word(runnable.path)));
+  throw advise(invalid("the logits of {} hold NaN or Inf", printable(loaded.path)), "a weight does",
+               "find it with: tensorferry check " + printable(shell_word(loaded.path)));
 }
 
 }  // namespace
@@ -67,27 +67,27 @@ GenerateReport generate(const std::string& checkpoint, const GenerateOptions& op
   // Without a budget the engine keeps its usual one, and the weights may take more.
   const std::int64_t memory = resources.memory > 0 ? network_memory(resources)
                                                    : std::max(network_memory(resources), usable_memory() / 4);
-  const Runnable runnable = make_runnable(open_checkpoint(checkpoint, options.selection), options.model,
-                                          options.adapter, resources, memory);
-  const Value::List stops = stop_tokens(runnable);
-  Network& network = *runnable.network;
+  const LoadedNetwork loaded = load_network(open_checkpoint(checkpoint, options.selection), options.model,
+                                            options.adapter, resources, memory);
+  const Value::List stops = stop_tokens(loaded);
+  Network& network = *loaded.network;
   network.require_ids(options.ids);
   const std::int64_t prompt = std::ssize(options.ids);
   network.prepare({std::min(prompt, kPromptPiece), prompt + options.max_tokens}, memory, resources);
 
-  GenerateReport report{.path = runnable.path, .family = runnable.family, .notes = runnable.notes};
+  GenerateReport report{.path = loaded.path, .family = loaded.family, .notes = loaded.notes};
   if (network.bytes() > memory) {
     report.notes.push_back(
         fmt::format("its {} of weights do not fit the budget, so most are read again for each token: more "
                     "--memory is faster",
                     format_bytes(network.bytes())));
   }
-  Team team(budget_of(resources).threads, resources.cancel);
-  Pass pass(team, {});
+  ThreadPool pool(budget_of(resources).threads, resources.cancel);
+  Pass pass(pool, {});
   Rows state = read_on(network, options.ids, 0, pass);
   Stopwatch since_first;
   while (true) {
-    const std::int64_t token = report.ids.emplace_back(best_token(runnable, state, pass));
+    const std::int64_t token = report.ids.emplace_back(best_token(loaded, state, pass));
     const std::int64_t count = std::ssize(report.ids);
     if (count == 1) since_first = {};
     if (count > 1) report.tokens_per_second = static_cast<double>(count - 1) / since_first.seconds();

@@ -96,8 +96,9 @@ void bind_checkpoints(nb::module_& module) {
       .def_prop_ro("is_safetensors",
                    [](const Checkpoint& self) { return self.format != Checkpoint::Format::kOrbax; })
       .def_ro("notes", &Checkpoint::notes)
-      .def_prop_ro("metadata", [](const Checkpoint& self) { return self.beside.metadata; })
-      .def_prop_ro("iterator_states", [](const Checkpoint& self) { return self.beside.iterator_states; })
+      .def_prop_ro("metadata", [](const Checkpoint& self) { return self.step_content.metadata; })
+      .def_prop_ro("iterator_states",
+                   [](const Checkpoint& self) { return self.step_content.iterator_states; })
       .def("restore_notes", restore_notes)
       .def("leaves", leaves_of)
       .def("has_optimizer",

@@ -28,13 +28,13 @@ class PythonCluster final : public Cluster {
     return workers;
   }
 
-  void start(const std::string& ticket, const std::vector<Lot>& lots) override {
-    call<void>("start", ticket, lots);
+  void start(const std::string& job_spec, const std::vector<Task>& tasks) override {
+    call<void>("start", job_spec, tasks);
   }
   std::string collect() override { return call<std::string>("collect"); }
 
   void stop() noexcept override try { call<void>("stop"); } catch (const std::exception&) {
-    // A cluster that does not answer is not running lots either.
+    // A cluster that does not answer is not running tasks either.
   }
 
  private:
@@ -53,12 +53,12 @@ class PythonCluster final : public Cluster {
   std::shared_ptr<nb::object> cluster_;
 };
 
-void make_worker(Worker* self, const std::vector<std::string>& words, const std::string& ticket,
+void make_worker(Worker* self, const std::vector<std::string>& words, const std::string& job_spec,
                  int threads) {
   const cli::Arguments arguments = cli::parse_arguments(words).value();
   ConvertOptions options = cli::completed(arguments.convert, arguments);
   options.resources.threads = threads;
-  new (self) Worker(locate(arguments.first), locate(arguments.second), options, ticket);
+  new (self) Worker(locate(arguments.first), locate(arguments.second), options, job_spec);
 }
 
 }  // namespace

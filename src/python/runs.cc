@@ -23,21 +23,21 @@ namespace {
 
 using Notes = std::vector<std::string>;
 
-class PythonPeers final : public Peers {
+class PythonProcessGroup final : public ProcessGroup {
  public:
-  explicit PythonPeers(nb::handle exchange)
-      : exchange_(keep(nb::borrow(exchange))),
-        rank_(nb::cast<int>(exchange.attr("rank"))),
-        size_(nb::cast<int>(exchange.attr("size"))) {}
+  explicit PythonProcessGroup(nb::handle channel)
+      : channel_(keep(nb::borrow(channel))),
+        rank_(nb::cast<int>(channel.attr("rank"))),
+        size_(nb::cast<int>(channel.attr("size"))) {}
 
   [[nodiscard]] int rank() const override { return rank_; }
   [[nodiscard]] int size() const override { return size_; }
 
  private:
-  std::vector<std::string> exchange(const std::string& message) override try {
+  std::vector<std::string> exchange_messages(const std::string& message) override try {
     const nb::gil_scoped_acquire gil;
     std::vector<std::string> messages;
-    for (const nb::handle each : (*exchange_)(nb::bytes(message.data(), message.size()))) {
+    for (const nb::handle each : (*channel_)(nb::bytes(message.data(), message.size()))) {
       const auto bytes = nb::cast<nb::bytes>(each);
       messages.emplace_back(bytes.c_str(), bytes.size());
     }
@@ -47,14 +47,14 @@ class PythonPeers final : public Peers {
     throw;
   }
 
-  std::shared_ptr<nb::object> exchange_;
+  std::shared_ptr<nb::object> channel_;
   int rank_;
   int size_;
 };
 
 // `exchange` is None for a process on its own.
-std::shared_ptr<Peers> peers_from(nb::handle exchange) {
-  return exchange.is_none() ? std::make_shared<Peers>() : std::make_shared<PythonPeers>(exchange);
+std::shared_ptr<ProcessGroup> group_from(nb::handle channel) {
+  return channel.is_none() ? std::make_shared<ProcessGroup>() : std::make_shared<PythonProcessGroup>(channel);
 }
 
 // Makes a method of the manager that may wait one of SharedManager.
@@ -75,11 +75,11 @@ OrbaxOptions orbax_options(const std::string& compress, int zarr, bool ocdbt) {
 }
 
 void save_one(const std::string& path, TreeBuilder& builder, bool overwrite, const std::string& metadata,
-              const std::string& compress, int zarr, bool ocdbt, Resources resources, nb::handle exchange) {
-  const std::shared_ptr<Peers> peers = peers_from(exchange);
+              const std::string& compress, int zarr, bool ocdbt, Resources resources, nb::handle channel) {
+  const std::shared_ptr<ProcessGroup> group = group_from(channel);
   interruptibly(resources, [&] {
     save_tree(locate(path), std::move(builder.tree), metadata, overwrite,
-              orbax_options(compress, zarr, ocdbt), resources, *peers);
+              orbax_options(compress, zarr, ocdbt), resources, *group);
   });
 }
 
@@ -99,11 +99,11 @@ void make_options(ManagerOptions* self, std::int64_t interval, std::int64_t keep
 }
 
 void make_run(SharedManager* self, const std::string& folder, const ManagerOptions& options,
-              nb::handle exchange, nb::handle copy_exchange) {
-  const std::shared_ptr<Peers> peers = peers_from(exchange);
-  const std::shared_ptr<Peers> copy_peers = peers_from(copy_exchange);
+              nb::handle channel, nb::handle copy_channel) {
+  const std::shared_ptr<ProcessGroup> group = group_from(channel);
+  const std::shared_ptr<ProcessGroup> copy_group = group_from(copy_channel);
   new (self) SharedManager(
-      interruptibly([&] { return std::make_unique<Manager>(locate(folder), options, peers, copy_peers); }));
+      interruptibly([&] { return std::make_unique<Manager>(locate(folder), options, group, copy_group); }));
 }
 
 bool save_step(SharedManager& self, std::int64_t step, TreeBuilder& builder, const std::string& metadata,
@@ -131,7 +131,7 @@ auto with_notes(nb::list& list, Work work) {
   }
 }
 
-Attempt attempt_in_python(Interruptible& call, const nb::callable& attempt) {
+RestoreFunction attempt_in_python(Interruptible& call, const nb::callable& attempt) {
   return [&](const Checkpoint& checkpoint) {
     call.call_back([&] { attempt(nb::cast(checkpoint, nb::rv_policy::copy)); });
   };
@@ -150,7 +150,7 @@ std::optional<std::int64_t> restore_step(SharedManager& self, std::optional<std:
 void restore_one(const std::string& path, std::optional<std::int64_t> step, const std::string& item,
                  bool follows, const nb::callable& attempt) {
   Interruptible call;
-  Peers alone;
+  ProcessGroup alone;
   call.run([&] { restore_checkpoint(path, {step, item}, follows, alone, attempt_in_python(call, attempt)); });
 }
 
@@ -171,9 +171,9 @@ const char* source_name(Origin origin) {
 }
 
 const char* load(SharedManager* run, const std::string& hugging_face, const std::string& weights,
-                 const std::string& state, bool has_conversion, nb::handle exchange,
+                 const std::string& state, bool has_conversion, nb::handle channel,
                  const nb::callable& attempt, nb::list list) {
-  const std::shared_ptr<Peers> peers = peers_from(exchange);
+  const std::shared_ptr<ProcessGroup> group = group_from(channel);
   Interruptible call;
   const auto in_python = [&](const Checkpoint& checkpoint, Origin origin) {
     call.call_back([&] { attempt(nb::cast(checkpoint, nb::rv_policy::copy), source_name(origin)); });
@@ -181,7 +181,7 @@ const char* load(SharedManager* run, const std::string& hugging_face, const std:
   return with_notes(list, [&](Notes& notes) {
     const auto load_with = [&](Manager* manager) {
       return source_name(
-          load_first({manager, hugging_face, weights, state, has_conversion}, *peers, in_python, notes));
+          load_first({manager, hugging_face, weights, state, has_conversion}, *group, in_python, notes));
     };
     if (run == nullptr) return call.run([&] { return load_with(nullptr); });
     return run->run(call, [&](Manager& manager) { return load_with(&manager); });
@@ -205,12 +205,12 @@ void bind_runs(nb::module_& module) {
       .def("take_notes", [](SharedManager& self) { return self.turn()->take_notes(); })
       .def("raise_failure", &SharedManager::raise_failure)
       .def("save", save_step)
-      .def("settle", waiting(&Manager::settle))
+      .def("wait_for_save", waiting(&Manager::wait_for_save))
       .def("drain", waiting(&Manager::drain))
       .def("wait", waiting(&Manager::wait))
       .def("steps", waiting(&Manager::steps))
       .def("peek", waiting(&Manager::peek))
-      .def("pass_over_damage", waiting(&Manager::pass_over_damage))
+      .def("skip_damaged_steps", waiting(&Manager::skip_damaged_steps))
       .def("restore", restore_step, optional, any, any);
   module.def("restore", restore_one, any, optional, any, any, any);
   module.def("fail_at_exit", fail_at_exit);

@@ -45,7 +45,7 @@ const std::byte* bytes_in(nb::handle buffer, std::int64_t expected) {
 }
 
 // A shard is its bytes, or a function from a box to the bytes of that.
-void add_shard(HeldArray& array, const Shape& shard_shape, const Shape& origin, nb::handle data) {
+void add_shard(ShardedArraySource& array, const Shape& shard_shape, const Shape& origin, nb::handle data) {
   const std::int64_t size = size_of(array.dtype());
   if (!nb::isinstance<nb::callable>(data))
     return array.add_shard(origin, bytes_in(data, volume(shard_shape) * size), keep(nb::borrow(data)));
@@ -65,11 +65,11 @@ void add_leaf(TreeBuilder& self, nb::handle keys, const std::string& kind, const
   self.tree.push_back(std::move(leaf));
 }
 
-void set_shards(TreeBuilder& self, nb::handle shard_shape, nb::handle shards, bool is_fleeting) {
+void set_shards(TreeBuilder& self, nb::handle shard_shape, nb::handle shards, bool needs_copy) {
   Leaf& leaf = self.tree.at(self.tree.size() - 1);
   if (leaf.tensor.bytes() == 0) return;
   const Grid grid{leaf.tensor.shape(), shape_from(shard_shape)};
-  auto array = std::make_shared<HeldArray>(join(leaf.path), leaf.tensor.dtype(), grid, is_fleeting);
+  auto array = std::make_shared<ShardedArraySource>(join(leaf.path), leaf.tensor.dtype(), grid, needs_copy);
   for (const nb::handle shard : shards) add_shard(*array, grid.cell, shape_from(shard[0]), shard[1]);
   leaf.tensor = stored(std::move(array));
 }

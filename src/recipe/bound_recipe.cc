@@ -64,20 +64,20 @@ float folded_constant(Scope& scope, const Expression& expression, float absent) 
 
 }  // namespace
 
-Model::Model(std::shared_ptr<const Recipe> recipe, Value config)
+BoundRecipe::BoundRecipe(std::shared_ptr<const Recipe> recipe, Value config)
     : recipe_(std::move(recipe)), scope_(recipe_->let, recipe_->indices) {
   for (const char* name : kGivenVariables) scope_.set(name, {});
   set_config(std::move(config));
-  look_at({});
+  bind_tensors({});
 }
 
-void Model::set_config(Value config) {
+void BoundRecipe::set_config(Value config) {
   config_ = std::move(config);
   scope_.set("outer", config_);
   scope_.set("config", text_fields(config_, recipe_->defaults));
 }
 
-void Model::look_at(const Tree& tree) {
+void BoundRecipe::bind_tensors(const Tree& tree) {
   auto tensors = std::make_shared<Tensors>(tree.size());
   for (const Leaf& leaf : tree) {
     if (leaf.tensor) tensors->emplace(join(leaf.path), leaf.tensor);
@@ -90,12 +90,12 @@ void Model::look_at(const Tree& tree) {
   });
 }
 
-void Model::include_tower() {
+void BoundRecipe::include_tower() {
   const auto found = recipe_->let.find("has_tower");
   scope_.set("multimodal", found != recipe_->let.end() && scope_.holds(found->second));
 }
 
-const Choice::Form& Model::chosen(const Choice& choice) {
+const Choice::Form& BoundRecipe::chosen(const Choice& choice) {
   const std::string& where = recipe_->let.at(choice.name).where;
   const std::string name = scope_.variable(choice.name, where).plain();
   const auto form = std::ranges::find(choice.forms, name, &Choice::Form::name);
@@ -103,23 +103,23 @@ const Choice::Form& Model::chosen(const Choice& choice) {
   throw invalid("{}: `{}` has no form `{}`", where, printable(choice.name), printable(name));
 }
 
-void Model::choose(const Choice& choice, const std::string& form) {
+void BoundRecipe::choose(const Choice& choice, const std::string& form) {
   scope_.set(choice.name, form);
   chosen(choice);
 }
 
-std::map<std::string, std::string> Model::choices() {
+std::map<std::string, std::string> BoundRecipe::choices() {
   std::map<std::string, std::string> forms;
   for (const Choice& choice : recipe_->choices) forms[choice.name] = chosen(choice).name;
   return forms;
 }
 
-std::ptrdiff_t Model::names_missing() {
+std::ptrdiff_t BoundRecipe::names_missing() {
   return std::ranges::count_if(
       mappings(), [&](const Mapping& mapping) { return !tensors_->contains(mapping.hf_name(0, 0)); });
 }
 
-void Model::detect_choices() {
+void BoundRecipe::detect_choices() {
   // By what is missing, so that the usual spelling needs no trials.
   std::ptrdiff_t fewest = names_missing();
   for (const Choice& choice : recipe_->choices) {
@@ -127,7 +127,7 @@ void Model::detect_choices() {
     choose(choice, usual.name);
     for (const Choice::Form& form : choice.forms) {
       if (&form == &usual || fewest == 0) continue;
-      Model trial = *this;
+      BoundRecipe trial = *this;
       trial.choose(choice, form.name);
       try {
         if (const std::ptrdiff_t missing = trial.names_missing(); missing < fewest) {
@@ -141,7 +141,7 @@ void Model::detect_choices() {
   }
 }
 
-std::string Model::respelled(std::string name) {
+std::string BoundRecipe::respelled(std::string name) {
   for (const Choice& choice : recipe_->choices) {
     for (const auto& [usual, other] : chosen(choice).prefixes) {
       if (name.starts_with(usual)) return name.replace(0, usual.size(), other);
@@ -150,7 +150,7 @@ std::string Model::respelled(std::string name) {
   return name;
 }
 
-std::vector<std::string> Model::said(const std::vector<Remark>& remarks) {
+std::vector<std::string> BoundRecipe::messages(const std::vector<Remark>& remarks) {
   std::vector<std::string> texts;
   for (const Remark& remark : remarks) {
     if (remark.hf.empty() && remark.maxtext.empty() && scope_.holds(remark.when)) {
@@ -160,8 +160,8 @@ std::vector<std::string> Model::said(const std::vector<Remark>& remarks) {
   return texts;
 }
 
-void Model::check_refusals(const Tree& tree, Naming naming) {
-  if (const std::vector<std::string> reasons = said(recipe_->refuse); !reasons.empty()) {
+void BoundRecipe::check_refusals(const Tree& tree, Naming naming) {
+  if (const std::vector<std::string> reasons = messages(recipe_->refuse); !reasons.empty()) {
     throw invalid("{}", reasons.front());
   }
   const Patterns refused(recipe_->refuse, naming, scope_);
@@ -172,7 +172,7 @@ void Model::check_refusals(const Tree& tree, Naming naming) {
   }
 }
 
-std::vector<LeftOut> Model::leave_out(Tree& tree, Naming naming) {
+std::vector<LeftOut> BoundRecipe::leave_out(Tree& tree, Naming naming) {
   const Patterns unwanted(recipe_->leave_out, naming, scope_);
   std::vector<LeftOut> left_out;
   std::erase_if(tree, [&](const Leaf& leaf) {
@@ -183,15 +183,15 @@ std::vector<LeftOut> Model::leave_out(Tree& tree, Naming naming) {
   return left_out;
 }
 
-LayerPlan Model::plan() {
+LayerPlan BoundRecipe::plan() {
   const auto optional = [&](const char* key) {
     const auto found = recipe_->layers.find(key);
-    return found == recipe_->layers.end() ? 0 : scope_.whole(found->second, 0, kMaxLayers);
+    return found == recipe_->layers.end() ? 0 : scope_.integer(found->second, 0, kMaxLayers);
   };
   return {recipe_->scheme, scope_.count(kLayer), optional("cycle"), optional("dense_layers")};
 }
 
-Mapping Model::work_out(const Rule& rule) {
+Mapping BoundRecipe::work_out(const Rule& rule) {
   Mapping mapping{.rule = &rule};
   for (const Expression& name : rule.hf) {
     Mapping::Name text;
@@ -207,16 +207,16 @@ Mapping Model::work_out(const Rule& rule) {
   }
   for (const Expression& path : rule.maxtext) mapping.maxtext.push_back(scope_.text(path));
   if (!rule.stacks.empty())
-    mapping.stacked = scope_.whole(recipe_->indices.at(rule.stacks), 1, kMaxModelTensors);
-  for (const auto& [axis, size] : rule.sizes) mapping.sizes[axis] = scope_.whole(size, 1, kMaxAxisSize);
+    mapping.stacked = scope_.integer(recipe_->indices.at(rule.stacks), 1, kMaxModelTensors);
+  for (const auto& [axis, size] : rule.sizes) mapping.sizes[axis] = scope_.integer(size, 1, kMaxAxisSize);
   mapping.scale = folded_constant(scope_, rule.scale, 1);
   mapping.offset = folded_constant(scope_, rule.offset, 0);
   if (rule.pad && !scope_.evaluate(rule.pad).is_null())
-    mapping.padded = scope_.whole(rule.pad, 1, kMaxAxisSize);
+    mapping.padded = scope_.integer(rule.pad, 1, kMaxAxisSize);
   return mapping;
 }
 
-void Model::repeat(const Rule& rule, std::size_t level, const std::function<void()>& action) {
+void BoundRecipe::repeat(const Rule& rule, std::size_t level, const std::function<void()>& action) {
   const auto holds = [&](const Expression& condition) { return scope_.holds(condition); };
   if (level < rule.repeats.size()) {
     scope_.for_each(rule.repeats[level], [&] { repeat(rule, level + 1, action); });
@@ -225,7 +225,7 @@ void Model::repeat(const Rule& rule, std::size_t level, const std::function<void
   }
 }
 
-std::vector<Mapping> Model::mappings() {
+std::vector<Mapping> BoundRecipe::mappings() {
   std::vector<Mapping> mappings;
   std::set<std::string> names;
   std::int64_t tensors = 0;
@@ -247,7 +247,7 @@ std::vector<Mapping> Model::mappings() {
   return mappings;
 }
 
-std::vector<std::string> Model::arguments() {
+std::vector<std::string> BoundRecipe::arguments() {
   std::vector<std::string> arguments;
   for (const auto& [key, expression] : recipe_->arguments) {
     if (!scope_.evaluate(expression).is_null())
@@ -256,7 +256,7 @@ std::vector<std::string> Model::arguments() {
   return arguments;
 }
 
-std::vector<std::string> Model::prepare_export() {
+std::vector<std::string> BoundRecipe::prepare_export() {
   std::vector<std::string> notes;
   for (const Edit& edit : recipe_->edits) {
     if (!scope_.holds(edit.when)) continue;

@@ -13,17 +13,17 @@ namespace tensorferry {
 
 enum class Naming : std::uint8_t { kHuggingFace, kMaxText };
 
-class Model {
+class BoundRecipe {
  public:
   // `config` is all of config.json. Throws Error if a field is of another kind than its default.
-  Model(std::shared_ptr<const Recipe> recipe, Value config);
+  BoundRecipe(std::shared_ptr<const Recipe> recipe, Value config);
 
   [[nodiscard]] const Recipe& recipe() const { return *recipe_; }
   [[nodiscard]] const Value& config() const { return config_; }
   [[nodiscard]] Scope& scope() { return scope_; }
 
   // Makes `tree` the checkpoint that the recipe's shape() looks at, and that tensors() gives.
-  void look_at(const Tree& tree);
+  void bind_tensors(const Tree& tree);
   [[nodiscard]] const Tensors& tensors() const { return *tensors_; }
 
   // Acts as --multimodal would, if the recipe has rules for a tower of this model.
@@ -43,7 +43,7 @@ class Model {
   // Removes from `tree` what the recipe leaves out.
   [[nodiscard]] std::vector<LeftOut> leave_out(Tree& tree, Naming naming);
   // What those of `remarks` say whose conditions hold.
-  [[nodiscard]] std::vector<std::string> said(const std::vector<Remark>& remarks);
+  [[nodiscard]] std::vector<std::string> messages(const std::vector<Remark>& remarks);
 
   [[nodiscard]] LayerPlan plan();
   // Throws Error if the model has an absurd number of tensors, or if two rules give one name.

@@ -17,7 +17,7 @@ using FactorMap = std::map<std::string, Factors>;
 // constant goes into the scale. Throws Error if the rule's tensors are no matrices.
 void map_factors(const Mapping& mapping, Naming naming, FactorMap& from, FactorMap& to);
 
-// MaxText's kernel of a Hugging Face matrix, as far as quantising it goes.
+// MaxText's kernel of a Hugging Face matrix, as far as quantizing it goes.
 struct KernelForm {
   bool input_is_last = true;  // of the Hugging Face matrix
   std::int64_t inputs = 0;

@@ -28,7 +28,7 @@ std::string shown(const Value& value) { return printable(value.json().substr(0, 
 // A number picks from a list, or from a map whose keys are numerals ("05").
 Value item_of(const Value& container, const Value& key) {
   if (key.text() != nullptr) return container[*key.text()];
-  const std::int64_t position = key.whole().value_or(-1);
+  const std::int64_t position = key.integer().value_or(-1);
   if (position >= 0 && position < std::ssize(container.list())) return container.list()[position];
   for (const auto& [name, value] : container.map()) {
     if (parse_index(name) == position) return value;
@@ -108,16 +108,16 @@ double Scope::number(const Expression& expression) {
   throw invalid("{} is {}, but {} needs a number", explained(expression), shown(value), expression.where);
 }
 
-std::int64_t Scope::whole(const Expression& expression, std::int64_t least, std::int64_t most) {
+std::int64_t Scope::integer(const Expression& expression, std::int64_t least, std::int64_t most) {
   const Value value = evaluate(expression);
-  if (const auto n = value.whole(); n && !value.is_bool() && *n >= least && *n <= most) return *n;
+  if (const auto n = value.integer(); n && !value.is_bool() && *n >= least && *n <= most) return *n;
   throw invalid("{} is {}, but {} needs a whole number from {} to {}", explained(expression), shown(value),
                 expression.where, least, most);
 }
 
 std::int64_t Scope::count(const std::string& index) {
-  return index == kLayer ? whole(counts_->at(index), 1, kMaxLayers)
-                         : whole(counts_->at(index), 0, kMaxModelTensors);
+  return index == kLayer ? integer(counts_->at(index), 1, kMaxLayers)
+                         : integer(counts_->at(index), 0, kMaxModelTensors);
 }
 
 void Scope::for_each(const std::string& index, const std::function<void()>& action) {
@@ -209,8 +209,8 @@ Value Scope::arithmetic(const Expression& expression) {
     throw invalid("{} is {}, so `{}` at {} has no value", explained(last), shown(evaluate(last)),
                   printable(expression.source), expression.where);
   }
-  const std::optional<std::int64_t> whole = Value(result).whole();
-  return whole ? Value(*whole) : Value(result);
+  const std::optional<std::int64_t> integer = Value(result).integer();
+  return integer ? Value(*integer) : Value(result);
 }
 
 }  // namespace tensorferry

@@ -30,7 +30,7 @@ class Scope {
   }
   [[nodiscard]] std::string text(const Expression& expression) { return traversed(expression).plain(); }
   [[nodiscard]] double number(const Expression& expression);
-  [[nodiscard]] std::int64_t whole(const Expression& expression, std::int64_t least, std::int64_t most);
+  [[nodiscard]] std::int64_t integer(const Expression& expression, std::int64_t least, std::int64_t most);
   [[nodiscard]] std::int64_t count(const std::string& index);
 
   // Calls `action` with `index` set to each of its values.

@@ -16,14 +16,15 @@ bool can_be_renamed(const Destination& destination) {
 }
 
 std::unique_ptr<Staging::Method> choose_method(const Destination& destination, Staging::Role role,
-                                               const std::string& ticket) {
+                                               const std::string& attempt_name) {
   const Location& place = destination.place;
   if (destination.kind == Destination::Kind::kFolder && place.store->traits().renames && place.is_file())
     throw invalid("{} is a file, and the output is a folder", place.shown());
   const bool renames =
-      role == Staging::Role::kFresh ? can_be_renamed(destination) : by_renaming::is_ticket(ticket);
-  std::unique_ptr<Staging::Method> method = renames ? by_renaming::stage(destination, role, ticket) : nullptr;
-  return method ? std::move(method) : in_place::stage(destination, role, ticket);
+      role == Staging::Role::kFresh ? can_be_renamed(destination) : by_renaming::is_ticket(attempt_name);
+  std::unique_ptr<Staging::Method> method =
+      renames ? by_renaming::stage(destination, role, attempt_name) : nullptr;
+  return method ? std::move(method) : in_place::stage(destination, role, attempt_name);
 }
 
 }  // namespace
@@ -62,8 +63,8 @@ std::optional<Staging::Earlier> Staging::find_earlier(const Destination& destina
                                                                : by_renaming::find_earlier(destination);
 }
 
-Staging::Staging(const Destination& destination, Role role, const std::string& ticket)
-    : method_(choose_method(destination, role, ticket)) {}
+Staging::Staging(const Destination& destination, Role role, const std::string& attempt_name)
+    : method_(choose_method(destination, role, attempt_name)) {}
 
 Staging::~Staging() { method_->give_up(); }
 
@@ -71,7 +72,7 @@ const std::string& Staging::id() const { return method_->id; }
 
 std::string Staging::unique_name(std::string_view ending) const { return fmt::format("{}-{}", id(), ending); }
 
-std::string Staging::ticket() const { return method_->ticket(); }
+std::string Staging::attempt_name() const { return method_->attempt_name(); }
 
 Location Staging::journal() const { return method_->folder() / kJournalFolder; }
 

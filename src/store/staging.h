@@ -74,7 +74,7 @@ class Staging {
   // An unfinished attempt that has a journal.
   struct Earlier {
     Location journal;
-    std::string ticket;  // empty if this release cannot go on with it
+    std::string attempt_name;  // empty if this release cannot go on with it
   };
 
   enum class Role : std::uint8_t {
@@ -86,7 +86,8 @@ class Staging {
   [[nodiscard]] static std::optional<Earlier> find_earlier(const Destination& destination);
 
   // Throws Error if the destination has other files than `replaced`, or if an attempt holds its lock.
-  explicit Staging(const Destination& destination, Role role = Role::kFresh, const std::string& ticket = {});
+  explicit Staging(const Destination& destination, Role role = Role::kFresh,
+                   const std::string& attempt_name = {});
   Staging(const Staging&) = delete;
   // Removes what was not committed, unless keep() was called.
   ~Staging();
@@ -96,7 +97,7 @@ class Staging {
   // Returns a file name that no other save uses. Such a file never has to be moved or copied into a bucket's
   // folder.
   [[nodiscard]] std::string unique_name(std::string_view ending) const;
-  [[nodiscard]] std::string ticket() const;
+  [[nodiscard]] std::string attempt_name() const;
   // Returns a folder for the caller's own records. It lasts as long as the files that they speak of.
   [[nodiscard]] Location journal() const;
   // Returns the folder that has the unfinished files below it.

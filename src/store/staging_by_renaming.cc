@@ -69,9 +69,10 @@ bool was_switching(const Location& attempt) {
 
 class Attempt final : public Staging::Method {
  public:
-  Attempt(const Destination& destination, Role role, const std::string& ticket) : Method(destination, role) {
-    id = role == Role::kFresh ? new_token() : split(ticket, '-')[1];
-    name_ = role == Role::kGuest ? ticket : new_name();
+  Attempt(const Destination& destination, Role role, const std::string& attempt_name)
+      : Method(destination, role) {
+    id = role == Role::kFresh ? new_token() : split(attempt_name, '-')[1];
+    name_ = role == Role::kGuest ? attempt_name : new_name();
     if (role != Role::kGuest || folder().is_folder()) return;
     throw advise(invalid("this process does not see {}, which another has made", folder().shown()),
                  "the processes do not share that file system.");
@@ -108,7 +109,7 @@ class Attempt final : public Staging::Method {
     });
   }
 
-  [[nodiscard]] std::string ticket() const override { return name_; }
+  [[nodiscard]] std::string attempt_name() const override { return name_; }
   [[nodiscard]] Location folder() const override { return container_ / name_; }
   [[nodiscard]] Location root() const override { return container_; }
 
@@ -218,8 +219,8 @@ class Attempt final : public Staging::Method {
 
   void require_nothing_appeared() {
     std::vector<Entry> now = occupants(destination);
-    if (const Entry* stranger = first_not_in(now, destination.replaced))
-      throw appeared(destination, stranger->name);
+    if (const Entry* foreign = first_not_in(now, destination.replaced))
+      throw appeared(destination, foreign->name);
     destination.replaced = std::move(now);
   }
 
@@ -368,15 +369,17 @@ void clear_all(const Destination& destination) {
 
 }  // namespace
 
-bool is_ticket(const std::string& ticket) {
-  const std::vector<std::string> words = split(ticket, '-');
-  return ticket.starts_with(kAttemptPrefix) && words.size() == 3 && is_token(words[1]) && is_token(words[2]);
+bool is_ticket(const std::string& attempt_name) {
+  const std::vector<std::string> words = split(attempt_name, '-');
+  return attempt_name.starts_with(kAttemptPrefix) && words.size() == 3 && is_token(words[1]) &&
+         is_token(words[2]);
 }
 
-std::unique_ptr<Staging::Method> stage(const Destination& destination, Role role, const std::string& ticket) {
-  auto attempt = std::make_unique<Attempt>(destination, role, ticket);
+std::unique_ptr<Staging::Method> stage(const Destination& destination, Role role,
+                                       const std::string& attempt_name) {
+  auto attempt = std::make_unique<Attempt>(destination, role, attempt_name);
   if (role == Role::kGuest) return attempt;
-  if (!attempt->begin(role == Role::kResumed ? ticket : "")) return nullptr;
+  if (!attempt->begin(role == Role::kResumed ? attempt_name : "")) return nullptr;
   attempt->prepare_output();
   return attempt;
 }

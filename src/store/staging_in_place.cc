@@ -23,8 +23,9 @@ constexpr std::size_t kMostIds = 24;
 
 class Attempt final : public Staging::Method {
  public:
-  Attempt(const Destination& destination, Role role, const std::string& ticket) : Method(destination, role) {
-    const std::optional<Flag> earlier = Flag::parse(ticket);
+  Attempt(const Destination& destination, Role role, const std::string& attempt_name)
+      : Method(destination, role) {
+    const std::optional<Flag> earlier = Flag::parse(attempt_name);
     if (role != Role::kFresh && !earlier) throw taken_over(destination);
     flag_ = earlier.value_or(Flag{writes_directly() ? Phase::kWriting : Phase::kStaging, {}, {new_token()}});
     if (role != Role::kGuest) flag_.token = token;
@@ -56,14 +57,14 @@ class Attempt final : public Staging::Method {
 
   void prepare_output(std::vector<Entry> now) {
     or_give_up([&] {
-      if (const Entry* stranger = first_not_in(now, destination.replaced))
-        throw appeared(destination, stranger->name);
+      if (const Entry* foreign = first_not_in(now, destination.replaced))
+        throw appeared(destination, foreign->name);
       destination.replaced = std::move(now);
       if (store_.traits().renames) require_file_renames();
     });
   }
 
-  [[nodiscard]] std::string ticket() const override { return flag_.text(); }
+  [[nodiscard]] std::string attempt_name() const override { return flag_.text(); }
   [[nodiscard]] Location folder() const override { return records_folder(destination, id); }
   [[nodiscard]] Location root() const override {
     return is_direct_ || destination.kind == Destination::Kind::kFolder ? destination.place : folder();
@@ -118,8 +119,8 @@ class Attempt final : public Staging::Method {
     remove_journal();
     const std::vector<Entry> staged = (folder() / kStagedFolder).list_files();
     Stock stock = take_stock(destination, flag_.ids);
-    if (const Entry* stranger = first_not_in(stock.occupants, destination.replaced))
-      throw appeared(destination, stranger->name);
+    if (const Entry* foreign = first_not_in(stock.occupants, destination.replaced))
+      throw appeared(destination, foreign->name);
     std::erase_if(stock.leftovers, [&](const Entry& file) { return is_in_place(file.name); });
     if (stock.occupants.empty()) return move_staged_files(staged);
     append(stock.occupants, std::move(stock.leftovers));
@@ -393,9 +394,10 @@ class Attempt final : public Staging::Method {
 
 }  // namespace
 
-std::unique_ptr<Staging::Method> stage(const Destination& destination, Role role, const std::string& ticket) {
-  auto attempt = std::make_unique<Attempt>(destination, role, ticket);
-  if (role != Role::kGuest) attempt->prepare_output(attempt->begin(ticket));
+std::unique_ptr<Staging::Method> stage(const Destination& destination, Role role,
+                                       const std::string& attempt_name) {
+  auto attempt = std::make_unique<Attempt>(destination, role, attempt_name);
+  if (role != Role::kGuest) attempt->prepare_output(attempt->begin(attempt_name));
   return attempt;
 }
 

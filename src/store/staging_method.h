@@ -65,7 +65,7 @@ class Staging::Method {
   Method(const Method&) = delete;
   virtual ~Method() = default;
 
-  [[nodiscard]] virtual std::string ticket() const = 0;
+  [[nodiscard]] virtual std::string attempt_name() const = 0;
   // Returns the attempt's own folder.
   [[nodiscard]] virtual Location folder() const = 0;
   [[nodiscard]] virtual Location root() const { return folder(); }
@@ -133,8 +133,8 @@ namespace by_renaming {
 
 // Returns null, and leaves nothing, if the file system turns out not to rename folders.
 [[nodiscard]] std::unique_ptr<Staging::Method> stage(const Destination& destination, Staging::Role role,
-                                                     const std::string& ticket);
-[[nodiscard]] bool is_ticket(const std::string& ticket);
+                                                     const std::string& attempt_name);
+[[nodiscard]] bool is_ticket(const std::string& attempt_name);
 [[nodiscard]] std::optional<Staging::Earlier> find_earlier(const Destination& destination);
 void settle(const Destination& destination);
 // Returns false if the folder cannot be renamed, or has files that are to stay.
@@ -146,7 +146,7 @@ void clear_attempts(const Destination& destination);
 namespace in_place {
 
 [[nodiscard]] std::unique_ptr<Staging::Method> stage(const Destination& destination, Staging::Role role,
-                                                     const std::string& ticket);
+                                                     const std::string& attempt_name);
 [[nodiscard]] std::optional<Staging::Earlier> find_earlier(const Destination& destination);
 void withdraw(const Destination& destination, const std::string& aside);
 void clear_attempts(const Destination& destination);

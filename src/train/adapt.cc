@@ -62,12 +62,12 @@ class Fitting {
   }
 
   void import_weights() {
-    Translation translation = translate(checkpoint_,
-                                        {.to = Target::kMaxText,
-                                         .layout = Layout::kUnscanned,
-                                         .multimodal = wants_tower(),
-                                         .model = options_.model},
-                                        "import");
+    Converted translation = translate(checkpoint_,
+                                      {.to = Target::kMaxText,
+                                       .layout = Layout::kUnscanned,
+                                       .multimodal = wants_tower(),
+                                       .model = options_.model},
+                                      "import");
     found_ = std::move(translation.tree);
     std::erase_if(found_, [](const Leaf& leaf) { return leaf.path == Path{{"step"}}; });
     leniency_.weights_only = true;
@@ -86,7 +86,7 @@ class Fitting {
   // Gives the layers the target's layout. The two are compared layer by layer first, where a surplus layer
   // shows as that, and not as a wrong shape.
   void rearrange_layers() {
-    std::optional<Resolved> resolved = model_if_known(checkpoint_, options_.model);
+    std::optional<ResolvedModel> resolved = model_if_known(checkpoint_, options_.model);
     const std::optional<LayerPlan> known = resolved ? std::optional(resolved->model.plan()) : std::nullopt;
     FlatTree theirs;
     FlatTree ours;
@@ -177,12 +177,12 @@ Checkpoint with_maxtext_factors(Checkpoint checkpoint, const std::string& base, 
   if (!lora::is_peft(checkpoint)) return checkpoint;
   if (model.config.empty() && !base.empty() && open_checkpoint(base).files.contains(kConfigFile))
     model.config = base;
-  Translation factors =
+  Converted factors =
       translate(checkpoint, {.to = Target::kMaxText, .layout = layout, .model = std::move(model)}, "restore");
   checkpoint.format = Checkpoint::Format::kOrbax;
   checkpoint.tree = std::move(factors.tree);
   checkpoint.files.clear();
-  checkpoint.beside.metadata = fmt::format(R"({{"lora":{}}})", factors.provenance.at(lora::kRecord));
+  checkpoint.step_content.metadata = fmt::format(R"({{"lora":{}}})", factors.provenance.at(lora::kRecord));
   append(checkpoint.notes, std::move(factors.notes));
   append(checkpoint.notes, std::move(factors.warnings));
   for (const LeftOut& leaf : factors.left_out)

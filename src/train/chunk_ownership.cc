@@ -33,10 +33,11 @@ std::string holdings(const Tree& tree, const std::string& version) {
 
 }  // namespace
 
-orbax::Share share_out(const Tree& tree, const std::string& version, bool is_piece, Peers& peers) {
-  const std::vector<std::string> all = peers.gather([&] { return holdings(tree, version); });
+orbax::ChunkOwnership assign_chunks(const Tree& tree, const std::string& version, bool is_piece,
+                                    ProcessGroup& group) {
+  const std::vector<std::string> all = group.all_gather([&] { return holdings(tree, version); });
   std::vector<int> present;
-  for (int rank = 0; rank < peers.size(); ++rank) {
+  for (int rank = 0; rank < group.size(); ++rank) {
     if (all[rank].empty()) continue;
     present.push_back(rank);
     if (all[rank].compare(0, kHashBytes, all[present.front()], 0, kHashBytes) == 0) continue;
@@ -45,9 +46,9 @@ orbax::Share share_out(const Tree& tree, const std::string& version, bool is_pie
   }
   if (present.empty()) throw invalid("there is nothing to save: the tree has no leaves");
 
-  orbax::Share share{peers.rank(), peers.size(), present.front(),
-                     std::vector<std::vector<bool>>(tree.size())};
-  peers.together([&] {
+  orbax::ChunkOwnership ownership{group.rank(), group.size(), present.front(),
+                                  std::vector<std::vector<bool>>(tree.size())};
+  group.run_on_all([&] {
     std::size_t bit = 0;
     std::vector<int> holders;
     for (std::size_t i = 0; i < tree.size(); ++i) {
@@ -61,11 +62,11 @@ orbax::Share share_out(const Tree& tree, const std::string& version, bool is_pie
                              [&](int rank) { return (all[rank][kHashBytes + bit / 8] >> bit % 8 & 1) != 0; });
         if (holders.empty() && !is_piece)
           throw damaged("a part of {} is held by no process", printable(tree[i].path));
-        share.owned[i].push_back(!holders.empty() && holders[turn % holders.size()] == peers.rank());
+        ownership.owned[i].push_back(!holders.empty() && holders[turn % holders.size()] == group.rank());
       }
     }
   });
-  return share;
+  return ownership;
 }
 
 }  // namespace tensorferry

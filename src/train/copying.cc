@@ -33,14 +33,14 @@ Error saved_by_another(std::int64_t step, const Location& run) {
 
 }  // namespace
 
-std::map<std::int64_t, Manager::Due> Manager::due_steps() {
+std::map<std::int64_t, Manager::PendingCopy> Manager::pending_copies() {
   const std::scoped_lock lock(mutex_);
-  return due_;
+  return pending_;
 }
 
-void Manager::add_due(std::int64_t step, Due due) {
+void Manager::add_pending_copy(std::int64_t step, PendingCopy due) {
   const std::scoped_lock lock(mutex_);
-  due_[step] = std::move(due);
+  pending_[step] = std::move(due);
 }
 
 // Takes over the due steps that an earlier job died before copying. It does so once, before any save.
@@ -61,7 +61,7 @@ void Manager::catch_up(std::vector<std::string>& notes) {
   for (const auto& held : missing) {
     const std::int64_t step = held.first;
     // Each process answers with the id of its piece, and a plus if that is due. The newest try counts.
-    std::string newest = std::ranges::max(peers_->gather([&] {
+    std::string newest = std::ranges::max(group_->all_gather([&] {
       const std::optional<Checkpoint> piece = local.open(step, notes);
       if (!piece || !local.is_of_run(*piece)) return std::string();
       const bool is_due = piece->provenance.contains(kIsDue) &&
@@ -71,7 +71,7 @@ void Manager::catch_up(std::vector<std::string>& notes) {
     }));
     if (!newest.ends_with('+')) continue;
     newest.pop_back();
-    add_due(step, {.id = newest, .is_own = false, .is_promised = false});
+    add_pending_copy(step, {.id = newest, .is_own = false, .is_promised = false});
     notes.push_back(fmt::format("step {} had not reached {}, and is copied there now", step,
                                 persistent_.folder().shown()));
   }
@@ -82,21 +82,22 @@ void Manager::catch_up(std::vector<std::string>& notes) {
 // Sees to it that the last save is in the persistent folder. Returns false if neither tier has it any more.
 bool Manager::persist_last_save() {
   drain();
-  const Occupant occupant = occupant_of(last_step_, last_id_, *peers_);
+  const Occupant occupant = occupant_of(last_step_, last_id_, *group_);
   if (occupant == Occupant::kOtherSave) throw saved_by_another(last_step_, persistent_.folder());
   if (occupant == Occupant::kThisSave) return true;
   if (!local_) return false;
-  const Due due{.id = last_id_, .is_own = false};
-  const std::vector<std::string> held = peers_->gather([&] { return piece_of(last_step_, due) ? "1" : ""; });
+  const PendingCopy due{.id = last_id_, .is_own = false};
+  const std::vector<std::string> held =
+      group_->all_gather([&] { return piece_of(last_step_, due) ? "1" : ""; });
   if (std::ranges::all_of(held, &std::string::empty)) return false;
-  add_due(last_step_, due);
+  add_pending_copy(last_step_, due);
   copy_now();
   return true;
 }
 
 // No copy may be under way.
 void Manager::start_copying() {
-  std::map<std::int64_t, Due> steps = due_steps();
+  std::map<std::int64_t, PendingCopy> steps = pending_copies();
   if (steps.empty()) return;
   copying_ = std::async(std::launch::async, [this, steps = std::move(steps)] { copy_steps(steps); });
 }
@@ -121,18 +122,18 @@ void Manager::copy_now() {
 }
 
 // A step stays due until it is copied or never can be. Throws the first error.
-void Manager::copy_steps(const std::map<std::int64_t, Due>& steps) {
+void Manager::copy_steps(const std::map<std::int64_t, PendingCopy>& steps) {
   std::exception_ptr failure;
   for (const auto& [step, due] : steps) {
     try {
       const std::optional<Error> loss = copy_step(step, due);
       {
         const std::scoped_lock lock(mutex_);
-        due_.erase(step);
+        pending_.erase(step);
         if (loss && (failure || !due.is_promised))
           notes_.push_back(fmt::format("step {} cannot be copied: {}", step, first_line(*loss)));
       }
-      if (!loss) retire(step, *copy_peers_);
+      if (!loss) retire(step, *copy_group_);
       if (loss && due.is_promised) throw about(fmt::format("step {} cannot be copied", step), *loss);
     } catch (const std::exception& error) {
       if (!failure) failure = std::current_exception();
@@ -144,25 +145,25 @@ void Manager::copy_steps(const std::map<std::int64_t, Due>& steps) {
 }
 
 // Returns why the step can never be copied, if so. Throws if another try may work.
-std::optional<Error> Manager::copy_step(std::int64_t step, const Due& due) {
-  Peers& peers = *copy_peers_;
-  Occupant occupant = occupant_of(step, due.id, peers);
+std::optional<Error> Manager::copy_step(std::int64_t step, const PendingCopy& due) {
+  ProcessGroup& group = *copy_group_;
+  Occupant occupant = occupant_of(step, due.id, group);
   if (occupant == Occupant::kNone) {
     try {
       return confirmed_damage([&] {
         std::optional<Checkpoint> piece;
-        const std::vector<std::string> held = peers.gather([&] {
+        const std::vector<std::string> held = group.all_gather([&] {
           piece = piece_of(step, due);
           return piece ? "1" : "";
         });
         if (std::ranges::all_of(held, &std::string::empty))
           throw damaged("its local copy was removed, replaced or damaged");
-        complete(step, piece, peers);
+        copy_to_persistent(step, piece, group);
       });
     } catch (const std::exception& error) {
       if (kind_of_failure(error) != Error::Kind::kInvalid) throw;
       // Another job may have taken the place meanwhile, even with a copy of the same save.
-      occupant = occupant_of(step, due.id, peers);
+      occupant = occupant_of(step, due.id, group);
       if (occupant == Occupant::kNone) throw;
     }
   }
@@ -171,7 +172,7 @@ std::optional<Error> Manager::copy_step(std::int64_t step, const Due& due) {
 }
 
 // Returns what this process has of that very save.
-std::optional<Checkpoint> Manager::piece_of(std::int64_t step, const Due& due) const {
+std::optional<Checkpoint> Manager::piece_of(std::int64_t step, const PendingCopy& due) const {
   const LocalTier& local = local_.value();
   std::vector<std::string> damage;
   std::optional<Checkpoint> piece;
@@ -183,27 +184,29 @@ std::optional<Checkpoint> Manager::piece_of(std::int64_t step, const Due& due) c
   return piece && save_id_of(*piece) == due.id ? piece : std::nullopt;
 }
 
-Manager::Occupant Manager::occupant_of(std::int64_t step, const std::string& id, Peers& peers) const {
+Manager::Occupant Manager::occupant_of(std::int64_t step, const std::string& id, ProcessGroup& group) const {
   const auto look = [&] {
     std::string found;
-    if (peers.rank() != 0 || !persistent_.has(step) ||
+    if (group.rank() != 0 || !persistent_.has(step) ||
         confirmed_damage([&] { found = save_id_of(open_step(persistent_.place_of(step), options_.item)); })) {
       return Occupant::kNone;
     }
     return found == id ? Occupant::kThisSave : Occupant::kOtherSave;
   };
   return static_cast<Occupant>(
-      peers.gather([&] { return std::string(1, static_cast<char>(look())); }).front().front());
+      group.all_gather([&] { return std::string(1, static_cast<char>(look())); }).front().front());
 }
 
 // Writes the processes' pieces into the persistent folder as one step.
-void Manager::complete(std::int64_t step, const std::optional<Checkpoint>& piece, Peers& peers) {
+void Manager::copy_to_persistent(std::int64_t step, const std::optional<Checkpoint>& piece,
+                                 ProcessGroup& group) {
   Snapshot snapshot;
-  if (piece) snapshot = {piece->tree, {.item = options_.item, .content = piece->beside}, piece->provenance};
+  if (piece)
+    snapshot = {piece->tree, {.item = options_.item, .content = piece->step_content}, piece->provenance};
   for (const char* local_only : {kRunFolder, kIsDue, kRetention}) snapshot.provenance.erase(local_only);
   Location place;
-  peers.together([&] {
-    if (peers.rank() == 0) make_way(step);
+  group.run_on_all([&] {
+    if (group.rank() == 0) quarantine_existing(step);
     place = persistent_.place_of(step);
   });
   snapshot.provenance[orbax::kStepName] = place.name();
@@ -211,7 +214,7 @@ void Manager::complete(std::int64_t step, const std::optional<Checkpoint>& piece
   Resources resources = options_.resources;
   resources.cancel = &cancel;
   forward_stop(cancel, [&] {
-    Save(std::move(snapshot), destination_at(place), options_.orbax, resources, peers).finish();
+    Save(std::move(snapshot), destination_at(place), options_.orbax, resources, group).finish();
   });
 }
 

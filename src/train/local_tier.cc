@@ -43,10 +43,10 @@ std::string value_in(const Checkpoint& checkpoint, const char* key) {
 
 std::string save_id_of(const Checkpoint& checkpoint) { return value_in(checkpoint, kSaveId); }
 
-LocalTier::LocalTier(const Location& folder, Tier run, const Peers& peers)
+LocalTier::LocalTier(const Location& folder, Tier run, const ProcessGroup& group)
     : folder_(apart_from(folder, run.folder())),
       run_(std::move(run)),
-      own_(peers.size() == 1 ? folder : folder / fmt::format("{}{}", kProcessPrefix, peers.rank())) {}
+      own_(group.size() == 1 ? folder : folder / fmt::format("{}{}", kProcessPrefix, group.rank())) {}
 
 Error LocalTier::taken(const std::string& what, const std::string& owner) const {
   return advise(invalid("{} of the run in {}, not of {}", what, printable(owner), run_.folder().shown()),

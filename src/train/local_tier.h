@@ -16,7 +16,7 @@ class LocalTier {
  public:
   // Processes that share a machine may be given one folder, so with several each has its own below it. Both
   // folders are resolved. Throws Error if one lies where the other keeps a step.
-  LocalTier(const Location& folder, Tier run, const Peers& peers);
+  LocalTier(const Location& folder, Tier run, const ProcessGroup& group);
 
   [[nodiscard]] const Tier& own() const { return own_; }
 

@@ -26,9 +26,9 @@ void go_to_background() {
   ::setpriority(PRIO_PROCESS, 0, ::getpriority(PRIO_PROCESS, 0) + kBackgroundNiceness);
 }
 
-Tier open_run(const Location& folder, Peers& peers) {
+Tier open_run(const Location& folder, ProcessGroup& group) {
   std::optional<Tier> run;
-  peers.together([&] {
+  group.run_on_all([&] {
     if (folder.is_file()) throw invalid("{} is a file, not the folder of a run", folder.shown());
     if ((folder / orbax::kStepFile).is_file() || (folder / orbax::kTreeFile).is_file())
       throw invalid("{} is one checkpoint, not the folder of a run", folder.shown());
@@ -73,16 +73,16 @@ std::string item_of_newest(const Tier& tier) {
 
 }  // namespace
 
-Manager::Manager(const Location& folder, ManagerOptions options, std::shared_ptr<Peers> peers,
-                 std::shared_ptr<Peers> copy_peers)
-    : persistent_(open_run(folder, *peers)),
+Manager::Manager(const Location& folder, ManagerOptions options, std::shared_ptr<ProcessGroup> group,
+                 std::shared_ptr<ProcessGroup> copy_group)
+    : persistent_(open_run(folder, *group)),
       options_(std::move(options)),
-      peers_(std::move(peers)),
-      copy_peers_(std::move(copy_peers)) {
-  const std::vector<std::string> items = peers_->gather([&] {
+      group_(std::move(group)),
+      copy_group_(std::move(copy_group)) {
+  const std::vector<std::string> items = group_->all_gather([&] {
     if (options_.interval < 1 || options_.local_interval < 1) throw invalid("a save interval is at least 1");
-    if (options_.local_folder) local_.emplace(options_.local_folder->resolved(), persistent_, *peers_);
-    return options_.item.empty() && peers_->rank() == 0 ? item_of_newest(persistent_) : options_.item;
+    if (options_.local_folder) local_.emplace(options_.local_folder->resolved(), persistent_, *group_);
+    return options_.item.empty() && group_->rank() == 0 ? item_of_newest(persistent_) : options_.item;
   });
   for (const std::string& item : items) {
     if (!item.empty() && (!stays_inside(item) || item.find('/') != std::string::npos || item == "iter"))
@@ -111,7 +111,7 @@ bool Manager::is_busy() const {
   return (saving_.valid() && !is_over(saving_)) || (copying_.valid() && !is_over(copying_));
 }
 
-void Manager::settle() {
+void Manager::wait_for_save() {
   if (!saving_.valid()) return;
   await(saving_);
   try {
@@ -123,7 +123,7 @@ void Manager::settle() {
 }
 
 void Manager::drain() {
-  settle();
+  wait_for_save();
   join_copying();
   raise_copy_failure();
 }
@@ -135,8 +135,8 @@ void Manager::wait() {
 
 void Manager::raise_failure() {
   // Processes would see a failure at different calls, so they hear of it only where they meet.
-  if (peers_->size() > 1) return;
-  if (is_over(saving_)) settle();
+  if (group_->size() > 1) return;
+  if (is_over(saving_)) wait_for_save();
   if (saving_.valid()) return;
   if (is_over(copying_)) join_copying();
   raise_copy_failure();
@@ -148,7 +148,7 @@ std::vector<std::string> Manager::take_notes() {
 }
 
 // Clears the place of `step` in the persistent folder, or throws Error if a whole step is there.
-void Manager::make_way(std::int64_t step) {
+void Manager::quarantine_existing(std::int64_t step) {
   if (!persistent_.has(step)) return persistent_.set_aside_if_unmarked(step);
   const Location place = persistent_.place_of(step);
   // They are listed first, so that a step which another job saves meanwhile is never the one that is moved.
@@ -168,7 +168,7 @@ void Manager::make_way(std::int64_t step) {
 
 // Returns the save's id, which sorts after those of earlier saves. Throws the error of a copy that is over.
 std::string Manager::agree_on_save(std::int64_t step) {
-  const std::vector<std::string> offers = peers_->gather([&] {
+  const std::vector<std::string> offers = group_->all_gather([&] {
     if (step < 0) throw invalid("a step is not negative, and this is {}", step);
     if (local_) local_->claim();
     const std::chrono::nanoseconds now = std::chrono::system_clock::now().time_since_epoch();
@@ -177,7 +177,7 @@ std::string Manager::agree_on_save(std::int64_t step) {
   // A copy that is over in one process is about to be in the others.
   if (std::ranges::any_of(offers, [](const std::string& offer) { return offer.ends_with("true"); }))
     join_copying();
-  if (local_) peers_->together([&] { raise_copy_failure(); });
+  if (local_) group_->run_on_all([&] { raise_copy_failure(); });
   const std::vector<std::string> first = split(offers.front(), ' ');
   for (std::size_t rank = 1; rank < offers.size(); ++rank) {
     if (const std::string other = split(offers[rank], ' ').front(); other != first.front())
@@ -188,7 +188,7 @@ std::string Manager::agree_on_save(std::int64_t step) {
 
 bool Manager::save(std::int64_t step, Tree tree, const std::string& metadata,
                    const std::string& iterator_state, SaveMode mode) {
-  settle();
+  wait_for_save();
   Snapshot snapshot{std::move(tree), {.item = options_.item}, {{kSaveId, agree_on_save(step)}}};
   std::vector<std::string> notes;
   catch_up(notes);
@@ -199,13 +199,13 @@ bool Manager::save(std::int64_t step, Tree tree, const std::string& metadata,
   const bool is_new = step != last_step_ || (mode.force && !persist_last_save());
   if (is_new) {
     // The new save takes the local place of an earlier one.
-    if (due_steps().contains(step)) join_copying();
-    if (due_steps().contains(step)) copy_now();
+    if (pending_copies().contains(step)) join_copying();
+    if (pending_copies().contains(step)) copy_now();
     const bool is_kept = mode.force || step % options_.interval == 0;
     StepContent& content = snapshot.placement.content;
-    content.iterator_states = peers_->gather([&] {
+    content.iterator_states = group_->all_gather([&] {
       content.metadata = orbax::with_layout(metadata, layout_of(snapshot.tree));
-      if (is_kept && peers_->rank() == 0) make_way(step);
+      if (is_kept && group_->rank() == 0) quarantine_existing(step);
       return iterator_state;
     });
     if (std::ranges::all_of(content.iterator_states, &std::string::empty)) content.iterator_states.clear();
@@ -230,8 +230,8 @@ void Manager::start_save(std::int64_t step, Snapshot snapshot, bool is_kept, boo
       snapshot.provenance[kRetention] =
           fmt::format("{} {}", options_.retention.newest, options_.retention.period);
     }
-    snapshot.is_piece = peers_->size() > 1;
-    peers_->together([&] {
+    snapshot.is_piece = group_->size() > 1;
+    group_->run_on_all([&] {
       const Tier& own = local_.value().own();
       own.remove(step);
       own.set_aside_if_unmarked(step);
@@ -242,7 +242,7 @@ void Manager::start_save(std::int64_t step, Snapshot snapshot, bool is_kept, boo
     const Location place = persistent_.place_of(step);
     snapshot.provenance[orbax::kStepName] = place.name();
     save = std::make_shared<Save>(std::move(snapshot), destination_at(place), options_.orbax, resources,
-                                  *peers_);
+                                  *group_);
   }
   // The arrays of a caller who waits cannot change, so none is copied.
   if (!waits) forward_stop(*cancel, [&] { save->detach(); });
@@ -255,29 +255,29 @@ void Manager::start_save(std::int64_t step, Snapshot snapshot, bool is_kept, boo
                        });
   last_step_ = step;
   last_id_ = id;
-  if (!is_background) forward_stop(*cancel, [&] { settle(); });
+  if (!is_background) forward_stop(*cancel, [&] { wait_for_save(); });
 }
 
 void Manager::finish_save(std::int64_t step, const std::string& id, bool is_kept,
                           std::shared_ptr<Save> save) {
   is_committed_ = false;
   const auto finish = [&] { std::exchange(save, nullptr)->finish(); };
-  local_ ? peers_->together(finish) : finish();
+  local_ ? group_->run_on_all(finish) : finish();
   is_committed_ = true;
   unmark(step);
-  if (!local_) return retire(step, *peers_);
+  if (!local_) return retire(step, *group_);
   if (is_kept) {
-    add_due(step, {id});
+    add_pending_copy(step, {id});
     join_copying();
     start_copying();
   }
-  peers_->together([&] { retire_local(step); });
+  group_->run_on_all([&] { retire_local(step); });
   count_local_steps();
 }
 
-void Manager::retire(std::int64_t durable, Peers& peers) {
-  peers.together([&] {
-    if (peers.rank() != 0) return;
+void Manager::retire(std::int64_t durable, ProcessGroup& group) {
+  group.run_on_all([&] {
+    if (group.rank() != 0) return;
     unmark_changed_steps();
     persistent_.retire(durable, options_.retention, damaged_steps());
   });
@@ -287,7 +287,7 @@ void Manager::retire(std::int64_t durable, Peers& peers) {
 void Manager::retire_local(std::int64_t durable) {
   std::set<std::int64_t> spared = damaged_steps();
   std::optional<std::int64_t> newest_due;
-  for (const auto& [step, due] : due_steps()) {
+  for (const auto& [step, due] : pending_copies()) {
     if (newest_due) spared.insert(*newest_due);
     newest_due = step;
   }

@@ -26,15 +26,15 @@ struct SaveMode {
 
 // Restores the caller's state from a checkpoint. It throws Error::Kind::kDamaged to have it read again,
 // and then another one tried.
-using Attempt = std::function<void(const Checkpoint&)>;
+using RestoreFunction = std::function<void(const Checkpoint&)>;
 
 // Used from one thread. In a job of several processes, all construct it and call save() and restore() alike.
 // A StopScope on that thread ends any wait, and what runs in the background goes on.
 class Manager {
  public:
   // The copy to the persistent folder runs beside later saves, so it has peers of its own.
-  Manager(const Location& folder, ManagerOptions options, std::shared_ptr<Peers> peers,
-          std::shared_ptr<Peers> copy_peers);
+  Manager(const Location& folder, ManagerOptions options, std::shared_ptr<ProcessGroup> group,
+          std::shared_ptr<ProcessGroup> copy_group);
   Manager(const Manager&) = delete;
   ~Manager();
 
@@ -47,9 +47,9 @@ class Manager {
             SaveMode mode = {});
 
   // These wait, and throw the error of an earlier save or copy, once, as save() does.
-  void settle();  // for the save that is under way, but not for its copy
-  void drain();   // for all that is under way
-  void wait();    // until every save is durable in every tier: a copy that has failed is tried again
+  void wait_for_save();  // for the save that is under way, but not for its copy
+  void drain();          // for all that is under way
+  void wait();           // until every save is durable in every tier: a copy that has failed is tried again
 
   // Throws the error of a save that has failed by now, without waiting.
   void raise_failure();
@@ -67,17 +67,17 @@ class Manager {
 
   // Tries `step`, or else the steps from the newest down, and starts over if one is retired meanwhile.
   // Returns the one that worked, or nothing if the run has none. Throws Error if all are damaged.
-  std::optional<std::int64_t> restore(std::optional<std::int64_t> step, const Attempt& attempt,
+  std::optional<std::int64_t> restore(std::optional<std::int64_t> step, const RestoreFunction& attempt,
                                       std::vector<std::string>& notes);
 
   // Reads the steps from the newest down to the first that is whole, so that steps() ends with that one.
-  void pass_over_damage();
+  void skip_damaged_steps();
 
  private:
   using Tally = std::map<std::int64_t, int>;  // for each step, how many processes list it
 
   // A local save that has yet to be copied to the persistent folder.
-  struct Due {
+  struct PendingCopy {
     std::string id;
     bool is_own = true;       // this manager wrote it, so each process has its piece in its own folder
     bool is_promised = true;  // save() has accepted it, so it is an error if it can never be copied
@@ -96,26 +96,26 @@ class Manager {
   // Saving, in manager.cc.
   [[nodiscard]] static bool is_over(const std::future<void>& work);
   [[nodiscard]] std::string agree_on_save(std::int64_t step);
-  void make_way(std::int64_t step);
+  void quarantine_existing(std::int64_t step);
   void start_save(std::int64_t step, Snapshot snapshot, bool is_kept, bool waits);
   void finish_save(std::int64_t step, const std::string& id, bool is_kept, std::shared_ptr<Save> save);
-  void retire(std::int64_t durable, Peers& peers);
+  void retire(std::int64_t durable, ProcessGroup& group);
   void retire_local(std::int64_t durable);
 
   // From the local folders to the persistent one, in copying.cc.
-  [[nodiscard]] std::map<std::int64_t, Due> due_steps();
-  void add_due(std::int64_t step, Due due);
+  [[nodiscard]] std::map<std::int64_t, PendingCopy> pending_copies();
+  void add_pending_copy(std::int64_t step, PendingCopy due);
   void catch_up(std::vector<std::string>& notes);
   [[nodiscard]] bool persist_last_save();
   void start_copying();
   void join_copying();  // keeps its error for raise_copy_failure()
   void raise_copy_failure();
   void copy_now();
-  void copy_steps(const std::map<std::int64_t, Due>& steps);
-  [[nodiscard]] std::optional<Error> copy_step(std::int64_t step, const Due& due);
-  [[nodiscard]] std::optional<Checkpoint> piece_of(std::int64_t step, const Due& due) const;
-  [[nodiscard]] Occupant occupant_of(std::int64_t step, const std::string& id, Peers& peers) const;
-  void complete(std::int64_t step, const std::optional<Checkpoint>& piece, Peers& peers);
+  void copy_steps(const std::map<std::int64_t, PendingCopy>& steps);
+  [[nodiscard]] std::optional<Error> copy_step(std::int64_t step, const PendingCopy& due);
+  [[nodiscard]] std::optional<Checkpoint> piece_of(std::int64_t step, const PendingCopy& due) const;
+  [[nodiscard]] Occupant occupant_of(std::int64_t step, const std::string& id, ProcessGroup& group) const;
+  void copy_to_persistent(std::int64_t step, const std::optional<Checkpoint>& piece, ProcessGroup& group);
 
   // Resuming, in resume.cc.
   [[nodiscard]] Tally tally(const std::function<std::set<std::int64_t>()>& list) const;
@@ -128,19 +128,20 @@ class Manager {
                                                     std::vector<std::string>& notes) const;
   int agree_on_pieces(std::int64_t step, bool is_persistent, std::optional<Checkpoint>& piece,
                       std::vector<std::string>& notes) const;
-  void restore_from(std::int64_t step, const std::function<Checkpoint()>& open, const Attempt& attempt);
-  [[nodiscard]] Reading restore_step(std::int64_t step, bool is_persistent, const Attempt& attempt,
+  void restore_from(std::int64_t step, const std::function<Checkpoint()>& open,
+                    const RestoreFunction& attempt);
+  [[nodiscard]] Reading restore_step(std::int64_t step, bool is_persistent, const RestoreFunction& attempt,
                                      std::vector<std::string>& notes);
   [[nodiscard]] bool was_retired(std::int64_t step, bool is_persistent);
-  [[nodiscard]] Reading try_step(std::int64_t step, bool is_persistent, const Attempt& attempt,
+  [[nodiscard]] Reading try_step(std::int64_t step, bool is_persistent, const RestoreFunction& attempt,
                                  std::vector<std::string>& notes);
 
   Tier persistent_;
   std::optional<LocalTier> local_;
   ManagerOptions options_;
-  std::shared_ptr<Peers> peers_;
-  std::shared_ptr<Peers> copy_peers_;
-  Peers alone_;
+  std::shared_ptr<ProcessGroup> group_;
+  std::shared_ptr<ProcessGroup> copy_group_;
+  ProcessGroup alone_;
   std::int64_t last_step_ = -1;  // that was saved or restored
   std::string last_id_;          // of that save
   bool has_caught_up_ = false;
@@ -154,7 +155,7 @@ class Manager {
 
   std::mutex mutex_;                             // guards the rest
   std::map<std::int64_t, std::string> damaged_;  // each with its Reading::version
-  std::map<std::int64_t, Due> due_;              // the same in all processes while nothing is being copied
+  std::map<std::int64_t, PendingCopy> pending_;  // the same in all processes while nothing is being copied
   std::vector<std::string> notes_;
 };
 

@@ -36,7 +36,7 @@ std::vector<Restacked> restack(Tree tree, const RestackOptions& options) {
     // Under this key every leaf counts as a variable, which is stacked on axis 0.
     if (options.is_cache) leaf.path.insert(leaf.path.begin(), {"cache"});
   }
-  std::optional<Resolved> resolved = model_if_known({}, options.model);
+  std::optional<ResolvedModel> resolved = model_if_known({}, options.model);
   std::optional<LayerPlan> known = resolved ? std::optional(resolved->model.plan()) : std::nullopt;
   const std::int64_t dense_layers =
       options.dense_layers > 0 || !known ? options.dense_layers : known->dense_layers;

@@ -41,12 +41,12 @@ bool is_gone(const Location& seen, const std::shared_ptr<Store>& store) {
 
 }  // namespace
 
-void restore_checkpoint(const std::string& url, const Selection& selection, bool follows, Peers& peers,
-                        const Attempt& attempt) {
+void restore_checkpoint(const std::string& url, const Selection& selection, bool follows, ProcessGroup& group,
+                        const RestoreFunction& attempt) {
   for (int round = 1;; ++round) {
     Location where;
     Checkpoint checkpoint;
-    const std::vector<std::string> steps = peers.gather([&] {
+    const std::vector<std::string> steps = group.all_gather([&] {
       where = locate(url);
       checkpoint = open_live(where, selection);
       return checkpoint.step ? std::to_string(*checkpoint.step) : "";
@@ -58,12 +58,12 @@ void restore_checkpoint(const std::string& url, const Selection& selection, bool
       continue;
     }
     try {
-      return peers.together([&] { attempt(checkpoint); });
+      return group.run_on_all([&] { attempt(checkpoint); });
     } catch (const std::exception& error) {
       if (!checkpoint.step || kind_of_failure(error) == Error::Kind::kCancelled) throw;
       const Location step = step_folder_of(checkpoint);
       const std::vector<std::string> gone =
-          peers.gather([&] { return is_gone(step, where.store) ? "1" : ""; });
+          group.all_gather([&] { return is_gone(step, where.store) ? "1" : ""; });
       if (std::ranges::all_of(gone, &std::string::empty)) throw;
       const bool wants_newest = !selection.step && step.path.starts_with(where.path + "/");
       if (!follows || !wants_newest || is_last) throw step_removed(*checkpoint.step, step.parent());
@@ -83,7 +83,7 @@ std::vector<std::string> restore_notes(const Checkpoint& checkpoint) {
   return notes;
 }
 
-Origin load_first(const Origins& origins, Peers& peers,
+Origin load_first(const Origins& origins, ProcessGroup& group,
                   const std::function<void(const Checkpoint&, Origin)>& attempt,
                   std::vector<std::string>& notes) {
   const auto resume = [&](const Checkpoint& checkpoint) { attempt(checkpoint, Origin::kRun); };
@@ -92,7 +92,7 @@ Origin load_first(const Origins& origins, Peers& peers,
        {std::pair(Origin::kHuggingFace, origins.hugging_face), std::pair(Origin::kWeights, origins.weights),
         std::pair(Origin::kState, origins.state)}) {
     if (entry.second.empty()) continue;
-    restore_checkpoint(entry.second, {}, true, peers, [&](const Checkpoint& checkpoint) {
+    restore_checkpoint(entry.second, {}, true, group, [&](const Checkpoint& checkpoint) {
       if (entry.first == Origin::kState && checkpoint.format != Checkpoint::Format::kOrbax &&
           !origins.has_conversion) {
         throw advise(

@@ -15,7 +15,8 @@ namespace tensorferry {
 
 Manager::Tally Manager::tally(const std::function<std::set<std::int64_t>()>& list) const {
   Tally counts;
-  for (const std::string& steps : peers_->gather([&] { return fmt::to_string(fmt::join(list(), " ")); })) {
+  for (const std::string& steps :
+       group_->all_gather([&] { return fmt::to_string(fmt::join(list(), " ")); })) {
     for (const std::string& word : split(steps, ' ')) {
       if (const std::optional<std::int64_t> step = parse_index(word)) ++counts[*step];
     }
@@ -50,13 +51,13 @@ void Manager::unmark_changed_steps() {
 }
 
 std::set<std::int64_t> Manager::steps() {
-  settle();
+  wait_for_save();
   // Several processes must give one answer without meeting, so they go by their last count.
-  if (peers_->size() == 1) count_local_steps();
+  if (group_->size() == 1) count_local_steps();
   if (local_) local_->require_no_other_owner();
   std::set<std::int64_t> steps = confirmed_steps(persistent_);
   for (const auto& [step, holders] : local_holders_) {
-    if (holders == peers_->size()) steps.insert(step);
+    if (holders == group_->size()) steps.insert(step);
   }
   unmark_changed_steps();
   for (const std::int64_t step : damaged_steps()) steps.erase(step);
@@ -64,7 +65,7 @@ std::set<std::int64_t> Manager::steps() {
 }
 
 Checkpoint Manager::peek(std::int64_t step) {
-  settle();
+  wait_for_save();
   if (persistent_.has(step)) {
     try {
       return open_step(persistent_.place_of(step), options_.item);
@@ -98,19 +99,19 @@ std::optional<Checkpoint> Manager::own_piece(std::int64_t step, bool is_persiste
 // Returns how many of the processes have a piece of the newest try at `step`. This one's goes into `piece`.
 int Manager::agree_on_pieces(std::int64_t step, bool is_persistent, std::optional<Checkpoint>& piece,
                              std::vector<std::string>& notes) const {
-  const std::vector<std::string> ids = peers_->gather([&] {
+  const std::vector<std::string> ids = group_->all_gather([&] {
     piece = own_piece(step, is_persistent, notes);
     return piece ? save_id_of(*piece) : "";
   });
   // Pieces of an earlier try at this step belong to another state.
   const std::string newest = std::ranges::max(ids);
-  if (ids[peers_->rank()] != newest) piece.reset();
+  if (ids[group_->rank()] != newest) piece.reset();
   return newest.empty() ? 0 : static_cast<int>(std::ranges::count(ids, newest));
 }
 
 void Manager::restore_from(std::int64_t step, const std::function<Checkpoint()>& open,
-                           const Attempt& attempt) {
-  const std::vector<std::string> ids = peers_->gather([&] {
+                           const RestoreFunction& attempt) {
+  const std::vector<std::string> ids = group_->all_gather([&] {
     const Checkpoint checkpoint = open();
     attempt(checkpoint);
     return save_id_of(checkpoint);
@@ -123,7 +124,7 @@ void Manager::restore_from(std::int64_t step, const std::function<Checkpoint()>&
 
 // First from the local folders as they are, then from the persistent one, which the pieces in the local
 // folders can complete if it lacks the step.
-Manager::Reading Manager::restore_step(std::int64_t step, bool is_persistent, const Attempt& attempt,
+Manager::Reading Manager::restore_step(std::int64_t step, bool is_persistent, const RestoreFunction& attempt,
                                        std::vector<std::string>& notes) {
   Reading reading;
   if (local_ && local_holders_.contains(step)) {
@@ -136,21 +137,21 @@ Manager::Reading Manager::restore_step(std::int64_t step, bool is_persistent, co
     };
     reading.damage = confirmed_damage([&] {
       open_pieces();
-      if (holders == peers_->size())
+      if (holders == group_->size())
         restore_from(
             step, [&] { return piece.value(); }, attempt);
     });
     notes.insert(notes.end(), lost_pieces.begin(), lost_pieces.end());
-    if (!reading.damage && holders == peers_->size()) return reading;
+    if (!reading.damage && holders == group_->size()) return reading;
     if (reading.damage)
       notes.push_back(
           fmt::format("the local copy of step {} does not do: {}", step, first_line(*reading.damage)));
     if (!is_persistent) {
-      if (holders == 0 || peers_->size() == 1)
+      if (holders == 0 || group_->size() == 1)
         return {reading.damage.value_or(damaged("no local copy of it can be read"))};
       reading.damage = confirmed_damage([&] {
         open_pieces();
-        complete(step, piece, *peers_);
+        copy_to_persistent(step, piece, *group_);
       });
       if (reading.damage) return reading;
       notes.push_back(fmt::format("step {} was completed into {} from the local folders that have it", step,
@@ -176,12 +177,12 @@ bool Manager::was_retired(std::int64_t step, bool is_persistent) {
   const int before = holders();
   count_local_steps();
   const std::vector<std::string> gone =
-      peers_->gather([&] { return is_persistent && !persistent_.has(step) ? "1" : ""; });
+      group_->all_gather([&] { return is_persistent && !persistent_.has(step) ? "1" : ""; });
   return holders() < before || !std::ranges::all_of(gone, &std::string::empty);
 }
 
 // A step that goes away while it is read can fail in any way, and none of them says anything about it.
-Manager::Reading Manager::try_step(std::int64_t step, bool is_persistent, const Attempt& attempt,
+Manager::Reading Manager::try_step(std::int64_t step, bool is_persistent, const RestoreFunction& attempt,
                                    std::vector<std::string>& notes) {
   const std::size_t earlier_notes = notes.size();
   Reading reading;
@@ -201,7 +202,7 @@ Manager::Reading Manager::try_step(std::int64_t step, bool is_persistent, const 
   return reading;
 }
 
-std::optional<std::int64_t> Manager::restore(std::optional<std::int64_t> step, const Attempt& attempt,
+std::optional<std::int64_t> Manager::restore(std::optional<std::int64_t> step, const RestoreFunction& attempt,
                                              std::vector<std::string>& notes) {
   drain();
   const std::string run = persistent_.folder().shown();
@@ -246,8 +247,8 @@ std::optional<std::int64_t> Manager::restore(std::optional<std::int64_t> step, c
     }
     if (!reading.damage) continue;
     // Shards that were never all written are an interrupted save, and a run may start afresh after that.
-    if (!step && !retired && persistent.empty() && peers_->size() > 1 &&
-        std::ranges::all_of(local_holders_, [&](const auto& held) { return held.second < peers_->size(); }))
+    if (!step && !retired && persistent.empty() && group_->size() > 1 &&
+        std::ranges::all_of(local_holders_, [&](const auto& held) { return held.second < group_->size(); }))
       return std::nullopt;
     throw about(
         step ? fmt::format("step {} is damaged", *step) : fmt::format("every step of {} is damaged", run),
@@ -263,7 +264,7 @@ void Manager::read_all(const Checkpoint& checkpoint) const {
   forward_stop(cancel, [&] { read_through(checkpoint.tree, resources); });
 }
 
-void Manager::pass_over_damage() {
+void Manager::skip_damaged_steps() {
   std::vector<std::string> repeated_by_the_restore;
   restore(
       std::nullopt, [&](const Checkpoint& step) { read_all(step); }, repeated_by_the_restore);

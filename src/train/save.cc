@@ -22,11 +22,11 @@ constexpr std::int64_t kEnginePerThread = 32 * kMiB;
 }  // namespace
 
 Save::Save(Snapshot snapshot, const Destination& destination, const OrbaxOptions& options,
-           Resources resources, Peers& peers)
+           Resources resources, ProcessGroup& group)
     : tree_(std::move(snapshot.tree)),
       provenance_(std::move(snapshot.provenance)),
       resources_(std::move(resources)),
-      peers_(peers) {
+      group_(group) {
   orbax::Placement& placement = snapshot.placement;
   // A local step is read back as one item, to be copied to its run.
   Tree optimizer =
@@ -37,17 +37,18 @@ Save::Save(Snapshot snapshot, const Destination& destination, const OrbaxOptions
     placement.other_trees.push_back({orbax::kOptimizerItem, std::move(optimizer), provenance_});
 
   const std::string id = provenance_.contains(kSaveId) ? provenance_.at(kSaveId) : "";
-  const orbax::Share share = share_out(leaves, id, snapshot.is_piece, peers);
-  leads_ = share.leader == share.rank;
+  const orbax::ChunkOwnership ownership = assign_chunks(leaves, id, snapshot.is_piece, group);
+  leads_ = ownership.leader == ownership.rank;
 
-  const std::vector<std::string> tickets = peers.gather([&] {
-    writer_ = orbax::make_writer(tree_, destination.place.traits(), options, std::move(placement), share);
+  const std::vector<std::string> tickets = group.all_gather([&] {
+    writer_ = orbax::make_writer(tree_, destination.place.traits(), options, std::move(placement), ownership);
     if (!leads_) return std::string();
     writer_->begin(staging_.emplace(destination));
-    return staging_->ticket();
+    return staging_->attempt_name();
   });
-  peers.together([&] {
-    if (!leads_) writer_->begin(staging_.emplace(destination, Staging::Role::kGuest, tickets[share.leader]));
+  group.run_on_all([&] {
+    if (!leads_)
+      writer_->begin(staging_.emplace(destination, Staging::Role::kGuest, tickets[ownership.leader]));
   });
   unwritten_.resize(writer_->unit_count());
   std::iota(unwritten_.begin(), unwritten_.end(), 0);
@@ -83,8 +84,9 @@ void Save::stage_and_write() {
     const Unit unit = writer_->unit(number);
     const bool fits = used + unit.bytes <= room;
     for (const Segment& segment : unit.segments) {
-      const auto* array = dynamic_cast<const HeldArray*>(&source_of(writer_->tensors()[segment.tensor]));
-      if (array == nullptr || !array->is_fleeting()) continue;
+      const auto* array =
+          dynamic_cast<const ShardedArraySource*>(&source_of(writer_->tensors()[segment.tensor]));
+      if (array == nullptr || !array->needs_copy()) continue;
       if (!fits) {
         now.push_back(number);
         return true;
@@ -99,7 +101,7 @@ void Save::stage_and_write() {
 }
 
 void Save::finish() {
-  const std::vector<std::string> records = peers_.gather([&] {
+  const std::vector<std::string> records = group_.all_gather([&] {
     if (failure_) std::rethrow_exception(failure_);
     write_units(std::move(unwritten_));
     copies_.reset();
@@ -108,7 +110,7 @@ void Save::finish() {
     staging_->commit();
     return own;
   });
-  peers_.together([&] {
+  group_.run_on_all([&] {
     if (!leads_) return;
     for (const std::string& each : records) writer_->add_records(each);
     try {
@@ -121,18 +123,18 @@ void Save::finish() {
 }
 
 void save_tree(const Location& given, Tree tree, const std::string& metadata, bool overwrite,
-               const OrbaxOptions& options, const Resources& resources, Peers& peers) {
+               const OrbaxOptions& options, const Resources& resources, ProcessGroup& group) {
   Snapshot snapshot{std::move(tree)};
   Destination destination;
-  peers.together([&] {
+  group.run_on_all([&] {
     destination = resolve_destination(given, Destination::Kind::kFolder);
-    if (peers.rank() == 0) {
+    if (group.rank() == 0) {
       settle(destination);
       destination.replaced = files_to_replace(destination, {overwrite, "pass overwrite=True"});
     }
     snapshot.placement.content.metadata = orbax::with_layout(metadata, layout_of(snapshot.tree));
   });
-  Save(std::move(snapshot), destination, options, resources, peers).finish();
+  Save(std::move(snapshot), destination, options, resources, group).finish();
 }
 
 }  // namespace tensorferry

@@ -25,7 +25,7 @@ class Save {
  public:
   // The leading process judges `destination`. `peers` outlives this.
   Save(Snapshot snapshot, const Destination& destination, const OrbaxOptions& options, Resources resources,
-       Peers& peers);
+       ProcessGroup& group);
 
   // Frees the caller's fleeting arrays: copies what fits in the memory budget, and writes the rest now. An
   // error is kept for finish(), where the other processes are waiting to hear of it.
@@ -43,7 +43,7 @@ class Save {
   std::vector<std::int64_t> unwritten_;
   Provenance provenance_;
   Resources resources_;
-  Peers& peers_;
+  ProcessGroup& group_;
   bool leads_ = false;
   std::optional<Staging> staging_;
   std::optional<Arena> copies_;
@@ -52,6 +52,6 @@ class Save {
 
 // One checkpoint that is its own step and item, durable when this returns. `metadata` is a JSON object.
 void save_tree(const Location& given, Tree tree, const std::string& metadata, bool overwrite,
-               const OrbaxOptions& options, const Resources& resources, Peers& peers);
+               const OrbaxOptions& options, const Resources& resources, ProcessGroup& group);
 
 }  // namespace tensorferry

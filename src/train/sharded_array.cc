@@ -42,9 +42,9 @@ void copy_box(const std::byte* from, const Shape& from_shape, const Box& box, st
 }  // namespace
 
 // A save asks for the whole chunk at once, and gets it without a copy in between.
-class HeldArray::Reader final : public ChunkReader {
+class ShardedArraySource::Reader final : public ChunkReader {
  public:
-  Reader(const HeldArray& array, std::int64_t chunk) : array_(array), chunk_(chunk) {}
+  Reader(const ShardedArraySource& array, std::int64_t chunk) : array_(array), chunk_(chunk) {}
 
   void read(std::int64_t offset, MutableBytes out) override {
     const Shape& cell = array_.grid().cell;
@@ -61,31 +61,31 @@ class HeldArray::Reader final : public ChunkReader {
   }
 
  private:
-  const HeldArray& array_;
+  const ShardedArraySource& array_;
   std::int64_t chunk_;
   std::vector<std::byte> padded_;
 };
 
-HeldArray::HeldArray(std::string name, DType dtype, const Grid& shards, bool is_fleeting)
+ShardedArraySource::ShardedArraySource(std::string name, DType dtype, const Grid& shards, bool needs_copy)
     : Source(std::move(name), dtype, tiles_within(dtype, shards), Access::kChecksummed),
       shards_(shards),
-      is_fleeting_(is_fleeting) {}
+      needs_copy_(needs_copy) {}
 
-void HeldArray::add_shard(const Shape& origin, const std::byte* data, std::shared_ptr<void> owner) {
+void ShardedArraySource::add_shard(const Shape& origin, const std::byte* data, std::shared_ptr<void> owner) {
   add_shard(origin, [this, data, owner = std::move(owner)](const Box& box, std::byte* out) {
     copy_box(data, shards_.cell, box, out, box.shape, size_of(dtype()));
   });
 }
 
-void HeldArray::add_shard(const Shape& origin, Fetch fetch) {
+void ShardedArraySource::add_shard(const Shape& origin, Fetch fetch) {
   fetches_[shards_.number_at(origin)] = std::move(fetch);
 }
 
-bool HeldArray::has(std::int64_t chunk) const {
+bool ShardedArraySource::has(std::int64_t chunk) const {
   return fetches_.contains(shards_.number_at(grid().box(chunk).origin));
 }
 
-void HeldArray::fetch(std::int64_t chunk, std::byte* out) const {
+void ShardedArraySource::fetch(std::int64_t chunk, std::byte* out) const {
   Box box = grid().box(chunk);
   if (const auto staged = staged_.find(chunk); staged != staged_.end() && staged->second != out) {
     std::memcpy(out, staged->second, volume(box.shape) * size_of(dtype()));
@@ -97,12 +97,12 @@ void HeldArray::fetch(std::int64_t chunk, std::byte* out) const {
   shard->second(box, out);
 }
 
-std::function<void()> HeldArray::stage(std::int64_t chunk, std::byte* place) const {
+std::function<void()> ShardedArraySource::stage(std::int64_t chunk, std::byte* place) const {
   staged_[chunk] = place;
   return [this, chunk, place] { fetch(chunk, place); };
 }
 
-std::unique_ptr<ChunkReader> HeldArray::open(std::int64_t chunk) const {
+std::unique_ptr<ChunkReader> ShardedArraySource::open(std::int64_t chunk) const {
   return std::make_unique<Reader>(*this, chunk);
 }
 

@@ -8,20 +8,20 @@
 
 namespace tensorferry {
 
-class HeldArray final : public Source {
+class ShardedArraySource final : public Source {
  public:
   // Packs a box of one shard, in the shard's own coordinates, into a buffer. Called from any thread.
   using Fetch = std::function<void(const Box& box, std::byte* out)>;
 
-  // `shards` cuts the array into equal parts. With `is_fleeting`, the caller may change or free them as soon
+  // `shards` cuts the array into equal parts. With `needs_copy`, the caller may change or free them as soon
   // as a save returns.
-  HeldArray(std::string name, DType dtype, const Grid& shards, bool is_fleeting);
+  ShardedArraySource(std::string name, DType dtype, const Grid& shards, bool needs_copy);
 
   // A shard that this process has. `data` is in C order, and `owner` keeps it alive.
   void add_shard(const Shape& origin, const std::byte* data, std::shared_ptr<void> owner);
   void add_shard(const Shape& origin, Fetch fetch);
 
-  [[nodiscard]] bool is_fleeting() const { return is_fleeting_; }
+  [[nodiscard]] bool needs_copy() const { return needs_copy_; }
   // Returns a task that copies a chunk to `place`, from where it is read once the task has run. Tasks may run
   // side by side, but nothing may while this is called.
   [[nodiscard]] std::function<void()> stage(std::int64_t chunk, std::byte* place) const;
@@ -35,7 +35,7 @@ class HeldArray final : public Source {
   void fetch(std::int64_t chunk, std::byte* out) const;
 
   Grid shards_;
-  bool is_fleeting_;
+  bool needs_copy_;
   std::map<std::int64_t, Fetch> fetches_;
   mutable std::unordered_map<std::int64_t, const std::byte*> staged_;
 };

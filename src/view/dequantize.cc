@@ -45,37 +45,37 @@ class Cursor {
 };
 
 // Writes `count` bfloat16 values, from element `first` on.
-using Widen = std::function<void(Cursor& codes, Cursor& scales, std::int64_t first, std::int64_t count,
-                                 std::byte* out)>;
+using Dequantize = std::function<void(Cursor& codes, Cursor& scales, std::int64_t first, std::int64_t count,
+                                      std::byte* out)>;
 
-class WideningReader final : public ChunkReader {
+class DequantizingReader final : public ChunkReader {
  public:
-  WideningReader(const Tensor& codes, const Tensor& scales, const Widen& widen)
-      : codes_(codes, 0), scales_(scales, 16 * kKiB), widen_(widen) {}
+  DequantizingReader(const Tensor& codes, const Tensor& scales, const Dequantize& dequantize)
+      : codes_(codes, 0), scales_(scales, 16 * kKiB), dequantize_(dequantize) {}
 
   void read(std::int64_t offset, MutableBytes out) override {
     for (std::int64_t done = 0; done < std::ssize(out); done += kWindowBytes) {
-      widen_(codes_, scales_, (offset + done) / 2, std::min(kWindowBytes, std::ssize(out) - done) / 2,
-             &out[done]);
+      dequantize_(codes_, scales_, (offset + done) / 2, std::min(kWindowBytes, std::ssize(out) - done) / 2,
+                  &out[done]);
     }
   }
 
  private:
   Cursor codes_;
   Cursor scales_;
-  const Widen& widen_;
+  const Dequantize& dequantize_;
 };
 
-class Widened final : public Source {
+class DequantizedSource final : public Source {
  public:
-  Widened(const Shape& shape, const Tensor& codes, Tensor scales, Widen widen)
+  DequantizedSource(const Shape& shape, const Tensor& codes, Tensor scales, Dequantize dequantize)
       : Source(source_of(codes).name(), DType::kBfloat16, one_cell(shape), Access::kRandom),
         codes_(codes),
         scales_(std::move(scales)),
-        widen_(std::move(widen)) {}
+        dequantize_(std::move(dequantize)) {}
 
   [[nodiscard]] std::unique_ptr<ChunkReader> open(std::int64_t /*chunk*/) const override {
-    return std::make_unique<WideningReader>(codes_, scales_, widen_);
+    return std::make_unique<DequantizingReader>(codes_, scales_, dequantize_);
   }
 
   [[nodiscard]] bool is_remote() const override { return sources_of(codes_).front()->is_remote(); }
@@ -91,7 +91,7 @@ class Widened final : public Source {
  private:
   Tensor codes_;
   Tensor scales_;
-  Widen widen_;
+  Dequantize dequantize_;
 };
 
 constexpr std::int64_t kMxBlock = 32;
@@ -110,7 +110,8 @@ MxTable make_mx_table() {
   return table;
 }
 
-void widen_mx_values(Cursor& codes, Cursor& scales, std::int64_t first, std::int64_t count, std::byte* out) {
+void dequantize_mx_values(Cursor& codes, Cursor& scales, std::int64_t first, std::int64_t count,
+                          std::byte* out) {
   static const MxTable table = make_mx_table();
   const std::int64_t first_block = first / kMxBlock;
   const std::int64_t blocks = ceil_div(first + count, kMxBlock) - first_block;
@@ -134,8 +135,8 @@ void widen_mx_values(Cursor& codes, Cursor& scales, std::int64_t first, std::int
 
 }  // namespace
 
-Tensor widen_fp8(const Tensor& weight, const Tensor& scales, std::int64_t block_rows,
-                 std::int64_t block_columns) {
+Tensor dequantize_fp8(const Tensor& weight, const Tensor& scales, std::int64_t block_rows,
+                      std::int64_t block_columns) {
   if (weight.dtype() != DType::kFloat8E4m3fn || weight.rank() < 2 || block_rows < 1 || block_columns < 1) {
     throw invalid("{} in blocks of {} x {} cannot be widened: only float8_e4m3fn matrices can",
                   format_type(weight.dtype(), weight.shape()), block_rows, block_columns);
@@ -150,8 +151,8 @@ Tensor widen_fp8(const Tensor& weight, const Tensor& scales, std::int64_t block_
                   format_type(weight.dtype(), weight.shape()), block_rows, block_columns,
                   format_type(DType::kFloat32, grid), format_type(scales.dtype(), scales.shape()));
   }
-  const auto widen = [=](Cursor& codes, Cursor& factors, std::int64_t first, std::int64_t count,
-                         std::byte* out) {
+  const auto dequantize = [=](Cursor& codes, Cursor& factors, std::int64_t first, std::int64_t count,
+                              std::byte* out) {
     const std::byte* from = codes.at(first, count);
     for (std::int64_t done = 0; done < count;) {
       const std::int64_t line = (first + done) / columns;
@@ -169,10 +170,11 @@ Tensor widen_fp8(const Tensor& weight, const Tensor& scales, std::int64_t block_
       }
     }
   };
-  return stored(std::make_shared<Widened>(weight.shape(), weight, cast(scales, DType::kFloat32), widen));
+  return stored(
+      std::make_shared<DequantizedSource>(weight.shape(), weight, cast(scales, DType::kFloat32), dequantize));
 }
 
-Tensor widen_mxfp4(const Tensor& blocks, const Tensor& scales) {
+Tensor dequantize_mxfp4(const Tensor& blocks, const Tensor& scales) {
   Shape shape = scales.shape();
   shape.push_back(kMxBlock / 2);
   if (blocks.dtype() != DType::kUint8 || scales.dtype() != DType::kUint8 || scales.rank() == 0 ||
@@ -183,7 +185,7 @@ Tensor widen_mxfp4(const Tensor& blocks, const Tensor& scales) {
   }
   shape.pop_back();
   shape.back() *= kMxBlock;
-  return stored(std::make_shared<Widened>(shape, blocks, scales, widen_mx_values));
+  return stored(std::make_shared<DequantizedSource>(shape, blocks, scales, dequantize_mx_values));
 }
 
 }  // namespace tensorferry

@@ -6,11 +6,11 @@ namespace tensorferry {
 
 // `weight` is float8_e4m3fn [..., rows, columns]. `scales` has one wide float for each block, the short
 // blocks at the edges too. Each value is bfloat16(float32(weight) * scale).
-[[nodiscard]] Tensor widen_fp8(const Tensor& weight, const Tensor& scales, std::int64_t block_rows,
-                               std::int64_t block_columns);
+[[nodiscard]] Tensor dequantize_fp8(const Tensor& weight, const Tensor& scales, std::int64_t block_rows,
+                                    std::int64_t block_columns);
 
 // `blocks` is uint8 [..., n, 16], two 4-bit floats a byte with the low one first. `scales` is uint8 [..., n],
 // a power of two for each block. The result is [..., 32 n].
-[[nodiscard]] Tensor widen_mxfp4(const Tensor& blocks, const Tensor& scales);
+[[nodiscard]] Tensor dequantize_mxfp4(const Tensor& blocks, const Tensor& scales);
 
 }  // namespace tensorferry

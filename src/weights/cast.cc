@@ -26,7 +26,7 @@ std::set<std::string> pinned_endings() {
 }
 
 // qwix and AQT keep a packed kernel as `qvalue` beside `scale`.
-std::set<Path> quantised_arrays(const Tree& tree) {
+std::set<Path> quantized_arrays(const Tree& tree) {
   std::set<Path> arrays;
   for (const Leaf& leaf : tree) {
     const auto key = std::ranges::find(leaf.path, "qvalue", &Key::text);
@@ -39,7 +39,7 @@ std::set<Path> quantised_arrays(const Tree& tree) {
 
 void recast(Tree& tree, DType dtype) {
   const std::set<std::string> pinned = pinned_endings();
-  const std::set<Path> quantised = quantised_arrays(tree);
+  const std::set<Path> quantized = quantized_arrays(tree);
   for (Leaf& leaf : tree) {
     if (leaf.kind != Leaf::Kind::kArray || !is_wide_float(leaf.tensor.dtype()) ||
         leaf.tensor.dtype() == dtype) {
@@ -48,8 +48,8 @@ void recast(Tree& tree, DType dtype) {
     std::string name = join(leaf.path);
     if (name.ends_with("/value")) name.resize(name.rfind('/'));
     const bool stays =
-        is_packing_scale(leaf.path) || role_of(leaf) == Role::kQuantization ||
-        quantised.contains({leaf.path.begin(), std::ranges::find(leaf.path, "scale", &Key::text)}) ||
+        is_quantization_scale(leaf.path) || role_of(leaf) == Role::kQuantization ||
+        quantized.contains({leaf.path.begin(), std::ranges::find(leaf.path, "scale", &Key::text)}) ||
         std::ranges::any_of(pinned, [&](const std::string& ending) { return name.ends_with(ending); });
     if (!stays) leaf.tensor = cast(leaf.tensor, dtype);
   }

@@ -19,7 +19,7 @@ struct CopyNames {
   std::string advice;
 };
 
-std::vector<CopyNames> copies_of(Model& model) {
+std::vector<CopyNames> copies_of(BoundRecipe& model) {
   std::vector<CopyNames> copies;
   const auto text = [&](const Expression& expression) { return model.scope().text(expression); };
   for (const Copy& copy : model.recipe().copies) {
@@ -30,7 +30,7 @@ std::vector<CopyNames> copies_of(Model& model) {
 }
 
 // A copy is dropped only if it is one. This is the only data that a translation reads.
-void require_true_copies(const Tree& found, Model& model) {
+void require_true_copies(const Tree& found, BoundRecipe& model) {
   for (const CopyNames& copy : copies_of(model)) {
     for (const Leaf& leaf : found) {
       if (join(leaf.path) != copy.name || same_values(leaf.tensor, model.tensors().at(copy.original)))
@@ -61,9 +61,9 @@ std::string folding_note(std::span<const Mapping> mappings, const Tensors& flat,
       counted(exact, "weight"));
 }
 
-void add_notes(Model& model, std::string folding, Translation& out) {
+void add_notes(BoundRecipe& model, std::string folding, Converted& out) {
   if (!folding.empty()) out.notes.push_back(std::move(folding));
-  append(out.notes, model.said(model.recipe().notes));
+  append(out.notes, model.messages(model.recipe().notes));
 }
 
 }  // namespace
@@ -92,18 +92,20 @@ bool same_values(const Tensor& a, const Tensor& b) {
   return true;
 }
 
-DType nominal_dtype(const Model& model) { return stated_dtype(model.config()).value_or(DType::kBfloat16); }
-
-void widen_weights(const Value& quantization, Translation& out) {
-  Widened widened = widen_packed(std::move(out.tree), quantization);
-  out.tree = std::move(widened.tree);
-  append(out.left_out, std::move(widened.left_out));
-  append(out.notes, std::move(widened.notes));
+DType nominal_dtype(const BoundRecipe& model) {
+  return stated_dtype(model.config()).value_or(DType::kBfloat16);
 }
 
-Tree sift_hf(Tree tree, Resolved& resolved, Translation& out) {
-  Model& model = resolved.model;
-  model.look_at(tree);
+void dequantize_weights(const Value& quantization, Converted& out) {
+  Dequantized dequantized = dequantize_tree(std::move(out.tree), quantization);
+  out.tree = std::move(dequantized.tree);
+  append(out.left_out, std::move(dequantized.left_out));
+  append(out.notes, std::move(dequantized.notes));
+}
+
+Tree sift_hf(Tree tree, ResolvedModel& resolved, Converted& out) {
+  BoundRecipe& model = resolved.model;
+  model.bind_tensors(tree);
   model.check_refusals(tree, Naming::kHuggingFace);
   // Working out thousands of layers takes seconds, which the diagnosis is not worth.
   if (const std::int64_t layers = model.plan().layers;
@@ -113,10 +115,10 @@ Tree sift_hf(Tree tree, Resolved& resolved, Translation& out) {
                             counted(layers, "layer")));
   }
   append(out.left_out, model.leave_out(tree, Naming::kHuggingFace));
-  model.look_at({});  // Frees the names before the next index of them is made.
+  model.bind_tensors({});  // Frees the names before the next index of them is made.
   out.tree = std::move(tree);
-  widen_weights(resolved.quantization, out);
-  model.look_at(out.tree);
+  dequantize_weights(resolved.quantization, out);
+  model.bind_tensors(out.tree);
   model.detect_choices();
 
   Tree copies;
@@ -127,7 +129,7 @@ Tree sift_hf(Tree tree, Resolved& resolved, Translation& out) {
       out.notes.push_back(fmt::format("{} stands in for {}, which it repeats", printable(copy.name),
                                       printable(copy.original)));
       leaf->path = {{copy.original}};
-      model.look_at(out.tree);
+      model.bind_tensors(out.tree);
       continue;
     }
     out.left_out.push_back({copy.name, "a copy of " + printable(copy.original)});
@@ -137,7 +139,7 @@ Tree sift_hf(Tree tree, Resolved& resolved, Translation& out) {
   return copies;
 }
 
-void sift_maxtext(Unwrapped unwrapped, const Record& record, Model& model, Translation& out) {
+void sift_maxtext(Unwrapped unwrapped, const ConversionRecord& record, BoundRecipe& model, Converted& out) {
   const bool applies = record.family == model.recipe().name;
   model.scope().set("is_maxtext", true);
   model.scope().set("recorded", applies);
@@ -149,13 +151,14 @@ void sift_maxtext(Unwrapped unwrapped, const Record& record, Model& model, Trans
   append(out.left_out, std::move(unwrapped.left_out));
   append(out.notes, std::move(unwrapped.notes));
   out.tree = std::move(unwrapped.weights);
-  model.look_at(out.tree);
+  model.bind_tensors(out.tree);
   model.check_refusals(out.tree, Naming::kMaxText);
   append(out.left_out, model.leave_out(out.tree, Naming::kMaxText));
 }
 
-Record import_weights(Tree tree, Resolved& resolved, std::optional<DType> dtype, Translation& out) {
-  Model& model = resolved.model;
+ConversionRecord import_weights(Tree tree, ResolvedModel& resolved, std::optional<DType> dtype,
+                                Converted& out) {
+  BoundRecipe& model = resolved.model;
   const std::size_t left_out_before = out.left_out.size();
   const Tree copies = sift_hf(std::move(tree), resolved, out);
   const std::vector<Mapping> mappings = model.mappings();
@@ -164,7 +167,7 @@ Record import_weights(Tree tree, Resolved& resolved, std::optional<DType> dtype,
   Mapped mapped = to_maxtext(mappings, model.tensors(), dtype);
   require_true_copies(copies, model);
   out.tree = std::move(mapped.tree);
-  model.look_at(out.tree);
+  model.bind_tensors(out.tree);
   add_notes(model, dtype ? "" : folding_note(mappings, model.tensors(), false), out);
 
   return {.family = model.recipe().name,
@@ -177,14 +180,14 @@ Record import_weights(Tree tree, Resolved& resolved, std::optional<DType> dtype,
           .odd_dtypes = std::move(mapped.odd_dtypes)};
 }
 
-void export_weights(Unwrapped unwrapped, const Record& record, Resolved& resolved, std::optional<DType> dtype,
-                    Translation& out) {
-  Model& model = resolved.model;
+void export_weights(Unwrapped unwrapped, const ConversionRecord& record, ResolvedModel& resolved,
+                    std::optional<DType> dtype, Converted& out) {
+  BoundRecipe& model = resolved.model;
   model.scope().set("exporting", true);
   sift_maxtext(std::move(unwrapped), record, model, out);
   FlatTree flat = flatten_layers(std::move(out.tree), model.plan());
   append(out.notes, std::move(flat.notes));
-  model.look_at(flat.tree);
+  model.bind_tensors(flat.tree);
   append(out.notes, model.prepare_export());
 
   const std::vector<Mapping> mappings = model.mappings();
@@ -218,7 +221,7 @@ std::vector<LeftOut> cut_padding(std::span<const Mapping> mappings, Tree& flat) 
 }
 
 void restate_config(const std::string& text, Value config, DType dtype, std::optional<DType> came_with,
-                    Translation& out) {
+                    Converted& out) {
   if (!quantization_of(config).is_null()) {
     config = without_quantization(config);
     out.notes.emplace_back("config.json has no quantization_config now, since the weights are not packed");

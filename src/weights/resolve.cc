@@ -117,9 +117,9 @@ std::vector<std::string> flaws_of(const ModelFiles& files) {
   return flaws;
 }
 
-Resolved require_model(const Checkpoint& checkpoint, const ModelOptions& options, Prefer prefer,
-                       const std::optional<std::string>& edited) {
-  std::string user_recipe = Record::read(checkpoint.provenance).user_recipe;
+ResolvedModel require_model(const Checkpoint& checkpoint, const ModelOptions& options, Prefer prefer,
+                            const std::optional<std::string>& edited) {
+  std::string user_recipe = ConversionRecord::read(checkpoint.provenance).user_recipe;
   std::string recipe_name = "the recipe that the checkpoint carries";
   if (!options.recipe.empty()) {
     const Location file = locate(options.recipe);
@@ -159,12 +159,12 @@ Resolved require_model(const Checkpoint& checkpoint, const ModelOptions& options
 
   if (edited) config = parse_config(text = *edited, kConfigFile);
 
-  Resolved resolved{Model(recipe, config),
-                    std::move(text),
-                    file != files.end() && options.config.empty(),
-                    files,
-                    std::move(user_recipe),
-                    edited ? quantization_of(config) : own_quantization(checkpoint, config)};
+  ResolvedModel resolved{BoundRecipe(recipe, config),
+                         std::move(text),
+                         file != files.end() && options.config.empty(),
+                         files,
+                         std::move(user_recipe),
+                         edited ? quantization_of(config) : own_quantization(checkpoint, config)};
   if (!resolved.user_recipe.empty() && options.recipe.empty()) {
     resolved.notes.push_back(fmt::format("used the recipe {}, which the checkpoint carries", recipe->name));
   }
@@ -178,8 +178,8 @@ Resolved require_model(const Checkpoint& checkpoint, const ModelOptions& options
   return resolved;
 }
 
-std::optional<Resolved> model_if_known(const Checkpoint& checkpoint, const ModelOptions& options,
-                                       const std::optional<std::string>& edited) {
+std::optional<ResolvedModel> model_if_known(const Checkpoint& checkpoint, const ModelOptions& options,
+                                            const std::optional<std::string>& edited) {
   try {
     return require_model(checkpoint, options, Prefer::kCarried, edited);
   } catch (const Error& error) {
@@ -189,8 +189,8 @@ std::optional<Resolved> model_if_known(const Checkpoint& checkpoint, const Model
   }
 }
 
-Record Record::read(const Provenance& provenance) {
-  Record record;
+ConversionRecord ConversionRecord::read(const Provenance& provenance) {
+  ConversionRecord record;
   for (const auto& [key, value] : provenance) {
     const std::optional<DType> dtype = find_dtype(value);
     const bool is_float = dtype && is_wide_float(*dtype);
@@ -207,7 +207,7 @@ Record Record::read(const Provenance& provenance) {
   return record;
 }
 
-Provenance Record::write() const {
+Provenance ConversionRecord::write() const {
   Provenance provenance;
   if (!family.empty()) provenance["family"] = family;
   if (!user_recipe.empty()) provenance["recipe"] = user_recipe;

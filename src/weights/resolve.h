@@ -11,8 +11,8 @@
 
 namespace tensorferry {
 
-struct Resolved {
-  Model model;
+struct ResolvedModel {
+  BoundRecipe model;
   std::string config_text;
   bool config_is_carried = false;  // it is the checkpoint's own config.json
   ModelFiles files;                // the checkpoint's, and those beside a config.json that was named
@@ -27,15 +27,15 @@ enum class Prefer : std::uint8_t { kCarried, kNamed };
 
 // Throws Error if there is no config, or no recipe for it. `edited` is a text that stands in for the
 // config's.
-[[nodiscard]] Resolved require_model(const Checkpoint& checkpoint, const ModelOptions& options,
-                                     Prefer prefer = Prefer::kCarried,
-                                     const std::optional<std::string>& edited = {});
+[[nodiscard]] ResolvedModel require_model(const Checkpoint& checkpoint, const ModelOptions& options,
+                                          Prefer prefer = Prefer::kCarried,
+                                          const std::optional<std::string>& edited = {});
 
 // For jobs that can do without a model: it throws Error only if `options` names one that cannot be had, or
 // the store fails.
-[[nodiscard]] std::optional<Resolved> model_if_known(const Checkpoint& checkpoint,
-                                                     const ModelOptions& options,
-                                                     const std::optional<std::string>& edited = {});
+[[nodiscard]] std::optional<ResolvedModel> model_if_known(const Checkpoint& checkpoint,
+                                                          const ModelOptions& options,
+                                                          const std::optional<std::string>& edited = {});
 
 // Says that there is no config, and how to supply one.
 [[nodiscard]] Error no_config(const Checkpoint& checkpoint);
@@ -49,7 +49,7 @@ enum class Prefer : std::uint8_t { kCarried, kNamed };
 [[nodiscard]] std::vector<std::string> flaws_of(const ModelFiles& files);
 
 // What a conversion knew, and the tree does not show.
-struct Record {
+struct ConversionRecord {
   std::string family;
   std::string user_recipe;
   std::map<std::string, std::string> choices;
@@ -60,7 +60,7 @@ struct Record {
   std::optional<DType> dtype;  // of the weights that config.json came with
   std::map<std::string, DType> odd_dtypes;
 
-  [[nodiscard]] static Record read(const Provenance& provenance);
+  [[nodiscard]] static ConversionRecord read(const Provenance& provenance);
   [[nodiscard]] Provenance write() const;
 };
 

@@ -50,26 +50,26 @@ void carry_factors(std::span<const Mapping> mappings) {
 }
 
 // Imports the tree that the model expects, and exports it from each layout.
-void there_and_back(const Resolved& fresh) {
-  Resolved resolved = fresh;
-  Model& model = resolved.model;
+void there_and_back(const ResolvedModel& fresh) {
+  ResolvedModel resolved = fresh;
+  BoundRecipe& model = resolved.model;
   model.check_refusals({}, Naming::kHuggingFace);
   const std::vector<Mapping> mappings = model.mappings();
   std::ignore = model.arguments();
-  std::ignore = model.said(model.recipe().warnings);
+  std::ignore = model.messages(model.recipe().warnings);
   // A large model takes no other path, only longer.
   std::int64_t tensors = 0;
   for (const Mapping& mapping : mappings) tensors += mapping.members();
   if (tensors > 500) return;
   const Tree expected = expected_hf(mappings, nominal_dtype(model));
   std::ignore = expected_maxtext(mappings, nominal_dtype(model));
-  Translation flat;
-  const Record record = import_weights(expected, resolved, std::nullopt, flat);
+  Converted flat;
+  const ConversionRecord record = import_weights(expected, resolved, std::nullopt, flat);
   carry_factors(mappings);
   for (const Layout layout : {Layout::kScanned, Layout::kUnscanned}) {
     try_step([&] {
-      Resolved back = fresh;
-      Translation out;
+      ResolvedModel back = fresh;
+      Converted out;
       const Tree stored = wrap_weights(place_layers(flat.tree, model.plan(), layout));
       export_weights(unwrap_weights(stored).value_or(Unwrapped{}), record, back, std::nullopt, out);
     });
@@ -82,7 +82,7 @@ const Target kRecipe("recipe", [](const std::string& bytes) {
   const auto recipe = std::make_shared<const Recipe>(parse_recipe(bytes, "mine.yaml"));
   for (const auto& [name, fields] : recipe->models)
     try_step([&, &name = name] { std::ignore = preset_config(*recipe, name); });
-  there_and_back({Model(recipe, parse_config(kSmallConfig, kConfigFile)), kSmallConfig});
+  there_and_back({BoundRecipe(recipe, parse_config(kSmallConfig, kConfigFile)), kSmallConfig});
 });
 
 const Target kConfig("config", [](const std::string& bytes) {
@@ -103,7 +103,7 @@ Checkpoint peft_adapter(const std::string& config) {
 Checkpoint maxtext_adapter(const std::string& metadata) {
   Checkpoint adapter = folder_of({{kConfigFile, kSmallConfig}});
   adapter.format = Checkpoint::Format::kOrbax;
-  adapter.beside.metadata = metadata;
+  adapter.step_content.metadata = metadata;
   adapter.tree = {
       {parse_path("decoder/layers/mlp/wo/kernel_lora_a/value"), zeros(DType::kFloat32, {12, 2, 2})},
       {parse_path("decoder/layers/mlp/wo/kernel_lora_b/value"), zeros(DType::kFloat32, {2, 2, 8})}};
@@ -118,7 +118,7 @@ const Target kAdapter("adapter", [](const std::string& bytes) {
   std::ignore = translate(adapter, {});
   Checkpoint base = folder_of({{kConfigFile, kSmallConfig}});
   base.tree = expected_hf(require_model(base, {}).model.mappings(), DType::kBfloat16);
-  Translation out;
+  Converted out;
   lora::merge_adapter(base, {adapter, {}}, {.resources = {.threads = 1}}, out);
 });
 

@@ -39,13 +39,13 @@ void resume_with(const OutputKind& kind, int page, const std::string& text) {
   std::ignore = open_checkpoint(output);
 }
 
-// 'F' is the fingerprint. Any other is a page of receipts, for some output.
+// 'F' is the fingerprint. Any other is a page of results, for some output.
 const Target kJournal("journal", [](const std::string& bytes) {
   const std::string text = bytes.substr(bytes.empty() ? 0 : 1);
   static const std::vector<OutputKind> kinds = output_kinds();
   if (bytes[0] == 'F') return resume_with(kinds[0], 0, text);
-  const std::string again = encode_receipts(decode_receipts(text));
-  ensure(encode_receipts(decode_receipts(again)) == again);
+  const std::string again = encode_results(decode_results(text));
+  ensure(encode_results(decode_results(again)) == again);
   resume_with(kinds[static_cast<unsigned char>(bytes[0] - '0') % kinds.size()], 1, text);
 });
 

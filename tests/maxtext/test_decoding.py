@@ -13,7 +13,7 @@ from support.conditions import full
 from support.families import TOKENS
 from support.forked import forked
 from support.launched import run, sized
-from tensorferry.maxtext._launch import join
+from tensorferry.maxtext._launch import patch_maxtext
 
 PARAM_ONLY = "maxtext.utils.generate_param_only_checkpoint"
 STANDALONE = "maxtext.utils.standalone_checkpointer"
@@ -23,7 +23,7 @@ LLAMA = sized("llama2-7b")
 @forked
 def logits(args, **flags):
     launched.prepare(ours=True)
-    join(with_tunix=False)
+    patch_maxtext(with_tunix=False)
     return stock_maxtext.logits.__wrapped__(
         args, TOKENS, jax_cache_dir=launched.SHORT["jax_cache_dir"], **flags
     )
@@ -55,7 +55,7 @@ def test_the_layout_is_the_flags_or_else_the_checkpoints(tiny, tmp_path):
     def for_decoding(ours):
         launched.prepare(ours)
         if ours:
-            join(with_tunix=False)
+            patch_maxtext(with_tunix=False)
         words = stock_maxtext.command_line([arg for arg in args if not arg.startswith("scan_layers")])
         model, _ = model_creation_utils.from_pretrained(
             pyconfig.initialize(words), model_mode="autoregressive"

@@ -134,7 +134,10 @@ def test_a_restore_calls_back_on_the_callers_thread_and_may_be_interrupted_there
 
     with CheckpointManager(tmp_path) as manager:
         manager.save(1, dict(w=1))
-        with mock.patch("tensorferry._restore.Wish.read", interrupt), pytest.raises(KeyboardInterrupt):
+        with (
+            mock.patch("tensorferry._restore.RestoreRequest.read", interrupt),
+            pytest.raises(KeyboardInterrupt),
+        ):
             manager.restore()
         assert manager.restore() == dict(w=1)
 

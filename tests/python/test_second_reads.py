@@ -12,7 +12,7 @@ import tensorferry
 from support.conditions import assert_mentions, warnings
 from support.forked import forked
 from tensorferry import CheckpointManager, Error
-from tensorferry._restore import Wish
+from tensorferry._restore import RestoreRequest
 
 
 class Position:
@@ -66,7 +66,7 @@ def test_damage_in_the_iterator_is_passed_over(tmp_path):
 
 def retiring_step_1(directory):
     """A trainer saves step 2, and retires step 1, between the opening of a step and its reading."""
-    read = Wish.read
+    read = RestoreRequest.read
 
     def late(wish, checkpoint, weights_only):
         if checkpoint.step == 1:
@@ -75,7 +75,7 @@ def retiring_step_1(directory):
         return read(wish, checkpoint, weights_only)
 
     save_steps(directory, [1])
-    return mock.patch.object(Wish, "read", late)
+    return mock.patch.object(RestoreRequest, "read", late)
 
 
 TARGET = dict(w=np.zeros(1 << 12, int))

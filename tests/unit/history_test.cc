@@ -43,8 +43,8 @@ int save_in(const Checkpoint& checkpoint) {
   const int save = static_cast<unsigned char>(bytes[0]);
   EXPECT_EQ(bytes, std::string(128, bytes[0])) << checkpoint.location.path << " mixes two saves";
   if (checkpoint.item == "default") {
-    EXPECT_EQ(checkpoint.beside.metadata, state_of_save(save));
-    EXPECT_EQ(checkpoint.beside.iterator_states, std::vector{state_of_save(save)});
+    EXPECT_EQ(checkpoint.step_content.metadata, state_of_save(save));
+    EXPECT_EQ(checkpoint.step_content.iterator_states, std::vector{state_of_save(save)});
   }
   return save;
 }
@@ -124,8 +124,8 @@ class History {
   [[nodiscard]] Manager manager_on(const std::shared_ptr<Store>& store) const {
     return {on(store, "run"),
             {.retention = {keep_}, .orbax = {.ocdbt = has_ocdbt_}, .resources = little()},
-            std::make_shared<Peers>(),
-            std::make_shared<Peers>()};
+            std::make_shared<ProcessGroup>(),
+            std::make_shared<ProcessGroup>()};
   }
 
   static std::int64_t resume(Manager& manager) {

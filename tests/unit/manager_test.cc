@@ -25,8 +25,8 @@ std::string values_of(std::int64_t step) { return Random(step).bytes(2 * kShardB
 // One array in two shards, of which a process holds `shards`.
 Tree state_at(std::int64_t step, const std::vector<std::int64_t>& shards = {0, 1}) {
   const auto values = std::make_shared<std::string>(values_of(step));
-  auto array =
-      std::make_shared<HeldArray>("w", DType::kUint8, Grid{{2, kShardBytes}, {1, kShardBytes}}, true);
+  auto array = std::make_shared<ShardedArraySource>("w", DType::kUint8,
+                                                    Grid{{2, kShardBytes}, {1, kShardBytes}}, true);
   for (const std::int64_t shard : shards)
     array->add_shard({shard, 0}, bytes_in(*values) + shard * kShardBytes, values);
   return {{{{"w"}}, stored(array)}};
@@ -57,8 +57,8 @@ class PowerCut : public testing::TestWithParam<std::string> {
                             const std::string& local_folder = GetParam()) {
     return {{store, "/runs/a"},
             options_on(store, local_folder),
-            std::make_shared<Peers>(),
-            std::make_shared<Peers>()};
+            std::make_shared<ProcessGroup>(),
+            std::make_shared<ProcessGroup>()};
   }
 
   // Returns the last step that was acknowledged.
@@ -129,7 +129,8 @@ TEST(TwoTiers, AStepThatNeverReachedThePersistentFolderIsCopiedAtTheNextStart) {
   options.interval = 2;
   options.local_retention = {2};
   const auto job = [&] {
-    return Manager({disk, "/run"}, options, std::make_shared<Peers>(), std::make_shared<Peers>());
+    return Manager({disk, "/run"}, options, std::make_shared<ProcessGroup>(),
+                   std::make_shared<ProcessGroup>());
   };
   {
     Manager first = job();
@@ -151,7 +152,8 @@ TEST(TwoTiers, SoIsAStepThatWasForced) {
   ManagerOptions options = options_on(disk, "/fast");
   options.interval = 100;
   const auto job = [&] {
-    return Manager({disk, "/run"}, options, std::make_shared<Peers>(), std::make_shared<Peers>());
+    return Manager({disk, "/run"}, options, std::make_shared<ProcessGroup>(),
+                   std::make_shared<ProcessGroup>());
   };
   job().save(7, state_at(7), "{}", "", {.force = true, .waits = true});
   disk->remove("/run/7");
@@ -171,7 +173,8 @@ class Jobs : public testing::Test {
     ManagerOptions options = options_on(disk_, local_folder);
     options.retention = {keep};
     options.interval = interval_;
-    return {{run_store_, "/run"}, options, std::make_shared<Peers>(), std::make_shared<Peers>()};
+    return {
+        {run_store_, "/run"}, options, std::make_shared<ProcessGroup>(), std::make_shared<ProcessGroup>()};
   }
 
   static bool save_now(Manager& manager, std::int64_t step, bool force = false) {
@@ -300,7 +303,7 @@ TEST_F(Jobs, ACopyThatFailedIsTriedAgainByTheNextWait) {
 TEST_F(Jobs, ARetiredStepIsNotBroughtBackEvenByAJobThatKeepsAll) {
   ManagerOptions options = options_on(disk_, "/fast");
   options.local_retention = {2};
-  Manager first({disk_, "/run"}, options, std::make_shared<Peers>(), std::make_shared<Peers>());
+  Manager first({disk_, "/run"}, options, std::make_shared<ProcessGroup>(), std::make_shared<ProcessGroup>());
   for (const std::int64_t step : {1, 2}) save_now(first, step);
   Manager second = job("/fast");
   EXPECT_EQ(resume(second), 2);
@@ -345,8 +348,8 @@ TEST_F(Jobs, ForcingTheLastStepCopiesOnlyThisJobsSave) {
 
 TEST_F(Jobs, ALocalFolderBelongsToOneRunUntilItIsEmptied) {
   Manager first = job("/fast");
-  Manager second({disk_, "/other"}, options_on(disk_, "/fast"), std::make_shared<Peers>(),
-                 std::make_shared<Peers>());
+  Manager second({disk_, "/other"}, options_on(disk_, "/fast"), std::make_shared<ProcessGroup>(),
+                 std::make_shared<ProcessGroup>());
   save_now(first, 1);
   for (const bool is_claimed : {true, false}) {
     if (!is_claimed) disk_->remove("/fast/tensorferry-run.txt");
@@ -367,8 +370,8 @@ TEST_F(Jobs, OneTierMayLieInTheOtherButNotInThePlaceOfAStep) {
   for (const char* local_folder : {"/run/7", "/run/7/fast", "/run/checkpoints"})
     EXPECT_THROW(job(local_folder), Error);
   for (const char* folder : {"/fast/7", "/fast/process-0"}) {
-    EXPECT_THROW(Manager({disk_, folder}, options_on(disk_, "/fast"), std::make_shared<Peers>(),
-                         std::make_shared<Peers>()),
+    EXPECT_THROW(Manager({disk_, folder}, options_on(disk_, "/fast"), std::make_shared<ProcessGroup>(),
+                         std::make_shared<ProcessGroup>()),
                  Error);
   }
   for (const char* local_folder : {"/run/local_9", "/run/local"}) {
@@ -381,7 +384,7 @@ TEST_F(Jobs, OneTierMayLieInTheOtherButNotInThePlaceOfAStep) {
 
 TEST_F(Jobs, AStoppedWaitLeavesTheSaveGoing) {
   std::promise<void> gate;
-  auto array = std::make_shared<HeldArray>("w", DType::kUint8, Grid{{1}, {1}}, false);
+  auto array = std::make_shared<ShardedArraySource>("w", DType::kUint8, Grid{{1}, {1}}, false);
   array->add_shard({0}, [opened = gate.get_future().share()](const Box& /*box*/, std::byte* out) {
     opened.wait();
     *out = std::byte{7};
@@ -408,7 +411,7 @@ TEST(Tier, CopiesOfTheBestStepAreNotTheRun) {
 }
 
 // Two threads stand for two processes.
-class ThreadPeers final : public Peers {
+class ThreadPeers final : public ProcessGroup {
  public:
   struct Room {
     std::barrier<> all_here{2};
@@ -420,7 +423,7 @@ class ThreadPeers final : public Peers {
   [[nodiscard]] int size() const override { return 2; }
 
  private:
-  std::vector<std::string> exchange(const std::string& message) override {
+  std::vector<std::string> exchange_messages(const std::string& message) override {
     room_.messages[rank_] = message;
     room_.all_here.arrive_and_wait();
     std::vector<std::string> messages = room_.messages;

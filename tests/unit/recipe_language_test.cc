@@ -93,7 +93,7 @@ const std::string kHead = "version: 1\nname: mine\nmodel_types: [mine]\ninclude:
 
 std::vector<Mapping> work_out(const std::string& text,
                               const std::string& config = R"({"model_type": "mine"})") {
-  return Model(std::make_shared<const Recipe>(parse_recipe(text, "mine.yaml")), parse_json(config))
+  return BoundRecipe(std::make_shared<const Recipe>(parse_recipe(text, "mine.yaml")), parse_json(config))
       .mappings();
 }
 

@@ -41,11 +41,11 @@ class Translate : public testing::Test {
     const Value config = preset_config(*recipe, name).merged(parse_json(changes));
     return {.format = Checkpoint::Format::kHuggingFace,
             .location = locate("source"),
-            .tree = expected_hf(Model(recipe, config).mappings(), DType::kBfloat16),
+            .tree = expected_hf(BoundRecipe(recipe, config).mappings(), DType::kBfloat16),
             .files = {{"config.json", locate(write(config.json() + "  \n"))}}};
   }
 
-  static Checkpoint saved(const Translation& translation) {
+  static Checkpoint saved(const Converted& translation) {
     return {.location = locate("saved"),
             .tree = translation.tree,
             .files = translation.files,
@@ -75,11 +75,11 @@ TEST_F(Translate, EveryNamedModelGoesThereAndBack) {
     for (const std::string& name : recipe.models) {
       SCOPED_TRACE(name);
       const Checkpoint source = model(name);
-      const Translation there = translate(source, {});
+      const Converted there = translate(source, {});
       EXPECT_EQ(there.warnings.size(), name == "deepseek2-236b" ? 1 : 0);
       Checkpoint bare = saved(there);
       bare.files.clear();
-      const Translation back =
+      const Converted back =
           translate(bare, {.model = {.model = name == "llama3.3-70b" ? "llama3.1-70b" : name}});
       EXPECT_EQ(back.tree.size(), source.tree.size());
       // Gemma 3's config promises a tower, so its text model is exported alone.
@@ -94,10 +94,10 @@ TEST_F(Translate, FoldedTensorsAreFloat32AndOddDTypesReturn) {
   Checkpoint source = model("gemma2-2b");
   tensor(source.tree, "model.norm.weight") = zeros(DType::kFloat32, {2304});
   tensor(source.tree, "model.layers.2.mlp.up_proj.weight") = zeros(DType::kFloat16, {9216, 2304});
-  Translation there = translate(source, {});
+  Converted there = translate(source, {});
   EXPECT_EQ(tensor(there.tree, "params/params/token_embedder/embedding").dtype(), DType::kFloat32);
   EXPECT_EQ(tensor(there.tree, "params/params/decoder/layers/mlp_local/wo/kernel").dtype(), DType::kBfloat16);
-  const Translation back = translate(saved(there), {});
+  const Converted back = translate(saved(there), {});
   EXPECT_EQ(types(back.tree), types(source.tree));
   EXPECT_EQ(back.config, source.files.at("config.json").read(kMiB));
 }
@@ -105,10 +105,10 @@ TEST_F(Translate, FoldedTensorsAreFloat32AndOddDTypesReturn) {
 TEST_F(Translate, ACastChangesTheConfigButNoPinnedTensor) {
   const Checkpoint source = model("deepseek3-671b", R"({"num_hidden_layers": 4})");
   const std::string bias = "model.layers.3.mlp.gate.e_score_correction_bias";
-  Translation back = translate(saved(translate(source, {.dtype = "float16"})), {});
+  Converted back = translate(saved(translate(source, {.dtype = "float16"})), {});
   EXPECT_EQ(parse_json(*back.config)["torch_dtype"], Value("float16"));
   EXPECT_EQ(tensor(back.tree, bias).dtype(), DType::kFloat32);
-  Translation kept = translate(source, {.to = Target::kOrbax, .dtype = "float16"});
+  Converted kept = translate(source, {.to = Target::kOrbax, .dtype = "float16"});
   EXPECT_EQ(tensor(kept.tree, bias).dtype(), DType::kFloat32);
   EXPECT_EQ(tensor(kept.tree, "lm_head.weight").dtype(), DType::kFloat16);
 }
@@ -116,7 +116,7 @@ TEST_F(Translate, ACastChangesTheConfigButNoPinnedTensor) {
 TEST_F(Translate, PaddingPastTheVocabularyIsCutAndListed) {
   Checkpoint padded = saved(translate(model("gemma2-2b"), {.dtype = "bfloat16"}));
   tensor(padded.tree, "params/params/token_embedder/embedding") = zeros(DType::kBfloat16, {256128, 2304});
-  Translation back = translate(padded, {});
+  Converted back = translate(padded, {});
   EXPECT_EQ(tensor(back.tree, "model.embed_tokens.weight").shape(), (Shape{256000, 2304}));
   EXPECT_THAT(back.left_out, Contains(Field(&LeftOut::name, HasSubstr("[256000:256128]"))));
   EXPECT_THAT(back.notes, Contains(HasSubstr("rounded")));
@@ -165,7 +165,7 @@ TEST_F(Translate, NoTensorVanishes) {
   tensor(source.tree, "model.layers.4.input_layernorm.weight") = zeros(DType::kBfloat16, {7168});
   EXPECT_THAT([&] { return translate(source, {}); }, ThrowsMessage<Error>(HasSubstr("model.layers.4")));
   tensor(source.tree, "model.layers.4.enorm.weight") = zeros(DType::kBfloat16, {7168});
-  const Translation there = translate(source, {});
+  const Converted there = translate(source, {});
   EXPECT_EQ(there.left_out.size(), 2);
 
   Checkpoint adapted = saved(there);
@@ -182,7 +182,7 @@ TEST_F(Translate, APackedWeightNeedsItsScales) {
   EXPECT_THAT([&] { return translate(source, {}); }, ThrowsMessage<Error>(HasSubstr(name + "_scale_inv")));
   tensor(source.tree, name + "_scale") = zeros(DType::kFloat32, {24, 8});
   EXPECT_THAT(*translate(saved(translate(source, {})), {}).config, Not(HasSubstr("quantization_config")));
-  Translation kept = translate(source, {.to = Target::kSafetensors, .dtype = "float16"});
+  Converted kept = translate(source, {.to = Target::kSafetensors, .dtype = "float16"});
   EXPECT_EQ(tensor(kept.tree, name + "_scale").dtype(), DType::kFloat32);
 
   const Checkpoint other = model("qwen3-0.6b", R"({"quantization_config": {"quant_method": "awq"}})");
@@ -202,7 +202,7 @@ TEST_F(Translate, AUsersRecipeTravelsWithTheCheckpoint) {
   const Checkpoint source = model("qwen3-0.6b", R"({"model_type": "mine"})");
   EXPECT_THAT([&] { return translate(source, {}); }, ThrowsMessage<Error>(HasSubstr("--recipe")));
   const std::string recipe = write("version: 1\nname: mine\nmodel_types: [mine]\ninclude: [qwen3]\n");
-  const Translation back = translate(saved(translate(source, {.model = {.recipe = recipe}})), {});
+  const Converted back = translate(saved(translate(source, {.model = {.recipe = recipe}})), {});
   EXPECT_EQ(back.family, "mine");
   EXPECT_THAT(back.warnings, IsEmpty());
 }

@@ -109,7 +109,7 @@ TEST(Service, TakesASpaceNowAndThenForNoSilence) {
   Service service({.is_nearby = true, .longest_silence = std::chrono::seconds(2)});
   EXPECT_EQ(service.call("read", "it", {.url = server.url}).body, "  ");
   const Route impatient{.is_nearby = true, .longest_silence = {}};
-  EXPECT_THROW(std::ignore = Exchange({.url = server.url}, impatient).take(), Setback);
+  EXPECT_THROW(std::ignore = HttpCall({.url = server.url}, impatient).take(), Setback);
 }
 
 TEST(Service, TellsOfAPauseThatAServerAsksFor) {

@@ -13,7 +13,7 @@ namespace {
 constexpr Store::Traits kBucket = bucket_with_parts_of(50 * kKiB);
 constexpr int kUnits = 3;
 
-// Runs each lot twice, in two workers, as happens when the first is wrongly given up for dead.
+// Runs each task twice, in two workers, as happens when the first is wrongly given up for dead.
 class DoublingCluster final : public Cluster {
  public:
   DoublingCluster(Location source, Location destination, ConvertOptions options)
@@ -22,15 +22,15 @@ class DoublingCluster final : public Cluster {
   }
 
   int connect() override { return 2; }
-  void start(const std::string& ticket, const std::vector<Lot>& lots) override {
-    ticket_ = ticket;
-    lots_ = lots;
+  void start(const std::string& attempt_name, const std::vector<Task>& tasks) override {
+    ticket_ = attempt_name;
+    lots_ = tasks;
   }
   std::string collect() override {
-    const Lot lot = lots_.back();
+    const Task task = lots_.back();
     lots_.pop_back();
-    std::ignore = Worker(source_, destination_, options_, ticket_).write(lot);
-    return Worker(source_, destination_, options_, ticket_).write(lot);
+    std::ignore = Worker(source_, destination_, options_, ticket_).write(task);
+    return Worker(source_, destination_, options_, ticket_).write(task);
   }
   void stop() noexcept override {}
 
@@ -39,7 +39,7 @@ class DoublingCluster final : public Cluster {
   Location destination_;
   ConvertOptions options_;
   std::string ticket_;
-  std::vector<Lot> lots_;
+  std::vector<Task> lots_;
 };
 
 class Resume : public testing::TestWithParam<OutputKind> {

@@ -224,7 +224,7 @@ TEST_F(Views, Float8IsScaledByItsOwnBlockUpToTheEdges) {
     const Shape grid{2, ceil_div(rows, block[0]), ceil_div(columns, block[1])};
     const Known codes = source(DType::kFloat8E4m3fn, {2, rows, columns});
     const Known scales = without_nans(source(random_.pick({DType::kFloat32, DType::kBfloat16}), grid), 0x7f);
-    Known widened{widen_fp8(codes.tensor, scales.tensor, block[0], block[1])};
+    Known widened{dequantize_fp8(codes.tensor, scales.tensor, block[0], block[1])};
     for (std::int64_t i = 0; i < 2 * rows * columns; ++i) {
       const std::int64_t line = i / columns;
       const std::int64_t scale =
@@ -243,7 +243,7 @@ TEST_F(Views, Mxfp4IsReadFromAnyOffset) {
     const Shape shape{turn == 0 ? 5000 : random_.between(1, 5), turn == 0 ? 1 : random_.between(1, 4)};
     const Known pairs = source(DType::kUint8, {shape[0], shape[1], 16});
     const Known scales = source(DType::kUint8, shape);
-    Known widened{widen_mxfp4(pairs.tensor, scales.tensor)};
+    Known widened{dequantize_mxfp4(pairs.tensor, scales.tensor)};
     for (std::int64_t i = 0; i < 32 * volume(shape); ++i) {
       const std::byte code = bytes_of(pairs.bytes)[i / 2] >> (i % 2 * 4) & std::byte{15};
       const double level = value_at(&code, DType::kFloat4E2m1fn, 0).first;

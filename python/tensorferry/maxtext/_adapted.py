@@ -63,7 +63,7 @@ class Adapted:
         return nnx.merge(self._graph, state)
 
     def made_from(self, base: Any) -> Any:
-        """Shares the arrays of `base` that it does not quantise."""
+        """Shares the arrays of `base` that it does not quantize."""
         weights = {bare(leaf.path): leaf.value for leaf in flatten(nnx.state(base, nnx.Param))[0]}
         leaves, build = flatten_values(self._shapes)
         values = {i: weights[bare(leaf.path)] for i, leaf in enumerate(leaves) if bare(leaf.path) in weights}
@@ -115,7 +115,7 @@ class Adapted:
             tile_size=record["lora_tile_size"],
         )
         # A block of local and global layers cannot gain weights while it is called, as qwix would have it.
-        # Nor can the layers after Gemma 3's last block have theirs quantised.
+        # Nor can the layers after Gemma 3's last block have theirs quantized.
         blocks = {"local_layers", "global_layer", *["layers_remainder"] * bool(record["lora_weight_qtype"])}
         has_blocks = any(blocks.intersection(path.split("/")) for path in self._targets)
         dense = [module for module in self._modules(model).values() if isinstance(module, DenseGeneral)]

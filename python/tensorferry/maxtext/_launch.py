@@ -65,7 +65,7 @@ def _run(module: str, args: list[str]) -> None:
         raise Error(f"{module} is not an entry point whose checkpoints tensorferry takes over\n\n{USAGE}")
     if not is_maxtexts and not _exists(module):
         raise Error(f"there is no module {module!r}\n\n{USAGE}")
-    join(with_tunix=module == FINE_TUNING or (not is_maxtexts and _exists("tunix")))
+    patch_maxtext(with_tunix=module == FINE_TUNING or (not is_maxtexts and _exists("tunix")))
     sys.argv = [module, *args, *_sources.model_flags(args)]
     runpy.run_module(module, run_name="__main__", alter_sys=True)
 
@@ -77,7 +77,7 @@ def _exists(module: str) -> bool:
         return False
 
 
-def join(with_tunix: bool) -> None:
+def patch_maxtext(with_tunix: bool) -> None:
     """From here on, MaxText's saves and restores in this process are ours."""
     _patch.check_versions(with_tunix)
     from tensorferry.maxtext import _lora, _training, _weights

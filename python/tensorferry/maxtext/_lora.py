@@ -14,7 +14,7 @@ import tensorferry
 from tensorferry import Loaded, _core
 from tensorferry._adapter import CHANGES, Record, record_in, shares_of
 from tensorferry._errors import Error
-from tensorferry._fingerprint import Sums
+from tensorferry._fingerprint import Fingerprint
 from tensorferry._options import model_options
 from tensorferry._quantized import FIELDS
 from tensorferry._tree import flatten
@@ -118,7 +118,7 @@ def assert_params_sufficiently_sharded(stock: Any, params: Any, mesh: Any, toler
 
 
 def l2norm_pytree(stock: Any, x: Any) -> Any:
-    """The logged norm of the weights leaves the quantised ones out. With 4-bit ones it would raise."""
+    """The logged norm of the weights leaves the quantized ones out. With 4-bit ones it would raise."""
     if _record.get("lora_weight_qtype") and isinstance(x, nnx.State):
         x = nnx.filter_state(x, lambda path, _: path[-2:-1] != ("array",))
     return stock(x)
@@ -162,7 +162,7 @@ def apply_lora_to_model(model: Any, mesh: Any, mt_config: Any) -> Any:
 
 
 def _sums_of(model: Any) -> dict[str, str]:
-    leaves, sums = flatten(nnx.state(model))[0], Sums()
+    leaves, sums = flatten(nnx.state(model))[0], Fingerprint()
     for leaf, share in zip(leaves, shares_of(leaves), strict=True):
         if share == "base":
             sums.add(leaf.path, leaf.value)

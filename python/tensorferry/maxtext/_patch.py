@@ -49,10 +49,10 @@ def replace(owner: str, *functions: Callable[..., Any]) -> None:
     It takes any of that one's parameters, by name, and a parameter `stock` is given that function itself.
     """
     for function in functions:
-        setattr(find(owner), function.__name__, _joined(f"{owner}.{function.__name__}", function))
+        setattr(find(owner), function.__name__, _patched(f"{owner}.{function.__name__}", function))
 
 
-def _joined(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+def _patched(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     stock = find(name)
     signature = inspect.signature(stock)
     wanted = inspect.signature(function).parameters

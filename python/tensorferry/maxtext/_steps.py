@@ -12,9 +12,9 @@ class Steps(CheckpointManager):
         """Orbax's method, which standalone_checkpointer calls."""
         return {"items": self.restore(step, targets["items"])}
 
-    def pass_over_damage(self) -> None:
+    def skip_damaged_steps(self) -> None:
         """Reads the newest steps, so that `latest_step` is the one that a restore will take."""
-        self._run.pass_over_damage()
+        self._run.skip_damaged_steps()
 
 
 def storage(use_ocdbt: bool, use_zarr3: bool) -> dict[str, Any]:

@@ -47,7 +47,7 @@ def create_checkpoint_manager(config: Any) -> Steps | None:
     # Before it restores, MaxText asks for the newest step: to see if the run is over, and to size a batch.
     latest = manager.latest_step()
     if latest is not None and (latest + 1 >= config.steps or config.enable_rampup_batch_size):
-        manager.pass_over_damage()
+        manager.skip_damaged_steps()
     return manager
 
 

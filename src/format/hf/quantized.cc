@@ -37,11 +37,11 @@ Tensor from_fp8(const Tensor& weight, const Tensor& scales, const Value& block) 
   const std::int64_t columns = weight.shape().back();
   if (!block.is_null()) {
     const auto side = [&](std::size_t i) {
-      const std::int64_t size = block.list().size() == 2 ? block.list()[i].whole().value_or(0) : 0;
+      const std::int64_t size = block.list().size() == 2 ? block.list()[i].integer().value_or(0) : 0;
       if (size < 1) throw invalid("the config's block size is {}", printable(block.json().substr(0, 100)));
       return size;
     };
-    return widen_fp8(weight, scales, side(0), side(1));
+    return dequantize_fp8(weight, scales, side(0), side(1));
   }
   // With no blocks, there is one scale for each matrix or for each row.
   Shape grid = weight.shape();
@@ -53,12 +53,12 @@ Tensor from_fp8(const Tensor& weight, const Tensor& scales, const Value& block) 
     throw invalid("its scales are {}, and no quantization_config.weight_block_size says what each covers",
                   format_shape(scales.shape()));
   }
-  return widen_fp8(weight, reshape(scales, grid), by_row ? 1 : rows, columns);
+  return dequantize_fp8(weight, reshape(scales, grid), by_row ? 1 : rows, columns);
 }
 
 // The packed form has its input axis last, and the plain one has it before the output axis.
 Tensor from_mxfp4(const Tensor& blocks, const Tensor& scales) {
-  const Tensor wide = widen_mxfp4(blocks, scales);
+  const Tensor wide = dequantize_mxfp4(blocks, scales);
   if (wide.rank() < 2) throw invalid("a packed weight needs two axes");
   std::vector<int> order(wide.rank());
   std::iota(order.begin(), order.end(), 0);
@@ -68,14 +68,14 @@ Tensor from_mxfp4(const Tensor& blocks, const Tensor& scales) {
 
 }  // namespace
 
-Widened widen_packed(Tree tree, const Value& quantization) {
+Dequantized dequantize_tree(Tree tree, const Value& quantization) {
   const Value block = block_size(quantization);
   std::unordered_map<std::string_view, Leaf*> scales;
   for (Leaf& leaf : tree) {
-    if (leaf.tensor && is_packing_scale(leaf.path)) scales.emplace(leaf.path.back().text, &leaf);
+    if (leaf.tensor && is_quantization_scale(leaf.path)) scales.emplace(leaf.path.back().text, &leaf);
   }
 
-  Widened result;
+  Dequantized result;
   std::vector<bool> used(tree.size());
   const auto take_scales = [&](const std::vector<std::string>& names) {
     for (const std::string& name : names) {
@@ -89,7 +89,7 @@ Widened widen_packed(Tree tree, const Value& quantization) {
   };
   std::map<std::string_view, std::int64_t> counts;
   for (Leaf& leaf : tree) {
-    if (!leaf.tensor || leaf.path.size() != 1 || is_packing_scale(leaf.path)) continue;
+    if (!leaf.tensor || leaf.path.size() != 1 || is_quantization_scale(leaf.path)) continue;
     std::string& name = leaf.path[0].text;
     try {
       if (leaf.tensor.dtype() == DType::kFloat8E4m3fn) {
@@ -110,7 +110,7 @@ Widened widen_packed(Tree tree, const Value& quantization) {
 
   for (std::size_t i = 0; i < tree.size(); ++i) {
     if (used[i]) continue;
-    if (!counts.empty() && is_packing_scale(tree[i].path) &&
+    if (!counts.empty() && is_quantization_scale(tree[i].path) &&
         tree[i].path.back().text.ends_with(".input_scale")) {
       result.left_out.push_back({join(tree[i].path), "a scale for quantised activations"});
     } else {
@@ -124,7 +124,7 @@ Widened widen_packed(Tree tree, const Value& quantization) {
   return result;
 }
 
-bool is_packing_scale(const Path& path) {
+bool is_quantization_scale(const Path& path) {
   if (path.empty()) return false;
   const std::string& name = path.back().text;
   return std::ranges::any_of(

@@ -9,7 +9,7 @@
 
 namespace tensorferry {
 
-struct Widened {
+struct Dequantized {
   Tree tree;  // under the names that the unpacked model has
   std::vector<LeftOut> left_out;
   std::vector<std::string> notes;
@@ -17,9 +17,9 @@ struct Widened {
 
 // `quantization` is config.json's quantization_config, or null. Throws Error for a method that is not known,
 // and for a packed weight whose scales are missing or misshapen.
-[[nodiscard]] Widened widen_packed(Tree tree, const Value& quantization);
+[[nodiscard]] Dequantized dequantize_tree(Tree tree, const Value& quantization);
 
 // True for the name of a tensor that scales a packed weight, in this or any other common method.
-[[nodiscard]] bool is_packing_scale(const Path& path);
+[[nodiscard]] bool is_quantization_scale(const Path& path);
 
 }  // namespace tensorferry

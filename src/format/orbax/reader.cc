@@ -258,10 +258,10 @@ Checkpoint open_item(const Found& found, const std::vector<Location>& others) {
   read_item(checkpoint, others, [&](const Sidecar& sidecar) {
     read_step(sidecar, checkpoint);
     for (const Item& other : list_items(step)) {
-      const bool is_iterator = other.name == "iter" && !checkpoint.beside.iterator_states.empty();
+      const bool is_iterator = other.name == "iter" && !checkpoint.step_content.iterator_states.empty();
       if (other.name != checkpoint.item && !is_iterator) checkpoint.other_items.push_back(other.name);
     }
-    checkpoint.scan_layers = states_scanned(checkpoint.beside.metadata);
+    checkpoint.scan_layers = states_scanned(checkpoint.step_content.metadata);
     checkpoint.files = model_files_of(sidecar, checkpoint);
   });
   return checkpoint;

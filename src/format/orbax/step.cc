@@ -170,7 +170,7 @@ void read_step(const Sidecar& sidecar, Checkpoint& checkpoint) {
   if (record.files.empty()) {
     if (!is_alone && sidecar.is_complete())
       std::ignore = sidecar.read(kStepFile, item / kStepFile, kMaxFileBytes);
-    checkpoint.beside = read_content(checkpoint.step_folder, is_alone ? sidecar : record);
+    checkpoint.step_content = read_content(checkpoint.step_folder, is_alone ? sidecar : record);
     return;
   }
   // A step that has lost its metadata may not have been recognised as one.
@@ -190,7 +190,7 @@ void read_step(const Sidecar& sidecar, Checkpoint& checkpoint) {
     std::erase_if(record.files, [&](const auto& each) { return each.first.starts_with(other.name() + "/"); });
   }
   checkpoint.step_files = open_step_files(step, record);
-  checkpoint.beside = read_content(step, record);
+  checkpoint.step_content = read_content(step, record);
 }
 
 void require_same_step(const Sidecar& sidecar, const Location& step) {

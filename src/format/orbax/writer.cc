@@ -27,15 +27,15 @@ constexpr std::int64_t kStripeFromBytes = 32 * kMiB;
 class StepWriter final : public SharedWriter {
  public:
   StepWriter(const Tree& tree, const Store::Traits& traits, const OrbaxOptions& options, Placement placement,
-             const Share& share)
+             const ChunkOwnership& ownership)
       : SharedWriter(traits),
         options_(options),
         placement_(std::move(placement)),
         encoder_(options.zarr, options.compression),
-        rank_(share.rank),
-        ranks_(share.size) {
-    add_item(placement_.item, tree, share);
-    for (const ItemTree& other : placement_.other_trees) add_item(other.name, other.tree, share);
+        rank_(ownership.rank),
+        ranks_(ownership.size) {
+    add_item(placement_.item, tree, ownership);
+    for (const ItemTree& other : placement_.other_trees) add_item(other.name, other.tree, ownership);
     assign_files();
   }
 
@@ -160,7 +160,7 @@ class StepWriter final : public SharedWriter {
     std::int64_t file_size;
   };
 
-  void add_item(const std::string& name, const Tree& tree, const Share& share) {
+  void add_item(const std::string& name, const Tree& tree, const ChunkOwnership& ownership) {
     require_distinct_names(tree, options_.ocdbt);
     std::size_t first_leaf = 0;
     for (const TreeItem& item : items_) first_leaf += item.tree->size();
@@ -170,7 +170,7 @@ class StepWriter final : public SharedWriter {
       for (std::size_t i = 0; i < tree.size(); ++i) {
         if (!tree[i].tensor || (tree[i].tensor.bytes() < kSmallBytes) != small) continue;
         array_of_leaf[i] = arrays_.size();
-        add_array(tree[i], share.owned.empty() ? nullptr : &share.owned[first_leaf + i]);
+        add_array(tree[i], ownership.owned.empty() ? nullptr : &ownership.owned[first_leaf + i]);
       }
     }
     for (std::size_t i = 0; i < tree.size(); ++i) {
@@ -371,10 +371,10 @@ class StepWriter final : public SharedWriter {
 
 std::unique_ptr<SharedWriter> make_writer(const Tree& tree, const Store::Traits& traits,
                                           const OrbaxOptions& options, Placement placement,
-                                          const Share& share) {
+                                          const ChunkOwnership& ownership) {
   if (options.zarr != 2 && options.zarr != 3)
     throw invalid("the zarr version is 2 or 3, not {}", options.zarr);
-  return std::make_unique<StepWriter>(tree, traits, options, std::move(placement), share);
+  return std::make_unique<StepWriter>(tree, traits, options, std::move(placement), ownership);
 }
 
 }  // namespace tensorferry::orbax

@@ -7,7 +7,7 @@
 namespace tensorferry::orbax {
 
 // One process's part in a checkpoint that several write.
-struct Share {
+struct ChunkOwnership {
   int rank = 0;
   int size = 1;
   int leader = 0;  // writes the metadata, and commits
@@ -29,6 +29,6 @@ class SharedWriter : public Writer {
 // `tree` outlives the writer.
 [[nodiscard]] std::unique_ptr<SharedWriter> make_writer(const Tree& tree, const Store::Traits& traits,
                                                         const OrbaxOptions& options, Placement placement,
-                                                        const Share& share = {});
+                                                        const ChunkOwnership& ownership = {});
 
 }  // namespace tensorferry::orbax

@@ -128,7 +128,7 @@ class Peft::Resolver {
                             format_shape(found.shape));
   }
 
-  static Error homeless(const std::string& source) {
+  static Error unmatched(const std::string& source) {
     return advise(misfit("the model has no weight for {}", printable(source)),
                   "the adapter was trained on another model, or with a head for another task.");
   }
@@ -145,7 +145,7 @@ class Peft::Resolver {
       name += (name.empty() ? "" : ".") + key;
     }
     name = plain_name(name);
-    if (!shapes_.contains(name)) throw homeless(source);
+    if (!shapes_.contains(name)) throw unmatched(source);
     (is_copy ? changes_.trained : changes_.saved)[name] = leaf.tensor;
   }
 
@@ -163,7 +163,7 @@ class Peft::Resolver {
       if (Found found = found_for(pair, parameter); found.fits || found.fits_flipped)
         return add(found, parameter);
     }
-    throw homeless(pair.name);
+    throw unmatched(pair.name);
   }
 
   [[nodiscard]] Found found_for(const Pair& pair, const std::string& weight) const {
@@ -247,7 +247,7 @@ Peft::Peft(const Checkpoint& checkpoint, Settings& settings) : tensors_(checkpoi
     if (rank_ == 0 && leaf.tensor && leaf.tensor.rank() == 2 && name.find(".lora_A") != std::string::npos)
       rank_ = leaf.tensor.shape()[0];
   }
-  if (config_["r"].whole() > 0) rank_ = config_["r"].whole().value_or(0);
+  if (config_["r"].integer() > 0) rank_ = config_["r"].integer().value_or(0);
   settings.set("lora_alpha", config_["lora_alpha"]);
   if (const Value base = config_["base_model_name_or_path"]; settings.base().empty() && base.is_true())
     settings.set("base", Value::Map{{"path", base}});

@@ -90,8 +90,8 @@ void bind_to_records(const Location& folder, const Sidecar& sidecar, bool is_who
                    "the files are from different saves.");
     }
     // A file that is named on its own may just lie in the folder of another.
-    const bool is_stranger = !is_whole && is_renamed && shard.record->head_crc != shard.head_crc;
-    if (is_stranger) shard.record = nullptr;
+    const bool is_foreign = !is_whole && is_renamed && shard.record->head_crc != shard.head_crc;
+    if (is_foreign) shard.record = nullptr;
     if (shard.record == nullptr) continue;
     shard.record->require_size(file, shard.data.offset + shard.data.length);
     shard.record->require_crc(file, shard.head_crc);

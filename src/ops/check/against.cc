@@ -53,17 +53,17 @@ Verdict compare(const Tree& found, const Tree& expected) {
 }
 
 // For a checkpoint that holds all the right weights, in a form that MaxText does not load.
-Verdict mendable(Verdict verdict, const Diagnosis& diagnosis, const Question& question, Layout layout,
-                 bool params_only) {
+Verdict fixable(Verdict verdict, const Diagnosis& diagnosis, const Question& question, Layout layout,
+                bool params_only) {
   verdict.matches = false;
   verdict.diagnosis = diagnosis.text();
-  verdict.fix = mending_command(question.checkpoint, question.url, layout, params_only, question.model);
+  verdict.fix = fix_command(question.checkpoint, question.url, layout, params_only, question.model);
   return verdict;
 }
 
 Verdict needs_import(const Question& question, Layout layout) {
-  return mendable({}, {"it holds the model's weights under Hugging Face's names, but MaxText's are expected"},
-                  question, layout, false);
+  return fixable({}, {"it holds the model's weights under Hugging Face's names, but MaxText's are expected"},
+                 question, layout, false);
 }
 
 Diagnosis diagnose_layers(const FlatTree& flat, Layout layout) {
@@ -89,7 +89,7 @@ Diagnosis diagnose_layers(const FlatTree& flat, Layout layout) {
 }
 
 // First whether the weights are the model's at all, then whether MaxText will find them.
-Verdict judge(Sides sides, const Question& question) {
+Verdict check_layers(Sides sides, const Question& question) {
   FlatTree flat;
   try {
     flat = flatten_layers(sides.found, sides.plan);
@@ -115,10 +115,10 @@ Verdict judge(Sides sides, const Question& question) {
     diagnosis.evidence = contrast(sides.found, expected, result) +
                          fmt::format(" Rearranged, the others give all the {} that the model lacks.",
                                      expected.size() - result.matched.size());
-    return mendable(std::move(verdict), diagnosis, question, layout, is_wrapped);
+    return fixable(std::move(verdict), diagnosis, question, layout, is_wrapped);
   }
   if (is_wrapped) {
-    return mendable(
+    return fixable(
         std::move(verdict),
         {fmt::format("its weights are {}, but pre-training's load_parameters_path looks under params/params",
                      sides.odd_wrapping),
@@ -127,27 +127,27 @@ Verdict judge(Sides sides, const Question& question) {
   }
   const bool scanned = layout == Layout::kScanned;
   if (question.checkpoint.scan_layers.value_or(scanned) != scanned) {
-    return mendable(std::move(verdict),
-                    {fmt::format("its layers are {}, but its metadata says scan_layers={}, and MaxText goes "
-                                 "by that when it decodes",
-                                 name_of(layout), !scanned),
-                     "", "its tensors were rewritten and its _CHECKPOINT_METADATA was not."},
-                    question, layout, false);
+    return fixable(std::move(verdict),
+                   {fmt::format("its layers are {}, but its metadata says scan_layers={}, and MaxText goes "
+                                "by that when it decodes",
+                                name_of(layout), !scanned),
+                    "", "its tensors were rewritten and its _CHECKPOINT_METADATA was not."},
+                   question, layout, false);
   }
   return verdict;
 }
 
 Verdict against_config(const Question& question) try {
   const Checkpoint& checkpoint = question.checkpoint;
-  Resolved resolved = require_model(checkpoint, question.model, Prefer::kNamed);
-  Model& model = resolved.model;
-  Translation sifted{.notes = std::move(resolved.notes)};
+  ResolvedModel resolved = require_model(checkpoint, question.model, Prefer::kNamed);
+  BoundRecipe& model = resolved.model;
+  Converted sifted{.notes = std::move(resolved.notes)};
   Verdict verdict;
   if (const std::optional<Unwrapped> maxtext = unwrap_weights(checkpoint.tree)) {
-    sift_maxtext(*maxtext, Record::read(checkpoint.provenance), model, sifted);
-    verdict = judge({std::move(sifted.tree), expected_maxtext(model.mappings(), nominal_dtype(model)),
-                     model.plan(), maxtext->odd_wrapping},
-                    question);
+    sift_maxtext(*maxtext, ConversionRecord::read(checkpoint.provenance), model, sifted);
+    verdict = check_layers({std::move(sifted.tree), expected_maxtext(model.mappings(), nominal_dtype(model)),
+                            model.plan(), maxtext->odd_wrapping},
+                           question);
   } else {
     sift_hf(checkpoint.tree, resolved, sifted);
     verdict = compare(sifted.tree, expected_hf(model.mappings(), nominal_dtype(model)));
@@ -203,7 +203,7 @@ Verdict against_checkpoint(const Checkpoint& other, Question question) {
     question.model.config = other.files.at(kConfigFile).path;
   }
   Verdict verdict =
-      judge({std::move(ours->weights), std::move(flat.tree), plan, ours->odd_wrapping}, question);
+      check_layers({std::move(ours->weights), std::move(flat.tree), plan, ours->odd_wrapping}, question);
   append(verdict.notes, not_compared(ours->left_out));
   return verdict;
 }

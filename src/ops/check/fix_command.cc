@@ -37,8 +37,8 @@ std::string word(const std::string& text) {
 
 }  // namespace
 
-std::string mending_command(const Checkpoint& checkpoint, const std::string& url, Layout layout,
-                            bool params_only, const ModelOptions& model) {
+std::string fix_command(const Checkpoint& checkpoint, const std::string& url, Layout layout, bool params_only,
+                        const ModelOptions& model) {
   std::string command = fmt::format("tensorferry convert {} {} --to maxtext --layout {}", word(url),
                                     word(new_folder(checkpoint, name_of(layout))), name_of(layout));
   if (params_only) command += " --params-only";

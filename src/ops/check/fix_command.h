@@ -9,7 +9,7 @@ namespace tensorferry {
 
 // It can be pasted into a shell: it selects the step and item that were opened from `url`, and its
 // destination is a new folder beside the checkpoint.
-[[nodiscard]] std::string mending_command(const Checkpoint& checkpoint, const std::string& url, Layout layout,
-                                          bool params_only, const ModelOptions& model);
+[[nodiscard]] std::string fix_command(const Checkpoint& checkpoint, const std::string& url, Layout layout,
+                                      bool params_only, const ModelOptions& model);
 
 }  // namespace tensorferry

@@ -1,5 +1,5 @@
-// One conversion on many machines. The driver deals its units out in lots, workers write them into the
-// driver's unfinished output and send back receipts, and the driver commits.
+// One conversion on many machines. The driver deals its units out in tasks, workers write them into the
+// driver's unfinished output and send back results, and the driver commits.
 #pragma once
 #include "engine/plan.h"
 #include "ops/convert/conversion.h"
@@ -7,35 +7,35 @@
 
 namespace tensorferry {
 
-using Lot = std::vector<std::int64_t>;  // of units
+using Task = std::vector<std::int64_t>;  // of units
 
-// What runs Workers somewhere. It may run a lot more than once.
+// What runs Workers somewhere. It may run a task more than once.
 class Cluster {
  public:
   virtual ~Cluster() = default;
-  // Returns how many lots it can run at once.
+  // Returns how many tasks it can run at once.
   virtual int connect() = 0;
-  virtual void start(const std::string& ticket, const std::vector<Lot>& lots) = 0;
-  // What Worker::write() returned for some lot, once for each. Empty after a short wait.
+  virtual void start(const std::string& job_spec, const std::vector<Task>& tasks) = 0;
+  // What Worker::write() returned for some task, once for each. Empty after a short wait.
   virtual std::string collect() = 0;
-  // When this returns no lot is running. It is called after connect(), whatever has failed.
+  // When this returns no task is running. It is called after connect(), whatever has failed.
   virtual void stop() noexcept = 0;
 };
 
-// Has the cluster write `units`, for which `plan` was made, and passes each lot's receipts to `on_written`.
-// While it waits it passes none, so that the journal need not wait for the next lot.
-void spread(const Conversion& conversion, const Fingerprint& fingerprint, const std::string& staging_ticket,
-            const Lot& units, const Plan& plan, Cluster& cluster,
-            const std::function<void(std::vector<Receipt>)>& on_written);
+// Has the cluster write `units`, for which `plan` was made, and passes each task's results to `on_written`.
+// While it waits it passes none, so that the journal need not wait for the next task.
+void dispatch(const Conversion& conversion, const Fingerprint& fingerprint, const std::string& attempt_name,
+              const Task& units, const Plan& plan, Cluster& cluster,
+              const std::function<void(std::vector<UnitResult>)>& on_written);
 
 class Worker {
  public:
   // The arguments are the driver's. Throws Error unless they give the driver's conversion here too.
   Worker(const Location& source, const Location& destination, const ConvertOptions& options,
-         const std::string& ticket);
+         const std::string& job_spec);
 
-  // Returns the receipts, once the data is durable.
-  [[nodiscard]] std::string write(const Lot& lot);
+  // Returns the results, once the data is durable.
+  [[nodiscard]] std::string write(const Task& task);
 
  private:
   std::optional<Conversion> conversion_;

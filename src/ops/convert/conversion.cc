@@ -67,11 +67,11 @@ std::string stamp(const Location& checkpoint, bool is_nested, const Location& ou
   return hash.text();
 }
 
-std::string stamp(const Translation& translation) {
+std::string stamp(const Converted& converted) {
   Hash hash;
-  hash.add(translation.config.value_or(""));
-  for (const auto& [key, value] : translation.provenance) hash.add(key, value);
-  if (const auto config = translation.files.find(kConfigFile); config != translation.files.end())
+  hash.add(converted.config.value_or(""));
+  for (const auto& [key, value] : converted.provenance) hash.add(key, value);
+  if (const auto config = converted.files.find(kConfigFile); config != converted.files.end())
     hash.add(config->second.read(kGiB));
   return hash.text();
 }
@@ -109,12 +109,12 @@ Conversion::Conversion(Checkpoint source, const Location& given, const ConvertOp
   const bool is_file = destination.kind == Destination::Kind::kFile;
   if (is_file && !options.to) this->options.to = Target::kSafetensors;
   const Location step_folder = source.step_folder;
-  translation = translate_step(std::move(source), this->options);
-  if (!translation.item.empty()) source_ = step_folder;
+  converted = translate_step(std::move(source), this->options);
+  if (!converted.item.empty()) source_ = step_folder;
   // The report keeps the user's spelling, unless that may lead through a folder that will not be there.
   const bool climbs = std::ranges::count(split(given.path, '/'), "..") > 0 && !given.stat();
-  output = make_output(translation, climbs ? destination.place : given, is_file, options.orbax);
-  if (translation.tree.empty()) throw invalid("{} holds nothing to convert", source_.shown());
+  output = make_output(converted, climbs ? destination.place : given, is_file, options.orbax);
+  if (converted.tree.empty()) throw invalid("{} holds nothing to convert", source_.shown());
   this->options.resources.scratch = scratch_for(destination.place, options.resources.scratch);
 }
 
@@ -125,8 +125,8 @@ Fingerprint Conversion::fingerprint() const {
   Fingerprint all{{"tensorferry's version", TENSORFERRY_VERSION},
                   {"the source", source_.resolved().path},
                   {kSourceFiles, stamp(source_, is_orbax_source_, destination.place)},
-                  {"--to", name(kTargetNames, translation.to)},
-                  {"--layout", translation.layout ? name(kLayoutNames, *translation.layout) : ""},
+                  {"--to", name(kTargetNames, converted.to)},
+                  {"--layout", converted.layout ? name(kLayoutNames, *converted.layout) : ""},
                   {"--dtype", options.dtype},
                   {"--params-only", flag(options.params_only)},
                   {"--multimodal", flag(options.multimodal)},
@@ -138,7 +138,7 @@ Fingerprint Conversion::fingerprint() const {
                   {"--quantize", adapter.quantize},
                   {"--adapter", ""},
                   {kAdapterFiles, ""},
-                  {kModel, stamp(translation)},
+                  {kModel, stamp(converted)},
                   {kUnits, stamp(writer())}};
   if (!adapter.path.empty()) {
     const Checkpoint opened = open_checkpoint(adapter.path);

@@ -20,7 +20,7 @@ class Conversion {
   Destination destination;  // with nothing to replace, until the caller has judged what is there
   const std::optional<std::int64_t> step;  // of the source
   ConvertOptions options;                  // with the target and the scratch folder settled
-  Translation translation;
+  Converted converted;
   Output output;
 
  private:

@@ -12,9 +12,9 @@ namespace {
 // Less is soon done again, and a stop that leaves nothing behind is worth more.
 constexpr std::int64_t kWorthKeepingBytes = kGiB;
 
-class Attempt {
+class ConversionRun {
  public:
-  Attempt(const Conversion& conversion, const Journal::Pace& pace, ConvertReport& report)
+  ConversionRun(const Conversion& conversion, const Journal::Pace& pace, ConvertReport& report)
       : conversion_(conversion),
         writer_(conversion.writer()),
         report_(report),
@@ -25,7 +25,7 @@ class Attempt {
   void run(Plan plan, Cluster* cluster) {
     begin();
     try {
-      Sidecar sidecar = carry_files(conversion_.translation, conversion_.output, *staging_);
+      Sidecar sidecar = carry_files(conversion_.converted, conversion_.output, *staging_);
       write_units(std::move(plan), cluster);
       writer_.finish(std::move(sidecar));
       throw_if_cancelled(conversion_.options.resources.cancel);
@@ -45,13 +45,13 @@ class Attempt {
     const std::optional<Fingerprint> earlier = left ? journal_.read_fingerprint(left->journal) : std::nullopt;
     if (const std::string change = earlier ? difference(*earlier, fingerprint_) : ""; !change.empty())
       throw cannot_resume(change, "give the same source and flags, or leave out --resume to start again");
-    if (!earlier || !left || left->ticket.empty()) {
+    if (!earlier || !left || left->attempt_name.empty()) {
       writer_.begin(staging_.emplace(destination));
       return journal_.begin(staging_->journal(), fingerprint_);
     }
-    writer_.begin(staging_.emplace(destination, Staging::Role::kResumed, left->ticket));
+    writer_.begin(staging_.emplace(destination, Staging::Role::kResumed, left->attempt_name));
     try {
-      journal_.replay(staging_->journal(), [&](const Receipt& receipt) { restore(receipt); });
+      journal_.replay(staging_->journal(), [&](const UnitResult& result) { restore(result); });
       writer_.resume();
     } catch (const Error& error) {
       if (error.kind() != Error::Kind::kDamaged) throw;
@@ -66,24 +66,24 @@ class Attempt {
     return advise(invalid("cannot resume {}: {}", conversion_.destination.place.shown(), why), {}, fix);
   }
 
-  void count(const Receipt& receipt) {
-    const std::int64_t payload = payload_of(writer_, writer_.unit(receipt.record.number));
+  void count(const UnitResult& result) {
+    const std::int64_t payload = payload_of(writer_, writer_.unit(result.record.number));
     const std::scoped_lock lock(mutex_);
     done_bytes_ += payload;
-    for (const auto& [tensor, loss] : receipt.losses) {
+    for (const auto& [tensor, loss] : result.losses) {
       if (tensor >= losses_.size())
-        throw damaged("a record of unit {} names no tensor", receipt.record.number);
+        throw damaged("a record of unit {} names no tensor", result.record.number);
       losses_[tensor] += loss;
     }
   }
 
-  void restore(const Receipt& receipt) {
-    if (writer_.restore(receipt.record)) count(receipt);
+  void restore(const UnitResult& result) {
+    if (writer_.restore(result.record)) count(result);
   }
 
   void write_units(Plan plan, Cluster* cluster) {
     const Resources& resources = conversion_.options.resources;
-    Lot left;
+    Task left;
     for (std::int64_t number = 0; number < writer_.unit_count(); ++number) {
       if (!writer_.is_written(number)) left.push_back(number);
     }
@@ -91,18 +91,18 @@ class Attempt {
     if (units.unit_count() < writer_.unit_count()) plan = make_plan(units, resources);
     if (cluster == nullptr) {
       tensorferry::run(units, plan, resources, {}, [&](std::int64_t place, const Losses& losses) {
-        Receipt receipt{writer_.record(left[place]), losses};
-        count(receipt);
-        journal_.add({std::move(receipt)});
+        UnitResult result{writer_.record(left[place]), losses};
+        count(result);
+        journal_.add({std::move(result)});
       });
       return;
     }
-    spread(conversion_, fingerprint_, staging_->ticket(), left, plan, *cluster,
-           [&](std::vector<Receipt> receipts) {
-             for (const Receipt& receipt : receipts) restore(receipt);
-             journal_.add(std::move(receipts));
-             if (resources.progress) resources.progress(done_bytes_ - resumed_bytes_, plan.bytes);
-           });
+    dispatch(conversion_, fingerprint_, staging_->attempt_name(), left, plan, *cluster,
+             [&](std::vector<UnitResult> results) {
+               for (const UnitResult& result : results) restore(result);
+               journal_.add(std::move(results));
+               if (resources.progress) resources.progress(done_bytes_ - resumed_bytes_, plan.bytes);
+             });
   }
 
   // What is wrong with the input will be wrong next time too. A stop, a full disk or a lost store may pass.
@@ -136,9 +136,9 @@ class Attempt {
 
 }  // namespace
 
-void attempt(const Conversion& conversion, Plan plan, Cluster* cluster, const Journal::Pace& pace,
-             ConvertReport& report) {
-  Attempt(conversion, pace, report).run(std::move(plan), cluster);
+void run_conversion(const Conversion& conversion, Plan plan, Cluster* cluster, const Journal::Pace& pace,
+                    ConvertReport& report) {
+  ConversionRun(conversion, pace, report).run(std::move(plan), cluster);
 }
 
 }  // namespace tensorferry

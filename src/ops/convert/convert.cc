@@ -33,9 +33,9 @@ void require_inputs_spared(const Conversion& conversion, const Input& source) {
   if (const std::string& path = options.model.recipe; !path.empty())
     inputs.push_back({"recipe", locate(path), locate(path)});
   for (const Input& input : inputs)
-    require_spared(conversion.destination, is_orbax(conversion.translation.to), input);
+    require_spared(conversion.destination, is_orbax(conversion.converted.to), input);
   // These may come from elsewhere still, such as the base that an adapter names.
-  for (const auto& [name, file] : conversion.translation.files)
+  for (const auto& [name, file] : conversion.converted.files)
     require_file_spared(conversion.destination, file, "model's " + printable(name));
 }
 
@@ -49,27 +49,27 @@ std::optional<Error> refusal_unless_finished(Destination& destination, const Con
   return error;
 }
 
-void require_room(const Conversion& conversion, bool is_spread, ConvertReport& report) {
+void require_space(const Conversion& conversion, bool is_dispatched, ConvertReport& report) {
   const ConvertOptions& options = conversion.options;
   // How much compression saves is not known beforehand, and an earlier attempt holds room that this one gets.
   const Location& place = conversion.destination.place;
   const bool is_known = options.orbax.compression == Compression::kNone && !place.store->traits().is_remote &&
                         !Staging::find_earlier(conversion.destination);
-  for (const std::string& lack :
-       {lack_of_room(place, is_known ? report.bytes : 0, "the output"),
-        lack_of_room(locate(options.resources.scratch), is_spread ? 0 : report.scratch_bytes, "--scratch")}) {
+  for (const std::string& lack : {lack_of_space(place, is_known ? report.bytes : 0, "the output"),
+                                  lack_of_space(locate(options.resources.scratch),
+                                                is_dispatched ? 0 : report.scratch_bytes, "--scratch")}) {
     if (lack.empty()) continue;
     if (!options.dry_run) throw Error(Error::Kind::kIo, lack);
     report.warnings.push_back(lack);
   }
 }
 
-void describe_files(const Translation& translation, ConvertReport& report) {
-  const ModelFiles& files = translation.files;
+void describe_files(const Converted& converted, ConvertReport& report) {
+  const ModelFiles& files = converted.files;
   std::set<std::string> names;
   for (const auto& [name, file] : files) names.insert(name);
-  if (translation.config) names.insert(kConfigFile);
-  if (translation.to == Target::kPeft) names.insert(kAdapterConfigFile);
+  if (converted.config) names.insert(kConfigFile);
+  if (converted.to == Target::kPeft) names.insert(kAdapterConfigFile);
   report.files.assign(names.begin(), names.end());
   append(report.warnings, flaws_of(files));
   for (const RejectedFile& file : files.rejected) {
@@ -82,20 +82,20 @@ void describe_files(const Translation& translation, ConvertReport& report) {
 }
 
 void describe(const Conversion& conversion, const Plan& plan, ConvertReport& report) {
-  const Translation& translation = conversion.translation;
+  const Converted& converted = conversion.converted;
   report.destination = conversion.output.tree.path;
-  report.to = translation.to;
-  report.layout = translation.layout;
-  report.family = translation.family;
+  report.to = converted.to;
+  report.layout = converted.layout;
+  report.family = converted.family;
   report.tensors = std::ssize(conversion.writer().tensors());
   report.bytes = plan.bytes;
   report.memory_bytes = plan.memory_bytes();
   report.scratch_bytes = plan.scratch_bytes;
   report.detours = plan.detours;
-  report.left_out = translation.left_out;
-  report.warnings = translation.warnings;
-  if (conversion.output.files_prefix) describe_files(translation, report);
-  report.maxtext_args = loading_arguments(translation, conversion.output.tree);
+  report.left_out = converted.left_out;
+  report.warnings = converted.warnings;
+  if (conversion.output.files_prefix) describe_files(converted, report);
+  report.maxtext_args = loading_arguments(converted, conversion.output.tree);
 }
 
 }  // namespace
@@ -112,7 +112,7 @@ ConvertReport convert(const Location& source, const Location& destination, const
   Conversion conversion(std::move(checkpoint), destination, options);
   require_inputs_spared(conversion, input);
   const std::optional<Error> refusal = refusal_unless_finished(conversion.destination, options);
-  append(report.notes, conversion.translation.notes);
+  append(report.notes, conversion.converted.notes);
   append(report.notes, survey(conversion.writer().tensors()));
   Plan plan = make_plan(conversion.writer(), conversion.options.resources);
   describe(conversion, plan, report);
@@ -121,8 +121,8 @@ ConvertReport convert(const Location& source, const Location& destination, const
     report.notes.push_back(
         fmt::format("{} already holds these tensors, and is left as it is", destination.shown()));
   } else {
-    require_room(conversion, cluster != nullptr, report);
-    if (!options.dry_run) attempt(conversion, std::move(plan), cluster, pace, report);
+    require_space(conversion, cluster != nullptr, report);
+    if (!options.dry_run) run_conversion(conversion, std::move(plan), cluster, pace, report);
   }
   report.seconds = watch.seconds();
   return report;

@@ -11,7 +11,7 @@
 namespace tensorferry {
 namespace {
 
-bool has_the_files(const Translation& wanted, const Checkpoint& found) {
+bool has_the_files(const Converted& wanted, const Checkpoint& found) {
   const auto holds = [&](const std::string& name, const std::string& content) {
     return found.files.contains(name) && found.files.at(name).read(kGiB) == content;
   };
@@ -44,7 +44,7 @@ bool has_the_values(const Tree& wanted, const Tree& found, const Resources& reso
   return std::ranges::all_of(results, [](const Difference& result) { return result.values == 0; });
 }
 
-bool has_the_step(const Translation& wanted, const Checkpoint& found, const Resources& resources) {
+bool has_the_step(const Converted& wanted, const Checkpoint& found, const Resources& resources) {
   const auto has_file = [&](const auto& file) {
     return found.step_files.contains(file.first) &&
            found.step_files.at(file.first).read(kGiB) == file.second.read(kGiB);
@@ -52,7 +52,8 @@ bool has_the_step(const Translation& wanted, const Checkpoint& found, const Reso
   const auto has_tree = [&](const ItemTree& other) {
     return has_the_values(other.tree, orbax::open_other_item(found, other.name).tree, resources);
   };
-  return found.beside.metadata == step_metadata(wanted) && std::ranges::all_of(wanted.item_files, has_file) &&
+  return found.step_content.metadata == step_metadata(wanted) &&
+         std::ranges::all_of(wanted.item_files, has_file) &&
          std::ranges::all_of(wanted.other_trees, has_tree);
 }
 
@@ -60,12 +61,12 @@ bool has_the_step(const Translation& wanted, const Checkpoint& found, const Reso
 
 bool is_finished(const Conversion& conversion) try {
   const Checkpoint found = open_checkpoint(conversion.output.tree);
-  return is_orbax(conversion.translation.to) == (found.format == Checkpoint::Format::kOrbax) &&
-         found.provenance == conversion.translation.provenance &&
-         (!conversion.output.files_prefix || has_the_files(conversion.translation, found)) &&
-         (!is_orbax(conversion.translation.to) ||
-          has_the_step(conversion.translation, found, conversion.options.resources)) &&
-         has_the_values(conversion.translation.tree, found.tree, conversion.options.resources);
+  return is_orbax(conversion.converted.to) == (found.format == Checkpoint::Format::kOrbax) &&
+         found.provenance == conversion.converted.provenance &&
+         (!conversion.output.files_prefix || has_the_files(conversion.converted, found)) &&
+         (!is_orbax(conversion.converted.to) ||
+          has_the_step(conversion.converted, found, conversion.options.resources)) &&
+         has_the_values(conversion.converted.tree, found.tree, conversion.options.resources);
 } catch (const Error& error) {
   if (error.kind() == Error::Kind::kCancelled || error.kind() == Error::Kind::kIo) throw;
   return false;

@@ -44,16 +44,16 @@ std::optional<Fingerprint> Journal::read_fingerprint(const Location& folder) try
   return std::nullopt;
 }
 
-void Journal::replay(const Location& folder, const std::function<void(const Receipt&)>& visit) {
+void Journal::replay(const Location& folder, const std::function<void(const UnitResult&)>& visit) {
   folder_ = folder;
   const std::vector<Entry> pages = folder_.list();
   parallel_for(pages.size(), requests_in_flight(folder_), [&](std::size_t i) {
     const std::int64_t number = parse_index(pages[i].name).value_or(0);
     if (number == 0 || number > kMaxTensorBytes) return;
-    const std::vector<Receipt> receipts = decode_receipts(read_page(folder_ / pages[i].name).value_or("[]"));
+    const std::vector<UnitResult> results = decode_results(read_page(folder_ / pages[i].name).value_or("[]"));
     const std::scoped_lock lock(saving_);
     next_page_ = std::max(next_page_, number);
-    std::ranges::for_each(receipts, visit);
+    std::ranges::for_each(results, visit);
   });
   ++next_page_;
   due_ = Clock::now() + pace_.least_wait;
@@ -68,11 +68,11 @@ void Journal::begin(const Location& folder, const Fingerprint& fingerprint) {
   due_ = Clock::now() + pace_.least_wait;
 }
 
-void Journal::add(std::vector<Receipt> receipts) {
+void Journal::add(std::vector<UnitResult> results) {
   {
     const std::scoped_lock lock(mutex_);
-    for (const Receipt& receipt : receipts) pending_bytes_ += receipt.record.length;
-    append(pending_, std::move(receipts));
+    for (const UnitResult& result : results) pending_bytes_ += result.record.length;
+    append(pending_, std::move(results));
     if (pending_bytes_ < pace_.least_bytes || Clock::now() < due_) return;
   }
   if (const std::unique_lock lock(saving_, std::try_to_lock); lock) save_pending();
@@ -84,26 +84,26 @@ void Journal::save() {
 }
 
 void Journal::save_pending() {
-  std::vector<Receipt> receipts;
+  std::vector<UnitResult> results;
   {
     const std::scoped_lock lock(mutex_);
-    receipts.swap(pending_);
+    results.swap(pending_);
     pending_bytes_ = 0;
     const Clock::time_point now = Clock::now();
     due_ = now + std::clamp<Clock::duration>((now - start_) / 20, pace_.least_wait, pace_.most_wait);
   }
-  // Where only a finished file is durable, its receipts wait for it.
+  // Where only a finished file is durable, its results wait for it.
   const auto waiting = std::ranges::partition(
-      receipts, [&](const Receipt& each) { return writer_.can_flush(each.record.number); });
+      results, [&](const UnitResult& each) { return writer_.can_flush(each.record.number); });
   if (!waiting.empty()) {
     const std::scoped_lock lock(mutex_);
     pending_.insert(pending_.end(), std::make_move_iterator(waiting.begin()),
                     std::make_move_iterator(waiting.end()));
-    receipts.erase(waiting.begin(), waiting.end());
+    results.erase(waiting.begin(), waiting.end());
   }
-  if (receipts.empty()) return;
+  if (results.empty()) return;
   writer_.flush();
-  write_page(encode_receipts(receipts));
+  write_page(encode_results(results));
   if (folder_.store->traits().renames) folder_.store->sync(folder_.path);
 }
 

@@ -1,5 +1,5 @@
 // Which units of an unfinished conversion are written. It is a folder of numbered pages, as a bucket cannot
-// append: the first has the fingerprint, and the others have receipts.
+// append: the first has the fingerprint, and the others have results.
 //
 // A page is written only after the data that it speaks of is durable, and a page that fails its checksum
 // counts as absent. So a cut of any kind can make the journal say too little, but never too much.
@@ -26,12 +26,12 @@ class Journal {
   // Returns the fingerprint of the attempt that left a journal in `folder`, or nothing.
   [[nodiscard]] std::optional<Fingerprint> read_fingerprint(const Location& folder);
   // Goes on with that journal, which is in `folder` now.
-  void replay(const Location& folder, const std::function<void(const Receipt&)>& visit);
+  void replay(const Location& folder, const std::function<void(const UnitResult&)>& visit);
   // Starts afresh, in an empty folder.
   void begin(const Location& folder, const Fingerprint& fingerprint);
 
   // Safe to call from several threads. One of them may write a page.
-  void add(std::vector<Receipt> receipts);
+  void add(std::vector<UnitResult> results);
   // Writes a page of all that was added.
   void save();
 
@@ -52,7 +52,7 @@ class Journal {
   std::int64_t next_page_ = 0;
 
   std::mutex mutex_;  // guards all below
-  std::vector<Receipt> pending_;
+  std::vector<UnitResult> pending_;
   std::int64_t pending_bytes_ = 0;
   Clock::time_point due_;
 };

@@ -18,44 +18,43 @@
 namespace tensorferry {
 namespace {
 
-Output orbax_output(const Translation& translation, const Location& destination,
-                    const OrbaxOptions& options) {
+Output orbax_output(const Converted& converted, const Location& destination, const OrbaxOptions& options) {
   orbax::Placement placement{
-      .item = translation.item, .content = translation.step, .other_trees = translation.other_trees};
-  if (translation.to == Target::kMaxText) placement = {"0", "items"};
-  placement.content.metadata = step_metadata(translation);
-  for (const auto& [name, file] : translation.item_files) {
+      .item = converted.item, .content = converted.step, .other_trees = converted.other_trees};
+  if (converted.to == Target::kMaxText) placement = {"0", "items"};
+  placement.content.metadata = step_metadata(converted);
+  for (const auto& [name, file] : converted.item_files) {
     std::vector<std::string>& items = placement.copied_items;
     if (std::string item = name.substr(0, name.find('/')); items.empty() || items.back() != item)
       items.push_back(std::move(item));
   }
-  return {orbax::make_writer(translation.tree, destination.traits(), options, placement),
+  return {orbax::make_writer(converted.tree, destination.traits(), options, placement),
           placement.item.empty() ? destination : destination / (placement.step_prefix() + placement.item),
           std::string(kCarriedFolder) + "/", placement.item_prefix()};
 }
 
-Output safetensors_output(Translation& translation, const Location& destination, bool is_file,
+Output safetensors_output(Converted& converted, const Location& destination, bool is_file,
                           const OrbaxOptions& options) {
   if (options != OrbaxOptions())
     throw invalid("--compress, --zarr and --no-ocdbt are for Orbax output, and this is safetensors");
-  if (translation.to == Target::kPeft) {
+  if (converted.to == Target::kPeft) {
     if (is_file) throw invalid("a PEFT adapter is a folder, since its config lies beside its weights");
-    return {safetensors::make_writer(translation.tree, destination.traits(), safetensors::kAdapterFile),
+    return {safetensors::make_writer(converted.tree, destination.traits(), safetensors::kAdapterFile),
             destination, ""};
   }
   bool is_nested = false;
-  for (const Leaf& leaf : translation.tree) {
+  for (const Leaf& leaf : converted.tree) {
     is_nested = is_nested || leaf.path.size() > 1;
-    if (!leaf.tensor) translation.left_out.push_back({join(leaf.path), "safetensors holds only arrays"});
+    if (!leaf.tensor) converted.left_out.push_back({join(leaf.path), "safetensors holds only arrays"});
   }
-  std::erase_if(translation.tree, [](const Leaf& leaf) { return !leaf.tensor; });
-  Output output{safetensors::make_writer(translation.tree, destination.traits(),
+  std::erase_if(converted.tree, [](const Leaf& leaf) { return !leaf.tensor; });
+  Output output{safetensors::make_writer(converted.tree, destination.traits(),
                                          is_file ? destination.resolved().name() : ""),
                 destination};
   if (!is_file) {
     output.files_prefix = is_nested ? std::string(kCarriedFolder) + "/" : "";
-  } else if (!translation.files.empty()) {
-    translation.notes.emplace_back(
+  } else if (!converted.files.empty()) {
+    converted.notes.emplace_back(
         "one file has no place for the config and tokenizer: write a folder to carry them");
   }
   return output;
@@ -80,53 +79,53 @@ Sidecar::File copy_file(const Location& source, const std::string& name, Staging
 
 }  // namespace
 
-std::string step_metadata(const Translation& translation) {
-  nlohmann::json fields = parse_json(translation.step.metadata, "the metadata");
-  if (const auto record = translation.provenance.find(lora::kRecord); record != translation.provenance.end())
+std::string step_metadata(const Converted& converted) {
+  nlohmann::json fields = parse_json(converted.step.metadata, "the metadata");
+  if (const auto record = converted.provenance.find(lora::kRecord); record != converted.provenance.end())
     fields[lora::kRecord] = parse_json(record->second, "the adapter's settings");
-  if (translation.layout) fields.erase("scan_layers");
-  return orbax::with_layout(dump_python_json(fields), translation.layout);
+  if (converted.layout) fields.erase("scan_layers");
+  return orbax::with_layout(dump_python_json(fields), converted.layout);
 }
 
-Output make_output(Translation& translation, const Location& destination, bool is_file,
+Output make_output(Converted& converted, const Location& destination, bool is_file,
                    const OrbaxOptions& options) {
   // A writer lists its units first, and a few bytes of metadata can declare any size.
   Quota bytes(std::int64_t{1} << 46, "64 TiB of tensors");
   const auto count = [&](const Tree& tree) {
     for (const Leaf& leaf : tree) bytes.add(leaf.tensor ? leaf.tensor.bytes() : 0);
   };
-  count(translation.tree);
-  for (const ItemTree& other : translation.other_trees) count(other.tree);
-  return is_orbax(translation.to) ? orbax_output(translation, destination, options)
-                                  : safetensors_output(translation, destination, is_file, options);
+  count(converted.tree);
+  for (const ItemTree& other : converted.other_trees) count(other.tree);
+  return is_orbax(converted.to) ? orbax_output(converted, destination, options)
+                                : safetensors_output(converted, destination, is_file, options);
 }
 
-std::vector<std::string> loading_arguments(const Translation& translation, const Location& item) {
-  if (translation.to != Target::kMaxText) return {};
+std::vector<std::string> loading_arguments(const Converted& converted, const Location& item) {
+  if (converted.to != Target::kMaxText) return {};
   const Location full = item.resolved();
   std::vector<std::string> arguments{
-      (translation.is_adapter ? "lora.lora_restore_path=" : "load_parameters_path=") + full.path};
-  append(arguments, translation.maxtext_args);
-  if (translation.is_adapter) return arguments;
-  if (translation.files.contains("tokenizer.json") || translation.files.contains("tokenizer_config.json")) {
+      (converted.is_adapter ? "lora.lora_restore_path=" : "load_parameters_path=") + full.path};
+  append(arguments, converted.maxtext_args);
+  if (converted.is_adapter) return arguments;
+  if (converted.files.contains("tokenizer.json") || converted.files.contains("tokenizer_config.json")) {
     append(arguments, {"tokenizer_type=huggingface", "tokenizer_path=" + (full / kCarriedFolder).path});
   }
   return arguments;
 }
 
-Sidecar carry_files(const Translation& translation, const Output& output, Staging& staging) {
+Sidecar carry_files(const Converted& converted, const Output& output, Staging& staging) {
   constexpr int kMostAtOnce = 4;
-  Sidecar sidecar{translation.provenance};
+  Sidecar sidecar{converted.provenance};
   if (!output.files_prefix) return sidecar;
   const std::string& prefix = *output.files_prefix;
   const auto put = [&](const std::string& name, const std::string& content) {
     staging.put(output.tree_prefix + name, content);
     sidecar.record(name, content);
   };
-  if (translation.to == Target::kPeft) put(kAdapterConfigFile, translation.adapter_config);
+  if (converted.to == Target::kPeft) put(kAdapterConfigFile, converted.adapter_config);
   // Beside an adapter, transformers would take the base's config for that of a whole model.
-  const std::string folder = translation.to == Target::kPeft ? std::string(kCarriedFolder) + "/" : prefix;
-  if (translation.config) put(folder + kConfigFile, *translation.config);
+  const std::string folder = converted.to == Target::kPeft ? std::string(kCarriedFolder) + "/" : prefix;
+  if (converted.config) put(folder + kConfigFile, *converted.config);
 
   struct Copy {
     const Location* source;
@@ -134,12 +133,12 @@ Sidecar carry_files(const Translation& translation, const Output& output, Stagin
     Sidecar::File* record;
   };
   std::vector<Copy> copies;
-  for (const auto& [name, file] : translation.files) {
-    if (name == kConfigFile && translation.config) continue;
+  for (const auto& [name, file] : converted.files) {
+    if (name == kConfigFile && converted.config) continue;
     copies.push_back(
         {&file, fmt::format("{}{}{}", output.tree_prefix, prefix, name), &sidecar.files[prefix + name]});
   }
-  for (const auto& [name, file] : translation.item_files)
+  for (const auto& [name, file] : converted.item_files)
     copies.push_back({&file, name, &sidecar.files[std::string(kInStep) + name]});
   parallel_for(copies.size(), std::min(requests_in_flight(staging.root()), kMostAtOnce), [&](std::size_t i) {
     *copies[i].record = copy_file(*copies[i].source, copies[i].name, staging);

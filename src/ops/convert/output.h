@@ -19,17 +19,16 @@ struct Output {
 }
 
 // Returns the `custom_metadata` of Orbax output, as JSON.
-[[nodiscard]] std::string step_metadata(const Translation& translation);
+[[nodiscard]] std::string step_metadata(const Converted& converted);
 
 // Moves the leaves that the format cannot hold to `translation.left_out`.
-[[nodiscard]] Output make_output(Translation& translation, const Location& destination, bool is_file,
+[[nodiscard]] Output make_output(Converted& converted, const Location& destination, bool is_file,
                                  const OrbaxOptions& options);
 
 // The key=value arguments with which stock MaxText loads `item`.
-[[nodiscard]] std::vector<std::string> loading_arguments(const Translation& translation,
-                                                         const Location& item);
+[[nodiscard]] std::vector<std::string> loading_arguments(const Converted& converted, const Location& item);
 
 // Writes the files that go with the tensors. Returns the sidecar that lists them, for Writer::finish().
-[[nodiscard]] Sidecar carry_files(const Translation& translation, const Output& output, Staging& staging);
+[[nodiscard]] Sidecar carry_files(const Converted& converted, const Output& output, Staging& staging);
 
 }  // namespace tensorferry

@@ -22,23 +22,23 @@ std::vector<orbax::Item> other_items_of(const Checkpoint& source) {
 
 // The handlers of single arrays and random keys also store a tree, but read only the form that they wrote.
 bool has_tree_handler(const Checkpoint& source, const std::string& item) {
-  const auto handler = source.beside.handlers.find(item);
-  if (handler == source.beside.handlers.end()) return true;
+  const auto handler = source.step_content.handlers.find(item);
+  if (handler == source.step_content.handlers.end()) return true;
   return handler->second.find("PyTree") != std::string::npos ||
          handler->second.find("Standard") != std::string::npos;
 }
 
 void convert_item(const Checkpoint& source, const std::string& item, const ConvertOptions& options,
-                  Translation& out) try {
+                  Converted& out) try {
   Checkpoint other = orbax::open_other_item(source, item);
   // An optimizer's layers are arranged as the model's are, which its config tells.
   other.files = source.files;
-  other.beside = source.beside;
+  other.step_content = source.step_content;
   const ConvertOptions own{.to = Target::kOrbax,
                            .layout = layout_of(other.tree) ? options.layout : std::nullopt,
                            .dtype = options.dtype,
                            .model = options.model};
-  Translation converted = translate(std::move(other), own);
+  Converted converted = translate(std::move(other), own);
   for (const LeftOut& leaf : converted.left_out)
     out.left_out.push_back({item + "/" + leaf.name, leaf.reason});
   out.other_trees.push_back({item, std::move(converted.tree), std::move(converted.provenance)});
@@ -48,7 +48,7 @@ void convert_item(const Checkpoint& source, const std::string& item, const Conve
                fmt::format("convert one tree alone with --item {}", shell_word(printable(source.item))));
 }
 
-void copy_item(const Checkpoint& source, const std::string& item, Translation& out) {
+void copy_item(const Checkpoint& source, const std::string& item, Converted& out) {
   const std::string step = source.step_folder.resolved().path + "/";
   const bool lists_all = source.step_files.contains(orbax::kStepFile);
   for (const Entry& entry : (source.step_folder / item).list_files()) {
@@ -57,8 +57,9 @@ void copy_item(const Checkpoint& source, const std::string& item, Translation& o
     if (entry.name == kCommitMarker) continue;
     if (const auto recorded = source.step_files.find(name); recorded != source.step_files.end()) {
       out.item_files.insert(*recorded);
-    } else if (lists_all || (!source.beside.handlers.contains(item) && !orbax::is_handler_file(entry.name) &&
-                             !orbax::is_item(source.step_folder / item))) {
+    } else if (lists_all ||
+               (!source.step_content.handlers.contains(item) && !orbax::is_handler_file(entry.name) &&
+                !orbax::is_item(source.step_folder / item))) {
       out.left_out.push_back({name, "not written with the step"});
     } else if (entry.is_folder || !file.resolved().path.starts_with(step)) {
       out.left_out.push_back({name, "a link to a folder, or out of the step"});
@@ -69,8 +70,8 @@ void copy_item(const Checkpoint& source, const std::string& item, Translation& o
 }
 
 // The layout and the adapter's settings follow the output, so they are not the user's own.
-void name_metadata(const Checkpoint& source, Translation& out) {
-  const nlohmann::json fields = parse_json(source.beside.metadata, "the metadata");
+void name_metadata(const Checkpoint& source, Converted& out) {
+  const nlohmann::json fields = parse_json(source.step_content.metadata, "the metadata");
   for (const auto& [key, value] : fields.items()) {
     if (key != "scan_layers" && key != lora::kRecord && !value.is_null())
       out.left_out.push_back({"custom_metadata/" + key, "the step's metadata, which --to orbax keeps"});
@@ -79,17 +80,17 @@ void name_metadata(const Checkpoint& source, Translation& out) {
 
 }  // namespace
 
-Translation translate_step(Checkpoint source, const ConvertOptions& options) {
+Converted translate_step(Checkpoint source, const ConvertOptions& options) {
   Tree tree = std::exchange(source.tree, {});
   const Checkpoint rest = source;
   source.tree = std::move(tree);
-  Translation out = translate(std::move(source), options);
+  Converted out = translate(std::move(source), options);
   for (const char* local_only : {kRunFolder, kIsDue, kRetention, orbax::kStepName, kSaveId})
     out.provenance.erase(local_only);
 
   const bool to_orbax = out.to == Target::kOrbax;
   if (to_orbax) {
-    out.step = {.metadata = rest.beside.metadata, .handlers = rest.beside.handlers};
+    out.step = {.metadata = rest.step_content.metadata, .handlers = rest.step_content.handlers};
   } else {
     name_metadata(rest, out);
   }

@@ -6,6 +6,6 @@ namespace tensorferry {
 
 // Like translate(), and accounts for the rest of the source's step. `--to orbax` keeps the metadata, and the
 // other items too unless the options or the path choose one tree. What is not kept is in `left_out`.
-[[nodiscard]] Translation translate_step(Checkpoint source, const ConvertOptions& options);
+[[nodiscard]] Converted translate_step(Checkpoint source, const ConvertOptions& options);
 
 }  // namespace tensorferry

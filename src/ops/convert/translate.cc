@@ -35,14 +35,14 @@ class Translator {
       : source_(std::move(source)),
         options_(options),
         dtype_(requested_dtype(options.dtype)),
-        record_(Record::read(source_.provenance)),
+        record_(ConversionRecord::read(source_.provenance)),
         maxtext_(unwrap_weights(source_.tree)),
         content_(lora::content_of(source_)) {
     out_.to = options.to.value_or(default_target(maxtext_.has_value(), options));
     if (content_ == Content::kFactors && out_.to == Target::kHuggingFace) out_.to = Target::kPeft;
   }
 
-  Translation run() && {
+  Converted run() && {
     const bool rounds =
         !options_.adapter.path.empty() || (dtype_ && dtype_ != DType::kFloat32) || record_.rounded;
     merge_adapter();
@@ -63,7 +63,7 @@ class Translator {
     } else {
       keep_tree();
     }
-    out_.provenance.merge(Record{.rounded = rounds}.write());
+    out_.provenance.merge(ConversionRecord{.rounded = rounds}.write());
     return std::move(out_);
   }
 
@@ -98,11 +98,11 @@ class Translator {
     content_ = Content::kNoAdapter;
   }
 
-  Resolved required_model() {
+  ResolvedModel required_model() {
     return adopt(require_model(source_, options_.model, Prefer::kCarried, out_.config));
   }
 
-  Resolved adopt(Resolved resolved) {
+  ResolvedModel adopt(ResolvedModel resolved) {
     resolved.model.scope().set("multimodal", options_.multimodal);
     out_.family = resolved.model.recipe().name;
     out_.files = resolved.files;
@@ -111,15 +111,15 @@ class Translator {
     return resolved;
   }
 
-  std::optional<Resolved> optional_model() {
-    std::optional<Resolved> resolved = model_if_known(source_, options_.model, out_.config);
+  std::optional<ResolvedModel> optional_model() {
+    std::optional<ResolvedModel> resolved = model_if_known(source_, options_.model, out_.config);
     return resolved ? std::optional(adopt(std::move(*resolved))) : std::nullopt;
   }
 
-  void give_arguments(Model& model) {
+  void give_arguments(BoundRecipe& model) {
     out_.maxtext_args = model.arguments();
     out_.maxtext_args.emplace_back("override_model_config=true");
-    append(out_.warnings, model.said(model.recipe().warnings));
+    append(out_.warnings, model.messages(model.recipe().warnings));
   }
 
   void state_layout() {
@@ -133,8 +133,8 @@ class Translator {
       throw advise(invalid("it holds no model's weights under MaxText's or Hugging Face's names"), "",
                    "keep the tree as it is with --to orbax or --to safetensors");
     }
-    Resolved resolved = required_model();
-    Model& model = resolved.model;
+    ResolvedModel resolved = required_model();
+    BoundRecipe& model = resolved.model;
     out_.provenance = import_weights(std::move(source_.tree), resolved, dtype_, out_).write();
     out_.layout = options_.layout.value_or(Layout::kScanned);
     out_.tree = wrap_weights(place_layers(std::move(out_.tree), model.plan(), *out_.layout));
@@ -143,20 +143,20 @@ class Translator {
   }
 
   void export_model() {
-    Resolved resolved = required_model();
+    ResolvedModel resolved = required_model();
     if (!resolved.files.contains(kConfigFile)) {
       out_.notes.emplace_back(
           "config.json is that of MaxText's preset, and --model brings no tokenizer: copy one in, or pass "
           "the original model's folder with --config");
     }
     export_weights(std::move(*maxtext_), record_, resolved, dtype_, out_);
-    out_.provenance = Record{.user_recipe = resolved.user_recipe}.write();
+    out_.provenance = ConversionRecord{.user_recipe = resolved.user_recipe}.write();
   }
 
   // A tree that is no MaxText model keeps its names, so any family will do.
   void keep_tree() {
     const bool for_hf = out_.to == Target::kHuggingFace;
-    std::optional<Resolved> resolved = optional_model();
+    std::optional<ResolvedModel> resolved = optional_model();
     if (!resolved && for_hf && !out_.files.contains(kConfigFile)) throw no_config(source_);
     const bool has_config = out_.config || out_.files.contains(kConfigFile);
     const bool lacks_layers = options_.layout && !layout_of(source_.tree);
@@ -175,24 +175,25 @@ class Translator {
     // An optimizer's state has layers, though it holds no model.
     if (options_.layout) change_layout(resolved ? std::optional(resolved->model.plan()) : std::nullopt);
     if (!dtype_) return;
-    const bool stays_packed = !for_hf && std::ranges::any_of(out_.tree, is_packing_scale, &Leaf::path);
-    if (stays_packed) {
+    const bool stays_quantized =
+        !for_hf && std::ranges::any_of(out_.tree, is_quantization_scale, &Leaf::path);
+    if (stays_quantized) {
       out_.notes.emplace_back(
           "packed weights and their scales stay as they are; --to hf with --dtype widens them");
     } else if (has_config && content_ != Content::kPeft) {
       const std::string text = out_.config ? *out_.config : read_config(out_.files.at(kConfigFile));
       const Value config = parse_config(text, kConfigFile);
-      if (for_hf) widen_weights(quantization_of(config), out_);
+      if (for_hf) dequantize_weights(quantization_of(config), out_);
       restate_config(text, config, *dtype_, std::nullopt, out_);
     }
     recast(out_.tree, *dtype_);
   }
 
   // No error: a model with another head, say, loads in transformers though no recipe has it.
-  void warn_of_misfit(Resolved& resolved) try {
-    Translation sifted;
+  void warn_of_misfit(ResolvedModel& resolved) try {
+    Converted sifted;
     sift_hf(source_.tree, resolved, sifted);
-    Model& model = resolved.model;
+    BoundRecipe& model = resolved.model;
     require_match(sifted.tree, expected_hf(model.mappings(), nominal_dtype(model)), kMismatchSubject);
   } catch (const Error& error) {
     if (std::string_view(error.what()).starts_with(kMismatchSubject))
@@ -201,7 +202,7 @@ class Translator {
 
   // MaxText's names on both sides.
   void rearrange_model() {
-    std::optional<Resolved> resolved = optional_model();
+    std::optional<ResolvedModel> resolved = optional_model();
     const std::optional<LayerPlan> known = resolved ? std::optional(resolved->model.plan()) : std::nullopt;
     const bool for_maxtext = out_.to == Target::kMaxText;
     // Weights alone get the wrapping that `load_parameters_path` takes. More than weights keep theirs.
@@ -260,8 +261,8 @@ class Translator {
   }
 
   // The arguments come from the config, so they are given only if the weights bear it out.
-  void describe(Model& model) {
-    Translation sifted;
+  void describe(BoundRecipe& model) {
+    Converted sifted;
     try {
       sift_maxtext(std::move(*maxtext_), record_, model, sifted);
       const Tree flat = flatten_layers(std::move(sifted.tree), model.plan()).tree;
@@ -274,7 +275,7 @@ class Translator {
       return;
     }
     give_arguments(model);
-    append(out_.notes, model.said(model.recipe().notes));
+    append(out_.notes, model.messages(model.recipe().notes));
     if (record_.family.empty() && !options_.model.model.empty()) {
       // The name may have settled what the config cannot, and the way back will not have it.
       record_.family = model.recipe().name;
@@ -286,10 +287,10 @@ class Translator {
   Checkpoint source_;
   const ConvertOptions& options_;
   std::optional<DType> dtype_;
-  Record record_;
+  ConversionRecord record_;
   std::optional<Unwrapped> maxtext_;
   Content content_;
-  Translation out_;
+  Converted out_;
 };
 
 }  // namespace
@@ -302,7 +303,7 @@ std::optional<Layout> layout_of(const Tree& tree) {
   }
 }
 
-Translation translate(Checkpoint source, const ConvertOptions& options, std::string_view verb) {
+Converted translate(Checkpoint source, const ConvertOptions& options, std::string_view verb) {
   const Location location = source.location;
   const bool is_preset =
       options.model.config.empty() && !source.files.contains(kConfigFile) && !options.model.model.empty();

@@ -10,7 +10,7 @@
 
 namespace tensorferry {
 
-struct Translation {
+struct Converted {
   Target to = Target::kMaxText;
   Tree tree;  // as it is to be stored
   std::optional<Layout> layout;
@@ -35,8 +35,8 @@ struct Translation {
 // Uses `to`, `layout`, `dtype`, `params_only`, `multimodal`, `adapter` and `model` of the options. With the
 // dtype float32, merged weights are not rounded. Throws Error, which starts with "cannot `verb`", if a tensor
 // is missing, surplus or misshapen.
-[[nodiscard]] Translation translate(Checkpoint source, const ConvertOptions& options,
-                                    std::string_view verb = "convert");
+[[nodiscard]] Converted translate(Checkpoint source, const ConvertOptions& options,
+                                  std::string_view verb = "convert");
 
 // What can be told about a checkpoint. A tree that is no known model gives an empty result, not an error.
 struct Identity {

@@ -24,11 +24,11 @@ bool holds_only_counts(const nlohmann::json& value, int depth) {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Loss, values, overflowed)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(UnitRecord, number, has_own_file, offset, length, words)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Receipt, record, losses)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(UnitResult, record, losses)
 
-std::string encode_receipts(const std::vector<Receipt>& receipts) { return dump_json(receipts); }
+std::string encode_results(const std::vector<UnitResult>& results) { return dump_json(results); }
 
-std::vector<Receipt> decode_receipts(std::string_view text) {
+std::vector<UnitResult> decode_results(std::string_view text) {
   const nlohmann::json list = parse_json(text, "a list of units");
   try {
     if (holds_only_counts(list, kReceiptDepth)) return list;

@@ -1,4 +1,4 @@
-// What is known of a unit once it is written. The journal keeps receipts, and workers send them.
+// What is known of a unit once it is written. The journal keeps results, and workers send them.
 #pragma once
 #include <map>
 
@@ -9,13 +9,13 @@ namespace tensorferry {
 
 using Losses = std::map<std::size_t, Loss>;  // by tensor
 
-struct Receipt {
+struct UnitResult {
   UnitRecord record;
   Losses losses;
 };
 
-[[nodiscard]] std::string encode_receipts(const std::vector<Receipt>& receipts);
+[[nodiscard]] std::string encode_results(const std::vector<UnitResult>& results);
 // Throws Error if `text` is malformed.
-[[nodiscard]] std::vector<Receipt> decode_receipts(std::string_view text);
+[[nodiscard]] std::vector<UnitResult> decode_results(std::string_view text);
 
 }  // namespace tensorferry

@@ -81,13 +81,13 @@ class Comparer {
   }
 
   // Its own config is the one that a Hugging Face model's tensors bear out.
-  Resolved model_of(const Side& side, const Side& other) const {
+  ResolvedModel model_of(const Side& side, const Side& other) const {
     if (!side.checkpoint.files.contains(kConfigFile)) return require_model(other.checkpoint, options_);
     return require_model(side.checkpoint, {.model = options_.model, .recipe = options_.recipe});
   }
 
-  void import(Side& side, Resolved& resolved) {
-    Translation imported;
+  void import(Side& side, ResolvedModel& resolved) {
+    Converted imported;
     try {
       import_weights(std::move(side.checkpoint.tree), resolved, std::nullopt, imported);
     } catch (const Error& error) {
@@ -100,11 +100,12 @@ class Comparer {
   // In this direction a lossless conversion is bit for bit equal, and one that rounds shows by how much.
   void import_against(Side& hf, Side& maxtext) {
     if (hf.checkpoint.provenance.empty()) hf.checkpoint.provenance = maxtext.checkpoint.provenance;
-    Resolved resolved = model_of(hf, maxtext);
-    Model& model = resolved.model;
-    Model other = model;
-    Translation sifted;
-    sift_maxtext(std::move(*maxtext.maxtext), Record::read(maxtext.checkpoint.provenance), other, sifted);
+    ResolvedModel resolved = model_of(hf, maxtext);
+    BoundRecipe& model = resolved.model;
+    BoundRecipe other = model;
+    Converted sifted;
+    sift_maxtext(std::move(*maxtext.maxtext), ConversionRecord::read(maxtext.checkpoint.provenance), other,
+                 sifted);
     note_left_out(maxtext, sifted.left_out);
     flatten(maxtext, std::move(sifted.tree), other.plan());
     // The names then correct those choices that they show.
@@ -116,27 +117,27 @@ class Comparer {
     cut_padding(model.mappings(), hf.checkpoint.tree);
     notes_.emplace_back(
         "they are compared layer by layer, under MaxText's names and with its folded constants");
-    append(notes_, other.said(other.recipe().notes));
+    append(notes_, other.messages(other.recipe().notes));
   }
 
   void respell_both() {
     auto& [a, b] = sides_;
     if (!a.checkpoint.files.contains(kConfigFile) || !b.checkpoint.files.contains(kConfigFile)) return;
-    std::vector<Resolved> models;
+    std::vector<ResolvedModel> models;
     for (Side& side : sides_) {
       const Location& file = side.checkpoint.files.at(kConfigFile);
       const Value config = parse_config(read_config(file), file.shown());
       if (auto resolved = model_if_known(side.checkpoint, {.recipe = options_.recipe})) {
         models.push_back(std::move(*resolved));
       }
-      Widened widened = widen_packed(side.checkpoint.tree, quantization_of(config));
-      append(notes_, std::move(widened.notes));
-      side.checkpoint.tree = std::move(widened.tree);
-      note_left_out(side, widened.left_out);
+      Dequantized dequantized = dequantize_tree(side.checkpoint.tree, quantization_of(config));
+      append(notes_, std::move(dequantized.notes));
+      side.checkpoint.tree = std::move(dequantized.tree);
+      note_left_out(side, dequantized.left_out);
     }
     if (models.size() < 2 || models[0].model.recipe().name != models[1].model.recipe().name) return;
     for (std::size_t i = 0; i < 2; ++i) {
-      models[i].model.look_at(sides_.at(i).checkpoint.tree);
+      models[i].model.bind_tensors(sides_.at(i).checkpoint.tree);
       models[i].model.detect_choices();
     }
     // Names that differ under one spelling are a difference to report.

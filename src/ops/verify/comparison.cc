@@ -38,13 +38,13 @@ double error_of(const Rows& ours, const Rows& theirs, const std::vector<bool>& n
 
 class Proof {
  public:
-  Proof(const Contest& contest, const VerifyOptions& options, VerifyReport& report)
-      : contest_(contest),
-        network_(*contest.runnable.network),
-        reference_(contest.reference),
+  Proof(const Comparison& comparison, const VerifyOptions& options, VerifyReport& report)
+      : contest_(comparison),
+        network_(*comparison.loaded.network),
+        reference_(comparison.reference),
         options_(options),
         report_(report),
-        pass_(contest.team, reference_.positions),
+        pass_(comparison.pool, reference_.positions),
         exact_state_(std::max(kExactState, kMargin * rounding_error(reference_.state_dtype))) {}
 
   std::vector<std::string> run() {
@@ -61,7 +61,7 @@ class Proof {
     if (!reference_.is_finite) report_.notes.emplace_back("the reference itself has NaN or Inf");
     if (!reference_.is_finite && contest_.other == nullptr) return {};
 
-    noise_ = possible_rounding(contest_.runnable, contest_.other, reference_.precision, exactness());
+    noise_ = possible_rounding(contest_.loaded, contest_.other, reference_.precision, exactness());
     const bool may_pass = !has_own_limits && !std::isnan(report_.max_abs);
     const bool logits_pass = may_pass && pass_with_rounding();
     if (reference_.has_states) run_block_by_block();
@@ -73,7 +73,7 @@ class Proof {
   }
 
  private:
-  [[nodiscard]] Pass noisy_pass() const { return {contest_.team, reference_.positions, noise_, &pass_}; }
+  [[nodiscard]] Pass noisy_pass() const { return {contest_.pool, reference_.positions, noise_, &pass_}; }
 
   [[nodiscard]] Logits logits_of(const Rows& x, Pass& pass) const {
     return [this, &pass, finished = network_.finish(x, pass)](std::int64_t first, std::int64_t last) {
@@ -83,7 +83,7 @@ class Proof {
 
   [[nodiscard]] Agreement compare(const Logits& ours, const Logits& theirs) const {
     return compare_logits(ours, theirs, std::ssize(reference_.ids),
-                          std::min(network_.vocabulary(), reference_.vocabulary), contest_.team);
+                          std::min(network_.vocabulary(), reference_.vocabulary), contest_.pool);
   }
 
   [[nodiscard]] Agreement against_reference(const Rows& x) {
@@ -203,9 +203,7 @@ class Proof {
   }
 
   void explain() {
-    const auto is_folded = [&](const auto& weight) {
-      return contest_.runnable.folded.contains(weight.first);
-    };
+    const auto is_folded = [&](const auto& weight) { return contest_.loaded.folded.contains(weight.first); };
     const bool allowed_for_all = !std::ranges::all_of(noise_.weights, is_folded);
     if (report_.ok && rows_past_limits() > 0) {
       report_.notes.push_back(
@@ -245,7 +243,7 @@ class Proof {
     return network_.head_tensors();
   }
 
-  const Contest& contest_;
+  const Comparison& contest_;
   Network& network_;
   Reference& reference_;
   const VerifyOptions& options_;
@@ -262,8 +260,9 @@ class Proof {
 
 }  // namespace
 
-std::vector<std::string> prove(const Contest& contest, const VerifyOptions& options, VerifyReport& report) {
-  return Proof(contest, options, report).run();
+std::vector<std::string> compare_with_reference(const Comparison& comparison, const VerifyOptions& options,
+                                                VerifyReport& report) {
+  return Proof(comparison, options, report).run();
 }
 
 }  // namespace tensorferry

@@ -5,14 +5,15 @@
 
 namespace tensorferry {
 
-struct Contest {
-  const Runnable& runnable;
-  const Runnable* other;  // the checkpoint behind the reference, if there is one
+struct Comparison {
+  const LoadedNetwork& loaded;
+  const LoadedNetwork* other;  // the checkpoint behind the reference, if there is one
   Reference& reference;
-  Team& team;
+  ThreadPool& pool;
 };
 
 // Fills in the report's verdict, figures, limits and blocks. Returns the tensors of the first bad block.
-std::vector<std::string> prove(const Contest& contest, const VerifyOptions& options, VerifyReport& report);
+std::vector<std::string> compare_with_reference(const Comparison& comparison, const VerifyOptions& options,
+                                                VerifyReport& report);
 
 }  // namespace tensorferry

@@ -88,8 +88,8 @@ class Recorded final : public Reference {
 
 class Running final : public Reference {
  public:
-  Running(Network& network, std::vector<std::int64_t> tokens, Team& team)
-      : network_(network), pass_(team, counting(tokens.size())) {
+  Running(Network& network, std::vector<std::int64_t> tokens, ThreadPool& pool)
+      : network_(network), pass_(pool, counting(tokens.size())) {
     ids = std::move(tokens);
     positions = pass_.positions;
     vocabulary = network.vocabulary();
@@ -128,7 +128,7 @@ std::unique_ptr<Reference> recorded_reference(Recording recording, const Network
 }
 
 std::unique_ptr<Reference> running_reference(Network& other, const Network& network,
-                                             std::vector<std::int64_t> ids, Team& team) {
+                                             std::vector<std::int64_t> ids, ThreadPool& pool) {
   require_same_model(network, other.vocabulary(), other.layers(), other.width());
   if (ids.empty()) {
     std::minstd_rand random;
@@ -136,7 +136,7 @@ std::unique_ptr<Reference> running_reference(Network& other, const Network& netw
     for (std::int64_t& id : ids)
       id = static_cast<std::int64_t>(random()) % std::min(network.vocabulary(), other.vocabulary());
   }
-  return std::make_unique<Running>(other, std::move(ids), team);
+  return std::make_unique<Running>(other, std::move(ids), pool);
 }
 
 }  // namespace tensorferry

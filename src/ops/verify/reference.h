@@ -28,6 +28,6 @@ class Reference {
                                                             const Resources& resources);
 // With no `ids` it chooses some. `other` outlives the result too.
 [[nodiscard]] std::unique_ptr<Reference> running_reference(Network& other, const Network& network,
-                                                           std::vector<std::int64_t> ids, Team& team);
+                                                           std::vector<std::int64_t> ids, ThreadPool& pool);
 
 }  // namespace tensorferry

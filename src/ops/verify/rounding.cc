@@ -23,19 +23,20 @@ float rounding_error(DType dtype) {
   return dtype == DType::kBfloat16 ? kBfloat16Error : dtype == DType::kFloat16 ? kFloat16Error : 0;
 }
 
-Noise possible_rounding(const Runnable& runnable, const Runnable* other, DType precision, Exact exact) {
+Noise possible_rounding(const LoadedNetwork& loaded, const LoadedNetwork* other, DType precision,
+                        Exact exact) {
   Noise noise{.activations = rounding_error(precision)};
   if (exact == Exact::kAll) return noise;
-  const bool is_reworked = runnable.is_reworked || (other != nullptr && other->is_reworked);
-  for (const auto& [name, tensor] : runnable.network->tensors()) {
+  const bool is_reworked = loaded.is_reworked || (other != nullptr && other->is_reworked);
+  for (const auto& [name, tensor] : loaded.network->tensors()) {
     const DType dtype = stored_dtype(tensor);
-    std::optional<DType> original = runnable.original_dtype;
+    std::optional<DType> original = loaded.original_dtype;
     if (other != nullptr) {
       const auto twin = other->network->tensors().find(name);
       original = twin == other->network->tensors().end() ? dtype : stored_dtype(twin->second);
     }
     // A folded weight is rounded on its way to MaxText even if its dtype stays.
-    if (!runnable.folded.contains(name) && (exact == Exact::kUnfolded || (original == dtype && !is_reworked)))
+    if (!loaded.folded.contains(name) && (exact == Exact::kUnfolded || (original == dtype && !is_reworked)))
       continue;
     const float error = std::max(rounding_error(dtype), other != nullptr ? rounding_error(*original) : 0);
     if (error > 0) noise.weights[name] = error;

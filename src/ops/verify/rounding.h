@@ -15,8 +15,8 @@ enum class Exact : std::uint8_t {
 };
 
 // `other` is the checkpoint that gave the reference, or null for recorded logits of that `precision`.
-[[nodiscard]] Noise possible_rounding(const Runnable& runnable, const Runnable* other, DType precision,
-                                      Exact exact);
+[[nodiscard]] Noise possible_rounding(const LoadedNetwork& loaded, const LoadedNetwork* other,
+                                      DType precision, Exact exact);
 
 // "36 weights rounded to bfloat16".
 [[nodiscard]] std::string describe(const Noise& noise);

@@ -85,23 +85,23 @@ VerifyReport verify(const std::string& checkpoint, const VerifyOptions& options)
   require_sense(options);
   Resources resources = options.resources;
   resources.progress = {};
-  Team team(budget_of(resources).threads, resources.cancel);
+  ThreadPool pool(budget_of(resources).threads, resources.cancel);
   std::int64_t memory = network_memory(resources) - kAgreementBytes;
 
   Checkpoint opened = open_checkpoint(checkpoint, options.selection);
-  std::optional<Runnable> other;
+  std::optional<LoadedNetwork> other;
   if (!options.against.empty()) {
     Checkpoint second = open_checkpoint(options.against);
     share_config(opened, second);
     memory /= 2;
-    other = make_runnable(std::move(second), options.model, {}, resources, memory);
+    other = load_network(std::move(second), options.model, {}, resources, memory);
   }
-  const Runnable runnable =
-      make_runnable(std::move(opened), options.model, options.adapter, resources, memory);
-  Network& network = *runnable.network;
+  const LoadedNetwork loaded =
+      load_network(std::move(opened), options.model, options.adapter, resources, memory);
+  Network& network = *loaded.network;
   std::unique_ptr<Reference> reference;
   if (other) {
-    reference = running_reference(*other->network, network, options.ids, team);
+    reference = running_reference(*other->network, network, options.ids, pool);
     other->network->require_ids(reference->ids);
     other->network->prepare({std::ssize(reference->ids)}, memory, resources);
   } else {
@@ -112,12 +112,12 @@ VerifyReport verify(const std::string& checkpoint, const VerifyOptions& options)
   network.require_ids(reference->ids);
   network.prepare({std::ssize(reference->ids)}, memory, resources);
 
-  VerifyReport report{.path = runnable.path,
+  VerifyReport report{.path = loaded.path,
                       .reference = other ? other->path : options.logits,
-                      .family = runnable.family,
+                      .family = loaded.family,
                       .tokens = std::ssize(reference->ids),
                       .precision = std::string(name_of(reference->precision)),
-                      .notes = runnable.notes};
+                      .notes = loaded.notes};
   if (other) append(report.notes, other->notes);
   note_blind_spots(network, *reference, report);
   if (other && other->network->windows() != network.windows())
@@ -132,7 +132,7 @@ VerifyReport verify(const std::string& checkpoint, const VerifyOptions& options)
     plot.emplace(chart);
   }
   const std::vector<std::string> suspects =
-      prove({runnable, other ? &*other : nullptr, *reference, team}, options, report);
+      compare_with_reference({loaded, other ? &*other : nullptr, *reference, pool}, options, report);
   if (other && !suspects.empty()) {
     report.differing = differing(suspects, network, *other->network, resources);
     if (report.differing.empty())

@@ -41,7 +41,7 @@ class Stretch final : public InputFile {
     while (!out.empty()) {
       bool is_removed = false;
       download_.service->persist("read", download_.path, [&] {
-        std::unique_ptr<Exchange> answer =
+        std::unique_ptr<HttpCall> answer =
             answer_ ? std::move(answer_) : ask(offset, std::max(end, wanted_end_));
         is_removed = !answer;
         if (is_removed) return;
@@ -61,9 +61,9 @@ class Stretch final : public InputFile {
 
  private:
   // Returns null if the file is gone.
-  std::unique_ptr<Exchange> ask(std::int64_t offset, std::int64_t end) const {
+  std::unique_ptr<HttpCall> ask(std::int64_t offset, std::int64_t end) const {
     const std::string range = fmt::format("{}-{}", offset, end - 1);
-    std::unique_ptr<Exchange> answer =
+    std::unique_ptr<HttpCall> answer =
         download_.service->open({.url = download_.url, .headers = {{"range", "bytes=" + range}}}, {404, 416});
     const HttpResponse& response = answer->response();
     if (response.status == 404) {
@@ -88,14 +88,14 @@ class Stretch final : public InputFile {
     return answer;
   }
 
-  std::int64_t receive(Exchange& answer, MutableBytes out) const {
+  std::int64_t receive(HttpCall& answer, MutableBytes out) const {
     const std::int64_t count = answer.read_some(out);
     if (count == 0) throw Setback("the answer is cut short");
     position_ += count;
     return count;
   }
 
-  void skip_to(std::int64_t offset, Exchange& answer) const {
+  void skip_to(std::int64_t offset, HttpCall& answer) const {
     std::array<std::byte, 64 * kKiB> dropped;
     while (position_ < offset)
       receive(answer, std::span(dropped).first(std::min(offset - position_, std::ssize(dropped))));
@@ -103,7 +103,7 @@ class Stretch final : public InputFile {
 
   const Download& download_;
   std::int64_t wanted_end_;
-  mutable std::unique_ptr<Exchange> answer_;
+  mutable std::unique_ptr<HttpCall> answer_;
   mutable std::int64_t position_ = 0;
   mutable std::int64_t answer_end_ = 0;
   mutable bool was_missed_ = false;

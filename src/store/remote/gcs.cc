@@ -260,7 +260,7 @@ class Gcs final : public Bucket {
     }
   }
 
-  std::unique_ptr<Exchange> send(const HttpRequest& request) override {
+  std::unique_ptr<HttpCall> send(const HttpRequest& request) override {
     return send_with(credentials_, request);
   }
 

@@ -91,7 +91,7 @@ bool may_pass(CURLcode code) {
 
 }  // namespace
 
-class Exchange::Transfer {
+class HttpCall::Transfer {
  public:
   Transfer() {
     const ForkGuard guard;
@@ -305,7 +305,7 @@ bool HttpResponse::add_line(const std::string& line) {
   return status >= 200 && line.find_first_not_of("\r\n") == std::string::npos;
 }
 
-Exchange::Exchange(const HttpRequest& request, const Route& route) : transfer_(std::make_unique<Transfer>()) {
+HttpCall::HttpCall(const HttpRequest& request, const Route& route) : transfer_(std::make_unique<Transfer>()) {
   transfer_->start(request, route);
   try {
     if (!response().ok()) transfer_->read_body(kMaxErrorBytes);
@@ -314,13 +314,13 @@ Exchange::Exchange(const HttpRequest& request, const Route& route) : transfer_(s
   }
 }
 
-Exchange::~Exchange() = default;
+HttpCall::~HttpCall() = default;
 
-const HttpResponse& Exchange::response() const { return transfer_->response; }
+const HttpResponse& HttpCall::response() const { return transfer_->response; }
 
-std::int64_t Exchange::read_some(MutableBytes out) { return transfer_->read_some(out); }
+std::int64_t HttpCall::read_some(MutableBytes out) { return transfer_->read_some(out); }
 
-HttpResponse Exchange::take() {
+HttpResponse HttpCall::take() {
   if (response().ok() && !transfer_->read_body(kMaxBodyBytes)) {
     throw invalid("an answer from {} is longer than the limit of {}", printable(origin_of(transfer_->url)),
                   format_bytes(kMaxBodyBytes));
@@ -328,7 +328,7 @@ HttpResponse Exchange::take() {
   return std::move(transfer_->response);
 }
 
-std::string Exchange::redirect() const {
+std::string HttpCall::redirect() const {
   return response().status / 100 == 3 ? followed(transfer_->url, response().header("location")) : "";
 }
 

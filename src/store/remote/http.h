@@ -48,12 +48,12 @@ struct Setback : Error {
 };
 
 // For one thread. It throws Setback where trying again may help, and never follows a redirect.
-class Exchange {
+class HttpCall {
  public:
   // Returns once the headers are there, and with them the body unless the status is a success.
-  Exchange(const HttpRequest& request, const Route& route);
-  Exchange(const Exchange&) = delete;
-  ~Exchange();
+  HttpCall(const HttpRequest& request, const Route& route);
+  HttpCall(const HttpCall&) = delete;
+  ~HttpCall();
 
   [[nodiscard]] const HttpResponse& response() const;
   // Where a redirect leads, or else empty.

@@ -46,16 +46,16 @@ class Hub final : public Service {
   [[nodiscard]] bool is_own(const std::string& url) const { return origin_of(url) == origin_of(endpoint_); }
 
   // Follows redirects, and leaves the last address in `request`. A HEAD only goes as far as the Hub's own do.
-  std::unique_ptr<Exchange> follow(HttpRequest& request) {
+  std::unique_ptr<HttpCall> follow(HttpRequest& request) {
     for (int count = 0;; ++count) {
-      std::unique_ptr<Exchange> exchange =
+      std::unique_ptr<HttpCall> call =
           is_own(request.url) ? send_with(credentials_, request) : Service::send(request);
-      const std::string next = exchange->redirect();
-      if (next.empty() || count == kMostRedirects) return exchange;
+      const std::string next = call->redirect();
+      if (next.empty() || count == kMostRedirects) return call;
       if (request.url.starts_with("https:") && !next.starts_with("https:"))
         throw Error(Error::Kind::kIo, "the server redirects to an address without TLS");
       request.url = next;
-      if (request.method == "HEAD" && !is_own(next)) return exchange;
+      if (request.method == "HEAD" && !is_own(next)) return call;
     }
   }
 
@@ -64,7 +64,7 @@ class Hub final : public Service {
     return targets_[url];
   }
 
-  std::unique_ptr<Exchange> send(const HttpRequest& request) override {
+  std::unique_ptr<HttpCall> send(const HttpRequest& request) override {
     HttpRequest sent = request;
     if (!request.headers.contains("range")) return follow(sent);
     Target& target = target_of(request.url);
@@ -73,20 +73,20 @@ class Hub final : public Service {
       if (target.url == expired) {
         // An address that was signed for one range would serve no other.
         HttpRequest head{"HEAD", request.url};
-        std::unique_ptr<Exchange> exchange = follow(head);
+        std::unique_ptr<HttpCall> call = follow(head);
         // A mirror may not know HEAD.
-        if (const int status = exchange->response().status; status >= 400 && status != 405 && status != 501)
-          return exchange;
+        if (const int status = call->response().status; status >= 400 && status != 405 && status != 501)
+          return call;
         target.url = head.url;
       }
       const std::string url = sent.url = target.url;
       lock.unlock();
-      std::unique_ptr<Exchange> exchange = follow(sent);
-      const Refusal refusal = exchange->response().ok() ? Refusal() : refusal_in(exchange->response());
-      if (exchange->response().ok() || refusal.may_pass) return exchange;
+      std::unique_ptr<HttpCall> call = follow(sent);
+      const Refusal refusal = call->response().ok() ? Refusal() : refusal_in(call->response());
+      if (call->response().ok() || refusal.may_pass) return call;
       // Any other answer may mean that the address has expired.
       if (std::exchange(expired, url).empty()) continue;
-      if (is_own(sent.url) || !refusal.is_about_access()) return exchange;
+      if (is_own(sent.url) || !refusal.is_about_access()) return call;
       throw advise(Error(Error::Kind::kIo, refusal.message()),
                    fmt::format("the Hub allows the download, but {}, or a proxy before it, does not.",
                                printable(origin_of(sent.url))));

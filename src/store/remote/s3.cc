@@ -250,7 +250,7 @@ class S3 final : public Bucket {
   }
 
   // One turn for each thing that a refusal can teach: the region, two about digests, and new keys.
-  std::unique_ptr<Exchange> send(const HttpRequest& request) override {
+  std::unique_ptr<HttpCall> send(const HttpRequest& request) override {
     for (int turns_left = 4;; --turns_left) {
       const Credential keys = credentials_.get();
       const std::string region = current_region();
@@ -258,10 +258,10 @@ class S3 final : public Bucket {
       whole.url = address_in(region) + request.url;
       if (request.method == "PUT") add_digests(whole);
       if (!keys.secret.empty()) sign_for_s3(whole, keys, region, Clock::now());
-      std::unique_ptr<Exchange> exchange = Service::send(whole);
-      if (exchange->response().ok() || turns_left == 0) return exchange;
-      const Refusal refusal = refusal_in(exchange->response());
-      if (refusal.may_pass) return exchange;
+      std::unique_ptr<HttpCall> call = Service::send(whole);
+      if (call->response().ok() || turns_left == 0) return call;
+      const Refusal refusal = refusal_in(call->response());
+      if (refusal.may_pass) return call;
       if (refusal.status <= 400 && is_host_label(refusal.region) && refusal.region != region) {
         const std::scoped_lock lock(mutex_);
         region_ = refusal.region;
@@ -270,7 +270,7 @@ class S3 final : public Bucket {
       } else if (whole.headers.contains(kCrcHeader) && is_about_crc(refusal)) {
         knows_crc_ = false;
       } else if (!is_about_keys(refusal, whole) || !credentials_.renew(keys)) {
-        return exchange;
+        return call;
       }
     }
   }

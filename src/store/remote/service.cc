@@ -123,10 +123,10 @@ void Service::announce(std::string_view subject, const Setback& setback, seconds
   }
 }
 
-std::unique_ptr<Exchange> Service::open(const HttpRequest& request, std::initializer_list<int> accepted) {
-  std::unique_ptr<Exchange> exchange = send(request);
-  const HttpResponse& response = exchange->response();
-  if (response.ok() || std::ranges::count(accepted, response.status) > 0) return exchange;
+std::unique_ptr<HttpCall> Service::open(const HttpRequest& request, std::initializer_list<int> accepted) {
+  std::unique_ptr<HttpCall> call = send(request);
+  const HttpResponse& response = call->response();
+  if (response.ok() || std::ranges::count(accepted, response.status) > 0) return call;
   const Refusal refusal = refusal_in(response);
   if (refusal.may_pass) throw Setback(refusal.message(), refusal.pause);
   throw Refused(explain(Error(Error::Kind::kIo, refusal.message()), refusal), refusal.status);
@@ -140,18 +140,18 @@ std::string Service::post_form(std::string_view action, std::string_view subject
       .body;
 }
 
-std::unique_ptr<Exchange> Service::send(const HttpRequest& request) {
-  auto exchange = std::make_unique<Exchange>(request, route_);
+std::unique_ptr<HttpCall> Service::send(const HttpRequest& request) {
+  auto call = std::make_unique<HttpCall>(request, route_);
   has_answered_ = true;
-  return exchange;
+  return call;
 }
 
-std::unique_ptr<Exchange> Service::send_with(Credentials& tokens, HttpRequest request) {
+std::unique_ptr<HttpCall> Service::send_with(Credentials& tokens, HttpRequest request) {
   for (bool may_renew = true;; may_renew = false) {
     const Credential token = tokens.get();
     if (!token.secret.empty()) request.headers["authorization"] = "Bearer " + token.secret;
-    std::unique_ptr<Exchange> exchange = Service::send(request);
-    if (exchange->response().status != 401 || !may_renew || !tokens.renew(token)) return exchange;
+    std::unique_ptr<HttpCall> call = Service::send(request);
+    if (call->response().status != 401 || !may_renew || !tokens.renew(token)) return call;
   }
 }
 

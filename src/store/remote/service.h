@@ -59,7 +59,7 @@ class Service {
   void persist(std::string_view action, std::string_view subject, const std::function<void()>& attempt);
 
   // One attempt. Throws Setback or Refused unless the status is a success or is `accepted`.
-  [[nodiscard]] std::unique_ptr<Exchange> open(const HttpRequest& request,
+  [[nodiscard]] std::unique_ptr<HttpCall> open(const HttpRequest& request,
                                                std::initializer_list<int> accepted = {});
 
   // As many attempts as it takes to get a whole answer that `parse` accepts.
@@ -82,9 +82,9 @@ class Service {
 
  protected:
   // Where a service adds its credentials, and renews them.
-  [[nodiscard]] virtual std::unique_ptr<Exchange> send(const HttpRequest& request);
+  [[nodiscard]] virtual std::unique_ptr<HttpCall> send(const HttpRequest& request);
   // Sends it with a bearer token, if there is one, and once more with a new one if that is refused.
-  [[nodiscard]] std::unique_ptr<Exchange> send_with(Credentials& tokens, HttpRequest request);
+  [[nodiscard]] std::unique_ptr<HttpCall> send_with(Credentials& tokens, HttpRequest request);
   // `error` with what would help against it.
   [[nodiscard]] virtual Error explain(const Error& error, const Refusal& /*refusal*/) { return error; }
 
