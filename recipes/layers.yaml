@@ -50,6 +50,13 @@ schemes:
     older:
       - {at: "layers/layers_#", holds: blocks, number: position, stacks: [block]}
 
+# What the classifier of paths knows of MaxText's modules.
+modules:
+  roots: [decoder, token_embedder, vision_encoder, audio_encoder, mtp_block] # a key below these is the model's own
+  tower: vision_encoder
+  routers: [DeepSeekMoeBlock_0] # their `gate/bias` is not trained by gradients
+  router_biases: MoEBiasVar # the collection that MaxText loads those biases from
+
 # Keys that faulty decoders wrote. `layers/0` and `layers.0` are read as `layers_0` too.
 spellings: {dense_layer: dense_layers, moe_layer: moe_layers}
 

@@ -5,8 +5,8 @@
 
 namespace tensorferry {
 
-// what() says what is wrong, with the numbers, then the likely cause and the way to mend it, if known.
-// Names that came from a file are escaped in it, so it is safe to print.
+// what() says what is wrong, with the numbers, and then the likely cause and the fix where they are known.
+// Names that came from a file are escaped in all of these, so they are safe to print.
 class Error : public std::runtime_error {
  public:
   enum class Kind {
@@ -17,11 +17,17 @@ class Error : public std::runtime_error {
     kCancelled,  // the caller asked to stop
   };
 
-  Error(Kind kind, const std::string& message) : std::runtime_error(message), kind_(kind) {}
+  Error(Kind kind, std::string problem, std::string cause = {}, std::string fix = {});
+
   [[nodiscard]] Kind kind() const noexcept { return kind_; }
+  // The three parts of what(). The cause and the fix may be empty.
+  [[nodiscard]] const std::string& problem() const noexcept { return problem_; }
+  [[nodiscard]] const std::string& cause() const noexcept { return cause_; }
+  [[nodiscard]] const std::string& fix() const noexcept { return fix_; }
 
  private:
   Kind kind_;
+  std::string problem_, cause_, fix_;
 };
 
 }  // namespace tensorferry

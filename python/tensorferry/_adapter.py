@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensorferry import _core
-from tensorferry._arrays import Type, described, type_of
-from tensorferry._errors import Error, MismatchError
+from tensorferry._arrays import described, type_of
+from tensorferry._errors import FIXES, Error, MismatchError
 from tensorferry._linen import gaps, in_adapter_layout, in_linen_layout, recomputed, training_state
 from tensorferry._tree import Leaf
 
@@ -20,31 +20,29 @@ CHANGES = ("alpha", "base", "quantization")
 CALIBRATION = "weight_calibration_method"
 
 
-def shares_of(leaves: list[Leaf]) -> list[str]:
-    """Each leaf's: base, factor, variable or rest. The Linen layout shows what only NNX's classes tell."""
+def uses_of(leaves: list[Leaf]) -> list[str]:
+    """Asks the extension's classifier. The Linen layout shows it what only NNX's classes tell."""
     linen = in_linen_layout(leaves)[: len(leaves)]
-    shares, passing = described((leaf.path, type_of(leaf)) for leaf in linen).shares(), recomputed(leaves)
-    return ["rest" if index in passing else share for index, share in enumerate(shares)]
+    uses, passing = described((leaf.path, type_of(leaf)) for leaf in linen).uses(), recomputed(leaves)
+    return ["other" if index in passing else use for index, use in enumerate(uses)]
 
 
-def stored_shares(checkpoint: _core.Checkpoint) -> set[str]:
-    return set(described((leaf[0], Type(*leaf[1:])) for leaf in checkpoint.leaves() if leaf[3]).shares())
+def stored_uses(checkpoint: _core.Checkpoint) -> set[str]:
+    return {use for use, (*_, dtype, _) in zip(checkpoint.uses(), checkpoint.leaves(), strict=True) if dtype}
 
 
 def adapter_of(tree: Any) -> list[Leaf]:
     """All that training an adapter changes, as it is stored."""
     leaves = training_state(tree)
-    shares = shares_of(leaves)
-    if "factor" not in shares:
+    uses = uses_of(leaves)
+    if "factor" not in uses:
         raise Error("lora is given, but the tree has no adapter: no weight's name ends in lora_a or lora_b")
-    kept = [leaf for leaf, share in zip(leaves, shares, strict=True) if share != "base"]
+    kept = [leaf for leaf, use in zip(leaves, uses, strict=True) if use != "weight"]
     kept = in_adapter_layout(in_linen_layout(kept))
     return kept + gaps(kept)
 
 
 def with_record(metadata: Mapping[str, Any] | None, record: Mapping[str, Any] | None) -> Record:
-    if not isinstance(record, Mapping | None):
-        raise Error(f"lora is the record that load_state returns, not a {type(record).__name__}")
     return dict(metadata or {}) | ({} if record is None else {"lora": dict(record)})
 
 
@@ -53,7 +51,7 @@ def record_of(rule: Any) -> Record:
     if isinstance(rule, Mapping) and rule.keys() >= {"lora_rank", "lora_alpha"}:
         return dict(rule)
     if not all(hasattr(rule, name) for name in ("rank", "alpha", "module_path", "weight_qtype", "tile_size")):
-        raise Error(f"lora is a qwix.LoraRule, not a {type(rule).__name__}")
+        raise TypeError(f"lora is a qwix.LoraRule, not a {type(rule).__name__}")
     qtype = rule.weight_qtype
     method = getattr(rule, CALIBRATION, "absmax")
     unusual = {} if qtype is None or method == "absmax" else {CALIBRATION: method}
@@ -74,24 +72,24 @@ def record_in(metadata: str | Mapping[str, Any]) -> Record:
 
 
 def check_changes(names: Collection[str]) -> None:
-    if isinstance(names, str) or not set(names) <= set(CHANGES):
-        raise Error(f"what may change is a list from {list(CHANGES)}, not {names!r}")
+    if not set(names) <= set(CHANGES):
+        raise ValueError(f"allow_changed is a list from {list(CHANGES)}, not {names!r}")
 
 
 def require_same(path: str, stored: Record, now: Record, allowed: Collection[str]) -> list[str]:
     """Compares what both records state, and returns notes on the changes that are allowed."""
     if stored.get("lora_rank") and now.get("lora_rank") not in (None, stored["lora_rank"]):
         raise MismatchError(
-            f"the adapter in {path!r} has rank {stored['lora_rank']!r}, and this run has {now['lora_rank']}"
-            f"\n\nfix: set the rank to {stored['lora_rank']!r}, or start a run in another folder"
+            f"the adapter in {path!r} has rank {stored['lora_rank']!r}, and this run has {now['lora_rank']}",
+            fix=f"set the rank to {stored['lora_rank']!r}, or start a run in another folder",
         )
     changes = dict(_differences(stored, now))
     refused = [name for name in changes if name not in allowed]
     if refused:
         lines = "".join(f"\n  {changes[name]}" for name in refused)
         raise MismatchError(
-            f"the adapter in {path!r} was not trained like this:\n{lines}\n\n"
-            f"fix: start it as it was trained, or, if the change is meant, pass allow_changed={refused}"
+            f"the adapter in {path!r} was not trained like this:\n{lines}",
+            fix=FIXES["allow"].format(names=refused, words=",".join(refused)),
         )
     return [f"changed, as allowed: {text}" for text in changes.values()]
 

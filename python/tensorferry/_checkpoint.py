@@ -6,16 +6,17 @@ from typing import Any
 
 from tensorferry import _core
 from tensorferry._adapter import adapter_of, with_record
-from tensorferry._attempts import Attempts
+from tensorferry._candidates import Candidates
 from tensorferry._errors import report
 from tensorferry._lazy import LazyArray
-from tensorferry._options import PathLike, Size, metadata_json, model_options, resources, text_of
-from tensorferry._process_group import is_alone, new_channel, on_all_processes
+from tensorferry._options import PathLike, Size, checked, metadata_json, model_options, resources, text_of
+from tensorferry._process_group import new_channel, on_all_processes, spans_job
 from tensorferry._restore import RestoreRequest
 from tensorferry._shards import borrow
 from tensorferry._tree import EMPTY, flatten, nest
 
 
+@checked
 def save(
     path: PathLike,
     tree: Any,
@@ -42,6 +43,7 @@ def save(
     _core.save(place, held, overwrite, beside, compress, zarr, ocdbt, limits, channel)
 
 
+@checked
 def restore(
     path: PathLike,
     target: Any = None,
@@ -62,16 +64,20 @@ def restore(
     dtypes are adapted, and each adaptation is logged. A tensor that is missing, surplus or misshapen raises
     MismatchError before any data is read. With `partial`, a surplus one is left, and a missing one keeps the
     target's value, or gets that of `init()` if the target's is abstract.
+
+    Of a run, it takes the newest step that is intact, as `CheckpointManager.restore` does.
     """
     request = RestoreRequest(
         target, partial, init, model_options(config, model, recipe), resources(memory, threads)
     )
-    with Attempts(request.read, None, None) as attempts:
-        # Processes that do not meet could follow a run to different steps.
-        _core.restore(text_of(path), step, item or "", is_alone(), attempts)
-        return request.tree_of(attempts.values)
+    # A step has to be agreed on only where all processes read parts of the same arrays.
+    is_shared = step is None and spans_job(request.leaves) and _core.is_run(text_of(path))
+    with Candidates(request.read, None, new_channel() if is_shared else None) as candidates:
+        candidates.from_path(text_of(path), request.wants_optimizer, step, item or "")
+        return request.tree_of(candidates.values)
 
 
+@checked
 def open(path: PathLike, *, step: int | None = None, item: str | None = None) -> Any:
     """The stored tree, as dicts and lists of LazyArray. Only metadata is read."""
     # The arrays may be read after the working folder has changed.

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict, Unpack
 
 from tensorferry import _core
-from tensorferry._options import PathLike, Size, text_of
+from tensorferry._options import PathLike, Size, checked, text_of
 
 
 class Common(TypedDict, total=False):
@@ -26,26 +26,28 @@ class WithAdapter(Common, total=False):
     quantize: str | None
 
 
-def _known(common: Mapping[str, object]) -> Mapping[str, Any]:
-    """A misspelled keyword whose value is False or None would become no flag, and so pass unseen."""
-    for name in common.keys() - WithAdapter.__optional_keys__:
-        raise TypeError(f"unexpected keyword argument {name!r}")
-    return common
-
-
-def _run(command: str, *paths: PathLike, **options: Any) -> dict[str, Any]:
+def _words(command: str, paths: Iterable[PathLike], options: Mapping[str, Any]) -> list[str]:
     words = [command]
     for name, value in options.items():
         flag = "--" + name.replace("_", "-")
-        if value is True:
-            words.append(flag)
-        elif value is not None and value is not False:
-            text = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
-            # After a bare `=`, the parser would take the next word.
-            words += [f"{flag}={text}"] if text else [flag, ""]
-    return dict(json.loads(_core.run_command([*words, "--", *map(text_of, paths)])))
+        text = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+        # After a bare `=`, the parser would take the next word.
+        words += [flag] if value is True else [f"{flag}={text}"] if text else [flag, ""]
+    return [*words, "--", *map(text_of, paths)]
 
 
+def _run(command: str, *paths: PathLike, **options: Any) -> dict[str, Any]:
+    given = {name: value for name, value in options.items() if value is not None and value is not False}
+    if problem := _core.usage_problem(_words(command, paths, given)):
+        for name, value in given.items():
+            others = {key: given[key] for key in given if key != name}
+            if _core.usage_problem(_words(command, paths, others)) != problem:
+                raise ValueError(f"{name}={value!r}: {problem}")
+        raise ValueError(problem)
+    return dict(json.loads(_core.run_command(_words(command, paths, given))))
+
+
+@checked
 def convert(
     src: PathLike,
     dst: PathLike,
@@ -68,21 +70,24 @@ def convert(
     tree = dict(to=to, layout=layout, dtype=dtype, params_only=params_only, multimodal=multimodal)
     form = dict(compress=compress, zarr=zarr, no_ocdbt=no_ocdbt)
     how = dict(dry_run=dry_run, overwrite=overwrite, resume=resume, ray=ray)
-    return _run("convert", src, dst, **tree, **form, **how, **_known(common))
+    return _run("convert", src, dst, **tree, **form, **how, **common)
 
 
+@checked
 def inspect(path: PathLike, *, digest: bool = False, **common: Unpack[Common]) -> dict[str, Any]:
     """Lists a checkpoint's tensors."""
-    return _run("inspect", path, digest=digest, **_known(common))
+    return _run("inspect", path, digest=digest, **common)
 
 
+@checked
 def check(
     path: PathLike, *, against: PathLike | None = None, layout: str | None = None, **common: Unpack[Common]
 ) -> dict[str, Any]:
     """Finds damage, NaN and Inf, or why a model will not load it. The answer is in `ok`."""
-    return _run("check", path, against=against, layout=layout, **_known(common))
+    return _run("check", path, against=against, layout=layout, **common)
 
 
+@checked
 def diff(
     a: PathLike,
     b: PathLike,
@@ -92,13 +97,14 @@ def diff(
     **common: Unpack[Common],
 ) -> dict[str, Any]:
     """Compares two checkpoints across formats and layouts. The answer is in `equal`."""
-    return _run("diff", a, b, atol=atol, rtol=rtol, **_known(common))
+    return _run("diff", a, b, atol=atol, rtol=rtol, **common)
 
 
 def _listed(ids: Iterable[int] | None) -> str | None:
     return None if ids is None else ",".join(str(int(each)) for each in ids)
 
 
+@checked
 def verify(
     path: PathLike,
     *,
@@ -112,9 +118,10 @@ def verify(
 ) -> dict[str, Any]:
     """Proves a checkpoint by its logits. The answer is in `ok`, and the culprit in `first_bad_layer`."""
     options = dict(logits=logits, against=against, ids=_listed(ids), atol=atol, max_kl=max_kl, plot=plot)
-    return _run("verify", path, **options, **_known(common))
+    return _run("verify", path, **options, **common)
 
 
+@checked
 def generate(
     path: PathLike,
     *,
@@ -124,9 +131,10 @@ def generate(
     **common: Unpack[WithAdapter],
 ) -> dict[str, Any]:
     """Decodes greedily. The new tokens are in `ids`, and after a `prompt` their `text` too."""
-    return _run("generate", path, prompt=prompt, ids=_listed(ids), max_tokens=max_tokens, **_known(common))
+    return _run("generate", path, prompt=prompt, ids=_listed(ids), max_tokens=max_tokens, **common)
 
 
+@checked
 def recipes(name: str | None = None) -> dict[str, Any]:
     """Lists the model families, or gives the text of one's recipe."""
     return _run("recipes", *([name] if name else []))

@@ -6,16 +6,53 @@ from collections.abc import Iterable
 logger = logging.getLogger("tensorferry")
 
 
+# The fixes that name a keyword. The launcher puts in those that name MaxText's flags.
+FIXES = dict(
+    partial="if that is meant, pass partial=True: what is absent then keeps its initial value",
+    allow="start it as it was trained, or, if the change is meant, pass allow_changed={names}",
+    new_adapter="to train a new adapter on these weights, pass them as weights_path, "
+    "in a run with a folder of its own",
+    base="pass the base as hf_path or weights_path",
+    conversion="pass conversion_fn, a function from a dict of its tensors to the nested state; "
+    "or, for a Hugging Face model, pass it as hf_path",
+)
+
+
 class Error(Exception):
-    """The base of all errors. The message says what is wrong, the likely cause, and the fix."""
+    """The base of all errors. Its message is the `problem`, and then the `cause` and the `fix` if they are known.
+
+    `kind` is "invalid", "mismatch", "damaged", "io" or "cancelled".
+    """
+
+    kind = "invalid"
+
+    def __init__(self, problem: str = "", cause: str = "", fix: str = "") -> None:
+        super().__init__(problem + (cause and f"\n\nlikely cause: {cause}") + (fix and f"\n\nfix: {fix}"))
+        self.problem, self.cause, self.fix = problem, cause, fix
 
 
 class MismatchError(Error):
     """The checkpoint's tensors are not those that the target has."""
 
+    kind = "mismatch"
+
 
 class DamagedError(Error):
     """Stored bytes are missing, cut short, or fail their checksum."""
+
+    kind = "damaged"
+
+
+def error_of(kind: str, problem: str, cause: str, fix: str) -> Error:
+    error = dict(mismatch=MismatchError, damaged=DamagedError).get(kind, Error)(problem, cause, fix)
+    error.kind = kind
+    return error
+
+
+def fields_of(error: BaseException, subject: str) -> tuple[str, str, str, str]:
+    """Returns the arguments of `error_of` that repeat `error` with `subject` in front."""
+    own = error if isinstance(error, Error) else Error(str(error))
+    return own.kind, f"{subject}: {own.problem}", own.cause, own.fix
 
 
 def report(notes: Iterable[str]) -> None:

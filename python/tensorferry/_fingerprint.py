@@ -6,12 +6,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from tensorferry._tree import Path, bare, is_jax
-
-
-def kind_of(path: Path) -> str:
-    """What a weight is called in every layout: `wo/kernel`."""
-    return "/".join([str(key) for key in bare(path) if not str(key).isdigit() and key != "params"][-2:])
+from tensorferry import _core
+from tensorferry._tree import Path, is_jax
 
 
 class Fingerprint:
@@ -23,7 +19,7 @@ class Fingerprint:
     def add(self, path: Path, weight: Any) -> None:
         if hasattr(weight, "dtype"):
             term = _on_devices()(weight) if is_jax(weight) else _sum(np.atleast_1d(weight))
-            self._terms.setdefault(kind_of(path), []).append(term)
+            self._terms.setdefault(_core.weight_kind(path), []).append(term)
 
     def as_text(self) -> dict[str, str]:
         return {kind: f"{sum(map(int, terms)) % 2**32:08x}" for kind, terms in sorted(self._terms.items())}

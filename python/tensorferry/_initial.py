@@ -49,7 +49,8 @@ def require_defaults(leaves: Iterable[Leaf]) -> None:
         if is_abstract(leaf.value) and not is_random:
             raise Error(
                 f"{name_of(leaf.path)} is not restored, and the target has no value for it, only the type "
-                f"{kind.dtype}{list(kind.shape)}\n\nfix: pass init, the function that makes the state"
+                f"{kind.dtype}{list(kind.shape)}",
+                fix="pass init, the function that makes the state",
             )
 
 

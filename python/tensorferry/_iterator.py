@@ -1,13 +1,14 @@
 """The state of a data iterator, stored as MaxText stores Grain's."""
 
 import json
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from tensorferry import _core
 from tensorferry._errors import DamagedError, Error
 from tensorferry._options import as_json
 
 
+@runtime_checkable
 class Resumable(Protocol):
     def get_state(self) -> Any: ...
     def set_state(self, state: Any, /) -> None: ...
@@ -36,8 +37,8 @@ def own_state(
         return "", ["the checkpoint has no data iterator's state, so the iterator stays where it is"]
     if len(states) != size:
         raise Error(
-            f"the step has the data iterators of {len(states)} processes, and this job has {size}\n\n"
-            "fix: restore without the iterator, and deal the data out anew from iterator_states(step)"
+            f"the step has the data iterators of {len(states)} processes, and this job has {size}",
+            fix="restore without the iterator, and deal the data out anew from iterator_states(step)",
         )
     try:
         json.loads(states[rank])

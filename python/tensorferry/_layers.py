@@ -6,10 +6,11 @@ import numpy as np
 
 from tensorferry import _core
 from tensorferry._arrays import Shape, described, slices_of, type_of
-from tensorferry._options import PathLike, model_options
+from tensorferry._options import PathLike, checked, model_options
 from tensorferry._tree import EMPTY, flatten, is_abstract, is_jax, nest
 
 
+@checked
 def stack_layers(
     tree: Any, *, cache: bool = False, config: PathLike | None = None, model: str | None = None
 ) -> Any:
@@ -21,6 +22,7 @@ def stack_layers(
     return _restack(tree, True, cache, 0, model_options(config, model, None))
 
 
+@checked
 def unstack_layers(
     tree: Any,
     *,

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorferry import _core
 from tensorferry._tree import Leaf, Path, flatten, is_abstract
 
 
@@ -35,7 +36,9 @@ def in_linen_layout(leaves: list[Leaf]) -> list[Leaf]:
     roots = {leaf.raw_path[:1] for leaf in leaves if leaf.variable}
     if ("model",) in roots and roots <= {("model",), ("optimizer",)}:
         model: Path = ("model",)
-    elif all(leaf.variable for leaf in leaves) and not any("opt_state" in leaf.path for leaf in leaves):
+    elif all(leaf.variable for leaf in leaves) and not any(
+        _core.is_optimizer_state(leaf.path) for leaf in leaves
+    ):
         model = ()
     else:
         return leaves

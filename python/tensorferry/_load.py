@@ -7,12 +7,12 @@ from typing import Any, Literal, TypeAlias
 
 from tensorferry import _core
 from tensorferry._adapter import check_changes
-from tensorferry._attempts import Attempts
-from tensorferry._errors import Error, logger
+from tensorferry._candidates import Candidates, Prepare
+from tensorferry._errors import FIXES, Error, logger
 from tensorferry._iterator import Resumable
 from tensorferry._lora_restore import LoraRestore, has_adapter
 from tensorferry._manager import CheckpointManager
-from tensorferry._options import PathLike, Size, model_options, resources, text_of
+from tensorferry._options import PathLike, Size, checked, model_options, resources, text_of
 from tensorferry._process_group import new_channel, on_all_processes
 from tensorferry._restore import RestoreRequest, as_stored
 from tensorferry._shards import borrow
@@ -34,6 +34,7 @@ class Loaded:
     lora: dict[str, Any] | None  # the adapter's record, to pass to `save`
 
 
+@checked
 def load_state(
     target: Any,
     *,
@@ -54,7 +55,7 @@ def load_state(
     memory: Size | None = None,
     threads: int | None = None,
 ) -> Loaded:
-    """The state to start a job from: that of the first of these that there is.
+    """Returns the state to start a job from. It tries these sources in order, and uses the first that exists.
 
     1. The newest whole step of `manager`, with `iterator` set in place.
     2. The weights of the Hugging Face model at `hf_path`.
@@ -72,45 +73,51 @@ def load_state(
     channel = manager._channel if manager else new_channel()
     with manager._on_all_processes() if manager else on_all_processes(channel):
         if target is None:
-            raise Error("load_state needs a target")
+            raise TypeError("load_state needs a target")
         check_changes(allow_changed)
-        convert = imported(conversion_fn, "conversion_fn")
+        convert = imported(conversion_fn, "conversion_fn", ValueError)
         request = RestoreRequest(
             target, partial, init, model_options(config, model, recipe), resources(memory, threads)
         )
         lora_restore = LoraRestore(request, lora, allow_changed) if has_adapter(request.leaves) else None
         if not lora_restore and (lora is not None or adapter_path):
             raise Error("the target has no adapter: no weight's name ends in lora_a or lora_b")
-        base = text_of(hf_path), text_of(weights_path)
-        # An adapter's own checkpoint comes first, and tells whether the base is needed.
-        paths = *(("", text_of(adapter_path)) if lora_restore else base), text_of(state_path)
+        base = text_of(hf_path) or text_of(weights_path)
+    base_source: Source = "huggingface" if hf_path else "weights"
 
-    def attempt(checkpoint: _core.Checkpoint, source: Source) -> None:
-        if lora_restore and source == "weights":
-            checkpoint = checkpoint.with_maxtext_factors(
-                base[0] or base[1], lora_restore.is_scanned, request.model
-            )
-        if source == "state" and convert and checkpoint.is_safetensors:
-            checkpoint = _converted(checkpoint, convert, request.resources)
-            attempts(checkpoint, weights_only=not checkpoint.has_optimizer())
-        else:
-            attempts(checkpoint, weights_only=source in ("huggingface", "weights"))
+    def as_weights(checkpoint: _core.Checkpoint) -> tuple[_core.Checkpoint, bool]:
+        if lora_restore:
+            checkpoint = checkpoint.with_maxtext_factors(base, lora_restore.is_scanned, request.model)
+        return checkpoint, True
 
-    with Attempts(lora_restore.read_adapter if lora_restore else request.read, iterator, channel) as attempts:
-        run = manager._run if manager else None
-        source: Source = _core.load(run, *paths, convert is not None, channel, attempt, attempts.notes)
-        if source == "nothing":
-            attempts.forget()
-        checkpoint = attempts.checkpoint
+    def as_state(checkpoint: _core.Checkpoint) -> tuple[_core.Checkpoint, bool]:
+        if not checkpoint.is_safetensors:
+            return checkpoint, False
+        checkpoint = _converted(checkpoint, convert, request.resources)
+        return checkpoint, "optimizer" not in checkpoint.uses()
+
+    # An adapter's own checkpoint comes first, and tells whether the base is needed.
+    order: list[tuple[Source, str, Prepare]] = [
+        ("adapter", text_of(adapter_path), as_weights) if lora_restore else (base_source, base, as_weights),
+        ("state", text_of(state_path), as_state),
+    ]
+    with Candidates(
+        lora_restore.read_adapter if lora_restore else request.read, iterator, channel
+    ) as candidates:
+        source: Source = "run" if manager and candidates.from_run(manager._run, None) else "nothing"
+        for name, place, prepare in order:
+            if place and source == "nothing":
+                source = name
+                candidates.from_path(place, request.wants_optimizer and name == "state", prepare=prepare)
+        checkpoint = candidates.checkpoint
         if lora_restore and checkpoint:
-            lora_restore.take_adapter(checkpoint, attempts.values)
-            source = "adapter" if source == "weights" else source
-        if lora_restore and any(base) and (lora_restore.lacks_base or not checkpoint):
-            opened = lora_restore.take_base(base[0] or base[1], channel)
+            lora_restore.take_adapter(checkpoint, candidates.values)
+        if lora_restore and base and (lora_restore.lacks_base or not checkpoint):
+            opened = lora_restore.take_base(base, channel)
             if not checkpoint:
-                source, checkpoint = "huggingface" if base[0] else "weights", opened
-        state = lora_restore.finish() if lora_restore else request.tree_of(attempts.values)
-        attempts.notes += lora_restore.notes if lora_restore else []
+                source, checkpoint = base_source, opened
+        state = lora_restore.finish() if lora_restore else request.tree_of(candidates.values)
+        candidates.notes += lora_restore.notes if lora_restore else []
     path = checkpoint.path if checkpoint else None
     logger.info("the state's source is %s (%s)", source, path)
     return Loaded(
@@ -118,23 +125,31 @@ def load_state(
         source=source,
         path=path,
         step=checkpoint.step if checkpoint and source in ("run", "state") else None,
-        notes=attempts.notes,
+        notes=candidates.notes,
         lora=lora_restore.record if lora_restore and lora is not None else None,
     )
 
 
-def imported(function: Conversion | str | None, argument: str) -> Conversion | None:
+def imported(
+    function: Conversion | str | None, argument: str, failure: type[Exception] = Error
+) -> Conversion | None:
     try:
         found = pkgutil.resolve_name(function) if isinstance(function, str) else function
     except (ImportError, AttributeError, ValueError) as error:
-        raise Error(f"{argument}={function} cannot be imported: {error}") from error
+        raise failure(f"{argument}={function} cannot be imported: {error}") from error
     if found is not None and not callable(found):
-        raise Error(f"{argument}={function} is not a function")
+        raise failure(f"{argument}={function} is not a function")
     return found
 
 
 def _converted(
-    checkpoint: _core.Checkpoint, convert: Conversion, limits: _core.Resources
+    checkpoint: _core.Checkpoint, convert: Conversion | None, limits: _core.Resources
 ) -> _core.Checkpoint:
+    if convert is None:
+        raise Error(
+            f"{checkpoint.path!r} is safetensors, whose flat names do not say where a training state keeps "
+            "each tensor",
+            fix=FIXES["conversion"],
+        )
     tensors = {"/".join(map(str, path)): value for path, value in as_stored(checkpoint, limits)}
     return checkpoint.with_tree(borrow(flatten(convert(tensors))[0]))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorferry._errors import Error
-from tensorferry._options import PathLike, text_of
+from tensorferry._options import PathLike, checked, text_of
 
 USUAL_TOKENS = 64
 
@@ -34,6 +34,7 @@ def _layers_of(model: Any) -> Any:
     return decoder.layers
 
 
+@checked
 def record_logits(
     model: Any, path: PathLike, ids: Sequence[int] | Sequence[Sequence[int]] | None = None
 ) -> None:

@@ -10,27 +10,27 @@ from tensorferry._adapter import (
     record_in,
     record_of,
     require_same,
-    shares_of,
-    stored_shares,
+    stored_uses,
     sums_in,
+    uses_of,
 )
-from tensorferry._errors import Error, MismatchError
-from tensorferry._fingerprint import Fingerprint, kind_of
+from tensorferry._errors import FIXES, Error, MismatchError
+from tensorferry._fingerprint import Fingerprint
 from tensorferry._initial import completed
 from tensorferry._process_group import Channel, on_all_processes
 from tensorferry._quantized import Quantized, quantized_in
 from tensorferry._restore import RestoreRequest, Restoring
-from tensorferry._tree import Leaf, bare, is_abstract, name_of
+from tensorferry._tree import Leaf, is_abstract, name_of
 
 
 def has_adapter(leaves: list[Leaf]) -> bool:
-    return any("lora_" in name_of(leaf.path) for leaf in leaves) and "factor" in shares_of(leaves)
+    return "factor" in uses_of(leaves)
 
 
 class LoraRestore:
     def __init__(self, request: RestoreRequest, rule: Any, allowed: Collection[str]) -> None:
         self._leaves = request.leaves
-        self._shares = shares_of(self._leaves)
+        self._uses = uses_of(self._leaves)
         self._request, self._allowed = request, allowed
         self._values: dict[int, Any] = {}
         self._sums = Fingerprint()
@@ -44,7 +44,7 @@ class LoraRestore:
 
     @property
     def lacks_base(self) -> bool:
-        return any(index not in self._values for index in self._indices("base", "variable"))
+        return any(index not in self._values for index in self._indices("weight", "variable"))
 
     @property
     def is_scanned(self) -> bool:
@@ -54,20 +54,23 @@ class LoraRestore:
         self, checkpoint: _core.Checkpoint, weights_only: bool
     ) -> tuple[dict[int, Any], list[str]]:
         """As `RestoreRequest.read`, from the adapter's checkpoint, which may hold the whole state."""
-        stored = stored_shares(checkpoint)
+        stored = stored_uses(checkpoint)
         if "factor" not in stored:
             raise MismatchError(
-                f"{checkpoint.path!r} holds no adapter, and the target has one\n\nfix: to train a new "
-                "adapter on these weights, pass them as weights_path, in a run with a folder of its own"
+                f"{checkpoint.path!r} holds no adapter, and the target has one", fix=FIXES["new_adapter"]
             )
         record = record_in(checkpoint.metadata)
         require_same(checkpoint.path, record, self.record, self._allowed)
-        weights = self._indices("base", "variable") if stored & {"base", "variable"} else []
+        weights = self._indices("weight", "variable") if stored & {"weight", "variable"} else []
         if sums_in(record):
             # Beside the adapter it has just those weights that its run trained.
-            kinds = {kind_of(path) for path, *_ in checkpoint.leaves()}
-            weights = [index for index in weights if kind_of(self._leaves[index].path) in kinds]
-        chosen = sorted(weights + self._indices("factor") + ([] if weights_only else self._indices("rest")))
+            kinds = {_core.weight_kind(path) for path, *_ in checkpoint.leaves()}
+            weights = [index for index in weights if _core.weight_kind(self._leaves[index].path) in kinds]
+        chosen = sorted(
+            weights
+            + self._indices("factor")
+            + ([] if weights_only else self._indices("random", "optimizer", "other"))
+        )
         restoring = Restoring(checkpoint, [self._leaves[i] for i in chosen], self._request, weights_only)
         return {chosen[i]: value for i, value in restoring.read(restoring.present).items()}, restoring.notes
 
@@ -78,9 +81,9 @@ class LoraRestore:
         """Weights to quantize are read one kind at a time, so the whole model is never held unquantized."""
         with on_all_processes(channel):
             checkpoint = _core.Checkpoint(path, None, "")
-            brings_adapter = "factor" in stored_shares(checkpoint)
-            wanted = self._indices("base", "variable", *["factor"] * brings_adapter)
-            is_quantized = any(bare(keys)[-1:] == ("qvalue",) for keys, *_ in checkpoint.leaves())
+            brings_adapter = "factor" in stored_uses(checkpoint)
+            wanted = self._indices("weight", "variable", *["factor"] * brings_adapter)
+            is_quantized = any(_core.unboxed(keys)[-1:] == ("qvalue",) for keys, *_ in checkpoint.leaves())
             quantized = [] if is_quantized else quantized_in(self._leaves, wanted)
             plain = sorted(set(wanted) - {index for array in quantized for index in array.parts})
             leaves = [self._leaves[index] for index in plain] + [array.weight for array in quantized]
@@ -90,7 +93,7 @@ class LoraRestore:
         kinds: dict[str, dict[int, Quantized]] = {}
         for i in restoring.present:
             if i >= len(plain):
-                kinds.setdefault(kind_of(leaves[i].path), {})[i] = quantized[i - len(plain)]
+                kinds.setdefault(_core.weight_kind(leaves[i].path), {})[i] = quantized[i - len(plain)]
         for arrays in kinds.values():
             # The processes compute together, so none may go on if another could not read.
             with on_all_processes(channel):
@@ -108,15 +111,16 @@ class LoraRestore:
         """The state, once the adapter is known to belong to its base."""
         stored = record_in(self._adapter.metadata) if self._adapter else {}
         rest = [index for index in range(len(self._leaves)) if index not in self._values]
-        is_made_up = any(self._shares[i] == "base" and is_abstract(self._leaves[i].value) for i in rest)
+        is_made_up = any(self._uses[i] == "weight" and is_abstract(self._leaves[i].value) for i in rest)
         if self._adapter and is_made_up and not (self._base or sums_in(stored) or "base" in self._allowed):
             raise MismatchError(
                 f"{self._adapter.path!r} holds only an adapter, and no base is given: it would go on "
-                "with random weights\n\nfix: pass the base as hf_path or weights_path"
+                "with random weights",
+                fix=FIXES["base"],
             )
         values = completed(self._leaves, self._values, self._request.init)
-        if self._indices("base") and (self.record or sums_in(stored)):
-            for index in self._indices("base"):
+        if self._indices("weight") and (self.record or sums_in(stored)):
+            for index in self._indices("weight"):
                 if index not in self._summed:
                     self._sums.add(self._leaves[index].path, values[index])
             self.record["base"] = dict(path=self._base and self._base.path, sums=self._sums.as_text())
@@ -138,15 +142,15 @@ class LoraRestore:
         lacking = ["alpha"] * ("lora_alpha" not in stored) + ["base"] * (not sums_in(stored))
         return [f"the adapter records no {' or '.join(lacking)} to check this run's against"] * bool(lacking)
 
-    def _indices(self, *shares: str) -> list[int]:
-        return [index for index, share in enumerate(self._shares) if share in shares]
+    def _indices(self, *uses: str) -> list[int]:
+        return [index for index, use in enumerate(self._uses) if use in uses]
 
     def _require_record_is_true(self) -> None:
         """The record is all that an export has to go by."""
         rank = self.record["lora_rank"]
         for leaf in (self._leaves[index] for index in self._indices("factor")):
-            if str(bare(leaf.path)[-1]).endswith("lora_a") and leaf.value.shape[-1] != rank:
+            if str(_core.unboxed(leaf.path)[-1]).endswith("lora_a") and leaf.value.shape[-1] != rank:
                 raise Error(f"lora has rank {rank}, but {name_of(leaf.path)} is {list(leaf.value.shape)}")
-        base = self._indices("base")
+        base = self._indices("weight")
         if base and self.record.get("lora_weight_qtype") and not quantized_in(self._leaves, base):
             raise Error("lora has a weight_qtype, but no weight of the target is quantised")

@@ -8,12 +8,12 @@ from typing import Any, Self
 
 from tensorferry import _core, _iterator
 from tensorferry._adapter import adapter_of, with_record
-from tensorferry._attempts import Attempts
+from tensorferry._candidates import Candidates
 from tensorferry._errors import Error, logger, report
 from tensorferry._exit import finish_with
 from tensorferry._iterator import Resumable
 from tensorferry._linen import in_linen_layout, training_state
-from tensorferry._options import PathLike, Size, metadata_json, model_options, resources, text_of
+from tensorferry._options import PathLike, Size, checked, metadata_json, model_options, resources, text_of
 from tensorferry._preemption import Preemption
 from tensorferry._process_group import new_channel, on_all_processes
 from tensorferry._restore import RestoreRequest
@@ -33,6 +33,7 @@ class CheckpointManager:
     in the background goes on.
     """
 
+    @checked
     def __init__(
         self,
         directory: PathLike,
@@ -52,19 +53,9 @@ class CheckpointManager:
         memory: Size | None = None,
         threads: int | None = None,
     ) -> None:
-        counts = dict(
-            max_to_keep=max_to_keep,
-            keep_period=keep_period,
-            save_interval_steps=save_interval_steps,
-            local_save_interval_steps=local_save_interval_steps,
-            local_max_to_keep=local_max_to_keep,
-        )
         # Copies go on beside saves, and an channel serves one thread.
         self._channel, copy_channel = new_channel(), new_channel()
         with on_all_processes(self._channel):
-            for name, count in counts.items():
-                if count is not None and operator.index(count) < 1:
-                    raise Error(f"{name} is at least 1, not {count}")
             self._directory, self._resources = text_of(directory), resources(memory, threads)
             options = _core.RunOptions(
                 save_interval_steps,
@@ -100,9 +91,11 @@ class CheckpointManager:
                 raise
             self._run.wait_for_save()
 
+    @checked
     def should_save(self, step: int) -> bool:
         return self.reached_preemption(step) or self._run.should_save(operator.index(step))
 
+    @checked
     def reached_preemption(self, step: int) -> bool:
         """Whether the job has been told to stop. After `save` of this step, it can."""
         # A notice that comes after `save` has let this step pass counts from the next step on.
@@ -111,6 +104,7 @@ class CheckpointManager:
     def _is_preempted(self, step: int) -> bool:
         return self._preemption is not None and self._preemption.reached(operator.index(step))
 
+    @checked
     def save(
         self,
         step: int,
@@ -147,6 +141,7 @@ class CheckpointManager:
         finally:
             report(self._run.take_notes())
 
+    @checked
     def restore(
         self,
         step: int | None = None,
@@ -161,10 +156,10 @@ class CheckpointManager:
         with self._on_all_processes():
             step = None if step is None else operator.index(step)
             request = RestoreRequest(target, partial, init, model_options(None, None, None), self._resources)
-        with Attempts(request.read, iterator, self._channel) as attempts:
-            if self._run.restore(step, attempts, attempts.notes) is None:
+        with Candidates(request.read, iterator, self._channel) as candidates:
+            if not candidates.from_run(self._run, step):
                 raise Error(f"{self._directory!r} has no step to restore")
-            return request.tree_of(attempts.values)
+            return request.tree_of(candidates.values)
 
     def all_steps(self) -> list[int]:
         """In either tier, but for those found damaged. It waits for a save that is under way."""
@@ -173,9 +168,11 @@ class CheckpointManager:
     def latest_step(self) -> int | None:
         return max(self._run.steps(), default=None)
 
+    @checked
     def metadata(self, step: int) -> dict[str, Any]:
         return dict(json.loads(self._run.peek(step).metadata))
 
+    @checked
     def iterator_states(self, step: int) -> list[Any]:
         """The state of each process's data iterator."""
         return [json.loads(state) for state in self._run.peek(step).iterator_states]

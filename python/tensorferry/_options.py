@@ -1,9 +1,14 @@
-"""Keyword arguments as the extension takes them."""
+"""Checks the arguments of the public functions, and gives them the forms that the extension takes."""
 
+import functools
+import inspect
 import json
+import operator
 import os
-from collections.abc import Mapping
-from typing import Any, TypeAlias
+import types
+import typing
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 from tensorferry import _core
 from tensorferry._errors import Error
@@ -11,15 +16,59 @@ from tensorferry._errors import Error
 PathLike: TypeAlias = str | os.PathLike[str]
 Size: TypeAlias = int | str
 
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+# Any other number is at least 0.
+COUNTS = ("threads", "max_tokens", "_to_keep", "_period", "_interval_steps")
+
+
+def _fits(value: Any, hint: Any) -> bool:
+    kind = typing.get_origin(hint) or hint
+    if kind in (types.UnionType, typing.Union):
+        return any(_fits(value, each) for each in typing.get_args(hint))
+    # NumPy's and JAX's scalars serve as numbers and as truth values.
+    if kind is int:
+        return not isinstance(value, bool) and hasattr(value, "__index__") and value % 1 == 0
+    if kind in (float, bool):
+        return hasattr(value, "__float__") or (kind is bool and value is None)
+    if kind is Mapping:
+        return hasattr(value, "keys")
+    if isinstance(kind, type) and kind is not str and issubclass(kind, Iterable):
+        return isinstance(value, Iterable) and not isinstance(value, str)
+    return kind is Any or isinstance(value, kind)
+
+
+def checked(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """Makes `function` raise a TypeError or ValueError that names an argument which its annotation rules out."""
+    names, hints = list(inspect.signature(function).parameters), dict(function.__annotations__)
+    for keywords in typing.get_args(hints.pop("common", None)):
+        hints |= keywords.__annotations__
+
+    @functools.wraps(function)
+    def call(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        for name, value in (dict(zip(names, args, strict=False)) | kwargs).items():
+            if name not in hints and name != "self":
+                raise TypeError(f"unexpected keyword argument {name!r}")
+            if not _fits(value, hint := hints.get(name, Any)):
+                wanted = getattr(hint, "__name__", hint) if isinstance(hint, type) else hint
+                raise TypeError(f"{name} is {wanted}, not a {type(value).__name__}")
+            is_number = {int, float} & {hint, *typing.get_args(hint)} and hasattr(value, "__float__")
+            if is_number and not value >= (least := int(name.endswith(COUNTS))):  # type: ignore[operator]
+                raise ValueError(f"{name} is at least {least}, not {value}")
+        return function(*args, **kwargs)
+
+    return call
+
 
 def text_of(path: PathLike | None) -> str:
     return "" if path is None else os.fspath(path)
 
 
 def resources(memory: Size | None, threads: int | None) -> _core.Resources:
-    if threads is not None and threads < 1:
-        raise Error(f"threads is at least 1, not {threads}")
-    return _core.Resources("" if memory is None else str(memory), threads or 0)
+    try:
+        return _core.Resources("" if memory is None else str(memory), operator.index(threads or 0))
+    except Error as error:
+        raise ValueError(f"memory={memory!r}: {error.problem}") from None
 
 
 def model_options(config: PathLike | None, model: str | None, recipe: PathLike | None) -> _core.ModelOptions:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import os
 import sys
 import time
@@ -9,7 +10,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from tensorferry import _core
-from tensorferry._errors import Error
+from tensorferry._devices import sharding_of
+from tensorferry._errors import Error, error_of, fields_of
+from tensorferry._tree import Leaf, is_jax
 
 # As long as a save of a very large state may take.
 TIMEOUT_SECONDS = 3600
@@ -31,12 +34,12 @@ class Channel:
         self._client = client
         self._channel = next(_channels)
         self._round = 0
-        self._breakdown = ""
+        self._breakdown: tuple[str, ...] = ()
 
     def __call__(self, message: bytes) -> list[bytes]:
         """After a round that did not complete, the processes are out of step, and every call raises."""
         if self._breakdown:
-            raise Error(self._breakdown)
+            raise Error(*self._breakdown)
         self._round += 1
         try:
             self._client.key_value_set_bytes(self._key(self._round, self.rank), message)
@@ -44,8 +47,8 @@ class Channel:
             # All have begun this round, so all have read the one before.
             self._client.key_value_delete(self._key(self._round - 1, self.rank))
         except RuntimeError as error:
-            self._breakdown = f"another process of the job did not answer: {error}"
-            raise Error(self._breakdown) from error
+            self._breakdown = (f"another process of the job did not answer: {error}",)
+            raise Error(*self._breakdown) from error
         except BaseException:
             self._breakdown = _interrupted(self.rank)
             with contextlib.suppress(RuntimeError):
@@ -53,7 +56,7 @@ class Channel:
             raise
         if GONE in messages:
             self._breakdown = _interrupted(messages.index(GONE))
-            raise Error(self._breakdown)
+            raise Error(*self._breakdown)
         return messages
 
     def _receive(self, rank: int) -> bytes:
@@ -72,10 +75,12 @@ class Channel:
         return f"tensorferry/{self._channel}/{round_number}/{rank}"
 
 
-def _interrupted(rank: int) -> str:
+def _interrupted(rank: int) -> tuple[str, str, str]:
+    """Returns the problem, the cause and the fix."""
     return (
-        f"process {rank} was interrupted while it waited for the others\n\n"
-        "fix: make a new CheckpointManager in every process"
+        f"process {rank} was interrupted while it waited for the others",
+        "",
+        "make a new CheckpointManager in every process",
     )
 
 
@@ -86,11 +91,11 @@ def on_all_processes(channel: Channel | None) -> Iterator[None]:
         yield
     except Exception as error:
         if channel:
-            channel(f"!{error}".encode(errors="replace"))
+            channel(json.dumps(fields_of(error, f"process {channel.rank} failed")).encode())
         raise
-    for rank, message in enumerate(channel(b".") if channel else []):
-        if message.startswith(b"!"):
-            raise Error(f"process {rank} failed: {message[1:].decode()}")
+    for message in channel(b".") if channel else []:
+        if message != b".":
+            raise error_of(*json.loads(message))
 
 
 def _job() -> Any:
@@ -113,6 +118,15 @@ os.register_at_fork(after_in_child=_leave_job)
 
 def is_alone() -> bool:
     return _job() is None
+
+
+def spans_job(leaves: list[Leaf]) -> bool:
+    """Returns whether there are several processes, and one of the arrays is sharded over all of them."""
+    job = _job()
+    shardings = {sharding_of(leaf.value) for leaf in leaves if job and is_jax(leaf.value)} - {None}
+    return any(
+        len({device.process_index for device in each.device_set}) == job.num_processes for each in shardings
+    )
 
 
 def new_channel() -> Channel | None:

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from tensorferry import _core
 from tensorferry._devices import sharding_of
-from tensorferry._tree import Leaf, Path, bare
+from tensorferry._tree import Leaf, Path
 
 FIELDS = ("qvalue", "scale", "zero_point")
 
@@ -35,7 +36,7 @@ class Quantized:
 def quantized_in(leaves: list[Leaf], indices: Iterable[int]) -> list[Quantized]:
     groups: dict[Path, dict[str | int, int]] = {}
     for index in indices:
-        path = bare(leaves[index].path)
+        path = _core.unboxed(leaves[index].path)
         if len(path) > 2 and path[-2] == "array" and path[-1] in FIELDS:
             groups.setdefault(path[:-2], {})[path[-1]] = index
     return [_quantized(leaves, group) for group in groups.values() if {"qvalue", "scale"} <= group.keys()]
@@ -46,7 +47,7 @@ def _quantized(leaves: list[Leaf], group: dict[str | int, int]) -> Quantized:
 
     qvalue, scale = leaves[group["qvalue"]], leaves[group["scale"]]
     like = jax.ShapeDtypeStruct(qvalue.value.shape, scale.value.dtype, sharding=sharding_of(qvalue.value))
-    path = bare(qvalue.path)[:-2]
+    path = _core.unboxed(qvalue.path)[:-2]
     weight = replace(qvalue, path=path, value=like, raw_path=qvalue.raw_path[: len(path)])
     return Quantized(weight, {group[field]: leaves[group[field]].value for field in FIELDS if field in group})
 

@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from tensorferry import _core
-from tensorferry._errors import Error
+from tensorferry._errors import Error, error_of, fields_of
 
 # For a task whose worker or machine died. The stores retry their own passing errors.
 RETRIES = 8
@@ -40,7 +40,7 @@ def _require_listening(address: str) -> None:
         socket.create_connection((where.hostname, where.port), PATIENCE_SECONDS).close()
     except OSError as error:
         raise Error(
-            f"no Ray cluster answers at {address}: {error}\n\nfix: use the address that `ray start` printed"
+            f"no Ray cluster answers at {address}: {error}", fix="use the address that `ray start` printed"
         ) from error
 
 
@@ -56,7 +56,7 @@ class Cluster:
         try:
             import ray
         except ImportError as error:
-            raise Error("--ray needs Ray\n\nfix: pip install 'tensorferry[ray]', on every machine") from error
+            raise Error("--ray needs Ray", fix="pip install 'tensorferry[ray]', on every machine") from error
         if not ray.is_initialized():
             _require_listening(self._address)
             # It warns that it sets no signal handler from this thread.
@@ -84,9 +84,7 @@ class Cluster:
         try:
             return str(ray.get(done[0])) if done else ""
         except ray.exceptions.RayError as error:
-            cause = getattr(error, "cause", error)
-            kind = type(cause) if isinstance(cause, Error) else Error
-            raise kind(f"on a Ray worker: {cause}") from error
+            raise error_of(*fields_of(getattr(error, "cause", error), "on a Ray worker")) from error
 
     def stop(self) -> None:
         with self._connection:

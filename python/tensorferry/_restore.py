@@ -9,10 +9,11 @@ import numpy as np
 from tensorferry import _core
 from tensorferry._arrays import NUMBERS, Type, described, type_of
 from tensorferry._devices import sharding_of
+from tensorferry._errors import FIXES
 from tensorferry._initial import Init, completed, require_defaults
 from tensorferry._linen import in_adapter_layout, in_linen_layout, recomputed
 from tensorferry._read import Reader
-from tensorferry._tree import EMPTY, Leaf, Path, bare, flatten_values, is_jax, name_of, nest
+from tensorferry._tree import EMPTY, Leaf, Path, flatten_values, is_jax, name_of, nest
 
 
 @dataclass
@@ -27,6 +28,7 @@ class RestoreRequest:
 
     def __post_init__(self) -> None:
         self.leaves, self.build = flatten_values(self.target)
+        self.wants_optimizer = any(_core.is_optimizer_state(leaf.path) for leaf in self.leaves)
 
     def read(
         self, checkpoint: _core.Checkpoint, weights_only: bool = False
@@ -53,13 +55,15 @@ class Restoring:
     ) -> None:
         lacking = recomputed(leaves)
         if lacking:
-            stored = {bare(path) for path, *_ in checkpoint.leaves()}
-            lacking = {index for index in lacking if bare(leaves[index].path) not in stored}
+            stored = {_core.unboxed(path) for path, *_ in checkpoint.leaves()}
+            lacking = {index for index in lacking if _core.unboxed(leaves[index].path) not in stored}
         wanted = [index for index in range(len(leaves)) if index not in lacking]
         self._leaves = [leaves[index] for index in wanted]
         self._types = [type_of(leaf) for leaf in self._leaves]
         target = described(zip(_paths_as_saved(self._leaves, checkpoint), self._types, strict=True))
-        adapted = checkpoint.adapted(target, request.partial, weights_only, request.model)
+        adapted = checkpoint.adapted(
+            target, request.partial, weights_only, FIXES["partial"], request.model, request.resources
+        )
         self._reader = Reader(adapted, request.resources)
         self.notes = self._reader.notes
         self.notes += adapted.notes
@@ -97,7 +101,7 @@ class Restoring:
 
 
 def _paths_as_saved(leaves: list[Leaf], checkpoint: _core.Checkpoint) -> list[Path]:
-    """Those that a manager gives the leaves, if all are stored: exact paths are never ambiguous."""
+    """Returns the leaves' paths as CheckpointManager saved them, if it did: exact paths are never ambiguous."""
     own = [leaf.path for leaf in leaves]
     linen = in_linen_layout(leaves)[: len(leaves)]
     spellings = [[leaf.path for leaf in saved] for saved in (linen, in_adapter_layout(linen))]

@@ -38,7 +38,7 @@ def _fetch(array: Any, origin: Shape, shape: Shape) -> NDArray[np.uint8]:
 def _borrow_on_host(tree: _core.Tree, array: Any) -> None:
     is_plain = isinstance(array, np.ndarray) and array.flags.c_contiguous and array.dtype.isnative
     data = bytes_of(array) if is_plain else functools.partial(_fetch, array)
-    tree.set_shards(array.shape, [((0,) * len(array.shape), data)], True)
+    tree.set_shards(array.shape, [((0,) * len(array.shape), data)], True, True)
 
 
 def _borrow_shards(tree: _core.Tree, leaf: Leaf, is_key: bool) -> None:
@@ -59,4 +59,5 @@ def _borrow_shards(tree: _core.Tree, leaf: Leaf, is_key: bool) -> None:
             for origin, shard in shards.items()
         ],
         not is_shared,
+        array.is_fully_addressable,
     )

@@ -4,18 +4,20 @@ import difflib
 import re
 from typing import Any
 
+from tensorferry import _core
 from tensorferry._errors import Error
-from tensorferry._tree import bare, flatten
+from tensorferry._options import checked
+from tensorferry._tree import flatten
 
 # All the keys that stand for a layer in MaxText's paths.
-LAYER = re.compile(
-    r"(?<![^/])(?:(?:(?:dense_|moe_|local_)?layers(?:_\d+|/\d+|_remainder)?|scanned_blocks|global_layer)/)+"
-)
+_KEYS = "|".join(key.replace("_#", r"[_/]\d+") for key in sorted(_core.layer_keys(), reverse=True))
+LAYER = re.compile(rf"(?<![^/])(?:(?:{_KEYS})/)+")
 SINGLE = re.compile(r"(dense_|moe_)?layers[_/](\d+)/")
 # Where the number of layers is not given, a pattern with numbers must match any that a model may have.
 MOST_LAYERS = 256
 
 
+@checked
 def lora_targets(model: Any, pattern: str, *, layers: int | None = None) -> str:
     """The `module_path` that makes qwix adapt what `pattern` means in `model`, a module or a tree of weights.
 
@@ -57,7 +59,8 @@ def matched_modules(model: Any, pattern: str, layers: int) -> list[str]:
         if any(hits) and not all(hits) and not re.search(r"\d", layer[0]):
             raise Error(
                 f"the LoRA pattern {pattern!r} matches only some layers of {path!r}, which is one stack of "
-                "scanned layers\n\nfix: write `layers/` for all of them, or run with scan_layers=false"
+                "scanned layers",
+                fix="write `layers/` for all of them, or run with scan_layers=false",
             )
         return all(hits)
 
@@ -71,7 +74,7 @@ def _modules(model: Any) -> list[str]:
     """Those that have a matrix of their own."""
     modules = set()
     for leaf in flatten(model)[0]:
-        keys = [str(key) for key in bare(leaf.path)]
+        keys = [str(key) for key in _core.unboxed(leaf.path)]
         keys = keys[:-2] if keys[-2:] == ["array", "qvalue"] else keys
         while keys[:1] == ["params"]:
             del keys[0]

@@ -31,11 +31,6 @@ def name_of(path: Path) -> str:
     return ascii("/".join(map(str, path)))[1:-1] or "the tree"
 
 
-def bare(path: Path) -> Path:
-    """Without the last key of a variable's box."""
-    return path[:-1] if len(path) > 1 and path[-1] in ("value", "raw_value") else path
-
-
 def flatten(tree: Any) -> tuple[list[Leaf], Callable[[Iterable[Any]], Any]]:
     """The leaves, and a function that makes a tree like this from a value for each that is not empty."""
     leaves: list[Leaf] = []

@@ -25,6 +25,9 @@ let:
   layer_fields: 0 # how many fields of a layer's per_layer_config the recipe follows
   qkv_bias: false
   has_tower: false # whether the recipe has rules for one
+  # The form of `prefix` under which transformers holds the text model, and PEFT names its modules.
+  peft_prefix: ('language_model_inside' if outer.text_config and not (outer.model_type in ['llama4', 'qwen3_5_moe'])
+    else 'plain')
   query_scale: 1 # where MaxText leaves the scores unscaled, the scale is in the query
   interleaved: false # whether MaxText turns neighbouring entries of a head, and transformers its two halves
   sliding: (config.layer_types[layer] ?? layer_type) == 'sliding_attention'

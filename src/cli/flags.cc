@@ -119,7 +119,7 @@ void add_shared(CLI::App& command, Arguments& arguments) {
              "The item of a step [the one with the weights]");
   source.add("--config", text("PATH", arguments.model.config),
              "The model's config.json, or a folder that carries it");
-  source.add("--model", text("NAME", arguments.model.model), "A MaxText model name, such as llama3.1-8b");
+  source.add("--model", text("NAME", arguments.model.model), "A MaxText model name, as `recipes` lists it");
   source.add("--recipe", text("FILE", arguments.model.recipe), "A recipe for a family that is not built in");
 
   Resources& resources = arguments.resources;
@@ -285,9 +285,9 @@ std::unique_ptr<CLI::App> define_program(Arguments& arguments) {
   for (CLI::App* command : program->get_subcommands({})) command->get_help_ptr()->group("Output");
   program->footer(
       "Examples:\n"
-      "  tensorferry convert Qwen3-4B ckpt\n"
-      "  tensorferry convert run/checkpoints served --config Qwen3-4B\n"
-      "  tensorferry verify ckpt --against Qwen3-4B\n"
+      "  tensorferry convert hf-model ckpt\n"
+      "  tensorferry convert run/checkpoints served --config hf-model\n"
+      "  tensorferry verify ckpt --against hf-model\n"
       "  tensorferry convert --help\n\n"
       "Exit status: 0 done or yes, 1 the answer is no, 2 it could not be done.");
   return program;

@@ -12,7 +12,9 @@
 #include "cli/progress.h"
 #include "cli/render.h"
 #include "cli/screen.h"
+#include "core/error.h"
 #include "core/json.h"
+#include "core/names.h"
 #include "core/stop.h"
 #include "store/machine.h"
 #include "store/remote/service.h"
@@ -54,7 +56,7 @@ Report perform_with_progress(Arguments arguments) {
   arguments.resources.cancel = &interrupted;
   if (!arguments.quiet) {
     arguments.resources.progress = [&](std::int64_t done, std::int64_t total) { bar.update(done, total); };
-    remote::watch_pauses([](const std::string& note) { show_fitted(stderr, "note: " + note + "\n"); });
+    remote::watch_pauses([](const std::string& note) { show(stderr, "note: " + note + "\n"); });
   }
   if (!arguments.json) arguments.generate.on_token = [&](std::int64_t id) { echo.add(id); };
   return perform(arguments);
@@ -71,12 +73,12 @@ std::string notes_of(const Kind& report) {
 
 template <class Kind>
 void present(const Kind& report, bool quiet) {
-  show_fitted(stdout, (quiet ? "" : notes_of(report)) + render(report));
+  show(stdout, (quiet ? "" : notes_of(report)) + render(report));
 }
 
 // The tokens are the result, and are out already.
 void present(const Generation& generation, bool quiet) {
-  if (!quiet) show_fitted(stderr, notes_of(generation) + render(generation));
+  if (!quiet) show(stderr, notes_of(generation) + render(generation));
 }
 
 void present(const RecipeText& recipe, bool /*quiet*/) { show(stdout, recipe.text); }
@@ -117,12 +119,14 @@ Status dispatch(const std::vector<std::string>& words, const Extension& extend) 
 int run_program(const std::vector<std::string>& words, const Extension& extend) try {
   prepare_process();
   return dispatch(words, extend);
-} catch (const std::exception& error) {
+} catch (const std::exception& failure) {
+  const Error error = as_error(failure);
   // The terminal has echoed a ^C.
   if (interrupted && terminal_columns(stderr)) std::fputs(kWipeLine, stderr);
-  show_fitted(stderr, fmt::format("error: {}\n", error.what()));
-  if (std::ranges::count(words, "--json") > 0)
-    std::printf("{\"error\":%s}\n", json_string(error.what()).c_str());
+  show(stderr, fmt::format("error: {}\n", error.what()));
+  if (std::ranges::count(words, "--json") > 0) {
+    std::printf("{\"error\":%s,\"kind\":\"%s\"}\n", json_string(error.what()).c_str(), name_of(error.kind()));
+  }
   std::fflush(stdout);
   // Dying of the signal is what makes a calling shell stop its script too.
   if (interrupted) std::raise(interrupting_signal);

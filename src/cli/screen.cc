@@ -16,32 +16,9 @@ namespace {
 
 constexpr std::size_t kUsualColumns = 80;
 constexpr std::size_t kLeastColumns = 40;
-constexpr std::size_t kNowhere = std::string::npos;
 
 std::size_t width_of(std::string_view utf8) {
   return std::ranges::count_if(utf8, [](char c) { return (c & 0xC0) != 0x80; });
-}
-
-// Prose breaks between words, and an indented row between its cells. A command stays whole, to be copied.
-std::string fitted(std::string line, std::size_t columns) {
-  const std::size_t indent = line.find_first_not_of(' ');
-  if (width_of(line) <= columns || indent == kNowhere || line.ends_with('\\')) return line + "\n";
-  const std::size_t command = std::min(line.find(" tensorferry "), line.find(" python "));
-  if (command < indent) return line + "\n";
-
-  std::size_t gap = line.rfind("  ", columns);
-  if (gap == kNowhere || gap < indent) gap = line.find("  ", indent);
-  if (indent > 0 && gap != kNowhere) {
-    const std::size_t cell_end = line.find_last_not_of(' ', gap) + 1;
-    const std::size_t next_cell = std::min(line.find_first_not_of(' ', gap), line.size());
-    const std::size_t excess = width_of(line) - columns;
-    if (next_cell - cell_end >= excess + 2) return line.erase(cell_end, excess) + "\n";
-    return line.substr(0, cell_end) + "\n" +
-           fitted(std::string(indent + 4, ' ') + line.substr(next_cell), columns);
-  }
-  std::vector<std::string> words = split(line.substr(indent, command - indent), ' ');
-  if (command != kNowhere) words.push_back(line.substr(command + 1));
-  return wrapped(words, std::string(indent, ' '), indent + 2, columns);
 }
 
 }  // namespace
@@ -87,15 +64,6 @@ void show(std::FILE* stream, std::string_view text) {
   const int cause = errno;
   if (cause == EPIPE && std::signal(SIGPIPE, SIG_DFL) != SIG_ERR) std::raise(SIGPIPE);
   throw Error(Error::Kind::kIo, fmt::format("cannot write the result to stdout: {}", std::strerror(cause)));
-}
-
-void show_fitted(std::FILE* stream, std::string_view text) {
-  const std::optional<std::size_t> columns = terminal_columns(stream);
-  if (!columns || *columns < kLeastColumns) return show(stream, text);
-  std::string lines;
-  for (std::string& line : split(text, '\n')) lines += fitted(std::move(line), *columns);
-  lines.pop_back();
-  show(stream, lines);
 }
 
 }  // namespace tensorferry::cli

@@ -24,7 +24,4 @@ inline constexpr const char* kWipeLine = "\r\x1b[K";
 // SIGPIPE. Throws Error if stdout cannot be written for another reason.
 void show(std::FILE* stream, std::string_view text);
 
-// The same, but lines that are too long for a terminal are broken. A file or a pipe gets them whole.
-void show_fitted(std::FILE* stream, std::string_view text);
-
 }  // namespace tensorferry::cli

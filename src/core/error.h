@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <atomic>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -22,30 +23,59 @@ template <class... Args>
   return {Error::Kind::kDamaged, fmt::format(format, std::forward<Args>(args)...)};
 }
 
-// `error` with "likely cause" and "fix" paragraphs. An empty one is left out.
-[[nodiscard]] Error advise(const Error& error, std::string_view cause, std::string_view fix = {});
-
-// `error` with "`subject`: " in front.
-[[nodiscard]] Error about(std::string_view subject, const Error& error);
-
-// What is wrong, without the cause and the fix.
-[[nodiscard]] inline std::string first_line(const Error& error) {
-  const std::string_view message = error.what();
-  return std::string(message.substr(0, message.find('\n')));
+template <class... Args>
+[[nodiscard]] Error mismatch(fmt::format_string<Args...> format, Args&&... args) {
+  return {Error::Kind::kMismatch, fmt::format(format, std::forward<Args>(args)...)};
 }
 
-// For a file that is only consulted. Returns an empty result if two reads of it cannot be parsed, and throws
-// the store's own failures.
+// Returns `error` with more of a likely cause and more of a fix. Either may be empty.
+[[nodiscard]] Error advise(const Error& error, std::string_view cause, std::string_view fix = {});
+
+// Returns `error` with "`subject`: " in front of its problem.
+[[nodiscard]] Error about(std::string_view subject, const Error& error);
+
+// Returns `error` as one of another kind.
+[[nodiscard]] inline Error with_kind(Error::Kind kind, const Error& error) {
+  return {kind, error.problem(), error.cause(), error.fix()};
+}
+
+// Returns `failure` if it is an Error, and otherwise one of the kind kInvalid with its message.
+[[nodiscard]] Error as_error(const std::exception& failure);
+
+// Returns the problem without the evidence below it.
+[[nodiscard]] inline std::string first_line(const Error& error) {
+  return error.problem().substr(0, error.problem().find('\n'));
+}
+
+// Returns whether `error` says something about the input. A failing store and a stop do not.
+[[nodiscard]] inline bool is_about_input(const Error& error) {
+  return error.kind() != Error::Kind::kIo && error.kind() != Error::Kind::kCancelled;
+}
+
+// Runs `work` for a job that can do without it. Returns the Error if the input rules the work out, and throws
+// any other.
+template <class Work>
+std::optional<Error> refusal_of(const Work& work) try {
+  work();
+  return std::nullopt;
+} catch (const Error& error) {
+  if (!is_about_input(error)) throw;
+  return error;
+}
+
+// Like refusal_of(), for work with a result. Returns an empty one in place of the Error.
+template <class Work>
+std::invoke_result_t<Work> probe(const Work& work) {
+  std::invoke_result_t<Work> result{};
+  refusal_of([&] { result = work(); });
+  return result;
+}
+
+// Reads a file that is only consulted. Returns an empty result if two reads of it cannot be parsed.
 template <class Read>
 std::invoke_result_t<Read> unless_damaged(const Read& read) {
-  for (int turn = 0; turn < 2; ++turn) {
-    try {
-      return read();
-    } catch (const Error& error) {
-      if (error.kind() == Error::Kind::kIo || error.kind() == Error::Kind::kCancelled) throw;
-    }
-  }
-  return {};
+  std::invoke_result_t<Read> result{};
+  return refusal_of([&] { result = read(); }) ? probe(read) : result;
 }
 
 inline void throw_if_cancelled(const std::atomic<bool>* cancel) {

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "tensorferry/convert.h"
+#include "tensorferry/error.h"
 
 namespace tensorferry {
 
@@ -10,7 +11,11 @@ namespace tensorferry {
 inline constexpr std::array kLayoutNames{"scanned", "unscanned"};
 inline constexpr std::array kTargetNames{"maxtext", "hf", "orbax", "safetensors", "peft"};
 inline constexpr std::array kCompressionNames{"none", "zstd", "planes"};
+inline constexpr std::array kErrorKindNames{"invalid", "mismatch", "damaged", "io", "cancelled"};
 
+[[nodiscard]] constexpr const char* name_of(Error::Kind kind) {
+  return kErrorKindNames.at(static_cast<std::size_t>(kind));
+}
 [[nodiscard]] constexpr const char* name_of(Layout layout) {
   return kLayoutNames.at(static_cast<std::size_t>(layout));
 }

@@ -8,9 +8,6 @@
 
 namespace tensorferry {
 
-// Returns the kind of Error that the other processes get for `failure`, which need not be an Error itself.
-[[nodiscard]] Error::Kind kind_of_failure(const std::exception& failure);
-
 // As it stands, a process on its own. One thread uses it at a time.
 class ProcessGroup {
  public:
@@ -19,7 +16,7 @@ class ProcessGroup {
   [[nodiscard]] virtual int size() const { return 1; }
 
   // Does `work` and returns every process's result, by rank. If it threw anywhere, this throws everywhere
-  // with one kind_of_failure(), which is damage only if nothing worse happened.
+  // with one kind of Error, which is damage only if nothing worse happened.
   std::vector<std::string> all_gather(const std::function<std::string()>& work);
   void run_on_all(const std::function<void()>& work);
 

@@ -1,5 +1,6 @@
 // Names and numbers as people read them.
 #pragma once
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -29,6 +30,10 @@ namespace tensorferry {
 
 // Orders runs of digits by their value, so that layers.9 comes before layers.10.
 [[nodiscard]] bool natural_less(std::string_view a, std::string_view b);
+
+[[nodiscard]] inline bool is_among(std::string_view word, std::initializer_list<std::string_view> words) {
+  return std::ranges::find(words, word) != words.end();
+}
 
 // Keeps empty parts, so that joining them gives `text` back.
 [[nodiscard]] std::vector<std::string> split(std::string_view text, char separator);

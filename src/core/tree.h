@@ -2,6 +2,7 @@
 #pragma once
 #include <array>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "core/path.h"
@@ -28,6 +29,9 @@ struct Leaf {
 };
 
 using Tree = std::vector<Leaf>;
+
+// A model's weights by Hugging Face name, or by joined path of MaxText's flat form.
+using Tensors = std::unordered_map<std::string, Tensor>;
 
 [[nodiscard]] inline std::vector<Tensor> tensors_of(const Tree& tree) {
   std::vector<Tensor> tensors;

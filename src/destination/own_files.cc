@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/text.h"
 #include "format/any/open.h"
 #include "format/model_files.h"
 #include "format/ocdbt/database.h"
@@ -16,10 +17,6 @@
 
 namespace tensorferry {
 namespace {
-
-bool is_among(std::string_view name, std::initializer_list<std::string_view> words) {
-  return std::ranges::count(words, name) > 0;
-}
 
 bool is_safetensors(const Location& file) {
   return unless_damaged([&] {

@@ -97,11 +97,8 @@ std::vector<std::string> files_named_by(std::string_view name, std::string_view 
     append(files, vocabulary_files(text));
     return files;
   }
-  try {
-    add_config_references(parse_json(text, name), files);
-  } catch (const Error&) {
-    // A broken config is reported by the job that needs it.
-  }
+  // A broken config is reported by the job that needs it.
+  refusal_of([&] { add_config_references(parse_json(text, name), files); });
   return files;
 }
 

@@ -53,7 +53,7 @@ nlohmann::json verified_fields(const Location& file) try {
   return content;
 } catch (const Error& error) {
   const bool is_bad = error.kind() == Error::Kind::kDamaged || error.kind() == Error::Kind::kInvalid;
-  throw is_bad ? unusable_sidecar(error.what()) : error;
+  throw is_bad ? unusable_sidecar(error.problem()) : error;
 }
 
 }  // namespace

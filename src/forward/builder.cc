@@ -13,13 +13,14 @@ constexpr const char* kRecipeAdvice = "say in the recipe's `forward` section wha
 
 }  // namespace
 
-Builder::Builder(BoundRecipe& model, const Tree& flat, Weights& weights) : weights(weights), model_(model) {
+Builder::Builder(const BoundRecipe& model, const Tree& flat, Weights& weights)
+    : weights(weights), model_(model) {
   for (const Leaf& leaf : flat) tensors_[join({leaf.path.begin() + 1, leaf.path.end()})] = leaf.tensor;
 }
 
 Value Builder::value(std::string_view key) {
   const auto found = model_.recipe().forward.find(key);
-  return found == model_.recipe().forward.end() ? Value() : model_.scope().evaluate(found->second);
+  return found == model_.recipe().forward.end() ? Value() : model_.evaluate(found->second);
 }
 
 Error Builder::wrong(std::string_view key, const std::string& wanted) {

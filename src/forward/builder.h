@@ -23,7 +23,7 @@ class Block {
 class Builder {
  public:
   // `flat` is the model's flat form.
-  Builder(BoundRecipe& model, const Tree& flat, Weights& weights);
+  Builder(const BoundRecipe& model, const Tree& flat, Weights& weights);
 
   // Null, false, `absent` or empty, if the recipe gives the key no value.
   [[nodiscard]] Value value(std::string_view key);
@@ -63,7 +63,7 @@ class Builder {
  private:
   [[nodiscard]] Error wrong(std::string_view key, const std::string& wanted);
 
-  BoundRecipe& model_;
+  const BoundRecipe& model_;
   std::map<std::string, Tensor> tensors_;
   std::set<std::string> taken_;
   std::vector<std::string> names_;

@@ -5,13 +5,9 @@
 #include "destination/destination.h"
 #include "engine/run.h"
 #include "engine/spill.h"
-#include "format/hf/config.h"
-#include "format/model_files.h"
 #include "lora/merge.h"
-#include "match/match.h"
 #include "store/any/locate.h"
 #include "store/scratch.h"
-#include "weights/load.h"
 
 namespace tensorferry {
 namespace {
@@ -57,32 +53,11 @@ std::optional<std::string> merge_any_adapter(Checkpoint& checkpoint, const Conve
   if (content == lora::Content::kNoAdapter && adapter.path.empty() && !adapter.alpha &&
       adapter.quantize.empty())
     return std::nullopt;
-  Converted merged;
-  std::optional<std::string> config = lora::merge_named(checkpoint, options, merged);
+  lora::Merged merged = lora::merge_named(checkpoint, options);
   append(checkpoint.notes, std::move(merged.notes));
   append(checkpoint.notes, std::move(merged.warnings));
   loaded.is_reworked = true;
-  return config;
-}
-
-// The text model's weights in the flat form.
-Tree flat_weights(Checkpoint& checkpoint, ResolvedModel& resolved, LoadedNetwork& loaded) {
-  BoundRecipe& model = resolved.model;
-  Converted sifted;
-  std::optional<Unwrapped> maxtext = unwrap_weights(checkpoint.tree);
-  if (!maxtext) {
-    import_weights(std::move(checkpoint.tree), resolved, std::nullopt, sifted);
-    return std::move(sifted.tree);
-  }
-  if (resolved.files.contains(kConfigFile)) loaded.original_dtype = stated_dtype(model.config());
-  ConversionRecord record = ConversionRecord::read(checkpoint.provenance);
-  record.multimodal = false;
-  sift_maxtext(std::move(*maxtext), record, model, sifted);
-  Tree flat = flatten_layers(std::move(sifted.tree), model.plan()).tree;
-  model.bind_tensors(flat);
-  model.prepare_export();  // It takes the size of the vocabulary from an embedding that MaxText has cut.
-  require_match(flat, expected_maxtext(model.mappings(), nominal_dtype(model)), kMismatchSubject);
-  return flat;
+  return merged.config;
 }
 
 }  // namespace
@@ -96,23 +71,26 @@ LoadedNetwork load_network(Checkpoint checkpoint, const ModelOptions& options, c
   const std::optional<std::string> config = merge_any_adapter(
       checkpoint, {.dtype = "float32", .adapter = adapter, .model = options, .resources = resources}, loaded);
   ResolvedModel resolved = require_model(checkpoint, options, Prefer::kCarried, config);
-  BoundRecipe& model = resolved.model;
-  loaded.family = model.recipe().name;
+  loaded.family = resolved.model.recipe().name;
   loaded.files = resolved.files;
-  loaded.config = model.config();
+  loaded.config = resolved.model.config();
 
-  Tree flat = flat_weights(checkpoint, resolved, loaded);
-  const std::vector<Mapping> mappings = model.mappings();
-  cut_padding(mappings, flat);
-  for (const Mapping& mapping : mappings) {
+  // The edits take the size of the vocabulary from an embedding that MaxText has cut.
+  const auto weights =
+      load_weights(checkpoint, std::move(resolved), {.multimodal = false, .edits_config = true});
+  if (weights->naming == Naming::kMaxText && loaded.files.contains(kConfigFile))
+    loaded.original_dtype = stated_dtype(loaded.config);
+  Tree flat = flat_weights(*weights, std::nullopt, resources).tree;
+  cut_padding(weights->mappings, flat);
+  for (const Mapping& mapping : weights->mappings) {
     for (const std::string& path : mapping.maxtext) {
       if (mapping.folds()) loaded.folded.insert(path.substr(path.find('/') + 1));
     }
   }
-  loaded.network = std::make_unique<Network>(model, flat);
+  loaded.network = std::make_unique<Network>(weights->model, flat);
   loaded.notes = std::move(checkpoint.notes);
-  append(loaded.notes, std::move(resolved.notes));
-  append(loaded.notes, model.messages(model.recipe().notes));
+  append(loaded.notes, weights->notes);
+  append(loaded.notes, weights->model.notes());
   append(loaded.notes, survey(tensors_of(flat)));
   return loaded;
 } catch (const Error& error) {

@@ -37,7 +37,7 @@ void copy_column(const Matrix& matrix, std::int64_t column, std::span<float> out
 
 }  // namespace
 
-Network::Network(BoundRecipe& model, const Tree& flat) {
+Network::Network(const BoundRecipe& model, const Tree& flat) {
   Builder builder(model, flat, weights_);
   if (builder.flag("unsupported"))
     throw invalid("the forward pass has no {}", printable(builder.text("unsupported")));
@@ -48,7 +48,7 @@ Network::Network(BoundRecipe& model, const Tree& flat) {
   stages_.push_back({std::nullopt, "embedding", builder.drain_names()});
 
   std::int64_t layer = 0;
-  model.scope().for_each(kLayer, [&] { add_layer(builder, layer++); });
+  model.for_each_layer([&] { add_layer(builder, layer++); });
 
   builder.prefix.clear();
   last_norm_ = builder.norm("decoder/decoder_norm", width());

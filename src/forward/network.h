@@ -23,7 +23,7 @@ class Network {
  public:
   // `flat` is the flat form, and matches `model`. Reads nothing. Throws Error if the recipe cannot compute
   // it.
-  Network(BoundRecipe& model, const Tree& flat);
+  Network(const BoundRecipe& model, const Tree& flat);
 
   // Call once, before the first pass. Throws Error if `memory` is too little.
   void prepare(const Workload& workload, std::int64_t memory, const Resources& resources);

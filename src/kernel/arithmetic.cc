@@ -134,8 +134,15 @@ Loss run_steps(const std::byte* from, DType dtype, const Steps& steps, std::byte
   return loss;
 }
 
-void run_float8(const std::byte* HWY_RESTRICT codes, float scale, std::byte* HWY_RESTRICT to,
+void run_float8(const std::byte* HWY_RESTRICT codes, float scale, DType dtype, std::byte* HWY_RESTRICT to,
                 std::size_t count) {
+  if (dtype == DType::kFloat32) {
+    for (std::size_t i = 0; i < count; ++i) {
+      const float value = from_float8_e4m3fn(load<std::uint8_t>(codes, i)) * scale;
+      std::memcpy(to + i * sizeof value, &value, sizeof value);
+    }
+    return;
+  }
   for (std::size_t i = 0; i < count; ++i) {
     store_half(to, i, to_bfloat16(from_float8_e4m3fn(load<std::uint8_t>(codes, i)) * scale));
   }
@@ -154,8 +161,8 @@ Loss apply_steps(const std::byte* from, DType dtype, const Steps& steps, std::by
   return HWY_DYNAMIC_DISPATCH(run_steps)(from, dtype, steps, to, count);
 }
 
-void scale_float8(const std::byte* codes, float scale, std::byte* to, std::int64_t count) {
-  HWY_DYNAMIC_DISPATCH(run_float8)(codes, scale, to, count);
+void scale_float8(const std::byte* codes, float scale, DType dtype, std::byte* to, std::int64_t count) {
+  HWY_DYNAMIC_DISPATCH(run_float8)(codes, scale, dtype, to, count);
 }
 
 }  // namespace tensorferry

@@ -32,6 +32,6 @@ struct Loss {
 Loss apply_steps(const std::byte* from, DType dtype, const Steps& steps, std::byte* to, std::int64_t count);
 
 // bfloat16(float32(code) * scale) for each float8_e4m3fn code.
-void scale_float8(const std::byte* codes, float scale, std::byte* to, std::int64_t count);
+void scale_float8(const std::byte* codes, float scale, DType dtype, std::byte* to, std::int64_t count);
 
 }  // namespace tensorferry

@@ -4,10 +4,8 @@
 #include "format/any/open.h"
 #include "format/model_files.h"
 #include "format/safetensors/reader.h"
-#include "lora/errors.h"
 #include "lora/maxtext_factors.h"
 #include "store/local_store.h"
-#include "weights/load.h"
 
 namespace tensorferry::lora {
 namespace {
@@ -26,18 +24,14 @@ std::string recorded_base(const Adapter& adapter) {
   return "";
 }
 
-Provenance provenance_at(const std::string& url) try {
-  return open_checkpoint(url).provenance;
-} catch (const Error&) {
-  return {};  // A config.json may come without weights.
-}
-
 }  // namespace
 
 Content content_of(const Checkpoint& checkpoint) {
   if (is_peft(checkpoint)) return Content::kPeft;
-  if (std::ranges::none_of(checkpoint.tree, is_factor)) return Content::kNoAdapter;
-  const Tree weights = unwrap_weights(checkpoint.tree).value_or(Unwrapped{}).weights;
+  const Tree& tree = checkpoint.tree;
+  if (std::ranges::none_of(tree, is_factor)) return Content::kNoAdapter;
+  // Among several models, the factors are no adapter of one.
+  const Tree weights = probe([&] { return unwrap_weights(tree); }).value_or(Unwrapped{}).weights;
   if (std::ranges::none_of(weights, is_factor)) return Content::kNoAdapter;
   const auto is_base = [](const Leaf& leaf) { return leaf.path[0].text == "params" && !is_factor(leaf); };
   return std::ranges::any_of(weights, is_base) ? Content::kFactorsAndBase : Content::kFactors;
@@ -65,7 +59,10 @@ Adapter::Adapter(Checkpoint source, const AdapterOptions& options)
   }
   if (!checkpoint.has_checksums) checkpoint.provenance.clear();
   if (content == Content::kPeft) {
-    peft.emplace(checkpoint, settings);
+    const Value& config = peft.emplace(checkpoint).config();
+    settings.set("lora_alpha", config["lora_alpha"]);
+    if (const Value base = config["base_model_name_or_path"]; settings.base().empty() && base.is_true())
+      settings.set("base", Value::Map{{"path", base}});
     checkpoint.files.erase(kAdapterConfigFile);
   } else {
     Unwrapped all = unwrap_weights(checkpoint.tree).value_or(Unwrapped{});
@@ -86,16 +83,14 @@ FactorMap Adapter::flat_factors(const std::optional<LayerPlan>& plan, double alp
   FlatTree flat = flatten_layers(factors, plan);
   FactorMap pairs = pair_factors(flat.tree, alpha);
   if (plan && flat.layout == Layout::kScanned && flat.old_naming.empty()) {
-    try {
-      static_cast<void>(place_layers(std::move(flat.tree), *plan, Layout::kScanned));
-    } catch (const Error& error) {
+    if (const auto refusal =
+            refusal_of([&] { std::ignore = place_layers(flat.tree, *plan, Layout::kScanned); }))
       throw of_another_model("its LoRA factors are not stacked as the model's layers are: {}",
-                             first_line(error));
-    }
+                             first_line(*refusal));
   }
   if (const std::int64_t stated = settings["lora_rank"].integer().value_or(0);
       stated != 0 && stated != rank())
-    throw misfit("its LoRA factors have the rank {}, but it records {}", rank(), stated);
+    throw mismatch("its LoRA factors have the rank {}, but it records {}", rank(), stated);
   std::erase_if(pairs, [&](const auto& pair) {
     const auto padded = checkpoint.provenance.find(rank_key(pair.first));
     return padded != checkpoint.provenance.end() && padded->second == "0";
@@ -135,9 +130,40 @@ std::optional<DType> Adapter::kernel_dtype() const {
   return find_dtype(recorded->second);
 }
 
+std::optional<AdapterInfo> info_of(const Checkpoint& checkpoint, std::vector<std::string>& notes) try {
+  const Content content = content_of(checkpoint);
+  if (content == Content::kNoAdapter) return std::nullopt;
+  const Adapter adapter(checkpoint, {});
+  std::set<std::string> targets = adapter.peft ? adapter.peft->targets() : std::set<std::string>();
+  for (const Leaf& leaf : adapter.factors) targets.insert(leaf.path.end()[-2].text);
+  const Value config = adapter.peft ? adapter.peft->config() : Value();
+  if (config["use_rslora"].is_true()) notes.emplace_back("its scale is alpha / sqrt(rank) (use_rslora)");
+  if (config["rank_pattern"].is_true() || config["alpha_pattern"].is_true())
+    notes.emplace_back("some modules have a rank or an alpha of their own (rank_pattern, alpha_pattern)");
+  return AdapterInfo{adapter.peft ? "peft" : "maxtext",  adapter.rank(),
+                     adapter.settings.alpha(),           {targets.begin(), targets.end()},
+                     adapter.settings.quantize(),        adapter.settings.base(),
+                     content == Content::kFactorsAndBase};
+} catch (const Error& error) {
+  if (!is_about_input(error)) throw;
+  notes.push_back("as an adapter, it cannot be converted or merged: " + first_line(error));
+  return std::nullopt;
+}
+
+std::string flaw_of(const Checkpoint& checkpoint) {
+  const std::optional<Error> refusal = refusal_of([&] {
+    if (content_of(checkpoint) == Content::kNoAdapter) return;
+    const Adapter adapter(checkpoint, {});
+    adapter.peft ? adapter.peft->require_pairs() : void(adapter.flat_factors(std::nullopt, 1));
+  });
+  // A kind of adapter that is not known here is not broken for that.
+  return refusal && refusal->kind() == Error::Kind::kMismatch ? refusal->what() : "";
+}
+
 std::string rank_key(const std::string& kernel) { return "lora.rank." + kernel; }
 
-ResolvedModel model_of(const Adapter& adapter, ModelOptions options, Converted& out) {
+ResolvedModel model_of(const Adapter& adapter, ModelOptions options) {
+  std::vector<std::string> notes;
   Checkpoint described{.files = adapter.checkpoint.files, .provenance = adapter.checkpoint.provenance};
   if (options.config.empty() && options.model.empty() && !described.files.contains(kConfigFile)) {
     options.config = recorded_base(adapter);
@@ -150,22 +176,22 @@ ResolvedModel model_of(const Adapter& adapter, ModelOptions options, Converted& 
           "",
           "pass --config with the base model's config.json or its folder, or --model with its MaxText name");
     }
-    out.notes.push_back(
+    notes.push_back(
         fmt::format("used the config of {}, which the adapter names as its base", printable(options.config)));
   }
   if (ConversionRecord::read(described.provenance).family.empty() && !options.config.empty())
-    described.provenance = provenance_at(options.config);
+    described.provenance = probe([&] { return open_checkpoint(options.config).provenance; });
   ResolvedModel resolved = require_model(described, options);
-  BoundRecipe& model = resolved.model;
-  sift_maxtext({}, ConversionRecord::read(described.provenance), model, out);
-  append(out.notes, resolved.notes);
+  ConversionRecord::read(described.provenance).apply_to(resolved.model);
+  resolved.model.check_refusals({}, Naming::kMaxText);
+  resolved.notes.insert(resolved.notes.begin(), notes.begin(), notes.end());
   return resolved;
 }
 
-std::vector<Mapping> plain_mappings(BoundRecipe& model, bool all_forms) {
+std::vector<Mapping> plain_mappings(const BoundRecipe& model, bool all_forms) {
   std::vector<Mapping> all;
   std::set<std::string> names;
-  const auto add = [&](BoundRecipe& form) {
+  const auto add = [&](const BoundRecipe& form) {
     for (Mapping& mapping : form.mappings()) {
       for (Mapping::Name& name : mapping.hf) name.head = plain_name(name.head);
       if (names.insert(mapping.hf_name(0, 0)).second) all.push_back(std::move(mapping));
@@ -178,12 +204,8 @@ std::vector<Mapping> plain_mappings(BoundRecipe& model, bool all_forms) {
     for (const Choice::Form& form : choice.forms) {
       if (form.name == chosen.at(choice.name) || !form.prefixes.empty()) continue;
       BoundRecipe other = model;
-      other.choose(choice, form.name);
-      try {
-        add(other);
-      } catch (const Error&) {
-        continue;  // The config's sizes rule this form out.
-      }
+      other.choose({{choice.name, form.name}});
+      refusal_of([&] { add(other); });  // The config's sizes may rule this form out.
     }
   }
   return all;

@@ -1,9 +1,16 @@
-// An adapter of either form, and its changes under the names of either kind of model. No tensor data is read.
+// A LoRA adapter in PEFT's form or in MaxText's. No tensor data is read.
+//
+// An Adapter holds the factors and their Settings (settings.h). convert.h takes it from one form to the
+// other. merge.h adds it to a base model, as a view of each stored array (arrays.h), and fingerprint.h makes
+// sure that the base is the one that it was trained on.
 #pragma once
+
 #include "format/peft/reader.h"
+#include "lora/settings.h"
 #include "maxtext/wrapping.h"
-#include "ops/convert/translate.h"
-#include "weights/resolve.h"
+#include "recipe/factors.h"
+#include "tensorferry/inspect.h"
+#include "weights/export.h"
 
 namespace tensorferry::lora {
 
@@ -24,9 +31,9 @@ struct Adapter {
   [[nodiscard]] FactorMap flat_factors(const std::optional<LayerPlan>& plan, double alpha) const;
   // Throws Error if MaxText's tree has weights that were trained beside the factors, and are no whole base.
   void require_only_factors() const;
-  // Of MaxText's factors, that of the first.
+  // Returns the LoRA rank. For a MaxText adapter it is read from the first `lora_a`.
   [[nodiscard]] std::int64_t rank() const;
-  // Nothing for that of the base's weights.
+  // Returns the dtype that QLoRA quantized from, or nothing to use the base's.
   [[nodiscard]] std::optional<DType> kernel_dtype() const;
 
   Checkpoint checkpoint;
@@ -37,15 +44,22 @@ struct Adapter {
   std::vector<LeftOut> left_out;     // all else in MaxText's tree
 };
 
+// Returns nothing if the checkpoint holds no adapter. Why one cannot be used goes into `notes`.
+[[nodiscard]] std::optional<AdapterInfo> info_of(const Checkpoint& checkpoint,
+                                                 std::vector<std::string>& notes);
+
+// Returns why the factors make no adapter on any model. It is empty if they do, or if there are none.
+[[nodiscard]] std::string flaw_of(const Checkpoint& checkpoint);
+
 // Where an import records the rank that a kernel's factors had before it padded them.
 [[nodiscard]] std::string rank_key(const std::string& kernel);
 
 // The model that `options` name, or else that of the adapter's own config.json or of the base that it
 // records. It has the choices with which the adapter or that base was converted.
-[[nodiscard]] ResolvedModel model_of(const Adapter& adapter, ModelOptions options, Converted& out);
+[[nodiscard]] ResolvedModel model_of(const Adapter& adapter, ModelOptions options);
 
 // The model's rules under plain names. After its own come those of its other forms, such as fused experts.
-[[nodiscard]] std::vector<Mapping> plain_mappings(BoundRecipe& model, bool all_forms);
+[[nodiscard]] std::vector<Mapping> plain_mappings(const BoundRecipe& model, bool all_forms);
 [[nodiscard]] Shapes shapes_of(std::span<const Mapping> mappings);
 
 // Moves all `factors` that the mappings cover, which have the names of `naming`, into the result.

@@ -7,7 +7,7 @@
 #include "format/peft/writer.h"
 #include "lora/maxtext_factors.h"
 #include "view/views.h"
-#include "weights/load.h"
+#include "weights/cast.h"
 
 namespace tensorferry::lora {
 namespace {
@@ -60,9 +60,9 @@ void fill_stacks(FactorMap& factors, std::span<const Mapping> mappings, Provenan
 }
 
 // Of the base's files only the config goes along, so that the way back needs no flags.
-void carry_model(const Adapter& adapter, ResolvedModel& resolved, Converted& out) {
-  BoundRecipe& model = resolved.model;
-  out.family = model.recipe().name;
+Converted output_with_model(const Adapter& adapter, const ResolvedModel& resolved) {
+  const BoundRecipe& model = resolved.model;
+  Converted out = output_for(resolved);
   out.files = adapter.checkpoint.files;
   out.config = resolved.config_text;
   out.provenance =
@@ -70,6 +70,7 @@ void carry_model(const Adapter& adapter, ResolvedModel& resolved, Converted& out
           .write();
   const std::optional<DType> dtype = adapter.kernel_dtype();
   out.provenance[kKernelDType] = dtype ? name_of(*dtype) : "base";
+  return out;
 }
 
 void cast_all(Tree& tree, const ConvertOptions& options) {
@@ -91,11 +92,8 @@ void detect_prefixes(const Tree& tensors, BoundRecipe& model) {
 void choose_loaded_prefix(BoundRecipe& model) {
   const auto choice = std::ranges::find(model.recipe().choices, "prefix", &Choice::name);
   if (choice == model.recipe().choices.end()) return;
-  const Value type = model.config()["model_type"];
-  const bool is_text_alone =
-      model.config()["text_config"].is_null() || type == Value("llama4") || type == Value("qwen3_5_moe");
-  const std::string form = is_text_alone ? "plain" : "language_model_inside";
-  if (std::ranges::count(choice->forms, form, &Choice::Form::name) > 0) model.choose(*choice, form);
+  const std::string form = model.variable("peft_prefix").plain();
+  if (std::ranges::count(choice->forms, form, &Choice::Form::name) > 0) model.choose({{choice->name, form}});
 }
 
 void record(Settings& settings, std::int64_t rank, std::int64_t layers, Converted& out) {
@@ -125,15 +123,13 @@ void keep_adapter(const Adapter& adapter, bool is_alone, std::int64_t layers, Co
         "--lora-alpha");
 }
 
-void import_adapter(Adapter adapter, const ConvertOptions& options, Converted& out) {
+Converted import_adapter(Adapter adapter, const ConvertOptions& options) {
   if (!adapter.peft) throw invalid("it is no PEFT adapter");
   Peft& peft = *adapter.peft;
-  ResolvedModel resolved = model_of(adapter, options.model, out);
+  ResolvedModel resolved = model_of(adapter, options.model);
   BoundRecipe& model = resolved.model;
   const std::vector<LeftOut> towers = model.leave_out(peft.tensors(), Naming::kHuggingFace);
   if (options.multimodal && !towers.empty()) throw cannot_hold(towers.front().name, "has");
-  for (const LeftOut& leaf : towers)
-    out.left_out.push_back({leaf.name, "it adapts no part of the text model"});
   detect_prefixes(peft.tensors(), model);
   const std::vector<Mapping> mappings = plain_mappings(model, true);
   Shapes shapes = shapes_of(mappings);
@@ -160,7 +156,9 @@ void import_adapter(Adapter adapter, const ConvertOptions& options, Converted& o
   }
 
   FactorMap factors = map_all(mappings, Naming::kHuggingFace, changes.factors);
-  carry_model(adapter, resolved, out);
+  Converted out = output_with_model(adapter, resolved);
+  for (const LeftOut& leaf : towers)
+    out.left_out.push_back({leaf.name, "it adapts no part of the text model"});
   out.provenance[kImported] = "true";
   if (is_uniform && options.dtype.empty()) out.provenance[kOnlyFolded] = "true";
   std::int64_t rank = 0;
@@ -188,19 +186,20 @@ void import_adapter(Adapter adapter, const ConvertOptions& options, Converted& o
   }
   if (peft.config()["lora_dropout"].is_true())
     out.notes.emplace_back("MaxText has no lora_dropout, which matters only in training");
-  append(out.notes, model.messages(model.recipe().notes));
+  append(out.notes, model.notes());
   adapter.settings.set("lora_alpha", alpha);
   record(adapter.settings, rank, model.plan().layers, out);
   out.is_adapter = true;
   out.maxtext_args = adapter.settings.arguments();
+  return out;
 }
 
-void export_adapter(Adapter adapter, const ConvertOptions& options, Converted& out) {
+Converted export_adapter(Adapter adapter, const ConvertOptions& options) {
   adapter.require_only_factors();
   const double alpha = adapter.settings.required_alpha();
-  ResolvedModel resolved = model_of(adapter, options.model, out);
+  ResolvedModel resolved = model_of(adapter, options.model);
   BoundRecipe& model = resolved.model;
-  model.scope().set("exporting", true);
+  model.set_exporting();
   if (!adapter.checkpoint.provenance.contains(kImported)) choose_loaded_prefix(model);
   const std::vector<Mapping> mappings = model.mappings();
   FactorMap flat = adapter.flat_factors(model.plan(), alpha);
@@ -232,20 +231,21 @@ void export_adapter(Adapter adapter, const ConvertOptions& options, Converted& o
   PeftFiles files =
       as_peft(factors, rank, alpha, others, !model.config()["text_config"].is_null(),
               base.empty() && names_model ? locate(options.model.config).resolved().path : base);
+  Converted out = output_with_model(adapter, resolved);
   out.tree = std::move(files.tree);
   cast_all(out.tree, options);
   out.adapter_config = std::move(files.config);
-  carry_model(adapter, resolved, out);
   adapter.settings.set("lora_rank", rank);
   out.provenance[kRecord] = adapter.settings.json();
   append(out.left_out, std::move(adapter.left_out));
-  append(out.notes, model.messages(model.recipe().notes));
+  append(out.notes, model.notes());
   if (adapter.settings.is_quantized()) {
     out.warnings.push_back(
         fmt::format("it was trained on a base quantised as {}, which PEFT does not do in the same way: "
                     "`convert BASE DST --adapter` gives the model that was trained",
                     printable(adapter.settings.quantize())));
   }
+  return out;
 }
 
 }  // namespace tensorferry::lora

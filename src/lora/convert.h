@@ -1,11 +1,11 @@
-// Takes an adapter from PEFT's form to MaxText's, and back. Each fills all of `out` but its target.
+// Takes an adapter from PEFT's form to MaxText's, and back.
 #pragma once
 #include "lora/adapter.h"
 
 namespace tensorferry::lora {
 
-void import_adapter(Adapter adapter, const ConvertOptions& options, Converted& out);
-void export_adapter(Adapter adapter, const ConvertOptions& options, Converted& out);
+[[nodiscard]] Converted import_adapter(Adapter adapter, const ConvertOptions& options);
+[[nodiscard]] Converted export_adapter(Adapter adapter, const ConvertOptions& options);
 
 // Records the settings of MaxText's factors, which are in `out.tree` of a model with that many layers (or 0).
 // If they are there alone, it gives the arguments that load them.

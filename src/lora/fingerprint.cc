@@ -8,6 +8,7 @@
 
 #include "engine/run.h"
 #include "engine/slab_sink.h"
+#include "maxtext/paths.h"
 #include "view/views.h"
 
 namespace tensorferry::lora {
@@ -15,7 +16,7 @@ namespace {
 
 constexpr std::int64_t kMostSummedBytes = kGiB;
 
-// As tensorferry/_sums.py has it: each value counts as bfloat16, wherever it stands.
+// As tensorferry/_fingerprint.py has it: each value counts as bfloat16, wherever it stands.
 class SumSink final : public SlabSink {
  public:
   SumSink(std::vector<Tensor> tensors, std::vector<std::string> kinds)
@@ -67,19 +68,15 @@ std::set<std::string> kinds_to_read(const std::map<std::string, std::int64_t>& b
 
 }  // namespace
 
-std::string summed_kind(const Path& path) {
-  return join({path.end() - std::min<std::ptrdiff_t>(std::ssize(path), 2), path.end()});
-}
-
 std::vector<std::string> differing_kinds(const Tree& weights, const Value& sums,
                                          const std::set<std::string>& adapted, Resources resources) {
   std::map<std::string, std::int64_t> bytes;
-  for (const Leaf& leaf : weights) bytes[summed_kind(leaf.path)] += leaf.tensor.bytes();
+  for (const Leaf& leaf : weights) bytes[weight_kind(leaf.path)] += leaf.tensor.bytes();
   const std::set<std::string> wanted = kinds_to_read(bytes, sums, adapted);
   std::vector<Tensor> tensors;
   std::vector<std::string> kinds;
   for (const Leaf& leaf : weights) {
-    std::string kind = summed_kind(leaf.path);
+    std::string kind = weight_kind(leaf.path);
     if (!wanted.contains(kind) || sums[kind].is_null() || !is_wide_float(leaf.tensor.dtype())) continue;
     tensors.push_back(cast(leaf.tensor, DType::kBfloat16));
     kinds.push_back(std::move(kind));

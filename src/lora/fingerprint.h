@@ -8,9 +8,6 @@
 
 namespace tensorferry::lora {
 
-// What a weight is called in every layout: `wo/kernel`.
-[[nodiscard]] std::string summed_kind(const Path& path);
-
 // Reading all of `weights` would double a merge's time. This reads the norms, which tell most models apart,
 // and the smallest of the `adapted` kinds, which tells a base that has been merged into before.
 [[nodiscard]] std::vector<std::string> differing_kinds(const Tree& weights, const Value& sums,

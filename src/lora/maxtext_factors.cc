@@ -6,7 +6,7 @@
 #include <set>
 
 #include "core/text.h"
-#include "lora/errors.h"
+#include "format/peft/reader.h"
 #include "maxtext/schemes.h"
 #include "view/views.h"
 
@@ -16,16 +16,12 @@ namespace {
 constexpr std::string_view kFirst = "_lora_a";
 constexpr std::string_view kSecond = "_lora_b";
 
-bool is_factor_key(const Key& key) { return key.text.ends_with(kFirst) || key.text.ends_with(kSecond); }
-
 template <class Words>
 std::string any_of(const Words& words) {
   return fmt::format(fmt::runtime(words.size() == 1 ? "{}" : "({})"), fmt::join(words, "|"));
 }
 
 }  // namespace
-
-bool is_factor(const Leaf& leaf) { return leaf.tensor && std::ranges::any_of(leaf.path, is_factor_key); }
 
 std::string kind_of(const Path& path) {
   const std::optional<Address> address = address_of(path);
@@ -37,7 +33,7 @@ FactorMap pair_factors(const Tree& flat, double alpha) {
   for (const Leaf& leaf : flat) {
     const std::string name = join(leaf.path);
     const Tensor& tensor = leaf.tensor;
-    if (!is_factor_key(leaf.path.back()) || !leaf.path.back().text.starts_with("kernel_") ||
+    if (find_factor_key(leaf.path) != leaf.path.end() - 1 || !leaf.path.back().text.starts_with("kernel_") ||
         tensor.rank() != 2 || tensor.bytes() == 0 || !is_wide_float(tensor.dtype())) {
       throw invalid(
           "{} is {}, and only the LoRA factors of plain kernels are known, not those of experts or "
@@ -50,12 +46,12 @@ FactorMap pair_factors(const Tree& flat, double alpha) {
   }
   for (auto& [name, pair] : pairs) {
     if (!pair.rows || !pair.columns)
-      throw misfit("{}{} is missing, the other of two LoRA factors", printable(name),
-                   pair.rows ? kSecond : kFirst);
+      throw mismatch("{}{} is missing, the other of two LoRA factors", printable(name),
+                     pair.rows ? kSecond : kFirst);
     const std::int64_t rank = pairs.begin()->second.rank();
     if (pair.rank() != rank || pair.columns.shape()[1] != rank) {
-      throw misfit("the LoRA factors of {} have the ranks {} and {}, and the adapter's is {}",
-                   printable(name), pair.rank(), pair.columns.shape()[1], rank);
+      throw mismatch("the LoRA factors of {} have the ranks {} and {}, and the adapter's is {}",
+                     printable(name), pair.rank(), pair.columns.shape()[1], rank);
     }
     pair.scale = alpha / static_cast<double>(rank);
   }
@@ -98,7 +94,7 @@ std::string module_path(const Tree& tree, std::int64_t layers) {
   std::map<std::string, std::map<std::string, std::set<std::int64_t>>> modules;
   for (const Leaf& leaf : tree) {
     const auto decoder = std::ranges::find(leaf.path, "decoder", &Key::text);
-    const auto factor = std::ranges::find_if(leaf.path, is_factor_key);
+    const auto factor = find_factor_key(leaf.path);
     if (factor == leaf.path.end() || decoder >= factor) continue;
     const std::optional<Address> address = address_of(leaf.path);
     const auto module = address ? leaf.path.begin() + static_cast<std::ptrdiff_t>(address->end) : decoder + 1;

@@ -1,11 +1,10 @@
 // MaxText's form of an adapter: `kernel_lora_a` [in, rank] and `kernel_lora_b` [rank, out] beside each
 // kernel.
 #pragma once
+#include "maxtext/paths.h"
 #include "recipe/factors.h"
 
 namespace tensorferry::lora {
-
-[[nodiscard]] bool is_factor(const Leaf& leaf);
 
 // What the leaves of the flat form that may share a stack have in common.
 [[nodiscard]] std::string kind_of(const Path& path);

@@ -4,13 +4,15 @@
 
 namespace tensorferry::lora {
 
-// Changes `base.tree`, and adds to the notes, warnings and left-out leaves of `out`, whose target is set.
-// Returns the text of config.json if that has to change too. Throws Error::Kind::kMismatch if the adapter is
-// not one for this model.
-std::optional<std::string> merge_adapter(Checkpoint& base, Adapter adapter, const ConvertOptions& options,
-                                         Converted& out);
+struct Merged : Findings {
+  std::optional<std::string> config;  // the text of config.json, if the merge changes it
+};
 
-// The same with the adapter that `options` name or, if they name none, with the factors that `base` holds.
-std::optional<std::string> merge_named(Checkpoint& base, const ConvertOptions& options, Converted& out);
+// Changes `base.tree`. `options.to` is where the result will go. Throws Error::Kind::kMismatch if the adapter
+// is not one for this model.
+Merged merge_adapter(Checkpoint& base, Adapter adapter, const ConvertOptions& options);
+
+// Merges the adapter that `options` name or, if they name none, the factors that `base` holds.
+Merged merge_named(Checkpoint& base, const ConvertOptions& options);
 
 }  // namespace tensorferry::lora

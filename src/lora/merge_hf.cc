@@ -1,19 +1,15 @@
 // Merges into a base that has Hugging Face's names.
 #include "core/text.h"
 #include "format/hf/config.h"
-#include "lora/errors.h"
+#include "format/hf/quantized.h"
 #include "lora/merger.h"
-#include "weights/load.h"
 
 namespace tensorferry::lora {
 
 void Merger::merge_into_hf() {
   const Value quantization = resolved_ ? resolved_->quantization : quantization_of(config_);
-  Converted dequantized{.tree = std::move(base_.tree)};
-  dequantize_weights(quantization, dequantized);
-  base_.tree = std::move(dequantized.tree);
-  append(out_.notes, std::move(dequantized.notes));
-  append(out_.left_out, std::move(dequantized.left_out));
+  // QLoRA quantized the base as a trainer loads it, which is in bfloat16.
+  out_.add(dequantize_tree(base_.tree, quantization, quantization_ ? std::nullopt : dtype_));
   if (!quantization.is_null()) config_ = without_quantization(config_);
 
   std::map<std::string, std::size_t> leaves;
@@ -29,12 +25,12 @@ void Merger::merge_into_hf() {
     weights_[name] = leaf.tensor;
   }
   if (resolved_) {
-    BoundRecipe& model = resolved_->model;
-    if (!adapter_.peft) use_record(model, adapter_.checkpoint.provenance, {});
-    model.scope().set("multimodal", true);
-    model.bind_tensors(base_.tree);
-    model.detect_choices();
-    use_mappings(model);
+    if (!adapter_.peft) {
+      ConversionRecord::read(adapter_.checkpoint.provenance).apply_to(resolved_->model);
+      resolved_->model.check_refusals({}, Naming::kMaxText);
+      append(out_.notes, resolved_->model.notes());
+    }
+    load_base(base_, {.multimodal = true, .keeps_all = true});
   }
   find_embedding(shapes);
   // A tied model's files may hold either name, or both.
@@ -66,7 +62,7 @@ void Merger::merge_into_hf() {
 }
 
 // Factors under other names than the base's go by way of MaxText's.
-void Merger::respell(BoundRecipe& model, FactorMap& factors) {
+void Merger::respell(const BoundRecipe& model, FactorMap& factors) {
   FactorMap strays;
   for (auto entry = factors.begin(); entry != factors.end();) {
     const auto here = entry++;
@@ -80,8 +76,8 @@ void Merger::respell(BoundRecipe& model, FactorMap& factors) {
   const Shapes expected = shapes_of(own);
   for (auto& [name, pair] : map_all(own, Naming::kMaxText, flat)) {
     if (weight(name).shape() != expected.at(name)) {
-      throw misfit("{} is {}, but its config makes it {}", printable(name),
-                   format_shape(weight(name).shape()), format_shape(expected.at(name)));
+      throw mismatch("{} is {}, but its config makes it {}", printable(name),
+                     format_shape(weight(name).shape()), format_shape(expected.at(name)));
     }
     if (!factors.emplace(name, std::move(pair)).second)
       throw invalid("the adapter changes {} twice", printable(name));
@@ -90,7 +86,7 @@ void Merger::respell(BoundRecipe& model, FactorMap& factors) {
 
 // The text model as MaxText would hold it. Empty if the base is not what its config says.
 Tree Merger::imported_weights(BoundRecipe model) const {
-  model.scope().set("multimodal", false);
+  model.set_multimodal(false);
   const std::vector<Mapping> mappings = plain_mappings(model, false);
   for (const auto& [name, shape] : shapes_of(mappings)) {
     if (!weights_.contains(name) || weights_.at(name).shape() != shape ||

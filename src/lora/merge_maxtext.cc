@@ -1,11 +1,9 @@
 // Merges into a base that has MaxText's names.
 #include "core/text.h"
-#include "lora/errors.h"
 #include "lora/maxtext_factors.h"
 #include "lora/merger.h"
 #include "view/lower.h"
 #include "view/views.h"
-#include "weights/load.h"
 
 namespace tensorferry::lora {
 namespace {
@@ -31,15 +29,13 @@ void replace_weights(Tree& flat, const Tree& whole) {
 void Merger::merge_into_maxtext(Unwrapped& stored) {
   std::erase_if(stored.weights, is_factor);
   append(out_.left_out, std::exchange(stored.left_out, {}));
-  std::optional<LayerPlan> plan;
+  std::optional<LayerPlan> plan = plan_of(resolved_);
   if (resolved_) {
-    BoundRecipe& model = resolved_->model;
-    const auto is_tower = [](const Leaf& leaf) { return leaf.path[1].text == "vision_encoder"; };
-    if (std::ranges::any_of(stored.weights, is_tower)) model.include_tower();
-    use_record(model, base_.provenance, stored);
-    use_mappings(model);
-    require_same_order(model);
-    plan = model.plan();
+    const bool has_tower = std::ranges::any_of(stored.weights, is_in_tower) && resolved_->model.has_tower();
+    load_base({.tree = wrap_weights(stored.weights), .provenance = base_.provenance},
+              {.multimodal = has_tower ? std::optional(true) : std::nullopt});
+    if (to_ != Target::kHuggingFace) append(out_.notes, resolved_->model.notes());
+    require_same_order(resolved_->model);
   }
   FlatTree flat = flatten_layers(stored.weights, plan);
   if (!plan) plan = flat.plan;
@@ -64,18 +60,18 @@ void Merger::merge_into_maxtext(Unwrapped& stored) {
   base_.tree = wrap_weights(std::move(stored.weights));
 }
 
-void Merger::require_same_order(BoundRecipe& model) const {
+void Merger::require_same_order(const BoundRecipe& model) const {
   const ConversionRecord record = ConversionRecord::read(adapter_.checkpoint.provenance);
   const std::map<std::string, std::string> choices = model.choices();
   if (adapter_.peft || !record.choices.contains("rotary") || !choices.contains("rotary")) return;
   if (record.choices.at("rotary") == choices.at("rotary")) return;
-  throw advise(misfit("the adapter has the rotary ordering `{}`, and the model `{}`",
-                      printable(record.choices.at("rotary")), choices.at("rotary")),
+  throw advise(mismatch("the adapter has the rotary ordering `{}`, and the model `{}`",
+                        printable(record.choices.at("rotary")), choices.at("rotary")),
                "", "merge the PEFT adapter that it was made from");
 }
 
 // Returns the factors by flat path, and leaves in `whole` the flat weights that are new.
-FactorMap Merger::peft_in_maxtext(Peft& peft, BoundRecipe& model, Tree& whole) {
+FactorMap Merger::peft_in_maxtext(Peft& peft, const BoundRecipe& model, Tree& whole) {
   append(out_.left_out, model.leave_out(peft.tensors(), Naming::kHuggingFace));
   Shapes shapes = shapes_of(mappings_);
   find_embedding(shapes);
@@ -88,8 +84,8 @@ FactorMap Merger::peft_in_maxtext(Peft& peft, BoundRecipe& model, Tree& whole) {
   if (is_tied_ && !unties_) replaced.erase(kHead);
 
   BoundRecipe changed = model;
-  changed.scope().set("tied", is_tied_ && !unties_);
-  if (replaced.contains(embedding_)) changed.scope().set("vocab", replaced.at(embedding_).shape()[0]);
+  changed.set_config(config_);
+  std::size_t placed = 0;
   for (const Mapping& mapping : plain_mappings(changed, true)) {
     const Tree parts = expected_hf({&mapping, 1}, DType::kFloat32);
     const auto is_replaced = [&](const Leaf& part) { return replaced.contains(part.path[0].text); };
@@ -100,7 +96,10 @@ FactorMap Merger::peft_in_maxtext(Peft& peft, BoundRecipe& model, Tree& whole) {
           "", "merge it into the Hugging Face model");
     }
     append(whole, to_maxtext({&mapping, 1}, replaced, std::nullopt).tree);
+    placed += parts.size();
   }
+  if (placed < replaced.size())
+    throw invalid("the adapter replaces a weight for which the recipe has no rule");
   return map_all(mappings_, Naming::kHuggingFace, changes.factors);
 }
 

@@ -3,29 +3,30 @@
 #include <fmt/format.h>
 
 #include "core/text.h"
+#include "engine/compare.h"
 #include "engine/spill.h"
 #include "format/hf/config.h"
 #include "format/model_files.h"
-#include "lora/errors.h"
 #include "lora/fingerprint.h"
+#include "maxtext/paths.h"
 #include "store/scratch.h"
 #include "view/gather.h"
 #include "view/views.h"
-#include "weights/load.h"
+#include "weights/cast.h"
 
 namespace tensorferry::lora {
 
-Merger::Merger(Checkpoint& base, Adapter adapter, const ConvertOptions& options, Converted& out)
+Merger::Merger(Checkpoint& base, Adapter adapter, const ConvertOptions& options)
     : base_(base),
       adapter_(std::move(adapter)),
       options_(options),
-      out_(out),
+      to_(options.to.value_or(Target::kMaxText)),
       dtype_(requested_dtype(options.dtype)),
       alpha_(adapter_.settings.required_alpha()),
       quantization_(adapter_.settings.quantization()),
       maxtext_(unwrap_weights(base.tree)) {}
 
-std::optional<std::string> Merger::run() && {
+Merged Merger::run() && {
   adapter_.require_only_factors();
   // A stack of factors is read a layer at a time, and each such read would decode all of its chunks.
   for (Leaf& leaf : adapter_.factors) {
@@ -37,7 +38,8 @@ std::optional<std::string> Merger::run() && {
   find_model();
   maxtext_ ? merge_into_maxtext(*maxtext_) : merge_into_hf();
   report();
-  return config_ == original_config_ ? std::nullopt : std::optional(config_text(config_));
+  if (config_ != original_config_) out_.config = config_text(config_);
+  return std::move(out_);
 }
 
 void Merger::find_model() {
@@ -49,19 +51,14 @@ void Merger::find_model() {
   if (resolved_) {
     config_ = resolved_->model.config();
   } else if (base_.files.contains(kConfigFile)) {
-    config_ = parse_config(read_config(base_.files.at(kConfigFile)), kConfigFile);
+    config_ = load_config(base_.files.at(kConfigFile));
   }
   original_config_ = config_;
 }
 
-// Takes up the choices with which a MaxText tree was made.
-void Merger::use_record(BoundRecipe& model, const Provenance& provenance, Unwrapped weights) {
-  Converted sifted;
-  sift_maxtext(std::move(weights), ConversionRecord::read(provenance), model, sifted);
-  if (out_.to != Target::kHuggingFace || !maxtext_) append(out_.notes, model.messages(model.recipe().notes));
-}
-
-void Merger::use_mappings(BoundRecipe& model) {
+void Merger::load_base(Checkpoint base, const LoadOptions& options) {
+  BoundRecipe& model = resolved_.value().model;
+  model = load_weights(std::move(base), *resolved_, options)->model;
   mappings_ = plain_mappings(model, true);
   for (const Mapping& mapping : mappings_) {
     for (const std::string& path : mapping.maxtext) rules_.emplace(path, &mapping);
@@ -77,7 +74,7 @@ const Mapping* Merger::rule_of(const std::string& name) const {
 
 const Tensor& Merger::weight(const std::string& name) const {
   if (weights_.contains(name)) return weights_.at(name);
-  throw advise(misfit("the model has no {}, which the adapter changes", printable(name)),
+  throw advise(mismatch("the model has no {}, which the adapter changes", printable(name)),
                "the adapter was trained on another model, or the checkpoint holds its weights quantised.");
 }
 
@@ -113,8 +110,9 @@ Tensors Merger::whole_weights(Changes& changes, const Shapes& shapes) {
   Tensors whole = std::move(changes.trained);
   whole.merge(changes.saved);
   const std::size_t ends = whole.count(embedding_) + whole.count(kHead);
-  unties_ = is_tied_ && (changes.factors.contains(embedding_) || changes.factors.contains(kHead) ||
-                         ends == 1 || (ends == 2 && !same_values(whole.at(embedding_), whole.at(kHead))));
+  unties_ =
+      is_tied_ && (changes.factors.contains(embedding_) || changes.factors.contains(kHead) || ends == 1 ||
+                   (ends == 2 && !same_weight(whole.at(embedding_), whole.at(kHead), options_.resources)));
   if (unties_) {
     config_ = with_text_fields(config_.merged(Value::Map{{"tie_word_embeddings", false}}),
                                {{"tie_word_embeddings", false}});
@@ -127,8 +125,8 @@ Tensors Merger::whole_weights(Changes& changes, const Shapes& shapes) {
   if (resizes) resize_vocabulary(whole.at(kHead).shape()[0]);
   for (auto& [name, tensor] : whole) {
     if (tensor.shape() != shapes.at(name) && !(resizes && (name == kHead || name == embedding_))) {
-      throw misfit("the adapter's {} is {}, but the model's is {}", printable(name),
-                   format_shape(tensor.shape()), format_shape(shapes.at(name)));
+      throw mismatch("the adapter's {} is {}, but the model's is {}", printable(name),
+                     format_shape(tensor.shape()), format_shape(shapes.at(name)));
     }
     const DType stored = maxtext_ ? usual_dtype_ : weight(name).dtype();
     const auto factors = changes.factors.extract(name);
@@ -155,8 +153,8 @@ void Merger::resize_vocabulary(std::int64_t tokens) {
 // A constant that is still to be folded in or out must not follow a rounding.
 DType Merger::result_dtype(const std::string& name, DType stored) {
   const Mapping* rule = rule_of(name);
-  const bool exports = maxtext_ && out_.to == Target::kHuggingFace;
-  const bool imports = !maxtext_ && out_.to == Target::kMaxText;
+  const bool exports = maxtext_ && to_ == Target::kHuggingFace;
+  const bool imports = !maxtext_ && to_ == Target::kMaxText;
   if (rule != nullptr && rule->folds() && (exports || (imports && dtype_))) return DType::kFloat32;
   result_dtypes_.insert(name_of(dtype_.value_or(stored)));
   return dtype_.value_or(stored);
@@ -176,7 +174,7 @@ Change Merger::change_of(const std::string& name, const Tensor& tensor, const Fa
                          DType stored) {
   ++adapted_;
   const Mapping* rule = rule_of(name);
-  adapted_kinds_.insert(summed_kind(parse_path(rule != nullptr ? rule->maxtext[0] : name)));
+  adapted_kinds_.insert(weight_kind(parse_path(rule != nullptr ? rule->maxtext[0] : name)));
   return {name,
           tensor,
           factors,
@@ -212,7 +210,7 @@ void Merger::report() {
                            : quantize.empty() ? "as it is (if QLoRA trained the adapter, pass --quantize)"
                                               : "as it is";
   if (result_dtypes_.empty()) result_dtypes_.insert(name_of(dtype_.value_or(usual_dtype_)));
-  if (maxtext_ && out_.to == Target::kHuggingFace && !dtype_) result_dtypes_ = {name_of(usual_dtype_)};
+  if (maxtext_ && to_ == Target::kHuggingFace && !dtype_) result_dtypes_ = {name_of(usual_dtype_)};
   std::string scale = fmt::format("rank {}, alpha {}", adapter_.rank(), alpha_);
   for (const char* key : {"use_rslora", "rank_pattern", "alpha_pattern"}) {
     if (adapter_.peft && adapter_.peft->config()[key].is_true()) scale += fmt::format(", {}", key);

@@ -1,20 +1,20 @@
-// One merge. merger.cc has what every merge does, and merger_hf.cc and merger_maxtext.cc what each kind of
+// One merge. merger.cc has what every merge does, and merge_hf.cc and merge_maxtext.cc what each kind of
 // base needs.
 #pragma once
-#include "lora/adapter.h"
 #include "lora/arrays.h"
+#include "lora/merge.h"
 
 namespace tensorferry::lora {
 
 class Merger {
  public:
-  Merger(Checkpoint& base, Adapter adapter, const ConvertOptions& options, Converted& out);
-  std::optional<std::string> run() &&;
+  Merger(Checkpoint& base, Adapter adapter, const ConvertOptions& options);
+  Merged run() &&;
 
  private:
   void find_model();
-  void use_record(BoundRecipe& model, const Provenance& provenance, Unwrapped weights);
-  void use_mappings(BoundRecipe& model);
+  // Loads `base` as the model of `resolved_`, which then has the choices that the base shows.
+  void load_base(Checkpoint base, const LoadOptions& options);
   [[nodiscard]] const Mapping* rule_of(const std::string& name) const;
   [[nodiscard]] const Tensor& weight(const std::string& name) const;
   void find_embedding(const Shapes& shapes);
@@ -30,19 +30,20 @@ class Merger {
   void note_files_left();
 
   void merge_into_hf();
-  void respell(BoundRecipe& model, FactorMap& factors);
+  void respell(const BoundRecipe& model, FactorMap& factors);
   [[nodiscard]] Tree imported_weights(BoundRecipe model) const;
 
   void merge_into_maxtext(Unwrapped& stored);
-  void require_same_order(BoundRecipe& model) const;
-  FactorMap peft_in_maxtext(Peft& peft, BoundRecipe& model, Tree& whole);
+  void require_same_order(const BoundRecipe& model) const;
+  FactorMap peft_in_maxtext(Peft& peft, const BoundRecipe& model, Tree& whole);
   Tensor tied_head(FactorMap& factors);
   std::map<const Source*, Tensor> merged_maxtext(const FactorMap& factors);
 
   Checkpoint& base_;
   Adapter adapter_;
   const ConvertOptions& options_;
-  Converted& out_;
+  Target to_;
+  Merged out_;
   std::optional<DType> dtype_;
   double alpha_;
   std::optional<Quantization> quantization_;

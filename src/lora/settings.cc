@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "format/peft/config.h"
 
 namespace tensorferry::lora {
 namespace {
@@ -37,10 +38,6 @@ Error contradiction(std::string_view flag, const std::string& given, const std::
 }
 
 }  // namespace
-
-bool is_alpha(const Value& value) {
-  return !value.is_bool() && std::abs(value.number().value_or(HUGE_VAL)) <= kMaxAlpha;
-}
 
 Settings::Settings(const Checkpoint& checkpoint) {
   fields_ = parse_json(checkpoint.step_content.metadata)[kRecord].map();

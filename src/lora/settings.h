@@ -15,10 +15,6 @@ namespace tensorferry::lora {
 // The key of the record in a step's metadata, and in a provenance.
 inline constexpr const char* kRecord = "lora";
 
-// Far above any in use, and far below where float32 overflows.
-inline constexpr double kMaxAlpha = 1e9;
-[[nodiscard]] bool is_alpha(const Value& value);
-
 struct Quantization {
   QuantType type;
   std::int64_t tile = 0;  // 0 for one scale along all of the input

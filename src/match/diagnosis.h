@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "match/match.h"
+#include "tensorferry/error.h"
 
 namespace tensorferry {
 
@@ -17,7 +18,7 @@ struct Diagnosis {
   std::string evidence;  // indented lines
   std::string cause;
 
-  [[nodiscard]] std::string text() const;
+  [[nodiscard]] Error error() const;
 };
 
 [[nodiscard]] Differences list_differences(const Tree& found, const Tree& expected, const Match& match);

@@ -42,11 +42,8 @@ std::size_t common_ending(std::string_view a, std::string_view b) {
 
 }  // namespace
 
-std::string Diagnosis::text() const {
-  std::string text = problem;
-  if (!evidence.empty()) text += "\n\n" + evidence;
-  if (!cause.empty()) text += "\n\nlikely cause: " + cause;
-  return text;
+Error Diagnosis::error() const {
+  return {Error::Kind::kMismatch, evidence.empty() ? problem : problem + "\n\n" + evidence, cause};
 }
 
 Differences list_differences(const Tree& found, const Tree& expected, const Match& match) {

@@ -1,9 +1,7 @@
 #include "match/match.h"
 
+#include <map>
 #include <unordered_map>
-
-#include "core/error.h"
-#include "match/diagnosis.h"
 
 namespace tensorferry {
 namespace {
@@ -25,31 +23,41 @@ bool same_shape(const Tensor& a, const Tensor& b) { return a && b ? a.shape() ==
 
 }  // namespace
 
-Match match(const Tree& found, const Tree& expected) {
+Match match(const Tree& found, const Tree& expected, std::initializer_list<Spelling> spellings) {
   std::unordered_map<const Path*, std::size_t, PathHash, SamePath> index(found.size());
   for (std::size_t i = 0; i < found.size(); ++i) index.emplace(&found[i].path, i);
-  Match result;
-  std::vector<bool> paired(found.size());
+  std::vector<std::size_t> partners(expected.size(), found.size());
+  std::vector<bool> is_paired(found.size());
+  const auto pair = [&](std::size_t ours, std::size_t theirs) { is_paired[partners[theirs] = ours] = true; };
   for (std::size_t i = 0; i < expected.size(); ++i) {
-    const auto entry = index.find(&expected[i].path);
-    if (entry == index.end()) {
-      result.missing.push_back(i);
-      continue;
+    if (const auto entry = index.find(&expected[i].path); entry != index.end()) pair(entry->second, i);
+  }
+  for (const Spelling spell : spellings) {
+    std::map<Path, std::array<std::vector<std::size_t>, 2>> alike;
+    for (std::size_t i = 0; i < found.size(); ++i) {
+      if (!is_paired[i]) alike[spell(found[i].path)][0].push_back(i);
     }
-    paired[entry->second] = true;
-    const bool fits = same_shape(found[entry->second].tensor, expected[i].tensor);
-    (fits ? result.matched : result.misshapen).push_back({entry->second, i});
+    for (std::size_t i = 0; i < expected.size(); ++i) {
+      if (partners[i] == found.size()) alike[spell(expected[i].path)][1].push_back(i);
+    }
+    for (const auto& [path, sides] : alike) {
+      if (sides[0].size() == 1 && sides[1].size() == 1) pair(sides[0].front(), sides[1].front());
+    }
+  }
+
+  Match result;
+  for (std::size_t i = 0; i < expected.size(); ++i) {
+    if (partners[i] == found.size()) {
+      result.missing.push_back(i);
+    } else {
+      const bool fits = same_shape(found[partners[i]].tensor, expected[i].tensor);
+      (fits ? result.matched : result.misshapen).push_back({partners[i], i});
+    }
   }
   for (std::size_t i = 0; i < found.size(); ++i) {
-    if (!paired[i]) result.surplus.push_back(i);
+    if (!is_paired[i]) result.surplus.push_back(i);
   }
   return result;
-}
-
-void require_match(const Tree& found, const Tree& expected, const std::string& subject) {
-  const Match result = match(found, expected);
-  if (result.ok()) return;
-  throw about(subject, {Error::Kind::kMismatch, diagnose(found, expected, result).text()});
 }
 
 }  // namespace tensorferry

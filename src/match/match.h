@@ -25,10 +25,12 @@ struct Match {
   }
 };
 
-[[nodiscard]] Match match(const Tree& found, const Tree& expected);
+// Gives a path the form that it shares with its other spellings.
+using Spelling = Path (*)(const Path&);
 
-// Throws Error::Kind::kMismatch unless the trees match. The message starts with `subject` ("cannot convert
-// DIR"), gives one diagnosis and names the tensors with their dtypes and shapes, repeated layers folded.
-void require_match(const Tree& found, const Tree& expected, const std::string& subject);
+// Pairs the leaves that have the same path. Then, for each of `spellings` in turn, it pairs the others where
+// just one on each side is spelled alike.
+[[nodiscard]] Match match(const Tree& found, const Tree& expected,
+                          std::initializer_list<Spelling> spellings = {});
 
 }  // namespace tensorferry

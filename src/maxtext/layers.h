@@ -34,6 +34,9 @@ struct FlatTree {
 // scheme is flattened all the same. Throws Error for a pipeline's layers, and for stacks that disagree.
 [[nodiscard]] FlatTree flatten_layers(Tree tree, const std::optional<LayerPlan>& known);
 
+// Returns nothing for a tree that has no layers, or has them in no known way.
+[[nodiscard]] std::optional<Layout> layout_of(const Tree& tree);
+
 // From the flat form to the layout that MaxText loads. Throws Error if layers that share a stack differ.
 [[nodiscard]] Tree place_layers(Tree flat, LayerPlan plan, Layout layout);
 

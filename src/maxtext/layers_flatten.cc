@@ -121,10 +121,8 @@ LayerPlan prior_plan(const Scheme& scheme, const std::optional<LayerPlan>& known
 }
 
 bool is_adapter(const std::vector<Layered>& items) {
-  const auto is_factor = [](const Key& key) { return key.text.find("lora_") != std::string::npos; };
-  return std::ranges::all_of(items, [&](const Layered& item) {
-    return !item.needs_site() || std::ranges::any_of(item.leaf->path, is_factor);
-  });
+  return std::ranges::all_of(items,
+                             [](const Layered& item) { return !item.needs_site() || is_factor(*item.leaf); });
 }
 
 Leaf flat_leaf(const Piece& piece, std::int64_t layer) {
@@ -203,6 +201,12 @@ FlatTree flatten_layers(Tree tree, const std::optional<LayerPlan>& known) {
   }
   report_old_naming(items, flat);
   return flat;
+}
+
+std::optional<Layout> layout_of(const Tree& tree) {
+  // Only nested paths have layers, and a large model's flat names are not worth a copy.
+  if (std::ranges::none_of(tree, [](const Leaf& leaf) { return leaf.path.size() > 1; })) return std::nullopt;
+  return probe([&] { return flatten_layers(tree, std::nullopt).layout; });
 }
 
 }  // namespace tensorferry

@@ -112,7 +112,7 @@ Path placed_path(const Path& flat, const Address& address, const Site& site, con
   return path;
 }
 
-// Only Gemma 3 among the models with plain blocks has a place for a remainder.
+// Most models with plain blocks have no place for a remainder.
 void require_scannable(const std::set<std::string_view>& keys, const LayerPlan& plan) {
   const Marker* marker = find_marker(keys);
   if (marker == nullptr || !marker->whole_blocks || plan.cycle < 1 || plan.layers % plan.cycle == 0) return;

@@ -7,7 +7,6 @@
 #include "core/embedded.h"
 #include "core/error.h"
 #include "core/text.h"
-#include "recipe/advice.h"
 
 namespace tensorferry {
 namespace {
@@ -20,6 +19,7 @@ struct Catalog {
   Words stems;  // every layer key without its number, to today's spelling of it
   std::set<std::string> suffixes;
   Words refused;
+  ModuleNames modules;
 };
 
 Coordinate read_coordinate(const YAML::Node& node) {
@@ -67,6 +67,11 @@ Catalog read_catalog() {
   }
   for (const auto& entry : root["spellings"]) catalog.stems[entry.first.Scalar()] = entry.second.Scalar();
   for (const auto& entry : root["refused"]) catalog.refused[entry.first.Scalar()] = entry.second.Scalar();
+  const YAML::Node modules = root["modules"];
+  for (const YAML::Node& name : modules["roots"]) catalog.modules.roots.insert(name.Scalar());
+  for (const YAML::Node& name : modules["routers"]) catalog.modules.routers.insert(name.Scalar());
+  catalog.modules.router_biases = modules["router_biases"].Scalar();
+  catalog.modules.tower = modules["tower"].Scalar();
   return catalog;
 }
 
@@ -104,11 +109,13 @@ void refuse_other_layouts(std::string_view key) {
   for (const auto& [word, reason] : catalog().refused) {
     if (key.find(word) == std::string_view::npos) continue;
     throw advise(invalid("the tree has decoder/{}: {}", printable(key), reason), "",
-                 fmt::format("use a checkpoint with scanned or unscanned layers{}", kOrCopy));
+                 "use a checkpoint with scanned or unscanned layers");
   }
 }
 
 }  // namespace
+
+const ModuleNames& module_names() { return catalog().modules; }
 
 const std::vector<Scheme>& schemes() { return catalog().schemes; }
 

@@ -26,7 +26,7 @@ struct Site {
   std::vector<Coordinate> stacks;
   bool older = false;
 
-  // Gemma 2's two halves share their RNG state. It has no suffix, and goes with the first half.
+  // The two halves of a layer share their RNG state. It has no suffix, and goes with the first half.
   [[nodiscard]] bool shares(std::string_view key) const {
     return holds == Holds::kLocal && (key == "rngs" || key == "dropout");
   }
@@ -59,6 +59,15 @@ struct Address {
   bool respelled = false;
 };
 
+// MaxText's names for the modules that the classifier of paths has to know.
+struct ModuleNames {
+  std::set<std::string, std::less<>> roots;    // at the top of a model
+  std::set<std::string, std::less<>> routers;  // in which `gate/bias` has the role kRouterBias
+  std::string router_biases;                   // the collection of those biases
+  std::string tower;
+};
+
+[[nodiscard]] const ModuleNames& module_names();
 [[nodiscard]] const std::vector<Scheme>& schemes();
 
 // Throws Error, with the names that there are, if there is none of this name.

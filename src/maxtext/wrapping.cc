@@ -1,29 +1,20 @@
 #include "maxtext/wrapping.h"
 
 #include <algorithm>
-#include <initializer_list>
 #include <set>
 
 #include "core/error.h"
 #include "core/text.h"
 #include "maxtext/paths.h"
+#include "maxtext/schemes.h"
 #include "view/views.h"
 
 namespace tensorferry {
 namespace {
 
 constexpr const char* kParams = "params";
-constexpr const char* kRouterBiases = "MoEBiasVar";
 // A training run keeps variables under `nnx_aux/model`, and does not record their collection.
 constexpr const char* kAuxiliary = "nnx_aux";
-
-bool is_one_of(const Key& key, std::initializer_list<std::string_view> words) {
-  return std::ranges::find(words, key.text) != words.end();
-}
-
-bool is_optimizer_key(const Key& key) {
-  return is_one_of(key, {"opt_state", "optimizer", "optimizer_state", "mu", "nu"});
-}
 
 // AQT's serving checkpoints keep the quantized weights themselves in `aqt`.
 bool is_collection(const Key& key) { return is_variable_collection(key.text) || key.text == "aqt"; }
@@ -39,43 +30,36 @@ std::optional<Path> model_prefix(const Path& path) {
     const bool is_decoder =
         key->text == "decoder" &&
         (next.find("layer") != std::string::npos ||
-         is_one_of(key[1], {"decoder_norm", "logits_dense", "scanned_blocks", "pipeline_module"}));
+         is_among(key[1].text, {"decoder_norm", "logits_dense", "scanned_blocks", "pipeline_module"}));
     if (is_decoder || key->text == "token_embedder") return Path(path.begin(), key);
   }
   return std::nullopt;
 }
 
-// Where the parameters are. A state may hold the model's tree several times: as moments, variables or a copy.
-std::optional<Path> find_root(const Tree& tree) {
+// Returns where each model's parameters are. A state also holds a model's tree as moments and variables.
+std::set<Path> find_roots(const Tree& tree) {
   std::set<Path> roots;
   for (const Leaf& leaf : tree) {
     std::optional<Path> prefix = leaf.tensor ? model_prefix(leaf.path) : std::nullopt;
-    if (!prefix || std::ranges::any_of(*prefix, is_optimizer_key) ||
-        std::ranges::any_of(*prefix, is_collection))
-      continue;
+    if (!prefix || is_optimizer_state(leaf.path) || std::ranges::any_of(*prefix, is_collection)) continue;
     if (role_of(leaf) == Role::kParameter) roots.insert(std::move(*prefix));
   }
   const auto is_unusual = [](const Path& root) {
     return !std::ranges::all_of(root, [](const Key& key) {
-      return is_one_of(key, {kParams, "base", "model"});
+      return is_among(key.text, {kParams, "base", "model"});
     });
   };
   if (!std::ranges::all_of(roots, is_unusual)) std::erase_if(roots, is_unusual);
-  if (roots.empty()) return std::nullopt;
-  if (roots.size() == 1) return *roots.begin();
-  std::vector<std::string> names;
-  names.reserve(roots.size());
-  for (const Path& root : roots) names.push_back(join(root) + "/");
-  throw invalid("it holds {} models, and nothing tells which is meant: {}", roots.size(), listed(names));
+  return roots;
 }
 
 // The leaf's path as `<collection>/decoder/...`; nothing if it is no variable of the model at `root`.
 std::optional<Path> collection_path(const Leaf& leaf, const Path& root) {
   const Path& path = leaf.path;
   const auto under = [&](const std::string& collection, std::size_t start) {
-    Path result{{role_of(leaf) == Role::kRouterBias ? kRouterBiases : collection}};
-    result.insert(result.end(), path.begin() + static_cast<std::ptrdiff_t>(start), path.end());
-    if (result.size() > 2 && is_one_of(result.back(), {"value", "raw_value"})) result.pop_back();
+    Path result = unboxed({path.begin() + static_cast<std::ptrdiff_t>(start), path.end()});
+    result.insert(result.begin(),
+                  {role_of(leaf) == Role::kRouterBias ? module_names().router_biases : collection});
     return result;
   };
   if (starts_with(path, {{kAuxiliary}, {"model"}})) return under(kAuxiliary, 2);
@@ -86,14 +70,13 @@ std::optional<Path> collection_path(const Leaf& leaf, const Path& root) {
     return under(path[parent.size()].text, parent.size() + 1);
   }
   if (!starts_with(path, root) || model_prefix(path).value_or(root) != root) return std::nullopt;
-  if (is_optimizer_key(path[root.size()]) || is_one_of(path[root.size()], {"step", kAuxiliary}))
-    return std::nullopt;
+  if (is_among(path[root.size()].text, {"step", kAuxiliary})) return std::nullopt;
   return under(kParams, root.size());
 }
 
 // Empty for a leaf that may be a weight.
 std::string_view bookkeeping(const Leaf& leaf) {
-  if (std::ranges::any_of(leaf.path, is_optimizer_key)) return "optimizer state";
+  if (is_optimizer_state(leaf.path)) return "optimizer state";
   if (role_of(leaf) == Role::kRandom) return "RNG state";
   if (role_of(leaf) == Role::kQuantization) return "quantisation statistics";
   if (!leaf.path.empty() && leaf.path.front().text == "step") return "step counter";
@@ -108,9 +91,18 @@ std::string describe(const Path& root, bool has_value_leaves) {
 
 }  // namespace
 
+bool holds_maxtext_model(const Tree& tree) { return !find_roots(tree).empty(); }
+
 std::optional<Unwrapped> unwrap_weights(const Tree& tree) {
-  const std::optional<Path> root = find_root(tree);
-  if (!root) return std::nullopt;
+  const std::set<Path> roots = find_roots(tree);
+  if (roots.empty()) return std::nullopt;
+  if (roots.size() > 1) {
+    std::vector<std::string> names;
+    std::ranges::transform(roots, std::back_inserter(names),
+                           [](const Path& root) { return join(root) + "/"; });
+    throw invalid("it holds {} models, and nothing tells which is meant: {}", roots.size(), listed(names));
+  }
+  const auto root = roots.begin();
   Unwrapped result;
   bool has_value_leaves = false;
   std::set<Path> taken;

@@ -10,9 +10,9 @@
 #include "core/text.h"
 #include "engine/budget.h"
 #include "format/any/open.h"
+#include "format/hf/config.h"
 #include "forward/loaded_network.h"
 #include "store/machine.h"
-#include "weights/resolve.h"
 
 namespace tensorferry {
 namespace {
@@ -24,8 +24,7 @@ constexpr std::int64_t kPromptPiece = 192;
 // As in transformers, the generation config outranks the model's.
 Value::List stop_tokens(const LoadedNetwork& loaded) {
   const auto file = loaded.files.find("generation_config.json");
-  const Value generation =
-      file == loaded.files.end() ? Value() : parse_config(read_config(file->second), file->second.shown());
+  const Value generation = file == loaded.files.end() ? Value() : load_config(file->second);
   for (const Value& config : {generation, loaded.config, loaded.config["text_config"]}) {
     const Value stops = config["eos_token_id"];
     if (!stops.is_null()) return stops.integer() ? Value::List{stops} : stops.list();

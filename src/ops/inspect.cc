@@ -13,8 +13,7 @@
 #include "engine/slab_sink.h"
 #include "format/any/open.h"
 #include "kernel/values.h"
-#include "lora/judge.h"
-#include "ops/convert/translate.h"
+#include "lora/adapter.h"
 
 namespace tensorferry {
 namespace {
@@ -70,10 +69,13 @@ const char* format_name(Checkpoint::Format format) {
 InspectReport inspect(const std::string& checkpoint, const InspectOptions& options) {
   const StopScope stop(options.resources.cancel);
   Checkpoint opened = open_checkpoint(checkpoint, options.selection);
-  const Identity identity = identify(opened, options.model);
-  InspectReport report{opened.location.path, format_name(opened.format),
-                       opened.step,          opened.item,
-                       identity.family,      identity.layout};
+  const std::optional<ResolvedModel> resolved = model_if_known(opened, options.model);
+  InspectReport report{opened.location.path,
+                       format_name(opened.format),
+                       opened.step,
+                       opened.item,
+                       resolved ? resolved->model.recipe().name : "",
+                       layout_of(opened.tree)};
   report.notes = opened.notes;
   if (opened.is_whole_step && !opened.other_items.empty())
     report.notes.push_back("other items of this step: " + listed(opened.other_items));

@@ -16,11 +16,14 @@ struct TreeBuilder {
   Tree tree;
 };
 
-// One of the classes in _errors.py.
-[[nodiscard]] nb::object error_class(const char* name);
+// Returns the Error with the fields of a Python exception, or nothing if that is no tensorferry.Error.
+[[nodiscard]] std::optional<Error> error_from(const nb::python_error& raised);
 
 // Keeps a Python object alive, and may be dropped on any thread.
 [[nodiscard]] std::shared_ptr<nb::object> keep(nb::object object);
+
+// Returns what classify() says of each leaf, in the words of _core.pyi.
+[[nodiscard]] nb::list use_names(const Tree& tree);
 
 [[nodiscard]] nb::tuple path_tuple(const Path& path);
 [[nodiscard]] nb::tuple shape_tuple(const Shape& shape);

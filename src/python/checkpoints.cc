@@ -10,7 +10,7 @@
 #include "engine/fill.h"
 #include "engine/run.h"
 #include "format/any/open.h"
-#include "maxtext/state_paths.h"
+#include "maxtext/paths.h"
 #include "python/bindings.h"
 #include "python/buffers.h"
 #include "python/interruptible.h"
@@ -32,8 +32,11 @@ nb::list leaves_of(const Checkpoint& self) {
 }
 
 Checkpoint adapted(const Checkpoint& self, const TreeBuilder& target, bool partial, bool weights_only,
-                   const ModelOptions& model) {
-  Adapted result = interruptibly([&] { return adapt(self, target.tree, {{partial, weights_only}, model}); });
+                   const std::string& how_to_ask, const ModelOptions& model, Resources resources) {
+  Adapted result;
+  interruptibly(resources, [&] {
+    result = adapt(self, target.tree, {{partial, weights_only, how_to_ask}, model, resources});
+  });
   return {.location = self.location, .tree = std::move(result.leaves), .notes = std::move(result.notes)};
 }
 
@@ -101,10 +104,7 @@ void bind_checkpoints(nb::module_& module) {
                    [](const Checkpoint& self) { return self.step_content.iterator_states; })
       .def("restore_notes", restore_notes)
       .def("leaves", leaves_of)
-      .def("has_optimizer",
-           [](const Checkpoint& self) {
-             return std::ranges::count(parts_of(self.tree), Part::kOptimizer) > 0;
-           })
+      .def("uses", [](const Checkpoint& self) { return use_names(self.tree); })
       .def(
           "survey",
           [](const Checkpoint& self) { return interruptibly([&] { return survey(tensors_of(self.tree)); }); })

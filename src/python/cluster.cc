@@ -45,8 +45,9 @@ class PythonCluster final : public Cluster {
       const nb::object result = cluster_->attr(method)(args...);
       if constexpr (!std::is_void_v<Result>) return nb::cast<Result>(result);
     } catch (const nb::python_error& error) {
-      throw Error(error.matches(error_class("DamagedError")) ? Error::Kind::kDamaged : Error::Kind::kIo,
-                  nb::str(error.value()).c_str());
+      // Whatever a worker or the cluster has run into may pass, unless it is damage.
+      const Error failure = error_from(error).value_or(invalid("{}", nb::str(error.value()).c_str()));
+      throw failure.kind() == Error::Kind::kDamaged ? failure : with_kind(Error::Kind::kIo, failure);
     }
   }
 

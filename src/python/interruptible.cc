@@ -43,7 +43,7 @@ void Interruptible::run_to_end(const std::function<void()>& work) {
       work();
     } catch (const std::exception& error) {
       failure = std::current_exception();
-      if (kind_of_failure(error) != Error::Kind::kCancelled) own_failure_ = failure;
+      if (as_error(error).kind() != Error::Kind::kCancelled) own_failure_ = failure;
     }
     const std::scoped_lock lock(mutex_);
     is_over_ = true;
@@ -85,8 +85,7 @@ void Interruptible::serve_callback() {
     try {
       if (!cancel_) (*callback_)();
     } catch (nb::python_error& error) {
-      if (error.matches(error_class("DamagedError")))
-        throw Error(Error::Kind::kDamaged, nb::str(error.value()).c_str());
+      if (const std::optional<Error> own = error_from(error)) throw Error(*own);
       if (error.matches(PyExc_Exception)) throw;
       stop(error);  // KeyboardInterrupt and SystemExit are no Exception.
     }

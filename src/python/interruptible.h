@@ -33,7 +33,7 @@ class Interruptible {
   }
 
   // Lets the work have `callback` run on the caller's thread, where JAX keeps its mesh, and with the GIL.
-  // Python's DamagedError comes out as an Error of that kind.
+  // A tensorferry.Error that it raises comes out as an Error.
   void call_back(const std::function<void()>& callback);
 
   // Waits until the work is over or stands in call_back().

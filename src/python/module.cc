@@ -5,22 +5,25 @@
 #include "cli/perform.h"
 #include "cli/program.h"
 #include "core/error.h"
+#include "core/names.h"
 #include "core/stop.h"
 #include "engine/budget.h"
 #include "python/bindings.h"
 #include "python/interruptible.h"
+#include "weights/cast.h"
 
 namespace tensorferry::python {
 namespace {
+
+nb::module_ errors() { return nb::module_::import_("tensorferry._errors"); }
 
 void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
-    const char* name = "Error";
-    if (error.kind() == Error::Kind::kMismatch) name = "MismatchError";
-    if (error.kind() == Error::Kind::kDamaged) name = "DamagedError";
-    PyErr_SetString(error_class(name).ptr(), error.what());
+    const nb::object raised =
+        errors().attr("error_of")(name_of(error.kind()), error.problem(), error.cause(), error.fix());
+    PyErr_SetObject(raised.type().ptr(), raised.ptr());
   }
 }
 
@@ -45,6 +48,13 @@ std::string run_command(const std::vector<std::string>& words) {
   return json;
 }
 
+// Returns what is wrong with the command line itself, or nothing.
+std::optional<std::string> usage_problem(const std::vector<std::string>& words) {
+  const std::optional<Error> refusal =
+      refusal_of([&] { std::ignore = requested_dtype(cli::parse_arguments(words).value().convert.dtype); });
+  return refusal ? std::optional(first_line(*refusal)) : std::nullopt;
+}
+
 void bind_options(nb::module_& module) {
   nb::class_<Resources>(module, "Resources")
       .def("__init__",
@@ -57,7 +67,12 @@ void bind_options(nb::module_& module) {
 
 }  // namespace
 
-nb::object error_class(const char* name) { return nb::module_::import_("tensorferry._errors").attr(name); }
+std::optional<Error> error_from(const nb::python_error& raised) {
+  if (!raised.matches(errors().attr("Error"))) return std::nullopt;
+  const auto field = [&](const char* name) { return nb::cast<std::string>(raised.value().attr(name)); };
+  const auto kind = std::ranges::find(kErrorKindNames, field("kind")) - kErrorKindNames.begin();
+  return Error(static_cast<Error::Kind>(kind), field("problem"), field("cause"), field("fix"));
+}
 
 std::shared_ptr<nb::object> keep(nb::object object) {
   return {new nb::object(std::move(object)), [](nb::object* kept) {
@@ -74,6 +89,7 @@ NB_MODULE(_core, module) {
   nb::register_exception_translator(translate_error);
   module.attr("version") = TENSORFERRY_VERSION;
   module.def("run_command", run_command);
+  module.def("usage_problem", usage_problem);
   module.def("run_program", run_program, nb::call_guard<nb::gil_scoped_release>());
   module.def("raise_if_stopped", tensorferry::StopScope::throw_if_stopped);
   bind_options(module);

@@ -67,10 +67,11 @@ auto waiting(Result (Manager::*method)(Args...)) {
 }
 
 OrbaxOptions orbax_options(const std::string& compress, int zarr, bool ocdbt) {
-  if (zarr != 2 && zarr != 3) throw invalid("zarr is 2 or 3, not {}", zarr);
+  if (zarr != 2 && zarr != 3) throw std::invalid_argument(fmt::format("zarr is 2 or 3, not {}", zarr));
   const auto* name = std::ranges::find(kCompressionNames, compress);
   if (name == kCompressionNames.end())
-    throw invalid("compress is 'none', 'zstd' or 'planes', not '{}'", printable(compress));
+    throw std::invalid_argument(
+        fmt::format("compress is 'none', 'zstd' or 'planes', not '{}'", printable(compress)));
   return {static_cast<Compression>(name - kCompressionNames.begin()), zarr, ocdbt};
 }
 
@@ -147,11 +148,18 @@ std::optional<std::int64_t> restore_step(SharedManager& self, std::optional<std:
   });
 }
 
-void restore_one(const std::string& path, std::optional<std::int64_t> step, const std::string& item,
-                 bool follows, const nb::callable& attempt) {
+void restore_path(const std::string& path, std::optional<std::int64_t> step, const std::string& item,
+                  bool wants_optimizer, bool may_choose, nb::handle channel, const nb::callable& attempt,
+                  nb::list list) {
+  const std::shared_ptr<ProcessGroup> group = group_from(channel);
   Interruptible call;
-  ProcessGroup alone;
-  call.run([&] { restore_checkpoint(path, {step, item}, follows, alone, attempt_in_python(call, attempt)); });
+  with_notes(list, [&](Notes& notes) {
+    call.run([&] {
+      restore_checkpoint({path, {step, item}, wants_optimizer, may_choose}, group,
+                         attempt_in_python(call, attempt), notes);
+    });
+    return true;
+  });
 }
 
 // Python's exit handlers cannot set the exit status. This one runs after all of them, in forked children too.
@@ -162,29 +170,6 @@ void fail_at_exit() {
     if (failed != ::getpid()) return;
     std::ignore = std::fflush(nullptr);
     std::_Exit(EXIT_FAILURE);
-  });
-}
-
-const char* source_name(Origin origin) {
-  static constexpr std::array kNames{"run", "huggingface", "weights", "state", "nothing"};
-  return kNames.at(static_cast<std::size_t>(origin));
-}
-
-const char* load(SharedManager* run, const std::string& hugging_face, const std::string& weights,
-                 const std::string& state, bool has_conversion, nb::handle channel,
-                 const nb::callable& attempt, nb::list list) {
-  const std::shared_ptr<ProcessGroup> group = group_from(channel);
-  Interruptible call;
-  const auto in_python = [&](const Checkpoint& checkpoint, Origin origin) {
-    call.call_back([&] { attempt(nb::cast(checkpoint, nb::rv_policy::copy), source_name(origin)); });
-  };
-  return with_notes(list, [&](Notes& notes) {
-    const auto load_with = [&](Manager* manager) {
-      return source_name(
-          load_first({manager, hugging_face, weights, state, has_conversion}, *group, in_python, notes));
-    };
-    if (run == nullptr) return call.run([&] { return load_with(nullptr); });
-    return run->run(call, [&](Manager& manager) { return load_with(&manager); });
   });
 }
 
@@ -212,9 +197,10 @@ void bind_runs(nb::module_& module) {
       .def("peek", waiting(&Manager::peek))
       .def("skip_damaged_steps", waiting(&Manager::skip_damaged_steps))
       .def("restore", restore_step, optional, any, any);
-  module.def("restore", restore_one, any, optional, any, any, any);
+  module.def("restore", restore_path, any, optional, any, any, any, optional, any, any);
+  module.def("is_run",
+             [](const std::string& path) { return interruptibly([&] { return is_run(locate(path)); }); });
   module.def("fail_at_exit", fail_at_exit);
-  module.def("load", load, optional, any, any, any, any, optional, any, any);
 }
 
 }  // namespace tensorferry::python

@@ -1,12 +1,14 @@
 // Trees that Python holds.
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/set.h>
 #include <nanobind/stl/string.h>
 
 #include <cstring>
 
 #include "core/error.h"
 #include "core/text.h"
-#include "maxtext/state_paths.h"
+#include "maxtext/paths.h"
+#include "maxtext/schemes.h"
 #include "python/bindings.h"
 #include "train/restack.h"
 #include "train/sharded_array.h"
@@ -65,11 +67,13 @@ void add_leaf(TreeBuilder& self, nb::handle keys, const std::string& kind, const
   self.tree.push_back(std::move(leaf));
 }
 
-void set_shards(TreeBuilder& self, nb::handle shard_shape, nb::handle shards, bool needs_copy) {
+void set_shards(TreeBuilder& self, nb::handle shard_shape, nb::handle shards, bool needs_copy,
+                bool is_local) {
   Leaf& leaf = self.tree.at(self.tree.size() - 1);
   if (leaf.tensor.bytes() == 0) return;
   const Grid grid{leaf.tensor.shape(), shape_from(shard_shape)};
-  auto array = std::make_shared<ShardedArraySource>(join(leaf.path), leaf.tensor.dtype(), grid, needs_copy);
+  auto array =
+      std::make_shared<ShardedArraySource>(join(leaf.path), leaf.tensor.dtype(), grid, needs_copy, is_local);
   for (const nb::handle shard : shards) add_shard(*array, grid.cell, shape_from(shard[0]), shard[1]);
   leaf.tensor = stored(std::move(array));
 }
@@ -86,14 +90,26 @@ nb::list restack_tree(const TreeBuilder& builder, bool scanned, bool is_cache, s
   return leaves;
 }
 
-nb::list shares(const TreeBuilder& builder) {
-  static constexpr std::array kNames{"base", "factor", "variable", "rest"};
-  nb::list names;
-  for (const Share share : shares_of(builder.tree)) names.append(kNames.at(static_cast<std::size_t>(share)));
-  return names;
+// Returns each key under which MaxText keeps layers, with `#` for a number.
+std::set<std::string> layer_keys() {
+  std::set<std::string> keys;
+  for (const Scheme& scheme : schemes()) {
+    for (const auto* sites : {&scheme.scanned, &scheme.unscanned}) {
+      for (const Site& site : *sites)
+        std::ranges::copy(split(site.keys, '/'), std::inserter(keys, keys.end()));
+    }
+  }
+  return keys;
 }
 
 }  // namespace
+
+nb::list use_names(const Tree& tree) {
+  static constexpr std::array kNames{"weight", "factor", "variable", "random", "optimizer", "other"};
+  nb::list names;
+  for (const Use use : classify(tree)) names.append(kNames.at(static_cast<std::size_t>(use)));
+  return names;
+}
 
 nb::tuple path_tuple(const Path& path) {
   nb::list keys;
@@ -117,11 +133,15 @@ Shape shape_from(nb::handle sizes) {
 }
 
 void bind_trees(nb::module_& module) {
+  module.def("unboxed", [](nb::handle path) { return path_tuple(unboxed(path_from(path))); });
+  module.def("weight_kind", [](nb::handle path) { return weight_kind(path_from(path)); });
+  module.def("is_optimizer_state", [](nb::handle path) { return is_optimizer_state(path_from(path)); });
+  module.def("layer_keys", layer_keys);
   nb::class_<TreeBuilder>(module, "Tree")
       .def(nb::init<>())
       .def("add_leaf", add_leaf)
       .def("set_shards", set_shards)
-      .def("shares", shares)
+      .def("uses", [](const TreeBuilder& self) { return use_names(self.tree); })
       .def("restack", restack_tree);
 }
 

@@ -64,9 +64,10 @@ float folded_constant(Scope& scope, const Expression& expression, float absent) 
 
 }  // namespace
 
-BoundRecipe::BoundRecipe(std::shared_ptr<const Recipe> recipe, Value config)
+BoundRecipe::BoundRecipe(std::shared_ptr<const Recipe> recipe, Value config, const std::string& model)
     : recipe_(std::move(recipe)), scope_(recipe_->let, recipe_->indices) {
   for (const char* name : kGivenVariables) scope_.set(name, {});
+  if (!model.empty()) scope_.set("model", model);
   set_config(std::move(config));
   bind_tensors({});
 }
@@ -90,12 +91,18 @@ void BoundRecipe::bind_tensors(const Tree& tree) {
   });
 }
 
-void BoundRecipe::include_tower() {
-  const auto found = recipe_->let.find("has_tower");
-  scope_.set("multimodal", found != recipe_->let.end() && scope_.holds(found->second));
+void BoundRecipe::set_maxtext_source(bool is_recorded, bool is_complete) {
+  scope_.set("is_maxtext", true);
+  scope_.set("recorded", is_recorded);
+  scope_.set("complete", is_complete);
 }
 
-const Choice::Form& BoundRecipe::chosen(const Choice& choice) {
+Value BoundRecipe::variable(const std::string& name) const {
+  const auto found = recipe_->let.find(name);
+  return found == recipe_->let.end() ? Value() : scope_.evaluate(found->second);
+}
+
+const Choice::Form& BoundRecipe::chosen(const Choice& choice) const {
   const std::string& where = recipe_->let.at(choice.name).where;
   const std::string name = scope_.variable(choice.name, where).plain();
   const auto form = std::ranges::find(choice.forms, name, &Choice::Form::name);
@@ -103,18 +110,21 @@ const Choice::Form& BoundRecipe::chosen(const Choice& choice) {
   throw invalid("{}: `{}` has no form `{}`", where, printable(choice.name), printable(name));
 }
 
-void BoundRecipe::choose(const Choice& choice, const std::string& form) {
-  scope_.set(choice.name, form);
-  chosen(choice);
+void BoundRecipe::choose(const std::map<std::string, std::string>& forms) {
+  for (const Choice& choice : recipe_->choices) {
+    if (!forms.contains(choice.name)) continue;
+    scope_.set(choice.name, forms.at(choice.name));
+    chosen(choice);
+  }
 }
 
-std::map<std::string, std::string> BoundRecipe::choices() {
+std::map<std::string, std::string> BoundRecipe::choices() const {
   std::map<std::string, std::string> forms;
   for (const Choice& choice : recipe_->choices) forms[choice.name] = chosen(choice).name;
   return forms;
 }
 
-std::ptrdiff_t BoundRecipe::names_missing() {
+std::ptrdiff_t BoundRecipe::names_missing() const {
   return std::ranges::count_if(
       mappings(), [&](const Mapping& mapping) { return !tensors_->contains(mapping.hf_name(0, 0)); });
 }
@@ -124,24 +134,20 @@ void BoundRecipe::detect_choices() {
   std::ptrdiff_t fewest = names_missing();
   for (const Choice& choice : recipe_->choices) {
     const Choice::Form& usual = chosen(choice);
-    choose(choice, usual.name);
+    choose({{choice.name, usual.name}});
     for (const Choice::Form& form : choice.forms) {
       if (&form == &usual || fewest == 0) continue;
       BoundRecipe trial = *this;
-      trial.choose(choice, form.name);
-      try {
-        if (const std::ptrdiff_t missing = trial.names_missing(); missing < fewest) {
-          fewest = missing;
-          choose(choice, form.name);
-        }
-      } catch (const Error&) {
-        continue;  // The config's sizes rule this form out.
-      }
+      trial.choose({{choice.name, form.name}});
+      std::ptrdiff_t missing = fewest;
+      refusal_of([&] { missing = trial.names_missing(); });  // The config's sizes may rule this form out.
+      if (missing < fewest) choose({{choice.name, form.name}});
+      fewest = std::min(fewest, missing);
     }
   }
 }
 
-std::string BoundRecipe::respelled(std::string name) {
+std::string BoundRecipe::respelled(std::string name) const {
   for (const Choice& choice : recipe_->choices) {
     for (const auto& [usual, other] : chosen(choice).prefixes) {
       if (name.starts_with(usual)) return name.replace(0, usual.size(), other);
@@ -150,7 +156,7 @@ std::string BoundRecipe::respelled(std::string name) {
   return name;
 }
 
-std::vector<std::string> BoundRecipe::messages(const std::vector<Remark>& remarks) {
+std::vector<std::string> BoundRecipe::messages(const std::vector<Remark>& remarks) const {
   std::vector<std::string> texts;
   for (const Remark& remark : remarks) {
     if (remark.hf.empty() && remark.maxtext.empty() && scope_.holds(remark.when)) {
@@ -160,19 +166,19 @@ std::vector<std::string> BoundRecipe::messages(const std::vector<Remark>& remark
   return texts;
 }
 
-void BoundRecipe::check_refusals(const Tree& tree, Naming naming) {
+void BoundRecipe::check_refusals(const Tree& tree, Naming naming) const {
   if (const std::vector<std::string> reasons = messages(recipe_->refuse); !reasons.empty()) {
     throw invalid("{}", reasons.front());
   }
   const Patterns refused(recipe_->refuse, naming, scope_);
   for (const Leaf& leaf : tree) {
     if (const std::string* reason = refused.about(leaf)) {
-      throw Error(Error::Kind::kMismatch, fmt::format("it has {}: {}", printable(leaf.path), *reason));
+      throw mismatch("it has {}: {}", printable(leaf.path), *reason);
     }
   }
 }
 
-std::vector<LeftOut> BoundRecipe::leave_out(Tree& tree, Naming naming) {
+std::vector<LeftOut> BoundRecipe::leave_out(Tree& tree, Naming naming) const {
   const Patterns unwanted(recipe_->leave_out, naming, scope_);
   std::vector<LeftOut> left_out;
   std::erase_if(tree, [&](const Leaf& leaf) {
@@ -183,7 +189,17 @@ std::vector<LeftOut> BoundRecipe::leave_out(Tree& tree, Naming naming) {
   return left_out;
 }
 
-LayerPlan BoundRecipe::plan() {
+std::vector<BoundRecipe::Duplicate> BoundRecipe::duplicates() const {
+  std::vector<Duplicate> all;
+  for (const Copy& copy : recipe_->copies) {
+    if (scope_.holds(copy.when))
+      all.push_back(
+          {respelled(scope_.text(copy.hf)), respelled(scope_.text(copy.of)), scope_.text(copy.say)});
+  }
+  return all;
+}
+
+LayerPlan BoundRecipe::plan() const {
   const auto optional = [&](const char* key) {
     const auto found = recipe_->layers.find(key);
     return found == recipe_->layers.end() ? 0 : scope_.integer(found->second, 0, kMaxLayers);
@@ -191,7 +207,7 @@ LayerPlan BoundRecipe::plan() {
   return {recipe_->scheme, scope_.count(kLayer), optional("cycle"), optional("dense_layers")};
 }
 
-Mapping BoundRecipe::work_out(const Rule& rule) {
+Mapping BoundRecipe::work_out(const Rule& rule) const {
   Mapping mapping{.rule = &rule};
   for (const Expression& name : rule.hf) {
     Mapping::Name text;
@@ -216,7 +232,7 @@ Mapping BoundRecipe::work_out(const Rule& rule) {
   return mapping;
 }
 
-void BoundRecipe::repeat(const Rule& rule, std::size_t level, const std::function<void()>& action) {
+void BoundRecipe::repeat(const Rule& rule, std::size_t level, const std::function<void()>& action) const {
   const auto holds = [&](const Expression& condition) { return scope_.holds(condition); };
   if (level < rule.repeats.size()) {
     scope_.for_each(rule.repeats[level], [&] { repeat(rule, level + 1, action); });
@@ -225,7 +241,7 @@ void BoundRecipe::repeat(const Rule& rule, std::size_t level, const std::functio
   }
 }
 
-std::vector<Mapping> BoundRecipe::mappings() {
+std::vector<Mapping> BoundRecipe::mappings() const {
   std::vector<Mapping> mappings;
   std::set<std::string> names;
   std::int64_t tensors = 0;
@@ -247,7 +263,7 @@ std::vector<Mapping> BoundRecipe::mappings() {
   return mappings;
 }
 
-std::vector<std::string> BoundRecipe::arguments() {
+std::vector<std::string> BoundRecipe::arguments() const {
   std::vector<std::string> arguments;
   for (const auto& [key, expression] : recipe_->arguments) {
     if (!scope_.evaluate(expression).is_null())
@@ -256,7 +272,7 @@ std::vector<std::string> BoundRecipe::arguments() {
   return arguments;
 }
 
-std::vector<std::string> BoundRecipe::prepare_export() {
+std::vector<std::string> BoundRecipe::edit_config_for_export() {
   std::vector<std::string> notes;
   for (const Edit& edit : recipe_->edits) {
     if (!scope_.holds(edit.when)) continue;
@@ -267,7 +283,7 @@ std::vector<std::string> BoundRecipe::prepare_export() {
       config_ = text_model_alone(config_);
       // The prefixes that were found were those of a part of a larger model.
       for (const Choice& choice : recipe_->choices) {
-        if (!chosen(choice).prefixes.empty()) choose(choice, choice.forms.front().name);
+        if (!chosen(choice).prefixes.empty()) choose({{choice.name, choice.forms.front().name}});
       }
     }
     set_config(with_text_fields(config_, changes));

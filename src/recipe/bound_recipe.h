@@ -1,4 +1,8 @@
-// One model: a recipe, a config, and what is known of the checkpoint at hand.
+// A recipe bound to one config, and to what is known of the checkpoint at hand.
+//
+// A Recipe (recipe.h) is a parsed file, whose Expressions a Scope (scope.h) evaluates. A BoundRecipe works
+// its Rules out into one Mapping for each weight (mapping.h), which takes tensors between Hugging Face's
+// names and MaxText's flat form. factors.h takes LoRA factors across the same Mappings.
 #pragma once
 #include <memory>
 #include <string>
@@ -13,56 +17,78 @@ namespace tensorferry {
 
 enum class Naming : std::uint8_t { kHuggingFace, kMaxText };
 
+// Its const methods share a cache, so one thread uses it at a time.
 class BoundRecipe {
  public:
-  // `config` is all of config.json. Throws Error if a field is of another kind than its default.
-  BoundRecipe(std::shared_ptr<const Recipe> recipe, Value config);
+  // A tensor that some files hold though it only repeats `original`.
+  struct Duplicate {
+    std::string name;
+    std::string original;
+    std::string fix;  // if the two differ
+  };
+
+  // `config` is all of config.json, and `model` is a MaxText model name or empty. Throws Error if a field is
+  // of another kind than its default.
+  BoundRecipe(std::shared_ptr<const Recipe> recipe, Value config, const std::string& model = {});
+
+  // These state the facts that the recipe's expressions see.
+  void set_config(Value config);
+  void set_multimodal(bool multimodal) { scope_.set("multimodal", multimodal); }
+  void set_exporting() { scope_.set("exporting", true); }
+  // Says that the weights have MaxText's names, whether a conversion recorded how they were made, and whether
+  // that conversion left nothing out.
+  void set_maxtext_source(bool is_recorded, bool is_complete);
+  // Makes `tree` the checkpoint that the recipe's shape() sees, and that tensors() returns.
+  void bind_tensors(const Tree& tree);
+  // Gives each choice that `forms` names that form. Throws Error unless it is one of the choice's.
+  void choose(const std::map<std::string, std::string>& forms);
+  // Gives each choice the form under which tensors() lacks the fewest of the model's Hugging Face names.
+  void detect_choices();
+  // Changes the config as the recipe's `export` says, and returns a note for each change.
+  std::vector<std::string> edit_config_for_export();
 
   [[nodiscard]] const Recipe& recipe() const { return *recipe_; }
   [[nodiscard]] const Value& config() const { return config_; }
-  [[nodiscard]] Scope& scope() { return scope_; }
-
-  // Makes `tree` the checkpoint that the recipe's shape() looks at, and that tensors() gives.
-  void bind_tensors(const Tree& tree);
   [[nodiscard]] const Tensors& tensors() const { return *tensors_; }
+  // Returns null for a variable that the recipe does not define.
+  [[nodiscard]] Value variable(const std::string& name) const;
+  [[nodiscard]] Value evaluate(const Expression& expression) const { return scope_.evaluate(expression); }
+  // Calls `action` once for each layer, with the index `layer` set for evaluate().
+  void for_each_layer(const std::function<void()>& action) const { scope_.for_each(kLayer, action); }
 
-  // Acts as --multimodal would, if the recipe has rules for a tower of this model.
-  void include_tower();
-
-  // Gives each choice the form under which tensors() lacks the fewest of the model's Hugging Face names.
-  void detect_choices();
-  // Throws Error unless `form` is one of the choice's.
-  void choose(const Choice& choice, const std::string& form);
-  // The form of each choice.
-  [[nodiscard]] std::map<std::string, std::string> choices();
-  // A rule's Hugging Face name as the chosen forms spell it.
-  [[nodiscard]] std::string respelled(std::string name);
+  [[nodiscard]] bool is_multimodal() const { return scope_.variable("multimodal", "").is_true(); }
+  // Returns whether the recipe has rules for this model's vision tower.
+  [[nodiscard]] bool has_tower() const { return variable("has_tower").is_true(); }
+  // Returns the form of each choice.
+  [[nodiscard]] std::map<std::string, std::string> choices() const;
+  // Returns a rule's Hugging Face name as the chosen forms spell it.
+  [[nodiscard]] std::string respelled(std::string name) const;
 
   // Throws Error if the recipe refuses the config, or a tensor of `tree`.
-  void check_refusals(const Tree& tree, Naming naming);
-  // Removes from `tree` what the recipe leaves out.
-  [[nodiscard]] std::vector<LeftOut> leave_out(Tree& tree, Naming naming);
-  // What those of `remarks` say whose conditions hold.
-  [[nodiscard]] std::vector<std::string> messages(const std::vector<Remark>& remarks);
+  void check_refusals(const Tree& tree, Naming naming) const;
+  // Removes from `tree` what the recipe leaves out, and returns that.
+  [[nodiscard]] std::vector<LeftOut> leave_out(Tree& tree, Naming naming) const;
+  [[nodiscard]] std::vector<std::string> notes() const { return messages(recipe_->notes); }
+  [[nodiscard]] std::vector<std::string> warnings() const { return messages(recipe_->warnings); }
+  [[nodiscard]] std::vector<Duplicate> duplicates() const;
 
-  [[nodiscard]] LayerPlan plan();
+  [[nodiscard]] LayerPlan plan() const;
   // Throws Error if the model has an absurd number of tensors, or if two rules give one name.
-  [[nodiscard]] std::vector<Mapping> mappings();
-  [[nodiscard]] std::vector<std::string> arguments();
-
-  // Changes the config as the recipe's `export` says, and returns a note for each change.
-  std::vector<std::string> prepare_export();
+  [[nodiscard]] std::vector<Mapping> mappings() const;
+  // Returns MaxText's arguments for the model, as key=value.
+  [[nodiscard]] std::vector<std::string> arguments() const;
 
  private:
-  void set_config(Value config);
-  const Choice::Form& chosen(const Choice& choice);
-  std::ptrdiff_t names_missing();
-  Mapping work_out(const Rule& rule);
-  void repeat(const Rule& rule, std::size_t level, const std::function<void()>& action);
+  // Returns the message of each remark whose `when` is true.
+  [[nodiscard]] std::vector<std::string> messages(const std::vector<Remark>& remarks) const;
+  const Choice::Form& chosen(const Choice& choice) const;
+  [[nodiscard]] std::ptrdiff_t names_missing() const;
+  [[nodiscard]] Mapping work_out(const Rule& rule) const;
+  void repeat(const Rule& rule, std::size_t level, const std::function<void()>& action) const;
 
   std::shared_ptr<const Recipe> recipe_;
   Value config_;
-  Scope scope_;
+  mutable Scope scope_;
   std::shared_ptr<const Tensors> tensors_;
 };
 

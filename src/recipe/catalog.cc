@@ -9,7 +9,6 @@
 #include "core/error.h"
 #include "core/suggest.h"
 #include "core/text.h"
-#include "recipe/advice.h"
 
 namespace tensorferry {
 namespace {
@@ -85,7 +84,7 @@ std::shared_ptr<const Recipe> recipe_of_type(const std::string& model_type) {
     std::ranges::copy(recipe->model_types, std::back_inserter(known));
   throw advise(invalid("no recipe covers the model_type {}; those that have one are {}",
                        printable(model_type), listed(known, known.size())),
-               "", fmt::format("write a recipe (docs/recipes.md) and pass it with --recipe{}", kOrCopy));
+               "", "write a recipe (docs/recipes.md) and pass it with --recipe");
 }
 
 std::shared_ptr<const Recipe> recipe_of_model(const std::string& model) {

@@ -10,9 +10,6 @@
 
 namespace tensorferry {
 
-// By Hugging Face name, or by joined path of the flat form. Rows and columns are those of that weight.
-using FactorMap = std::map<std::string, Factors>;
-
 // Moves the factors of the mapping's tensors from `from`, which has the names of `naming`, to `to`. A folded
 // constant goes into the scale. Throws Error if the rule's tensors are no matrices.
 void map_factors(const Mapping& mapping, Naming naming, FactorMap& from, FactorMap& to);

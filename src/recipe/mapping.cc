@@ -5,7 +5,6 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "recipe/advice.h"
 #include "view/views.h"
 
 namespace tensorferry {
@@ -21,7 +20,7 @@ const Tensor& weight(const Tensors& tensors, const std::string& name) {
   throw advise(invalid("{} is {}, and a weight must be a float of 16 bits or more", printable(name),
                        format_type(tensor.dtype(), tensor.shape())),
                "the checkpoint is quantised in a way that its config does not state",
-               fmt::format("use the unquantised model{}", kOrCopy));
+               "use the unquantised model");
 }
 
 // Tensors that are joined or stacked need one dtype, and so do the layers of a rule. float32 holds the

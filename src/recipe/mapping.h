@@ -4,16 +4,12 @@
 #include <optional>
 #include <span>
 #include <string>
-#include <unordered_map>
 #include <vector>
 
 #include "core/tree.h"
 #include "recipe/recipe.h"
 
 namespace tensorferry {
-
-// By Hugging Face name, or by joined path of the flat form.
-using Tensors = std::unordered_map<std::string, Tensor>;
 
 // One rule for one layer. The recipe outlives it.
 struct Mapping {

@@ -92,7 +92,7 @@ Error Staging::cause_of(const Error& error) const {
     if (error.kind() == Error::Kind::kIo && !method_->is_over && method_->can_resume)
       method_->require_owner();
   } catch (const Contended& lost) {
-    return {lost.kind(), lost.what()};
+    return lost;
   } catch (const Error&) {
     // The store is failing, as `error` says.
   }

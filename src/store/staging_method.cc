@@ -36,7 +36,7 @@ Contended taken_over(const Destination& destination) {
       advise(invalid("another process is writing {}, has written it, or has removed the unfinished output",
                      destination.place.shown()),
              {}, "make sure that only one job has this destination");
-  return {error.kind(), error.what()};
+  return Contended(error);
 }
 
 Contended appeared(const Destination& destination, const std::string& name) {
@@ -45,7 +45,7 @@ Contended appeared(const Destination& destination, const std::string& name) {
                                           "and is left as it is",
                                           below(destination.base(), name).shown())),
       "another job or a user is writing there too.", "move it away, or give another destination");
-  return {error.kind(), error.what()};
+  return Contended(error);
 }
 
 std::string new_token() {

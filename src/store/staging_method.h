@@ -20,7 +20,7 @@ inline constexpr const char* kPlanFile = "plan";
 
 // Another process has taken the destination over, or has changed its files.
 struct Contended : Error {
-  using Error::Error;
+  explicit Contended(const Error& error) : Error(error) {}
 };
 
 [[nodiscard]] Contended taken_over(const Destination& destination);

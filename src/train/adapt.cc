@@ -4,20 +4,15 @@
 #include <map>
 
 #include "core/error.h"
-#include "core/lists.h"
 #include "core/names.h"
 #include "core/text.h"
 #include "engine/run.h"
 #include "format/any/open.h"
-#include "format/model_files.h"
-#include "format/peft/reader.h"
+#include "format/hf/quantized.h"
+#include "lora/convert.h"
 #include "match/fold.h"
-#include "match/match.h"
-#include "maxtext/layers.h"
-#include "maxtext/state_paths.h"
-#include "ops/convert/translate.h"
+#include "maxtext/paths.h"
 #include "view/views.h"
-#include "weights/resolve.h"
 
 namespace tensorferry {
 namespace {
@@ -57,45 +52,31 @@ class Fitting {
     const bool names_model = !options_.model.config.empty() || !options_.model.model.empty();
     const bool is_model = checkpoint_.format == Checkpoint::Format::kHuggingFace ||
                           (checkpoint_.format == Checkpoint::Format::kSafetensors && names_model);
-    return is_model && std::ranges::none_of(pair_up(found_, target_),
-                                            [](const auto& partner) { return partner.has_value(); });
+    return is_model && match_state(found_, target_).missing.size() == target_.size();
   }
 
   void import_weights() {
-    Converted translation = translate(checkpoint_,
-                                      {.to = Target::kMaxText,
-                                       .layout = Layout::kUnscanned,
-                                       .multimodal = wants_tower(),
-                                       .model = options_.model},
-                                      "import");
-    found_ = std::move(translation.tree);
+    const auto weights = load_weights(
+        checkpoint_, require_model(checkpoint_, options_.model),
+        {.multimodal = std::ranges::any_of(target_, is_in_tower), .dtype = precision_of(target_)});
+    Converted converted = export_maxtext(*weights, Layout::kUnscanned, std::nullopt, options_.resources);
+    found_ = std::move(converted.tree);
     std::erase_if(found_, [](const Leaf& leaf) { return leaf.path == Path{{"step"}}; });
     leniency_.weights_only = true;
     out_.notes.push_back(
-        fmt::format("Hugging Face's names are mapped to MaxText's by the recipe {}", translation.family));
-    append(out_.notes, std::move(translation.notes));
-    append(out_.notes, std::move(translation.warnings));
-    for (const LeftOut& leaf : translation.left_out) listed_["left out, " + leaf.reason].push_back(leaf.name);
-  }
-
-  [[nodiscard]] bool wants_tower() const {
-    return std::ranges::any_of(
-        target_, [](const Leaf& leaf) { return std::ranges::count(leaf.path, Key{"vision_encoder"}) > 0; });
+        fmt::format("Hugging Face's names are mapped to MaxText's by the recipe {}", converted.family));
+    append(out_.notes, std::move(converted.notes));
+    append(out_.notes, std::move(converted.warnings));
+    for (const LeftOut& leaf : converted.left_out) listed_["left out, " + leaf.reason].push_back(leaf.name);
   }
 
   // Gives the layers the target's layout. The two are compared layer by layer first, where a surplus layer
   // shows as that, and not as a wrong shape.
   void rearrange_layers() {
-    std::optional<ResolvedModel> resolved = model_if_known(checkpoint_, options_.model);
-    const std::optional<LayerPlan> known = resolved ? std::optional(resolved->model.plan()) : std::nullopt;
-    FlatTree theirs;
-    FlatTree ours;
-    try {
-      theirs = flatten_layers(found_, known);
-      ours = flatten_layers(target_, known);
-    } catch (const Error&) {
-      return;  // Not every `decoder` is MaxText's. The matcher says what does not fit.
-    }
+    const std::optional<LayerPlan> known = plan_of(model_if_known(checkpoint_, options_.model));
+    // Not every `decoder` is MaxText's. The matcher then says what does not fit.
+    FlatTree theirs = probe([&] { return flatten_layers(found_, known); });
+    const FlatTree ours = probe([&] { return flatten_layers(target_, known); });
     if (!theirs.layout || !ours.layout) return;
     Ledger listed_later;
     const Partners partners = reconcile(theirs.tree, ours.tree, leniency_, listed_later);
@@ -124,13 +105,12 @@ class Fitting {
 
   Leaf retyped(Leaf leaf, const Leaf& wanted) {
     const auto conflict = [&](const std::string& has, const std::string& wants) {
-      return Error(Error::Kind::kMismatch, fmt::format("{} is {} in the checkpoint, and {} in the target",
-                                                       printable(wanted.path), has, wants));
+      return mismatch("{} is {} in the checkpoint, and {} in the target", printable(wanted.path), has, wants);
     };
     if (leaf.kind == Leaf::Kind::kRandomKey && wanted.kind == leaf.kind && leaf.text != wanted.text) {
       throw conflict("a key of " + printable(leaf.text), "one of " + printable(wanted.text));
     }
-    if (leaf.path != wanted.path && bare_path(leaf.path) != bare_path(wanted.path) && !respelled_) {
+    if (leaf.path != wanted.path && unboxed(leaf.path) != unboxed(wanted.path) && !respelled_) {
       out_.notes.push_back(fmt::format("paths are spelled otherwise in the checkpoint: {} is restored as {}",
                                        printable(leaf.path), printable(wanted.path)));
       respelled_ = true;
@@ -177,8 +157,10 @@ Checkpoint with_maxtext_factors(Checkpoint checkpoint, const std::string& base, 
   if (!lora::is_peft(checkpoint)) return checkpoint;
   if (model.config.empty() && !base.empty() && open_checkpoint(base).files.contains(kConfigFile))
     model.config = base;
-  Converted factors =
-      translate(checkpoint, {.to = Target::kMaxText, .layout = layout, .model = std::move(model)}, "restore");
+  Converted factors;
+  const ConvertOptions options{.layout = layout, .model = std::move(model)};
+  if (const auto refusal = refusal_of([&] { factors = lora::import_adapter({checkpoint, {}}, options); }))
+    throw failure("restore", checkpoint.location, *refusal);
   checkpoint.format = Checkpoint::Format::kOrbax;
   checkpoint.tree = std::move(factors.tree);
   checkpoint.files.clear();

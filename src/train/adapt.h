@@ -8,6 +8,7 @@ namespace tensorferry {
 struct AdaptOptions {
   Leniency leniency;
   ModelOptions model;
+  Resources resources;
 };
 
 struct Adapted {

@@ -138,7 +138,7 @@ void Manager::copy_steps(const std::map<std::int64_t, PendingCopy>& steps) {
     } catch (const std::exception& error) {
       if (!failure) failure = std::current_exception();
       // The later steps would wait for the same store.
-      if (kind_of_failure(error) == Error::Kind::kIo) break;
+      if (as_error(error).kind() == Error::Kind::kIo) break;
     }
   }
   if (failure) std::rethrow_exception(failure);
@@ -161,7 +161,7 @@ std::optional<Error> Manager::copy_step(std::int64_t step, const PendingCopy& du
         copy_to_persistent(step, piece, group);
       });
     } catch (const std::exception& error) {
-      if (kind_of_failure(error) != Error::Kind::kInvalid) throw;
+      if (as_error(error).kind() != Error::Kind::kInvalid) throw;
       // Another job may have taken the place meanwhile, even with a copy of the same save.
       occupant = occupant_of(step, due.id, group);
       if (occupant == Occupant::kNone) throw;

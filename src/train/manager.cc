@@ -13,7 +13,7 @@
 #include "format/orbax/folders.h"
 #include "format/orbax/optimizer_item.h"
 #include "format/orbax/tree_metadata.h"
-#include "ops/convert/translate.h"
+#include "maxtext/layers.h"
 #include "train/confirm.h"
 
 namespace tensorferry {

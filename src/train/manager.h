@@ -1,4 +1,10 @@
 // The checkpoints of a training run: when to save, where, what to keep, and which step to resume from.
+//
+// A Manager has a persistent Tier of steps (tier.h) and perhaps a LocalTier (local_tier.h). To save, it gives
+// a Snapshot of the caller's ShardedArraySources to a Save (save.h), which writes and commits it with the
+// other processes of the ProcessGroup. To restore, it chooses a step and calls a RestoreFunction, which fits
+// the checkpoint to the caller's tree with adapt() (adapt.h) and reads it. restore.h does the same for a
+// path.
 #pragma once
 #include <future>
 #include <mutex>

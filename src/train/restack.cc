@@ -4,12 +4,17 @@
 #include <unordered_map>
 
 #include "core/error.h"
+#include "core/model_limits.h"
 #include "maxtext/layers.h"
 #include "view/lower.h"
+#include "view/views.h"
 #include "weights/resolve.h"
 
 namespace tensorferry {
 namespace {
+
+// It is more than the layers that a stack may hold, so it is never taken for their number.
+constexpr std::int64_t kStandInSize = kMaxLayers + 1;
 
 Restacked describe(const Leaf& leaf, const std::unordered_map<const Source*, std::size_t>& inputs) {
   const Shape& shape = leaf.tensor.shape();
@@ -31,13 +36,17 @@ Restacked describe(const Leaf& leaf, const std::unordered_map<const Source*, std
 
 std::vector<Restacked> restack(Tree tree, const RestackOptions& options) {
   std::unordered_map<const Source*, std::size_t> inputs;
+  std::vector<Shape> shapes;
   for (Leaf& leaf : tree) {
+    // An array with no elements has no transfers to tell its axes by, so one that has some stands in for it.
+    Shape shape = shapes.emplace_back(leaf.tensor.shape());
+    std::ranges::replace(shape, 0, kStandInSize);
+    leaf.tensor = zeros(leaf.tensor.dtype(), shape);
     inputs.emplace(&source_of(leaf.tensor), inputs.size());
     // Under this key every leaf counts as a variable, which is stacked on axis 0.
     if (options.is_cache) leaf.path.insert(leaf.path.begin(), {"cache"});
   }
-  std::optional<ResolvedModel> resolved = model_if_known({}, options.model);
-  std::optional<LayerPlan> known = resolved ? std::optional(resolved->model.plan()) : std::nullopt;
+  std::optional<LayerPlan> known = plan_of(model_if_known({}, options.model));
   const std::int64_t dense_layers =
       options.dense_layers > 0 || !known ? options.dense_layers : known->dense_layers;
   if (options.is_cache) known = LayerPlan{"uniform"};
@@ -55,7 +64,11 @@ std::vector<Restacked> restack(Tree tree, const RestackOptions& options) {
   std::vector<Restacked> results;
   for (Leaf& leaf : flat.plan ? place_layers(std::move(flat.tree), *flat.plan, options.layout) : flat.tree) {
     if (options.is_cache) leaf.path.erase(leaf.path.begin());
-    results.push_back(describe(leaf, inputs));
+    Restacked& result = results.emplace_back(describe(leaf, inputs));
+    const Shape& input = shapes[result.inputs.front()];
+    for (std::size_t axis = 0; axis < result.axes.size(); ++axis) {
+      if (result.axes[axis] >= 0 && input[result.axes[axis]] == 0) result.shape[axis] = 0;
+    }
   }
   return results;
 }

@@ -17,11 +17,11 @@ struct Restacked {
 struct RestackOptions {
   Layout layout = Layout::kScanned;
   bool is_cache = false;          // all layers share one stack, on axis 0, as in MaxText's inference engine
-  std::int64_t dense_layers = 0;  // of DeepSeek, whose stacked cache does not show them
+  std::int64_t dense_layers = 0;  // which a stacked cache does not show
   ModelOptions model;
 };
 
-// Every leaf of `tree` is a stored array with elements, of which only the type is used.
+// Every leaf of `tree` is an array, of which only the type is used.
 [[nodiscard]] std::vector<Restacked> restack(Tree tree, const RestackOptions& options);
 
 }  // namespace tensorferry

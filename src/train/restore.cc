@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "format/any/open.h"
+#include "format/file_names.h"
 #include "format/orbax/folders.h"
 #include "format/orbax/optimizer_item.h"
 #include "train/confirm.h"
@@ -29,26 +30,13 @@ Checkpoint open_live(const Location& where, const Selection& selection) {
   }
 }
 
-Location step_folder_of(const Checkpoint& checkpoint) {
-  return checkpoint.item.empty() ? checkpoint.location : checkpoint.location.parent();
-}
-
-// `seen` is in the store of a checkpoint, which may answer from its listing at the time it was opened.
-bool is_gone(const Location& seen, const std::shared_ptr<Store>& store) {
-  const Location now{store, seen.path};
-  return orbax::state_of(now) < orbax::StepState::kUnmarked;
-}
-
-}  // namespace
-
-void restore_checkpoint(const std::string& url, const Selection& selection, bool follows, ProcessGroup& group,
-                        const RestoreFunction& attempt) {
+void restore_newest(const RestoreSource& source, ProcessGroup& group, const RestoreFunction& restore) {
   for (int round = 1;; ++round) {
     Location where;
     Checkpoint checkpoint;
     const std::vector<std::string> steps = group.all_gather([&] {
-      where = locate(url);
-      checkpoint = open_live(where, selection);
+      where = locate(source.url);
+      checkpoint = open_live(where, source.selection);
       return checkpoint.step ? std::to_string(*checkpoint.step) : "";
     });
     const bool is_last = round == kMostRetirements;
@@ -58,17 +46,47 @@ void restore_checkpoint(const std::string& url, const Selection& selection, bool
       continue;
     }
     try {
-      return group.run_on_all([&] { attempt(checkpoint); });
+      return group.run_on_all([&] {
+        const bool takes_all = checkpoint.is_whole_step || source.wants_optimizer;
+        restore(takes_all ? orbax::with_optimizer_item(checkpoint) : checkpoint);
+      });
     } catch (const std::exception& error) {
-      if (!checkpoint.step || kind_of_failure(error) == Error::Kind::kCancelled) throw;
-      const Location step = step_folder_of(checkpoint);
+      if (!checkpoint.step || as_error(error).kind() == Error::Kind::kCancelled) throw;
+      // The checkpoint's own store may answer from its listing at the time that it was opened.
+      const Location step{where.store, checkpoint.step_folder.path};
       const std::vector<std::string> gone =
-          group.all_gather([&] { return is_gone(step, where.store) ? "1" : ""; });
+          group.all_gather([&] { return orbax::state_of(step) < orbax::StepState::kUnmarked ? "1" : ""; });
       if (std::ranges::all_of(gone, &std::string::empty)) throw;
-      const bool wants_newest = !selection.step && step.path.starts_with(where.path + "/");
-      if (!follows || !wants_newest || is_last) throw step_removed(*checkpoint.step, step.parent());
+      const bool wants_newest = !source.selection.step && step.path.starts_with(where.path + "/");
+      if (!source.may_choose || !wants_newest || is_last) throw step_removed(*checkpoint.step, step.parent());
     }
   }
+}
+
+}  // namespace
+
+void restore_checkpoint(const RestoreSource& source, const std::shared_ptr<ProcessGroup>& group,
+                        const RestoreFunction& restore, std::vector<std::string>& notes) try {
+  restore_newest(source, *group, restore);
+} catch (const Error& error) {
+  const Location where = locate(source.url);
+  if (error.kind() != Error::Kind::kDamaged || source.selection.step || !source.may_choose ||
+      group->all_gather([&] { return is_run(where) ? "1" : ""; }).front().empty())
+    throw;
+  const std::string& item = source.selection.item;
+  const auto restore_item = [&](Checkpoint step) {
+    if (!item.empty() && step.item != item)
+      throw invalid("{} has no item {}", step.step_folder.shown(), printable(item));
+    if (!item.empty() && !source.wants_optimizer) std::ignore = orbax::take_optimizer_item(step.tree, item);
+    restore(step);
+  };
+  if (!Manager(orbax::run_in(where), {.item = item}, group, group).restore(std::nullopt, restore_item, notes))
+    throw;
+}
+
+bool is_run(const Location& where) {
+  return where.is_folder() && !orbax::is_item(where) && !(where / orbax::kStepFile).is_file() &&
+         !orbax::list_steps(orbax::run_in(where)).finished.empty();
 }
 
 std::vector<std::string> restore_notes(const Checkpoint& checkpoint) {
@@ -81,33 +99,6 @@ std::vector<std::string> restore_notes(const Checkpoint& checkpoint) {
   if (!items.empty())
     notes.push_back("other items of this step, which are not restored: " + listed(items, items.size()));
   return notes;
-}
-
-Origin load_first(const Origins& origins, ProcessGroup& group,
-                  const std::function<void(const Checkpoint&, Origin)>& attempt,
-                  std::vector<std::string>& notes) {
-  const auto resume = [&](const Checkpoint& checkpoint) { attempt(checkpoint, Origin::kRun); };
-  if (origins.run != nullptr && origins.run->restore(std::nullopt, resume, notes)) return Origin::kRun;
-  for (const auto& entry :
-       {std::pair(Origin::kHuggingFace, origins.hugging_face), std::pair(Origin::kWeights, origins.weights),
-        std::pair(Origin::kState, origins.state)}) {
-    if (entry.second.empty()) continue;
-    restore_checkpoint(entry.second, {}, true, group, [&](const Checkpoint& checkpoint) {
-      if (entry.first == Origin::kState && checkpoint.format != Checkpoint::Format::kOrbax &&
-          !origins.has_conversion) {
-        throw advise(
-            invalid("{} is safetensors, whose flat names do not say where a training state keeps each tensor",
-                    checkpoint.location.shown()),
-            {},
-            "pass conversion_fn, a function from a dict of its tensors to the nested state; or, for a "
-            "Hugging Face model, pass it as hf_path");
-      }
-      attempt(entry.first == Origin::kState ? orbax::with_optimizer_item(checkpoint) : checkpoint,
-              entry.first);
-    });
-    return entry.first;
-  }
-  return Origin::kNothing;
 }
 
 }  // namespace tensorferry

@@ -1,32 +1,27 @@
-// The order in which a training job looks for its state.
+// Restores from a checkpoint that a path names. A run's newest step is chosen as its Manager chooses it.
 #pragma once
 #include "train/manager.h"
 
 namespace tensorferry {
 
-enum class Origin : std::uint8_t { kRun, kHuggingFace, kWeights, kState, kNothing };
-
-struct Origins {
-  Manager* run = nullptr;
-  std::string hugging_face;
-  std::string weights;
-  std::string state;
-  bool has_conversion = false;  // the caller can turn the tree at `state` into its own
+struct RestoreSource {
+  std::string url;
+  Selection selection;
+  bool wants_optimizer = false;  // the optimizer's item comes along even where one item is chosen
+  // Another step of a run may be taken if the newest is damaged or is retired meanwhile. That is safe only if
+  // `group` has every process that must read the same step.
+  bool may_choose = true;
 };
 
-// Opens the checkpoint at `url` in every process, and hands it to `attempt`. If its step is retired
-// meanwhile, that is an Error that says so, unless `url` is a run, no step is selected, and it `follows` the
-// run to the newer step.
-void restore_checkpoint(const std::string& url, const Selection& selection, bool follows, ProcessGroup& group,
-                        const RestoreFunction& attempt);
+// Opens the checkpoint in every process of `group`, and hands it to `restore`. Adds to `notes` the steps that
+// it passes over.
+void restore_checkpoint(const RestoreSource& source, const std::shared_ptr<ProcessGroup>& group,
+                        const RestoreFunction& restore, std::vector<std::string>& notes);
+
+// Returns whether `where` is a folder of steps.
+[[nodiscard]] bool is_run(const Location& where);
 
 // Returns the notes of `checkpoint`, with one that names the items of its step which a restore leaves behind.
 [[nodiscard]] std::vector<std::string> restore_notes(const Checkpoint& checkpoint);
-
-// Restores from the first that is given, or of a run that has a step, and returns which that was. A source
-// that is given and cannot be used is an Error, never a reason to try the next.
-Origin load_first(const Origins& origins, ProcessGroup& group,
-                  const std::function<void(const Checkpoint&, Origin)>& attempt,
-                  std::vector<std::string>& notes);
 
 }  // namespace tensorferry

@@ -191,7 +191,7 @@ Manager::Reading Manager::try_step(std::int64_t step, bool is_persistent, const 
     reading = restore_step(step, is_persistent, attempt, notes);
     if (!reading.damage) return reading;
   } catch (const std::exception& error) {
-    if (kind_of_failure(error) == Error::Kind::kCancelled) throw;
+    if (as_error(error).kind() == Error::Kind::kCancelled) throw;
     failure = std::current_exception();
   }
   if (was_retired(step, is_persistent)) {

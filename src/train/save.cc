@@ -10,7 +10,7 @@
 #include "engine/run.h"
 #include "engine/subset.h"
 #include "format/orbax/optimizer_item.h"
-#include "ops/convert/translate.h"
+#include "maxtext/layers.h"
 #include "train/chunk_ownership.h"
 #include "train/sharded_array.h"
 

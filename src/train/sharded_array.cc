@@ -12,9 +12,12 @@
 namespace tensorferry {
 namespace {
 
-// The tiles of one shard, made to divide it along the axes that are sharded, so that no tile has two owners.
-Grid tiles_within(DType dtype, const Grid& shards) {
+// Returns tiles that divide a shard along the axes that are sharded, so that no tile has two owners. Where
+// the shard's length has no handy divisor, a local array's tiles cross its shards, and any other's get
+// thinner.
+Grid tiles_within(DType dtype, const Grid& shards, bool is_local) {
   Grid tiles{shards.shape, tiles_for(zeros(dtype, shards.cell)).cell};
+  const std::int64_t usual = volume(tiles.cell);
   for (std::size_t axis = 0; axis < tiles.cell.size(); ++axis) {
     const std::int64_t size = shards.cell[axis];
     if (size >= shards.shape[axis]) continue;
@@ -22,9 +25,13 @@ Grid tiles_within(DType dtype, const Grid& shards) {
     std::int64_t piece = wanted;
     while (size % piece != 0) --piece;
     if (8 * piece < wanted) {
-      for (piece = wanted; size % piece != 0;) ++piece;
+      for (piece = wanted; !is_local && size % piece != 0;) ++piece;
     }
     tiles.cell[axis] = piece;
+  }
+  for (std::size_t axis = 0; axis < tiles.cell.size() && volume(tiles.cell) > 4 * usual; ++axis) {
+    if (shards.cell[axis] >= shards.shape[axis])
+      tiles.cell[axis] = std::max<std::int64_t>(tiles.cell[axis] * usual / volume(tiles.cell), 1);
   }
   return tiles;
 }
@@ -66,8 +73,9 @@ class ShardedArraySource::Reader final : public ChunkReader {
   std::vector<std::byte> padded_;
 };
 
-ShardedArraySource::ShardedArraySource(std::string name, DType dtype, const Grid& shards, bool needs_copy)
-    : Source(std::move(name), dtype, tiles_within(dtype, shards), Access::kChecksummed),
+ShardedArraySource::ShardedArraySource(std::string name, DType dtype, const Grid& shards, bool needs_copy,
+                                       bool is_local)
+    : Source(std::move(name), dtype, tiles_within(dtype, shards, is_local), Access::kChecksummed),
       shards_(shards),
       needs_copy_(needs_copy) {}
 
@@ -86,15 +94,37 @@ bool ShardedArraySource::has(std::int64_t chunk) const {
 }
 
 void ShardedArraySource::fetch(std::int64_t chunk, std::byte* out) const {
-  Box box = grid().box(chunk);
+  const Box box = grid().box(chunk);
   if (const auto staged = staged_.find(chunk); staged != staged_.end() && staged->second != out) {
     std::memcpy(out, staged->second, volume(box.shape) * size_of(dtype()));
     return;
   }
-  const auto shard = fetches_.find(shards_.number_at(box.origin));
-  if (shard == fetches_.end()) throw invalid("this process does not hold that part of it");
-  std::ranges::transform(box.origin, shards_.cell, box.origin.begin(), std::modulus<>());
-  shard->second(box, out);
+  // The chunk lies in one shard, unless the array is local.
+  Box span = box;
+  for (std::size_t axis = 0; axis < box.shape.size(); ++axis) {
+    span.origin[axis] = box.origin[axis] / shards_.cell[axis];
+    span.shape[axis] = (box.origin[axis] + box.shape[axis] - 1) / shards_.cell[axis] - span.origin[axis] + 1;
+  }
+  const Grid touched{span.shape, Shape(span.shape.size(), 1)};
+  const std::int64_t size = size_of(dtype());
+  for (std::int64_t i = 0; i < touched.size(); ++i) {
+    Shape corner = touched.position(i);
+    Box part = box;
+    Shape offset = corner;
+    for (std::size_t axis = 0; axis < box.shape.size(); ++axis) {
+      corner[axis] = (corner[axis] + span.origin[axis]) * shards_.cell[axis];
+      part.origin[axis] = std::max<std::int64_t>(box.origin[axis] - corner[axis], 0);
+      offset[axis] = corner[axis] + part.origin[axis] - box.origin[axis];
+      part.shape[axis] = std::min(shards_.cell[axis] - part.origin[axis], box.shape[axis] - offset[axis]);
+    }
+    const auto shard = fetches_.find(shards_.number_at(corner));
+    if (shard == fetches_.end()) throw invalid("this process does not hold that part of it");
+    if (touched.size() == 1) return shard->second(part, out);
+    std::vector<std::byte> packed(volume(part.shape) * size);
+    shard->second(part, packed.data());
+    copy_box(packed.data(), part.shape, whole(part.shape), out + dot(offset, strides_of(box.shape, size)),
+             box.shape, size);
+  }
 }
 
 std::function<void()> ShardedArraySource::stage(std::int64_t chunk, std::byte* place) const {

@@ -14,8 +14,9 @@ class ShardedArraySource final : public Source {
   using Fetch = std::function<void(const Box& box, std::byte* out)>;
 
   // `shards` cuts the array into equal parts. With `needs_copy`, the caller may change or free them as soon
-  // as a save returns.
-  ShardedArraySource(std::string name, DType dtype, const Grid& shards, bool needs_copy);
+  // as a save returns. With `is_local`, every process has all the shards of its own array.
+  ShardedArraySource(std::string name, DType dtype, const Grid& shards, bool needs_copy,
+                     bool is_local = false);
 
   // A shard that this process has. `data` is in C order, and `owner` keeps it alive.
   void add_shard(const Shape& origin, const std::byte* data, std::shared_ptr<void> owner);

@@ -44,38 +44,41 @@ class Cursor {
   std::vector<std::byte> held_;
 };
 
-// Writes `count` bfloat16 values, from element `first` on.
+// Writes `count` values, from element `first` on.
 using Dequantize = std::function<void(Cursor& codes, Cursor& scales, std::int64_t first, std::int64_t count,
                                       std::byte* out)>;
 
 class DequantizingReader final : public ChunkReader {
  public:
-  DequantizingReader(const Tensor& codes, const Tensor& scales, const Dequantize& dequantize)
-      : codes_(codes, 0), scales_(scales, 16 * kKiB), dequantize_(dequantize) {}
+  DequantizingReader(const Tensor& codes, const Tensor& scales, std::int64_t size,
+                     const Dequantize& dequantize)
+      : codes_(codes, 0), scales_(scales, 16 * kKiB), size_(size), dequantize_(dequantize) {}
 
   void read(std::int64_t offset, MutableBytes out) override {
     for (std::int64_t done = 0; done < std::ssize(out); done += kWindowBytes) {
-      dequantize_(codes_, scales_, (offset + done) / 2, std::min(kWindowBytes, std::ssize(out) - done) / 2,
-                  &out[done]);
+      dequantize_(codes_, scales_, (offset + done) / size_,
+                  std::min(kWindowBytes, std::ssize(out) - done) / size_, &out[done]);
     }
   }
 
  private:
   Cursor codes_;
   Cursor scales_;
+  std::int64_t size_;  // of one value
   const Dequantize& dequantize_;
 };
 
 class DequantizedSource final : public Source {
  public:
-  DequantizedSource(const Shape& shape, const Tensor& codes, Tensor scales, Dequantize dequantize)
-      : Source(source_of(codes).name(), DType::kBfloat16, one_cell(shape), Access::kRandom),
+  DequantizedSource(DType dtype, const Shape& shape, const Tensor& codes, Tensor scales,
+                    Dequantize dequantize)
+      : Source(source_of(codes).name(), dtype, one_cell(shape), Access::kRandom),
         codes_(codes),
         scales_(std::move(scales)),
         dequantize_(std::move(dequantize)) {}
 
   [[nodiscard]] std::unique_ptr<ChunkReader> open(std::int64_t /*chunk*/) const override {
-    return std::make_unique<DequantizingReader>(codes_, scales_, dequantize_);
+    return std::make_unique<DequantizingReader>(codes_, scales_, size_of(dtype()), dequantize_);
   }
 
   [[nodiscard]] bool is_remote() const override { return sources_of(codes_).front()->is_remote(); }
@@ -136,7 +139,7 @@ void dequantize_mx_values(Cursor& codes, Cursor& scales, std::int64_t first, std
 }  // namespace
 
 Tensor dequantize_fp8(const Tensor& weight, const Tensor& scales, std::int64_t block_rows,
-                      std::int64_t block_columns) {
+                      std::int64_t block_columns, DType dtype) {
   if (weight.dtype() != DType::kFloat8E4m3fn || weight.rank() < 2 || block_rows < 1 || block_columns < 1) {
     throw invalid("{} in blocks of {} x {} cannot be widened: only float8_e4m3fn matrices can",
                   format_type(weight.dtype(), weight.shape()), block_rows, block_columns);
@@ -164,14 +167,14 @@ Tensor dequantize_fp8(const Tensor& weight, const Tensor& scales, std::int64_t b
         std::memcpy(&scale, line_scales + block * sizeof scale, sizeof scale);
         const std::int64_t run =
             std::min({(block + 1) * block_columns - column, columns - column, count - done});
-        scale_float8(from + done, scale, out + 2 * done, run);
+        scale_float8(from + done, scale, dtype, out + size_of(dtype) * done, run);
         done += run;
         column += run;
       }
     }
   };
-  return stored(
-      std::make_shared<DequantizedSource>(weight.shape(), weight, cast(scales, DType::kFloat32), dequantize));
+  return stored(std::make_shared<DequantizedSource>(dtype, weight.shape(), weight,
+                                                    cast(scales, DType::kFloat32), dequantize));
 }
 
 Tensor dequantize_mxfp4(const Tensor& blocks, const Tensor& scales) {
@@ -185,7 +188,8 @@ Tensor dequantize_mxfp4(const Tensor& blocks, const Tensor& scales) {
   }
   shape.pop_back();
   shape.back() *= kMxBlock;
-  return stored(std::make_shared<DequantizedSource>(shape, blocks, scales, dequantize_mx_values));
+  return stored(
+      std::make_shared<DequantizedSource>(DType::kBfloat16, shape, blocks, scales, dequantize_mx_values));
 }
 
 }  // namespace tensorferry

@@ -2,6 +2,7 @@
 // streams it as it would the array itself. Beyond the budget it holds the factors and scales of the chunks
 // that are being read, and a few MiB of recent ones.
 #pragma once
+#include <map>
 #include <optional>
 #include <vector>
 
@@ -20,6 +21,9 @@ struct Factors {
   [[nodiscard]] std::int64_t rank() const { return rows.shape().back(); }
   [[nodiscard]] Factors transposed() const { return {columns, rows, scale}; }
 };
+
+// By Hugging Face name, or by joined path of the flat form. Rows and columns are those of that weight.
+using FactorMap = std::map<std::string, Factors>;
 
 struct Merge {
   // An array holds a matrix for each index of its member axes. The last axis counts columns.

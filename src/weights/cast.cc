@@ -3,16 +3,31 @@
 #include <algorithm>
 #include <set>
 
+#include "core/error.h"
+#include "core/text.h"
 #include "format/hf/quantized.h"
+#include "format/peft/reader.h"
 #include "maxtext/paths.h"
+#include "maxtext/schemes.h"
 #include "recipe/catalog.h"
 #include "view/views.h"
 
 namespace tensorferry {
 namespace {
 
-// What the names of pinned tensors end in, whatever their prefix, wrapping and layout.
-std::set<std::string> pinned_endings() {
+// Returns what a MaxText weight's path ends with in every wrapping and layout.
+std::string ending_of(const Path& path) {
+  Path keys = unboxed(path);
+  if (const std::optional<Address> address = probe([&] { return address_of(keys); })) {
+    keys.erase(keys.begin(), keys.begin() + static_cast<std::ptrdiff_t>(address->end));
+    if (!keys.empty()) keys[0].text.resize(keys[0].text.size() - address->suffix.size());
+    keys.insert(keys.begin(), {"#"});
+  }
+  return "/" + join(keys);
+}
+
+// Returns the endings of the names of pinned tensors.
+std::set<std::string> pinned_endings(const std::optional<ResolvedModel>& resolved) {
   std::set<std::string> endings;
   for (const auto& recipe : builtin_recipes("dtype")) {
     for (const Rule& rule : recipe->rules) {
@@ -22,10 +37,20 @@ std::set<std::string> pinned_endings() {
       }
     }
   }
+  if (!resolved || resolved->user_recipe.empty()) return endings;
+  BoundRecipe model = resolved->model;
+  model.set_multimodal(model.has_tower());
+  for (const Mapping& mapping : model.mappings()) {
+    if (!mapping.rule->dtype) continue;
+    for (const std::string& name : mapping.maxtext)
+      endings.insert(ending_of(parse_path(name.substr(name.find('/') + 1))));
+    for (const Leaf& leaf : expected_hf({&mapping, 1}, DType::kFloat32))
+      endings.insert("/" + lora::plain_name(leaf.path[0].text));
+  }
   return endings;
 }
 
-// qwix and AQT keep a packed kernel as `qvalue` beside `scale`.
+// qwix and AQT keep a quantized kernel as `qvalue` beside `scale`.
 std::set<Path> quantized_arrays(const Tree& tree) {
   std::set<Path> arrays;
   for (const Leaf& leaf : tree) {
@@ -37,16 +62,26 @@ std::set<Path> quantized_arrays(const Tree& tree) {
 
 }  // namespace
 
-void recast(Tree& tree, DType dtype) {
-  const std::set<std::string> pinned = pinned_endings();
+std::optional<DType> requested_dtype(const std::string& name) {
+  if (name.empty()) return std::nullopt;
+  if (name == "bf16") return DType::kBfloat16;
+  if (name == "fp16" || name == "f16") return DType::kFloat16;
+  if (name == "fp32" || name == "f32") return DType::kFloat32;
+  const std::optional<DType> dtype = find_dtype(name);
+  if (dtype && is_wide_float(*dtype) && dtype != DType::kFloat64) return dtype;
+  throw invalid("--dtype is bfloat16, float16 or float32, not {}", printable(name));
+}
+
+void cast_tree(Tree& tree, DType dtype, const std::optional<ResolvedModel>& resolved) {
+  const std::set<std::string> pinned = pinned_endings(resolved);
   const std::set<Path> quantized = quantized_arrays(tree);
   for (Leaf& leaf : tree) {
     if (leaf.kind != Leaf::Kind::kArray || !is_wide_float(leaf.tensor.dtype()) ||
         leaf.tensor.dtype() == dtype) {
       continue;
     }
-    std::string name = join(leaf.path);
-    if (name.ends_with("/value")) name.resize(name.rfind('/'));
+    const std::string name =
+        leaf.path.size() == 1 ? "/" + lora::plain_name(leaf.path[0].text) : ending_of(leaf.path);
     const bool stays =
         is_quantization_scale(leaf.path) || role_of(leaf) == Role::kQuantization ||
         quantized.contains({leaf.path.begin(), std::ranges::find(leaf.path, "scale", &Key::text)}) ||

@@ -1,11 +1,14 @@
-// --dtype for a tree that keeps its names.
+// --dtype, for a tree that keeps its names.
 #pragma once
-#include "core/tree.h"
+#include "weights/resolve.h"
 
 namespace tensorferry {
 
-// Casts the arrays of wide floats, but not the scales of packed weights, nor those whose dtype a built-in
-// recipe pins.
-void recast(Tree& tree, DType dtype);
+// Returns the dtype that --dtype names. Throws Error for one that it does not take.
+[[nodiscard]] std::optional<DType> requested_dtype(const std::string& name);
+
+// Casts the arrays of wide floats. It spares the scales of quantized weights, and the tensors whose dtype a
+// built-in recipe or that of `resolved` pins.
+void cast_tree(Tree& tree, DType dtype, const std::optional<ResolvedModel>& resolved);
 
 }  // namespace tensorferry

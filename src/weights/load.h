@@ -1,53 +1,57 @@
-// Takes a model's weights from Hugging Face's names to MaxText's flat form, and back.
+// A checkpoint understood as a model. Every command that interprets a checkpoint starts here.
+//
+//   Checkpoint  --resolve.h-->  ResolvedModel  --load_weights()-->  ModelWeights  --export.h-->  Converted
+//
+// A ResolvedModel says which model it is. load_weights() finds that model's weights in the checkpoint, with
+// one importer for each Naming, and matches them against the tree that the recipe expects. The exporters take
+// them to another naming by way of MaxText's flat form, so a new naming needs one importer and one exporter.
 #pragma once
-#include <algorithm>
-
-#include "core/lists.h"
-#include "maxtext/wrapping.h"
-#include "ops/convert/translate.h"
+#include "core/findings.h"
+#include "match/match.h"
 #include "weights/resolve.h"
 
 namespace tensorferry {
 
-// How an import's or an export's Error starts if names or shapes differ from the model's.
-inline constexpr const char* kMismatchSubject = "its tensors are not those of its config";
+// The ways in which commands differ on purpose.
+struct LoadOptions {
+  // Whether the vision tower counts as part of the model. By default it does if the record says so.
+  std::optional<bool> multimodal;
+  // The dtype that the caller will cast to, so that dequantizing does not round before it.
+  std::optional<DType> dtype;
+  // The forms to prefer where Hugging Face's names show none, such as those of the other side of a diff.
+  std::map<std::string, std::string> choices;
+  // For MaxText's names: the config is edited to be true of the weights, as for a vocabulary that was cut.
+  bool edits_config = false;
+  // For MaxText's names: the recipe's `exporting` is true.
+  bool is_export = false;
+  // No tensor is refused or left out, since the caller keeps them all under their own names.
+  bool keeps_all = false;
+};
 
-// The value of --dtype. Throws Error for one that it does not take.
-[[nodiscard]] std::optional<DType> requested_dtype(const std::string& name);
+struct ModelWeights : ResolvedModel {
+  Naming naming = Naming::kHuggingFace;
+  ConversionRecord record;
+  std::vector<Mapping> mappings;
+  FlatTree found;            // the weights under `naming`, dequantized, with each layer on its own
+  Tree stored;               // for MaxText's names: the same with their layers as stored
+  std::string odd_wrapping;  // see Unwrapped
+  Tree duplicates;           // the tensors that should only repeat one of `found`
+  Match fit;  // of `found` with expected(). `check` and `diff` report it, and the rest require it
+  Findings findings;
+  std::vector<std::string> config_edits;  // a note for each
 
-// Reads both, on this thread.
-[[nodiscard]] bool same_values(const Tensor& a, const Tensor& b);
+  [[nodiscard]] Tree expected() const;
+  // Returns the diagnosis of `fit`, which is not ok(), as an Error of the kind kMismatch.
+  [[nodiscard]] Error misfit() const;
+};
 
-// Widens the packed weights of `out.tree`. `quantization` is a config's quantization_config.
-void dequantize_weights(const Value& quantization, Converted& out);
+// Reads no tensor data. Throws Error if the recipe refuses the checkpoint, or its layers cannot be told
+// apart.
+[[nodiscard]] std::shared_ptr<const ModelWeights> load_weights(Checkpoint checkpoint, ResolvedModel resolved,
+                                                               const LoadOptions& options = {});
 
-// The two functions below leave in `out.tree` the weights that the model has a place for, add to
-// `out.left_out` and `out.notes`, and tell the model what they found. They throw Error for what the recipe
-// refuses.
-
-// Widens packed weights, and detects how the names are spelled. Returns the recipe's `copies` that were
-// there.
-Tree sift_hf(Tree tree, ResolvedModel& resolved, Converted& out);
-// Takes up the choices that `record` has. The layers stay as they are stored.
-void sift_maxtext(Unwrapped unwrapped, const ConversionRecord& record, BoundRecipe& model, Converted& out);
-
-// `out.tree` becomes the flat form. Returns what the way back needs to know.
-ConversionRecord import_weights(Tree tree, ResolvedModel& resolved, std::optional<DType> dtype,
-                                Converted& out);
-
-// `out.tree` gets Hugging Face's names, and `out.config` a config.json that is true of it.
-void export_weights(Unwrapped unwrapped, const ConversionRecord& record, ResolvedModel& resolved,
-                    std::optional<DType> dtype, Converted& out);
-
-// Cuts off the rows that a rule's `pad` adds, and lists them.
-std::vector<LeftOut> cut_padding(std::span<const Mapping> mappings, Tree& flat);
-
-// The dtype that the expected trees have, for messages.
-[[nodiscard]] DType nominal_dtype(const BoundRecipe& model);
-
-// Sets `out.config` to `config` as it is true of weights that are widened and have `dtype`. `came_with` is
-// the dtype of the weights that the config was found with. `text` is kept, byte for byte, if nothing changes.
-void restate_config(const std::string& text, Value config, DType dtype, std::optional<DType> came_with,
-                    Converted& out);
+// Returns one note for each reason in `left_out`. `side` names the checkpoint, where there are two.
+[[nodiscard]] std::vector<std::string> not_compared(const std::vector<LeftOut>& left_out,
+                                                    const std::string& side = "");
 
 }  // namespace tensorferry

@@ -1,7 +1,6 @@
 #include "weights/resolve.h"
 
 #include <algorithm>
-#include <boost/algorithm/string/erase.hpp>
 
 #include "core/error.h"
 #include "core/model_limits.h"
@@ -9,14 +8,10 @@
 #include "format/any/open.h"
 #include "format/hf/config.h"
 #include "format/model_files.h"
-#include "recipe/advice.h"
 #include "recipe/catalog.h"
 
 namespace tensorferry {
 namespace {
-
-constexpr std::string_view kChoice = "choice.";
-constexpr std::string_view kOddDType = "dtype.";
 
 std::shared_ptr<const Recipe> builtin_recipe(const Value& config, const Location& file,
                                              const std::string& model) {
@@ -37,12 +32,9 @@ std::shared_ptr<const Recipe> builtin_recipe(const Value& config, const Location
 // Those beside a config.json, or those that a converted checkpoint carries.
 ModelFiles named_files(const Location& named) {
   if (named.is_folder() && !(named / kConfigFile).stat()) {
-    try {
-      ModelFiles carried = open_checkpoint(named).files;
-      if (carried.contains(kConfigFile)) return carried;
-    } catch (const Error&) {
-      // What the user needs to hear is that config.json is missing.
-    }
+    // If it is no checkpoint either, the user needs to hear that config.json is missing.
+    ModelFiles carried = probe([&] { return open_checkpoint(named).files; });
+    if (carried.contains(kConfigFile)) return carried;
   }
   const Location file = named.is_folder() ? named / kConfigFile : named;
   ModelFiles files = file.name() == kConfigFile ? find_model_files(file.parent()) : ModelFiles();
@@ -52,16 +44,10 @@ ModelFiles named_files(const Location& named) {
 }
 
 Value own_quantization(const Checkpoint& checkpoint, const Value& config) {
-  const auto file = checkpoint.files.find(kConfigFile);
-  try {
-    if (file != checkpoint.files.end()) {
-      Value own = quantization_of(parse_config(read_config(file->second), kConfigFile));
-      if (!own.is_null()) return own;
-    }
-  } catch (const Error&) {
-    // A broken config.json is a good reason to have named another.
-  }
-  return quantization_of(config);
+  if (!checkpoint.files.contains(kConfigFile)) return quantization_of(config);
+  // A broken config.json is a good reason to have named another.
+  const Value own = quantization_of(probe([&] { return load_config(checkpoint.files.at(kConfigFile)); }));
+  return own.is_null() ? quantization_of(config) : own;
 }
 
 }  // namespace
@@ -75,24 +61,13 @@ Error no_config(const Checkpoint& checkpoint) {
     return advise(invalid("one file is read without the config.json and the shards beside it"), "",
                   fmt::format("give the folder {}, or name the config with --config", file.parent().shown()));
   }
-  return advise(
-      invalid("it has no config.json, so nothing says which model it is"), "",
-      fmt::format(
-          "pass --config with the model's config.json or its folder, or --model with its MaxText name "
-          "(`tensorferry recipes` lists them){}",
-          kOrCopy));
+  return advise(invalid("it has no config.json, so nothing says which model it is"), "",
+                "pass --config with the model's config.json or its folder, or --model with its MaxText name "
+                "(`tensorferry recipes` lists them)");
 }
 
 Error failure(std::string_view verb, const Location& checkpoint, const Error& error) {
-  std::string message = error.what();
-  if (verb != "convert") boost::erase_all(message, kOrCopy);
-  return about(fmt::format("cannot {} {}", verb, checkpoint.shown()), {error.kind(), message});
-}
-
-std::string read_config(const Location& file) {
-  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";  // transformers refuses a config that has one
-  const std::string text = file.read(kMaxConfigBytes);
-  return text.substr(text.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0);
+  return about(fmt::format("cannot {} {}", verb, checkpoint.shown()), error);
 }
 
 std::vector<std::string> flaws_of(const ModelFiles& files) {
@@ -101,18 +76,17 @@ std::vector<std::string> flaws_of(const ModelFiles& files) {
   for (const RejectedFile& file : files.rejected) {
     if (file.is_damage) flaws.push_back(file.message);
   }
-  for (const auto& [name, file] : files) {
-    try {
-      if (name == kConfigFile) {
-        std::ignore = parse_config(read_config(file), file.shown());
+  for (const auto& entry : files) {
+    const Location& file = entry.second;
+    const std::optional<Error> flaw = refusal_of([&] {
+      if (entry.first == kConfigFile) {
+        std::ignore = load_config(file);
       } else if (file.stat().value_or(Entry()).size <= kMostPointerBytes &&
                  file.read(kMostPointerBytes).starts_with("version https://git-lfs")) {
-        flaws.push_back(file.shown() + " is a Git LFS pointer: fetch the file with `git lfs pull`");
+        throw invalid("{} is a Git LFS pointer: fetch the file with `git lfs pull`", file.shown());
       }
-    } catch (const Error& error) {
-      if (error.kind() == Error::Kind::kIo || error.kind() == Error::Kind::kCancelled) throw;
-      flaws.push_back(first_line(error));
-    }
+    });
+    if (flaw) flaws.push_back(first_line(*flaw));
   }
   return flaws;
 }
@@ -159,16 +133,20 @@ ResolvedModel require_model(const Checkpoint& checkpoint, const ModelOptions& op
 
   if (edited) config = parse_config(text = *edited, kConfigFile);
 
-  ResolvedModel resolved{BoundRecipe(recipe, config),
+  using enum ResolvedModel::Origin;
+  const auto origin = !options.config.empty() ? kNamed
+                      : file == files.end()   ? kPreset
+                      : edited                ? kEdited
+                                              : kCarried;
+  ResolvedModel resolved{BoundRecipe(recipe, config, options.model),
                          std::move(text),
-                         file != files.end() && options.config.empty(),
+                         origin,
                          files,
                          std::move(user_recipe),
                          edited ? quantization_of(config) : own_quantization(checkpoint, config)};
   if (!resolved.user_recipe.empty() && options.recipe.empty()) {
     resolved.notes.push_back(fmt::format("used the recipe {}, which the checkpoint carries", recipe->name));
   }
-  if (!options.model.empty()) resolved.model.scope().set("model", options.model);
   if (const std::string type = config["model_type"].plain();
       std::ranges::count(recipe->model_types, type) == 0) {
     resolved.notes.push_back(
@@ -180,45 +158,15 @@ ResolvedModel require_model(const Checkpoint& checkpoint, const ModelOptions& op
 
 std::optional<ResolvedModel> model_if_known(const Checkpoint& checkpoint, const ModelOptions& options,
                                             const std::optional<std::string>& edited) {
-  try {
-    return require_model(checkpoint, options, Prefer::kCarried, edited);
-  } catch (const Error& error) {
-    const bool is_named = !options.config.empty() || !options.model.empty() || !options.recipe.empty();
-    if (is_named || error.kind() == Error::Kind::kIo || error.kind() == Error::Kind::kCancelled) throw;
-    return std::nullopt;
-  }
+  const auto resolve = [&] {
+    return std::optional(require_model(checkpoint, options, Prefer::kCarried, edited));
+  };
+  const bool is_named = !options.config.empty() || !options.model.empty() || !options.recipe.empty();
+  return is_named ? resolve() : probe(resolve);
 }
 
-ConversionRecord ConversionRecord::read(const Provenance& provenance) {
-  ConversionRecord record;
-  for (const auto& [key, value] : provenance) {
-    const std::optional<DType> dtype = find_dtype(value);
-    const bool is_float = dtype && is_wide_float(*dtype);
-    if (key == "family") record.family = value;
-    if (key == "recipe") record.user_recipe = value;
-    if (key == "multimodal") record.multimodal = true;
-    if (key == "complete") record.complete = true;
-    if (key == "had_copies") record.had_copies = true;
-    if (key == "rounded") record.rounded = true;
-    if (key == "dtype" && is_float) record.dtype = dtype;
-    if (key.starts_with(kChoice)) record.choices[key.substr(kChoice.size())] = value;
-    if (key.starts_with(kOddDType) && is_float) record.odd_dtypes[key.substr(kOddDType.size())] = *dtype;
-  }
-  return record;
-}
-
-Provenance ConversionRecord::write() const {
-  Provenance provenance;
-  if (!family.empty()) provenance["family"] = family;
-  if (!user_recipe.empty()) provenance["recipe"] = user_recipe;
-  if (multimodal) provenance["multimodal"] = "true";
-  if (complete) provenance["complete"] = "true";
-  if (had_copies) provenance["had_copies"] = "true";
-  if (rounded) provenance["rounded"] = "true";
-  if (dtype) provenance["dtype"] = name_of(*dtype);
-  for (const auto& [name, form] : choices) provenance[std::string(kChoice) + name] = form;
-  for (const auto& [name, odd] : odd_dtypes) provenance[std::string(kOddDType) + name] = name_of(odd);
-  return provenance;
+std::optional<LayerPlan> plan_of(const std::optional<ResolvedModel>& resolved) {
+  return resolved ? std::optional(resolved->model.plan()) : std::nullopt;
 }
 
 }  // namespace tensorferry

@@ -1,23 +1,20 @@
-// Works out which model a checkpoint holds, and records it for the way back.
+// Works out which model a checkpoint holds, from its config, its record and the user's options.
 #pragma once
-#include <map>
-#include <optional>
-#include <string>
-
-#include "format/checkpoint.h"
 #include "format/hf/config.h"
-#include "recipe/bound_recipe.h"
-#include "tensorferry/error.h"
+#include "weights/record.h"
 
 namespace tensorferry {
 
 struct ResolvedModel {
+  // kEdited is a config that a merge has changed.
+  enum class Origin : std::uint8_t { kCarried, kEdited, kNamed, kPreset };
+
   BoundRecipe model;
   std::string config_text;
-  bool config_is_carried = false;  // it is the checkpoint's own config.json
-  ModelFiles files;                // the checkpoint's, and those beside a config.json that was named
-  std::string user_recipe;         // the text of a recipe that is not built in
-  Value quantization;              // how the checkpoint's weights are packed, which its own config knows best
+  Origin origin = Origin::kCarried;  // of the config
+  ModelFiles files;                  // the checkpoint's, and those beside a config.json that was named
+  std::string user_recipe;           // the text of a recipe that is not built in
+  Value quantization;                // of the checkpoint's weights, which its own config knows best
   std::vector<std::string> notes;
 };
 
@@ -31,37 +28,22 @@ enum class Prefer : std::uint8_t { kCarried, kNamed };
                                           Prefer prefer = Prefer::kCarried,
                                           const std::optional<std::string>& edited = {});
 
-// For jobs that can do without a model: it throws Error only if `options` names one that cannot be had, or
+// Serves jobs that can do without a model. It throws Error only if `options` names one that cannot be had, or
 // the store fails.
 [[nodiscard]] std::optional<ResolvedModel> model_if_known(const Checkpoint& checkpoint,
                                                           const ModelOptions& options,
                                                           const std::optional<std::string>& edited = {});
 
-// Says that there is no config, and how to supply one.
+// Returns how the layers of that model are arranged.
+[[nodiscard]] std::optional<LayerPlan> plan_of(const std::optional<ResolvedModel>& resolved);
+
+// Returns the error that there is no config, with the ways to supply one.
 [[nodiscard]] Error no_config(const Checkpoint& checkpoint);
-// "cannot `verb` `checkpoint`: `error`", with only such advice as that operation can follow.
+// Returns "cannot `verb` `checkpoint`: `error`".
 [[nodiscard]] Error failure(std::string_view verb, const Location& checkpoint, const Error& error);
 
-[[nodiscard]] std::string read_config(const Location& file);
-
-// What is wrong with each file that is empty, a dangling link, a Git LFS pointer, or a config that cannot be
-// parsed.
+// Returns what is wrong with each file that is empty, a dangling link, a Git LFS pointer, or a config that
+// cannot be parsed.
 [[nodiscard]] std::vector<std::string> flaws_of(const ModelFiles& files);
-
-// What a conversion knew, and the tree does not show.
-struct ConversionRecord {
-  std::string family;
-  std::string user_recipe;
-  std::map<std::string, std::string> choices;
-  bool multimodal = false;
-  bool complete = false;       // no weight of the source was left out
-  bool had_copies = false;     // the source held the recipe's `copies`
-  bool rounded = false;        // the weights may be coarser than the original's, even in the same dtype
-  std::optional<DType> dtype;  // of the weights that config.json came with
-  std::map<std::string, DType> odd_dtypes;
-
-  [[nodiscard]] static ConversionRecord read(const Provenance& provenance);
-  [[nodiscard]] Provenance write() const;
-};
 
 }  // namespace tensorferry

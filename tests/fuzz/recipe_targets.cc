@@ -3,12 +3,11 @@
 #include "engine/budget.h"
 #include "format/model_files.h"
 #include "forward/network.h"
-#include "lora/judge.h"
 #include "lora/merge.h"
+#include "ops/convert/translate.h"
 #include "recipe/catalog.h"
 #include "target.h"
 #include "view/views.h"
-#include "weights/load.h"
 
 namespace tensorferry::fuzz {
 namespace {
@@ -50,28 +49,22 @@ void carry_factors(std::span<const Mapping> mappings) {
 }
 
 // Imports the tree that the model expects, and exports it from each layout.
-void there_and_back(const ResolvedModel& fresh) {
-  ResolvedModel resolved = fresh;
-  BoundRecipe& model = resolved.model;
+void there_and_back(const ResolvedModel& resolved) {
+  const BoundRecipe& model = resolved.model;
   model.check_refusals({}, Naming::kHuggingFace);
   const std::vector<Mapping> mappings = model.mappings();
-  std::ignore = model.arguments();
-  std::ignore = model.messages(model.recipe().warnings);
   // A large model takes no other path, only longer.
   std::int64_t tensors = 0;
   for (const Mapping& mapping : mappings) tensors += mapping.members();
   if (tensors > 500) return;
-  const Tree expected = expected_hf(mappings, nominal_dtype(model));
-  std::ignore = expected_maxtext(mappings, nominal_dtype(model));
-  Converted flat;
-  const ConversionRecord record = import_weights(expected, resolved, std::nullopt, flat);
+  const auto weights = load_weights({.tree = expected_hf(mappings, DType::kBfloat16)}, resolved);
+  const Mapped flat = flat_weights(*weights, std::nullopt, {});
   carry_factors(mappings);
   for (const Layout layout : {Layout::kScanned, Layout::kUnscanned}) {
     try_step([&] {
-      ResolvedModel back = fresh;
-      Converted out;
-      const Tree stored = wrap_weights(place_layers(flat.tree, model.plan(), layout));
-      export_weights(unwrap_weights(stored).value_or(Unwrapped{}), record, back, std::nullopt, out);
+      const Converted there = export_maxtext(*weights, layout, std::nullopt, {});
+      const Checkpoint stored{.tree = there.tree, .provenance = there.provenance};
+      std::ignore = export_hf(*load_weights(stored, resolved, {.edits_config = true, .is_export = true}), {});
     });
   }
   if (std::ranges::all_of(flat.tree, [](const Leaf& leaf) { return leaf.tensor.bytes() < kMiB; }))
@@ -118,8 +111,7 @@ const Target kAdapter("adapter", [](const std::string& bytes) {
   std::ignore = translate(adapter, {});
   Checkpoint base = folder_of({{kConfigFile, kSmallConfig}});
   base.tree = expected_hf(require_model(base, {}).model.mappings(), DType::kBfloat16);
-  Converted out;
-  lora::merge_adapter(base, {adapter, {}}, {.resources = {.threads = 1}}, out);
+  lora::merge_adapter(base, {adapter, {}}, {.resources = {.threads = 1}});
 });
 
 }  // namespace

@@ -152,7 +152,8 @@ TEST(Steps, EveryFloat8CodeIsScaled) {
   on_every_target([&] {
     for (const float scale : {1.0F, 0.0123F, -0x1p-128F, 0x1p125F}) {
       std::vector<std::uint16_t> to(codes.size());
-      scale_float8(bytes_of_all(codes).data(), scale, reinterpret_cast<std::byte*>(to.data()), 256);
+      scale_float8(bytes_of_all(codes).data(), scale, DType::kBfloat16,
+                   reinterpret_cast<std::byte*>(to.data()), 256);
       for (const std::uint8_t code : codes) {
         const double product = value_at(bytes_of_all(codes).data(), DType::kFloat8E4m3fn, code).first * scale;
         ASSERT_TRUE(same(kBfloat16.value(to[code]), kBfloat16.rounded(kFloat32.rounded(product)))) << +code;

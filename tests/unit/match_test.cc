@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 #include <gmock/gmock.h>
 
+#include "core/error.h"
 #include "match/diagnosis.h"
 #include "trees.h"
 
@@ -36,7 +37,10 @@ Tree with(Tree tree, const std::string& name, const Shape& shape = {2}) {
 }
 
 std::string diagnosis(const Tree& found, const Tree& expected = model(3)) {
-  return error_of([&] { require_match(found, expected, "cannot load x"); });
+  return error_of([&] {
+    const Match result = match(found, expected);
+    if (!result.ok()) throw about("cannot load x", diagnose(found, expected, result).error());
+  });
 }
 
 TEST(Match, SortsEveryLeafIntoOneList) {

@@ -8,11 +8,12 @@ import numpy as np
 import qwix
 from flax import nnx
 
+from tensorferry import _core
 from tensorferry._adapter import Record
 from tensorferry._errors import Error, logger
 from tensorferry._quantized import quantized_in
 from tensorferry._targets import matched_modules, only
-from tensorferry._tree import bare, flatten, flatten_values
+from tensorferry._tree import flatten, flatten_values
 from tensorferry.maxtext._patch import find
 
 QTYPES = ("int8", "int4", "nf4", "float8_e4m3fn")
@@ -64,9 +65,13 @@ class Adapted:
 
     def made_from(self, base: Any) -> Any:
         """Shares the arrays of `base` that it does not quantize."""
-        weights = {bare(leaf.path): leaf.value for leaf in flatten(nnx.state(base, nnx.Param))[0]}
+        weights = {_core.unboxed(leaf.path): leaf.value for leaf in flatten(nnx.state(base, nnx.Param))[0]}
         leaves, build = flatten_values(self._shapes)
-        values = {i: weights[bare(leaf.path)] for i, leaf in enumerate(leaves) if bare(leaf.path) in weights}
+        values = {
+            i: weights[_core.unboxed(leaf.path)]
+            for i, leaf in enumerate(leaves)
+            if _core.unboxed(leaf.path) in weights
+        }
         quantized = quantized_in(leaves, range(len(leaves)))
         new = sorted(set(range(len(leaves))) - values.keys() - {i for each in quantized for i in each.parts})
 
@@ -96,7 +101,7 @@ class Adapted:
                 )
         except (TypeError, ValueError) as error:
             raise Error(
-                f"lora.lora_weight_qtype={qtype}: {error}\n\nfix: use one of {', '.join(QTYPES)}"
+                f"lora.lora_weight_qtype={qtype}: {error}", fix=f"use one of {', '.join(QTYPES)}"
             ) from error
         for path, module in self._modules(base).items():
             if tile and isinstance(module, DenseGeneral) and module.in_features_shape[-1] % tile:

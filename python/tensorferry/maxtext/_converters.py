@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import re
 import sys
 from pathlib import Path
 from typing import Any, NoReturn
@@ -20,13 +19,11 @@ VALUE_FLAGS = ("hf_model_path", "save_dtype", "revision")
 IDLE_FLAGS = ("lazy_load_tensors", "eager_load_method", "simulated_cpu_devices_count")
 IDLE_KEYS = {*IDLE_FLAGS, "hardware", "skip_jax_distributed_system", "log_config", "scan_layers", "run_name"}
 SWITCHES = ("--override_model_architecture", "--nooverride_model_architecture", "--overwrite")
-# What people have here for the flags that `convert` names in its advice.
-SPELLINGS = {
-    "--config": "--hf_model_path",
-    "--model": "model_name",
-    "--lora-alpha": "lora.lora_alpha",
-    "--quantize": "lora.lora_weight_qtype",
-}
+# The advice of `convert` names its own flags.
+GLOSSARY = (
+    "Here --config is --hf_model_path, --model is model_name, --lora-alpha is lora.lora_alpha, and --quantize "
+    "is lora.lora_weight_qtype."
+)
 BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 
@@ -72,7 +69,7 @@ def _read_config(file: Path) -> dict[str, str]:
     try:
         import yaml  # type: ignore[import-untyped, unused-ignore]
     except ImportError as error:
-        raise Error(f"reading {str(file)!r} needs PyYAML\n\nfix: pip install pyyaml") from error
+        raise Error(f"reading {str(file)!r} needs PyYAML", fix="pip install pyyaml") from error
     try:
         keys = dict(yaml.safe_load(file.read_text()) or {})
         parent = keys.pop("base_config", None)
@@ -100,10 +97,12 @@ def run(module: str, args: list[str]) -> None:
     try:
         report = tensorferry.convert(**options)
     except Error as error:
-        raise Error(_respelled(str(error))) from error
+        raise Error(error.problem, error.cause, error.fix and f"{error.fix}\n{GLOSSARY}") from error
     for kind in ("note", "warning"):
         for line in report[f"{kind}s"]:
-            print(f"{kind}: {_respelled(line)}", file=sys.stderr)
+            print(f"{kind}: {line}", file=sys.stderr)
+    if report["notes"] or report["warnings"]:
+        print(f"note: {GLOSSARY}", file=sys.stderr)
     for tensor in report["left_out"]:
         print(f"note: left out {tensor['name']}: {tensor['reason']}", file=sys.stderr)
     if rounded := sum(tensor["values"] for tensor in report["rounded"]):
@@ -111,11 +110,6 @@ def run(module: str, args: list[str]) -> None:
     print(
         f"wrote {report['tensors']} tensors to {report['destination']}", *report["maxtext_args"], sep="\n  "
     )
-
-
-def _respelled(text: str) -> str:
-    """A whole command of tensorferry's stays as it is."""
-    return re.sub(r"tensorferry .*|--[\w-]+", lambda found: SPELLINGS.get(found[0], found[0]), text)
 
 
 def _to_maxtext(settings: _Settings, name: str, original: str, common: dict[str, Any]) -> dict[str, Any]:
@@ -166,7 +160,7 @@ def _published(name: str, checkpoint: str) -> str | None:
         repository = _sources.hub_name(name)
         tensorferry.inspect(repository)
     except Error as error:
-        cause = str(error).splitlines()[0]
+        cause = error.problem.splitlines()[0]
         print(f"warning: the output gets no tokenizer without --hf_model_path: {cause}", file=sys.stderr)
         return None
     return repository

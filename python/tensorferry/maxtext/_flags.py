@@ -74,4 +74,6 @@ def _unmet(flags: Mapping[str, Any]) -> dict[str, str]:
 def refuse(unmet: Mapping[str, str]) -> None:
     if unmet:
         lines = "".join(f"  {flag}: {reason}\n" for flag, reason in unmet.items())
-        raise Error(f"tensorferry cannot honour:\n{lines}\nfix: leave that out, or run MaxText on its own")
+        raise Error(
+            f"tensorferry cannot honour:\n{lines[:-1]}", fix="leave that out, or run MaxText on its own"
+        )

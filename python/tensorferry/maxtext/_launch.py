@@ -1,12 +1,10 @@
 """The command line: picks the entry point, joins MaxText, and reports our errors."""
 
 import importlib.util
-import re
 import runpy
 import sys
-from collections.abc import Callable
 
-from tensorferry._errors import Error
+from tensorferry._errors import FIXES, Error
 from tensorferry.maxtext import _converters, _flags, _patch, _sources
 
 FINE_TUNING = "maxtext.trainers.post_train.sft.train_sft"
@@ -26,14 +24,16 @@ USAGE = "\n  ".join(
         *_converters.CONVERTERS,
     ]
 )
-# The package's advice names its keywords, and here people have MaxText's flags.
-ADVICE: dict[str, str | Callable[[re.Match[str]], str]] = {
-    r"pass allow_changed=(.*)$": lambda found: f"run with {_flags.ALLOW}=" + re.sub("[^a-z,]", "", found[1]),
-    r" as (hf_path or )?weights_path": " as load_parameters_path",
-    r"pass conversion_fn, a function": "set checkpoint_conversion_fn to the dotted name of a function",
-    r"pass it as hf_path": "give it as load_parameters_path",
-    r"if that is meant, pass partial=True.*": "give the flags of the model that the checkpoint holds",
-}
+# The package's fixes name its keywords, and here people have MaxText's flags.
+FLAG_FIXES = dict(
+    partial="give the flags of the model that the checkpoint holds",
+    allow=f"start it as it was trained, or, if the change is meant, run with {_flags.ALLOW}={{words}}",
+    new_adapter="to train a new adapter on these weights, pass them as load_parameters_path, in a run with a "
+    "folder of its own",
+    base="pass the base as load_parameters_path",
+    conversion="set checkpoint_conversion_fn to the dotted name of a function from a dict of its tensors to "
+    "the nested state; or, for a Hugging Face model, give it as load_parameters_path",
+)
 
 
 def main(words: list[str]) -> int:
@@ -51,10 +51,7 @@ def main(words: list[str]) -> int:
         error = raised if isinstance(raised, Error) else raised.__cause__
         if not isinstance(error, Error):
             raise
-        message = str(error)
-        for ours, theirs in ADVICE.items():
-            message = re.sub(ours, theirs, message)
-        print(f"error: {message}", file=sys.stderr)
+        print(f"error: {error}", file=sys.stderr)
         return 2
     return 0
 
@@ -80,6 +77,7 @@ def _exists(module: str) -> bool:
 def patch_maxtext(with_tunix: bool) -> None:
     """From here on, MaxText's saves and restores in this process are ours."""
     _patch.check_versions(with_tunix)
+    FIXES.update(FLAG_FIXES)
     from tensorferry.maxtext import _lora, _training, _weights
 
     _flags.install()

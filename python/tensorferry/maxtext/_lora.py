@@ -12,7 +12,7 @@ from flax import linen, nnx
 
 import tensorferry
 from tensorferry import Loaded, _core
-from tensorferry._adapter import CHANGES, Record, record_in, shares_of
+from tensorferry._adapter import CHANGES, Record, record_in, uses_of
 from tensorferry._errors import Error
 from tensorferry._fingerprint import Fingerprint
 from tensorferry._options import model_options
@@ -163,8 +163,8 @@ def apply_lora_to_model(model: Any, mesh: Any, mt_config: Any) -> Any:
 
 def _sums_of(model: Any) -> dict[str, str]:
     leaves, sums = flatten(nnx.state(model))[0], Fingerprint()
-    for leaf, share in zip(leaves, shares_of(leaves), strict=True):
-        if share == "base":
+    for leaf, use in zip(leaves, uses_of(leaves), strict=True):
+        if use == "weight":
             sums.add(leaf.path, leaf.value)
     return sums.as_text()
 

@@ -22,9 +22,10 @@ def _version(package: str) -> str | None:
 def _unfit(problem: str) -> Error:
     installed = ", ".join(f"{package} {_version(package) or 'absent'}" for package in TESTED)
     return Error(
-        f"{problem}\n\ninstalled: {installed}\n\nfix: install the tested versions, "
+        f"{problem}\n\ninstalled: {installed}",
+        fix="install the tested versions, "
         + " and ".join(f"{package}=={version}" for package, version in TESTED.items())
-        + " (the second only for fine-tuning)"
+        + " (the second only for fine-tuning)",
     )
 
 

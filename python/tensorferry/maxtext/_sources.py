@@ -1,7 +1,7 @@
 """Where MaxText's flags say that a run's first weights are, and which model they belong to."""
 
 import contextlib
-import importlib.util
+import importlib
 import json
 import math
 import os
@@ -16,13 +16,9 @@ from tensorferry._errors import Error, logger
 
 
 def hub_name(model_name: str) -> str:
-    """From MaxText's table, which is read and not imported."""
-    spec = importlib.util.find_spec("maxtext")
-    table = Path(spec.origin).parent / "utils/globals.py" if spec and spec.origin else None
-    text = table.read_text() if table and table.is_file() else ""
-    if found := re.search(rf'^ +"{re.escape(model_name)}": "([\w.-]+/[\w.-]+)"', text, re.MULTILINE):
-        return f"hf://{found[1]}"
-    raise Error(f"no Hugging Face repository is known for model_name={model_name}\n\nfix: give its path")
+    with contextlib.suppress(ImportError, KeyError):
+        return f"hf://{importlib.import_module('maxtext.utils.globals').HF_IDS[model_name]}"
+    raise Error(f"no Hugging Face repository is known for model_name={model_name}", fix="give its path")
 
 
 def use_token(token: str | None) -> None:
@@ -94,7 +90,9 @@ def warn_of_other_settings(config: Any) -> None:
     try:
         folder = of(config).get("weights_path", "")
         flags = _flags_of(folder) if is_safetensors(folder) else {}
-    except Error:
+    except Error as error:
+        if error.kind in ("io", "cancelled"):
+            raise
         return  # The restore says what is wrong, if it comes to that.
     for key, text in flags.items():
         value: Any = getattr(config, key, None)

@@ -40,8 +40,9 @@ def from_pretrained(
     """MaxText would first initialise the weights that it is about to read."""
     if model_mode != "train" and config.lora.lora_restore_path:
         raise Error(
-            "decoding would ignore lora.lora_restore_path\n\nfix: merge the adapter, and decode from that:\n"
-            "  tensorferry convert BASE MERGED --to maxtext --adapter ADAPTER"
+            "decoding would ignore lora.lora_restore_path",
+            fix="merge the adapter, and decode from that:\n"
+            "  tensorferry convert BASE MERGED --to maxtext --adapter ADAPTER",
         )
     source = _sources.of(config)
     how = mesh, devices, model_mode, rng_key

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "core/error.h"
+#include "core/model_limits.h"
 #include "core/text.h"
 
 namespace tensorferry {
@@ -28,6 +29,14 @@ Value parse_config(const std::string& text, const std::string& name) try {
 } catch (const Error& error) {
   throw about("cannot read " + name, error);
 }
+
+std::string read_config(const Location& file) {
+  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+  const std::string text = file.read(kMaxConfigBytes);
+  return text.substr(text.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0);
+}
+
+Value load_config(const Location& file) { return parse_config(read_config(file), file.shown()); }
 
 std::string config_text(const Value& config) { return config.json(2) + "\n"; }
 

@@ -4,11 +4,15 @@
 
 #include "core/dtype.h"
 #include "core/value.h"
+#include "store/store.h"
 
 namespace tensorferry {
 
 // JSON as Python writes it, with NaN and Infinity. `name` is for errors.
 [[nodiscard]] Value parse_config(const std::string& text, const std::string& name);
+// Returns the text of a config file without a byte order mark, which transformers refuses.
+[[nodiscard]] std::string read_config(const Location& file);
+[[nodiscard]] Value load_config(const Location& file);
 [[nodiscard]] std::string config_text(const Value& config);
 
 // The text model's fields, with `defaults` for those that are absent. A null is not absent. Throws Error for

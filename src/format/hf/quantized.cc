@@ -6,7 +6,6 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "recipe/advice.h"
 #include "view/dequantize.h"
 #include "view/views.h"
 
@@ -28,10 +27,10 @@ Value block_size(const Value& quantization) {
   throw advise(
       invalid("its weights are quantised by the quant_method {}, and only FP8 and MXFP4 can be widened",
               printable(method)),
-      "", fmt::format("use the unquantised model{}", kOrCopy));
+      "", "use the unquantised model");
 }
 
-Tensor from_fp8(const Tensor& weight, const Tensor& scales, const Value& block) {
+Tensor from_fp8(const Tensor& weight, const Tensor& scales, const Value& block, DType dtype) {
   if (weight.rank() < 2) throw invalid("a packed weight needs two axes");
   const std::int64_t rows = weight.shape()[weight.rank() - 2];
   const std::int64_t columns = weight.shape().back();
@@ -41,7 +40,7 @@ Tensor from_fp8(const Tensor& weight, const Tensor& scales, const Value& block) 
       if (size < 1) throw invalid("the config's block size is {}", printable(block.json().substr(0, 100)));
       return size;
     };
-    return dequantize_fp8(weight, scales, side(0), side(1));
+    return dequantize_fp8(weight, scales, side(0), side(1), dtype);
   }
   // With no blocks, there is one scale for each matrix or for each row.
   Shape grid = weight.shape();
@@ -53,7 +52,7 @@ Tensor from_fp8(const Tensor& weight, const Tensor& scales, const Value& block) 
     throw invalid("its scales are {}, and no quantization_config.weight_block_size says what each covers",
                   format_shape(scales.shape()));
   }
-  return dequantize_fp8(weight, reshape(scales, grid), by_row ? 1 : rows, columns);
+  return dequantize_fp8(weight, reshape(scales, grid), by_row ? 1 : rows, columns, dtype);
 }
 
 // The packed form has its input axis last, and the plain one has it before the output axis.
@@ -68,14 +67,17 @@ Tensor from_mxfp4(const Tensor& blocks, const Tensor& scales) {
 
 }  // namespace
 
-Dequantized dequantize_tree(Tree tree, const Value& quantization) {
+Findings dequantize_tree(Tree& tree, const Value& quantization, std::optional<DType> wanted) {
   const Value block = block_size(quantization);
+  const DType dtype =
+      wanted.value_or(DType::kBfloat16) == DType::kBfloat16 ? DType::kBfloat16 : DType::kFloat32;
   std::unordered_map<std::string_view, Leaf*> scales;
   for (Leaf& leaf : tree) {
     if (leaf.tensor && is_quantization_scale(leaf.path)) scales.emplace(leaf.path.back().text, &leaf);
   }
 
-  Dequantized result;
+  Findings result;
+  Tree kept;
   std::vector<bool> used(tree.size());
   const auto take_scales = [&](const std::vector<std::string>& names) {
     for (const std::string& name : names) {
@@ -93,7 +95,8 @@ Dequantized dequantize_tree(Tree tree, const Value& quantization) {
     std::string& name = leaf.path[0].text;
     try {
       if (leaf.tensor.dtype() == DType::kFloat8E4m3fn) {
-        leaf.tensor = from_fp8(leaf.tensor, take_scales({name + "_scale_inv", name + "_scale"}), block);
+        leaf.tensor =
+            from_fp8(leaf.tensor, take_scales({name + "_scale_inv", name + "_scale"}), block, dtype);
         ++counts["FP8"];
       } else if (leaf.tensor.dtype() == DType::kUint8 && name.ends_with(kBlocks)) {
         const std::string stem = name.substr(0, name.size() - kBlocks.size());
@@ -114,14 +117,26 @@ Dequantized dequantize_tree(Tree tree, const Value& quantization) {
         tree[i].path.back().text.ends_with(".input_scale")) {
       result.left_out.push_back({join(tree[i].path), "a scale for quantised activations"});
     } else {
-      result.tree.push_back(std::move(tree[i]));
+      kept.push_back(std::move(tree[i]));
     }
   }
+  tree = std::move(kept);
   for (const auto& [format, count] : counts) {
-    result.notes.push_back(
-        fmt::format("{} widened from {} to bfloat16, scales applied", counted(count, "weight"), format));
+    result.notes.push_back(fmt::format("{} widened from {} to {}, scales applied", counted(count, "weight"),
+                                       format, name_of(format == "FP8" ? dtype : DType::kBfloat16)));
   }
   return result;
+}
+
+std::optional<DType> precision_of(const Tree& tree) {
+  std::optional<DType> precision;
+  for (const Leaf& leaf : tree) {
+    if (!leaf.tensor || leaf.tensor.rank() < 2 || is_quantization_scale(leaf.path)) continue;
+    const DType dtype = leaf.tensor.dtype();
+    if (dtype == DType::kBfloat16 || dtype == DType::kFloat8E4m3fn) return DType::kBfloat16;
+    if (is_wide_float(dtype)) precision = DType::kFloat32;
+  }
+  return precision;
 }
 
 bool is_quantization_scale(const Path& path) {

@@ -1,25 +1,21 @@
 // Finds the FP8 and MXFP4 weights of a Hugging Face tree, and their scales.
 #pragma once
-#include <string>
-#include <vector>
-
+#include "core/findings.h"
 #include "core/tree.h"
 #include "core/value.h"
-#include "tensorferry/convert.h"
 
 namespace tensorferry {
 
-struct Dequantized {
-  Tree tree;  // under the names that the unpacked model has
-  std::vector<LeftOut> left_out;
-  std::vector<std::string> notes;
-};
+// Gives `tree` the weights and the names of the model before it was quantized. `quantization` is
+// config.json's quantization_config, or null. The weights become bfloat16 unless another dtype is `wanted`:
+// FP8 then becomes float32, so that it is rounded at most once. Throws Error for a method that is not known,
+// and for a weight whose scales are missing or misshapen.
+Findings dequantize_tree(Tree& tree, const Value& quantization, std::optional<DType> wanted);
 
-// `quantization` is config.json's quantization_config, or null. Throws Error for a method that is not known,
-// and for a packed weight whose scales are missing or misshapen.
-[[nodiscard]] Dequantized dequantize_tree(Tree tree, const Value& quantization);
+// Returns the dtype to ask dequantize_tree() for, if its result is to be compared with `tree` or put into it.
+[[nodiscard]] std::optional<DType> precision_of(const Tree& tree);
 
-// True for the name of a tensor that scales a packed weight, in this or any other common method.
+// Returns whether `path` names a tensor that scales a quantized weight, in this or any other common method.
 [[nodiscard]] bool is_quantization_scale(const Path& path);
 
 }  // namespace tensorferry

@@ -1,14 +1,15 @@
 #include "format/peft/config.h"
 
+#define PCRE2_CODE_UNIT_WIDTH 8
+#include <pcre2.h>
+
 #include <nlohmann/json.hpp>
-#include <regex>
 #include <set>
 
 #include "core/error.h"
 #include "core/model_limits.h"
 #include "core/text.h"
 #include "format/hf/config.h"
-#include "lora/settings.h"
 
 namespace tensorferry::lora {
 namespace {
@@ -17,6 +18,7 @@ namespace {
 // few regular expressions.
 constexpr std::int64_t kMaxPatterns = 20'000;
 constexpr std::int64_t kMaxRegularExpressions = 256;
+constexpr std::uint32_t kMaxMatchSteps = 100'000;
 
 void require_plain_lora(const Value& config) {
   const char* const way_out = "merge it with PEFT's merge_and_unload, and convert the model that it saves";
@@ -58,39 +60,43 @@ std::vector<std::string> keys_in_order(const std::string& text, const std::strin
   return keys;
 }
 
-// The states of its automaton: a counted repeat is written out.
-double unrolled_size(std::string_view pattern) {
-  auto size = static_cast<double>(pattern.size());
-  for (const std::string& part : split(pattern, '}')) {
-    if (part.find('{') == std::string::npos) continue;
-    std::string counts = part.substr(part.rfind('{') + 1);
-    if (counts.ends_with(',')) counts.pop_back();
-    size *= static_cast<double>(parse_index(split(counts, ',').back()).value_or(kMaxWeightNameBytes)) + 1;
-  }
-  return size;
-}
-
-// Nothing for what std::regex would read otherwise than Python does, or would take too long over.
-std::optional<std::regex> compile(const std::string& pattern) try {
-  const auto has = [&](std::string_view part) { return pattern.find(part) != std::string::npos; };
-  const auto lookahead = [&](std::size_t from) {
-    return std::min(pattern.find("(?=", from), pattern.find("(?!", from));
-  };
-  const bool has_lookaheads =
-      lookahead(0) != std::string::npos && lookahead(lookahead(0) + 1) != std::string::npos;
-  if (has("\\A") || has("\\Z") || has("[]") || has("[^]") || has_lookaheads ||
-      unrolled_size(pattern) > kMaxWeightNameBytes)
-    return std::nullopt;
-  auto syntax = std::regex::ECMAScript | std::regex::nosubs;
-#ifdef __GLIBCXX__
-  syntax |= std::regex_constants::__polynomial;
-#endif
-  return std::regex("(.*\\.)?(" + pattern + ")", syntax);
-} catch (const std::regex_error&) {
-  return std::nullopt;
-}
-
 }  // namespace
+
+// One pattern, matched as PEFT does with Python's `re`.
+class Regex {
+ public:
+  explicit Regex(const std::string& pattern) {
+    const std::string text = "(.*\\.)?(" + pattern + ")$";
+    int problem = 0;
+    PCRE2_SIZE offset = 0;
+    code_.reset(
+        pcre2_compile(reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(),
+                      PCRE2_ANCHORED | PCRE2_UTF | PCRE2_MATCH_INVALID_UTF, &problem, &offset, nullptr),
+        pcre2_code_free);
+    if (!code_) throw invalid("it is no regular expression: {}", message_of(problem));
+  }
+
+  [[nodiscard]] bool matches(const std::string& name) const {
+    const std::shared_ptr<pcre2_match_context> context(pcre2_match_context_create(nullptr),
+                                                       pcre2_match_context_free);
+    const std::shared_ptr<pcre2_match_data> data(pcre2_match_data_create(1, nullptr), pcre2_match_data_free);
+    pcre2_set_match_limit(context.get(), kMaxMatchSteps);
+    const int result = pcre2_match(code_.get(), reinterpret_cast<PCRE2_SPTR>(name.data()), name.size(), 0, 0,
+                                   data.get(), context.get());
+    if (result < PCRE2_ERROR_NOMATCH)
+      throw invalid("it cannot be tried on {}: {}", printable(name), message_of(result));
+    return result >= 0;
+  }
+
+ private:
+  static std::string message_of(int code) {
+    std::array<char, 256> text{};
+    pcre2_get_error_message(code, reinterpret_cast<PCRE2_UCHAR*>(text.data()), text.size());
+    return text.data();
+  }
+
+  std::shared_ptr<pcre2_code> code_;
+};
 
 // A pattern fits a module's whole name, or its end from a dot. The first in the file counts.
 class PeftConfig::Patterns {
@@ -111,9 +117,9 @@ class PeftConfig::Patterns {
       if (entry.name.find_first_of("\\^$|?*+()[]{}") == std::string::npos) continue;
       if (++compiled > kMaxRegularExpressions)
         throw invalid("its {} has more than {} regular expressions", field, kMaxRegularExpressions);
-      entry.expression = compile(pattern);
-      if (!entry.expression)
-        throw invalid("its {} has {}, which is no regular expression that can be read here", field, shown);
+      entry.name = fmt::format("its {} has {}", field, shown);
+      if (const auto refusal = refusal_of([&] { entry.expression.emplace(pattern); }))
+        throw about(entry.name, *refusal);
     }
     if (entries_.empty()) throw invalid("its {} is not strict JSON", field);
   }
@@ -126,16 +132,19 @@ class PeftConfig::Patterns {
  private:
   struct Entry {
     double value = 0;
-    std::optional<std::regex> expression;
-    std::string name;  // without one: a dot in it stands for any character
+    std::optional<Regex> expression;
+    std::string
+        name;  // without an expression, the pattern, whose dots stand for any character; with one, for errors
     bool is_anchored = false;
 
-    [[nodiscard]] bool fits(const std::string& module) const {
-      if (expression) return std::regex_match(module, *expression);
+    [[nodiscard]] bool fits(const std::string& module) const try {
+      if (expression) return expression->matches(module);
       const std::ptrdiff_t start = std::ssize(module) - std::ssize(name);
       if (start < 0 || (start > 0 && (is_anchored || module[start - 1] != '.'))) return false;
       return std::equal(name.begin(), name.end(), module.begin() + start,
                         [](char wanted, char found) { return wanted == '.' || wanted == found; });
+    } catch (const Error& error) {
+      throw about(name, error);
     }
   };
 

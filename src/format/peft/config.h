@@ -1,14 +1,17 @@
 // adapter_config.json.
 #pragma once
-#include <algorithm>
+#include <cmath>
 #include <memory>
 
 #include "core/value.h"
 
 namespace tensorferry::lora {
 
-[[nodiscard]] inline bool is_among(std::string_view word, std::initializer_list<std::string_view> words) {
-  return std::ranges::find(words, word) != words.end();
+// A LoRA alpha is at most this: far above any in use, and far below where float32 overflows.
+inline constexpr double kMaxAlpha = 1e9;
+
+[[nodiscard]] inline bool is_alpha(const Value& value) {
+  return !value.is_bool() && std::abs(value.number().value_or(HUGE_VAL)) <= kMaxAlpha;
 }
 
 class PeftConfig {

@@ -6,10 +6,9 @@
 
 #include "core/model_limits.h"
 #include "core/text.h"
+#include "format/hf/config.h"
 #include "format/model_files.h"
-#include "lora/errors.h"
 #include "view/views.h"
-#include "weights/resolve.h"
 
 namespace tensorferry::lora {
 namespace {
@@ -60,10 +59,10 @@ std::map<std::string, Pair> pairs_of(const Tree& tree, Tree* others = nullptr) {
   }
   for (const auto& [module, pair] : pairs) {
     if (!pair.a || !pair.b)
-      throw misfit("{} has no lora_{} beside it", printable(pair.name), pair.a ? 'B' : 'A');
+      throw mismatch("{} has no lora_{} beside it", printable(pair.name), pair.a ? 'B' : 'A');
     if (pair.a.shape()[0] == pair.b.shape()[1]) continue;
-    throw misfit("the factors of {} differ in rank: lora_A is {} and lora_B is {}", printable(module),
-                 format_shape(pair.a.shape()), format_shape(pair.b.shape()));
+    throw mismatch("the factors of {} differ in rank: lora_A is {} and lora_B is {}", printable(module),
+                   format_shape(pair.a.shape()), format_shape(pair.b.shape()));
   }
   return pairs;
 }
@@ -129,7 +128,7 @@ class Peft::Resolver {
   }
 
   static Error unmatched(const std::string& source) {
-    return advise(misfit("the model has no weight for {}", printable(source)),
+    return advise(mismatch("the model has no weight for {}", printable(source)),
                   "the adapter was trained on another model, or with a head for another task.");
   }
 
@@ -191,8 +190,8 @@ class Peft::Resolver {
     const auto rank = static_cast<double>(found.factors.rank());
     const double stated = peft_.config_.rank_of(key);
     if (stated != 0 && stated != rank && (found.fits || found.fits_flipped)) {
-      throw misfit("{} has the rank {}, but {} gives it {}", printable(found.source), rank,
-                   kAdapterConfigFile, stated);
+      throw mismatch("{} has the rank {}, but {} gives it {}", printable(found.source), rank,
+                     kAdapterConfigFile, stated);
     }
     const double divisor = peft_.config_["use_rslora"].is_true() ? std::sqrt(rank) : rank;
     const double alpha = peft_.config_.own_alpha_of(key).value_or(alpha_);
@@ -237,7 +236,7 @@ bool is_peft(const Checkpoint& checkpoint) {
   return has_factors && (checkpoint.format != Checkpoint::Format::kHuggingFace || config_file(checkpoint));
 }
 
-Peft::Peft(const Checkpoint& checkpoint, Settings& settings) : tensors_(checkpoint.tree) {
+Peft::Peft(const Checkpoint& checkpoint) : tensors_(checkpoint.tree) {
   if (const std::optional<Location> file = config_file(checkpoint)) {
     config_ = PeftConfig(read_config(*file), file->shown());
   }
@@ -248,9 +247,6 @@ Peft::Peft(const Checkpoint& checkpoint, Settings& settings) : tensors_(checkpoi
       rank_ = leaf.tensor.shape()[0];
   }
   if (config_["r"].integer() > 0) rank_ = config_["r"].integer().value_or(0);
-  settings.set("lora_alpha", config_["lora_alpha"]);
-  if (const Value base = config_["base_model_name_or_path"]; settings.base().empty() && base.is_true())
-    settings.set("base", Value::Map{{"path", base}});
 }
 
 std::set<std::string> Peft::targets() const {

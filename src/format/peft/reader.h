@@ -1,11 +1,14 @@
 // Reads a PEFT adapter: which weight each of its tensors changes, and how.
+//
+// A Peft holds the adapter's tensors and its PeftConfig (config.h), and resolves them against a model's
+// Shapes into Changes. writer.h goes the other way, from factors to PEFT's files.
 #pragma once
 #include <set>
 
+#include "core/error.h"
 #include "format/checkpoint.h"
 #include "format/peft/config.h"
-#include "lora/settings.h"
-#include "recipe/factors.h"
+#include "view/merge.h"
 
 namespace tensorferry::lora {
 
@@ -25,6 +28,13 @@ inline constexpr const char* kHead = "lm_head.weight";
 // that load it and the releases of transformers: `layers.0.mlp.up_proj.weight`.
 [[nodiscard]] std::string plain_name(std::string_view name);
 
+// Returns the error of an adapter that does not fit its model, which `check` takes for a no and not a
+// failure.
+template <class... Args>
+[[nodiscard]] Error of_another_model(fmt::format_string<Args...> format, Args&&... args) {
+  return advise(mismatch(format, std::forward<Args>(args)...), "the adapter was trained on another model.");
+}
+
 // The weights of a model, by plain name.
 using Shapes = std::unordered_map<std::string, Shape>;
 
@@ -38,8 +48,8 @@ struct Changes {
 
 class Peft {
  public:
-  // Reads the config, and leaves alpha and the base in `settings`. Throws Error for anything but plain LoRA.
-  Peft(const Checkpoint& checkpoint, Settings& settings);
+  // Reads the config. Throws Error for anything but plain LoRA.
+  explicit Peft(const Checkpoint& checkpoint);
 
   [[nodiscard]] const Value& config() const { return config_.fields(); }
   // The tensors under the names that they have in the model.

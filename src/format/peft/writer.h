@@ -1,6 +1,7 @@
 // Gives factors the names and the adapter_config.json that PEFT loads.
 #pragma once
-#include "recipe/factors.h"
+#include "core/tree.h"
+#include "view/merge.h"
 
 namespace tensorferry::lora {
 

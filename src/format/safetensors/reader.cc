@@ -58,7 +58,7 @@ Shard read_shard(const Location& folder, const std::string& name, const Sidecar&
   } catch (const Error& error) {
     // We wrote a file that can be read.
     const bool is_damage = record != nullptr && error.kind() == Error::Kind::kInvalid;
-    throw about(location.shown(), is_damage ? damaged("{}", error.what()) : error);
+    throw about(location.shown(), is_damage ? with_kind(Error::Kind::kDamaged, error) : error);
   }
   const bool is_ours = has_our_padding(head) || (record != nullptr && record->head_size == std::ssize(head));
   return {
@@ -133,13 +133,13 @@ void add_places(const Shard& shard, std::vector<Place>& places) {
   const auto misfit = [&] {
     return damaged("{} does not fit the record of it in its sidecar", shard.data.file->location().shown());
   };
-  if (record != nullptr && record->slab_elements.size() != shard.entries.size()) throw misfit();
+  if (record != nullptr && record->slab_elements.size() != shard.entries.size()) throw mismatch();
   std::size_t crcs = 0;
   for (std::size_t i = 0; i < shard.entries.size(); ++i) {
     places.push_back({shard.entries[i].name, &shard, i, crcs});
     if (record != nullptr) crcs += slabs_of(shard, i).size();
   }
-  if (record != nullptr && record->slab_crcs.size() != crcs) throw misfit();
+  if (record != nullptr && record->slab_crcs.size() != crcs) throw mismatch();
 }
 
 Leaf leaf_at(const Place& place) {

@@ -3,13 +3,10 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "format/any/open.h"
-#include "format/model_files.h"
-#include "lora/adapter.h"
-#include "lora/judge.h"
+#include "lora/merge.h"
 #include "match/diagnosis.h"
+#include "maxtext/paths.h"
 #include "ops/check/fix_command.h"
-#include "ops/diff/comparable.h"
-#include "weights/load.h"
 
 namespace tensorferry {
 namespace {
@@ -20,14 +17,6 @@ struct Question {
   const std::string& url;
   std::optional<Layout> layout;
   ModelOptions model;
-};
-
-// The two sides under MaxText's names, without wrappings.
-struct Sides {
-  Tree found;     // with its layers as stored
-  Tree expected;  // in the flat form
-  LayerPlan plan;
-  std::string odd_wrapping;
 };
 
 Verdict verdict_of(const Tree& found, const Tree& expected, const Match& result) {
@@ -48,7 +37,7 @@ Verdict verdict_of(const Tree& found, const Tree& expected, const Match& result)
 Verdict compare(const Tree& found, const Tree& expected) {
   const Match result = match(found, expected);
   Verdict verdict = verdict_of(found, expected, result);
-  if (!verdict.matches) verdict.diagnosis = diagnose(found, expected, result).text();
+  if (!verdict.matches) verdict.diagnosis = diagnose(found, expected, result).error().what();
   return verdict;
 }
 
@@ -56,7 +45,7 @@ Verdict compare(const Tree& found, const Tree& expected) {
 Verdict fixable(Verdict verdict, const Diagnosis& diagnosis, const Question& question, Layout layout,
                 bool params_only) {
   verdict.matches = false;
-  verdict.diagnosis = diagnosis.text();
+  verdict.diagnosis = diagnosis.error().what();
   verdict.fix = fix_command(question.checkpoint, question.url, layout, params_only, question.model);
   return verdict;
 }
@@ -88,16 +77,12 @@ Diagnosis diagnose_layers(const FlatTree& flat, Layout layout) {
       "inhomogeneous_layer_cycle_interval."};
 }
 
-// First whether the weights are the model's at all, then whether MaxText will find them.
-Verdict check_layers(Sides sides, const Question& question) {
-  FlatTree flat;
-  try {
-    flat = flatten_layers(sides.found, sides.plan);
-  } catch (const Error& error) {
-    return {.diagnosis = error.what()};
-  }
+// Checks first whether the weights are the model's at all, and then whether MaxText will find them. `stored`
+// and `flat` are the checkpoint's weights without their wrapping, and `wanted` is the model's flat form.
+Verdict check_layers(const Tree& stored, const FlatTree& flat, const std::string& odd_wrapping, Tree wanted,
+                     const LayerPlan& plan, const Question& question) {
   const Layout layout = question.layout.value_or(flat.layout.value_or(Layout::kScanned));
-  if (Verdict verdict = compare(flat.tree, sides.expected); !verdict.matches) {
+  if (Verdict verdict = compare(flat.tree, wanted); !verdict.matches) {
     verdict.notes = flat.notes;
     if (flat.layout) {
       verdict.notes.push_back(
@@ -106,13 +91,13 @@ Verdict check_layers(Sides sides, const Question& question) {
     return verdict;
   }
 
-  const bool is_wrapped = !sides.odd_wrapping.empty();
-  const Tree expected = place_layers(std::move(sides.expected), sides.plan, layout);
-  const Match result = match(sides.found, expected);
-  Verdict verdict = verdict_of(sides.found, expected, result);
+  const bool is_wrapped = !odd_wrapping.empty();
+  const Tree expected = place_layers(std::move(wanted), plan, layout);
+  const Match result = match(stored, expected);
+  Verdict verdict = verdict_of(stored, expected, result);
   if (!result.ok()) {
     Diagnosis diagnosis = diagnose_layers(flat, layout);
-    diagnosis.evidence = contrast(sides.found, expected, result) +
+    diagnosis.evidence = contrast(stored, expected, result) +
                          fmt::format(" Rearranged, the others give all the {} that the model lacks.",
                                      expected.size() - result.matched.size());
     return fixable(std::move(verdict), diagnosis, question, layout, is_wrapped);
@@ -121,7 +106,7 @@ Verdict check_layers(Sides sides, const Question& question) {
     return fixable(
         std::move(verdict),
         {fmt::format("its weights are {}, but pre-training's load_parameters_path looks under params/params",
-                     sides.odd_wrapping),
+                     odd_wrapping),
          "", "it was saved by fine-tuning, by reinforcement learning or by generate_param_only_checkpoint."},
         question, layout, true);
   }
@@ -139,22 +124,18 @@ Verdict check_layers(Sides sides, const Question& question) {
 
 Verdict against_config(const Question& question) try {
   const Checkpoint& checkpoint = question.checkpoint;
-  ResolvedModel resolved = require_model(checkpoint, question.model, Prefer::kNamed);
-  BoundRecipe& model = resolved.model;
-  Converted sifted{.notes = std::move(resolved.notes)};
+  const auto weights = load_weights(checkpoint, require_model(checkpoint, question.model, Prefer::kNamed));
   Verdict verdict;
-  if (const std::optional<Unwrapped> maxtext = unwrap_weights(checkpoint.tree)) {
-    sift_maxtext(*maxtext, ConversionRecord::read(checkpoint.provenance), model, sifted);
-    verdict = check_layers({std::move(sifted.tree), expected_maxtext(model.mappings(), nominal_dtype(model)),
-                            model.plan(), maxtext->odd_wrapping},
-                           question);
+  if (weights->naming == Naming::kMaxText) {
+    verdict = check_layers(weights->stored, weights->found, weights->odd_wrapping, weights->expected(),
+                           weights->model.plan(), question);
   } else {
-    sift_hf(checkpoint.tree, resolved, sifted);
-    verdict = compare(sifted.tree, expected_hf(model.mappings(), nominal_dtype(model)));
+    verdict = compare(weights->found.tree, weights->expected());
     if (verdict.matches && question.layout) verdict = needs_import(question, *question.layout);
   }
-  verdict.notes.insert(verdict.notes.begin(), sifted.notes.begin(), sifted.notes.end());
-  append(verdict.notes, not_compared(sifted.left_out));
+  for (const auto* notes : {&weights->findings.notes, &weights->notes})
+    verdict.notes.insert(verdict.notes.begin(), notes->begin(), notes->end());
+  append(verdict.notes, not_compared(weights->findings.left_out));
   return verdict;
 } catch (const Error& error) {
   if (error.kind() != Error::Kind::kMismatch) throw failure("check", question.checkpoint.location, error);
@@ -162,7 +143,7 @@ Verdict against_config(const Question& question) try {
 }
 
 // An unscanned tree may not tell how it is scanned. A config does, and unscanned layers need no telling.
-LayerPlan plan_of(const Checkpoint& other, const FlatTree& flat, const Question& question) {
+LayerPlan plan_of_other(const Checkpoint& other, const FlatTree& flat, const Question& question) {
   if (flat.plan) return *flat.plan;
   if (question.layout != Layout::kScanned) return {"uniform", std::ssize(flat.tree)};
   return require_model(other, question.model, Prefer::kNamed).model.plan();
@@ -190,20 +171,25 @@ Verdict against_checkpoint(const Checkpoint& other, Question question) {
   FlatTree flat = flatten_layers(theirs->weights, std::nullopt);
   if (!question.layout) question.layout = flat.layout;
   if (!ours) {
-    const ConvertOptions options{
-        .to = Target::kMaxText, .layout = Layout::kUnscanned, .model = question.model};
-    const Tree imported =
-        unwrap_weights(translate(checkpoint, options, "check").tree).value_or(Unwrapped{}).weights;
-    const Verdict verdict = compare(flatten_layers(imported, flat.plan).tree, flat.tree);
+    Tree imported;
+    const auto refusal = refusal_of([&] {
+      imported =
+          flat_weights(*load_weights(checkpoint, require_model(checkpoint, question.model)), {}, {}).tree;
+    });
+    if (refusal) throw failure("check", checkpoint.location, *refusal);
+    const Verdict verdict = compare(imported, flat.tree);
     return verdict.matches ? needs_import(question, question.layout.value_or(Layout::kScanned)) : verdict;
   }
-  const LayerPlan plan = plan_of(other, flat, question);
+  const LayerPlan plan = plan_of_other(other, flat, question);
   if (question.model.config.empty() && question.model.model.empty() && other.files.contains(kConfigFile) &&
       !checkpoint.files.contains(kConfigFile)) {
     question.model.config = other.files.at(kConfigFile).path;
   }
+  FlatTree found;
+  const auto refusal = refusal_of([&] { found = flatten_layers(ours->weights, plan); });
   Verdict verdict =
-      check_layers({std::move(ours->weights), std::move(flat.tree), plan, ours->odd_wrapping}, question);
+      refusal ? Verdict{.diagnosis = refusal->what()}
+              : check_layers(ours->weights, found, ours->odd_wrapping, std::move(flat.tree), plan, question);
   append(verdict.notes, not_compared(ours->left_out));
   return verdict;
 }
@@ -215,10 +201,60 @@ std::optional<Checkpoint> open_other(const Location& location, const std::string
   try {
     Checkpoint other = open_checkpoint(against);
     if (other.format != Checkpoint::Format::kHuggingFace) return other;
-  } catch (const Error&) {
-    if (!location.is_folder() || !(location / kConfigFile).is_file()) throw;
+  } catch (const Error& error) {
+    if (!is_about_input(error) || !location.is_folder() || !(location / kConfigFile).is_file()) throw;
   }
   return std::nullopt;
+}
+
+Checkpoint model_without_data(const ModelOptions& options) {
+  Checkpoint base{.location = {nullptr, "of the config"}};
+  BoundRecipe model = require_model(base, options).model;
+  model.set_multimodal(model.has_tower());
+  base.tree = expected_hf(model.mappings(), DType::kFloat32);
+  return base;
+}
+
+// Checks whether an adapter fits `base` or, with no base, the model of the question. With a layout it must
+// also be in the form that `lora.lora_restore_path` loads.
+Verdict adapter_against(std::optional<Checkpoint> base, Question question) {
+  auto& [adapter, url, layout, model] = question;
+  const std::optional<Layout> stored = layout_of(adapter.tree);
+  if (!base) {
+    base = model_without_data(model);
+  } else if (!layout && stored) {
+    layout = layout_of(base->tree);
+  }
+  lora::Merged merged;
+  try {
+    // Only the shapes matter here.
+    lora::Adapter factors(adapter, {.quantize = "none"});
+    if (!factors.settings.alpha()) factors.settings.set("lora_alpha", 1.0);
+    merged = lora::merge_adapter(*base, std::move(factors), {.dry_run = true, .model = model});
+  } catch (const Error& error) {
+    if (error.kind() != Error::Kind::kMismatch) throw;
+    return {.diagnosis = error.what()};
+  }
+  if (!merged.warnings.empty()) return {.diagnosis = merged.warnings.front()};
+  Verdict verdict;
+  const auto is_wrapped = [](const Leaf& leaf) {
+    return is_factor(leaf) && leaf.path.front().text == "params";
+  };
+  if (lora::is_peft(adapter)) {
+    if (layout) verdict.diagnosis = "it fits the model, but it is in PEFT's form, and MaxText's is expected";
+  } else if (stored && layout && stored != layout) {
+    verdict.diagnosis = fmt::format("it fits the model, but its layers are {} and the model expects them {}",
+                                    name_of(*stored), name_of(*layout));
+  } else if (std::ranges::any_of(adapter.tree, is_wrapped)) {
+    verdict.diagnosis =
+        "it fits the model, but its factors are under params, where lora.lora_restore_path does not look";
+  }
+  if (verdict.diagnosis.empty()) return {.matches = true};
+  ModelOptions named = model;
+  if (named.config.empty() && named.model.empty() && base->files.contains(kConfigFile))
+    named.config = base->location.path;
+  verdict.fix = fix_command(adapter, url, layout.value_or(stored.value_or(Layout::kScanned)), false, named);
+  return verdict;
 }
 
 }  // namespace
@@ -234,8 +270,7 @@ Verdict check_against(const Checkpoint& checkpoint, const std::string& url, cons
   if (!location.stat() && against.find('/') == std::string::npos && !against.ends_with(".json")) {
     question.model.model = against;
   } else if (const std::optional<Checkpoint> other = open_other(location, against)) {
-    if (is_adapter(checkpoint) && !is_adapter(*other))
-      return lora::check_fit(checkpoint, url, other, layout, model);
+    if (is_adapter(checkpoint) && !is_adapter(*other)) return adapter_against(other, question);
     return against_checkpoint(*other, question);
   } else {
     const bool is_weights_file = location.is_file() && !against.ends_with(".json");
@@ -244,9 +279,7 @@ Verdict check_against(const Checkpoint& checkpoint, const std::string& url, cons
   if (!is_adapter(checkpoint)) return against_config(question);
   // A model folder's own weights also serve for a family that has no recipe.
   const bool has_weights = location.is_folder() && holds_safetensors(location);
-  return lora::check_fit(checkpoint, url,
-                         has_weights ? std::optional(open_checkpoint(location)) : std::nullopt, layout,
-                         question.model);
+  return adapter_against(has_weights ? std::optional(open_checkpoint(location)) : std::nullopt, question);
 }
 
 }  // namespace tensorferry

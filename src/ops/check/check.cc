@@ -13,7 +13,7 @@
 #include "format/orbax/reader.h"
 #include "format/sidecar.h"
 #include "kernel/values.h"
-#include "lora/judge.h"
+#include "lora/adapter.h"
 #include "ops/check/against.h"
 #include "weights/resolve.h"
 
@@ -77,24 +77,20 @@ void read_everything(const Tree& leaves, const Resources& resources, CheckReport
 }
 
 // Returns the damage in a file that opening verifies.
-std::optional<std::string> damage_in(const Location& file) try {
-  std::ignore = file.open();
-  return std::nullopt;
-} catch (const Error& error) {
-  if (error.kind() == Error::Kind::kIo || error.kind() == Error::Kind::kCancelled) throw;
-  return error.what();
+std::optional<Error> damage_in(const Location& file) {
+  return refusal_of([&] { std::ignore = file.open(); });
 }
 
 void check_files(const Checkpoint& checkpoint, CheckReport& report) {
   ModelFiles intact;
   intact.rejected = checkpoint.files.rejected;
   for (const auto& [name, file] : checkpoint.files) {
-    const std::optional<std::string> damage = damage_in(file);
-    damage ? report.damaged.push_back({"", *damage}) : void(intact.emplace(name, file));
+    const std::optional<Error> damage = damage_in(file);
+    damage ? report.damaged.push_back({"", damage->what()}) : void(intact.emplace(name, file));
   }
   for (const std::string& flaw : flaws_of(intact)) report.damaged.push_back({"", flaw});
   for (const auto& [name, file] : checkpoint.step_files) {
-    if (const std::optional<std::string> damage = damage_in(file)) report.damaged.push_back({"", *damage});
+    if (const std::optional<Error> damage = damage_in(file)) report.damaged.push_back({"", damage->what()});
   }
   std::map<std::string, std::vector<std::string>> changes;
   for (const auto& [name, file] : checkpoint.editable_files) {

@@ -2,9 +2,9 @@
 
 #include <fmt/core.h>
 
+#include "core/error.h"
 #include "core/text.h"
 #include "format/any/open.h"
-#include "tensorferry/error.h"
 
 namespace tensorferry {
 namespace {
@@ -25,10 +25,8 @@ std::string new_folder(const Checkpoint& checkpoint, std::string_view ending) {
 }
 
 // Whether `url` opens this item with no --step and no --item.
-bool is_default(const Checkpoint& checkpoint, const std::string& url) try {
-  return open_checkpoint(url).location.path == checkpoint.location.path;
-} catch (const Error&) {
-  return false;
+bool is_default(const Checkpoint& checkpoint, const std::string& url) {
+  return probe([&] { return open_checkpoint(url).location.path == checkpoint.location.path; });
 }
 
 std::string word(const std::string& text) {

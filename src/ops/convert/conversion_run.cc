@@ -107,7 +107,7 @@ class ConversionRun {
 
   // What is wrong with the input will be wrong next time too. A stop, a full disk or a lost store may pass.
   Error keep_or_not(const Error& error) {
-    const bool may_pass = error.kind() == Error::Kind::kCancelled || error.kind() == Error::Kind::kIo;
+    const bool may_pass = !is_about_input(error);
     if (!may_pass || done_bytes_ < (conversion_.options.resume ? 1 : kWorthKeepingBytes) || !staging_->keep())
       return error;
     try {
@@ -115,10 +115,10 @@ class ConversionRun {
     } catch (const Error&) {
       // The journal is true without its last page.
     }
-    return {error.kind(),
-            fmt::format("{}\n\n{} of {} is written, and kept in {}. To go on, run it again with --resume.",
-                        error.what(), format_bytes(done_bytes_), format_bytes(report_.bytes),
-                        staging_->root().shown())};
+    return advise(
+        error, {},
+        fmt::format("{} of {} is written, and kept in {}. To go on, run it again with --resume.",
+                    format_bytes(done_bytes_), format_bytes(report_.bytes), staging_->root().shown()));
   }
 
   const Conversion& conversion_;

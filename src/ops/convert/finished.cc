@@ -3,10 +3,11 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "engine/compare.h"
 #include "format/any/open.h"
 #include "format/model_files.h"
 #include "format/orbax/reader.h"
-#include "ops/diff/diff.h"
+#include "match/match.h"
 
 namespace tensorferry {
 namespace {
@@ -23,25 +24,22 @@ bool has_the_files(const Converted& wanted, const Checkpoint& found) {
   });
 }
 
+// safetensors joins the keys of a path.
+Path as_one_key(const Path& path) { return {{join(path)}}; }
+
 bool has_the_values(const Tree& wanted, const Tree& found, const Resources& resources) {
-  std::map<std::string, const Leaf*> by_name;
-  for (const Leaf& leaf : found) by_name[join(leaf.path)] = &leaf;
-  if (wanted.size() != found.size()) return false;
-  std::vector<Tensor> pairs;
-  for (const Leaf& leaf : wanted) {
-    const Leaf* other = by_name[join(leaf.path)];
-    if (other == nullptr || !leaf.tensor != !other->tensor) return false;
-    if (!leaf.tensor) {
-      if (leaf.kind != other->kind || leaf.text != other->text) return false;
-      continue;
-    }
-    if (leaf.tensor.dtype() != other->tensor.dtype() || leaf.tensor.shape() != other->tensor.shape())
+  const Match pairs = match(found, wanted, {as_one_key});
+  if (!pairs.ok()) return false;
+  std::vector<Tensor> tensors;
+  for (const Match::Pair& pair : pairs.matched) {
+    const Leaf& ours = wanted[pair.expected];
+    const Leaf& theirs = found[pair.found];
+    if (ours.tensor ? ours.tensor.dtype() != theirs.tensor.dtype()
+                    : ours.kind != theirs.kind || ours.text != theirs.text)
       return false;
-    pairs.insert(pairs.end(), {leaf.tensor, other->tensor});
+    if (ours.tensor) append(tensors, {ours.tensor, theirs.tensor});
   }
-  std::vector<Difference> results(pairs.size() / 2);
-  compare_values(std::move(pairs), {.resources = resources}, results);
-  return std::ranges::all_of(results, [](const Difference& result) { return result.values == 0; });
+  return same_bits(std::move(tensors), resources);
 }
 
 bool has_the_step(const Converted& wanted, const Checkpoint& found, const Resources& resources) {
@@ -68,7 +66,7 @@ bool is_finished(const Conversion& conversion) try {
           has_the_step(conversion.converted, found, conversion.options.resources)) &&
          has_the_values(conversion.converted.tree, found.tree, conversion.options.resources);
 } catch (const Error& error) {
-  if (error.kind() == Error::Kind::kCancelled || error.kind() == Error::Kind::kIo) throw;
+  if (!is_about_input(error)) throw;
   return false;
 }
 

@@ -8,6 +8,7 @@
 #include "format/orbax/reader.h"
 #include "format/orbax/tree_metadata.h"
 #include "lora/settings.h"
+#include "maxtext/layers.h"
 #include "train/save.h"
 
 namespace tensorferry {

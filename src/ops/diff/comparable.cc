@@ -3,175 +3,133 @@
 #include <array>
 
 #include "core/error.h"
-#include "core/text.h"
-#include "format/hf/config.h"
 #include "format/hf/quantized.h"
-#include "format/model_files.h"
 #include "lora/adapter.h"
-#include "lora/judge.h"
-#include "weights/load.h"
+#include "maxtext/paths.h"
 
 namespace tensorferry {
 namespace {
 
 bool same_names(const Tree& a, const Tree& b) {
-  const auto sorted = [](const Tree& tree) {
-    std::vector<const Path*> paths;
-    for (const Leaf& leaf : tree) paths.push_back(&leaf.path);
-    std::ranges::sort(paths, [](const Path* x, const Path* y) { return *x < *y; });
-    return paths;
-  };
-  return std::ranges::equal(sorted(a), sorted(b), [](const Path* x, const Path* y) { return *x == *y; });
-}
-
-// What a lossless change of layout keeps, and a MaxText model's weights alone do not hold.
-bool has_optimizer(const Unwrapped& tree) {
-  return std::ranges::any_of(tree.left_out, [](const LeftOut& leaf) {
-    return leaf.reason == "optimizer state" && leaf.name.find('/') != std::string::npos;
-  });
+  const Match pairs = match(a, b);
+  return pairs.missing.empty() && pairs.surplus.empty();
 }
 
 class Comparer {
  public:
   Comparer(Checkpoint a, Checkpoint b, const ModelOptions& options)
-      : sides_{Side{std::move(a)}, Side{std::move(b)}}, options_(options) {
-    for (Side& side : sides_) side.maxtext = unwrap_weights(side.checkpoint.tree);
-  }
+      : sides_{std::move(a), std::move(b)}, options_(options) {}
 
   Comparable run() && {
     auto& [a, b] = sides_;
-    if (a.maxtext && b.maxtext) {
+    const bool is_first_maxtext = holds_maxtext_model(a.tree);
+    if (is_first_maxtext != holds_maxtext_model(b.tree)) {
+      is_first_maxtext ? import_against(b, a) : import_against(a, b);
+    } else if (is_first_maxtext || (layout_of(a.tree) && layout_of(b.tree))) {
       flatten_both();
-    } else if (a.maxtext || b.maxtext) {
-      a.maxtext ? import_against(b, a) : import_against(a, b);
     } else {
       respell_both();
     }
-    return {std::move(a.checkpoint.tree), std::move(b.checkpoint.tree), std::move(notes_)};
+    return {std::move(a.tree), std::move(b.tree), std::move(notes_)};
   }
 
  private:
-  struct Side {
-    Checkpoint checkpoint;
-    std::optional<Unwrapped> maxtext;
-  };
-
-  void note_left_out(const Side& side, const std::vector<LeftOut>& left_out) {
-    append(notes_, not_compared(left_out, side.checkpoint.location.shown()));
+  void note_left_out(const Checkpoint& side, const std::vector<LeftOut>& left_out) {
+    append(notes_, not_compared(left_out, side.location.shown()));
   }
 
-  static void flatten(Side& side, Tree tree, const std::optional<LayerPlan>& known) {
-    side.checkpoint.tree = flatten_layers(std::move(tree), known).tree;
-  }
-
+  // Two training states are compared whole, and so are trees of several models or of an optimizer alone.
   void flatten_both() {
     std::optional<LayerPlan> known;
-    for (Side& side : sides_) {
-      if (auto resolved = model_if_known(side.checkpoint, options_); resolved && !known) {
-        known = resolved->model.plan();
-      }
+    std::array<std::optional<Unwrapped>, 2> models;
+    for (std::size_t i = 0; i < 2; ++i) {
+      if (const auto plan = plan_of(model_if_known(sides_.at(i), options_)); !known) known = plan;
+      models.at(i) = probe([&] { return unwrap_weights(sides_.at(i).tree); });
     }
-    const bool whole = has_optimizer(*sides_[0].maxtext) && has_optimizer(*sides_[1].maxtext) &&
-                       sides_[0].maxtext->odd_wrapping == sides_[1].maxtext->odd_wrapping;
-    for (Side& side : sides_) {
-      if (!whole) note_left_out(side, side.maxtext->left_out);
-      flatten(side, std::move(whole ? side.checkpoint.tree : side.maxtext->weights), known);
+    const auto& [first, second] = models;
+    const bool is_whole = !first || !second ||
+                          (has_optimizer(sides_[0].tree) && has_optimizer(sides_[1].tree) &&
+                           first->odd_wrapping == second->odd_wrapping);
+    for (std::size_t i = 0; i < 2; ++i) {
+      Checkpoint& side = sides_.at(i);
+      if (const std::optional<Unwrapped>& model = models.at(i); model && !is_whole) {
+        note_left_out(side, model->left_out);
+        side.tree = model->weights;
+      }
+      side.tree = flatten_layers(std::move(side.tree), known).tree;
     }
     notes_.emplace_back("they are compared layer by layer");
   }
 
-  // Its own config is the one that a Hugging Face model's tensors bear out.
-  ResolvedModel model_of(const Side& side, const Side& other) const {
-    if (!side.checkpoint.files.contains(kConfigFile)) return require_model(other.checkpoint, options_);
-    return require_model(side.checkpoint, {.model = options_.model, .recipe = options_.recipe});
-  }
-
-  void import(Side& side, ResolvedModel& resolved) {
-    Converted imported;
-    try {
-      import_weights(std::move(side.checkpoint.tree), resolved, std::nullopt, imported);
-    } catch (const Error& error) {
-      throw failure("compare", side.checkpoint.location, error);
-    }
-    side.checkpoint.tree = std::move(imported.tree);
-    note_left_out(side, imported.left_out);
+  // Gives a side with Hugging Face's names MaxText's flat form.
+  std::shared_ptr<const ModelWeights> import(Checkpoint& side, ResolvedModel resolved,
+                                             const LoadOptions& how) try {
+    auto weights = load_weights(side, std::move(resolved), how);
+    side.tree = flat_weights(*weights, std::nullopt, {}).tree;
+    note_left_out(side, weights->findings.left_out);
+    return weights;
+  } catch (const Error& error) {
+    throw failure("compare", side.location, error);
   }
 
   // In this direction a lossless conversion is bit for bit equal, and one that rounds shows by how much.
-  void import_against(Side& hf, Side& maxtext) {
-    if (hf.checkpoint.provenance.empty()) hf.checkpoint.provenance = maxtext.checkpoint.provenance;
-    ResolvedModel resolved = model_of(hf, maxtext);
-    BoundRecipe& model = resolved.model;
-    BoundRecipe other = model;
-    Converted sifted;
-    sift_maxtext(std::move(*maxtext.maxtext), ConversionRecord::read(maxtext.checkpoint.provenance), other,
-                 sifted);
-    note_left_out(maxtext, sifted.left_out);
-    flatten(maxtext, std::move(sifted.tree), other.plan());
-    // The names then correct those choices that they show.
-    const std::map<std::string, std::string> choices = other.choices();
-    for (const Choice& choice : model.recipe().choices) model.choose(choice, choices.at(choice.name));
-    model.scope().set("multimodal", other.scope().variable("multimodal", ""));
-    import(hf, resolved);
-    note_left_out(maxtext, cut_padding(other.mappings(), maxtext.checkpoint.tree));
-    cut_padding(model.mappings(), hf.checkpoint.tree);
+  void import_against(Checkpoint& hf, Checkpoint& maxtext) {
+    if (hf.provenance.empty()) hf.provenance = maxtext.provenance;
+    // Its own config is the one that a Hugging Face model's tensors bear out.
+    const ResolvedModel resolved =
+        hf.files.contains(kConfigFile)
+            ? require_model(hf, {.model = options_.model, .recipe = options_.recipe})
+            : require_model(maxtext, options_);
+    const auto theirs = load_weights(maxtext, resolved);
+    maxtext.tree = theirs->found.tree;
+    note_left_out(maxtext, theirs->findings.left_out);
+    const BoundRecipe& model = theirs->model;
+    const auto ours = import(hf, resolved,
+                             {.multimodal = model.is_multimodal(),
+                              .dtype = precision_of(maxtext.tree),
+                              .choices = model.choices()});
+    note_left_out(maxtext, cut_padding(theirs->mappings, maxtext.tree));
+    cut_padding(ours->mappings, hf.tree);
     notes_.emplace_back(
         "they are compared layer by layer, under MaxText's names and with its folded constants");
-    append(notes_, other.messages(other.recipe().notes));
+    append(notes_, model.notes());
   }
 
   void respell_both() {
     auto& [a, b] = sides_;
-    if (!a.checkpoint.files.contains(kConfigFile) || !b.checkpoint.files.contains(kConfigFile)) return;
-    std::vector<ResolvedModel> models;
-    for (Side& side : sides_) {
-      const Location& file = side.checkpoint.files.at(kConfigFile);
-      const Value config = parse_config(read_config(file), file.shown());
-      if (auto resolved = model_if_known(side.checkpoint, {.recipe = options_.recipe})) {
-        models.push_back(std::move(*resolved));
-      }
-      Dequantized dequantized = dequantize_tree(side.checkpoint.tree, quantization_of(config));
-      append(notes_, std::move(dequantized.notes));
-      side.checkpoint.tree = std::move(dequantized.tree);
-      note_left_out(side, dequantized.left_out);
-    }
-    if (models.size() < 2 || models[0].model.recipe().name != models[1].model.recipe().name) return;
+    if (!a.files.contains(kConfigFile) || !b.files.contains(kConfigFile)) return;
+    const std::array precisions{precision_of(b.tree), precision_of(a.tree)};
+    std::vector<std::shared_ptr<const ModelWeights>> models;
     for (std::size_t i = 0; i < 2; ++i) {
-      models[i].model.bind_tensors(sides_.at(i).checkpoint.tree);
-      models[i].model.detect_choices();
+      Checkpoint& side = sides_.at(i);
+      const Findings found = dequantize_tree(
+          side.tree, quantization_of(load_config(side.files.at(kConfigFile))), precisions.at(i));
+      append(notes_, found.notes);
+      note_left_out(side, found.left_out);
+      if (auto resolved = model_if_known(side, {.recipe = options_.recipe}))
+        models.push_back(load_weights(side, std::move(*resolved), {.keeps_all = true}));
     }
     // Names that differ under one spelling are a difference to report.
-    if (same_names(a.checkpoint.tree, b.checkpoint.tree) ||
-        models[0].model.choices() == models[1].model.choices())
+    if (models.size() < 2 || models[0]->model.recipe().name != models[1]->model.recipe().name ||
+        same_names(a.tree, b.tree) || models[0]->model.choices() == models[1]->model.choices())
       return;
-    import(a, models[0]);
-    import(b, models[1]);
+    import(a, *models[0], {});
+    import(b, *models[1], {});
     notes_.emplace_back("their names are spelled differently, so they are compared under MaxText's");
   }
 
-  std::array<Side, 2> sides_;
+  std::array<Checkpoint, 2> sides_;
   const ModelOptions& options_;
   std::vector<std::string> notes_;
 };
 
 }  // namespace
 
-std::vector<std::string> not_compared(const std::vector<LeftOut>& left_out, const std::string& side) {
-  std::map<std::string, std::vector<std::string>> by_reason;
-  for (const LeftOut& leaf : left_out) by_reason[leaf.reason].push_back(leaf.name);
-  std::vector<std::string> notes;
-  notes.reserve(by_reason.size());
-  for (const auto& [reason, names] : by_reason)
-    notes.push_back(
-        fmt::format("not compared{}: {} ({})", side.empty() ? "" : ", in " + side, listed(names, 1), reason));
-  return notes;
-}
-
 Comparable make_comparable(Checkpoint a, Checkpoint b, const ModelOptions& model) {
   const auto has_adapter = [](const Checkpoint& side) {
     return lora::content_of(side) != lora::Content::kNoAdapter;
   };
-  Comparable settings = has_adapter(a) && has_adapter(b) ? lora::align(a, b, model) : Comparable();
+  Comparable settings = has_adapter(a) && has_adapter(b) ? align_adapters(a, b, model) : Comparable();
   const bool stays = same_names(a.tree, b.tree) || lora::is_peft(a) || lora::is_peft(b);
   Comparable result = stays ? Comparable{std::move(a.tree), std::move(b.tree)}
                             : Comparer(std::move(a), std::move(b), model).run();

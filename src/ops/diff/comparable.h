@@ -13,8 +13,7 @@ struct Comparable {
 };
 [[nodiscard]] Comparable make_comparable(Checkpoint a, Checkpoint b, const ModelOptions& model);
 
-// One note for each reason. `side` names the checkpoint, where there are two.
-[[nodiscard]] std::vector<std::string> not_compared(const std::vector<LeftOut>& left_out,
-                                                    const std::string& side = "");
+// Brings two adapters to one form. Returns, as text leaves of each, the settings in which they differ.
+[[nodiscard]] Comparable align_adapters(Checkpoint& a, Checkpoint& b, const ModelOptions& model);
 
 }  // namespace tensorferry

@@ -1,77 +1,21 @@
-#include "ops/diff/diff.h"
+#include "tensorferry/diff.h"
 
 #include <algorithm>
-#include <cmath>
-#include <cstring>
-#include <mutex>
 
 #include "core/error.h"
 #include "core/lists.h"
 #include "core/stop.h"
 #include "core/text.h"
+#include "engine/compare.h"
 #include "engine/run.h"
-#include "engine/slab_sink.h"
 #include "format/any/open.h"
 #include "format/orbax/folders.h"
-#include "kernel/values.h"
+#include "format/orbax/reader.h"
 #include "match/match.h"
 #include "ops/diff/comparable.h"
 
 namespace tensorferry {
 namespace {
-
-double distance(double a, double b) {
-  if (a == b || (std::isnan(a) && std::isnan(b))) return 0;
-  return std::isnan(a - b) ? HUGE_VAL : std::abs(a - b);
-}
-
-class DiffSink final : public SlabSink {
- public:
-  // The tensors come in pairs, and `results` has an entry for each pair.
-  DiffSink(std::vector<Tensor> pairs, const DiffOptions& options, std::vector<Difference>& results)
-      : SlabSink(std::move(pairs), 2), options_(options), results_(results) {}
-
-  Bytes encode(std::int64_t number, MutableBytes buffer) override {
-    const Unit pair = unit(number);
-    const Difference found = compare(pair.segments[0], pair.segments[1], buffer);
-    const std::scoped_lock lock(mutex_);
-    Difference& result = results_[pair.segments[0].tensor / 2];
-    result.values += found.values;
-    result.max_abs = std::max(result.max_abs, found.max_abs);
-    result.max_rel = std::max(result.max_rel, found.max_rel);
-    return {};
-  }
-
- private:
-  [[nodiscard]] Difference compare(const Segment& first, const Segment& second, MutableBytes buffer) const {
-    const DType type_a = tensors()[first.tensor].dtype();
-    const DType type_b = tensors()[second.tensor].dtype();
-    const MutableBytes a = data_of(first, buffer);
-    const MutableBytes b = data_of(second, buffer);
-    clear_unused_bits(a, type_a);
-    clear_unused_bits(b, type_b);
-    Difference found;
-    if (type_a == type_b && std::memcmp(a.data(), b.data(), a.size()) == 0) return found;
-    const bool by_bits = type_a == type_b && !options_.atol && !options_.rtol;
-    const std::int64_t size = size_of(type_a);
-    for (std::int64_t i = 0, count = volume(first.box.shape); i < count; ++i) {
-      if (type_a == type_b && std::memcmp(&a[i * size], &b[i * size], size) == 0) continue;
-      const auto [real_a, imaginary_a] = value_at(a.data(), type_a, i);
-      const auto [real_b, imaginary_b] = value_at(b.data(), type_b, i);
-      const double gap = std::max(distance(real_a, real_b), distance(imaginary_a, imaginary_b));
-      const double scale = std::max(std::abs(real_b), std::abs(imaginary_b));
-      if (by_bits || std::isinf(gap) || gap > options_.atol.value_or(0) + options_.rtol.value_or(0) * scale)
-        ++found.values;
-      found.max_abs = std::max(found.max_abs, gap);
-      if (gap > 0) found.max_rel = std::max(found.max_rel, std::isinf(gap) ? gap : gap / scale);
-    }
-    return found;
-  }
-
-  const DiffOptions& options_;
-  std::vector<Difference>& results_;
-  std::mutex mutex_;
-};
 
 std::string describe(const Leaf& leaf) {
   if (leaf.tensor) return format_type(leaf.tensor.dtype(), leaf.tensor.shape());
@@ -79,26 +23,46 @@ std::string describe(const Leaf& leaf) {
                                           : kind_name(leaf.kind);
 }
 
-bool has_several_steps(const Location& where) {
-  return where.is_folder() && orbax::list_steps(orbax::run_in(where)).finished.size() > 1;
+std::size_t count_steps(const Location& where) {
+  return where.is_folder() ? orbax::list_steps(orbax::run_in(where)).finished.size() : 0;
 }
 
-// --step picks from a run. Beside a run, a checkpoint that has just one step is taken as it is.
+// --step picks from a run. Beside a run, a checkpoint that has no steps to pick from is taken as it is, and
+// so is a conversion's one step 0.
 Checkpoint open_side(const Location& where, const Location& other, Selection selection) {
   if (holds_safetensors(where)) return open_checkpoint(where);
-  if (selection.step && !has_several_steps(where) && has_several_steps(other)) selection.step.reset();
-  Checkpoint side = open_checkpoint(where, selection);
-  if (side.is_whole_step && !side.other_items.empty())
-    side.notes.push_back("other items of this step, which are not compared: " + listed(side.other_items));
-  return side;
+  if (selection.step && count_steps(other) > 0 && count_steps(where) <= 1) {
+    Checkpoint only = open_checkpoint(where, {.item = selection.item});
+    if (count_steps(where) == 0 || only.step == 0) return only;
+  }
+  return open_checkpoint(where, selection);
+}
+
+// Adds the other trees that both steps have, with the item's name in front of their paths.
+void add_other_items(const Checkpoint& a, const Checkpoint& b, const ModelOptions& model, Comparable& trees) {
+  std::vector<std::string> compared;
+  for (const std::string& item : a.other_items) {
+    if (!a.is_whole_step || !b.is_whole_step || !orbax::is_item(a.step_folder / item) ||
+        !orbax::is_item(b.step_folder / item))
+      continue;
+    Checkpoint first = orbax::open_other_item(a, item);
+    first.files = a.files;
+    Comparable more = make_comparable(std::move(first), orbax::open_other_item(b, item), model);
+    for (Tree* tree : {&more.a, &more.b}) {
+      for (Leaf& leaf : *tree) leaf.path.insert(leaf.path.begin(), {item});
+      append(tree == &more.a ? trees.a : trees.b, std::move(*tree));
+    }
+    compared.push_back(item);
+  }
+  for (const Checkpoint* side : {&a, &b}) {
+    std::vector<std::string> rest = side->other_items;
+    std::erase_if(rest, [&](const std::string& item) { return std::ranges::count(compared, item) > 0; });
+    if (side->is_whole_step && !rest.empty())
+      trees.notes.push_back("other items of this step, which are not compared: " + listed(rest));
+  }
 }
 
 }  // namespace
-
-void compare_values(std::vector<Tensor> pairs, const DiffOptions& options, std::vector<Difference>& results) {
-  DiffSink sink(std::move(pairs), options, results);
-  run(sink, make_plan(sink, options.resources), options.resources);
-}
 
 DiffReport diff(const std::string& a, const std::string& b, const DiffOptions& options) {
   if (!(options.atol.value_or(0) >= 0 && options.rtol.value_or(0) >= 0))
@@ -108,7 +72,8 @@ DiffReport diff(const std::string& a, const std::string& b, const DiffOptions& o
   Checkpoint second = open_side(locate(b), locate(a), options.selection);
   DiffReport report{.a = first.location.path, .b = second.location.path, .notes = first.notes};
   append(report.notes, second.notes);
-  const Comparable trees = make_comparable(std::move(first), std::move(second), options.model);
+  Comparable trees = make_comparable(first, second, options.model);
+  add_other_items(first, second, options.model, trees);
   append(report.notes, trees.notes);
 
   Match pairs = match(trees.a, trees.b);

@@ -1,0 +1,167 @@
+#include "weights/export.h"
+
+#include "core/error.h"
+#include "core/text.h"
+#include "engine/compare.h"
+#include "maxtext/wrapping.h"
+#include "view/views.h"
+
+namespace tensorferry {
+namespace {
+
+void require_fit(const ModelWeights& weights) {
+  if (weights.fit.ok()) return;
+  const bool is_preset = weights.origin == ResolvedModel::Origin::kPreset;
+  throw advise(
+      about("its tensors are not those of its config", weights.misfit()), {},
+      is_preset ? "if it is not of the size that --model names, add --config with its config.json" : "");
+}
+
+void require_true_duplicates(const ModelWeights& weights, const Resources& resources) {
+  for (const auto& [name, original, fix] : weights.model.duplicates()) {
+    const auto leaf = std::ranges::find(weights.duplicates, Path{{name}}, &Leaf::path);
+    if (leaf == weights.duplicates.end() ||
+        same_weight(leaf->tensor, weights.model.tensors().at(original), resources))
+      continue;
+    throw advise(mismatch("{} differs from {}, which it should repeat", printable(name), printable(original)),
+                 {}, printable(fix));
+  }
+}
+
+std::string folding_note(std::span<const Mapping> mappings, const Tree& flat, bool exporting) {
+  std::int64_t exact = 0;
+  std::int64_t rounded = 0;
+  std::set<Path> folded;
+  for (const Mapping& mapping : mappings) {
+    if (mapping.folds()) folded.insert(parse_path(mapping.maxtext[0]));
+  }
+  for (const Leaf& leaf : flat) {
+    if (folded.contains(leaf.path)) ++(size_of(leaf.tensor.dtype()) < 4 ? rounded : exact);
+  }
+  if (exporting && rounded > 0) {
+    return fmt::format(
+        "MaxText folds a scale or an offset into {}, and this checkpoint holds them rounded to 16 bits: they "
+        "come back as closely as that rounding allows, which may not be bit for bit",
+        counted(rounded, "weight"));
+  }
+  if (exporting || exact == 0) return "";
+  return fmt::format(
+      "MaxText folds a scale or an offset into {}, which are stored as float32 to keep them from being "
+      "rounded",
+      counted(exact, "weight"));
+}
+
+void add_notes(const BoundRecipe& model, std::string folding, Converted& out) {
+  if (!folding.empty()) out.notes.push_back(std::move(folding));
+  append(out.notes, model.notes());
+}
+
+}  // namespace
+
+Converted output_for(const ResolvedModel& resolved) {
+  Converted out;
+  out.family = resolved.model.recipe().name;
+  out.files = resolved.files;
+  if (resolved.origin != ResolvedModel::Origin::kCarried) out.config = resolved.config_text;
+  out.notes = resolved.notes;
+  return out;
+}
+
+Mapped flat_weights(const ModelWeights& weights, std::optional<DType> dtype, const Resources& resources) {
+  require_fit(weights);
+  if (weights.naming == Naming::kMaxText) return {weights.found.tree};
+  Mapped mapped = to_maxtext(weights.mappings, weights.model.tensors(), dtype);
+  require_true_duplicates(weights, resources);
+  return mapped;
+}
+
+Converted export_maxtext(const ModelWeights& weights, Layout layout, std::optional<DType> dtype,
+                         const Resources& resources) {
+  const BoundRecipe& model = weights.model;
+  Mapped flat = flat_weights(weights, dtype, resources);
+  Converted out = output_for(weights);
+  out.add(weights.findings);
+  add_notes(model, dtype ? "" : folding_note(weights.mappings, flat.tree, false), out);
+  // The dtype that a quantized model's config states is not that of the weights as they were dequantized.
+  const bool is_upcast = dtype && flat.source_dtype == DType::kFloat32 && !weights.quantization.is_null();
+  out.provenance = ConversionRecord{.family = out.family,
+                                    .user_recipe = weights.user_recipe,
+                                    .choices = model.choices(),
+                                    .multimodal = model.is_multimodal(),
+                                    .complete = out.left_out.size() == weights.duplicates.size(),
+                                    .had_copies = !weights.duplicates.empty(),
+                                    .dtype = is_upcast ? DType::kBfloat16 : flat.source_dtype,
+                                    .odd_dtypes = std::move(flat.odd_dtypes)}
+                       .write();
+  out.layout = layout;
+  out.tree = wrap_weights(place_layers(std::move(flat.tree), model.plan(), layout));
+  add_arguments(model, out);
+  return out;
+}
+
+Converted export_hf(const ModelWeights& weights, std::optional<DType> dtype) {
+  const BoundRecipe& model = weights.model;
+  Tree flat = flat_weights(weights, dtype, {}).tree;
+  Converted out = output_for(weights);
+  if (weights.origin == ResolvedModel::Origin::kPreset) {
+    out.notes.emplace_back(
+        "config.json is that of MaxText's preset, and --model brings no tokenizer: copy one in, or pass "
+        "the original model's folder with --config");
+  }
+  out.add(weights.findings);
+  append(out.notes, weights.found.notes);
+  append(out.notes, weights.config_edits);
+  for (const Mapping& mapping : weights.mappings)
+    std::ignore = mapping.hf_shape(0);  // This checks a stack's axis.
+  Mapped mapped = to_hf(weights.mappings, model.tensors(), dtype, weights.record.odd_dtypes);
+  out.tree = std::move(mapped.tree);
+  for (const auto& [name, original, fix] : model.duplicates()) {
+    const auto leaf = std::ranges::find(out.tree, Path{{original}}, &Leaf::path);
+    if (weights.record.had_copies && leaf != out.tree.end()) out.tree.push_back({{{name}}, leaf->tensor});
+  }
+  append(out.left_out, cut_padding(weights.mappings, flat));
+  add_notes(model, folding_note(weights.mappings, flat, true), out);
+  const bool is_own_config = weights.origin <= ResolvedModel::Origin::kEdited;
+  restate_config(weights.config_text, model.config(), dtype.value_or(mapped.source_dtype),
+                 is_own_config ? weights.record.dtype : std::nullopt, out);
+  out.provenance = ConversionRecord{.user_recipe = weights.user_recipe}.write();
+  return out;
+}
+
+void add_arguments(const BoundRecipe& model, Converted& out) {
+  out.maxtext_args = model.arguments();
+  out.maxtext_args.emplace_back("override_model_config=true");
+  append(out.warnings, model.warnings());
+}
+
+std::vector<LeftOut> cut_padding(std::span<const Mapping> mappings, Tree& flat) {
+  std::vector<LeftOut> cut;
+  for (const Mapping& mapping : mappings) {
+    for (std::size_t part = 0; mapping.padded > 0 && part < mapping.maxtext.size(); ++part) {
+      const std::int64_t rows = shape_of(mapping.rule->axes.maxtext[part], mapping.sizes)[0];
+      const auto leaf = std::ranges::find(flat, parse_path(mapping.maxtext[part]), &Leaf::path);
+      if (mapping.padded <= rows || leaf == flat.end()) continue;
+      leaf->tensor = slice(leaf->tensor, 0, 0, rows);
+      cut.push_back({fmt::format("{}[{}:{}]", mapping.maxtext[part], rows, mapping.padded),
+                     fmt::format("padding past the {} of the config", counted(rows, "row"))});
+    }
+  }
+  return cut;
+}
+
+void restate_config(const std::string& text, Value config, DType dtype, std::optional<DType> came_with,
+                    Converted& out) {
+  if (!quantization_of(config).is_null()) {
+    config = without_quantization(config);
+    out.notes.emplace_back("config.json has no quantization_config now, since the weights are not packed");
+  }
+  const std::optional<DType> stated = stated_dtype(config);
+  if (stated && stated != dtype && came_with != dtype) {
+    config = with_dtype(config, dtype);
+    out.notes.push_back(
+        fmt::format("config.json now states the dtype {}, which the weights have", name_of(dtype)));
+  }
+  out.config = config == parse_config(text, "the config") ? text : config_text(config);
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,54 @@
+// Takes a model's weights to the naming that is wanted. No tensor data is read, but to make sure that a tied
+// model's stored head repeats its embedding. Each function throws Error unless the weights fit their model.
+#pragma once
+#include "weights/load.h"
+
+namespace tensorferry {
+
+// A tree as it is to be stored, with all that goes beside it.
+struct Converted : Findings {
+  Target to = Target::kMaxText;
+  Tree tree;
+  std::optional<Layout> layout;
+  std::string family;
+  ModelFiles files;                   // to be carried as they are
+  std::optional<std::string> config;  // the text of config.json, where it is not that of `files`
+  std::string adapter_config;         // the text of adapter_config.json, for PEFT
+  bool is_adapter = false;            // the tree is what `lora.lora_restore_path` loads
+  Provenance provenance;
+  std::vector<std::string> maxtext_args;  // all but the paths of the weights and of the tokenizer
+
+  // What the output keeps of the rest of an Orbax step. Only `convert` fills these.
+  StepContent step;  // without the iterator, whose files are among `item_files`
+  std::string item;  // the name of `tree`, if the output has other items
+  std::vector<ItemTree> other_trees;
+  ModelFiles item_files;  // to be copied, by their names in the step
+};
+
+// Returns an output with no tree yet, which has the family, the files and the notes of `resolved`.
+[[nodiscard]] Converted output_for(const ResolvedModel& resolved);
+
+// Returns the weights in MaxText's flat form. `dtype` applies to weights with Hugging Face's names.
+[[nodiscard]] Mapped flat_weights(const ModelWeights& weights, std::optional<DType> dtype,
+                                  const Resources& resources);
+
+// The weights have Hugging Face's names. The result is the tree that `load_parameters_path` takes.
+[[nodiscard]] Converted export_maxtext(const ModelWeights& weights, Layout layout, std::optional<DType> dtype,
+                                       const Resources& resources);
+
+// The weights have MaxText's names, and were loaded with `is_export` and `edits_config`.
+[[nodiscard]] Converted export_hf(const ModelWeights& weights, std::optional<DType> dtype);
+
+// Gives `out` the arguments with which MaxText runs the model, and the recipe's warnings about them.
+void add_arguments(const BoundRecipe& model, Converted& out);
+
+// Cuts off the rows that a rule's `pad` adds, and returns them as left out.
+std::vector<LeftOut> cut_padding(std::span<const Mapping> mappings, Tree& flat);
+
+// Sets `out.config` to `config` as it is true of weights that are dequantized and have `dtype`. `came_with`
+// is the dtype of the weights that the config was found with. `text` is kept, byte for byte, if nothing
+// changes.
+void restate_config(const std::string& text, Value config, DType dtype, std::optional<DType> came_with,
+                    Converted& out);
+
+}  // namespace tensorferry
