@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
 project(tensorferry VERSION 0.2.0 LANGUAGES CXX)
 
-option(CMAKE_UNITY_BUILD "Compile each folder at once, which is quicker from scratch and slower after an edit" ON)
+option(CMAKE_UNITY_BUILD "Compile each folder at once, which is quicker from scratch and slower after an edit" OFF)
 option(TENSORFERRY_TESTS "Build the C++ tests" OFF)
 option(TENSORFERRY_FUZZ "Build the libFuzzer program, with Clang" OFF)
 option(TENSORFERRY_PYTHON "Build the Python package" OFF)

@@ -5,8 +5,9 @@ PYTEST_ARGS ?=
 BENCH_ARGS ?=
 FUZZ_SECONDS ?= 600
 FUZZ_TARGETS ?=
+UNITY ?= OFF
 
-configure := cmake -S . -G Ninja --log-level=WARNING
+configure := cmake -S . -G Ninja --log-level=WARNING -DCMAKE_UNITY_BUILD=$(UNITY)
 ccache = $(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache)
 # The demo and the tests may have different Pythons, and CMake would keep the headers of the first.
 with_python = -U '*Python*' -DTENSORFERRY_PYTHON=ON -DPython_EXECUTABLE=$(CURDIR)/$(1)/bin/python
@@ -15,7 +16,7 @@ unit_tests = seq 0 3 | GTEST_TOTAL_SHARDS=4 xargs -P $$(nproc) -I {} env GTEST_S
   $(1)/unit_tests --gtest_brief=1
 cxx_files = $(shell find include src tests -name '*.h' -o -name '*.cc')
 
-.PHONY: all demo install wheel sdist test test-full test-build sanitize fuzz lint format bench clean \
+.PHONY: all demo install wheel sdist unit test test-full test-build sanitize fuzz lint format bench clean \
         build-packages test-packages oracles servers sanitizers linters packagers
 .NOTPARALLEL:
 
@@ -42,6 +43,14 @@ wheel: packagers
 
 sdist: packagers
 	.venv-wheel/bin/python -m build --sdist --no-isolation --outdir $(DIST)
+
+# These cut a job at every call, or run many histories, and take most of the unit tests' time.
+slow_unit_tests := Tiers/PowerCut.*:Outputs/Resume.*:Stores/Histories.*
+
+unit: test-packages
+	$(configure) -B build $(ccache) -DTENSORFERRY_TESTS=ON
+	cmake --build build --target unit_tests
+	$(call unit_tests,env GTEST_FILTER='-$(slow_unit_tests)' build)
 
 test: test-build
 	$(call unit_tests,build)
@@ -81,7 +90,7 @@ lint: test-packages linters
 	.venv-lint/bin/ruff format --check
 	.venv-lint/bin/mypy
 	clang-format --dry-run --Werror $(cxx_files)
-	$(configure) -B build-lint -DTENSORFERRY_TESTS=ON -DTENSORFERRY_FUZZ=ON $(call with_python,.venv-lint)
+	$(configure) -B build-lint -DCMAKE_UNITY_BUILD=ON -DTENSORFERRY_TESTS=ON -DTENSORFERRY_FUZZ=ON $(call with_python,.venv-lint)
 	run-clang-tidy -p build-lint -j $$(nproc) -quiet '^(?!.*nanobind)'
 
 format: linters

@@ -1,4 +1,4 @@
-"""The one restore: the extension offers checkpoints, one after another, until one is intact in all processes."""
+"""The one restore: the extension offers checkpoints in turn, until one is intact in all processes."""
 
 from collections.abc import Callable
 from typing import Any, Self, TypeAlias
@@ -14,6 +14,10 @@ Prepare: TypeAlias = Callable[[_core.Checkpoint], tuple[_core.Checkpoint, bool]]
 
 class Candidates:
     """The last one counts. If the block ends well, the iterator is set; either way, the notes are logged."""
+
+    values: dict[int, Any]
+    checkpoint: _core.Checkpoint | None
+    _last_notes: list[str]
 
     def __init__(self, read: Read, iterator: _iterator.Resumable | None, channel: Channel | None) -> None:
         self.notes: list[str] = []
@@ -52,10 +56,7 @@ class Candidates:
 
     def _forget(self) -> None:
         """A candidate that worked here may have failed in another process."""
-        self.values: dict[int, Any] = {}
-        self.checkpoint: _core.Checkpoint | None = None
-        self._iterator_state = ""
-        self._last_notes: list[str] = []
+        self.values, self.checkpoint, self._iterator_state, self._last_notes = {}, None, "", []
 
     def __enter__(self) -> Self:
         return self

@@ -36,7 +36,10 @@ def _words(command: str, paths: Iterable[PathLike], options: Mapping[str, Any]) 
     return [*words, "--", *map(text_of, paths)]
 
 
-def _run(command: str, *paths: PathLike, **options: Any) -> dict[str, Any]:
+def _run(command: str, arguments: Mapping[str, Any], *positional: str) -> dict[str, Any]:
+    """`arguments` are all of a function's. Those that `positional` does not name become flags."""
+    options = {**arguments, **arguments.get("common", {}), "common": None}
+    paths = [path for name in positional if (path := options.pop(name)) is not None]
     given = {name: value for name, value in options.items() if value is not None and value is not False}
     if problem := _core.usage_problem(_words(command, paths, given)):
         for name, value in given.items():
@@ -67,16 +70,13 @@ def convert(
     **common: Unpack[WithAdapter],
 ) -> dict[str, Any]:
     """Converts between Hugging Face, MaxText, Orbax and safetensors."""
-    tree = dict(to=to, layout=layout, dtype=dtype, params_only=params_only, multimodal=multimodal)
-    form = dict(compress=compress, zarr=zarr, no_ocdbt=no_ocdbt)
-    how = dict(dry_run=dry_run, overwrite=overwrite, resume=resume, ray=ray)
-    return _run("convert", src, dst, **tree, **form, **how, **common)
+    return _run("convert", locals(), "src", "dst")
 
 
 @checked
 def inspect(path: PathLike, *, digest: bool = False, **common: Unpack[Common]) -> dict[str, Any]:
     """Lists a checkpoint's tensors."""
-    return _run("inspect", path, digest=digest, **common)
+    return _run("inspect", locals(), "path")
 
 
 @checked
@@ -84,7 +84,7 @@ def check(
     path: PathLike, *, against: PathLike | None = None, layout: str | None = None, **common: Unpack[Common]
 ) -> dict[str, Any]:
     """Finds damage, NaN and Inf, or why a model will not load it. The answer is in `ok`."""
-    return _run("check", path, against=against, layout=layout, **common)
+    return _run("check", locals(), "path")
 
 
 @checked
@@ -97,7 +97,7 @@ def diff(
     **common: Unpack[Common],
 ) -> dict[str, Any]:
     """Compares two checkpoints across formats and layouts. The answer is in `equal`."""
-    return _run("diff", a, b, atol=atol, rtol=rtol, **common)
+    return _run("diff", locals(), "a", "b")
 
 
 def _listed(ids: Iterable[int] | None) -> str | None:
@@ -117,8 +117,7 @@ def verify(
     **common: Unpack[WithAdapter],
 ) -> dict[str, Any]:
     """Proves a checkpoint by its logits. The answer is in `ok`, and the culprit in `first_bad_layer`."""
-    options = dict(logits=logits, against=against, ids=_listed(ids), atol=atol, max_kl=max_kl, plot=plot)
-    return _run("verify", path, **options, **common)
+    return _run("verify", locals() | dict(ids=_listed(ids)), "path")
 
 
 @checked
@@ -131,10 +130,10 @@ def generate(
     **common: Unpack[WithAdapter],
 ) -> dict[str, Any]:
     """Decodes greedily. The new tokens are in `ids`, and after a `prompt` their `text` too."""
-    return _run("generate", path, prompt=prompt, ids=_listed(ids), max_tokens=max_tokens, **common)
+    return _run("generate", locals() | dict(ids=_listed(ids)), "path")
 
 
 @checked
 def recipes(name: str | None = None) -> dict[str, Any]:
     """Lists the model families, or gives the text of one's recipe."""
-    return _run("recipes", *([name] if name else []))
+    return _run("recipes", locals(), "name")

@@ -19,7 +19,7 @@ FIXES = dict(
 
 
 class Error(Exception):
-    """The base of all errors. Its message is the `problem`, and then the `cause` and the `fix` if they are known.
+    """The base of all errors. Its message is the `problem`, and then the `cause` and the `fix` if known.
 
     `kind` is "invalid", "mismatch", "damaged", "io" or "cancelled".
     """

@@ -25,7 +25,7 @@ def finish_with(owner: object, run: _core.Run) -> None:
 def _finish(run: _core.Run) -> None:
     if run.is_inherited:
         return
-    for wait in (run.settle, run.drain):
+    for wait in (run.wait_for_save, run.drain):
         try:
             wait()
         except Exception as error:  # A device that fails to give an array up raises its own.

@@ -80,8 +80,8 @@ class CheckpointManager:
 
     @contextlib.contextmanager
     def _on_all_processes(self) -> Iterator[None]:
-        """As `on_all_processes`, once the last save has left the channel. A process that is interrupted in that wait
-        has yet to meet the others, and can call again."""
+        """Runs a block as `on_all_processes` does, once the last save has left the channel. A process that is
+        interrupted in that wait has yet to meet the others, and can call again."""
         self._run.require_own_process()
         with on_all_processes(self._channel):
             try:

@@ -39,7 +39,7 @@ def _fits(value: Any, hint: Any) -> bool:
 
 
 def checked(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
-    """Makes `function` raise a TypeError or ValueError that names an argument which its annotation rules out."""
+    """Makes `function` raise a TypeError or ValueError that names any argument of the wrong type or range."""
     names, hints = list(inspect.signature(function).parameters), dict(function.__annotations__)
     for keywords in typing.get_args(hints.pop("common", None)):
         hints |= keywords.__annotations__

@@ -101,7 +101,7 @@ class Restoring:
 
 
 def _paths_as_saved(leaves: list[Leaf], checkpoint: _core.Checkpoint) -> list[Path]:
-    """Returns the leaves' paths as CheckpointManager saved them, if it did: exact paths are never ambiguous."""
+    """Returns the leaves' paths as a manager saved them, if one did: exact paths are never ambiguous."""
     own = [leaf.path for leaf in leaves]
     linen = in_linen_layout(leaves)[: len(leaves)]
     spellings = [[leaf.path for leaf in saved] for saved in (linen, in_adapter_layout(linen))]

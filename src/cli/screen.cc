@@ -8,8 +8,8 @@
 #include <csignal>
 #include <cstring>
 
+#include "core/error.h"
 #include "core/text.h"
-#include "tensorferry/error.h"
 
 namespace tensorferry::cli {
 namespace {
@@ -63,7 +63,7 @@ void show(std::FILE* stream, std::string_view text) {
   if ((std::fflush(stream) == 0 && std::ferror(stream) == 0) || stream != stdout) return;
   const int cause = errno;
   if (cause == EPIPE && std::signal(SIGPIPE, SIG_DFL) != SIG_ERR) std::raise(SIGPIPE);
-  throw Error(Error::Kind::kIo, fmt::format("cannot write the result to stdout: {}", std::strerror(cause)));
+  throw io_error("cannot write the result to stdout: {}", std::strerror(cause));
 }
 
 }  // namespace tensorferry::cli

@@ -28,6 +28,11 @@ template <class... Args>
   return {Error::Kind::kMismatch, fmt::format(format, std::forward<Args>(args)...)};
 }
 
+template <class... Args>
+[[nodiscard]] Error io_error(fmt::format_string<Args...> format, Args&&... args) {
+  return {Error::Kind::kIo, fmt::format(format, std::forward<Args>(args)...)};
+}
+
 // Returns `error` with more of a likely cause and more of a fix. Either may be empty.
 [[nodiscard]] Error advise(const Error& error, std::string_view cause, std::string_view fix = {});
 

@@ -8,7 +8,6 @@
 #include "format/model_files.h"
 #include "format/ocdbt/database.h"
 #include "format/orbax/steps.h"
-#include "format/orbax/tree_metadata.h"
 #include "format/safetensors/header.h"
 #include "format/safetensors/reader.h"
 #include "format/sidecar.h"

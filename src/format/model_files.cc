@@ -6,7 +6,6 @@
 
 #include "core/error.h"
 #include "core/lists.h"
-#include "core/text.h"
 #include "format/file_names.h"
 #include "format/model_file_types.h"
 #include "format/model_references.h"

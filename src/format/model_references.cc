@@ -8,7 +8,6 @@
 #include "core/json.h"
 #include "core/lists.h"
 #include "core/text.h"
-#include "tensorferry/error.h"
 
 namespace tensorferry {
 namespace {

@@ -1,7 +1,6 @@
 #include "forward/loaded_network.h"
 
 #include "core/error.h"
-#include "core/text.h"
 #include "destination/destination.h"
 #include "engine/run.h"
 #include "engine/spill.h"

@@ -30,7 +30,7 @@ struct Scaling {
   }
 };
 
-void scale_as_llama3(std::span<float> frequencies, const Scaling& scaling) {
+void scale_by_wavelength(std::span<float> frequencies, const Scaling& scaling) {
   const double low = scaling.get("low_freq_factor", 1);
   const double high = scaling.get("high_freq_factor", 4);
   for (float& frequency : frequencies)
@@ -83,7 +83,7 @@ Rotary::Rotary(Builder& builder, std::int64_t start, std::int64_t size) : start_
   if (type == "linear" || type == "proportional") {
     for (float& frequency : frequencies_) scaling.stretch(frequency, 1);
   } else if (type == "llama3") {
-    scale_as_llama3(frequencies_, scaling);
+    scale_by_wavelength(frequencies_, scaling);
   } else if (type == "yarn") {
     gain_ = static_cast<float>(scale_as_yarn(frequencies_, scaling, builder.flag("rope_truncate")));
   } else if (type == "dynamic") {

@@ -1,11 +1,242 @@
-#include "lora/merge.h"
+#include <fmt/format.h>
 
-#include "core/error.h"
-#include "core/lists.h"
 #include "core/text.h"
+#include "engine/compare.h"
+#include "engine/spill.h"
+#include "format/hf/config.h"
+#include "format/model_files.h"
+#include "lora/fingerprint.h"
 #include "lora/merger.h"
+#include "maxtext/paths.h"
+#include "store/scratch.h"
+#include "view/gather.h"
+#include "view/views.h"
+#include "weights/cast.h"
 
 namespace tensorferry::lora {
+
+Merger::Merger(Checkpoint& base, Adapter adapter, const ConvertOptions& options)
+    : base_(base),
+      adapter_(std::move(adapter)),
+      options_(options),
+      to_(options.to.value_or(Target::kMaxText)),
+      dtype_(requested_dtype(options.dtype)),
+      alpha_(adapter_.settings.required_alpha()),
+      quantization_(adapter_.settings.quantization()),
+      maxtext_(unwrap_weights(base.tree)) {}
+
+Merged Merger::run() && {
+  adapter_.require_only_factors();
+  // A stack of factors is read a layer at a time, and each such read would decode all of its chunks.
+  for (Leaf& leaf : adapter_.factors) {
+    const Source& source = source_of(leaf.tensor);
+    const bool is_costly = source.access() != Source::Access::kRandom || source.is_remote();
+    if (is_costly && leaf.tensor.rank() > 2 && leaf.tensor.bytes() >= kWindowBytes)
+      leaf.tensor = decoded_once(leaf.tensor, scratch_folder(options_.resources.scratch));
+  }
+  find_model();
+  maxtext_ ? merge_into_maxtext(*maxtext_) : merge_into_hf();
+  report();
+  if (config_ != original_config_) out_.config = config_text(config_);
+  return std::move(out_);
+}
+
+void Merger::find_model() {
+  const ModelFiles& own = adapter_.checkpoint.files;
+  if (!base_.files.contains(kConfigFile) && own.contains(kConfigFile) && options_.model.model.empty())
+    base_.files[kConfigFile] = own.at(kConfigFile);
+  const bool crosses = maxtext_.has_value() == adapter_.peft.has_value();
+  resolved_ = crosses ? require_model(base_, options_.model) : model_if_known(base_, options_.model);
+  if (resolved_) {
+    config_ = resolved_->model.config();
+  } else if (base_.files.contains(kConfigFile)) {
+    config_ = load_config(base_.files.at(kConfigFile));
+  }
+  original_config_ = config_;
+}
+
+void Merger::load_base(Checkpoint base, const LoadOptions& options) {
+  BoundRecipe& model = resolved_.value().model;
+  model = load_weights(std::move(base), *resolved_, options)->model;
+  mappings_ = plain_mappings(model, true);
+  for (const Mapping& mapping : mappings_) {
+    for (const std::string& path : mapping.maxtext) rules_.emplace(path, &mapping);
+    for (std::size_t part = 0; part < mapping.hf.size(); ++part) {
+      for (std::int64_t i = 0; i < mapping.members(); ++i) rules_.emplace(mapping.hf_name(part, i), &mapping);
+    }
+  }
+}
+
+const Mapping* Merger::rule_of(const std::string& name) const {
+  return rules_.contains(name) ? rules_.at(name) : nullptr;
+}
+
+const Tensor& Merger::weight(const std::string& name) const {
+  if (weights_.contains(name)) return weights_.at(name);
+  throw advise(mismatch("the model has no {}, which the adapter changes", printable(name)),
+               "the adapter was trained on another model, or the checkpoint holds its weights quantised.");
+}
+
+void Merger::find_embedding(const Shapes& shapes) {
+  const Value fields = text_fields(config_, {});
+  for (const auto& [name, shape] : shapes) {
+    const bool is_table = shape.size() == 2 && fields["vocab_size"] == Value(shape[0]) && name != kHead;
+    if (is_table && !shapes.contains(kEmbedding)) embedding_ = name;
+  }
+  const Value stated = config_["tie_word_embeddings"].is_null() ? fields["tie_word_embeddings"]
+                                                                : config_["tie_word_embeddings"];
+  is_tied_ = resolved_ ? rule_of(kHead) == nullptr : stated.is_true() || !shapes.contains(kHead);
+  is_tied_ = is_tied_ && (shapes.contains(embedding_) || (resolved_ && shapes.contains(kHead)));
+}
+
+Changes Merger::peft_changes(const Peft& peft, Shapes& shapes) {
+  if (is_tied_) shapes[kHead] = shapes.at(embedding_);
+  Changes changes = peft.changes(shapes, alpha_, resolved_.has_value());
+  unquantized_ = changes.embeddings;
+  if (!is_tied_) return changes;
+  unquantized_.insert(kHead);
+  const auto share = [&](Tensors& weights) {
+    if (weights.contains(embedding_)) weights.emplace(kHead, weights.at(embedding_));
+    if (weights.contains(kHead)) weights.emplace(embedding_, weights.at(kHead));
+  };
+  share(changes.saved);
+  if (peft.config()["ensure_weight_tying"].is_true()) share(changes.trained);
+  return changes;
+}
+
+// The weights that the adapter holds whole, with their own factors merged. It settles the config.
+Tensors Merger::whole_weights(Changes& changes, const Shapes& shapes) {
+  Tensors whole = std::move(changes.trained);
+  whole.merge(changes.saved);
+  const std::size_t ends = whole.count(embedding_) + whole.count(kHead);
+  unties_ =
+      is_tied_ && (changes.factors.contains(embedding_) || changes.factors.contains(kHead) || ends == 1 ||
+                   (ends == 2 && !same_weight(whole.at(embedding_), whole.at(kHead), options_.resources)));
+  if (unties_) {
+    config_ = with_text_fields(config_.merged(Value::Map{{"tie_word_embeddings", false}}),
+                               {{"tie_word_embeddings", false}});
+    out_.notes.emplace_back("the adapter sets the head apart from the embedding, so they are no longer tied");
+  }
+  const bool resizes = ends == 2 && whole.at(kHead).rank() == 2 &&
+                       whole.at(kHead).shape() == whole.at(embedding_).shape() &&
+                       whole.at(kHead).shape() != shapes.at(kHead) && shapes.at(kHead).size() == 2 &&
+                       whole.at(kHead).shape()[1] == shapes.at(kHead)[1];
+  if (resizes) resize_vocabulary(whole.at(kHead).shape()[0]);
+  for (auto& [name, tensor] : whole) {
+    if (tensor.shape() != shapes.at(name) && !(resizes && (name == kHead || name == embedding_))) {
+      throw mismatch("the adapter's {} is {}, but the model's is {}", printable(name),
+                     format_shape(tensor.shape()), format_shape(shapes.at(name)));
+    }
+    const DType stored = maxtext_ ? usual_dtype_ : weight(name).dtype();
+    const auto factors = changes.factors.extract(name);
+    tensor = factors ? merged_hf(name, tensor, factors.mapped(), stored)
+                     : cast(tensor, result_dtype(name, stored));
+  }
+  replaced_ = std::ssize(whole);
+  return whole;
+}
+
+void Merger::resize_vocabulary(std::int64_t tokens) {
+  config_ = with_text_fields(config_, {{"vocab_size", tokens}});
+  out_.notes.push_back(
+      fmt::format("the adapter has a vocabulary of {}, and so has the output", counted(tokens, "token")));
+  bool has_tokenizer = false;
+  for (const auto& [name, file] : adapter_.checkpoint.files) {
+    if (name != kConfigFile) base_.files[name] = file;
+    has_tokenizer = has_tokenizer || name.starts_with("tokenizer");
+  }
+  if (!has_tokenizer)
+    out_.warnings.emplace_back("the adapter comes with no tokenizer for its new vocabulary");
+}
+
+// A constant that is still to be folded in or out must not follow a rounding.
+DType Merger::result_dtype(const std::string& name, DType stored) {
+  const Mapping* rule = rule_of(name);
+  const bool exports = maxtext_ && to_ == Target::kHuggingFace;
+  const bool imports = !maxtext_ && to_ == Target::kMaxText;
+  if (rule != nullptr && rule->folds() && (exports || (imports && dtype_))) return DType::kFloat32;
+  result_dtypes_.insert(name_of(dtype_.value_or(stored)));
+  return dtype_.value_or(stored);
+}
+
+// Folded weights are float32 in a model of 16 bits too.
+void Merger::choose_kernel_dtype(const FactorMap& factors) {
+  for (const auto& [name, tensor] : weights_) {
+    if (tensor.rank() > 1 && is_wide_float(tensor.dtype()) && (factors.empty() || factors.contains(name)))
+      usual_dtype_ = std::min(usual_dtype_, tensor.dtype());
+  }
+  kernel_dtype_ = std::min(adapter_.kernel_dtype().value_or(usual_dtype_), DType::kFloat32);
+  if (!is_wide_float(kernel_dtype_)) kernel_dtype_ = usual_dtype_;
+}
+
+Change Merger::change_of(const std::string& name, const Tensor& tensor, const Factors& factors,
+                         DType stored) {
+  ++adapted_;
+  const Mapping* rule = rule_of(name);
+  adapted_kinds_.insert(weight_kind(parse_path(rule != nullptr ? rule->maxtext[0] : name)));
+  return {name,
+          tensor,
+          factors,
+          result_dtype(name, stored),
+          unquantized_.contains(name) ? std::nullopt : quantization_,
+          kernel_dtype_};
+}
+
+Tensor Merger::merged_hf(const std::string& name, const Tensor& tensor, const Factors& factors,
+                         DType stored) {
+  return merged_matrix(change_of(name, tensor, factors, stored), rule_of(name));
+}
+
+// `weights` gives those of the base before the merge, under MaxText's names.
+void Merger::check_base(const std::function<Tree()>& weights) {
+  const Value recorded = adapter_.settings["base"];
+  // What stands in for a config's model has no store, and no values.
+  if (!recorded["sums"].is_true() || !base_.location.store) return;
+  if (options_.dry_run) adapted_kinds_.clear();
+  const std::vector<std::string> kinds =
+      differing_kinds(weights(), recorded["sums"], adapted_kinds_, options_.resources);
+  if (kinds.empty()) return;
+  out_.warnings.push_back(
+      fmt::format("the adapter was trained on other weights than these, namely {}: they differ in {}",
+                  printable(recorded["path"].plain()), listed(kinds, 3)));
+}
+
+void Merger::report() {
+  if (adapted_ + replaced_ == 0) throw invalid("the adapter changes no weight of this model");
+  const std::string quantize = adapter_.settings.quantize();
+  const std::string form = quantization_      ? fmt::format("quantised from {} as {} and widened again",
+                                                            name_of(kernel_dtype_), quantize)
+                           : quantize.empty() ? "as it is (if QLoRA trained the adapter, pass --quantize)"
+                                              : "as it is";
+  if (result_dtypes_.empty()) result_dtypes_.insert(name_of(dtype_.value_or(usual_dtype_)));
+  if (maxtext_ && to_ == Target::kHuggingFace && !dtype_) result_dtypes_ = {name_of(usual_dtype_)};
+  std::string scale = fmt::format("rank {}, alpha {}", adapter_.rank(), alpha_);
+  for (const char* key : {"use_rslora", "rank_pattern", "alpha_pattern"}) {
+    if (adapter_.peft && adapter_.peft->config()[key].is_true()) scale += fmt::format(", {}", key);
+  }
+  out_.notes.push_back(fmt::format("merged {} ({}) into {}{} of the base {}, {}; the result is {}",
+                                   adapter_.checkpoint.location.shown(), scale, counted(adapted_, "weight"),
+                                   replaced_ > 0 ? fmt::format(", and replaced {},", replaced_) : "",
+                                   base_.location.shown(), form, fmt::join(result_dtypes_, " and ")));
+  if (adapter_.checkpoint.location.path == base_.location.path) return;
+  append(out_.left_out, std::move(adapter_.left_out));
+  note_files_left();
+}
+
+// Training often sets a chat template or an end token, and saves the tokenizer beside the adapter.
+void Merger::note_files_left() {
+  for (const RejectedFile& file : adapter_.checkpoint.files.rejected) out_.warnings.push_back(file.message);
+  std::vector<std::string> names;
+  for (const auto& [name, file] : adapter_.checkpoint.files) {
+    const bool is_taken = base_.files.contains(name) && base_.files.at(name).path == file.path;
+    if (name != kConfigFile && !is_taken) names.push_back(name);
+  }
+  if (names.empty()) return;
+  out_.notes.push_back(
+      fmt::format("the output has the base's tokenizer and other files. If training changed them, copy in "
+                  "the adapter's: {}",
+                  listed(names)));
+}
 
 Merged merge_adapter(Checkpoint& base, Adapter adapter, const ConvertOptions& options) {
   return Merger(base, std::move(adapter), options).run();

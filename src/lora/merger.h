@@ -1,4 +1,4 @@
-// One merge. merger.cc has what every merge does, and merge_hf.cc and merge_maxtext.cc what each kind of
+// One merge. merge.cc has what every merge does, and merge_hf.cc and merge_maxtext.cc what each kind of
 // base needs.
 #pragma once
 #include "lora/arrays.h"

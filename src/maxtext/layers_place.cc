@@ -61,10 +61,9 @@ std::string type_of(const Leaf& leaf) {
 
 void require_alike(const Stack& stack, std::int64_t wanted) {
   const auto fail = [&](const std::string& problem) {
-    return advise(
-        {Error::Kind::kMismatch, fmt::format("cannot stack {}: {}", printable(stack.path), problem)},
-        "the layers are not all alike, or they repeat in another pattern",
-        "pass --model or --config to say which model it is, or keep it --layout unscanned");
+    return advise(mismatch("cannot stack {}: {}", printable(stack.path), problem),
+                  "the layers are not all alike, or they repeat in another pattern",
+                  "pass --model or --config to say which model it is, or keep it --layout unscanned");
   };
   const auto& [first_layer, first] = *stack.layers.begin();
   if (std::ssize(stack.layers) != wanted) {
@@ -141,9 +140,8 @@ Tree place_layers(Tree flat, LayerPlan plan, Layout layout) {
     const auto site = std::ranges::find_if(
         sites, [&](const Site& site) { return !site.older && range_of(site, plan).holds(address->number); });
     if (site == sites.end()) {
-      throw Error(Error::Kind::kMismatch,
-                  fmt::format("{} has no place in a model of {} laid out as `{}`", printable(leaf.path),
-                              counted(plan.layers, "layer"), scheme.name));
+      throw mismatch("{} has no place in a model of {} laid out as `{}`", printable(leaf.path),
+                     counted(plan.layers, "layer"), scheme.name);
     }
     for (std::size_t i = address->end; i < leaf.path.size(); ++i) inner_keys.insert(leaf.path[i].text);
     const auto [entry, is_new] =

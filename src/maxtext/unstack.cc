@@ -55,8 +55,8 @@ int layer_axis(const Layered& item, const Stacks& stacks) {
   const std::size_t count = item.site->stacks.size();
   const int usual = item.role == Role::kParameter ? stacks.parameter_axis : 0;
   const auto fail = [&](const std::string& problem) {
-    return Error(Error::Kind::kMismatch, fmt::format("{} is {}, {}", printable(item.leaf->path),
-                                                     format_type(tensor.dtype(), tensor.shape()), problem));
+    return mismatch("{} is {}, {}", printable(item.leaf->path), format_type(tensor.dtype(), tensor.shape()),
+                    problem);
   };
   if (static_cast<std::size_t>(tensor.rank()) < count || sizes.size() < count) {
     throw fail("but the tensors there need an axis for the layers");

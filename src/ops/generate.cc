@@ -1,7 +1,6 @@
 #include "tensorferry/generate.h"
 
 #include <algorithm>
-#include <cmath>
 #include <numeric>
 
 #include "core/error.h"

@@ -1,4 +1,4 @@
-// The reports as JSON. These field names are a contract with scripts.
+// The reports as JSON. Their field names are a contract with scripts.
 #include <fmt/format.h>
 
 #include <nlohmann/json.hpp>
@@ -8,49 +8,26 @@
 #include "tensorferry/tensorferry.h"
 
 namespace tensorferry {
-
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LeftOut, name, reason)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Rounded, name, values, overflowed, total)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Detour, name, passes, via_scratch)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Difference, name, reason, values, total, max_abs, max_rel)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(NonFinite, name, nan, inf)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(OtherLeaf, name, path, kind, value)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RecipeInfo, name, summary, model_types, models)
-
 namespace {
 
 using nlohmann::json;
 
-json or_null(const std::string& text) { return text.empty() ? json() : json(text); }
-json or_null(const std::optional<Layout>& layout) { return layout ? json(name_of(*layout)) : json(); }
+template <class T>
+json json_of(const T& value) {
+  return value;
+}
 
 template <class T>
-json or_null(const std::optional<T>& value) {
+json json_of(const std::optional<T>& value) {
   return value ? json(*value) : json();
 }
 
-json or_null(const std::optional<AdapterInfo>& adapter) {
-  if (!adapter) return {};
-  return {{"form", adapter->form},
-          {"rank", adapter->rank},
-          {"alpha", or_null(adapter->alpha)},
-          {"targets", adapter->targets},
-          {"quantize", or_null(adapter->quantize)},
-          {"base", or_null(adapter->base)},
-          {"with_base", adapter->with_base}};
-}
-
-json list_json(const std::vector<Damage>& damages) {
-  json list = json::array();
-  for (const auto& [name, problem] : damages) list.push_back({{"name", or_null(name)}, {"problem", problem}});
-  return list;
-}
-
-json list_json(const std::vector<Misfit>& misfits) {
-  json list = json::array();
-  for (const auto& [name, shape, expected] : misfits)
-    list.push_back({{"name", name}, {"shape", or_null(shape)}, {"expected", or_null(expected)}});
-  return list;
+// Gives the fields `keys` of `object` null in place of an empty text.
+json with_nulls(json object, std::initializer_list<const char*> keys) {
+  for (const char* key : keys) {
+    if (object.at(key).get_ref<const std::string&>().empty()) object[key] = nullptr;
+  }
+  return object;
 }
 
 void append_tensor(const TensorInfo& tensor, std::string& out) {
@@ -66,18 +43,45 @@ void append_tensor(const TensorInfo& tensor, std::string& out) {
 
 }  // namespace
 
+// Defines the JSON of a struct: an object with the members that are listed, under their own names.
+#define TENSORFERRY_FIELD(name) out[#name] = json_of(value.name);
+#define TENSORFERRY_JSON(Type, ...)                                           \
+  void to_json(json& out, const Type& value) {                                \
+    NLOHMANN_JSON_EXPAND(NLOHMANN_JSON_PASTE(TENSORFERRY_FIELD, __VA_ARGS__)) \
+  }
+
+void to_json(json& out, Layout layout) { out = name_of(layout); }
+void to_json(json& out, Target target) { out = name_of(target); }
+void to_json(json& out, const Damage& damage) {
+  out = with_nulls({{"name", damage.name}, {"problem", damage.problem}}, {"name"});
+}
+
+TENSORFERRY_JSON(LeftOut, name, reason)
+TENSORFERRY_JSON(Rounded, name, values, overflowed, total)
+TENSORFERRY_JSON(Detour, name, passes, via_scratch)
+TENSORFERRY_JSON(Difference, name, reason, values, total, max_abs, max_rel)
+TENSORFERRY_JSON(NonFinite, name, nan, inf)
+TENSORFERRY_JSON(Misfit, name, shape, expected)
+TENSORFERRY_JSON(OtherLeaf, name, path, kind, value)
+TENSORFERRY_JSON(BlockError, layer, block, error, limit)
+TENSORFERRY_JSON(RecipeInfo, name, summary, model_types, models)
+TENSORFERRY_JSON(AdapterInfo, form, rank, alpha, targets, quantize, base, with_base)
+TENSORFERRY_JSON(InspectReport, path, format, step, item, family, layout, parameters, bytes, other, notes)
+TENSORFERRY_JSON(ConvertReport, source, destination, to, layout, family, dry_run, tensors, bytes,
+                 memory_bytes, scratch_bytes, seconds, detours, rounded, left_out, notes, warnings,
+                 maxtext_args, files)
+TENSORFERRY_JSON(DiffReport, equal, a, b, compared, max_abs, only_in_a, only_in_b, differing, notes)
+TENSORFERRY_JSON(CheckReport, ok, path, tensors, bytes, damaged, non_finite, diagnosis, fix, missing, surplus,
+                 misshapen, notes)
+TENSORFERRY_JSON(VerifyReport, ok, path, reference, family, tokens, precision, rounding, max_abs, max_kl,
+                 top1, top5, abs_limit, kl_limit, max_abs_by_token, blocks, first_bad_layer, first_bad_block,
+                 differing, seconds, notes)
+TENSORFERRY_JSON(GenerateReport, path, family, ids, stopped, tokens_per_second, seconds, notes)
+
 std::string to_json(const InspectReport& report) {
-  std::string text = dump_json({{"path", report.path},
-                                {"format", report.format},
-                                {"step", or_null(report.step)},
-                                {"item", or_null(report.item)},
-                                {"family", or_null(report.family)},
-                                {"layout", or_null(report.layout)},
-                                {"adapter", or_null(report.adapter)},
-                                {"parameters", report.parameters},
-                                {"bytes", report.bytes},
-                                {"other", report.other},
-                                {"notes", report.notes}});
+  json fields = with_nulls(report, {"item", "family"});
+  fields["adapter"] = report.adapter ? with_nulls(*report.adapter, {"quantize", "base"}) : json();
+  std::string text = dump_json(fields);
   // The tensors go straight into the text: a document of 100,000 would take more than all the rest.
   text.back() = ',';
   text += R"("tensors":[)";
@@ -89,92 +93,20 @@ std::string to_json(const InspectReport& report) {
   return text;
 }
 
-std::string to_json(const ConvertReport& report) {
-  return dump_json({{"source", report.source},
-                    {"destination", report.destination},
-                    {"to", name_of(report.to)},
-                    {"layout", or_null(report.layout)},
-                    {"family", or_null(report.family)},
-                    {"dry_run", report.dry_run},
-                    {"tensors", report.tensors},
-                    {"bytes", report.bytes},
-                    {"memory_bytes", report.memory_bytes},
-                    {"scratch_bytes", report.scratch_bytes},
-                    {"seconds", report.seconds},
-                    {"detours", report.detours},
-                    {"rounded", report.rounded},
-                    {"left_out", report.left_out},
-                    {"notes", report.notes},
-                    {"warnings", report.warnings},
-                    {"maxtext_args", report.maxtext_args},
-                    {"files", report.files}});
-}
+std::string to_json(const ConvertReport& report) { return dump_json(with_nulls(report, {"family"})); }
 
-std::string to_json(const DiffReport& report) {
-  return dump_json({{"equal", report.equal},
-                    {"a", report.a},
-                    {"b", report.b},
-                    {"compared", report.compared},
-                    {"max_abs", report.max_abs},
-                    {"only_in_a", report.only_in_a},
-                    {"only_in_b", report.only_in_b},
-                    {"differing", report.differing},
-                    {"notes", report.notes}});
-}
+std::string to_json(const DiffReport& report) { return dump_json(report); }
 
-std::string to_json(const CheckReport& report) {
-  return dump_json({{"ok", report.ok},
-                    {"path", report.path},
-                    {"tensors", report.tensors},
-                    {"bytes", report.bytes},
-                    {"damaged", list_json(report.damaged)},
-                    {"non_finite", report.non_finite},
-                    {"diagnosis", or_null(report.diagnosis)},
-                    {"fix", or_null(report.fix)},
-                    {"missing", list_json(report.missing)},
-                    {"surplus", list_json(report.surplus)},
-                    {"misshapen", list_json(report.misshapen)},
-                    {"notes", report.notes}});
-}
+std::string to_json(const CheckReport& report) { return dump_json(with_nulls(report, {"diagnosis", "fix"})); }
 
 std::string to_json(const VerifyReport& report) {
-  json blocks = json::array();
-  for (const BlockError& block : report.blocks)
-    blocks.push_back({{"layer", or_null(block.layer)},
-                      {"block", block.block},
-                      {"error", block.error},
-                      {"limit", block.limit}});
-  return dump_json({{"ok", report.ok},
-                    {"path", report.path},
-                    {"reference", report.reference},
-                    {"family", report.family},
-                    {"tokens", report.tokens},
-                    {"precision", report.precision},
-                    {"rounding", or_null(report.rounding)},
-                    {"max_abs", report.max_abs},
-                    {"max_kl", report.max_kl},
-                    {"top1", report.top1},
-                    {"top5", report.top5},
-                    {"abs_limit", or_null(report.abs_limit)},
-                    {"kl_limit", or_null(report.kl_limit)},
-                    {"max_abs_by_token", report.max_abs_by_token},
-                    {"blocks", blocks},
-                    {"first_bad_layer", or_null(report.first_bad_layer)},
-                    {"first_bad_block", or_null(report.first_bad_block)},
-                    {"differing", report.differing},
-                    {"seconds", report.seconds},
-                    {"notes", report.notes}});
+  return dump_json(with_nulls(report, {"rounding", "first_bad_block"}));
 }
 
 std::string to_json(const GenerateReport& report) {
-  return dump_json(
-      {{"path", report.path},
-       {"family", report.family},
-       {"ids", report.ids},
-       {"stopped", report.stopped},
-       {"tokens_per_second", report.tokens_per_second > 0 ? json(report.tokens_per_second) : json()},
-       {"seconds", report.seconds},
-       {"notes", report.notes}});
+  json fields = report;
+  if (report.tokens_per_second <= 0) fields["tokens_per_second"] = nullptr;
+  return dump_json(fields);
 }
 
 std::string to_json(const std::vector<RecipeInfo>& recipes) { return dump_json({{"recipes", recipes}}); }

@@ -3,19 +3,15 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <algorithm>
-
 #include "core/error.h"
 #include "core/text.h"
 #include "engine/fill.h"
 #include "engine/run.h"
 #include "format/any/open.h"
-#include "maxtext/paths.h"
 #include "python/bindings.h"
 #include "python/buffers.h"
 #include "python/interruptible.h"
 #include "train/adapt.h"
-#include "train/confirm.h"
 #include "train/restore.h"
 
 namespace tensorferry::python {
@@ -41,11 +37,7 @@ Checkpoint adapted(const Checkpoint& self, const TreeBuilder& target, bool parti
 }
 
 std::optional<Checkpoint> open_if_checkpoint(const std::string& path) {
-  return interruptibly([&] {
-    std::optional<Checkpoint> checkpoint;
-    std::ignore = confirmed_refusal([&] { checkpoint = open_checkpoint(path); });
-    return checkpoint;
-  });
+  return interruptibly([&] { return unless_damaged([&] { return std::optional(open_checkpoint(path)); }); });
 }
 
 std::vector<std::string> notes_on(const std::vector<Rounded>& rounded) {

@@ -3,7 +3,6 @@
 #include <thread>
 
 #include "core/error.h"
-#include "core/process_group.h"
 #include "core/stop.h"
 
 namespace tensorferry::python {

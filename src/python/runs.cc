@@ -21,8 +21,6 @@
 namespace tensorferry::python {
 namespace {
 
-using Notes = std::vector<std::string>;
-
 class PythonProcessGroup final : public ProcessGroup {
  public:
   explicit PythonProcessGroup(nb::handle channel)
@@ -52,7 +50,7 @@ class PythonProcessGroup final : public ProcessGroup {
   int size_;
 };
 
-// `exchange` is None for a process on its own.
+// `channel` is None for a process on its own.
 std::shared_ptr<ProcessGroup> group_from(nb::handle channel) {
   return channel.is_none() ? std::make_shared<ProcessGroup>() : std::make_shared<PythonProcessGroup>(channel);
 }
@@ -115,22 +113,15 @@ bool save_step(SharedManager& self, std::int64_t step, TreeBuilder& builder, con
   });
 }
 
-// The notes go into a list of the caller's, who wants them also when the restore fails.
-template <class Work>
-auto with_notes(nb::list& list, Work work) {
-  Notes notes;
-  const auto hand_over = [&] {
-    for (const std::string& note : notes) list.append(note);
-  };
-  try {
-    auto result = work(notes);
-    hand_over();
-    return result;
-  } catch (...) {
-    hand_over();
-    throw;
+// Hands a restore's notes to a list of the caller's, who wants them also when the restore fails.
+struct Notes {
+  nb::list list;
+  std::vector<std::string> texts;
+
+  ~Notes() {
+    for (const std::string& text : texts) list.append(text);
   }
-}
+};
 
 RestoreFunction attempt_in_python(Interruptible& call, const nb::callable& attempt) {
   return [&](const Checkpoint& checkpoint) {
@@ -141,10 +132,9 @@ RestoreFunction attempt_in_python(Interruptible& call, const nb::callable& attem
 std::optional<std::int64_t> restore_step(SharedManager& self, std::optional<std::int64_t> step,
                                          const nb::callable& attempt, nb::list list) {
   Interruptible call;
-  return with_notes(list, [&](Notes& notes) {
-    return self.run(call, [&](Manager& manager) {
-      return manager.restore(step, attempt_in_python(call, attempt), notes);
-    });
+  Notes notes{std::move(list)};
+  return self.run(call, [&](Manager& manager) {
+    return manager.restore(step, attempt_in_python(call, attempt), notes.texts);
   });
 }
 
@@ -153,13 +143,9 @@ void restore_path(const std::string& path, std::optional<std::int64_t> step, con
                   nb::list list) {
   const std::shared_ptr<ProcessGroup> group = group_from(channel);
   Interruptible call;
-  with_notes(list, [&](Notes& notes) {
-    call.run([&] {
-      restore_checkpoint({path, {step, item}, wants_optimizer, may_choose}, group,
-                         attempt_in_python(call, attempt), notes);
-    });
-    return true;
-  });
+  Notes notes{std::move(list)};
+  const RestoreSource source{path, {step, item}, wants_optimizer, may_choose};
+  call.run([&] { restore_checkpoint(source, group, attempt_in_python(call, attempt), notes.texts); });
 }
 
 // Python's exit handlers cannot set the exit status. This one runs after all of them, in forked children too.

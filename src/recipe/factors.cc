@@ -1,7 +1,6 @@
 #include "recipe/factors.h"
 
 #include <algorithm>
-#include <numeric>
 #include <set>
 
 #include "core/error.h"

@@ -15,7 +15,7 @@ namespace tensorferry {
 
 Error system_error(std::string_view action, const std::string& path) {
   const std::string reason = std::generic_category().message(errno);
-  return {Error::Kind::kIo, fmt::format("cannot {} {}: {}", action, printable(path), reason)};
+  return io_error("cannot {} {}: {}", action, printable(path), reason);
 }
 
 Entry entry_of(std::string name, const struct stat& status) {

@@ -11,7 +11,6 @@
 #include <thread>
 
 #include "core/stop.h"
-#include "core/text.h"
 #include "kernel/checksum.h"
 #include "store/descriptor.h"
 

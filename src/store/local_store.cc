@@ -203,10 +203,9 @@ class LocalStore final : public Store {
     }
     if (outcome == Renamed::kDone || (outcome == Renamed::kAbsent && !seen(from)))
       return outcome == Renamed::kDone;
-    throw Error(Error::Kind::kIo,
-                fmt::format("cannot move {} to {}: {}", printable(from), printable(to),
-                            outcome == Renamed::kUnsupported ? "this file system does not rename files"
-                                                             : "a folder is in the way, or is gone"));
+    throw io_error("cannot move {} to {}: {}", printable(from), printable(to),
+                   outcome == Renamed::kUnsupported ? "this file system does not rename files"
+                                                    : "a folder is in the way, or is gone");
   }
 
   void remove_files(const std::string& folder, std::span<const Entry> files) override {

@@ -13,7 +13,6 @@
 #include <algorithm>
 
 #include "core/error.h"
-#include "core/lists.h"
 #include "core/text.h"
 #include "store/staging_method.h"
 
@@ -315,10 +314,10 @@ class Attempt final : public Staging::Method {
     if (destination.kind == Destination::Kind::kFile)
       return pair_sidecar(attempt, plan.value_or(FileLists()));
     if (old.stat() && (!plan || out.stat()) && store_.rename(old.path, place_.path) == Renamed::kTaken) {
-      throw advise(Error(Error::Kind::kIo, fmt::format("the old content of {} is in {}, and cannot go back",
-                                                       place_.shown(), old.shown())),
-                   "a job was cut while it replaced that folder, and other files have been put there since.",
-                   "move the one or the other away");
+      throw advise(
+          io_error("the old content of {} is in {}, and cannot go back", place_.shown(), old.shown()),
+          "a job was cut while it replaced that folder, and other files have been put there since.",
+          "move the one or the other away");
     }
     // Nothing is removed until the renames are durable.
     store_.sync(attempt.path);

@@ -8,7 +8,6 @@
 
 #include "core/error.h"
 #include "core/lists.h"
-#include "core/text.h"
 #include "kernel/checksum.h"
 #include "store/flag.h"
 
@@ -282,9 +281,8 @@ class Attempt final : public Staging::Method {
         renames_folders || store_.rename((probe / "a").path, (probe / "b").path) != Renamed::kUnsupported;
     for (const Location& made : {probe, folder() / "renamed"}) store_.remove(made.path);
     if (renames_files) return;
-    throw advise(Error(Error::Kind::kIo,
-                       fmt::format("cannot write {}: its file system renames neither folders nor files",
-                                   destination.place.shown())),
+    throw advise(io_error("cannot write {}: its file system renames neither folders nor files",
+                          destination.place.shown()),
                  "it is a bucket that is mounted.",
                  "give the bucket's own URL, gs://BUCKET/PATH or s3://BUCKET/PATH");
   }

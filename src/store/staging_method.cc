@@ -40,11 +40,11 @@ Contended taken_over(const Destination& destination) {
 }
 
 Contended appeared(const Destination& destination, const std::string& name) {
-  const Error error = advise(
-      Error(Error::Kind::kIo, fmt::format("{} exists, or has changed, since the destination was checked, "
-                                          "and is left as it is",
-                                          below(destination.base(), name).shown())),
-      "another job or a user is writing there too.", "move it away, or give another destination");
+  const Error error =
+      advise(io_error("{} exists, or has changed, since the destination was checked, "
+                      "and is left as it is",
+                      below(destination.base(), name).shown()),
+             "another job or a user is writing there too.", "move it away, or give another destination");
   return Contended(error);
 }
 

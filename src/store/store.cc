@@ -5,7 +5,6 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "store/local_store.h"
 
 namespace tensorferry {
 namespace {
@@ -54,11 +53,11 @@ int requests_in_flight(const Location& where) {
 }
 
 Error changed_while_read(const std::string& path) {
-  return {Error::Kind::kIo, fmt::format("{} changed while it was being read", printable(path))};
+  return io_error("{} changed while it was being read", printable(path));
 }
 
 Error removed_while_read(const std::string& path) {
-  return {Error::Kind::kIo, fmt::format("{} was removed while it was being read", printable(path))};
+  return io_error("{} was removed while it was being read", printable(path));
 }
 
 std::vector<Entry> list_if_present(const Location& folder) {

@@ -1,7 +1,6 @@
 #include "train/adapt.h"
 
 #include <algorithm>
-#include <map>
 
 #include "core/error.h"
 #include "core/names.h"

@@ -1,22 +1,11 @@
 #include "train/confirm.h"
 
 #include "core/error.h"
+#include "core/second_read.h"
 #include "format/orbax/folders.h"
 
 namespace tensorferry {
 namespace {
-
-std::optional<Error> repeated_error(const std::function<void()>& read, bool (*counts)(Error::Kind)) {
-  for (bool is_second = false;; is_second = true) {
-    try {
-      read();
-      return std::nullopt;
-    } catch (const Error& error) {
-      if (!counts(error.kind())) throw;
-      if (is_second) return error;
-    }
-  }
-}
 
 std::set<std::int64_t> numbers_of(const Tier& tier) {
   std::set<std::int64_t> numbers;
@@ -36,13 +25,12 @@ std::vector<std::string> names_after(const std::set<std::int64_t>& steps, const 
 
 }  // namespace
 
-std::optional<Error> confirmed_damage(const std::function<void()>& read) {
-  return repeated_error(read, [](Error::Kind kind) { return kind == Error::Kind::kDamaged; });
-}
-
-std::optional<Error> confirmed_refusal(const std::function<void()>& read) {
-  return repeated_error(
-      read, [](Error::Kind kind) { return kind != Error::Kind::kIo && kind != Error::Kind::kCancelled; });
+std::optional<Error> confirmed_damage(const std::function<void()>& read) try {
+  with_second_read(read);
+  return std::nullopt;
+} catch (const Error& error) {
+  if (error.kind() != Error::Kind::kDamaged) throw;
+  return error;
 }
 
 std::set<std::int64_t> confirmed_steps(const Tier& tier) {
@@ -55,8 +43,7 @@ std::set<std::int64_t> confirmed_steps(const Tier& tier) {
     if (!steps.empty() || newer == earlier) return steps;
     earlier = std::move(newer);
   }
-  throw Error(Error::Kind::kIo,
-              fmt::format("{} changes faster than its steps can be listed", tier.folder().shown()));
+  throw io_error("{} changes faster than its steps can be listed", tier.folder().shown());
 }
 
 std::string version_of_files(const Location& folder) {
@@ -67,8 +54,7 @@ std::string version_of_files(const Location& folder) {
 }
 
 Error step_removed(std::int64_t step, const Location& run) {
-  return advise({Error::Kind::kIo,
-                 fmt::format("step {} was removed from {} while it was being read", step, run.shown())},
+  return advise(io_error("step {} was removed from {} while it was being read", step, run.shown()),
                 "the job that saves there keeps only its newest steps.",
                 "read a newer step, or raise that job's max_to_keep");
 }

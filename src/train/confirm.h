@@ -14,9 +14,6 @@ inline constexpr int kMostRetirements = 16;
 // open what it reads anew. Other errors pass through.
 [[nodiscard]] std::optional<Error> confirmed_damage(const std::function<void()>& read);
 
-// Like confirmed_damage(), for every Error that is due to what is stored and not to a failure to read it.
-[[nodiscard]] std::optional<Error> confirmed_refusal(const std::function<void()>& read);
-
 // Returns the numbers of tier.steps(), which it lists again while the folder has a name that may be a newer
 // step. So the result is not empty for a run that replaces its only step meanwhile.
 [[nodiscard]] std::set<std::int64_t> confirmed_steps(const Tier& tier);

@@ -44,13 +44,11 @@ Tier open_run(const Location& folder, ProcessGroup& group) {
 
 // Returns nothing for a step that is itself the tree, is damaged, or has several items to choose from.
 std::optional<std::string> item_of(const Location& step) {
-  std::optional<std::string> item;
-  std::ignore = confirmed_refusal([&] {
+  return unless_damaged([&] {
     const std::optional<orbax::Found> found = orbax::find_item(step.snapshot(false), {});
     if (!found || found->item.path == step.path) throw invalid("{} has no item", step.shown());
-    item = found->item.name();
+    return std::optional(found->item.name());
   });
-  return item;
 }
 
 std::string item_of_newest(const Tier& tier) {

@@ -6,7 +6,6 @@
 #include "core/model_limits.h"
 #include "core/text.h"
 #include "format/any/open.h"
-#include "format/hf/config.h"
 #include "format/model_files.h"
 #include "recipe/catalog.h"
 

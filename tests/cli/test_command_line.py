@@ -165,10 +165,7 @@ def test_output_fits_a_terminal_and_loses_nothing(tiny, tmp_path, monkeypatch, c
 
     words = ("check", "ckpt", "--against", "ckpt", "--layout", "unscanned")
     shown, piped = on_terminal(*words, columns=columns), cli.run(*words, status=1).stdout
-    assert shown.split() == piped.split()
-    *diagnosis, command = shown.splitlines()
-    assert command == piped.splitlines()[-1]  # whole, to be copied
-    assert all(len(line) <= columns or len(line.split()) == 1 for line in diagnosis)
+    assert shown.splitlines() == piped.splitlines()
 
 
 @pytest.mark.parametrize("program", [[cli.PROGRAM], THROUGH_PYTHON], ids=["native", "python"])

@@ -15,6 +15,7 @@ from support import cli, stock_maxtext, stock_orbax, stock_peft, stock_transform
 from support.conditions import assert_mentions
 from support.families import FAMILIES, TOKENS
 from support.forked import forked
+from support.quantized import fp8_twins, mxfp4_twins
 from support.weights import (
     BF16,
     assert_same_weights,
@@ -26,7 +27,6 @@ from support.weights import (
     write_weights,
 )
 from tensorferry._fingerprint import Fingerprint
-from test_quantized import fp8_twins, mxfp4_twins
 
 PATTERNS = dict(
     use_rslora=True,

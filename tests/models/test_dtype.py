@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from support import cli
-from support.weights import BF16, digests, edited, read_weights, write_weights
+from support.weights import BF16, digests, edited, read_config, read_weights, write_model, write_weights
 
 FLOATS = dict(bfloat16=BF16, float16=np.float16, float32=np.float32)
 
@@ -76,3 +76,23 @@ def test_short_names_of_dtypes(tmp_path, short, name):
     file = write_weights(tmp_path / "a.safetensors", dict(w=np.ones(3)))
     found = cli.imported(file, tmp_path / "b.safetensors", "--dtype", short)
     assert found == digests(dict(w=np.ones(3, FLOATS[name])))
+
+
+def test_a_users_recipe_keeps_its_pinned_dtype_from_maxtext_to_maxtext(tiny, tmp_path):
+    rule = "{hf: 'model.layers.{layer}.gain', maxtext: gain/scale, axes: embed, dtype: float32}"
+    recipe = tmp_path / "mine.yaml"
+    recipe.write_text(f"version: 1\nname: mine\ninclude: [qwen3]\ntensors:\n  - {rule}\n")
+    model = tiny("qwen3")
+    config = read_config(model)
+    gains = {
+        f"model.layers.{i}.gain": np.full(config["hidden_size"], 1.001, "f4")
+        for i in range(config["num_hidden_layers"])
+    }
+    source = write_model(tmp_path / "hf", config, read_weights(model) | gains)
+    cli.convert(source, tmp_path / "first", "--recipe", recipe)
+    cli.convert(tmp_path / "first", tmp_path / "second", "--layout", "unscanned", "--dtype", "float16")
+    cli.convert(tmp_path / "second", tmp_path / "third", "--to", "hf", "--dtype", "bfloat16")
+    cli.convert(tmp_path / "third", tmp_path / "fourth", "--to", "hf", "--dtype", "float16")
+    back = read_weights(tmp_path / "fourth")
+    np.testing.assert_equal({name: back[name] for name in gains}, gains)
+    assert {array.dtype.name for name, array in back.items() if name not in gains} == {"float16"}

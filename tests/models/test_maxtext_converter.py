@@ -58,4 +58,4 @@ def test_both_converters_agree_in_both_directions(tiny, tmp_path, family, layout
             back_folded[name].astype("f4"), array.astype("f4"), 0.01, atol, err_msg=name
         )
     if digests(back_folded) != digests(source_folded):
-        assert report["rounded"] or any("round" in line for line in report["notes"] + report["warnings"])
+        assert report["rounded"] or any("holds them rounded to 16 bits" in note for note in report["notes"])

@@ -1,57 +1,17 @@
-"""A packed source gives the same tensors as its twin, which a reference decoder has widened."""
+"""A quantized source gives the same tensors as its twin, which a reference decoder has dequantized."""
 
 import os
 
 import numpy as np
 import pytest
-import torch
-from maxtext.checkpoint_conversion.standalone_scripts.deepseek_dequantize import dequantize_fp8
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from support import cli, stock_transformers
 from support.families import TOKENS
-from support.forked import forked
-from support.weights import BF16, FP8, assert_same_weights, edited, read_config, read_weights, write_model
+from support.quantized import fp8_twins, mxfp4_twins
+from support.weights import FP8, assert_same_weights, edited, read_config, read_weights, write_model
 
-BLOCK = 128
 # Its MLP weights are 200 x 300, so the last blocks are short on both axes.
 UNEVEN = dict(hidden_size=300, intermediate_size=200, num_hidden_layers=2)
-
-
-def write_twins(folder, model, packed, plain, quantization):
-    config = read_config(model)
-    packed_model = write_model(
-        folder / "packed", config | dict(quantization_config=quantization), packed, shards=3
-    )
-    return packed_model, write_model(folder / "plain", config, plain)
-
-
-@forked
-def fp8_twins(folder, model, scale_name="weight_scale_inv"):
-    packed, plain, rng = read_weights(model), read_weights(model), np.random.default_rng(0)
-    for name in sorted(name for name in plain if "proj" in name):
-        shape = plain[name].shape
-        codes = packed[name] = rng.normal(0, 100, shape).clip(-448, 448).astype(FP8)
-        scales = rng.uniform(5e-4, 15e-4, [-(-size // BLOCK) for size in shape]).astype(np.float32)
-        packed[name.removesuffix("weight") + scale_name] = scales
-        weight = torch.from_numpy(codes.view(np.uint8)).view(torch.float8_e4m3fn)
-        plain[name] = dequantize_fp8(weight, torch.from_numpy(scales), BLOCK).float().numpy().astype(BF16)
-    quantization = dict(quant_method="fp8", fmt="e4m3", weight_block_size=[BLOCK, BLOCK])
-    return write_twins(folder, model, packed, plain, quantization)
-
-
-@forked
-def mxfp4_twins(folder, model):
-    packed, plain, rng = read_weights(model), read_weights(model), np.random.default_rng(0)
-    for name in sorted(name for name in plain if name.endswith(("gate_up_proj", "down_proj"))):
-        experts, inputs, outputs = packed.pop(name).shape
-        blocks = packed[f"{name}_blocks"] = rng.integers(
-            0, 256, (experts, outputs, inputs // 32, 16), np.uint8
-        )
-        scales = packed[f"{name}_scales"] = rng.integers(119, 124, blocks.shape[:-1], np.uint8)
-        widened = convert_moe_packed_tensors(torch.from_numpy(blocks), torch.from_numpy(scales))
-        plain[name] = widened.float().numpy().astype(BF16)
-    return write_twins(folder, model, packed, plain, dict(quant_method="mxfp4"))
 
 
 def assert_twins_convert_alike(folder, packed, plain, *flags):
@@ -106,3 +66,20 @@ def test_a_missing_mxfp4_scale_is_an_error(tiny, tmp_path):
     name = "model.layers.1.mlp.experts.down_proj"
     broken = edited(packed, tmp_path / "broken", lambda weights: weights.pop(f"{name}_scales"))
     assert name in cli.refusal(broken, tmp_path / "output")
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("to", ["hf", "maxtext"])
+def test_fp8_is_rounded_once_to_the_dtype_that_is_asked_for(tiny, tmp_path, dtype, to):
+    model, name, scale = tiny("llama2"), "model.layers.0.mlp.up_proj.weight", np.float32(0.0123457)
+    weights = read_weights(model)
+    codes = (weights[name].astype("f4") / scale).astype(FP8)
+    config = read_config(model) | dict(quantization_config=dict(quant_method="fp8"))
+    source = write_model(tmp_path / "fp8", config, weights | {name: codes, name + "_scale": np.array(scale)})
+    report = cli.convert(source, tmp_path / "out", "--to", to, "--dtype", np.dtype(dtype).name)
+    assert bool(report["rounded"]) == (dtype is np.float16)
+    cli.convert(tmp_path / "out", tmp_path / "back", "--to", "hf")
+    wanted = (codes.astype("f4") * scale).astype(dtype)
+    np.testing.assert_array_equal(read_weights(tmp_path / "back")[name], wanted, strict=True)
+    assert read_config(tmp_path / "back")["dtype"] == np.dtype(dtype).name
+    assert cli.report("diff", source, tmp_path / "out", "--atol", 0 if dtype is np.float32 else 0.01)["equal"]

@@ -82,7 +82,7 @@ def test_each_command_prints_the_fields_of_its_report(stored, tmp_path):
         fields = {*report, "text"} if command == "generate" else set(report)
         assert set(cli.report(command, *words.get(command, [model]))) == fields
     assert set(cli.report("recipes", "qwen3")) == {"name", "text"}
-    assert set(cli.report("check", tmp_path / "nothing", status=2)) == {"error"}
+    assert set(cli.report("check", tmp_path / "nothing", status=2)) == {"error", "kind"}
 
 
 @pytest.mark.parametrize(

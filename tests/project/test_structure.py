@@ -1,7 +1,11 @@
-"""The source keeps to the rooms that docs/architecture.md lists."""
+"""The source keeps to the folders that docs/architecture.md lists."""
 
+import graphlib
 import re
-from collections import Counter
+from collections import Counter, defaultdict
+from pathlib import PurePath
+
+import pytest
 
 from support.cli import ROOT
 
@@ -10,31 +14,75 @@ FROM_THE_TOP = re.findall(r"`(\w+)/`", " ".join(TABLE))
 SYSTEM_IO = re.compile(r"curl/.*|fcntl\.h|filesystem|fstream|glob\.h|sys/(file|socket|stat|statvfs|vfs)\.h")
 
 
-def includes(folder):
+def sources(folder):
     files = [file for file in (ROOT / folder).rglob("*") if file.suffix in (".h", ".cc")]
     assert files
-    return [
-        (file, name) for file in files for name in re.findall(r'#include ["<](.*?)[">]', file.read_text())
-    ]
+    return files
 
 
-def test_the_table_has_every_room():
-    assert sorted(FROM_THE_TOP) == sorted(room.name for room in (ROOT / "src").iterdir())
+def includes(folder):
+    pattern = re.compile(r'#include ["<](.*?)[">]')
+    return [(file, name) for file in sources(folder) for name in pattern.findall(file.read_text())]
 
 
-def test_no_room_uses_one_above_it():
+def require_no_cycle(edges):
+    """`edges` are pairs of a file and a header that it includes, both named from src/."""
+    uses = defaultdict(set)
+    for file, header in edges:
+        uses[PurePath(file).parent] |= {PurePath(header).parent} - {PurePath(file).parent}
+    graphlib.TopologicalSorter(uses).prepare()
+
+
+def test_the_table_has_every_folder():
+    assert sorted(FROM_THE_TOP) == sorted(folder.name for folder in (ROOT / "src").iterdir())
+
+
+def test_no_folder_uses_one_above_it():
     upwards = [
         (file, name)
-        for level, room in enumerate(FROM_THE_TOP)
-        for file, name in includes(f"src/{room}")
+        for level, folder in enumerate(FROM_THE_TOP)
+        for file, name in includes(f"src/{folder}")
         if name.partition("/")[0] in FROM_THE_TOP[:level] or name.startswith("..")
     ]
     assert not upwards
 
 
+def test_no_folders_or_subfolders_include_each_other():
+    edges = [(file.relative_to(ROOT / "src"), name) for file, name in includes("src")]
+    edges = [(file, name) for file, name in edges if (ROOT / "src" / name).is_file()]
+    require_no_cycle(edges)
+    with pytest.raises(graphlib.CycleError):
+        require_no_cycle([*edges, ("format/zarr/array.cc", "format/orbax/reader.h")])
+
+
+def test_a_command_includes_no_other_command():
+    crossing = [
+        (file, name)
+        for file, name in includes("src/ops")
+        if name.startswith("ops/") and PurePath(name).parent != file.parent.relative_to(ROOT / "src")
+    ]
+    assert not crossing
+
+
+def test_no_folder_holds_more_than_a_fifth_of_the_code():
+    lines = Counter()
+    for folder in FROM_THE_TOP:
+        text = "".join(file.read_text() for file in sources(f"src/{folder}"))
+        lines[folder] = len(re.findall(r"(?m)^ *(?!//)\S", text))
+    assert max(lines.values()) <= lines.total() / 5, lines
+
+
+def test_a_family_is_a_data_file():
+    families = {re.match("[a-z]+", file.stem)[0] for file in (ROOT / "recipes").glob("*.yaml")} - {"layers"}
+    # transformers calls one way of scaling the rotary frequencies `llama3`, and config.json has that word.
+    words = re.compile("|".join(families), re.IGNORECASE)
+    texts = {file: file.read_text().replace('"llama3"', "") for file in sources("src") + sources("include")}
+    assert not [(file, found[0]) for file, text in texts.items() if (found := words.search(text))]
+
+
 def test_only_the_store_touches_files_and_sockets():
-    rooms = set(FROM_THE_TOP) - {"store", "cli"}  # The program looks for its Python twin.
-    assert not [each for room in rooms for each in includes(f"src/{room}") if SYSTEM_IO.fullmatch(each[1])]
+    folders = set(FROM_THE_TOP) - {"store", "cli"}  # The program looks for its Python twin.
+    assert not [each for name in folders for each in includes(f"src/{name}") if SYSTEM_IO.fullmatch(each[1])]
 
 
 def test_public_headers_need_only_each_other_and_the_standard_library():
@@ -42,7 +90,7 @@ def test_public_headers_need_only_each_other_and_the_standard_library():
 
 
 def test_the_private_functions_of_a_folder_have_different_names():
-    """A folder is compiled as one file, where two of one name would overload each other without a word."""
+    """In CI a folder is compiled as one file, where two of one name would overload each other without a word."""
     names = Counter()
     for file in (*ROOT.glob("src/**/*.cc"), *ROOT.glob("tests/unit/*.cc")):
         private = re.findall(r"(?ms)^namespace \{$(.*?)^\}  // namespace$", file.read_text())

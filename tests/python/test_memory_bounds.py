@@ -75,3 +75,19 @@ def test_a_restored_array_that_is_dropped_gives_its_memory_back(tmp_path):
     del others
     assert before - resident_mib() > 60
     assert (kept == 8).all()
+
+
+@pytest.mark.parametrize("shape", [(2 * 25_000_009,), (2 * 5_003, 2 * 2_003), (3, 2 * 5_000_011)])
+def test_a_shard_whose_length_has_no_handy_divisor(tmp_path, shape):
+    @forked
+    def measure():
+        mesh = jax.sharding.Mesh(np.array(jax.devices()), ("x",))
+        values = np.arange(np.prod(shape), dtype=np.int32).reshape(shape)
+        sharding = jax.NamedSharding(mesh, jax.P(*[None] * int(np.argmax(shape)), "x"))
+        tree = dict(w=jax.device_put(values, sharding).block_until_ready())
+        saving = Growth()
+        tensorferry.save(tmp_path / "tree", tree, memory="16MiB")
+        assert saving.peak_mib() <= 16 + OVERHEAD_MIB
+        assert np.array_equal(tensorferry.restore(tmp_path / "tree")["w"], values)
+
+    measure(devices=2)

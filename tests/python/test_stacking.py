@@ -107,3 +107,17 @@ def test_layers_that_make_no_stack_are_refused(layers):
     cache = dict(decoder={name: dict(key=leaf) for name, leaf in layers.items()})
     with pytest.raises(tensorferry.Error, match="layers"):
         tensorferry.stack_layers(cache, cache=True)
+
+
+def test_arrays_with_no_elements_are_stacked_and_unstacked():
+    norm = dict(scale=np.ones(2))
+    layer = dict(
+        self_attention=dict(k=np.ones((2, 2)), none=np.ones((3, 0))), pre_self_attention_layer_norm=norm
+    )
+    tree = dict(decoder=dict(layers_0=layer, layers_1=layer), x=np.zeros((0,)))
+    stacked = tensorferry.stack_layers(tree)
+    assert (stacked["x"].shape, stacked["decoder"]["layers"]["self_attention"]["none"].shape) == (
+        (0,),
+        (3, 2, 0),
+    )
+    assert jax.tree.map(np.shape, tensorferry.unstack_layers(stacked)) == jax.tree.map(np.shape, tree)

@@ -12,7 +12,7 @@ import pytest
 from benchmarks import generate, shapes
 from support import cli, stock_orbax
 from support.conditions import assert_mentions, files
-from support.preempted import JOURNAL, converting, creep, journal_of, pages, resumed_share, stopped
+from support.preempted import JOURNAL, converting, journal_of, resumed_share, stopped
 from support.weights import digests, edited, flatten, read_weights
 
 FORMS = {
@@ -199,13 +199,12 @@ def test_fifty_conversions_killed_at_random(midsize, tmp_path, form):
         (tmp_path / "try").mkdir()
         output = tmp_path / "try" / name
         for attempt in range(rng.randint(1, 3)):
-            with converting(
-                midsize, output, "--threads", 1, *flags, *["--resume"] * (attempt > 0)
-            ) as process:
-                if attempt == 0 and rng.random() < 0.7:
-                    creep(process, lambda output=output: pages(output) > 1)
-                    process.send_signal(signal.SIGCONT)
-                time.sleep(rng.uniform(0, report["seconds"]))
+            words = (midsize, output, *flags, *["--resume"] * (attempt > 0))
+            if attempt == 0 and rng.random() < 0.7:
+                stopped(*words)
+            else:
+                with converting(*words, "--threads", 1):
+                    time.sleep(rng.uniform(0, report["seconds"]))
         last = cli.convert(midsize, output, *flags, "--resume")
         assert cli.digests(output) == wanted
         went_on += any(note.startswith("resumed") for note in last["notes"])

@@ -3,7 +3,9 @@
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
+#include <signal.h>
 #include <stdarg.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -39,6 +41,14 @@ int fsync(int file) {
     while (getenv("FS_GATE") && access(getenv("FS_GATE"), F_OK) != 0) usleep(2000);
   }
   return syscall(SYS_fsync, file);
+}
+
+// With FS_CREEPS, the program stops itself after each 4 MiB that it has read, until it is continued.
+ssize_t pread(int file, void* buffer, size_t size, off_t offset) {
+  static _Atomic size_t total;
+  const size_t before = atomic_fetch_add(&total, size);
+  if (getenv("FS_CREEPS") && before >> 22 != (before + size) >> 22) kill(getpid(), SIGSTOP);
+  return syscall(SYS_pread64, file, buffer, size, offset);
 }
 
 int fcntl(int file, int command, ...) {

@@ -1,6 +1,8 @@
 """The fixture `mounted`: the local disk as NFS, gcsfuse or overlayfs would answer."""
 
+import functools
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -12,15 +14,19 @@ TRAITS = dict(
 )
 
 
+@functools.cache
+def _library():
+    folder = tempfile.TemporaryDirectory()
+    source = Path(__file__).with_name("file_system.c")
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", f"{folder.name}/shim.so"], check=True)
+    return folder, f"{folder.name}/shim.so"
+
+
+def preloaded(kind="disk", **variables):
+    """Returns the words to put before a command. file_system.c has the variables."""
+    return ["env", f"LD_PRELOAD={_library()[1]}", *TRAITS[kind], *(f"{k}={v}" for k, v in variables.items())]
+
+
 @pytest.fixture(scope="session")
-def mounted(tmp_path_factory):
-    """mounted(kind, **variables) gives the words to put before a command. file_system.c has the variables."""
-    library = tmp_path_factory.mktemp("shim") / "file_system.so"
-    subprocess.run(
-        ["cc", "-shared", "-fPIC", Path(__file__).with_name("file_system.c"), "-o", library], check=True
-    )
-
-    def words(kind="disk", **variables):
-        return ["env", f"LD_PRELOAD={library}", *TRAITS[kind], *(f"{k}={v}" for k, v in variables.items())]
-
-    return words
+def mounted():
+    return preloaded

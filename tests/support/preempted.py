@@ -1,11 +1,13 @@
 """Conversions that are stopped midway."""
 
 import contextlib
+import os
 import signal
 import subprocess
 import time
 
 from support import cli
+from support.file_systems import preloaded
 
 JOURNAL = ".orbax-checkpoint-tmp-journal"
 
@@ -35,26 +37,37 @@ def converting(*words, program=(cli.PROGRAM,), **options):
             process.kill()
 
 
+def creeping(*words, **options):
+    """Starts a conversion that stops itself after each few MiB, for `creep` to drive."""
+    return converting(*words, program=(*preloaded(FS_CREEPS=1), cli.PROGRAM), **options)
+
+
 def creep(process, until):
-    """Lets `process` run only for moments, so that it is held when `until()` holds, and far from done."""
+    """Continues `process` from one stop to the next, and leaves it stopped once `until()` holds."""
     while True:
-        time.sleep(0.0003)
-        process.send_signal(signal.SIGSTOP)
-        time.sleep(0.03)
-        assert process.poll() is None, process.communicate()
+        state = os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+        assert state.si_code == os.CLD_STOPPED, process.communicate()
+        time.sleep(0.03)  # The journal's pages are due by the clock.
         if until():
             return
         process.send_signal(signal.SIGCONT)
 
 
+def let_end(process):
+    """Continues `process` to its end, and returns what it has printed to stderr."""
+    while True:
+        process.send_signal(signal.SIGCONT)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return process.communicate(timeout=0.01)[1]
+
+
 def stopped(source, output, *flags, by=signal.SIGKILL, until=None, **options):
     """Stops a conversion once its journal has a whole page more. Returns what it printed."""
     enough = max(pages(output), 1) + 2 if until is None else None
-    with converting(source, output, "--threads", 1, *flags, **options) as process:
+    with creeping(source, output, "--threads", 1, *flags, **options) as process:
         creep(process, until or (lambda: pages(output) >= enough))
         process.send_signal(by)
-        process.send_signal(signal.SIGCONT)
-        return process.communicate()[1]
+        return let_end(process)
 
 
 def resumed_share(report):

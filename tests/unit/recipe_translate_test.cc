@@ -194,8 +194,8 @@ TEST_F(Translate, APackedModelIsCheckedAgainstAName) {
       "qwen3-0.6b", R"({"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}})");
   tensor(source.tree, "model.layers.0.mlp.up_proj.weight") = zeros(DType::kFloat8E4m3fn, {3072, 1024});
   tensor(source.tree, "model.layers.0.mlp.up_proj.weight_scale_inv") = zeros(DType::kFloat32, {24, 8});
-  const Verdict verdict = check_against(source, "packed", "qwen3-0.6b", std::nullopt, {});
-  EXPECT_TRUE(verdict.matches) << verdict.diagnosis;
+  const CheckReport verdict = check_against(source, "packed", "qwen3-0.6b", std::nullopt, {});
+  EXPECT_TRUE(verdict.ok) << verdict.diagnosis;
 }
 
 TEST_F(Translate, AUsersRecipeTravelsWithTheCheckpoint) {

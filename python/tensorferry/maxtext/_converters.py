@@ -21,8 +21,8 @@ IDLE_KEYS = {*IDLE_FLAGS, "hardware", "skip_jax_distributed_system", "log_config
 SWITCHES = ("--override_model_architecture", "--nooverride_model_architecture", "--overwrite")
 # The advice of `convert` names its own flags.
 GLOSSARY = (
-    "Here --config is --hf_model_path, --model is model_name, --lora-alpha is lora.lora_alpha, and --quantize "
-    "is lora.lora_weight_qtype."
+    "Here --config is --hf_model_path, --model is model_name, --lora-alpha is lora.lora_alpha, and "
+    "--quantize is lora.lora_weight_qtype."
 )
 BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 

@@ -6,7 +6,6 @@
 #include "core/text.h"
 #include "format/model_files.h"
 #include "format/orbax/reader.h"
-#include "format/orbax/tree_metadata.h"
 #include "format/safetensors/reader.h"
 #include "format/sidecar.h"
 #include "store/staging.h"

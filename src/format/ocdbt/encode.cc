@@ -1,7 +1,5 @@
 #include <zstd.h>
 
-#include <algorithm>
-
 #include "core/error.h"
 #include "format/ocdbt/codec.h"
 #include "kernel/checksum.h"

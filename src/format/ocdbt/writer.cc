@@ -1,6 +1,5 @@
 #include <map>
 
-#include "core/error.h"
 #include "format/ocdbt/database.h"
 
 namespace tensorferry::ocdbt {

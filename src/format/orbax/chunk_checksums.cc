@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
 #include <charconv>
 
 #include "core/error.h"
@@ -28,10 +27,10 @@ ChunkChecksums::ChunkChecksums(const Sidecar& sidecar, Location file, std::size_
   const std::string_view text = sidecar.chunks;
   for (std::size_t start = 0; start < text.size() && entries_.size() <= arrays;) {
     entries_.push_back(text.substr(start, text.find(',', start) - start));
-    if (entries_.back().size() < kCrcDigits) throw mismatch();
+    if (entries_.back().size() < kCrcDigits) throw misfit();
     start += entries_.back().size() + 1;
   }
-  if (entries_.size() != arrays) throw mismatch();
+  if (entries_.size() != arrays) throw misfit();
 }
 
 bool ChunkChecksums::has_metadata(std::size_t array, std::string_view metadata) const {
@@ -39,20 +38,20 @@ bool ChunkChecksums::has_metadata(std::size_t array, std::string_view metadata) 
 }
 
 void ChunkChecksums::fill(std::size_t array, zarr::Checksums& crcs) const {
-  if (entries_[array].size() != (crcs.size() + 1) * kCrcDigits) throw mismatch();
+  if (entries_[array].size() != (crcs.size() + 1) * kCrcDigits) throw misfit();
   for (std::size_t chunk = 0; chunk < crcs.size(); ++chunk) {
     if (!crcs[chunk]) crcs[chunk] = word(array, chunk + 1);
   }
 }
 
-Error ChunkChecksums::mismatch() const { return damaged("{} does not fit the item's arrays", file_.shown()); }
+Error ChunkChecksums::misfit() const { return damaged("{} does not fit the item's arrays", file_.shown()); }
 
 std::optional<std::uint32_t> ChunkChecksums::word(std::size_t array, std::size_t index) const {
   const std::string_view digits = entries_[array].substr(index * kCrcDigits, kCrcDigits);
   if (digits == kLackedChunk) return std::nullopt;
   std::uint32_t crc = 0;
   const char* end = digits.data() + digits.size();
-  if (std::from_chars(digits.data(), end, crc, 16).ptr != end) throw mismatch();
+  if (std::from_chars(digits.data(), end, crc, 16).ptr != end) throw misfit();
   return crc;
 }
 

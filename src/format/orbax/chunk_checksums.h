@@ -21,7 +21,7 @@ class ChunkChecksums {
   void fill(std::size_t array, zarr::Checksums& crcs) const;
 
  private:
-  [[nodiscard]] Error mismatch() const;
+  [[nodiscard]] Error misfit() const;
   [[nodiscard]] std::optional<std::uint32_t> word(std::size_t array, std::size_t index) const;
 
   Location file_;

@@ -10,7 +10,6 @@
 #include "core/parallel.h"
 #include "core/text.h"
 #include "format/ocdbt/database.h"
-#include "format/orbax/tree_metadata.h"
 #include "format/sidecar.h"
 #include "store/staging.h"
 

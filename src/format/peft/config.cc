@@ -3,6 +3,7 @@
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
 
+#include <boost/algorithm/string/replace.hpp>
 #include <nlohmann/json.hpp>
 #include <set>
 
@@ -62,11 +63,11 @@ std::vector<std::string> keys_in_order(const std::string& text, const std::strin
 
 }  // namespace
 
-// One pattern, matched as PEFT does with Python's `re`.
+// One pattern, matched as PEFT does with Python's `re`. Only Python reads `{,3}` as a repeat.
 class Regex {
  public:
   explicit Regex(const std::string& pattern) {
-    const std::string text = "(.*\\.)?(" + pattern + ")$";
+    const std::string text = "(.*\\.)?(" + boost::replace_all_copy(pattern, "{,", "{0,") + ")$";
     int problem = 0;
     PCRE2_SIZE offset = 0;
     code_.reset(

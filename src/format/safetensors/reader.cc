@@ -133,13 +133,13 @@ void add_places(const Shard& shard, std::vector<Place>& places) {
   const auto misfit = [&] {
     return damaged("{} does not fit the record of it in its sidecar", shard.data.file->location().shown());
   };
-  if (record != nullptr && record->slab_elements.size() != shard.entries.size()) throw mismatch();
+  if (record != nullptr && record->slab_elements.size() != shard.entries.size()) throw misfit();
   std::size_t crcs = 0;
   for (std::size_t i = 0; i < shard.entries.size(); ++i) {
     places.push_back({shard.entries[i].name, &shard, i, crcs});
     if (record != nullptr) crcs += slabs_of(shard, i).size();
   }
-  if (record != nullptr && record->slab_crcs.size() != crcs) throw mismatch();
+  if (record != nullptr && record->slab_crcs.size() != crcs) throw misfit();
 }
 
 Leaf leaf_at(const Place& place) {

@@ -1,7 +1,6 @@
 #include "format/safetensors/writer.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "core/error.h"
 #include "core/json.h"

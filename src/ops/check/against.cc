@@ -19,12 +19,12 @@ struct Question {
   ModelOptions model;
 };
 
-Verdict verdict_of(const Tree& found, const Tree& expected, const Match& result) {
+CheckReport verdict_of(const Tree& found, const Tree& expected, const Match& result) {
   const auto sizes = [](const Leaf& leaf) {
     const Shape shape = leaf.tensor ? leaf.tensor.shape() : Shape();
     return std::vector(shape.begin(), shape.end());
   };
-  Verdict verdict{.matches = result.ok()};
+  CheckReport verdict{.ok = result.ok()};
   for (const std::size_t i : result.missing)
     verdict.missing.push_back({.name = join(expected[i].path), .expected = sizes(expected[i])});
   for (const std::size_t i : result.surplus)
@@ -34,23 +34,23 @@ Verdict verdict_of(const Tree& found, const Tree& expected, const Match& result)
   return verdict;
 }
 
-Verdict compare(const Tree& found, const Tree& expected) {
+CheckReport compare(const Tree& found, const Tree& expected) {
   const Match result = match(found, expected);
-  Verdict verdict = verdict_of(found, expected, result);
-  if (!verdict.matches) verdict.diagnosis = diagnose(found, expected, result).error().what();
+  CheckReport verdict = verdict_of(found, expected, result);
+  if (!verdict.ok) verdict.diagnosis = diagnose(found, expected, result).error().what();
   return verdict;
 }
 
 // For a checkpoint that holds all the right weights, in a form that MaxText does not load.
-Verdict fixable(Verdict verdict, const Diagnosis& diagnosis, const Question& question, Layout layout,
-                bool params_only) {
-  verdict.matches = false;
+CheckReport fixable(CheckReport verdict, const Diagnosis& diagnosis, const Question& question, Layout layout,
+                    bool params_only) {
+  verdict.ok = false;
   verdict.diagnosis = diagnosis.error().what();
   verdict.fix = fix_command(question.checkpoint, question.url, layout, params_only, question.model);
   return verdict;
 }
 
-Verdict needs_import(const Question& question, Layout layout) {
+CheckReport needs_import(const Question& question, Layout layout) {
   return fixable({}, {"it holds the model's weights under Hugging Face's names, but MaxText's are expected"},
                  question, layout, false);
 }
@@ -79,10 +79,10 @@ Diagnosis diagnose_layers(const FlatTree& flat, Layout layout) {
 
 // Checks first whether the weights are the model's at all, and then whether MaxText will find them. `stored`
 // and `flat` are the checkpoint's weights without their wrapping, and `wanted` is the model's flat form.
-Verdict check_layers(const Tree& stored, const FlatTree& flat, const std::string& odd_wrapping, Tree wanted,
-                     const LayerPlan& plan, const Question& question) {
+CheckReport check_layers(const Tree& stored, const FlatTree& flat, const std::string& odd_wrapping,
+                         Tree wanted, const LayerPlan& plan, const Question& question) {
   const Layout layout = question.layout.value_or(flat.layout.value_or(Layout::kScanned));
-  if (Verdict verdict = compare(flat.tree, wanted); !verdict.matches) {
+  if (CheckReport verdict = compare(flat.tree, wanted); !verdict.ok) {
     verdict.notes = flat.notes;
     if (flat.layout) {
       verdict.notes.push_back(
@@ -94,7 +94,7 @@ Verdict check_layers(const Tree& stored, const FlatTree& flat, const std::string
   const bool is_wrapped = !odd_wrapping.empty();
   const Tree expected = place_layers(std::move(wanted), plan, layout);
   const Match result = match(stored, expected);
-  Verdict verdict = verdict_of(stored, expected, result);
+  CheckReport verdict = verdict_of(stored, expected, result);
   if (!result.ok()) {
     Diagnosis diagnosis = diagnose_layers(flat, layout);
     diagnosis.evidence = contrast(stored, expected, result) +
@@ -122,16 +122,16 @@ Verdict check_layers(const Tree& stored, const FlatTree& flat, const std::string
   return verdict;
 }
 
-Verdict against_config(const Question& question) try {
+CheckReport against_config(const Question& question) try {
   const Checkpoint& checkpoint = question.checkpoint;
   const auto weights = load_weights(checkpoint, require_model(checkpoint, question.model, Prefer::kNamed));
-  Verdict verdict;
+  CheckReport verdict;
   if (weights->naming == Naming::kMaxText) {
     verdict = check_layers(weights->stored, weights->found, weights->odd_wrapping, weights->expected(),
                            weights->model.plan(), question);
   } else {
     verdict = compare(weights->found.tree, weights->expected());
-    if (verdict.matches && question.layout) verdict = needs_import(question, *question.layout);
+    if (verdict.ok && question.layout) verdict = needs_import(question, *question.layout);
   }
   for (const auto* notes : {&weights->findings.notes, &weights->notes})
     verdict.notes.insert(verdict.notes.begin(), notes->begin(), notes->end());
@@ -149,7 +149,7 @@ LayerPlan plan_of_other(const Checkpoint& other, const FlatTree& flat, const Que
   return require_model(other, question.model, Prefer::kNamed).model.plan();
 }
 
-Verdict against_checkpoint(const Checkpoint& other, Question question) {
+CheckReport against_checkpoint(const Checkpoint& other, Question question) {
   const Checkpoint& checkpoint = question.checkpoint;
   const std::optional<Unwrapped> theirs = unwrap_weights(other.tree);
   std::optional<Unwrapped> ours = unwrap_weights(checkpoint.tree);
@@ -163,7 +163,7 @@ Verdict against_checkpoint(const Checkpoint& other, Question question) {
 
   // Whatever loads the other checkpoint loads its like, be the naming or the wrapping ever so unusual.
   if (ours && ours->odd_wrapping == theirs->odd_wrapping && !question.layout) {
-    if (Verdict verdict = compare(ours->weights, theirs->weights); verdict.matches) {
+    if (CheckReport verdict = compare(ours->weights, theirs->weights); verdict.ok) {
       append(verdict.notes, not_compared(ours->left_out));
       return verdict;
     }
@@ -177,8 +177,8 @@ Verdict against_checkpoint(const Checkpoint& other, Question question) {
           flat_weights(*load_weights(checkpoint, require_model(checkpoint, question.model)), {}, {}).tree;
     });
     if (refusal) throw failure("check", checkpoint.location, *refusal);
-    const Verdict verdict = compare(imported, flat.tree);
-    return verdict.matches ? needs_import(question, question.layout.value_or(Layout::kScanned)) : verdict;
+    const CheckReport verdict = compare(imported, flat.tree);
+    return verdict.ok ? needs_import(question, question.layout.value_or(Layout::kScanned)) : verdict;
   }
   const LayerPlan plan = plan_of_other(other, flat, question);
   if (question.model.config.empty() && question.model.model.empty() && other.files.contains(kConfigFile) &&
@@ -187,8 +187,8 @@ Verdict against_checkpoint(const Checkpoint& other, Question question) {
   }
   FlatTree found;
   const auto refusal = refusal_of([&] { found = flatten_layers(ours->weights, plan); });
-  Verdict verdict =
-      refusal ? Verdict{.diagnosis = refusal->what()}
+  CheckReport verdict =
+      refusal ? CheckReport{.diagnosis = refusal->what()}
               : check_layers(ours->weights, found, ours->odd_wrapping, std::move(flat.tree), plan, question);
   append(verdict.notes, not_compared(ours->left_out));
   return verdict;
@@ -217,7 +217,7 @@ Checkpoint model_without_data(const ModelOptions& options) {
 
 // Checks whether an adapter fits `base` or, with no base, the model of the question. With a layout it must
 // also be in the form that `lora.lora_restore_path` loads.
-Verdict adapter_against(std::optional<Checkpoint> base, Question question) {
+CheckReport adapter_against(std::optional<Checkpoint> base, Question question) {
   auto& [adapter, url, layout, model] = question;
   const std::optional<Layout> stored = layout_of(adapter.tree);
   if (!base) {
@@ -236,7 +236,7 @@ Verdict adapter_against(std::optional<Checkpoint> base, Question question) {
     return {.diagnosis = error.what()};
   }
   if (!merged.warnings.empty()) return {.diagnosis = merged.warnings.front()};
-  Verdict verdict;
+  CheckReport verdict;
   const auto is_wrapped = [](const Leaf& leaf) {
     return is_factor(leaf) && leaf.path.front().text == "params";
   };
@@ -249,7 +249,7 @@ Verdict adapter_against(std::optional<Checkpoint> base, Question question) {
     verdict.diagnosis =
         "it fits the model, but its factors are under params, where lora.lora_restore_path does not look";
   }
-  if (verdict.diagnosis.empty()) return {.matches = true};
+  if (verdict.diagnosis.empty()) return {.ok = true};
   ModelOptions named = model;
   if (named.config.empty() && named.model.empty() && base->files.contains(kConfigFile))
     named.config = base->location.path;
@@ -259,8 +259,8 @@ Verdict adapter_against(std::optional<Checkpoint> base, Question question) {
 
 }  // namespace
 
-Verdict check_against(const Checkpoint& checkpoint, const std::string& url, const std::string& against,
-                      std::optional<Layout> layout, const ModelOptions& model) {
+CheckReport check_against(const Checkpoint& checkpoint, const std::string& url, const std::string& against,
+                          std::optional<Layout> layout, const ModelOptions& model) {
   Question question{checkpoint, url, layout, model};
   const Location location = locate(against);
   const auto is_adapter = [](const Checkpoint& some) {

@@ -138,21 +138,12 @@ CheckReport check(const std::string& checkpoint, const CheckOptions& options) {
     report.damaged.push_back({"", error.what()});
     return report;
   }
-  report.path = opened.location.path;
-  report.notes = opened.notes;
-  const Tree intact = intact_leaves(opened.tree, report);
   report.diagnosis = lora::flaw_of(opened);
-  report.ok = report.diagnosis.empty();
-  if (report.ok && !against.empty()) {
-    Verdict verdict = check_against(opened, checkpoint, against, options.layout, options.model);
-    report.ok = verdict.matches;
-    report.diagnosis = std::move(verdict.diagnosis);
-    report.fix = std::move(verdict.fix);
-    report.missing = std::move(verdict.missing);
-    report.surplus = std::move(verdict.surplus);
-    report.misshapen = std::move(verdict.misshapen);
-    append(report.notes, verdict.notes);
-  }
+  if (report.diagnosis.empty() && !against.empty())
+    report = check_against(opened, checkpoint, against, options.layout, options.model);
+  report.path = opened.location.path;
+  report.notes.insert(report.notes.begin(), opened.notes.begin(), opened.notes.end());
+  const Tree intact = intact_leaves(opened.tree, report);
   if (options.against.empty()) {
     read_everything(intact, options.resources, report);
     check_files(opened, report);
@@ -169,7 +160,7 @@ CheckReport check(const std::string& checkpoint, const CheckOptions& options) {
           "bit may go unseen");
     }
   }
-  report.ok = report.ok && report.damaged.empty() && report.non_finite.empty();
+  report.ok = report.diagnosis.empty() && report.damaged.empty() && report.non_finite.empty();
   return report;
 }
 

@@ -79,8 +79,8 @@ class Translator {
     }
     if (!is_named && (content_ != Content::kFactorsAndBase || to_ != Target::kHuggingFace)) return;
     merged_ = lora::merge_named(source_, options_);
-    // The merged tree's `step` is not the source's.
-    if (is_maxtext_)
+    // The merged tree's `step` is not the source's, so an export does not name it as left out.
+    if (is_maxtext_ && to_ == Target::kHuggingFace)
       std::erase_if(source_.tree, [](const Leaf& leaf) { return leaf.path == Path{{"step"}}; });
     content_ = Content::kNoAdapter;
   }

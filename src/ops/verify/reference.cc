@@ -4,7 +4,6 @@
 #include <numeric>
 
 #include "core/error.h"
-#include "core/text.h"
 #include "engine/fill.h"
 #include "kernel/float_bits.h"
 #include "view/views.h"
@@ -19,8 +18,7 @@ void require_same_model(const Network& network, std::int64_t vocabulary, std::in
                         std::int64_t width) {
   const auto require = [](bool holds, std::int64_t ours, std::int64_t theirs, const char* what) {
     if (holds) return;
-    throw advise({Error::Kind::kMismatch,
-                  fmt::format("the checkpoint has {} {}, and the reference {}", ours, what, theirs)},
+    throw advise(mismatch("the checkpoint has {} {}, and the reference {}", ours, what, theirs),
                  "they are not of the same model");
   };
   const std::int64_t gap = std::abs(vocabulary - network.vocabulary());

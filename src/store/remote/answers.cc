@@ -25,9 +25,7 @@ constexpr std::array kPassingCodes{
     "RequestTimeout", "RequestTimeoutException", "IncompleteBody", "BadDigest", "XAmzContentChecksumMismatch",
     "XAmzContentSHA256Mismatch"};
 
-Error foreign_answer(std::string_view service) {
-  return {Error::Kind::kIo, fmt::format("the answer is not that of {}", service)};
-}
+Error foreign_answer(std::string_view service) { return io_error("the answer is not that of {}", service); }
 
 std::int64_t required_size(const std::optional<std::int64_t>& size, std::string_view service) {
   if (!size || *size > kMaxTensorBytes) throw foreign_answer(service);

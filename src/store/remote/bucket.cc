@@ -7,7 +7,6 @@
 #include "core/text.h"
 #include "kernel/checksum.h"
 #include "store/remote/download.h"
-#include "store/remote/waits.h"
 
 namespace tensorferry::remote {
 namespace {
@@ -230,13 +229,11 @@ void Bucket::remove_empty(const std::string& prefix) try {
 }
 
 Error Bucket::keeps_changing(const std::string& key) const {
-  return {Error::Kind::kIo, fmt::format("cannot write {}: the server keeps answering that it has changed",
-                                        printable(path_of(key)))};
+  return io_error("cannot write {}: the server keeps answering that it has changed", printable(path_of(key)));
 }
 
 Error Bucket::upload_dropped(const Upload& upload) const {
-  return advise(Error(Error::Kind::kIo, fmt::format("cannot finish {}: its upload has been dropped",
-                                                    printable(path_of(upload.key)))),
+  return advise(io_error("cannot finish {}: its upload has been dropped", printable(path_of(upload.key))),
                 "another job writes the same file, or a lifecycle rule has removed the parts.");
 }
 

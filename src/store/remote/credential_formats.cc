@@ -4,7 +4,6 @@
 #include <array>
 #include <boost/algorithm/string/case_conv.hpp>
 #include <boost/algorithm/string/trim.hpp>
-#include <cstring>
 #include <ctime>
 
 #include "store/remote/documents.h"

@@ -15,7 +15,6 @@
 #include "store/remote/download.h"
 #include "store/remote/settings.h"
 #include "store/remote/signatures.h"
-#include "store/remote/waits.h"
 
 namespace tensorferry::remote {
 namespace {

@@ -66,7 +66,7 @@ std::vector<Entry> Listing::list_files(const std::string& folder) const {
 }
 
 Error no_such_folder(const std::string& folder) {
-  return {Error::Kind::kIo, fmt::format("cannot list {}: there is no such folder", printable(folder))};
+  return io_error("cannot list {}: there is no such folder", printable(folder));
 }
 
 }  // namespace tensorferry::remote

@@ -68,7 +68,7 @@ bool Pages::goes_on(const std::string& token) {
     throw invalid("cannot list {}: it is longer than the limit of {}", printable(subject_),
                   counted(kMostPages, "page"));
   if (asked_.insert(token).second) return true;
-  throw Error(Error::Kind::kIo, fmt::format("cannot list {}: its pages go in a circle", printable(subject_)));
+  throw io_error("cannot list {}: its pages go in a circle", printable(subject_));
 }
 
 void watch_pauses(void (*tell)(const std::string& message)) { pause_watcher = tell; }

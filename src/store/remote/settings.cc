@@ -105,7 +105,7 @@ std::string output_of(const std::string& command, const std::string& what) {
     if (count > 0) output.append(piece.data(), count);
     require_short(output, what);
   }
-  if (ended != child || status != 0) throw Error(Error::Kind::kIo, fmt::format("{} failed", what));
+  if (ended != child || status != 0) throw io_error("{} failed", what);
   return boost::trim_copy(output);
 }
 
