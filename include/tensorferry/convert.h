@@ -12,10 +12,10 @@ namespace tensorferry {
 // kOrbax and kSafetensors keep the tree as it is; the others rename and rearrange the weights.
 enum class Target { kMaxText, kHuggingFace, kOrbax, kSafetensors, kPeft };
 
-// kPlanes compresses each byte of the elements apart, which suits floating-point weights.
+// kPlanes compresses each byte position of the elements separately, which suits floating-point weights.
 enum class Compression { kNone, kZstd, kPlanes };
 
-// How Orbax output is stored. Every form has a checksum on each chunk that stock Orbax verifies.
+// Says how Orbax output is stored. Every form has a checksum on each chunk that stock Orbax verifies.
 struct OrbaxOptions {
   Compression compression = Compression::kNone;
   int zarr = 3;
@@ -25,8 +25,8 @@ struct OrbaxOptions {
 };
 
 struct ConvertOptions {
-  // By default Hugging Face goes to MaxText, and MaxText to Hugging Face. With `layout`, `params_only` or
-  // other `orbax` options, MaxText stays MaxText.
+  // The output format. By default Hugging Face goes to MaxText, and MaxText to Hugging Face. With `layout`,
+  // `params_only` or other `orbax` options, MaxText stays MaxText.
   std::optional<Target> to;
   std::optional<Layout> layout;  // by default scanned, or as it is if the source has MaxText's names
   std::string dtype;             // bfloat16, float16 or float32; by default nothing is rounded
@@ -34,7 +34,7 @@ struct ConvertOptions {
   bool multimodal = false;       // carry the vision tower too
   bool dry_run = false;          // check and plan, but write nothing
   bool overwrite = false;        // replace a checkpoint that is at the destination
-  bool resume = false;           // go on with an unfinished conversion to the destination, if there is one
+  bool resume = false;           // continue an unfinished conversion to the destination, if there is one
   OrbaxOptions orbax;
   AdapterOptions adapter;
   Selection selection;
@@ -48,18 +48,18 @@ struct LeftOut {
   std::string reason;
 };
 
-// An output tensor from which some of the source's values cannot be had back.
+// An output tensor from which some of the source's values cannot be recovered.
 struct Rounded {
   std::string name;
-  std::int64_t values = 0;      // how many
-  std::int64_t overflowed = 0;  // of those, finite values that became infinite
+  std::int64_t values = 0;      // how many values cannot be recovered
+  std::int64_t overflowed = 0;  // how many of them were finite and became infinite
   std::int64_t total = 0;
 };
 
 // A stored tensor that is read more than once, because all that it feeds does not fit in memory.
 struct Detour {
   std::string name;
-  double passes = 1;         // how many times over it is read
+  double passes = 1;         // how many times it is read
   bool via_scratch = false;  // it is read once, into the scratch folder
 };
 
@@ -71,9 +71,9 @@ struct ConvertReport {
   std::string family;
   bool dry_run = false;
   std::int64_t tensors = 0;
-  std::int64_t bytes = 0;          // of tensor data, before compression
-  std::int64_t memory_bytes = 0;   // the most that the buffers take
-  std::int64_t scratch_bytes = 0;  // the most that the scratch folder holds
+  std::int64_t bytes = 0;          // bytes of tensor data, before compression
+  std::int64_t memory_bytes = 0;   // the peak size of the buffers
+  std::int64_t scratch_bytes = 0;  // the peak size of the scratch folder
   double seconds = 0;
   std::vector<Detour> detours;
   std::vector<Rounded> rounded;  // empty in a dry run, which reads no values
@@ -84,9 +84,9 @@ struct ConvertReport {
   std::vector<std::string> files;  // the model files that the output holds, such as config.json; sorted
 };
 
-// The whole plan is checked before the first byte is written. When this returns, the output is synced to
-// the disk. When it throws Error, the destination is as it was; only if the last sync or the removal of the
-// old output failed does it hold the new output, whole.
+// The entire plan is checked before the first byte is written. When this returns, the output is synced to the
+// disk. When it throws Error, the destination is as it was; only if the last sync or the removal of the old
+// output failed does it hold the complete new output.
 ConvertReport convert(const std::string& source, const std::string& destination,
                       const ConvertOptions& options = {});
 

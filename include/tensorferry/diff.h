@@ -10,11 +10,11 @@
 namespace tensorferry {
 
 struct DiffOptions {
-  // With neither, dtypes and bits must be the same. With either, |a - b| <= atol + rtol |b| must hold, and a
-  // NaN equals a NaN.
+  // If neither tolerance is given, dtypes and bits must be the same. If either is, |a - b| <= atol + rtol |b|
+  // must hold, and a NaN equals a NaN.
   std::optional<double> atol;
   std::optional<double> rtol;
-  Selection selection;  // for each Orbax side; if one is a run, a lone step on the other is taken as it is
+  Selection selection;  // applies to each Orbax side; if one is a run, a lone step opposite is taken as it is
   ModelOptions model;
   Resources resources;
 };
@@ -22,7 +22,7 @@ struct DiffOptions {
 struct Difference {
   std::string name;
   std::string reason;       // `values`, or how the shapes, dtypes or leaves differ
-  std::int64_t values = 0;  // how many differ
+  std::int64_t values = 0;  // how many values differ
   std::int64_t total = 0;
   double max_abs = 0;  // infinite where a NaN meets a number
   double max_rel = 0;
@@ -33,10 +33,10 @@ struct DiffReport {
   std::string a;  // the items, model folders or files that were read
   std::string b;
   std::int64_t compared = 0;  // leaves that both have
-  double max_abs = 0;         // over all of those, within the tolerance or not
+  double max_abs = 0;         // the largest difference in those leaves, within the tolerance or not
   std::vector<std::string> only_in_a;
   std::vector<std::string> only_in_b;
-  std::vector<Difference> differing;  // the largest first
+  std::vector<Difference> differing;  // sorted with the largest difference first
   std::vector<std::string> notes;
 };
 

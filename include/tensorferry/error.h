@@ -12,7 +12,7 @@ class Error : public std::runtime_error {
   enum class Kind {
     kInvalid,    // the request or its input cannot be served
     kMismatch,   // the tensors are not those that the model has
-    kDamaged,    // stored bytes are missing, cut short or fail their checksum
+    kDamaged,    // stored bytes are missing, truncated or fail their checksum
     kIo,         // the store refused to read or write
     kCancelled,  // the caller asked to stop
   };
@@ -20,7 +20,7 @@ class Error : public std::runtime_error {
   Error(Kind kind, std::string problem, std::string cause = {}, std::string fix = {});
 
   [[nodiscard]] Kind kind() const noexcept { return kind_; }
-  // The three parts of what(). The cause and the fix may be empty.
+  // These return the three parts of what(). The cause and the fix may be empty.
   [[nodiscard]] const std::string& problem() const noexcept { return problem_; }
   [[nodiscard]] const std::string& cause() const noexcept { return cause_; }
   [[nodiscard]] const std::string& fix() const noexcept { return fix_; }

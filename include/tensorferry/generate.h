@@ -1,4 +1,4 @@
-// Greedy decoding in float32, as a check that a checkpoint still speaks.
+// Decodes greedily in float32, as a check that a checkpoint still produces sensible text.
 #pragma once
 #include <cstdint>
 #include <functional>
@@ -12,7 +12,7 @@ namespace tensorferry {
 struct GenerateOptions {
   std::vector<std::int64_t> ids;  // the prompt
   std::int64_t max_tokens = 64;
-  std::function<void(std::int64_t)> on_token;  // hears each new token as soon as it is chosen
+  std::function<void(std::int64_t)> on_token;  // called with each new token as soon as it is chosen
   AdapterOptions adapter;
   Selection selection;
   ModelOptions model;
@@ -25,8 +25,8 @@ struct GenerateReport {
   std::string path;  // the item or model folder that was run
   std::string family;
   std::vector<std::int64_t> ids;  // the new tokens
-  bool stopped = false;           // the last of them is one of the checkpoint's stop tokens
-  double tokens_per_second = 0;   // after the first
+  bool stopped = false;           // whether the last token is one of the checkpoint's stop tokens
+  double tokens_per_second = 0;   // the rate after the first token
   double seconds = 0;
   std::vector<std::string> notes;
 };

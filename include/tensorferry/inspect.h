@@ -22,19 +22,19 @@ struct TensorInfo {
   std::vector<std::string> path;
   std::string dtype;  // NumPy's name
   std::vector<std::int64_t> shape;
-  std::string sha256;      // of the little-endian bytes in C order, if it was asked for
-  std::string random_key;  // the generator, if this is the data of a typed JAX key
+  std::string sha256;      // the digest of the little-endian bytes in C order, if it was asked for
+  std::string random_key;  // the PRNG implementation, if this is the data of a typed JAX key
 };
 
-// A leaf that is no array.
+// A leaf that is not an array.
 struct OtherLeaf {
   std::string name;
   std::vector<std::string> path;
   std::string kind;   // `string`, `None`, or an empty `dict`, `list` or `tuple`
-  std::string value;  // of a string
+  std::string value;  // the text of a string
 };
 
-// A LoRA adapter. What nothing has recorded is empty.
+// A LoRA adapter. A field is empty if the checkpoint does not record it.
 struct AdapterInfo {
   std::string form;  // `peft` or `maxtext`
   std::int64_t rank = 0;
@@ -53,8 +53,8 @@ struct InspectReport {
   std::string family;
   std::optional<Layout> layout;
   std::optional<AdapterInfo> adapter;
-  std::int64_t parameters = 0;  // the elements of all tensors
-  std::int64_t bytes = 0;       // before compression
+  std::int64_t parameters = 0;  // the number of elements in all tensors
+  std::int64_t bytes = 0;       // bytes of tensor data, before compression
   std::vector<TensorInfo> tensors;
   std::vector<OtherLeaf> other;
   std::vector<std::string> notes;

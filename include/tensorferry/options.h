@@ -8,10 +8,11 @@
 
 namespace tensorferry {
 
-// Whether MaxText's layers are stacked in one tensor for each weight, or kept apart.
+// Says whether MaxText's layers are stacked in one tensor for each weight, or kept apart.
 enum class Layout { kScanned, kUnscanned };
 
-// Which tree to take from a run folder or a step. By default: the newest step, and the item with the weights.
+// Says which tree to take from a run folder or a step. The default is the newest step, and the item that
+// holds the weights.
 struct Selection {
   std::optional<std::int64_t> step;
   std::string item;
@@ -31,12 +32,12 @@ struct AdapterOptions {
   std::string quantize;         // TYPE[:TILE]: how QLoRA quantized the base, such as nf4:64
 };
 
-// What an operation may use, and how it is watched. None of it changes the result.
+// Says what an operation may use, and how the caller watches it. None of it changes the result.
 struct Resources {
   std::int64_t memory = 0;  // bytes; by default 256 MiB a thread, at most a quarter of the memory limit
   int threads = 0;          // by default one for each processor that the process may use
   std::string scratch;      // a local folder for temporary data
-  // Called with bytes done and bytes in all, from any thread, one call at a time.
+  // Is called with the bytes done and the total bytes, from any thread, one call at a time.
   std::function<void(std::int64_t, std::int64_t)> progress;
   // Set it from another thread or a signal handler to stop with Error::Kind::kCancelled.
   const std::atomic<bool>* cancel = nullptr;

@@ -1,4 +1,5 @@
-// The model families that are built in. docs/recipes.md describes the language that they are written in.
+// Lists the model families that are built in. docs/recipes.md describes the language that they are written
+// in.
 #pragma once
 #include <string>
 #include <vector>
@@ -12,14 +13,14 @@ struct RecipeInfo {
   std::vector<std::string> models;       // the names that ModelOptions::model takes
 };
 
-// Sorted by name.
+// Returns the built-in recipes, sorted by name.
 [[nodiscard]] std::vector<RecipeInfo> list_recipes();
 
-// The file of a family, or of a block that families include ("blocks/attention"). A model's name gives the
-// file of its family. Throws Error, with near matches, for an unknown name.
+// Returns the file of a family, or of a block that families include ("blocks/attention"). A model's name
+// gives the file of its family. Throws Error, with near matches, for an unknown name.
 [[nodiscard]] std::string recipe_text(const std::string& name);
 
-// One object, whose `recipes` is the list.
+// Returns one JSON object, whose `recipes` is the list.
 [[nodiscard]] std::string to_json(const std::vector<RecipeInfo>& recipes);
 
 }  // namespace tensorferry

@@ -1,5 +1,9 @@
-// All of the library. Every operation is safe to call from several threads at once, and none prints. A
-// checkpoint is named by a path or a URL, and to_json() gives a report as the program's --json does.
+// The public API. Each operation (check, convert, diff, generate, inspect, verify) has a header with its
+// options, its report and one function. options.h holds the options that they share, and error.h the one
+// exception type.
+//
+// Every operation is safe to call from several threads at once, and none prints. A checkpoint is named by a
+// path or a URL, and to_json() gives a report as the program's --json does.
 //
 // Later releases only add to these headers, and add fields at the end of a struct.
 #pragma once

@@ -31,10 +31,11 @@ struct Box {
 [[nodiscard]] std::int64_t dot(const Shape& a, const Shape& b);
 [[nodiscard]] Box whole(const Shape& shape);
 
-// The bytes of an array whose shape came from a file. Throws Error past kMaxRank or kMaxTensorBytes.
+// Returns the size in bytes of an array whose shape came from a file. Throws Error past kMaxRank or
+// kMaxTensorBytes.
 std::int64_t checked_bytes(DType dtype, const Shape& shape);
 
-// "[4096, 32]" and "bfloat16[4096, 32]".
+// These return text such as "[4096, 32]" and "bfloat16[4096, 32]".
 [[nodiscard]] std::string format_shape(const Shape& shape);
 [[nodiscard]] std::string format_type(DType dtype, const Shape& shape);
 
@@ -52,7 +53,7 @@ struct Grid {
 
 [[nodiscard]] Grid one_cell(const Shape& shape);
 
-// The largest cell of at most `elements` that is one unbroken run of an array of `shape`.
+// Returns the largest cell of at most `elements` that is contiguous in an array of `shape`.
 [[nodiscard]] Shape slab_shape(const Shape& shape, std::int64_t elements);
 
 }  // namespace tensorferry

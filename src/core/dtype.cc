@@ -5,7 +5,7 @@
 namespace tensorferry {
 namespace {
 
-// In the order of the enumeration.
+// The entries are in the order of DType.
 constexpr auto kTypes = std::to_array<DTypeInfo>({
     {"bool", "|b1", "BOOL", 1, 8},
     {"int2", "", "", 1, 2},

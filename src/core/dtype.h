@@ -1,4 +1,4 @@
-// Element types. Those narrower than a byte take one byte an element, as they do in NumPy and zarr.
+// Element types. Types narrower than a byte take one byte an element, as they do in NumPy and zarr.
 #pragma once
 #include <cstdint>
 #include <optional>
@@ -37,27 +37,27 @@ enum class DType : std::uint8_t {
 };
 
 struct DTypeInfo {
-  std::string_view name;         // NumPy's, which zarr 3 uses too
+  std::string_view name;         // NumPy's name, which zarr 3 uses too
   std::string_view zarr2;        // NumPy's type string; empty where zarr 2 uses the name
   std::string_view safetensors;  // empty where safetensors has no such type
-  int size;                      // bytes an element
-  int bits;                      // how many of them count
+  int size;                      // bytes per element
+  int bits;                      // significant bits per element
 };
 
 [[nodiscard]] const DTypeInfo& info(DType dtype);
 [[nodiscard]] inline std::string_view name_of(DType dtype) { return info(dtype).name; }
 [[nodiscard]] inline std::int64_t size_of(DType dtype) { return info(dtype).size; }
 
-// The type that is spelled `text` in the given column of DTypeInfo.
+// Returns the type that is spelled `text` in the given column of DTypeInfo.
 [[nodiscard]] std::optional<DType> find_dtype(std::string_view text,
                                               std::string_view DTypeInfo::*spelling = &DTypeInfo::name);
 
-// bfloat16, float16, float32 and float64: the types that weights are cast between.
+// Returns true for bfloat16, float16, float32 and float64, the types that weights are cast between.
 [[nodiscard]] constexpr bool is_wide_float(DType dtype) {
   return dtype >= DType::kBfloat16 && dtype <= DType::kFloat64;
 }
 
-// The 4-bit and 8-bit floats, which mean little without their scales.
+// Returns true for the 4-bit and 8-bit floats, which mean little without their scales.
 [[nodiscard]] constexpr bool is_narrow_float(DType dtype) {
   return dtype >= DType::kFloat4E2m1fn && dtype <= DType::kFloat8E8m0fnu;
 }

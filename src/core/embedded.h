@@ -5,7 +5,7 @@
 
 namespace tensorferry {
 
-// From a path below recipes/ to its text.
+// Maps a path below recipes/ to the file's text.
 using EmbeddedFiles = std::map<std::string_view, std::string_view>;
 
 [[nodiscard]] const EmbeddedFiles& embedded_files();

@@ -33,13 +33,13 @@ template <class... Args>
   return {Error::Kind::kIo, fmt::format(format, std::forward<Args>(args)...)};
 }
 
-// Returns `error` with more of a likely cause and more of a fix. Either may be empty.
+// Returns `error` with `cause` and `fix` appended to its own. Either may be empty.
 [[nodiscard]] Error advise(const Error& error, std::string_view cause, std::string_view fix = {});
 
 // Returns `error` with "`subject`: " in front of its problem.
 [[nodiscard]] Error about(std::string_view subject, const Error& error);
 
-// Returns `error` as one of another kind.
+// Returns `error` with its kind changed to `kind`.
 [[nodiscard]] inline Error with_kind(Error::Kind kind, const Error& error) {
   return {kind, error.problem(), error.cause(), error.fix()};
 }
@@ -52,7 +52,7 @@ template <class... Args>
   return error.problem().substr(0, error.problem().find('\n'));
 }
 
-// Returns whether `error` says something about the input. A failing store and a stop do not.
+// Returns whether `error` says something about the input. A failing store and a cancellation do not.
 [[nodiscard]] inline bool is_about_input(const Error& error) {
   return error.kind() != Error::Kind::kIo && error.kind() != Error::Kind::kCancelled;
 }
@@ -68,7 +68,7 @@ std::optional<Error> refusal_of(const Work& work) try {
   return error;
 }
 
-// Like refusal_of(), for work with a result. Returns an empty one in place of the Error.
+// Works like refusal_of(), for work with a result. Returns an empty result in place of the Error.
 template <class Work>
 std::invoke_result_t<Work> probe(const Work& work) {
   std::invoke_result_t<Work> result{};

@@ -1,4 +1,4 @@
-// What a step of an operation has to tell its user.
+// The notes, warnings and omitted leaves that a step of an operation reports to the user.
 #pragma once
 #include "core/lists.h"
 #include "tensorferry/convert.h"

@@ -33,7 +33,8 @@ void for_each_scalar(nlohmann::json& value, void (*change)(nlohmann::json&, cons
   }
 }
 
-// Checks the limits before anything is built. Returns `text` with those words disguised, if it has any.
+// Checks the limits before anything is built. Returns `text` with NaN and Infinity disguised, or an empty
+// string if it has neither.
 std::string screen_json(std::string_view text, std::string_view file) {
   std::string changed;
   std::size_t copied = 0;

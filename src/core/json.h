@@ -5,17 +5,17 @@
 
 namespace tensorferry {
 
-// Takes NaN and Infinity too, as Python writes them. Throws Error that starts with `file`, which is already
-// escaped, for a syntax error and for too deep or too many values.
+// Parses `text`, and accepts NaN and Infinity as Python writes them. Throws Error for a syntax error, for too
+// deep nesting and for too many values. The message starts with `file`, which the caller has escaped.
 [[nodiscard]] nlohmann::json parse_json(std::string_view text, std::string_view file);
 
-// On one line and in ASCII, so that it is safe for a terminal too.
+// Returns `value` on one line and in ASCII, so that it is safe for a terminal too.
 [[nodiscard]] std::string dump_json(const nlohmann::json& value);
 
-// For a file that Python reads: NaN and Infinity stay, where dump_json() writes null.
+// Returns `value` for a file that Python reads: NaN and Infinity stay, where dump_json() writes null.
 [[nodiscard]] std::string dump_python_json(nlohmann::json value, int indent = -1);
 
-// `text` as a JSON string.
+// Returns `text` as a JSON string.
 [[nodiscard]] std::string json_string(std::string_view text);
 
 }  // namespace tensorferry

@@ -1,4 +1,4 @@
-// What std::vector lacks before C++23.
+// Supplies std::vector::append_range, which needs C++23.
 #pragma once
 #include <iterator>
 #include <vector>

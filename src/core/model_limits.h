@@ -7,13 +7,13 @@ namespace tensorferry {
 
 inline constexpr std::int64_t kMaxConfigBytes = 4 * kMiB;
 
-// Of a recipe file. An alias counts as all that it stands for.
+// These limit one recipe file. A YAML alias counts as all that it expands to.
 inline constexpr std::int64_t kMaxRecipeBytes = 256 * kKiB;
 inline constexpr std::int64_t kMaxRecipeEntries = 10'000;
-inline constexpr std::int64_t kMaxRecipeNesting = 32;  // of its YAML, and of the brackets of an expression
+inline constexpr std::int64_t kMaxRecipeNesting = 32;  // depth of the YAML, and of an expression's brackets
 inline constexpr std::int64_t kMaxExpressionBytes = 1000;
 
-// Of a recipe with all that it includes. A group's terms count for each of its members.
+// These limit a recipe with all that it includes. A group's terms count once for each of its members.
 inline constexpr std::int64_t kMaxIncludes = 100;
 inline constexpr std::int64_t kMaxRules = 2000;
 inline constexpr std::int64_t kMaxTerms = 50'000;
@@ -23,7 +23,7 @@ inline constexpr std::int64_t kMaxPresets = 200;
 inline constexpr std::int64_t kMaxRulePieces = 64;
 inline constexpr std::int64_t kMaxRuleAxes = 16;
 
-// Of a model.
+// These limit a model.
 inline constexpr std::int64_t kMaxLayers = 10'000;
 inline constexpr std::int64_t kMaxModelTensors = 500'000;
 inline constexpr std::int64_t kMaxAxisSize = std::int64_t{1} << 32;

@@ -1,4 +1,4 @@
-// How flags, reports and messages spell the public enumerations.
+// Says how flags, reports and messages spell the public enumerations.
 #pragma once
 #include <array>
 
@@ -7,7 +7,7 @@
 
 namespace tensorferry {
 
-// Each in the order of its enumeration.
+// Each array is in the order of its enumeration.
 inline constexpr std::array kLayoutNames{"scanned", "unscanned"};
 inline constexpr std::array kTargetNames{"maxtext", "hf", "orbax", "safetensors", "peft"};
 inline constexpr std::array kCompressionNames{"none", "zstd", "planes"};

@@ -1,4 +1,4 @@
-// A loop whose turns are independent.
+// A parallel loop over independent iterations.
 #pragma once
 #include <cstddef>
 #include <functional>

@@ -1,4 +1,5 @@
-// Where a leaf sits in a tree. A path is a list of keys, never a joined string: keys may hold any character.
+// A Path says where a leaf sits in a tree. A path is a list of keys, never a joined string: keys may hold any
+// character.
 #pragma once
 #include <compare>
 #include <string>
@@ -20,10 +21,10 @@ using Path = std::vector<Key>;
 
 [[nodiscard]] std::string join(const Path& path, char separator = '/');
 
-// The keys of "decoder/layers/mlp". A Hugging Face name, with its dots, is one key.
+// Splits a name such as "decoder/layers/mlp" into its keys. A Hugging Face name, with its dots, is one key.
 [[nodiscard]] Path parse_path(std::string_view name);
 
-// The joined path, escaped for a message.
+// Returns the joined path, escaped for a message.
 [[nodiscard]] std::string printable(const Path& path);
 
 }  // namespace tensorferry

@@ -1,4 +1,5 @@
-// Damage is what a second read confirms: a network, a cache or a disk may give one bad answer.
+// Data counts as damaged only if a second read confirms it: a network, a cache or a disk may give one bad
+// answer.
 #pragma once
 #include "tensorferry/error.h"
 

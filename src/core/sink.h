@@ -1,5 +1,5 @@
-// Where tensor data goes. A sink cuts its output into numbered units, which depend on neither the threads nor
-// the memory budget. The engine fills each unit's buffer and hands it over, in any order.
+// A sink is where tensor data goes. It cuts its output into numbered units, which depend on neither the
+// threads nor the memory budget. The engine fills each unit's buffer and hands it over, in any order.
 #pragma once
 #include <vector>
 
@@ -10,7 +10,8 @@ namespace tensorferry {
 // No unit's buffer is larger, so any budget can hold one.
 inline constexpr std::int64_t kMaxUnitBytes = 20 * kMiB;
 
-// A box of a tensor, wanted at `offset` of a unit's buffer as the corner of an array of shape `layout`.
+// A box of a tensor. It goes at `offset` of a unit's buffer, as the leading corner of an array of shape
+// `layout`.
 struct Segment {
   std::size_t tensor;  // an index into Sink::tensors()
   Box box;
@@ -20,9 +21,9 @@ struct Segment {
 
 struct Unit {
   std::vector<Segment> segments;
-  std::int64_t bytes = 0;  // of the buffer, which starts on a page; padding around a box is zeroed
+  std::int64_t bytes = 0;  // the size of the buffer, which is page-aligned; padding around a box is zeroed
   std::byte* memory =
-      nullptr;  // a buffer of the sink's own, which is outside the budget and need not start on a page
+      nullptr;  // the sink's own buffer, which is outside the budget and need not be page-aligned
 };
 
 class Sink {
@@ -33,14 +34,15 @@ class Sink {
   [[nodiscard]] virtual std::int64_t unit_count() const = 0;
   [[nodiscard]] virtual Unit unit(std::int64_t number) const = 0;
 
-  // How many threads call write(). With none, it never waits for a device and the computing threads call it.
+  // Returns how many threads call write(). Zero means that write() never waits for a device, and the
+  // computing threads call it.
   [[nodiscard]] virtual int writers() const { return 0; }
-  // Whether write() must get the units one by one, in their order. That needs one writer.
+  // Returns whether write() must get the units one by one, in their order. That requires one writer.
   [[nodiscard]] virtual bool is_ordered() const { return false; }
 
-  // Works on a filled buffer, on any of the computing threads. Returns the part of it that write() gets.
+  // Encodes a filled buffer, on any of the computing threads. Returns the part of it that write() gets.
   virtual Bytes encode(std::int64_t /*number*/, MutableBytes buffer) { return buffer; }
-  // May wait for a store. Encoding and writing a unit again is harmless.
+  // Writes an encoded unit, and may wait for a store. Encoding and writing a unit again is harmless.
   virtual void write(std::int64_t /*number*/, Bytes /*encoded*/) {}
 };
 

@@ -1,4 +1,4 @@
-// A stored array: what every lazy tensor is made of in the end.
+// The interface of a stored array. Every lazy tensor is an expression over such arrays.
 #pragma once
 #include <cstddef>
 #include <memory>
@@ -13,27 +13,27 @@ namespace tensorferry {
 using Bytes = std::span<const std::byte>;
 using MutableBytes = std::span<std::byte>;
 
-// Over a network, reading so many bytes takes about as long as asking for them.
+// Over a network, transferring this many bytes takes about as long as the latency of a request.
 inline constexpr std::int64_t kRemoteRunBytes = kMiB;
 
-// The decoded bytes of one chunk, laid out in C order over the grid's full cell shape.
+// Reads the decoded bytes of one chunk, laid out in C order over the grid's full cell shape.
 class ChunkReader {
  public:
   virtual ~ChunkReader() = default;
   // Each read starts at or after the end of the one before, and stays inside the array's own shape.
   virtual void read(std::int64_t offset, MutableBytes out) = 0;
-  // Tells that the next reads go through this stretch, with no gap in it that is worth a second request.
+  // Hints that the next reads cover this range, with no gap in it that is worth a second request.
   virtual void expect(std::int64_t /*offset*/, std::int64_t /*length*/) {}
-  // What was read may be trusted only after this returns: it verifies the chunk's checksum.
+  // Verifies the chunk's checksum. What was read may be trusted only after this returns.
   virtual void finish() {}
 };
 
-// Safe to use from several threads at once.
+// An array that is stored as a grid of chunks. It is safe to use from several threads at once.
 class Source {
  public:
-  // What it costs to read a part of a chunk.
+  // Says what it costs to read a part of a chunk.
   enum class Access : std::uint8_t {
-    kRandom,       // only that part
+    kRandom,       // reading only that part
     kChecksummed,  // reading all of the chunk
     kCompressed,   // decoding all of the chunk
   };
@@ -50,10 +50,10 @@ class Source {
 
   [[nodiscard]] virtual std::unique_ptr<ChunkReader> open(std::int64_t chunk) const = 0;
 
-  // Whether each read waits for a network, so that they should be long and many should be in flight.
+  // Returns whether each read waits for a network, so that reads should be long and many should be in flight.
   [[nodiscard]] virtual bool is_remote() const { return false; }
 
-  // False for a chunk that only another process has.
+  // Returns false for a chunk that only another process has.
   [[nodiscard]] virtual bool has(std::int64_t /*chunk*/) const { return true; }
 
   // Without reading data, throws Error if a chunk's file is absent or too short. Returns how many chunks

@@ -1,4 +1,4 @@
-// Lets a wait deep inside a store end when the job that it serves is called off.
+// Lets a wait deep inside a store end when the job that it serves is cancelled.
 #pragma once
 #include <atomic>
 #include <cstdint>
@@ -7,7 +7,8 @@
 
 namespace tensorferry {
 
-// While it lives, `flag` stops the waits of the thread that made it. `flag` may be null, and scopes may nest.
+// While a StopScope lives, `flag` stops the waits of the thread that made it. `flag` may be null, and scopes
+// may nest.
 class StopScope {
  public:
   enum class Reach : std::uint8_t {
@@ -22,12 +23,12 @@ class StopScope {
   // Throws Error::Kind::kCancelled if a flag that reaches this thread is set.
   static void throw_if_stopped();
 
-  // Whether this thread works for a destructor that an exception has set off.
+  // Returns whether this thread runs, or works for, a destructor during stack unwinding.
   [[nodiscard]] static bool is_cleaning_up();
-  // Whether any flag around this thread is set, even one that does not reach it.
+  // Returns whether the flag of any enclosing scope is set, even one that does not reach this thread.
   [[nodiscard]] static bool is_any_set();
 
-  // What a thread hands to those that work for it, and that end before its scopes do.
+  // The state that a thread passes to its worker threads, which must end before its scopes do.
   struct Context {
     const StopScope* innermost = nullptr;
     bool is_cleaning_up = false;
@@ -46,7 +47,7 @@ class StopScope {
 void await(const std::future<void>& work);
 
 // Runs `work` to its end, and sets `cancel` if this thread is stopped meanwhile. It serves the engine, whose
-// threads heed only the flag in their Resources.
+// threads watch only the flag in their Resources.
 void forward_stop(std::atomic<bool>& cancel, const std::function<void()>& work);
 
 }  // namespace tensorferry

@@ -1,4 +1,4 @@
-// The seconds that a report gives.
+// Measures the elapsed seconds that a report gives.
 #pragma once
 #include <chrono>
 

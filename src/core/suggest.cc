@@ -11,7 +11,7 @@
 namespace tensorferry {
 namespace {
 
-// Edits of one character that turn `a` into `b`. Case does not count.
+// Returns the edit distance between `a` and `b`, ignoring case.
 std::size_t distance(std::string_view a, std::string_view b) {
   std::vector<std::size_t> row(b.size() + 1);
   std::iota(row.begin(), row.end(), 0);

@@ -6,7 +6,7 @@
 
 namespace tensorferry {
 
-// "did you mean a, b?" or, if none of `known` is near `name`, "there are a, b, c".
+// Returns "did you mean a, b?" or, if none of `known` is near `name`, "there are a, b, c".
 [[nodiscard]] std::string suggest(std::string_view name, std::span<const std::string> known);
 
 }  // namespace tensorferry

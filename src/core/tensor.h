@@ -29,7 +29,7 @@ class Tensor {
 
  private:
   std::shared_ptr<const Node> node_;
-  const Type* type_ = nullptr;  // lives in the node
+  const Type* type_ = nullptr;  // points into the node
 };
 
 }  // namespace tensorferry

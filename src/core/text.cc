@@ -57,7 +57,7 @@ std::optional<std::int64_t> parse_index(std::string_view text) {
 
 bool natural_less(std::string_view a, std::string_view b) {
   const auto is_digit = [](char c) { return c >= '0' && c <= '9'; };
-  // Names share long prefixes, which are passed a word at a time.
+  // Names share long prefixes, which are skipped eight bytes at a time.
   std::size_t same = 0;
   while (same + 8 <= std::min(a.size(), b.size()) && std::memcmp(&a[same], &b[same], 8) == 0) same += 8;
   const auto [in_a, in_b] = std::mismatch(a.begin() + same, a.end(), b.begin() + same, b.end());

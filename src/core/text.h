@@ -1,4 +1,4 @@
-// Names and numbers as people read them.
+// Formats names and numbers as people read them.
 #pragma once
 #include <algorithm>
 #include <cstdint>
@@ -10,22 +10,22 @@
 
 namespace tensorferry {
 
-// `text` with control characters, direction overrides and bytes that are not UTF-8 escaped.
+// Returns `text` with control characters, direction overrides and bytes that are not UTF-8 escaped.
 [[nodiscard]] std::string printable(std::string_view text);
 
-// `word` as one argument of a shell command, quoted only if it has to be.
+// Returns `word` as one argument of a shell command, quoted only if it has to be.
 [[nodiscard]] std::string shell_word(std::string_view word);
 
-// "1.11 GiB".
+// Returns text such as "1.11 GiB".
 [[nodiscard]] std::string format_bytes(std::int64_t bytes);
 
-// "1 tensor", "90,427 tensors".
+// Returns text such as "1 tensor" or "90,427 tensors".
 [[nodiscard]] std::string counted(std::int64_t count, std::string_view noun);
 
-// "a, b, c and 4 more", each made printable.
+// Returns text such as "a, b, c and 4 more", with each name escaped.
 [[nodiscard]] std::string listed(std::span<const std::string> names, std::size_t most = 8);
 
-// The value of `text` if it is nothing but decimal digits, and fits.
+// Returns the value of `text`, or nullopt unless it is all decimal digits and fits.
 [[nodiscard]] std::optional<std::int64_t> parse_index(std::string_view text);
 
 // Orders runs of digits by their value, so that layers.9 comes before layers.10.

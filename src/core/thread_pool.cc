@@ -49,7 +49,7 @@ void ThreadPool::help() {
   }
 }
 
-// A loop waits only for the turns that were taken, never for a helper that has yet to wake.
+// A loop waits only for the iterations that were claimed, never for a worker that has yet to wake.
 void ThreadPool::take_turns() {
   for (std::int64_t left = untaken_--; left > 0; left = untaken_--) {
     if (cancel_ == nullptr || !*cancel_) (*body_)(count_ - left);

@@ -1,4 +1,4 @@
-// Threads that stay between loops, for loops so short that starting threads would take longer than they do.
+// A thread pool, for loops so short that starting threads would take longer than running them.
 #pragma once
 #include <atomic>
 #include <cstdint>

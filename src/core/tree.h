@@ -1,4 +1,9 @@
-// A checkpoint's content: a flat list of leaves, each with its path.
+// A checkpoint's content, and the types that all other modules share.
+//
+// A Tree is a flattened pytree: a list of Leaf, each with a Path (path.h) and usually a Tensor. A Tensor
+// (tensor.h) is a lazy expression over Sources. A Source (source.h) is a stored array of one DType, cut into
+// chunks by a Grid (box.h). A Sink (sink.h) says which Boxes of which Tensors make up an output. format/
+// makes Sources and Sinks, view/ builds Tensors, and engine/ moves the data from Sources to a Sink.
 #pragma once
 #include <array>
 #include <string>
@@ -14,7 +19,7 @@ struct Leaf {
   enum class Kind : std::uint8_t {
     kArray,
     kScalar,     // a Python number, held as a tensor of rank 0
-    kRandomKey,  // a typed JAX key, held as its uint32 data; `text` names the generator
+    kRandomKey,  // a typed JAX key, held as its uint32 data; `text` names the PRNG implementation
     kString,     // held in `text`
     kNone,
     kEmptyDict,
@@ -30,7 +35,7 @@ struct Leaf {
 
 using Tree = std::vector<Leaf>;
 
-// A model's weights by Hugging Face name, or by joined path of MaxText's flat form.
+// Maps Hugging Face names, or joined paths of MaxText's flat form, to a model's weights.
 using Tensors = std::unordered_map<std::string, Tensor>;
 
 [[nodiscard]] inline std::vector<Tensor> tensors_of(const Tree& tree) {
@@ -41,7 +46,7 @@ using Tensors = std::unordered_map<std::string, Tensor>;
   return tensors;
 }
 
-// In Python's words.
+// Returns the name that Python has for `kind`.
 [[nodiscard]] constexpr const char* kind_name(Leaf::Kind kind) {
   constexpr std::array kNames{"array", "scalar", "key", "string", "None", "dict", "list", "tuple"};
   return kNames.at(static_cast<std::size_t>(kind));

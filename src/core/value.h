@@ -27,25 +27,26 @@ class Value {
 
   [[nodiscard]] bool is_null() const { return data_.index() == 0; }
   [[nodiscard]] bool is_bool() const { return std::holds_alternative<bool>(data_); }
-  // As in Python: null, false, zero and whatever is empty are false.
+  // Follows Python: null, false, zero and whatever is empty are false.
   [[nodiscard]] bool is_true() const;
 
-  // Each is empty for a value of another kind. True and false count as the numbers 1 and 0.
+  // Each of these returns an empty result for a value of another kind. True and false count as the numbers 1
+  // and 0.
   [[nodiscard]] std::optional<double> number() const;
   [[nodiscard]] std::optional<std::int64_t> integer() const;
   [[nodiscard]] const std::string* text() const { return std::get_if<std::string>(&data_); }
   [[nodiscard]] const List& list() const;
   [[nodiscard]] const Map& map() const;
 
-  // Null unless this is a map with that key.
+  // Returns the value at `key`, or null unless this is a map with that key.
   [[nodiscard]] Value operator[](std::string_view key) const;
 
-  // This with `changes` laid over it. Maps inside both are merged in turn.
+  // Returns this value overridden by `changes`. Nested maps are merged recursively.
   [[nodiscard]] Value merged(const Value& changes) const;
 
-  // As a name or a command line has it: text without quotes, and 8.0 as 8.
+  // Returns the value as a name or a command line spells it: text without quotes, and 8.0 as 8.
   [[nodiscard]] std::string plain() const;
-  // With sorted keys, on one line unless `indent` is given.
+  // Returns JSON with sorted keys, on one line unless `indent` is given.
   [[nodiscard]] std::string json(int indent = -1) const;
 
   friend bool operator==(const Value& a, const Value& b);
@@ -60,7 +61,8 @@ class Value {
 // Throws Error, with the line, if `text` is not JSON.
 [[nodiscard]] Value parse_json(std::string_view text);
 
-// The value of `null`, `true`, `false` or a number, as YAML spells them. Nothing for any other text.
+// Returns the value of `null`, `true`, `false` or a number, as YAML spells them, or nullopt for any other
+// text.
 [[nodiscard]] std::optional<Value> parse_constant(std::string_view text);
 
 }  // namespace tensorferry

@@ -13,9 +13,11 @@
 namespace tensorferry {
 namespace {
 
-// Returns the path from `outer` down to `inner`, which is empty if they are one. Both are resolved.
+// Returns the path from `outer` down to `inner`: empty if they are the same, nullopt if `inner` is outside.
+// Both are resolved.
 std::optional<std::string> path_within(const Location& inner, const Location& outer) {
-  // A URL tells its store, and each use of one gets a store of its own.
+  // A URL names its store, and each use of a URL gets its own Store object, so only local stores are
+  // compared.
   if (inner.store != outer.store && !inner.store->traits().is_remote) return std::nullopt;
   if (inner.path == outer.path) return "";
   const std::string top = outer.path.ends_with('/') ? outer.path : outer.path + "/";
@@ -35,7 +37,7 @@ std::set<std::string> link_targets_in(const Location& place) {
 constexpr std::string_view kHolds = "holds the {}, which is never replaced";
 constexpr std::string_view kIsInside = "is inside the {}, which would then read differently";
 
-// `why` has a place for the input's role.
+// `why` has a {} for the input's role.
 [[noreturn]] void refuse(const Location& place, std::string_view why, const std::string& role) {
   throw advise(invalid("{} {}", place.shown(), fmt::format(fmt::runtime(why), role)), {},
                "give another destination");
@@ -63,7 +65,8 @@ class Guard {
  private:
   [[noreturn]] void refuse(std::string_view why) const { tensorferry::refuse(place_, why, input_.role); }
 
-  // The input's files may be links, as they are in the Hub's cache.
+  // Returns whether a file of the input links to what would be replaced. Files are links in the Hub's cache,
+  // for example.
   [[nodiscard]] bool holds_linked_file() const {
     if (read_.store->traits().is_remote || !place_.stat() || !read_.is_folder()) return false;
     const bool is_orbax = orbax::is_item(read_);
@@ -115,7 +118,7 @@ class Guard {
     if (is_file_at_top(inside)) refuse("would be read in place of the steps of the {}'s run");
   }
 
-  // Looks at `run` if `step` is one of its steps.
+  // Protects `run` if `step` is one of its steps.
   void spare_run(const Location& run, const Location& step) const {
     const std::optional<std::string> in_run = path_within(place_, run);
     if (!in_run && !place_.stat()) return;
@@ -123,7 +126,8 @@ class Guard {
     const auto is_the_step = [&](const auto& each) { return each.second.resolved().path == step.path; };
     if (std::ranges::none_of(steps.finished, is_the_step)) return;
     spare_steps(steps, step);
-    // Checkpoints that were saved one by one under numbers are a run only to one who names their folder.
+    // Checkpoints that were saved one by one under numbers count as a run only if the user names their
+    // folder.
     if (!in_run || orbax::is_item(step)) return;
     require_no_new_step(*in_run, steps);
     require_same_run(*in_run);
@@ -165,7 +169,7 @@ class Guard {
     if (!inside) return;
     if (is_read_folder(first_part(*inside))) refuse(kIsInside);
     if (!is_file_ || inside->find('/') != std::string::npos) return;
-    // Further files are passed over only beside model.safetensors or an index that does not list them.
+    // Further files are ignored only beside model.safetensors or an index that does not list them.
     const bool is_settled =
         (read_ / safetensors::kSingleFile).is_file() || (read_ / safetensors::kIndexFile).is_file();
     if (place_.stat() && !(read_ / safetensors::sidecar_beside(*inside)).is_file())
@@ -231,7 +235,7 @@ std::vector<Entry> files_to_replace(const Destination& destination, const Permis
     refuse_foreign_file(place, *foreign);
   SortedFiles files = sort_files(destination, occupants(destination));
   if (!files.others.empty()) refuse_foreign_file(place, files.others.front().name);
-  // A sidecar whose file has been deleted is in nobody's way.
+  // A sidecar whose file has been deleted needs no permission to be replaced.
   if (!files.own.empty() && entry && !permission.overwrite)
     throw advise(invalid("{} exists", place.shown()), {},
                  fmt::format("{} to replace it", permission.how_to_ask));

@@ -49,11 +49,11 @@ class Claims {
     for (std::size_t slash = name.find('/'); slash != std::string::npos; slash = name.find('/', slash + 1)) {
       if (folders_.contains(name.substr(0, slash + 1))) return true;
     }
-    // A link in a folder's place goes as a link.
+    // A link that stands in a folder's place is removed as a link.
     return names_.contains(name) || folders_.contains(name + "/");
   }
 
-  // Whether it is a data file that an attempt wrote after it had lost the place.
+  // Returns whether `name` is a data file that an attempt wrote after it had lost the destination.
   [[nodiscard]] bool is_stray(const std::string& name) const {
     return is_named_by_id(name) && data_folders_.contains(name.substr(0, name.rfind('/') + 1));
   }
@@ -167,7 +167,7 @@ class Claims {
     }
   }
 
-  // Takes the one set of weights that transformers or PEFT would load. Returns false if there is none.
+  // Claims the one set of weights that transformers or PEFT would load. Returns false if there is none.
   bool add_weights() {
     for (const std::string stem : {"model", "adapter_model"}) {
       const std::string single = stem + std::string(safetensors::kSuffix);
@@ -224,7 +224,8 @@ class Claims {
   std::set<std::string> data_folders_;
 };
 
-// What does not open is no checkpoint that anybody has committed, however much it looks like one.
+// Returns the files of the checkpoint at `destination`. One that does not open was never committed and has
+// none, however much it looks like a checkpoint.
 std::set<std::string> files_in_use(const Destination& destination) {
   const std::vector<Entry> files = occupants(destination);
   std::set<std::string> names;

@@ -12,11 +12,13 @@ struct SortedFiles {
   std::vector<Entry> others;
 };
 
-// `files` are the occupants of the destination. The checkpoint may be whole or not. It is a safetensors file,
-// a model folder, an Orbax step, or a conversion's run of the one step 0.
+// Separates the checkpoint's own files from the others in `files`, the occupants of the destination. The
+// checkpoint may be incomplete. It is a safetensors file, a model folder, an Orbax step, or a conversion's
+// run with only step 0.
 [[nodiscard]] SortedFiles sort_files(const Destination& destination, std::vector<Entry> files);
 
-// The same for a step of a run, in which a model's files are somebody's export.
+// Works like sort_files() for a step of a run, where a model's files are somebody's export and not the step's
+// own.
 [[nodiscard]] SortedFiles sort_step_files(const Destination& step, std::vector<Entry> files);
 
 // Returns a name that shows at a glance that `folder` is more than one checkpoint, if there is one. It spares

@@ -6,7 +6,7 @@
 
 namespace tensorferry {
 
-// Not safe to share between threads. Pages count as resident only once they have been touched.
+// An Arena is not thread-safe. Its pages count as resident only once they have been touched.
 class Arena {
  public:
   explicit Arena(std::int64_t bytes);
@@ -15,7 +15,7 @@ class Arena {
 
   [[nodiscard]] MutableBytes all() const { return memory_; }
 
-  // The lowest free stretch of that size, or null.
+  // Allocates the lowest free range of that size. Returns null if there is none.
   [[nodiscard]] std::byte* take(std::int64_t bytes);
   void give_back(std::byte* start) { taken_.erase(start); }
 

@@ -15,7 +15,7 @@ namespace {
 constexpr int kMaxThreads = 1024;
 constexpr std::int64_t kDefaultPerThread = 256 * kMiB;
 constexpr std::int64_t kLeastPerThread = 16 * kMiB;
-// Its stack, and the state of zstd in both directions.
+// This covers a thread's stack, and zstd's state for compressing and decompressing.
 constexpr std::int64_t kThreadOverhead = 4 * kMiB;
 
 }  // namespace

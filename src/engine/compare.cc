@@ -83,7 +83,7 @@ class DiffSink final : public SlabSink {
 
   const DiffOptions& options_;
   std::vector<Difference>& results_;
-  bool measures_;  // otherwise it only tells whether any bit differs
+  bool measures_;  // if false, the sink only tells whether any bit differs
   std::mutex mutex_;
 };
 

@@ -5,14 +5,14 @@
 
 namespace tensorferry {
 
-// The tensors come in pairs of one shape, and `results` has an entry for each pair, whose counts and maxima
-// this adds to. It uses the tolerances and the resources of `options`.
+// Compares each pair of tensors, and adds to the counts and maxima in its entry of `results`. The tensors of
+// a pair have one shape. Uses the tolerances and the resources of `options`.
 void compare_values(std::vector<Tensor> pairs, const DiffOptions& options, std::vector<Difference>& results);
 
 // Returns whether each pair has the same bits. The tensors of a pair have one shape and one dtype.
 [[nodiscard]] bool same_bits(std::vector<Tensor> pairs, Resources resources);
 
-// Returns whether two weights have the same values, in whichever wide float each is stored.
+// Returns whether two weights have the same values, even if their float dtypes differ.
 [[nodiscard]] bool same_weight(const Tensor& a, const Tensor& b, const Resources& resources);
 
 }  // namespace tensorferry

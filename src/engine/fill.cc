@@ -9,7 +9,7 @@
 namespace tensorferry {
 namespace {
 
-// A box of the wrong rank or past the edge is refused here.
+// Returns the requested box as a view. Throws Error for a box of the wrong rank or out of bounds.
 Tensor cut_out(const Request& request) {
   Tensor tensor = request.leaf->tensor;
   const Box& box = request.box;

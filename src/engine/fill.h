@@ -16,7 +16,7 @@ struct Request {
 // Returns the tensors whose values were rounded on the way. If it throws, the buffers hold nothing of use.
 std::vector<Rounded> fill(const std::vector<Request>& requests, const Resources& resources);
 
-// Reads all of `tree` and drops it. Throws Error if it is damaged.
+// Reads all of `tree` and discards the data. Throws Error if it is damaged.
 void read_through(const Tree& tree, const Resources& resources);
 
 }  // namespace tensorferry

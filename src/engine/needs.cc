@@ -5,7 +5,7 @@
 namespace tensorferry {
 namespace {
 
-// From this length on, a read costs its bytes more than its call.
+// From this length on, a read's time goes to its bytes more than to its system call.
 constexpr std::int64_t kGoodRun = 32 * kKiB;
 
 std::int64_t bytes_taken(const ChunkRead& chunk_read) {
@@ -14,7 +14,8 @@ std::int64_t bytes_taken(const ChunkRead& chunk_read) {
   return elements * size_of(chunk_read.source->dtype());
 }
 
-// `spare` is what the unit may still read for nothing. Over a network each chunk is a request too.
+// Returns the read key for a chunk that must be read in full. `spare` is how many bytes the unit may still
+// waste. Over a network each chunk costs a request too.
 std::optional<std::int64_t> key_in_whole_chunk(const ChunkRead& chunk_read, std::int64_t& spare) {
   const std::int64_t taken = bytes_taken(chunk_read);
   const std::int64_t waste =
@@ -26,7 +27,8 @@ std::optional<std::int64_t> key_in_whole_chunk(const ChunkRead& chunk_read, std:
   return std::nullopt;
 }
 
-// Needs that start within one good run of each other share a spot.
+// Returns the read key for a chunk with random access. Reads that start within one good run of each other
+// share a key.
 std::optional<std::int64_t> key_in_random_chunk(const ChunkRead& chunk_read, bool is_remote) {
   const Shape& cell = chunk_read.source->grid().cell;
   const std::int64_t size = size_of(chunk_read.source->dtype());
@@ -39,7 +41,7 @@ std::optional<std::int64_t> key_in_random_chunk(const ChunkRead& chunk_read, boo
   }
   const std::int64_t spanned = volume(hull.shape) * size;
   const bool is_sparse = 3 * bytes_taken(chunk_read) < 2 * spanned;
-  // One short run is cheap on a disk, and a whole request over a network.
+  // One short run is cheap on a disk, but costs a request over a network.
   const bool is_cheap = run == spanned && (!is_remote || hull.shape == cell);
   if (!is_sparse && (run >= good_run || is_cheap)) return std::nullopt;
   const Shape strides = strides_of(cell, size);
@@ -52,7 +54,8 @@ std::optional<std::int64_t> key_in_random_chunk(const ChunkRead& chunk_read, boo
   return read_key;
 }
 
-// A unit may end one band of rows and begin the next. As one need, it would have the second downloaded twice.
+// Splits the last read by read key. A unit may end one band of rows and begin the next, and a single read
+// would have the second band downloaded twice.
 void split_last_by_key(std::vector<ChunkRead>& chunk_reads) {
   const ChunkRead all = chunk_reads.back();
   chunk_reads.pop_back();

@@ -1,4 +1,4 @@
-// What a unit needs from storage, and which other units would want it read along with theirs.
+// Works out which chunks a unit reads, and which of those reads it should share with other units.
 #pragma once
 #include <optional>
 #include <unordered_set>
@@ -8,14 +8,15 @@
 
 namespace tensorferry {
 
-// The stored arrays that are decoded into scratch files, and can then be entered anywhere.
+// The stored arrays that are decoded into scratch files, and can then be read at any offset.
 using Spilled = std::unordered_set<const Source*>;
 
 // The transfers of one unit out of one chunk.
 struct ChunkRead {
   const Source* source;
   std::int64_t chunk;
-  // Where reading just this would be wasteful: the same for all needs that one read of the chunk can serve.
+  // Is set if this read would be wasteful alone. Reads of a chunk that have the same key can be served by
+  // one.
   std::optional<std::int64_t> read_key;
   std::span<Transfer> transfers;
 };
@@ -28,7 +29,8 @@ struct ChunkRead {
   return source->is_remote() && !spilled.contains(source);
 }
 
-// Fills `transfers`, each tagged with its tensor. The needs point into it.
+// Returns the reads that `unit` needs. They point into `transfers`, which this fills and tags with their
+// tensors.
 [[nodiscard]] std::vector<ChunkRead> reads_of(const Sink& sink, const Unit& unit, const Spilled& spilled,
                                               Transfers& transfers);
 

@@ -12,18 +12,18 @@
 namespace tensorferry {
 namespace {
 
-// Decoding so many times over costs about as much as writing a scratch file and reading it back.
+// Decoding this many times costs about as much as writing a scratch file and reading it back.
 constexpr double kMostDecodes = 3;
 constexpr double kMostChecksummedReads = 16;
 constexpr double kMostDownloads = 2;
 
 constexpr int kRemoteReads = 32;
 constexpr std::int64_t kReaderWindowBytes = kMiB;
-// Its stack and its connection's buffers, and the same with the state of zstd.
+// These cover a reader thread's stack and connection buffers, without and with zstd's state.
 constexpr std::int64_t kReaderOverhead = kMiB;
 constexpr std::int64_t kDecodingReaderOverhead = 4 * kMiB;
 
-// Bounds the plan itself. It is enough for 100 TB.
+// Bounds the size of the plan itself. It is enough for 100 TB.
 constexpr std::int64_t kMaxUnits = 1 << 25;
 
 double most_passes(const Source& source) {
@@ -31,7 +31,7 @@ double most_passes(const Source& source) {
   return source.access() == Source::Access::kCompressed ? kMostDecodes : kMostChecksummedReads;
 }
 
-// They get up to a quarter of the memory for buffers.
+// Adds reader threads if a source is remote. They get up to a quarter of the memory for buffers.
 void add_readers(const Sink& sink, Plan& plan) {
   std::int64_t overhead = 0;
   for (const Tensor& tensor : sink.tensors()) {
@@ -48,7 +48,8 @@ void add_readers(const Sink& sink, Plan& plan) {
   plan.budget.buffer_bytes -= plan.readers * each;
 }
 
-// Units, and the spots of chunks that they share. All links to one spot are next to each other.
+// Links units to the spots that they read. A spot is a chunk and a read key, so one read serves all its
+// units. All links to one spot are adjacent.
 class Graph {
  public:
   struct Link {
@@ -87,7 +88,7 @@ class Graph {
     }
   }
 
-  // Each as the index of the first link to it.
+  // Returns the spots that `unit` reads, each as the index of the first link to it.
   [[nodiscard]] std::span<const std::uint32_t> spots_of(std::uint32_t unit) const {
     return std::span(spots_of_units).subspan(first_link[unit], first_link[unit + 1] - first_link[unit]);
   }
@@ -102,7 +103,7 @@ class Graph {
   std::vector<std::uint32_t> spots_of_units;
 };
 
-// Grows each batch from the first unit that has none, through the spots that its units share.
+// Grows each batch from the first unit that is in no batch yet, through the spots that its units share.
 class Batcher {
  public:
   Batcher(const Graph& graph, bool in_order, Plan& plan)
@@ -121,7 +122,7 @@ class Batcher {
     }
   }
 
-  // How many times over the chunks of `source` that have links are read.
+  // Returns how many times, on average, the linked chunks of `source` are read.
   [[nodiscard]] double passes(std::size_t source) const {
     return static_cast<double>(reads_[source].all) / static_cast<double>(reads_[source].distinct);
   }
@@ -150,7 +151,7 @@ class Batcher {
 
   void take_sharers(std::uint32_t read_key, Batch& batch) {
     const auto& links = graph_.links;
-    // Saving a pass is worth all the memory. Longer runs are worth only what lets batches overlap.
+    // Saving a pass is worth all the memory. Longer reads are worth only half, so that batches can overlap.
     const bool saves_pass = is_read_whole(graph_.sources[links[read_key].source], plan_.spilled);
     const std::int64_t limit = plan_.budget.buffer_bytes / (saves_pass ? 1 : 2);
     for (std::uint32_t& i = resume_at_[read_key]; i < links.size() && links[i].key() == links[read_key].key();
@@ -215,7 +216,7 @@ void schedule_spills(const Graph& graph, bool in_order, Plan& plan) {
   plan.scratch_bytes = std::ranges::max(held);
 }
 
-// Returns false if it found arrays to spill, and so has to be done again.
+// Returns false if it found arrays to spill, and so has to be called again.
 bool try_batches(const Sink& sink, Plan& plan) {
   const Graph graph(sink, plan.spilled);
   const Batcher batcher(graph, sink.is_ordered(), plan);

@@ -1,8 +1,11 @@
-// Groups a sink's units into batches that share their reads, within the memory budget.
+// The planner groups a sink's units into batches that share their reads, within the memory budget.
 //
-// Units that draw on one chunk form a batch if they fit in memory together, and the chunk is then read once.
-// If they do not, the chunk is decoded once for each batch. Where that would be many times over, its array is
-// decoded once into a scratch file instead, from which any part can be read alone.
+//   1. It divides the memory between threads, remote readers and buffers (budget.h).
+//   2. It lowers each unit to reads of chunks, and links the units that should share a read (needs.h).
+//   3. It grows batches along those links while they fit. A chunk is read once for each batch that uses it.
+//   4. If an array would be read too many times, it marks the array as spilled and goes back to step 2. Such
+//      an array is decoded once into scratch files, from which any part can be read alone (spill.h).
+//   5. It orders the batches so that few spilled chunks exist at once, and sizes the arena.
 #pragma once
 #include "engine/budget.h"
 #include "engine/needs.h"
@@ -15,7 +18,7 @@ using ChunkId = std::pair<const Source*, std::int64_t>;
 struct Batch {
   std::size_t first;  // its units are order[first] to order[first + count - 1]
   std::size_t count;
-  std::int64_t bytes;              // of their buffers
+  std::int64_t bytes;              // the size of their buffers
   std::vector<ChunkId> last_uses;  // spilled chunks that no later batch reads
 };
 
@@ -25,7 +28,7 @@ struct Plan {
   std::vector<Batch> batches;
   Spilled spilled;
   std::vector<Detour> detours;
-  std::int64_t bytes = 0;  // of tensor data
+  std::int64_t bytes = 0;  // bytes of tensor data
   int readers = 0;         // further threads, which keep reads from a remote store in flight
   std::int64_t reader_window_bytes = 0;
   std::int64_t arena_bytes = 0;
@@ -34,13 +37,13 @@ struct Plan {
   [[nodiscard]] std::int64_t memory_bytes() const;
 };
 
-// Reads no tensor data.
+// Returns the plan for `sink`. Reads no tensor data.
 [[nodiscard]] Plan make_plan(const Sink& sink, const Resources& resources);
 
-// The bytes of tensor data in `unit`.
+// Returns the bytes of tensor data in `unit`.
 [[nodiscard]] std::int64_t payload_of(const Sink& sink, const Unit& unit);
 
-// The room that a unit's buffer takes.
+// Returns the space that a unit's buffer takes in the arena.
 [[nodiscard]] std::int64_t footprint_of(const Unit& unit);
 
 }  // namespace tensorferry

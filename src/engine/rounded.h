@@ -1,4 +1,4 @@
-// What a run's arithmetic lost, as it is reported.
+// Turns the losses that the executor counted into the entries of a report.
 #pragma once
 #include <functional>
 
@@ -8,7 +8,7 @@
 
 namespace tensorferry {
 
-// `losses` has one entry for each of `tensors`.
+// Returns the tensors that lost values. `losses` has one entry for each of `tensors`.
 [[nodiscard]] inline std::vector<Rounded> rounded_of(const std::vector<Tensor>& tensors,
                                                      const std::vector<Loss>& losses,
                                                      const std::function<std::string(std::size_t)>& name) {

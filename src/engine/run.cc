@@ -19,7 +19,7 @@
 namespace tensorferry {
 namespace {
 
-// One chunk may take seconds to decode, so the reads themselves look out for a stop.
+// One chunk may take seconds to decode, so the reads themselves check for cancellation.
 class StoppableReader final : public ChunkReader {
  public:
   StoppableReader(std::unique_ptr<ChunkReader> reader, const std::atomic<bool>* cancel)
@@ -51,7 +51,7 @@ struct Slot {
 struct Read {
   Transfers transfers;
   std::shared_ptr<Spill> spill;
-  std::vector<std::size_t> slots;  // those that wait for it
+  std::vector<std::size_t> slots;  // the slots that wait for this read
 };
 
 // A batch in flight. A unit is encoded only after all its own reads have passed their checksums.
@@ -98,7 +98,7 @@ class Executor {
 
   struct Task {
     BatchesInFlight::iterator flight;
-    std::size_t index;  // of a read or a slot
+    std::size_t index;  // the index of a read or a slot
   };
 
   template <class Work>
@@ -120,7 +120,7 @@ class Executor {
     return failure_ || (next_batch_ == plan_.batches.size() && flights_.empty());
   }
 
-  // Finishing comes before starting, which keeps few buffers in use and those in the cache.
+  // Finishes work before it starts more, which keeps few buffers in use and keeps them in the cache.
   void compute() {
     // A caller's thread may flush subnormals to zero, and new threads inherit that.
     std::fesetenv(FE_DFL_ENV);
@@ -222,7 +222,8 @@ class Executor {
     return spill;
   }
 
-  // Returns the damage, if it is to be reported and not thrown.
+  // Performs `read`. Returns the Error if the chunk is damaged and on_damage_ is set, and otherwise throws
+  // it.
   std::optional<Error> fetch(Read& read, MutableBytes window) const {
     const ChunkId chunk(read.transfers.front().source, read.transfers.front().chunk);
     const auto decode = [&] {
@@ -318,7 +319,7 @@ class Executor {
 
   std::atomic<bool> has_failed_ = false;
 
-  // Guards all below.
+  // Guards all members below.
   std::mutex mutex_;
   std::condition_variable can_compute_;
   std::condition_variable can_write_;
@@ -329,7 +330,7 @@ class Executor {
   BatchesInFlight flights_;
   std::deque<Task> to_read_;
   std::deque<Task> to_encode_;
-  std::map<std::size_t, Task> to_write_;  // by place in the plan's order
+  std::map<std::size_t, Task> to_write_;  // keyed by position in the plan's order
   std::size_t units_done_ = 0;
   std::int64_t bytes_done_ = 0;
   std::vector<Loss> losses_;

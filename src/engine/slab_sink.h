@@ -6,12 +6,12 @@ namespace tensorferry {
 
 class SlabSink : public Sink {
  public:
-  // Each `group` tensors in a row have one shape.
+  // Each run of `group` consecutive tensors must have one shape.
   SlabSink(std::vector<Tensor> tensors, std::size_t group);
 
   [[nodiscard]] const std::vector<Tensor>& tensors() const final { return tensors_; }
   [[nodiscard]] std::int64_t unit_count() const final { return ends_.empty() ? 0 : ends_.back(); }
-  // It has a segment for each tensor of its group.
+  // Returns a unit with one segment for each tensor of its group.
   [[nodiscard]] Unit unit(std::int64_t number) const override;
 
  protected:

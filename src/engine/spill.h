@@ -8,13 +8,15 @@
 
 namespace tensorferry {
 
-// The chunks [first, first + count) of `source`. They share one file, as a process may open only so many.
+// Holds the chunks [first, first + count) of `source`. They share one file, as a process may open only so
+// many.
 class Spill {
  public:
   Spill(const Source& source, std::int64_t first, std::int64_t count, std::string folder)
       : source_(source), first_(first), folder_(std::move(folder)), chunks_(count) {}
 
-  // A chunk's first call copies from `decode()` through `window`, and calls that come meanwhile wait for it.
+  // Returns a reader of the decoded chunk. The first call for a chunk copies it from `decode()` through
+  // `window`, and concurrent calls wait for it.
   [[nodiscard]] std::unique_ptr<ChunkReader> open(
       std::int64_t chunk, MutableBytes window, const std::function<std::unique_ptr<ChunkReader>()>& decode);
 
@@ -34,8 +36,9 @@ class Spill {
   std::shared_ptr<const UnnamedFile> file_;
 };
 
-// For a job that is many runs of the engine, each of which would decode the same chunks again. `array` is a
-// stored array. What has been decoded stays in the scratch folder as long as the result does.
+// Returns `array`, a stored array, with each chunk decoded at most once. It serves a job of many engine runs,
+// each of which would decode the same chunks again. Decoded chunks stay in the scratch folder while the
+// result lives.
 [[nodiscard]] Tensor decoded_once(const Tensor& array, const std::string& scratch);
 
 }  // namespace tensorferry

@@ -1,4 +1,10 @@
-// What every format's reader returns.
+// What every format's reader returns, and how the formats fit together.
+//
+// open_checkpoint() (any/open.h) picks a reader, which parses only metadata and returns a Checkpoint: a Tree
+// of lazy tensors, the ModelFiles beside them (model_files.h) and a Provenance. A Writer (writer.h) is the
+// Sink that writes a format, and records checksums and provenance in a Sidecar (sidecar.h). safetensors/
+// holds the weights of hf/ and peft/. orbax/ stores zarr/ arrays in a key-value store (key_value.h), which is
+// plain files or ocdbt/. All file access goes through store/.
 #pragma once
 #include <functional>
 #include <map>
@@ -13,16 +19,16 @@
 
 namespace tensorferry {
 
-// What a conversion records about the model, so that the way back needs no flags.
+// The facts that a conversion records about the model, so that converting back needs no flags.
 using Provenance = std::map<std::string, std::string>;
 
-// The key in a provenance under which all parts of one save of a training run have the same value.
+// All parts of one save of a training run have the same value under this key of their provenance.
 inline constexpr const char* kSaveId = "save_id";
 
-// What an Orbax step holds beside its tree.
+// Holds what an Orbax step holds beside its tree.
 struct StepContent {
-  std::string metadata = "{}";                  // the caller's own, as a JSON object
-  std::vector<std::string> iterator_states;     // of each process's data iterator, as JSON
+  std::string metadata = "{}";                  // the caller's custom metadata, as a JSON object
+  std::vector<std::string> iterator_states;     // the state of each process's data iterator, as JSON
   std::map<std::string, std::string> handlers;  // the Orbax class that saved each item, by the item's name
 };
 
@@ -33,8 +39,8 @@ struct ItemTree {
   Provenance provenance;
 };
 
-// A file as it was before anything of its checkpoint was read. It does not outlast a replacement or a removal
-// of that checkpoint.
+// A file's version from before anything of its checkpoint was read. Replacing or removing the checkpoint
+// changes it.
 struct Witness {
   std::string path;
   std::uint64_t version = 0;
@@ -48,19 +54,19 @@ struct Checkpoint {
   Location location;  // the item, model folder or file that holds the tree
   std::optional<std::int64_t> step;
   std::string item;
-  std::vector<std::string> other_items;  // of its step, which `tree` and `beside` do not hold
+  std::vector<std::string> other_items;  // the step's items that neither `tree` nor `step_content` holds
   Tree tree;
   ModelFiles files;
   Provenance provenance;
   StepContent step_content;
-  bool has_checksums = false;       // all of it is as we wrote it
+  bool has_checksums = false;       // whether our checksums cover all of it
   std::optional<bool> scan_layers;  // as an Orbax step's metadata states it
-  std::vector<std::string> notes;   // what a user should hear about the way it was opened
+  std::vector<std::string> notes;   // what the user should know about how it was opened
 
-  Location step_folder;        // of an Orbax item; `location` if they are one folder
+  Location step_folder;        // the step of an Orbax item; `location` if they are one folder
   bool is_whole_step = false;  // it was opened as a run or a step, and no item was chosen
   // These two hold files that the sidecar lists, and opening one verifies it.
-  ModelFiles step_files;      // those outside the item, by their names in the step
+  ModelFiles step_files;      // the files outside the item, by their names in the step
   ModelFiles editable_files;  // an export's config, tokenizer and the like, which a user may change
   std::vector<Witness> witnesses;
   std::vector<Location> nested_shards;  // the safetensors files that the index places in folders
@@ -68,7 +74,8 @@ struct Checkpoint {
 
 // Calls `open`, which opens a checkpoint at or below `where` from a listing of its own. If that finds damage,
 // calls it again until it succeeds or finds the same damage twice. Then makes sure that the checkpoint was
-// neither replaced nor removed meanwhile, which is an Error of the kind kIo. `where` is in no snapshot.
+// neither replaced nor removed meanwhile, which is an Error of the kind kIo. `where` must not be in a
+// snapshot.
 [[nodiscard]] Checkpoint open_confirmed(const Location& where, const std::function<Checkpoint()>& open);
 
 // Throws Error of the kind kIo unless each of the files is still as it was, in the store of `where`.

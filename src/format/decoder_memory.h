@@ -1,11 +1,12 @@
-// The budget has room on each thread for a decoder of the usual size. A file may ask for a larger one: those
-// share one allowance for the process, and one that is larger than all of it runs alone.
+// The budget allows each thread a decoder of the usual size. A file may ask for a larger one. Larger decoders
+// share one allowance for the process, and one that exceeds all of it runs alone.
 #pragma once
 #include <cstdint>
 
 namespace tensorferry {
 
-// Waits for `bytes`, and holds them until it is dropped, on the same thread.
+// Waits until `bytes` are available, and holds them until it is destroyed, which must happen on the same
+// thread.
 class DecoderMemory {
  public:
   explicit DecoderMemory(std::int64_t bytes);

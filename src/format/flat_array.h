@@ -1,4 +1,4 @@
-// An array whose bytes lie in a file as they are, in C order.
+// A stored array whose bytes lie in a file unencoded, in C order.
 #pragma once
 #include <vector>
 
@@ -9,7 +9,7 @@ namespace tensorferry {
 
 [[nodiscard]] Tensor flat_array(std::string name, DType dtype, const Shape& shape, Extent bytes);
 
-// The same, cut into `slabs` that each have a CRC-32C, which is verified when the slab is read.
+// Returns such an array cut into `slabs`. Each slab has a CRC-32C, which is verified when it is read.
 [[nodiscard]] Tensor flat_array(std::string name, DType dtype, const Grid& slabs, Extent bytes,
                                 std::vector<std::uint32_t> crcs);
 

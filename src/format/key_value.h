@@ -1,10 +1,10 @@
-// Values by key: what zarr arrays are stored in.
+// The key-value stores that hold zarr arrays.
 #pragma once
 #include "store/extent.h"
 
 namespace tensorferry {
 
-// Safe to use from several threads at once.
+// A read-only key-value store. It is safe to use from several threads at once.
 class KeyValues {
  public:
   virtual ~KeyValues() = default;
@@ -16,7 +16,7 @@ class KeyValues {
 // is an error to read, and is not taken for a value that was never stored.
 class FolderValues final : public KeyValues {
  public:
-  // Has only the keys in the subfolder `below`, if that is not empty.
+  // If `below` is not empty, lists only the keys in that subfolder.
   explicit FolderValues(Location folder, const std::string& below = {});
   [[nodiscard]] std::optional<Extent> find(const std::string& key) const override;
   [[nodiscard]] bool is_remote() const override { return folder_.store->traits().is_remote; }
@@ -32,7 +32,7 @@ class FolderValues final : public KeyValues {
   std::vector<File> files_;  // sorted by key
 };
 
-// Each key's value comes from the first of several that has it.
+// Takes each key's value from the first of `parts` that has it.
 class JoinedValues final : public KeyValues {
  public:
   explicit JoinedValues(std::vector<std::shared_ptr<const KeyValues>> parts) : parts_(std::move(parts)) {}

@@ -13,7 +13,7 @@
 namespace tensorferry {
 namespace {
 
-// The top level of a JSON object, up to the end of the sample or the first syntax error.
+// Outlines the top level of a JSON object, up to the end of the sample or the first syntax error.
 struct JsonOutline {
   std::set<std::string, std::less<>> keys;
   std::size_t integers = 0;  // how many of the values are integers
@@ -95,7 +95,7 @@ struct ModelFileType {
   std::string_view names;  // patterns, separated by spaces like `keys`
   std::string_view keys;
   bool (*matches)(std::string_view sample) = nullptr;
-  bool needs_reference = false;  // the patterns are too wide to go by, so another file has to name it
+  bool needs_reference = false;  // the patterns are too broad, so another file has to name it
 };
 
 constexpr std::string_view kModelConfigKeys = "model_type architectures num_hidden_layers text_config";

@@ -7,7 +7,7 @@ namespace tensorferry {
 // Returns whether transformers, tokenizers, mistral-common or PEFT looks for `name` in a model's folder.
 [[nodiscard]] bool is_loaded_by_name(std::string_view name);
 
-// Returns whether `name` is that of a licence, a notice or a usage policy.
+// Returns whether `name` names a licence, a notice or a usage policy.
 [[nodiscard]] bool is_licence(std::string_view name);
 
 // Returns whether a file that starts with `sample` has the structure that `name` calls for. It is false for

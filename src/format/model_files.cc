@@ -14,7 +14,7 @@
 namespace tensorferry {
 namespace {
 
-// Enough to recognize any model file, however long it is.
+// This is enough to recognize any model file, however long it is.
 constexpr std::int64_t kSampleBytes = kMiB;
 // Configs and code that are longer are not searched for the names of other files.
 constexpr std::int64_t kMaxReferrerBytes = 16 * kMiB;
@@ -97,7 +97,7 @@ class ModelFolder {
       return RejectedFile{name, fmt::format("{} is left behind: {}. {}", file.shown(), reason, fix),
                           is_damage};
     };
-    // A pipe or a device has no size either, and merely opening one can have effects.
+    // A pipe or a device has size 0 too, and merely opening one can have effects.
     if (entry.size == 0) {
       return reject(
           entry.is_link && !file.stat() ? "it is a link to nothing" : "it is empty, or no regular file",

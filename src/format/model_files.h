@@ -21,17 +21,17 @@ inline constexpr const char* kCarriedFolder = "huggingface";
 struct RejectedFile {
   std::string name;
   std::string message;     // one line, with the path, the reason and the fix
-  bool is_damage = false;  // the model needs the file, and it is unusable where it is too
+  bool is_damage = false;  // the model needs the file, and it is unusable in the source too
 };
 
-// Maps names inside a model folder to the files, and remembers what the search for them passed over.
+// Maps names inside a model folder to the files, and remembers what the search for them skipped.
 struct ModelFiles : std::map<std::string, Location> {
   using map::map;
 
   std::vector<RejectedFile> rejected;
-  std::vector<std::string> unrelated;  // the names of files beside them that are no part of a checkpoint
+  std::vector<std::string> unrelated;  // the names of other files there, which belong to no checkpoint
 
-  // Adds the files of `other` whose names are new, and all that it passed over.
+  // Adds the files of `other` whose names are new, and all that it skipped.
   void merge(const ModelFiles& other);
 
   // Returns why the file `name` was rejected, or null if it was not.

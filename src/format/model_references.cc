@@ -12,7 +12,7 @@
 namespace tensorferry {
 namespace {
 
-// Such as tokenizer.4.0.0.json, which transformers prefers from that release on.
+// Returns whether `name` is like tokenizer.4.0.0.json, which transformers prefers from that release on.
 bool is_versioned_file(std::string_view name) {
   return (name.starts_with("config.") || name.starts_with("tokenizer.")) && name.ends_with(".json");
 }
@@ -27,7 +27,7 @@ void add_class_modules(const nlohmann::json& classes, std::vector<std::string>& 
   }
 }
 
-// A processor's config holds those of its parts, so the keys count at any depth.
+// A processor's config holds the configs of its parts, so the keys count at any depth.
 void add_config_references(const nlohmann::json& config, std::vector<std::string>& files) {
   if (!config.is_object()) return;
   for (const auto& [key, value] : config.items()) {
@@ -59,7 +59,7 @@ std::vector<std::string> relative_imports(std::string_view code) {
   return files;
 }
 
-// A tokenizer's class lists its files as in `vocab_files_names = {"vocab_file": "qwen.tiktoken"}`.
+// A tokenizer's class lists its files as in `vocab_files_names = {"vocab_file": "vocab.tiktoken"}`.
 std::vector<std::string> vocabulary_files(std::string_view code) {
   constexpr std::string_view kAttribute = "vocab_files_names";
   const std::string lower = boost::to_lower_copy(std::string(code), std::locale::classic());

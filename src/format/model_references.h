@@ -1,4 +1,4 @@
-// How one file of a model names others: a config names code, and code names modules and vocabularies.
+// Finds how one file of a model names others: a config names code, and code names modules and vocabularies.
 #pragma once
 #include <string>
 #include <string_view>
@@ -6,7 +6,7 @@
 
 namespace tensorferry {
 
-// Returns whether `name` is that of a config or of code.
+// Returns whether `name` names a config or a Python file.
 [[nodiscard]] bool may_name_files(std::string_view name);
 
 // Returns whether a config could name a file called `name`.

@@ -7,8 +7,8 @@
 
 namespace tensorferry {
 
-// It is open only from its first part to its last, so that few are open at once and the syncs are spread over
-// the run.
+// The file is open only from its first part to its last, so that few files are open at once and the syncs are
+// spread over the run.
 class PartedFile {
  public:
   explicit PartedFile(std::string name) : name_(std::move(name)) {}
@@ -16,26 +16,27 @@ class PartedFile {
   void set_name(std::string name) { name_ = std::move(name); }
   [[nodiscard]] bool is_finished() const { return is_finished_; }
   [[nodiscard]] std::int64_t size() const { return size_; }
-  // Its parts have no size beforehand, and go where there is room when they come. One process can do that.
+  // Returns whether the parts' sizes are unknown beforehand, so that each is appended when it comes. Only one
+  // process can append to a file.
   [[nodiscard]] bool appends() const { return size_ == 0; }
 
   // Announces one more part, and returns its offset. Use 0 bytes for each if their sizes are not known.
   std::int64_t expect(std::int64_t bytes);
-  // Returns the offset that the part got. The last one finishes the file.
+  // Writes a part, and returns the offset that it got. The last part finishes the file.
   std::int64_t write(Staging& staging, std::int64_t offset, Bytes bytes);
   // Makes the parts whose write() has returned durable.
   void flush();
 
-  // The rest is for when no write() is running.
+  // The methods below may be called only while no write() is running.
 
-  // Makes the file, so that guests can join it.
+  // Creates the file, so that guests (other processes that write parts) can open it.
   void open_to_guests(Staging& staging);
-  // From now on it is joined, and never finished.
+  // Makes this process a guest: it opens the existing file, and never finishes it.
   void join_as_guest();
   void close();
   // Counts a part that another process has flushed.
   void restore(std::int64_t end);
-  // For when the last part came from another process.
+  // Finishes the file. Call it when the last part came from another process.
   void finish(Staging& staging);
 
  private:
@@ -50,7 +51,7 @@ class PartedFile {
   bool is_guest_ = false;
   std::mutex opening_;
   std::unique_ptr<OutputFile> file_;
-  bool is_unfinished_ = false;  // it is in the store
+  bool is_unfinished_ = false;  // the file exists in the store, and has yet to be finished
   std::mutex syncing_;
   std::exception_ptr failure_;
 };

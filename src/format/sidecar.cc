@@ -44,7 +44,7 @@ Error unusable_sidecar(std::string_view problem) {
                 "restore it, or delete it to read the checkpoint without its checksums and model record");
 }
 
-// Returns the fields other than the checksum, of which none is believed before that is verified.
+// Verifies the sidecar's own checksum, and returns its other fields.
 nlohmann::json verified_fields(const Location& file) try {
   nlohmann::json content = parse_json(file.read(kMaxSidecarBytes), file.shown());
   const nlohmann::json crc = content.at("crc");

@@ -17,10 +17,10 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little, "every format here is little-endian");
 
-// So much is still in the cache when its checksum is taken.
+// A piece of this size is still in the cache when its checksum is taken.
 constexpr std::int64_t kPieceBytes = 256 * kKiB;
 
-// Reads that go forward through one stretch of a file.
+// Reads forward through one range of a file.
 class Pass {
  public:
   explicit Pass(OpenFile file) : file_(std::move(file)) {}
@@ -35,7 +35,7 @@ class Pass {
 
 class FileStream final : public Stream {
  public:
-  // With `crc_follows`, the checksum is in the four bytes after the stretch.
+  // With `crc_follows`, the checksum is in the four bytes after the range.
   FileStream(OpenFile file, std::int64_t offset, std::int64_t length, std::optional<std::uint32_t> crc,
              bool crc_follows)
       : pass_(std::move(file)),
@@ -66,7 +66,7 @@ class FileStream final : public Stream {
   std::int64_t offset_;
   std::int64_t end_;
   std::optional<std::uint32_t> expected_;
-  std::optional<std::uint32_t> stored_;  // what follows the stretch, once it is read
+  std::optional<std::uint32_t> stored_;  // the checksum that follows the range, once it is read
   bool crc_follows_;
   std::uint32_t crc_ = 0;
 };
@@ -106,7 +106,7 @@ class ZstdStream final : public Stream {
     std::array<std::byte, kPieceBytes> input;
   };
 
-  // Setting a decoder up costs more than decoding a small chunk.
+  // Keeps one decoder for each thread, since setting one up costs more than decoding a small chunk.
   static std::unique_ptr<State>& spare() {
     thread_local std::unique_ptr<State> state;
     return state;
@@ -114,7 +114,7 @@ class ZstdStream final : public Stream {
 
   [[nodiscard]] bool is_usual() const { return !memory_ || memory_->is_usual(); }
 
-  // For the frame that starts here. zstd itself refuses a window above its default limit.
+  // Reserves memory for the frame that starts here. zstd itself refuses a window above its default limit.
   void make_room() {
     std::uint64_t window = 1U << ZSTD_WINDOWLOG_LIMIT_DEFAULT;
     ZSTD_frameHeader header;

@@ -13,10 +13,11 @@ constexpr std::int64_t kMinTileBytes = kMiB;
 constexpr std::int64_t kMaxTileBytes = 8 * kMiB;
 constexpr std::int64_t kMaxSlabBytes = 4 * kMiB;
 
-// Narrower rows are slow to copy, and an axis that short, a head's width, is never sharded.
+// Narrower rows are slow to copy, and so short an axis (a head dimension) is never sharded.
 constexpr std::int64_t kMinRowBytes = 128;
 
-// A piece of `size` near `wanted` and within [least, most] if one is, chosen to leave the least padding.
+// Returns the length of piece that cuts `size` with the least padding. It is near `wanted`, and within
+// [least, most] if possible.
 std::int64_t even_piece(std::int64_t size, std::int64_t wanted, std::int64_t least, std::int64_t most) {
   const auto cost = [&](std::int64_t piece) {
     return std::tuple(round_up(size, piece), piece > wanted, std::abs(piece - wanted));
@@ -28,7 +29,7 @@ std::int64_t even_piece(std::int64_t size, std::int64_t wanted, std::int64_t lea
   return best;
 }
 
-// The first index of `axis` that comes from another chunk than index 0, or the axis's size.
+// Returns the first index of `axis` that comes from another chunk than index 0, or the axis's size.
 std::int64_t first_seam(const Tensor& tensor, std::size_t axis) {
   const std::int64_t size = tensor.shape()[axis];
   Box line = whole(Shape(tensor.rank(), 1));
@@ -87,7 +88,7 @@ Grid slabs_for(const Tensor& tensor) {
   const std::int64_t element = size_of(tensor.dtype());
   Grid grid{tensor.shape(), slab_shape(tensor.shape(), kMaxSlabBytes / element)};
   if (tensor.bytes() <= kMaxSlabBytes / 4) return grid;
-  // The innermost axis that has to be cut, or the first if none has.
+  // Find the innermost axis that has to be cut, or the first if none has.
   std::size_t axis = grid.cell.size() - 1;
   while (axis > 0 && grid.cell[axis] == grid.shape[axis]) --axis;
   std::int64_t& rows = grid.cell[axis];
@@ -97,7 +98,8 @@ Grid slabs_for(const Tensor& tensor) {
     const std::int64_t page_rows = kPageBytes / std::gcd(kPageBytes, row_bytes);
     if (rows < seam && rows > page_rows) rows -= rows % page_rows;
   } else if (seam > rows) {
-    // A slab that straddles two chunks ties them together, so a larger one is better if only that divides.
+    // A slab that straddles two chunks ties them together, so a larger one is better if only it divides the
+    // chunk evenly.
     const std::int64_t larger = even_piece(seam, rows, ceil_div(rows, 8), 2 * rows);
     rows = seam % larger == 0 ? larger : even_piece(seam, rows, ceil_div(rows, 8), rows);
   } else {

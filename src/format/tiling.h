@@ -4,11 +4,11 @@
 
 namespace tensorferry {
 
-// Orbax chunks of about 1 to 8 MiB, cut up to eight ways on the first and the last axis, so that a device
-// which holds an eighth of either reads about an eighth.
+// Returns Orbax chunks of about 1 to 8 MiB, cut up to eight ways on the first and the last axis, so that a
+// device which holds an eighth of either reads about an eighth.
 [[nodiscard]] Grid tiles_for(const Tensor& tensor);
 
-// Unbroken runs of 4 MiB, or at most 8, that end, where they can, where a chunk of the source ends.
+// Returns contiguous slabs of 4 MiB, or at most 8. Where they can, they end where a chunk of the source ends.
 [[nodiscard]] Grid slabs_for(const Tensor& tensor);
 
 }  // namespace tensorferry

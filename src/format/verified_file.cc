@@ -64,7 +64,7 @@ class VerifyingStore final : public Store {
 
   Location file_;
   Sidecar::File record_;
-  std::optional<Entry> seen_;  // when the checkpoint was opened
+  std::optional<Entry> seen_;  // the file as it was when the checkpoint was opened
 };
 
 }  // namespace

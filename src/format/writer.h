@@ -1,5 +1,5 @@
-// What the sinks of all formats share. Each unit leaves a record, and the metadata is built from the records,
-// so it does not matter which process wrote a unit, or when.
+// The base of every format's sink. Each unit leaves a record, and the metadata is built from the records, so
+// it does not matter which process wrote a unit, or when.
 #pragma once
 #include <deque>
 
@@ -14,22 +14,22 @@ struct UnitRecord {
   bool has_own_file = false;
   std::int64_t offset = 0;
   std::int64_t length = 0;
-  std::vector<std::uint32_t> words;  // of each segment: its checksum, in Orbax after its encoded length
+  std::vector<std::uint32_t> words;  // each segment's checksum; in Orbax, after its encoded length
 };
 
-// A writer is made, and can be planned for, before anything is touched. Its constructor refuses a tree that
-// the format cannot hold.
+// A writer is constructed, and can be planned for, before anything is touched. Its constructor refuses a tree
+// that the format cannot hold.
 class Writer : public Sink {
  public:
   [[nodiscard]] const std::vector<Tensor>& tensors() const final { return tensors_; }
-  // The name of each of tensors().
+  // Returns the name of each of tensors().
   [[nodiscard]] const std::vector<std::string>& names() const { return names_; }
   [[nodiscard]] std::int64_t unit_count() const final { return std::ssize(places_); }
   [[nodiscard]] int writers() const final { return traits_.concurrency; }
 
   // Call before the first unit is written.
   void begin(Staging& staging);
-  // In place of begin(), to write some units into the files that another process has opened to guests.
+  // Call instead of begin() to write some units into the files that another process has opened to guests.
   void begin_as_guest(Staging& staging);
   void open_to_guests();
 
@@ -38,19 +38,19 @@ class Writer : public Sink {
   // Makes the units whose write() has returned durable, as far as the store allows. Other threads may be
   // writing.
   void flush();
-  // Whether flush() can do that for a written unit.
+  // Returns whether flush() can make a written unit durable.
   [[nodiscard]] bool can_flush(std::int64_t number) const;
   // Closes a guest's files until it writes again.
   void close();
 
   [[nodiscard]] UnitRecord record(std::int64_t number);
-  // Counts a unit that another process has written and flushed. False if it was counted before. Throws Error
-  // if the record cannot be of it.
+  // Counts a unit that another process has written and flushed. Returns false if it was counted before.
+  // Throws Error if the record does not fit the unit.
   bool restore(const UnitRecord& record);
   // Call after the last restore() of an earlier attempt's units. Throws Error if a file is gone or too short.
   void resume();
 
-  // After the last unit: writes the metadata from what the units recorded. The caller then commits.
+  // Writes the metadata from the units' records. Call it after the last unit, and then commit.
   virtual void finish(Sidecar sidecar) = 0;
 
  protected:
@@ -59,18 +59,19 @@ class Writer : public Sink {
   static constexpr std::int64_t kPackBytes = kMiB;
 
   struct Place {
-    PartedFile* file = nullptr;  // null for a file of its own
+    PartedFile* file = nullptr;  // null if the unit has a file of its own
     std::int64_t offset = 0;
-    std::int64_t length = -1;  // once it is written
+    std::int64_t length = -1;  // -1 until the unit is written
   };
 
   explicit Writer(const Store::Traits& traits) : traits_(traits) {}
 
   // Gives the files the names that depend on the save's id. Returns what to announce besides the PartedFiles.
   virtual std::vector<Entry> name_files() { return {}; }
-  // What encode() has noted of a unit.
+  // Returns the lengths and checksums that encode() has noted for a unit.
   [[nodiscard]] virtual std::span<std::uint32_t> words(std::int64_t number) = 0;
-  // Asked only about a unit that has no PartedFile, or one that appends.
+  // Returns the name of a unit's own file. It is called only for a unit that has no PartedFile, or one that
+  // appends.
   [[nodiscard]] virtual std::string own_file(std::int64_t /*number*/) const { return {}; }
 
   void add_tensor(const Leaf& leaf);

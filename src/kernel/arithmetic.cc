@@ -13,7 +13,7 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
-// Highway compiles this once for each instruction set, and the compiler vectorises the plain loops.
+// Highway compiles this once for each instruction set, and the compiler vectorizes the plain loops.
 HWY_BEFORE_NAMESPACE();
 namespace tensorferry::HWY_NAMESPACE {
 using Floats = std::span<float>;

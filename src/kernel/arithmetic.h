@@ -17,7 +17,7 @@ struct Step {
 };
 using Steps = boost::container::small_vector<Step, 2>;
 
-// The values that undoing the steps does not give back.
+// Counts the values that undoing the steps does not recover.
 struct Loss {
   std::int64_t values = 0;
   std::int64_t overflowed = 0;
@@ -28,10 +28,11 @@ struct Loss {
   }
 };
 
-// `from` holds `count` wide floats of `dtype`, and `to` gets them in the last step's type.
+// Applies `steps` to `count` floats of `dtype` (16 bits or more) at `from`, and writes them to `to` in the
+// last step's dtype.
 Loss apply_steps(const std::byte* from, DType dtype, const Steps& steps, std::byte* to, std::int64_t count);
 
-// bfloat16(float32(code) * scale) for each float8_e4m3fn code.
+// Writes float32(code) * scale for each float8_e4m3fn code, as `dtype`: bfloat16 or float32.
 void scale_float8(const std::byte* codes, float scale, DType dtype, std::byte* to, std::int64_t count);
 
 }  // namespace tensorferry

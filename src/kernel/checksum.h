@@ -7,7 +7,7 @@
 
 namespace tensorferry {
 
-// `before` is the checksum of the bytes that came before these.
+// Returns the checksum. `before` is the checksum of the bytes that came before these.
 [[nodiscard]] std::uint32_t crc32c(Bytes bytes, std::uint32_t before = 0);
 
 [[nodiscard]] inline Bytes bytes_of(std::string_view text) { return std::as_bytes(std::span(text)); }

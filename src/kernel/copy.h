@@ -1,4 +1,9 @@
 // Copies between two strided layouts.
+//
+// The kernels are loops over raw memory, and know nothing of tensors or files. strided_copy() runs a nest of
+// Strides, and uses transpose.h where the two sides are contiguous along different axes. arithmetic.h casts
+// and scales, low_rank.h merges LoRA factors, and product.h multiplies matrices for the forward pass. Highway
+// picks the instruction set for those four at run time. values.h and checksum.h only examine data.
 #pragma once
 #include <cstddef>
 #include <cstdint>
@@ -40,7 +45,7 @@ void for_each_offset(const Strides& loops, Visit&& visit) {
   }
 }
 
-// The two sides must not overlap. They need no alignment.
+// Copies the elements that `loops` visit. The two sides must not overlap, and need no alignment.
 void strided_copy(const std::byte* from, std::byte* to, std::int64_t element_size, Strides loops);
 
 }  // namespace tensorferry

@@ -1,4 +1,4 @@
-// Conversions between float32 and the narrower floats. They have no branches, so loops over them vectorise.
+// Conversions between float32 and the narrower floats. They have no branches, so loops over them vectorize.
 // Highway's own demotions truncate on some targets, and these round to nearest even on all.
 #pragma once
 #include <bit>
@@ -32,7 +32,8 @@ inline constexpr std::uint32_t kFloatQuiet = 0x0040'0000;
 
 [[gnu::always_inline]] inline std::uint32_t to_float16(float value) {
   const std::uint32_t size = bits_of(value) & ~kFloatSign;
-  // Next to 0.5, a float32's last place is that of a float16 subnormal, so the addition does the rounding.
+  // Next to 0.5, a float32's last place equals that of a float16 subnormal, so the addition does the
+  // rounding.
   const std::uint32_t subnormal = bits_of(float_of(size) + 0.5F) - bits_of(0.5F);
   const std::uint32_t normal = (size - (112U << 23) + 0xfff + ((size >> 13) & 1)) >> 13;
   const std::uint32_t finite = size < bits_of(0x1p-14F) ? subnormal : normal;

@@ -12,13 +12,13 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
-// Highway compiles this once for each instruction set, and the compiler vectorises the plain loops.
+// Highway compiles this once for each instruction set, and the compiler vectorizes the plain loops.
 HWY_BEFORE_NAMESPACE();
 namespace tensorferry::HWY_NAMESPACE {
 namespace {
 namespace hn = hwy::HWY_NAMESPACE;
 
-// So many columns of `right` stay in the first cache while all lines use them.
+// This many columns of `right` stay in the L1 cache while all lines use them.
 constexpr std::int64_t kPanel = 256;
 constexpr std::size_t kLinesAtOnce = 4;
 using Panel = std::array<float, kPanel>;
@@ -41,7 +41,8 @@ constexpr std::array kLevels{-1.0F,
                              0.7229568362236023F,
                              1.0F};
 
-// For each level but the last, the largest value that is no nearer to the next one in float32 arithmetic.
+// Returns, for each level but the last, the largest value that is no nearer to the next one in float32
+// arithmetic.
 std::array<float, 16> level_borders() {
   std::array<float, 16> borders{};
   for (std::size_t i = 0; i + 1 < kLevels.size(); ++i) {
@@ -186,7 +187,7 @@ void load_panel(const Line& line, std::int64_t start, std::int64_t count, const 
 using Floats = hn::CappedTag<float, 16>;
 using Vector = hn::Vec<Floats>;
 
-// With one rounding, also where the processor has no such instruction.
+// Returns a * b + sum with one rounding, even where the processor has no FMA instruction.
 HWY_INLINE Vector fused(Vector a, Vector b, Vector sum) {
 #if HWY_NATIVE_FMA
   return hn::MulAdd(a, b, sum);
@@ -290,7 +291,7 @@ void run_scales(std::span<float> maxima, const Quantizer& quantizer) {
   constexpr std::array kBounds{127.5F, 7.5F, 1.0F, 448.0F};
   const float bound = kBounds.at(static_cast<std::size_t>(quantizer.type));
   const float fold = std::abs(quantizer.fold);
-  // The root of the smallest normal number.
+  // This is the square root of the smallest normal number.
   const float least = quantizer.dtype == DType::kFloat16 ? 0x1p-7F : 0x1p-63F;
   with_type(quantizer.dtype, [&](auto type) HWY_ATTR {
     for (float& value : maxima) {

@@ -27,7 +27,8 @@ HWY_INLINE Vector load(const hwy::bfloat16_t* from) {
   return hn::PromoteTo(Tag(), hn::LoadU(hn::Rebind<hwy::bfloat16_t, Tag>(), from));
 }
 
-// Adds to kRows by kVectors of `sums` their part of one strip. Both `weights` and `sums` are a panel wide.
+// Adds one strip's contribution to a tile of `sums`, kRows by kVectors. Both `weights` and `sums` are a panel
+// wide.
 template <int kRows, int kVectors, class Weight>
 HWY_INLINE void add_tile(const float* strip, const Weight* weights, std::int64_t inputs, float* sums) {
   Vector tile[kRows * kVectors];
@@ -59,7 +60,8 @@ HWY_INLINE void add_rows(const float* strip, const float* weights, std::int64_t 
     add_tile<kRows, 2>(strip, weights + column, inputs, sums + column);
 }
 
-// With few rows the time goes to reading the weights. With more, widening them once for all rows pays.
+// With few rows the time goes to reading the weights. With more, casting them to float32 once for all rows
+// pays.
 template <class Weight>
 void add_strip(const float* strip, const Weight* weights, std::int64_t inputs, std::int64_t rows,
                float* sums) {

@@ -10,9 +10,9 @@
 
 namespace tensorferry {
 
-// A matrix is held as panels of so many outputs, each of them [inputs, kPanelWidth] in C order.
+// A matrix is held as panels of this many outputs, each of them [inputs, kPanelWidth] in C order.
 inline constexpr std::int64_t kPanelWidth = 32;
-// The rows to be multiplied are held in strips of so many inputs, each of them [rows, kStripWidth].
+// The rows to be multiplied are held in strips of this many inputs, each of them [rows, kStripWidth].
 inline constexpr std::int64_t kStripWidth = 128;
 
 struct PanelProduct {
@@ -20,10 +20,10 @@ struct PanelProduct {
   std::int64_t rows;
   std::int64_t inputs;
   const std::byte* panel;
-  DType dtype;  // of the panel: bfloat16 or float32
+  DType dtype;  // the panel's dtype: bfloat16 or float32
   float* out;
   std::int64_t out_stride;
-  std::int64_t outputs;  // how many of the panel's are wanted
+  std::int64_t outputs;  // how many of the panel's outputs are wanted
 };
 void multiply_panel(const PanelProduct& product);
 
@@ -34,9 +34,9 @@ struct Vectors {
   std::int64_t size;
   std::int64_t stride;
 };
-// out[i] is the dot product of `x` and vector i.
+// Sets out[i] to the dot product of `x` and vector i.
 void dot_each(const Vectors& vectors, const float* x, float* out);
-// `out` is the sum of weights[i] times vector i.
+// Sets `out` to the sum of weights[i] times vector i.
 void weighted_sum(const Vectors& vectors, const float* weights, float* out);
 
 }  // namespace tensorferry

@@ -72,7 +72,7 @@ template <class T>
 void transpose_typed(const std::byte* from, Starts rows, std::byte* to, Starts columns) {
   constexpr std::size_t kWidth = 16 / sizeof(T);
   constexpr std::size_t kHeight = kVectorBytes / sizeof(T);
-  // So many source lines stay in the cache while the columns go by.
+  // This many source lines stay in the cache while the columns go by.
   constexpr std::size_t kBand = 128;
   if (rows.size() < kHeight || columns.size() < kWidth) return transpose_elements<T>(from, rows, to, columns);
   for (std::size_t band = 0; band < rows.size(); band += kBand) {

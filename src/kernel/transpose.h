@@ -1,4 +1,4 @@
-// The vectorised transposition, dispatched at run time to the best instruction set.
+// The vectorized transposition, dispatched at run time to the best instruction set.
 #pragma once
 #include <cstddef>
 #include <cstdint>

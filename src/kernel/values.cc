@@ -26,7 +26,7 @@ struct NarrowFloat {
   Nans nans;
 };
 
-// From float4_e2m1fn on, in the order of DType.
+// The entries follow the order of DType, from float4_e2m1fn on.
 constexpr auto kNarrowFloats = std::to_array<NarrowFloat>({
     {1, 1, NarrowFloat::kNone},
     {4, 3, NarrowFloat::kLikeIeee},

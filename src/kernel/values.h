@@ -7,7 +7,7 @@ namespace tensorferry {
 // Clears the unused high bits of elements narrower than a byte, which writers fill as they like.
 void clear_unused_bits(MutableBytes elements, DType dtype);
 
-// The real and imaginary part of element `i`.
+// Returns the real and imaginary part of element `i`.
 [[nodiscard]] std::pair<double, double> value_at(const std::byte* elements, DType dtype, std::int64_t i);
 
 struct Specials {

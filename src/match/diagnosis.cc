@@ -1,4 +1,4 @@
-// Each rule below recognises one kind of difference. The first that applies gives the diagnosis.
+// Each rule below recognizes one kind of difference. The first that applies gives the diagnosis.
 #include "match/diagnosis.h"
 
 #include <fmt/core.h>
@@ -82,7 +82,8 @@ Finding adapter(const Case& c) {
       "", "the adapter has not been merged. The weights without it are those from before the tuning."};
 }
 
-// Tries the change of prefix that turns a surplus name into the first missing one on all the others.
+// Finds the change of prefix that turns a surplus name into the first missing one, and tries it on all the
+// others.
 Finding renamed(const Case& c) {
   if (c.missing.empty() || c.surplus.empty()) return std::nullopt;
   const std::string& wanted = c.missing.front();
@@ -108,7 +109,7 @@ Finding renamed(const Case& c) {
                   tensors(c.missing.size()))};
 }
 
-// `model.layers.` and 3 for `model.layers.3.mlp`.
+// Returns `model.layers.` and 3 for `model.layers.3.mlp`.
 std::optional<std::pair<std::string_view, std::int64_t>> layer_of(std::string_view name) {
   constexpr std::string_view kWord = "layers";
   const std::size_t at = name.find(kWord);

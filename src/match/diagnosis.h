@@ -1,4 +1,4 @@
-// One account of why two trees differ, in place of a list of every path. All text is safe to print.
+// Explains why two trees differ, in place of a list of every path. All text is safe to print.
 #pragma once
 #include <string>
 #include <vector>
@@ -8,7 +8,7 @@
 
 namespace tensorferry {
 
-// One line for each fold of tensors, with dtype and shape.
+// Holds one line for each Fold of tensors, with dtype and shape.
 struct Differences {
   std::vector<std::string> missing, surplus, misshapen;
 };
@@ -23,10 +23,12 @@ struct Diagnosis {
 
 [[nodiscard]] Differences list_differences(const Tree& found, const Tree& expected, const Match& match);
 
-// For trees that hold the same weights under other names: one weight as each of them has it, and the counts.
+// Returns a table for trees that hold the same weights under other names. It shows one weight as each tree
+// has it, and the counts.
 [[nodiscard]] std::string contrast(const Tree& found, const Tree& expected, const Match& match);
 
-// `match` is not ok(). Bring both trees to one layer layout first, as restoring and converting do.
+// Returns the likeliest explanation of a `match` that is not ok(). Bring both trees to one layer layout
+// first, as restoring and converting do.
 [[nodiscard]] Diagnosis diagnose(const Tree& found, const Tree& expected, const Match& match);
 
 }  // namespace tensorferry

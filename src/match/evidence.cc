@@ -1,4 +1,4 @@
-// The tables of a diagnosis.
+// Builds the tables of a diagnosis.
 #include <fmt/core.h>
 
 #include <algorithm>

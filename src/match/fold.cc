@@ -37,7 +37,8 @@ struct Series {
 
 bool is_digit(char c) { return c >= '0' && c <= '9'; }
 
-// A layer or a list index always folds. The numbers in `wi_0` and `wi_1` are parts of two names.
+// Returns whether `series` should fold. A layer or a list index always does, but the numbers in `wi_0` and
+// `wi_1` are parts of two names.
 bool folds(const Series& series) {
   const std::string_view head = series.head;
   const bool is_index = head.empty() || head.ends_with('.') || head.ends_with('/') ||
@@ -45,7 +46,7 @@ bool folds(const Series& series) {
   return series.members.size() >= (is_index ? 2 : kShortestSeries);
 }
 
-// "0..31", "5..59..6" (every sixth), "0..4,6..10" or "0..4,6..10,...,54..58".
+// Returns text such as "0..31", "5..59..6" (every sixth), "0..4,6..10" or "0..4,6..10,...,54..58".
 std::string ranges_of(const std::vector<Member>& sorted) {
   const auto range = [&](std::size_t from, std::size_t to) {
     return std::string(sorted[from].digits) + (to > from ? ".." + std::string(sorted[to].digits) : "");

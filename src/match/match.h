@@ -1,4 +1,8 @@
-// The one matcher: a tree against the tree that is expected, and one diagnosis of how they differ.
+// The one matcher, which compares a tree that was found with the tree that is expected.
+//
+// match() pairs their leaves and returns a Match. If that is not ok(), diagnose() (diagnosis.h) turns it into
+// one Diagnosis with a likely cause. Its evidence lists tensors as Folds (fold.h), so that a weight takes one
+// line for all layers.
 #pragma once
 #include <string>
 #include <vector>
@@ -16,8 +20,8 @@ struct Match {
 
   std::vector<Pair> matched;
   std::vector<Pair> misshapen;
-  std::vector<std::size_t> missing;  // in the expected tree
-  std::vector<std::size_t> surplus;  // in the found tree
+  std::vector<std::size_t> missing;  // indices into the expected tree
+  std::vector<std::size_t> surplus;  // indices into the found tree
 
   // Zero matches is never success.
   [[nodiscard]] bool ok() const {
@@ -25,7 +29,7 @@ struct Match {
   }
 };
 
-// Gives a path the form that it shares with its other spellings.
+// Maps a path to a canonical form, which its other spellings share.
 using Spelling = Path (*)(const Path&);
 
 // Pairs the leaves that have the same path. Then, for each of `spellings` in turn, it pairs the others where

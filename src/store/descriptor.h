@@ -10,7 +10,7 @@ struct stat;
 
 namespace tensorferry {
 
-// "cannot `action` `path`: " and what errno says.
+// Returns an Error that says "cannot `action` `path`: " and the text of errno.
 [[nodiscard]] Error system_error(std::string_view action, const std::string& path);
 
 [[nodiscard]] Entry entry_of(std::string name, const struct stat& status);
@@ -32,7 +32,8 @@ class Descriptor {
   void read(std::int64_t offset, MutableBytes out) const;
   void write(std::int64_t offset, Bytes bytes) const;
   void sync() const;
-  // NFS and gcsfuse report a failed write as late as this. The destructor reports nothing.
+  // Throws Error if closing fails: NFS and gcsfuse report a failed write as late as this. The destructor
+  // reports nothing.
   void close();
 
  private:

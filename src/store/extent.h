@@ -1,5 +1,5 @@
-// A stretch of a file that is opened only while it is read, since a checkpoint may have more files than a
-// process may hold open.
+// An Extent is a byte range of a FileRef, which is a file that is opened only while it is read, since a
+// checkpoint may have more files than a process may hold open.
 #pragma once
 #include "store/store.h"
 
@@ -7,15 +7,15 @@ namespace tensorferry {
 
 class FileRef {
  public:
-  // `seen` is the file as it was when the checkpoint was opened, or nothing if it was absent. A file
-  // that has another size than `written_size` is damaged in every stretch.
+  // `seen` is the file as it was when the checkpoint was opened, or nullopt if it was absent. If its size is
+  // not `written_size`, every range of it counts as damaged.
   FileRef(Location location, const std::optional<Entry>& seen, std::optional<std::int64_t> written_size = {});
-  // Bytes that were taken out of the file at `origin`.
+  // Refers to the bytes `held`, which were extracted from the file at `origin`.
   FileRef(Location origin, std::shared_ptr<const InputFile> held);
 
   [[nodiscard]] const Location& location() const { return location_; }
   [[nodiscard]] bool is_remote() const { return !held_ && location_.store->traits().is_remote; }
-  // Throws Error unless the file has this stretch.
+  // Throws Error unless the file has this range.
   void require(std::int64_t offset, std::int64_t length) const;
   // Throws Error if the file has changed since it was seen.
   [[nodiscard]] std::shared_ptr<const InputFile> open() const;
@@ -37,7 +37,7 @@ struct Extent {
   [[nodiscard]] std::string read(std::int64_t limit) const;
 };
 
-// Nothing if there is no such file.
+// Returns the extent of all of a file, or nullopt if there is no such file.
 [[nodiscard]] std::optional<Extent> whole_file(const Location& location);
 
 }  // namespace tensorferry

@@ -151,7 +151,7 @@ void Announced::drop_uploads(const Destination& destination) const {
                [&](std::size_t i) { base.store->drop_uploads(paths[i]); });
 }
 
-// The flag is read after the listing, so that it knows of every attempt whose files are in that.
+// The flag is read after the listing, so that it knows of every attempt whose files are listed.
 Stock take_stock(const Destination& destination, const std::optional<std::vector<std::string>>& ids) {
   std::vector<Entry> files = files_at(destination);
   Stock stock;

@@ -1,4 +1,4 @@
-// Who may write a destination that cannot be renamed, and which of its files unfinished attempts have
+// Records who may write a destination that cannot be renamed, and which of its files unfinished attempts have
 // written.
 //
 // The Flag is a small file that changes only by compare-and-swap. It names the attempt that owns the place,
@@ -22,12 +22,12 @@ struct Flag {
   };
 
   Phase phase = Phase::kClearing;
-  std::string token;             // of the owning attempt
-  std::vector<std::string> ids;  // of the owner's save, and then of those before it
+  std::string token;             // the token of the owning attempt
+  std::vector<std::string> ids;  // the id of the owner's save, and then the ids of those before it
 
   // Returns the phase, the token, the ids and their CRC-32C, as words.
   [[nodiscard]] std::string text() const;
-  // Returns nothing for a text that is no flag of this release.
+  // Returns nullopt if `text` is not a flag of this release.
   [[nodiscard]] static std::optional<Flag> parse(const std::string& text);
 };
 
@@ -68,27 +68,26 @@ class Announced {
 
 struct Stock {
   std::vector<Entry> occupants;
-  std::vector<Entry> leftovers;  // of the saves that `ids` or the flag names
-  std::vector<Entry> records;    // the flag aside
+  std::vector<Entry> leftovers;  // files of the saves that `ids` or the flag names
+  std::vector<Entry> records;    // files in the folders of records; the flag is not among them
   Announced announced;
 };
 
-// Without `ids`, it goes by the flag.
+// Lists and classifies the destination's files. Without `ids`, it takes them from the flag.
 [[nodiscard]] Stock take_stock(const Destination& destination,
                                const std::optional<std::vector<std::string>>& ids = std::nullopt);
 
-// The words of a switch's plan.
+// These name the lists of a switch's plan.
 inline constexpr const char* kRemoved = "removed";  // old files, as they were listed
 inline constexpr const char* kMoved = "moved";      // staged files
 inline constexpr const char* kLast = "last";        // the staged file that follows the others
 inline constexpr const char* kAside = "aside";      // the folder that takes the old files
 
-// Carries out the plan of a flag in kSwitching, and removes the records and the flag of one in that or in
-// kDone.
+// If `flag` is in kSwitching, carries out its plan. Then, in kDone too, removes the records and the flag.
 void finish_commit(const Destination& destination, const Flag& flag);
 
-// Calls `write` for each of `files`, at once where the store allows. `last` comes after the others, then the
-// items' commit markers, and then the step's. `before_vouching` is called once, before any of those.
+// Calls `write` for each of `files`, concurrently where the store allows. `last` comes after the others, then
+// the items' commit markers, and then the step's. `before_vouching` is called once, before any of those.
 void in_commit_order(const Location& base, const std::vector<Entry>& files, const std::string& last,
                      const std::function<void(const Entry&)>& write,
                      std::function<void()> before_vouching = {});

@@ -10,7 +10,7 @@
 namespace tensorferry {
 namespace {
 
-// Ends a move whose target has a file that is to stay.
+// Is thrown to abort a move whose target is a file that must stay.
 struct TargetIsTaken : std::exception {};
 
 void refuse_to_replace(const std::optional<Entry>& found) {
@@ -29,8 +29,8 @@ class Switch {
         aside_(plan[kAside].empty() ? "" : plan[kAside].front().name) {}
 
   void run() {
-    // What vouches for other files goes first, so that tools which do not know the flag see no mixture
-    // either.
+    // Files that vouch for others, such as commit markers, are removed first, so that tools which do not know
+    // the flag see no mix of old and new either.
     const bool has_markers = std::ranges::any_of(moved_, is_marker, &Entry::name);
     std::vector<Entry> vouching;
     std::vector<Entry> others;
@@ -73,7 +73,8 @@ class Switch {
   void move_in(const Entry& file) {
     const Location from = staged_ / file.name;
     const Location to = base_ / file.name;
-    // A file of the same size is the copy that a cut has left, as long as the staged one is still there.
+    // A file of the same size is the copy that an interruption has left, as long as the staged one is still
+    // there.
     const auto approve = [&](const std::optional<Entry>& found) {
       const Entry* old = find_file(removed_, file.name);
       if (found && found->size != file.size && (old == nullptr || !is_same_file(*found, *old)))

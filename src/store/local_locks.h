@@ -1,5 +1,5 @@
 // Locks on local files. They are POSIX record locks, which NFS and Lustre share between hosts and which a
-// forked child does not inherit. The kernel does not set them against the threads of one process, so this
+// forked child does not inherit. The kernel does not enforce them between the threads of one process, so this
 // file does.
 #pragma once
 

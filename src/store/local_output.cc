@@ -15,12 +15,12 @@ namespace {
 
 constexpr std::int64_t kWorthDirect = 256 * kKiB;
 
-// Whole pages go around the page cache, which saves a copy and leaves the final sync nothing to do.
+// Writes full pages with O_DIRECT, which saves a copy and leaves the final sync nothing to do.
 class LocalOutput final : public OutputFile {
  public:
   LocalOutput(Descriptor file, std::int64_t size)
       : cached_(std::move(file)), direct_(open_direct(size), cached_.path()) {
-    // Direct writes run side by side only inside space that the file already has.
+    // Direct writes run in parallel only inside space that the file already has.
     if (direct_ && size > 0 && ::fallocate(direct_.fd(), 0, 0, size) != 0 &&
         (errno == ENOSPC || errno == EDQUOT)) {
       throw system_error("make room for", cached_.path());
@@ -59,7 +59,7 @@ class LocalOutput final : public OutputFile {
 
   void write_cached(std::int64_t offset, Bytes bytes) {
     if (bytes.empty()) return;
-    // The kernel takes these one at a time too, but makes the others spin on a core while they wait.
+    // The kernel serializes these writes too, but makes the other threads spin on a core while they wait.
     const std::scoped_lock lock(cached_writes_);
     cached_.write(offset, bytes);
   }

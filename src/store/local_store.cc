@@ -227,7 +227,7 @@ class LocalStore final : public Store {
 
   void remove(const std::string& path) override {
     std::error_code code;
-    // A writer that has lost its turn may still be adding files, or removing them too.
+    // A writer that has lost the destination may still be adding files, or removing them too.
     for (int tries = 0; tries < kRaceTries; ++tries) {
       fs::remove_all(path, code);
       if (code != std::errc::directory_not_empty && code != std::errc::no_such_file_or_directory) break;

@@ -18,7 +18,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// The process's cgroup and all above it, in the unified hierarchy and in the older one of `controller`.
+// Returns the process's cgroup and all above it, in the unified hierarchy and in the older one of
+// `controller`.
 std::vector<fs::path> cgroups(const std::string& controller) {
   std::vector<fs::path> folders;
   std::ifstream membership("/proc/self/cgroup");

@@ -1,4 +1,4 @@
-// What this process may use of the machine, its cgroup's limits included.
+// Says what this process may use of the machine, its cgroup's limits included.
 #pragma once
 #include <cstdint>
 

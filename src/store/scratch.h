@@ -4,10 +4,10 @@
 
 namespace tensorferry {
 
-// `folder`, or the system's temporary folder if that is empty.
+// Returns `folder`, or the system's temporary folder if that is empty.
 [[nodiscard]] std::string scratch_folder(const std::string& folder);
 
-// Any thread may write a stretch of its own, and read one that has been written.
+// Any thread may write a range of its own, and read one that has been written.
 class UnnamedFile final : public InputFile {
  public:
   explicit UnnamedFile(const std::string& folder);
@@ -21,7 +21,8 @@ class UnnamedFile final : public InputFile {
   Entry entry_;
 };
 
-// Filled by one thread, then read by any. Up to `in_memory` bytes are held in memory.
+// A buffer that one thread fills and any thread then reads. Up to `in_memory` bytes are held in memory, and
+// the rest in an UnnamedFile.
 class Scratch final : public InputFile {
  public:
   explicit Scratch(std::int64_t in_memory) : in_memory_(in_memory) {}

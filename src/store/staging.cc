@@ -54,7 +54,7 @@ void clear_attempts(const Destination& destination) try {
   if (destination.place.store->traits().renames) by_renaming::clear_attempts(destination);
   in_place::clear_attempts(destination);
 } catch (const Contended&) {
-  // The process that came between clears them.
+  // The process that took over clears them.
 }
 
 std::optional<Staging::Earlier> Staging::find_earlier(const Destination& destination) {
@@ -107,7 +107,7 @@ void Staging::sync() { method_->sync(); }
 
 void Staging::commit() { method_->commit(); }
 
-// A name is adopted once it exists, or a sync() on another thread might tick its folder off too early.
+// A name is adopted once it exists, or a sync() on another thread might mark its folder as synced too early.
 std::unique_ptr<OutputFile> Staging::create(const std::string& name, std::int64_t size) {
   std::unique_ptr<OutputFile> file = method_->open(name, size, false);
   adopt(name);

@@ -1,4 +1,4 @@
-// Output that appears whole or not at all, and the removal of output that has appeared.
+// Writes output that appears complete or not at all, and removes output that has appeared.
 //
 // A Destination is a place, with the files there that the caller has decided to give up. A Staging is one
 // attempt to write that place. It removes only those files and what attempts at the place have written. A new
@@ -12,7 +12,7 @@
 
 namespace tensorferry {
 
-// Orbax's mark of an unfinished checkpoint: it never lists such a folder, and may clean it up.
+// Orbax's suffix for an unfinished checkpoint: it never lists such a folder, and may clean it up.
 inline constexpr std::string_view kUnfinishedSuffix = ".orbax-checkpoint-tmp";
 
 // The file is durable when this returns, but its name is not.
@@ -36,14 +36,14 @@ struct Destination {
   [[nodiscard]] Location base() const { return kind == Kind::kFolder ? place : place.parent(); }
 };
 
-// Completes or undoes a replacement or a removal that was cut. Call it before judging what is at a
+// Completes or undoes a replacement or a removal that was interrupted. Call it before checking what is at a
 // destination.
 void settle(const Destination& destination);
 
 // Returns the files at the destination that no unfinished attempt has written, sorted by name.
 [[nodiscard]] std::vector<Entry> occupants(const Destination& destination);
 
-// What the flag in a folder says. Only output that is written in place has one.
+// Says what the flag in a folder says. Only output that is written in place has one.
 enum class Flagged : std::uint8_t {
   kNo,
   kClaimed,     // an attempt has begun or ended, and the folder's other files are as they were committed
@@ -66,7 +66,7 @@ bool withdraw(const Destination& destination, const std::string& aside = {});
 // that holds its lock, or that can be resumed, stays.
 void clear_attempts(const Destination& destination);
 
-// Whether a file's name carries the id of a save.
+// Returns whether a file's name carries the id of a save.
 [[nodiscard]] bool is_named_by_id(std::string_view name);
 
 class Staging {
@@ -74,13 +74,13 @@ class Staging {
   // An unfinished attempt that has a journal.
   struct Earlier {
     Location journal;
-    std::string attempt_name;  // empty if this release cannot go on with it
+    std::string attempt_name;  // empty if this release cannot resume it
   };
 
   enum class Role : std::uint8_t {
     kFresh,    // clears what earlier attempts have left
-    kResumed,  // goes on from the attempt that the ticket names, and keeps its files if it fails
-    kGuest,    // adds files to the attempt that the ticket names; commit() only makes them durable
+    kResumed,  // continues the attempt `attempt_name`, and keeps its files if it fails
+    kGuest,    // adds files to the attempt `attempt_name`; commit() only makes them durable
   };
 
   [[nodiscard]] static std::optional<Earlier> find_earlier(const Destination& destination);
@@ -92,31 +92,31 @@ class Staging {
   // Removes what was not committed, unless keep() was called.
   ~Staging();
 
-  // Returns the identity of the save. An attempt that resumes has the same.
+  // Returns the identity of the save. An attempt that resumes has the same id.
   [[nodiscard]] const std::string& id() const;
   // Returns a file name that no other save uses. Such a file never has to be moved or copied into a bucket's
   // folder.
   [[nodiscard]] std::string unique_name(std::string_view ending) const;
   [[nodiscard]] std::string attempt_name() const;
-  // Returns a folder for the caller's own records. It lasts as long as the files that they speak of.
+  // Returns a folder for the caller's own records. It lasts as long as the files that they describe.
   [[nodiscard]] Location journal() const;
   // Returns the folder that has the unfinished files below it.
   [[nodiscard]] Location root() const;
   // Returns where a file is until the commit.
   [[nodiscard]] Location place_of(const std::string& name) const;
-  // False if a file cannot be made durable in parts at a bearable cost.
+  // Returns false if a file cannot be made durable in parts at a bearable cost.
   [[nodiscard]] bool flushes_parts() const;
 
-  // Leaves the files for a later attempt if this one fails. Returns false if there is nothing to go on from.
+  // Leaves the files for a later attempt if this one fails. Returns false if there is nothing to resume from.
   bool keep();
 
-  // Returns `error`, unless the place has been taken over: then every write fails with a cause that would
-  // mislead.
+  // Returns `error`, or an Error that says that the place has been taken over. After a takeover every write
+  // fails, with a cause that would mislead.
   [[nodiscard]] Error cause_of(const Error& error) const;
 
-  // These are safe to call from any thread. Finish each file before the commit.
+  // The methods below are safe to call from any thread. Finish each file before the commit.
 
-  // Tells the names and sizes of files that will be written, by guests too. A name that ends in a slash
+  // Announces the names and sizes of files that will be written, by guests too. A name that ends in a slash
   // stands for a file of any size, or for all below it.
   void announce(const std::vector<Entry>& files);
   [[nodiscard]] std::unique_ptr<OutputFile> create(const std::string& name, std::int64_t size);

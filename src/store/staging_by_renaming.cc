@@ -1,4 +1,4 @@
-// Attempts in folders of their own, in a container beside the destination:
+// Each attempt writes into a folder of its own, in a container beside the destination:
 //
 //   DST.orbax-checkpoint-tmp/attempt-ID-TOKEN/
 //     lock      is there for as long as the attempt may commit
@@ -44,7 +44,7 @@ bool is_running(const Location& attempt) {
   return !lock.store->lock(lock.path) && lock.is_file();
 }
 
-// Returns null also if a rival has cleared the attempt's folder away.
+// Locks the attempt. Returns null if it is locked already, or if a rival has removed its folder.
 auto lock_unless_cleared(const Location& attempt) -> decltype(attempt.store->lock({})) {
   try {
     return attempt.store->lock((attempt / kLockFile).path);
@@ -55,12 +55,12 @@ auto lock_unless_cleared(const Location& attempt) -> decltype(attempt.store->loc
 }
 
 bool has_journal(const Location& attempt) {
-  // An attempt that was cut just after its commit has its journal still, but no output.
+  // An attempt that was interrupted just after its commit still has its journal, but no output.
   return (attempt / kLockFile).is_file() && (attempt / kJournalFolder).is_folder() &&
          (attempt / kStagedFolder).is_folder();
 }
 
-// Whether the attempt had begun to change the destination.
+// Returns whether the attempt had begun to change the destination.
 bool was_switching(const Location& attempt) {
   return (attempt / kPlanFile).stat() || (attempt / kOldOutput).stat() ||
          std::ranges::any_of(attempts_in(attempt), was_switching);
@@ -77,8 +77,8 @@ class Attempt final : public Staging::Method {
                  "the processes do not share that file system.");
   }
 
-  // Makes the attempt's folder, or takes over that of `resumed`, and clears the others. Returns false if
-  // folders cannot be renamed.
+  // Makes the attempt's folder, or takes over the folder of `resumed`, and clears the others. Returns false
+  // if folders cannot be renamed.
   bool begin(const std::string& resumed = {}) {
     if (container_.is_file())
       throw invalid("cannot write {}: {} is a file", place_.shown(), container_.shown());
@@ -112,7 +112,7 @@ class Attempt final : public Staging::Method {
   [[nodiscard]] Location folder() const override { return container_ / name_; }
   [[nodiscard]] Location root() const override { return container_; }
 
-  // A write may have made the folder anew, but none makes the lock.
+  // Checks the lock file, because a write may have recreated the folder, but no write recreates the lock.
   void require_owner() override {
     if ((folder() / kLockFile).is_file()) return;
     can_resume = false;
@@ -165,7 +165,7 @@ class Attempt final : public Staging::Method {
     try {
       dispose(folder());
     } catch (const Error&) {
-      // An attempt that has taken the folder over goes on with it.
+      // An attempt that has taken the folder over continues its removal.
       if (folder().stat()) throw;
     }
     remove_container();
@@ -190,7 +190,8 @@ class Attempt final : public Staging::Method {
     if (list_if_present(container_).empty()) store_.remove_empty(container_.path);
   }
 
-  // To an attempt whose folder has been moved, every call fails with a cause that would mislead.
+  // Runs `work`, and throws Contended if it failed because of a takeover. Once an attempt's folder has been
+  // moved, every call fails with a cause that would mislead.
   void as_owner(const std::function<void()>& work) try { work(); } catch (const Error&) {
     require_owner();
     throw;
@@ -203,12 +204,12 @@ class Attempt final : public Staging::Method {
       }
       require_owner();
       const std::vector<Location> others = attempts_in(folder());
-      // The move must be durable before a file goes, or a power cut could bring back a journal without its
-      // files.
+      // The move must be durable before a file is removed, or a power cut could bring back a journal without
+      // its files.
       if (!others.empty()) sync_above(others.front());
       for (const Location& other : others) dispose(other);
     });
-    // A conversion of release 0.1 wrote into the container itself, and is known by its journal there.
+    // tensorferry 0.1 wrote a conversion into the container itself, which a journal there shows.
     if (!(container_ / kJournalFolder).is_folder()) return;
     for (const Entry& entry : container_.list()) {
       if (!is_attempt(entry) && entry.name != kJournalFolder) store_.remove((container_ / entry.name).path);
@@ -244,7 +245,7 @@ class Attempt final : public Staging::Method {
     return moved_out == Renamed::kDone ? move_in() : moved_out;
   }
 
-  // For a folder that turns out not to move, such as one of a container's image.
+  // Commits file by file, for a folder that turns out not to be renamable, such as one in a container image.
   void commit_in_place() {
     remove_journal();
     undo_or_sweep(folder(), false);
@@ -262,7 +263,7 @@ class Attempt final : public Staging::Method {
     });
   }
 
-  // The old sidecar describes the old file, so it goes first. The new one follows in dispose().
+  // The old sidecar describes the old file, so it is moved away first. The new one follows in dispose().
   void commit_file() {
     const std::string name = place_.name();
     require_nothing_appeared();
@@ -293,19 +294,20 @@ class Attempt final : public Staging::Method {
       try {
         if ((attempt / kStagedFolder).stat()) store_.sync(attempt.path);
       } catch (const Error&) {
-        // A full disk may fail the sync, and then it matters most that the rest goes.
+        // A full disk may fail the sync, and then it matters most that the rest is removed.
       }
     }
     undo_or_sweep(attempt, true);
     for (const Entry& entry : list_if_present(attempt)) {
       if (entry.name != kLockFile) store_.remove((attempt / entry.name).path);
     }
-    // NFS keeps a file that is open under another name.
+    // NFS keeps a removed file that is still open under another name, so the lock is closed first.
     if (attempt.path == folder().path) lock_.reset();
     store_.remove(attempt.path);
   }
 
-  // Puts the old output back if the new one has not taken its place, and otherwise removes it if it `sweeps`.
+  // Puts the old output back if the new one has not taken its place. Then, if `sweeps` is set, removes
+  // whichever is left.
   void undo_or_sweep(const Location& attempt, bool sweeps) {
     const Location out = attempt / kStagedFolder;
     const Location old = attempt / kOldOutput;

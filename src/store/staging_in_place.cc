@@ -1,4 +1,4 @@
-// Attempts that write inside the destination, under its flag.
+// These attempts write inside the destination, under its flag.
 //
 // Into an empty place in a bucket, files are written under their final names, each announced first and none
 // over another's. Anywhere else they are staged in the attempt's records and moved in at the end. Either way
@@ -17,7 +17,7 @@ namespace {
 using Role = Staging::Role;
 using Phase = Flag::Phase;
 
-// With so many, a flag still fits one sector.
+// With this many ids, a flag still fits one sector.
 constexpr std::size_t kMostIds = 24;
 
 class Attempt final : public Staging::Method {
@@ -42,7 +42,7 @@ class Attempt final : public Staging::Method {
     return or_give_up([&] {
       const std::vector<std::string> others(flag_.ids.begin() + 1, flag_.ids.end());
       Stock stock = take_stock(destination, others);
-      // What was listed is not a newer owner's only if there is none yet.
+      // The listed files may be a newer owner's, unless the flag is still ours.
       const bool has_junk = !stock.leftovers.empty() || !stock.records.empty() || !others.empty();
       if (has_junk) require_owner();
       if (role == Role::kResumed) {
@@ -94,7 +94,8 @@ class Attempt final : public Staging::Method {
     return store_.create_if(place_of(name).path, size, joins, is_direct_ ? approval_for(name) : if_owner);
   }
 
-  // One page then announces them all, and they are written side by side.
+  // Holds back markers and files that were not announced in bulk. One page then announces them all, and they
+  // are written in parallel.
   bool holds_back(const std::string& name, Bytes content) override {
     if (!is_direct_ || role == Role::kGuest) return false;
     const bool is_late = is_marker(name) || !is_announced_in_bulk(name);
@@ -148,8 +149,8 @@ class Attempt final : public Staging::Method {
     if (!advance(Phase::kClearing)) return clean_up_as_loser();
     Stock stock = take_stock(destination, flag_.ids);
     require_owner();
-    // Among another's files, those that earlier owners have announced may be that one's. They stay, and so
-    // does the flag.
+    // If the destination has somebody else's files, those that earlier owners announced may be theirs too.
+    // They stay, and so does the flag.
     bool has_doubt = false;
     if (!stock.occupants.empty() && flag_.ids.size() > 1) {
       Stock own = take_stock(destination, std::vector{id});
@@ -170,7 +171,8 @@ class Attempt final : public Staging::Method {
     return !store_.traits().renames && destination.replaced.empty();
   }
 
-  // A name with the save's id is in nobody's way, and in a bucket a move would copy the file.
+  // Returns whether a file goes straight to its final place. A name with the save's id collides with nothing,
+  // and in a bucket a move would copy the file.
   [[nodiscard]] bool is_in_place(const std::string& name) const {
     return !store_.traits().renames && is_named_by_id(name) && id_in(name) == id;
   }
@@ -186,7 +188,7 @@ class Attempt final : public Staging::Method {
     const Location file = flag_file(destination);
     if (store_.traits().renames) {
       made_the_folder_ = destination.kind == Destination::Kind::kFolder && !destination.place.stat();
-      // Release 0.1 staged a mount point's files in a folder of this name.
+      // tensorferry 0.1 staged a mount point's files in a folder of this name.
       if (file.is_folder()) store_.remove(file.path);
     }
     for (;;) {
@@ -221,7 +223,7 @@ class Attempt final : public Staging::Method {
     });
     store_.remove_files(base_.path, stock.records);
     prune(base_, stock.records);
-    // Among another's files, one with a name and a size that were announced may be that one's all the same.
+    // If the destination has somebody else's files, one with an announced name and size may still be theirs.
     if (!stock.occupants.empty()) {
       std::erase_if(stock.leftovers, [&](const Entry& file) {
         return !is_named_by_id(file.name) && (doubtful_.push_back(file), true);
@@ -239,8 +241,8 @@ class Attempt final : public Staging::Method {
     sync_folders_of(base_, stock.leftovers);
   }
 
-  // An owner clears the files of those before it once it has ended. What lands later is for the loser to
-  // remove.
+  // Cleans up after a takeover. An owner clears the files of earlier owners once it has ended, so the loser
+  // has to remove what lands later.
   void clean_up_as_loser() {
     if (may_have_committed_) return;
     const std::optional<std::string> text = read_flag(destination);
@@ -270,7 +272,7 @@ class Attempt final : public Staging::Method {
     if (made_the_folder_ && !text) store_.remove_empty(destination.place.path);
   }
 
-  // It is found out before any work is done.
+  // Throws Error if the file system cannot rename files, so that this is found before any work is done.
   void require_file_renames() {
     const Location probe = folder() / "probe";
     write_file(probe / "a", {});
@@ -297,8 +299,8 @@ class Attempt final : public Staging::Method {
     return page;
   }
 
-  // What is in a file's way may go if an earlier owner wrote it. A guest or a resumed attempt repeats writes
-  // too.
+  // Returns an Approval that lets a write replace a file only if an earlier owner wrote it. A guest or a
+  // resumed attempt may also repeat its own save's writes.
   Approval approval_for(const std::string& name) {
     return [this, name](const std::optional<Entry>& found) {
       require_owner();
@@ -329,7 +331,8 @@ class Attempt final : public Staging::Method {
     });
   }
 
-  // Commits into an empty place. Up to the last call, a cut leaves only files that the next attempt clears.
+  // Commits into an empty place. Up to the last call, an interruption leaves only files that the next attempt
+  // clears.
   void put_in_place(std::vector<Entry> files, const std::function<void(const Entry&)>& write) {
     for (Entry& file : files) file.tag = file.name == last_put.name ? std::to_string(last_put.crc) : "";
     const Location page = write_page(kNamesPage, files);
@@ -353,7 +356,8 @@ class Attempt final : public Staging::Method {
     commit_as(Phase::kSwitching, folder() / kPlanFile);
   }
 
-  // `proof` is a record that was written before the flag was last seen to be this attempt's.
+  // Commits by advancing the flag to `phase`. `proof` is a record that was written before the flag was last
+  // seen to be this attempt's.
   void commit_as(Phase phase, const Location& proof) {
     may_have_committed_ = true;
     if (!advance(phase)) {
@@ -380,7 +384,7 @@ class Attempt final : public Staging::Method {
   bool made_the_folder_ = false;
   bool may_have_committed_ = false;  // the answer to a swap can be lost
   bool is_mounted_bucket_ = false;
-  std::vector<Entry> doubtful_;  // leftovers that go only with the files around them
+  std::vector<Entry> doubtful_;  // leftovers that are removed only with the files around them
   std::atomic<int> pages_ = 0;
   std::atomic<bool> has_page_ = false;
 

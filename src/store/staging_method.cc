@@ -68,7 +68,7 @@ std::string displaced_name(const std::string& name, const std::string& id) {
   return fmt::format("{}.displaced-{}", name, id);
 }
 
-// A name may be any bytes but NUL, so that ends each field. The last field is the checksum of the others.
+// A name may hold any byte but NUL, so NUL ends each field. The last field is the checksum of the others.
 void write_lists(const Location& file, const FileLists& lists) {
   std::string text;
   for (const auto& [word, files] : lists) {
@@ -150,7 +150,7 @@ void sync_folders_of(const Location& base, const std::vector<Entry>& files) {
     sync_if_present(below(base, *folder));
 }
 
-// An attempt that was cut may have made any of them, and left it unsynced.
+// An attempt that was interrupted may have made any of them, and left it unsynced.
 void sync_above(const Location& folder) {
   if (!folder.store->traits().renames) return;
   for (Location above = folder.parent();; above = above.parent()) {
@@ -208,7 +208,7 @@ void Staging::Method::sync() {
   is_folder_durable_ = (folder() / kStagedFolder).is_folder();
 }
 
-// The journal must not outlive a file that it speaks of.
+// The journal must not outlive a file that it describes.
 void Staging::Method::remove_journal() {
   can_resume = false;
   const Location journal = folder() / kJournalFolder;

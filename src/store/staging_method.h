@@ -10,10 +10,10 @@
 
 namespace tensorferry {
 
-// What the name of the file beside a single one adds to it.
+// The sidecar of a single file has that file's name with this ending.
 inline constexpr const char* kSidecarEnding = ".tensorferry.json";
 
-// In an attempt's own folder.
+// These are names in an attempt's own folder.
 inline constexpr const char* kStagedFolder = "out";
 inline constexpr const char* kJournalFolder = ".orbax-checkpoint-tmp-journal";
 inline constexpr const char* kPlanFile = "plan";
@@ -31,19 +31,19 @@ struct Contended : Error {
 [[nodiscard]] bool is_token(std::string_view text);
 // Returns the id in a name that is_named_by_id().
 [[nodiscard]] std::string id_in(const std::string& name);
-// Returns the name for somebody's file whose own name a commit needs.
+// Returns the new name for somebody else's file that is in the way of a commit.
 [[nodiscard]] std::string displaced_name(const std::string& name, const std::string& id);
 
-// What an attempt records for whoever has to finish or clear it: lists of files, each under a word.
+// Named lists of files, which an attempt records for whoever has to finish or clear it.
 using FileLists = std::map<std::string, std::vector<Entry>>;
 
 void write_lists(const Location& file, const FileLists& lists);
-// Returns nothing if the file is absent, or was not written to its end.
+// Returns nullopt if the file is absent, or was not written to its end.
 [[nodiscard]] std::optional<FileLists> read_lists(const Location& file);
 
 // Returns the entry of that name, or null. `files` is sorted by name.
 [[nodiscard]] const Entry* find_file(const std::vector<Entry>& files, const std::string& name);
-// Returns the first of `files` that `known` does not have as it is, or null. `known` is sorted by name.
+// Returns the first of `files` that `known` does not have unchanged, or null. `known` is sorted by name.
 [[nodiscard]] const Entry* first_not_in(const std::vector<Entry>& files, const std::vector<Entry>& known);
 
 [[nodiscard]] bool is_marker(std::string_view name);
@@ -91,7 +91,8 @@ class Staging::Method {
   // Ends an attempt that has not committed: it cleans up, unless its files are kept for a later one.
   void give_up() noexcept;
 
-  // Runs `work`, and gives up if that throws. It is for the time before a Staging does so.
+  // Runs `work`, and gives up if that throws. It covers the time before a Staging owns this object, whose
+  // destructor would give up.
   template <class Work>
   std::invoke_result_t<Work> or_give_up(const Work& work) {
     const auto on_exit = [errors = std::uncaught_exceptions()](Method* method) {
@@ -103,8 +104,8 @@ class Staging::Method {
 
   Destination destination;
   const Role role;
-  std::string id;                       // of the save
-  std::string token = new_token();      // of this attempt at it
+  std::string id;                       // identifies the save
+  std::string token = new_token();      // identifies this attempt at the save
   bool is_over = role == Role::kGuest;  // nothing is left for this process to clean up
   bool is_kept = role == Role::kResumed;
   bool can_resume = true;

@@ -28,7 +28,7 @@ std::vector<Entry> list_if_present(Store& store, const std::string& folder) {
 void add_files(Store& store, const std::string& folder, const std::string& prefix,
                std::vector<Entry>& files) {
   for (Entry& entry : list_if_present(store, folder)) {
-    // Only root may look into the one that a fresh disk has.
+    // Only root may list the lost+found of a fresh disk.
     if (entry.is_folder && entry.name == kLostAndFound && prefix.empty()) continue;
     const std::string path = (folder == "/" ? "" : folder) + "/" + entry.name;
     entry.name.insert(0, prefix);

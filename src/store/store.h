@@ -1,4 +1,9 @@
-// Bytes at a URL. Every file that the library reads or writes crosses this interface.
+// The storage interface. Every file that the library reads or writes crosses it.
+//
+// A Store is a file system (local_store.h), a bucket or a Hub model (remote/), and its Traits say what it can
+// do. A Location is a path in a Store, and locate() (any/locate.h) makes one from a path or a URL. A Store
+// lists Entries, and opens InputFiles and OutputFiles. An Extent (extent.h) is a byte range that is opened
+// only while it is read. Output goes through a Staging (staging.h), which commits it all at once.
 #pragma once
 #include <cstdint>
 #include <functional>
@@ -14,7 +19,7 @@
 
 namespace tensorferry {
 
-// Writes are fastest from memory whose address has the same remainder by this as their offset in the file.
+// Writes are fastest if their address in memory and their offset in the file are equal modulo this.
 inline constexpr std::int64_t kPageBytes = 4096;
 
 // Location::read() leaves this much capacity after the text, so that simdjson can parse it where it is.
@@ -45,15 +50,16 @@ class InputFile {
   [[nodiscard]] virtual const Entry& entry() const = 0;
   // Fills all of `out`, or throws.
   virtual void read(std::int64_t offset, MutableBytes out) const = 0;
-  // A view for one thread that is about to go through this stretch from its front to its back, so that one
-  // request can serve all those reads. It must not outlive this file. Null where that would gain nothing.
+  // Returns a view for one thread that is about to read this range from front to back, so that one request
+  // can serve all those reads. The view must not outlive this file. Returns null where it would gain nothing.
   [[nodiscard]] virtual std::unique_ptr<InputFile> stream(std::int64_t /*offset*/,
                                                           std::int64_t /*length*/) const {
     return nullptr;
   }
 };
 
-// Written in parts that do not overlap, in any order and from any thread. Writing a part again is harmless.
+// A file that is written in parts that do not overlap, in any order and from any thread. Writing a part again
+// is harmless.
 class OutputFile {
  public:
   virtual ~OutputFile() = default;
@@ -79,7 +85,7 @@ class Store {
  public:
   struct Traits {
     bool renames = true;              // folders can be renamed atomically
-    std::int64_t min_part_bytes = 0;  // for every part of a file but its last
+    std::int64_t min_part_bytes = 0;  // the minimum size of every part of a file but its last
     int concurrency = 4;              // writes worth having in flight
     bool is_writable = true;
     bool is_remote = false;  // each call waits for a network
@@ -87,22 +93,23 @@ class Store {
 
   virtual ~Store() = default;
   [[nodiscard]] virtual Traits traits() const = 0;
-  // Whether files in `folder` live in memory, so that writing them is work for a processor and no wait.
+  // Returns whether files in `folder` live in memory, so that writing them uses a processor and never waits.
   [[nodiscard]] virtual bool is_memory(const std::string& /*folder*/) { return false; }
 
   [[nodiscard]] virtual std::optional<Entry> stat(const std::string& path) = 0;
-  // Sorted by name.
+  // Returns the entries of `folder`, sorted by name.
   [[nodiscard]] virtual std::vector<Entry> list(const std::string& folder) = 0;
   // Returns the files below `folder` at any depth, sorted by their names, which are relative to it. A link to
   // a folder is one entry, and is not followed. An absent folder has none.
   [[nodiscard]] virtual std::vector<Entry> list_files(const std::string& folder);
-  // Null if there is no such file.
+  // Opens a file for reading. Returns null if there is no such file.
   [[nodiscard]] virtual std::unique_ptr<InputFile> open(const std::string& path) = 0;
-  // For a file that was seen as `seen`. Opening it, or else reading it, throws Error if it has changed since.
+  // Opens a file that was listed as `seen`. Opening it, or else reading it, throws Error if it has changed
+  // since.
   [[nodiscard]] virtual std::unique_ptr<InputFile> open_unchanged(const std::string& path, const Entry& seen);
-  // A store for reading that lists what is below `folder` once, and then answers stat() and list() from
-  // memory. Null where that would gain nothing, or would take more than one request and `at_any_cost` is
-  // false.
+  // Returns a store for reading that lists what is below `folder` once, and then answers stat() and list()
+  // from memory. Returns null where that would gain nothing, or would take more than one request and
+  // `at_any_cost` is false.
   [[nodiscard]] virtual std::shared_ptr<Store> snapshot(const std::string& /*folder*/, bool /*at_any_cost*/) {
     return nullptr;
   }
@@ -110,28 +117,29 @@ class Store {
   [[nodiscard]] virtual std::shared_ptr<Store> live() { return nullptr; }
   // Forgets the content that it holds in memory, so that a read which failed its checksum can be repeated.
   virtual void drop_cache() {}
-  // The folder that has no other above it.
+  // Returns the folder that has no other above it.
   [[nodiscard]] virtual std::string root() const { return "/"; }
-  // The one spelling of `path`: absolute, with links followed.
+  // Returns the canonical form of `path`: absolute, with links followed.
   [[nodiscard]] virtual std::string resolve(const std::string& path) = 0;
-  // Nothing where the store has no limit.
+  // Returns the free space in `folder`, or nullopt if the store has no limit.
   [[nodiscard]] virtual std::optional<std::int64_t> free_bytes(const std::string& folder) = 0;
 
-  // Makes the folders above it too. `size` is the file's final size, or 0 if that is not known.
+  // Creates a file and the folders above it. `size` is the file's final size, or 0 if that is not known.
   [[nodiscard]] virtual std::unique_ptr<OutputFile> create(const std::string& path, std::int64_t size) = 0;
-  // Like create(), but keeps the parts that earlier or concurrent processes have flushed. One of them
+  // Works like create(), but keeps the parts that earlier or concurrent processes have flushed. One of them
   // finishes the file. In a bucket, writing to a file that is finished already does nothing.
   [[nodiscard]] virtual std::unique_ptr<OutputFile> join(const std::string& path, std::int64_t size) = 0;
-  // Like create(), or join() if it `joins`, but the file replaces nothing that `approve` has not allowed.
+  // Works like create(), or like join() if `joins` is set, but replaces nothing that `approve` has not
+  // allowed.
   [[nodiscard]] virtual std::unique_ptr<OutputFile> create_if(const std::string& path, std::int64_t size,
                                                               bool joins, Approval approve);
   // Atomically and durably gives a small file the content `wanted` if it has the content `expected`, and
-  // returns whether it had. No content stands for an absent file.
+  // returns whether it had. nullopt stands for an absent file.
   [[nodiscard]] virtual bool compare_and_swap(const std::string& path,
                                               const std::optional<std::string>& expected,
                                               const std::optional<std::string>& wanted);
-  // Moves one file, making the folders above `to`, and replaces nothing that `approve` has not allowed. A cut
-  // may leave the file under both names. Returns false if there is no file at `from`.
+  // Moves one file, making the folders above `to`, and replaces nothing that `approve` has not allowed. An
+  // interruption may leave the file under both names. Returns false if there is no file at `from`.
   virtual bool move_file(const std::string& from, const std::string& to, const Approval& approve);
   // Removes those of `files` that are still as list_files(folder) or stat() showed them. Their names are
   // relative to `folder`.
@@ -140,13 +148,13 @@ class Store {
   virtual void remove_empty(const std::string& /*folder*/) {}
   // Drops the parts of unfinished files at or below `path` that no listing shows.
   virtual void drop_uploads(const std::string& /*path*/) {}
-  // Removes a file, or a folder with all that it holds. Absent is fine. It is for folders that only we write
-  // to.
+  // Removes a file, or a folder with all that it holds. An absent one is not an error. Use it only for
+  // folders that nobody else writes to.
   virtual void remove(const std::string& path) = 0;
   // Makes the names in `folder` durable.
   virtual void sync(const std::string& folder) = 0;
 
-  // The rest is used only where traits().renames.
+  // The methods below are used only if traits().renames is set.
 
   // Atomically moves a file, a link or a folder. It replaces nothing but an empty folder, and makes no
   // folders.
@@ -157,10 +165,11 @@ class Store {
   // child. Returns null if the file is absent or locked. On some file systems other hosts do not see the
   // lock.
   [[nodiscard]] virtual std::shared_ptr<void> lock(const std::string& file);
-  // Whether `folder` is a bucket that is mounted as a file system. There a folder is renamed file by file or
-  // not at all, and each sync of a file uploads all of it.
+  // Returns whether `folder` is a bucket that is mounted as a file system. There a folder is renamed file by
+  // file or not at all, and each sync of a file uploads all of it.
   [[nodiscard]] virtual bool is_mounted_bucket(const std::string& /*folder*/) { return false; }
-  // False if `folder` is a mount point or the working folder, or its parent cannot be both read and written.
+  // Returns false if `folder` is a mount point or the working folder, or its parent cannot be both read and
+  // written.
   [[nodiscard]] virtual bool replaceable(const std::string& /*folder*/) { return false; }
   // Gives `to` the mode and the group of `from`, as far as that exists and they can be given.
   virtual void copy_permissions(const std::string& /*from*/, const std::string& /*to*/) {}
@@ -171,14 +180,15 @@ struct Location {
   std::shared_ptr<Store> store;
   std::string path;
 
-  // `name` may have several parts. Throws Error if it would lead outside this folder.
+  // Returns the location of `name`, which may have several parts. Throws Error if it would lead outside this
+  // folder.
   [[nodiscard]] Location operator/(std::string_view name) const;
   [[nodiscard]] Location parent() const;
   [[nodiscard]] std::string name() const;
-  [[nodiscard]] std::string shown() const;  // escaped for a message
+  [[nodiscard]] std::string shown() const;  // the path, escaped for a message
 
   [[nodiscard]] std::optional<Entry> stat() const { return store->stat(path); }
-  [[nodiscard]] Store::Traits traits() const;  // for writing here
+  [[nodiscard]] Store::Traits traits() const;  // the traits for writing here
   [[nodiscard]] bool is_file() const;
   [[nodiscard]] bool is_folder() const;
   [[nodiscard]] std::vector<Entry> list() const { return store->list(path); }
@@ -195,18 +205,19 @@ struct Location {
 // Lists a folder that another process may remove at any moment. An absent one has no entries.
 [[nodiscard]] std::vector<Entry> list_if_present(const Location& folder);
 
-// How many threads to ask with, where there are many small questions about files at `where`.
+// Returns how many threads to use for many small requests about files at `where`.
 [[nodiscard]] int requests_in_flight(const Location& where);
 
-// A file that was there when its checkpoint was opened is not damaged by what happens to it later.
+// These return errors of the kind kIo. A file that changes after its checkpoint was opened does not count as
+// damaged.
 [[nodiscard]] Error changed_while_read(const std::string& path);
 [[nodiscard]] Error removed_while_read(const std::string& path);
 
-// Whether two listings show the same file, not written to in between. A link stays the same if its target
-// changes.
+// Returns whether two listings show the same file, not written to in between. A link stays the same if its
+// target changes.
 [[nodiscard]] bool is_same_file(const Entry& a, const Entry& b);
 
-// False for an absolute name, and one with an empty, "." or ".." part or a NUL.
+// Returns false for an absolute name, and one with an empty, "." or ".." part or a NUL.
 [[nodiscard]] bool stays_inside(std::string_view name);
 
 }  // namespace tensorferry

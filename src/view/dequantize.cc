@@ -14,12 +14,12 @@
 namespace tensorferry {
 namespace {
 
-// The elements of a tensor in C order, fetched a stretch at a time.
+// Reads the elements of a tensor in C order, a range at a time.
 class Cursor {
  public:
   Cursor(const Tensor& tensor, std::int64_t read_ahead) : flat_(reshape(tensor, {volume(tensor.shape())})) {
-    // A checksummed chunk is read whole however little is wanted, and a request is slow, so take more at
-    // once.
+    // A checksummed chunk is read in full however little is wanted, and a request is slow, so read further
+    // ahead.
     const Source& source = source_of(tensor);
     const bool is_random = source.access() == Source::Access::kRandom && !source.is_remote();
     read_ahead_ = (is_random ? read_ahead : 512 * kKiB) / size_of(tensor.dtype());
@@ -64,7 +64,7 @@ class DequantizingReader final : public ChunkReader {
  private:
   Cursor codes_;
   Cursor scales_;
-  std::int64_t size_;  // of one value
+  std::int64_t size_;  // bytes per value
   const Dequantize& dequantize_;
 };
 
@@ -100,7 +100,7 @@ class DequantizedSource final : public Source {
 constexpr std::int64_t kMxBlock = 32;
 using MxTable = std::array<std::array<std::uint16_t, 16>, 256>;
 
-// The bfloat16 for every scale and code.
+// Returns the bfloat16 value for every scale and code.
 MxTable make_mx_table() {
   constexpr std::array kMagnitudes{0.0F, 0.5F, 1.0F, 1.5F, 2.0F, 3.0F, 4.0F, 6.0F};
   MxTable table{};

@@ -4,8 +4,9 @@
 
 namespace tensorferry {
 
-// `weight` is float8_e4m3fn [..., rows, columns]. `scales` has one wide float for each block, the short
-// blocks at the edges too. Each value is float32(weight) * scale, as `dtype`: bfloat16 or float32.
+// Returns float32(weight) * scale as `dtype`, which is bfloat16 or float32. `weight` is float8_e4m3fn [...,
+// rows, columns]. `scales` has one float of 16 bits or more for each block, including the partial blocks at
+// the edges.
 [[nodiscard]] Tensor dequantize_fp8(const Tensor& weight, const Tensor& scales, std::int64_t block_rows,
                                     std::int64_t block_columns, DType dtype = DType::kBfloat16);
 

@@ -12,7 +12,7 @@ namespace {
 
 // Reading through a gap this short is cheaper than asking twice.
 constexpr std::int64_t kShortGap = 4 * kKiB;
-// Where the gap has to be read in any case, for a checksum or a decoder.
+// This limit applies where the gap has to be read anyway, for a checksum or a decoder.
 constexpr std::int64_t kShortStreamedGap = 32 * kKiB;
 
 Strides byte_strides(const Walk& walk, const Shape& strides) {
@@ -22,7 +22,7 @@ Strides byte_strides(const Walk& walk, const Shape& strides) {
   return loops;
 }
 
-// The hull, grown over the short gaps between its rows.
+// Returns the bounding box of `transfers`, extended over the short gaps between its rows.
 Box box_to_read(std::span<const Transfer> transfers, const Shape& strides) {
   const Box chunk = transfers.front().source->grid().box(transfers.front().chunk);
   Box box = hull_of(transfers);
@@ -39,7 +39,7 @@ Box box_to_read(std::span<const Transfer> transfers, const Shape& strides) {
   return box;
 }
 
-// Reads a box from its front to its back, and tells the reader of each stretch before it begins.
+// Reads a box from its front to its back, and tells the reader of each range before it begins.
 class HullReader {
  public:
   HullReader(ChunkReader& reader, const Box& hull, const Shape& strides, std::int64_t size)
@@ -74,7 +74,7 @@ void read_runs(HullReader& reader, const Box& box, const Shape& strides, std::in
   });
 }
 
-// Goes block by block through two small buffers: pack, compute, place.
+// Copies and applies `steps`, block by block through two small buffers: pack, compute, place.
 Loss copy_with_steps(const std::byte* from, DType dtype, const Steps& steps, std::byte* to, Strides loops) {
   constexpr std::int64_t kBlock = 16 * kKiB;
   constexpr std::int64_t kLine = 64;
@@ -129,7 +129,8 @@ void deliver(Transfer& transfer, const Box& slab, const std::byte* window) {
   }
 }
 
-// A transfer that is one run on both sides needs no window.
+// Reads a transfer that is contiguous on both sides straight into its buffer. Returns false for any other,
+// and for one with arithmetic.
 bool read_in_place(const Transfer& transfer, ChunkReader& reader, const Shape& strides, std::int64_t size) {
   Strides loops = byte_strides(transfer.walk, strides);
   const std::int64_t run = simplify(loops, size);
@@ -140,8 +141,8 @@ bool read_in_place(const Transfer& transfer, ChunkReader& reader, const Shape& s
   return true;
 }
 
-// The window with which `walk` writes whole cache lines, when `hull` is read from the front to the back. It
-// is large if the walk's output runs along one of the chunk's outer axes.
+// Returns the window size with which `walk` writes whole cache lines, when `hull` is read from the front to
+// the back. It is large if the walk's output runs along one of the chunk's outer axes.
 std::int64_t window_wanted(const Walk& walk, const Box& hull, std::int64_t element_size) {
   constexpr std::int64_t kRunBytes = 256;
   if (walk.loops.empty()) return kWindowBytes;

@@ -11,11 +11,11 @@ namespace tensorferry {
 // A window of this size stays in a core's cache between the read and the copy.
 inline constexpr std::int64_t kWindowBytes = 256 * kKiB;
 
-// All `transfers` are from the chunk that `reader` reads. `window` is at least kWindowBytes long, and only as
-// much of it is touched as helps. It finishes the reader.
+// Runs `transfers`, which are all from the chunk that `reader` reads, and then calls reader.finish().
+// `window` is at least kWindowBytes long, and only as much of it is touched as helps.
 void gather(std::span<Transfer> transfers, ChunkReader& reader, MutableBytes window);
 
-// Reads on this thread and outside any budget, so it is for small amounts.
+// These read on the calling thread and outside any budget, so they are for small amounts.
 void read_box(const Tensor& tensor, const Box& box, std::byte* out);
 [[nodiscard]] std::vector<std::byte> read_tensor(const Tensor& tensor);
 

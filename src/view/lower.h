@@ -1,4 +1,4 @@
-// Looks into a lazy tensor: which parts of which stored chunks make up a box of it.
+// Lowers a lazy tensor to copies: finds which parts of which stored chunks make up a box of it.
 #pragma once
 #include <vector>
 
@@ -28,7 +28,7 @@ class Node {
 
   // Appends the transfers that deliver `walk`. They do `then` after this node's own arithmetic.
   virtual void lower(Walk walk, const Steps& then, Transfers& out) const = 0;
-  // Appends the stored arrays below it, perhaps with repeats.
+  // Appends the stored arrays below this node, perhaps with repeats.
   virtual void collect(std::vector<const Source*>& out) const = 0;
 
  private:
@@ -38,14 +38,15 @@ class Node {
 // Appends the transfers that put `box` of `tensor` at offset `to` of a buffer that has the shape `layout`.
 void lower(const Tensor& tensor, const Box& box, const Shape& layout, std::int64_t to, Transfers& out);
 
-// The stored arrays below `tensor`, perhaps with repeats. A tensor that is no view has just one.
+// Returns the stored arrays below `tensor`, perhaps with repeats. A tensor that is not a view has just one.
 [[nodiscard]] std::vector<const Source*> sources_of(const Tensor& tensor);
 [[nodiscard]] inline const Source& source_of(const Tensor& tensor) { return *sources_of(tensor).front(); }
 
-// The smallest box around `transfers`, which are all from one chunk.
+// Returns the smallest box around `transfers`, which are all from one chunk.
 [[nodiscard]] Box hull_of(std::span<const Transfer> transfers);
 
-// For each axis, how many elements apart two neighbours are in storage. Different arrays are very far apart.
+// Returns, for each axis, how many elements apart two neighbors are in storage. Different arrays count as
+// very far apart.
 [[nodiscard]] Shape stored_distances(const Tensor& tensor);
 
 }  // namespace tensorferry

@@ -18,7 +18,8 @@ namespace {
 
 using Table = std::shared_ptr<const std::vector<float>>;
 
-// Tables of factors and of scales. Readers share each for as long as one holds it, and a little longer.
+// Caches tables of factors and of scales. Readers share each for as long as one holds it, and a little
+// longer.
 class Tables {
  public:
   using Key = std::pair<std::uint64_t, Shape>;  // the array's serial number, and which of its tables
@@ -78,7 +79,7 @@ std::weak_ptr<Tables> live_tables;
                                                               sharing.unlock();
                                                             });
 
-// All merged arrays that are alive share one set.
+// Returns the cache that all live merged arrays share.
 std::shared_ptr<Tables> shared_tables() {
   const std::scoped_lock lock(sharing);
   std::shared_ptr<Tables> tables = live_tables.lock();
@@ -87,7 +88,7 @@ std::shared_ptr<Tables> shared_tables() {
 }
 
 // Calls visit(index, done, count) for each run along the last axis in `count` elements of a chunk, from its
-// element `first` on. `index` is in the array, and padding is passed over.
+// element `first` on. `index` is in the array, and padding is skipped.
 void for_each_line(const Grid& grid, const Box& chunk, std::int64_t first, std::int64_t count,
                    const auto& visit) {
   const std::size_t last = grid.cell.size() - 1;
@@ -112,7 +113,7 @@ bool holds_line(const Box& box, const Shape& index) {
   return true;
 }
 
-// The scales of a box that cuts no group.
+// The quantization scales of a box that splits no group.
 struct Scales {
   Box box;
   Shape strides;
@@ -225,12 +226,12 @@ class Merged final : public Source {
     std::unique_ptr<ChunkReader> base_;
     Shape members_, rows_, columns_;
     std::map<std::int64_t, Table> factors_;
-    std::vector<Scales> scales_;  // those that lines_ point into
+    std::vector<Scales> scales_;  // the scales that lines_ point into
     std::vector<Line> lines_;
     std::vector<std::byte> window_;
   };
 
-  // What turns an index into its member, its row or its column.
+  // Returns the strides that turn an index into its member, its row or its column.
   [[nodiscard]] Shape strides(Merge::Axis kind) const {
     Shape result(merge_.axes.size(), 0);
     std::int64_t stride = 1;
@@ -240,12 +241,12 @@ class Merged final : public Source {
     return result;
   }
 
-  // An odd number of cache lines, so that the rows do not evict each other.
+  // Returns a stride of an odd number of cache lines, so that the rows do not evict each other.
   static std::int64_t right_stride(const Factors& factors) {
     return round_up(factors.columns.shape()[0] + kRightSlack, 32) + 16;
   }
 
-  // The transposed factor of the columns, then that of the rows.
+  // Returns a table with the transposed `columns` factor, followed by the `rows` factor.
   [[nodiscard]] Table factors_of(std::int64_t member) const {
     const Factors& factors = merge_.members[member];
     const Shape right{factors.rank(), right_stride(factors)};
@@ -270,7 +271,8 @@ class Merged final : public Source {
     return place;
   }
 
-  // For a chunk that is read whole, those of the chunk. Otherwise those of a few rows.
+  // Returns the scales of the entire chunk if it is read in full, and otherwise those of a few rows around
+  // `index`.
   [[nodiscard]] Scales scales_around(const Box& chunk, const Shape& index) const {
     Scales scales{chunk};
     Box& box = scales.box;
@@ -303,7 +305,7 @@ class Merged final : public Source {
     return scales;
   }
 
-  // Raises the maxima to the weights in `part` of a chunk.
+  // Updates `maxima` with the magnitudes of the weights in `part` of a chunk.
   void measure(std::int64_t chunk, const Box& part, const Scales& scales, float* maxima) const {
     const std::int64_t size = size_of(format_.from);
     const Shape strides = strides_of(grid().cell);

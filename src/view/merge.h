@@ -12,7 +12,7 @@
 namespace tensorferry {
 
 // The change to a matrix [m, n]: scale * rows * transpose(columns). For a stack of matrices, such as fused
-// experts, both factors have a first axis more.
+// experts, both factors have an extra leading axis.
 struct Factors {
   Tensor rows;     // [m, rank]
   Tensor columns;  // [n, rank]
@@ -22,7 +22,8 @@ struct Factors {
   [[nodiscard]] Factors transposed() const { return {columns, rows, scale}; }
 };
 
-// By Hugging Face name, or by joined path of the flat form. Rows and columns are those of that weight.
+// Maps a weight's Hugging Face name, or its joined path in the flat form, to its factors. Rows and columns
+// are that weight's.
 using FactorMap = std::map<std::string, Factors>;
 
 struct Merge {
@@ -30,16 +31,17 @@ struct Merge {
   enum class Axis : std::uint8_t { kMember, kRow, kColumn };
 
   std::vector<Axis> axes;
-  std::vector<Factors> members;  // in C order. Those with no tensors stay as they are
-  DType dtype;                   // of the result
+  std::vector<Factors> members;  // in C order; a member without factors stays as it is
+  DType dtype;                   // the dtype of the result
   std::optional<Quantizer> quantizer;
-  std::vector<Grouping> groupings;  // of each axis, with a quantizer
+  std::vector<Grouping> groupings;  // one for each axis, if there is a quantizer
 };
 
-// The result has the shape of the one stored array below `weight`, whatever views lie between.
+// Returns the one stored array below `weight` with `merge` applied. The result has that array's shape,
+// whatever views lie between.
 [[nodiscard]] Tensor merged(const Tensor& weight, Merge merge);
 
-// Where the first element of `view` is in its stored array.
+// Returns where the first element of `view` is in its stored array.
 [[nodiscard]] Shape stored_origin(const Tensor& view);
 
 }  // namespace tensorferry

@@ -25,7 +25,7 @@ class Stored final : public Node {
   void collect(std::vector<const Source*>& out) const override { out.push_back(source_.get()); }
 
  private:
-  // Cuts at the chunk borders of `axis` and of the axes after it.
+  // Cuts `walk` at the chunk borders of `axis` and of the axes after it.
   void cut(Walk& walk, std::int64_t axis, std::int64_t chunk, const Steps& then, Transfers& out) const {
     const Grid& grid = source_->grid();
     if (axis == std::ssize(grid.shape)) {
@@ -118,7 +118,7 @@ class Arithmetic final : public Unary {
   Step step_;
 };
 
-// A concatenation, or a stack: there the parts lack the axis, and each takes one index of it.
+// A concatenation or a stack. In a stack the parts lack the axis, and each takes one index of it.
 class Join final : public Node {
  public:
   Join(std::span<const Tensor> parts, const Shape& shape, int axis, std::vector<std::int64_t> ends)

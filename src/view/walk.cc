@@ -7,7 +7,7 @@ namespace {
 
 using Loop = Walk::Loop;
 
-// Some of a walk's loops: which has the longest step, and how far the others reach.
+// Summarizes some of a walk's loops: which has the longest step, and how far the others reach.
 struct Nest {
   std::size_t outer = 0;
   std::int64_t reach = 0;
@@ -32,7 +32,7 @@ Nest nest_of(const Walk& walk, Predicate belongs) {
   return nest;
 }
 
-// Keeps `count` turns of one loop, from turn `first` on.
+// Returns `walk` with only `count` iterations of one loop, from iteration `first` on.
 Walk narrowed(Walk walk, std::size_t which, std::int64_t first, std::int64_t count) {
   Loop& loop = walk.loops[which];
   walk.origin[loop.axis] += first * loop.step;

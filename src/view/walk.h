@@ -6,7 +6,7 @@
 namespace tensorferry {
 
 struct Walk {
-  // Each turn moves `step` indices along `axis`, and `to` bytes in the buffer. An axis may have several
+  // Each iteration moves `step` indices along `axis`, and `to` bytes in the buffer. An axis may have several
   // loops.
   struct Loop {
     std::int64_t axis;
@@ -19,25 +19,25 @@ struct Walk {
   boost::container::small_vector<Loop, 4> loops;
   std::int64_t to = 0;  // the offset in the buffer of the element at `origin`
 
-  // The largest index that it visits on `axis`.
+  // Returns the largest index that the walk visits on `axis`.
   [[nodiscard]] std::int64_t last(std::int64_t axis) const;
   [[nodiscard]] std::int64_t elements() const;
-  // The smallest box around it.
+  // Returns the smallest box around the walk.
   [[nodiscard]] Box hull() const;
 };
 
 using Walks = boost::container::small_vector<Walk, 1>;
 
-// All of `box`, which is not empty, wanted at `to` with the given strides in bytes.
+// Returns a walk over all of `box`, which is not empty, into offset `to` with the given strides in bytes.
 [[nodiscard]] Walk walk_box(const Box& box, const Shape& strides, std::int64_t to);
 
 // Appends the parts of `walk` whose index on `axis` is in [start, stop), with `start` as the new zero.
 void clip(const Walk& walk, std::int64_t axis, std::int64_t start, std::int64_t stop, Walks& out);
 
-// The parts of `walk` that are inside `box`, with the box's origin as the new zero.
+// Returns the parts of `walk` that are inside `box`, with the box's origin as the new zero.
 [[nodiscard]] Walks clip(const Walk& walk, const Box& box);
 
-// The same elements, found in an array of shape `to` in place of one of shape `from`.
+// Returns walks over the same elements, in an array of shape `to` in place of one of shape `from`.
 [[nodiscard]] Walks reshape_walk(Walk walk, const Shape& from, const Shape& to);
 
 }  // namespace tensorferry

@@ -18,7 +18,7 @@ bool has_file(const std::vector<Entry>& entries, bool (*matches)(std::string_vie
                              [&](const Entry& entry) { return !entry.is_folder && matches(entry.name); });
 }
 
-// A sidecar that is left shows that the folder did hold a checkpoint.
+// Returns the Error for a folder whose leftover sidecar shows that it did hold weights, or nullopt.
 std::optional<Error> lost_weights(const Location& folder, const std::vector<Entry>& entries) {
   for (const Entry& entry : entries) {
     if (entry.name != kSidecarFile && entry.name != safetensors::sidecar_beside(safetensors::kAdapterFile))
@@ -66,7 +66,7 @@ Error unfinished(const Location& where) {
                 "a conversion was interrupted, or is still running.");
 }
 
-// In the Hub's cache, a model's folder has one snapshot for each revision.
+// Returns the snapshot of the revision `main`, if `folder` is a model in the Hub's cache.
 std::optional<Location> main_snapshot(const Location& folder) {
   const Location ref = folder / "refs" / "main";
   if (!ref.is_file() || !(folder / "snapshots").is_folder()) return std::nullopt;

@@ -1,4 +1,7 @@
 // Opens a checkpoint of any format as a tree of lazy tensors. Only metadata is read.
+//
+// This folder sits above the formats: it looks at a path's files, and hands over to the Orbax or the
+// safetensors reader. If neither applies, its Error says what the path holds instead.
 #pragma once
 #include "format/checkpoint.h"
 #include "store/any/locate.h"
@@ -11,10 +14,11 @@ namespace tensorferry {
   return open_checkpoint(locate(url), selection);
 }
 
-// Also opens an Orbax checkpoint in a bucket that lacks its commit marker, for a caller that reads all of it.
+// Works like open_checkpoint(), but also opens an Orbax checkpoint that lacks its commit marker. It is for a
+// caller that reads all of the data.
 [[nodiscard]] Checkpoint open_to_check(const Location& where, const Selection& selection);
 
-// Whether `where` is a file, or a folder of safetensors files.
+// Returns whether `where` is a file, or a folder of safetensors files.
 [[nodiscard]] bool holds_safetensors(const Location& where);
 
 }  // namespace tensorferry

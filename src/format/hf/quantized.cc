@@ -14,7 +14,7 @@ namespace {
 
 constexpr std::string_view kBlocks = "_blocks";
 
-// The rows and columns that one FP8 scale covers, if the config says.
+// Returns the rows and columns that one FP8 scale covers, or null if the config does not say.
 Value block_size(const Value& quantization) {
   const std::string method = quantization["quant_method"].plain();
   if (method == "compressed-tensors" && quantization["format"] == "float-quantized") {
@@ -55,7 +55,7 @@ Tensor from_fp8(const Tensor& weight, const Tensor& scales, const Value& block, 
   return dequantize_fp8(weight, reshape(scales, grid), by_row ? 1 : rows, columns, dtype);
 }
 
-// The packed form has its input axis last, and the plain one has it before the output axis.
+// The quantized form has its input axis last, and the dequantized one has it before the output axis.
 Tensor from_mxfp4(const Tensor& blocks, const Tensor& scales) {
   const Tensor wide = dequantize_mxfp4(blocks, scales);
   if (wide.rank() < 2) throw invalid("a packed weight needs two axes");

@@ -6,10 +6,10 @@
 
 namespace tensorferry {
 
-// Gives `tree` the weights and the names of the model before it was quantized. `quantization` is
-// config.json's quantization_config, or null. The weights become bfloat16 unless another dtype is `wanted`:
-// FP8 then becomes float32, so that it is rounded at most once. Throws Error for a method that is not known,
-// and for a weight whose scales are missing or misshapen.
+// Dequantizes the weights of `tree`, and gives them the names that they had before quantization.
+// `quantization` is config.json's quantization_config, or null. The weights become bfloat16 unless another
+// dtype is `wanted`: FP8 then becomes float32, so that it is rounded at most once. Throws Error for a method
+// that is not known, and for a weight whose scales are missing or misshapen.
 Findings dequantize_tree(Tree& tree, const Value& quantization, std::optional<DType> wanted);
 
 // Returns the dtype to ask dequantize_tree() for, if its result is to be compared with `tree` or put into it.

@@ -1,4 +1,8 @@
 // Reads and writes the index of an OCDBT database in a folder.
+//
+// A database is a manifest that points to a B+tree, whose values are inline or are ranges of data files.
+// open_database() reads the tree into a KeyValues. IndexWriter writes a tree over the data files that the
+// Orbax writer has filled. Both leave the byte layout to codec.h.
 #pragma once
 #include "format/file_names.h"
 #include "format/key_value.h"
@@ -8,7 +12,7 @@
 
 namespace tensorferry::ocdbt {
 
-// Reads the whole tree of the last version. Inline values past `inline_memory` bytes go to a temporary file.
+// Reads the entire tree of the last version. Inline values past `inline_memory` bytes go to a temporary file.
 // The files must be those that `sidecar` lists, with their sizes.
 [[nodiscard]] std::shared_ptr<const KeyValues> open_database(const Location& folder,
                                                              std::int64_t inline_memory,
@@ -44,7 +48,7 @@ class IndexWriter {
   std::int64_t leaf_bytes_ = 0;
   std::vector<Pending> children_;
   std::vector<Statistics> statistics_;
-  std::string nodes_;  // compressed, and so small
+  std::string nodes_;  // the encoded nodes, which are compressed and therefore small
 };
 
 }  // namespace tensorferry::ocdbt

@@ -14,7 +14,7 @@ using Column = std::vector<std::int64_t>;
 
 constexpr std::int64_t kMaxOffset = std::numeric_limits<std::int64_t>::max() / 2;
 
-// An entry of a table counts as so many bytes besides its text, so that a great many empty ones add up too.
+// An entry of a table counts as this many bytes besides its text, so that a great many empty ones add up too.
 constexpr std::int64_t kEntryBytes = 32;
 
 std::int64_t sum(const Column& column) { return std::reduce(column.begin(), column.end()); }
@@ -104,7 +104,7 @@ class PrefixedStrings {
     body.append(sum(own_), suffixes_);
   }
 
-  // Valid until the next call.
+  // Returns the next string, which is valid until the next call.
   std::string_view next() {
     const std::int64_t shared = index_ > 0 ? shared_[index_ - 1] : 0;
     if (shared > std::ssize(current_) || shared + own_[index_] > kMaxKeyBytes)
@@ -115,7 +115,7 @@ class PrefixedStrings {
     return current_;
   }
 
-  // The extra column's value for the last string, which is a length within it.
+  // Returns the extra column's value for the last string, which is a length within it.
   [[nodiscard]] std::size_t marked_length() const {
     if (column_[index_ - 1] > std::ssize(current_)) throw damaged("an OCDBT prefix is longer than its name");
     return column_[index_ - 1];

@@ -17,8 +17,8 @@ void put_fixed(std::string& out, T value) {
   out.append(reinterpret_cast<const char*>(&value), sizeof value);
 }
 
-// No prefixes are shared, as zstd finds them anyway. With `marked`, a column of empty marked prefixes
-// follows.
+// Appends a table of strings. No prefixes are shared, as zstd finds them anyway. With `marked`, a column of
+// empty marked prefixes follows the lengths.
 template <class Range, class Text>
 void put_strings(std::string& out, const Range& range, Text text, bool marked) {
   put_varint(out, range.size());

@@ -15,7 +15,7 @@
 namespace tensorferry::ocdbt {
 namespace {
 
-// A missing data file is reported with the tensors that need it, unless so many are missing.
+// A missing data file is reported with the tensors that need it, unless more than this many are missing.
 constexpr int kMostMissing = 1 << 16;
 
 // Keys are long and only ever looked up, so 128 bits of hash stand for each.
@@ -70,11 +70,11 @@ class Database final : public KeyValues {
  private:
   struct Value {
     KeyHash key;
-    Reference where;  // into files_
+    Reference where;  // its `file` indexes files_
   };
 
   struct Child {
-    Reference where;  // into files_
+    Reference where;  // its `file` indexes files_
     std::string base_path;
     std::string key_prefix;
     int height;
@@ -141,7 +141,7 @@ class Database final : public KeyValues {
   }
 
   Location folder_;
-  const Sidecar* sidecar_;  // only while the tree is read
+  const Sidecar* sidecar_;  // valid only while the tree is read
   std::shared_ptr<Scratch> inline_values_;
   std::vector<std::shared_ptr<const FileRef>> files_;  // the first stands for the inline values
   std::map<std::string, std::size_t> numbers_;

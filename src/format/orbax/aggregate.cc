@@ -47,7 +47,8 @@ class Parser {
     return position_ - count;
   }
 
-  // Valid until the next call. It reads ahead, as tokens are small and a read may be a request to a bucket.
+  // Returns the next `count` bytes, which are valid until the next call. It reads ahead, as tokens are small
+  // and a read may be a request to a bucket.
   std::string_view take(std::int64_t count) {
     const std::int64_t start = advance(count);
     if (position_ > window_start_ + std::ssize(window_)) {
@@ -135,7 +136,8 @@ class Parser {
         scalar(DType::kComplex128, std::array{expect(Token::kFloat).real, expect(Token::kFloat).real}));
   }
 
-  // An array above 1 GiB is a map of a mark, its shape and its pieces, which were just read as leaves.
+  // An array above 1 GiB is stored as a map of a marker, its shape and its pieces, which were just read as
+  // leaves.
   void join_pieces(std::size_t first) {
     Shape shape;
     std::vector<Tensor> pieces;
@@ -155,7 +157,7 @@ class Parser {
   void read_children(const Token& container, std::size_t depth) {
     const bool is_list = container.type == Token::kList;
     if (container.number == 0) return add(is_list ? Leaf::Kind::kEmptyList : Leaf::Kind::kEmptyDict);
-    Quota(leaves_).add(container.number);  // before they take any memory
+    Quota(leaves_).add(container.number);  // check the limit before they take any memory
     const std::size_t first = tree_.size();
     for (std::int64_t i = 0; i < container.number; ++i) {
       const Token key = is_list ? Token{Token::kInt, i} : next();

@@ -1,6 +1,7 @@
-// Sidecar::chunks, which binds each chunk of an item to its place. It has an entry for each array, in the
-// order of _METADATA, with commas between them. An entry is the CRC-32C of the array's zarr metadata and then
-// that of each chunk, in eight hex digits each. Eight dashes stand for a chunk that a local piece lacks.
+// Encodes and decodes Sidecar::chunks, which binds each chunk of an item to its place. It has an entry for
+// each array, in the order of _METADATA, with commas between them. An entry is the CRC-32C of the array's
+// zarr metadata and then that of each chunk, in eight hex digits each. Eight dashes stand for a chunk that a
+// local piece lacks.
 #pragma once
 #include "format/sidecar.h"
 #include "format/zarr/array.h"
@@ -13,11 +14,12 @@ void append_checksums(std::string& chunks, std::string_view metadata,
 // The entries of one sidecar, which are decoded only on demand. Safe to use from several threads at once.
 class ChunkChecksums {
  public:
-  // `sidecar`, which was read from `file`, outlives this. Throws Error unless it has `arrays` entries.
+  // `sidecar`, which was read from `file`, must outlive this object. Throws Error unless it has `arrays`
+  // entries.
   ChunkChecksums(const Sidecar& sidecar, Location file, std::size_t arrays);
 
   [[nodiscard]] bool has_metadata(std::size_t array, std::string_view metadata) const;
-  // Fills in those of the array's `crcs` that are not set. Throws Error unless it has as many chunks.
+  // Fills in the entries of `crcs` that are not set. Throws Error unless the array has that many chunks.
   void fill(std::size_t array, zarr::Checksums& crcs) const;
 
  private:

@@ -65,7 +65,7 @@ Error unmarked_error(const Location& folder) {
           shell_word(folder.shown()), kCommitMarker));
 }
 
-// Returns nothing if `run` has no steps.
+// Returns the wanted or the newest step, or nullopt if `run` has no steps.
 std::optional<Location> choose_step(const Location& run, const std::optional<std::int64_t>& wanted,
                                     Unmarked policy, Names& notes) {
   Steps steps = list_steps(run);
@@ -106,8 +106,8 @@ std::optional<Location> choose_step(const Location& run, const std::optional<std
   return run / chosen.front();
 }
 
-// Orbax asks for the step's marker where it looks for steps, and for the item's where it is given one. Its
-// first interface writes both, and its second only the step's. Either is enough.
+// Orbax asks for the step's marker where it looks for steps, and for the item's where it is given one. Its v0
+// API writes both, and its v1 API only the step's. Either is enough.
 void require_finished(Found& found, Unmarked unmarked) {
   const StepState state = state_of(found.step_folder);
   if (state == StepState::kInterrupted ||

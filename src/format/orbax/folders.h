@@ -11,10 +11,10 @@ struct Found {
   Location step_folder;  // the item itself, where they are one folder
   std::optional<std::int64_t> step;
   std::vector<std::string> notes;
-  bool is_chosen = false;  // the caller wants this item, and not the whole step
+  bool is_chosen = false;  // the caller wants this item, and not the entire step
 };
 
-// What to do with a checkpoint in the state StepState::kUnmarked.
+// Says what to do with a checkpoint in the state StepState::kUnmarked.
 enum class Unmarked : std::uint8_t { kRefuse, kOpen };
 
 // Throws Error of the kind kDamaged if an item that the step was saved with is no longer there.
@@ -26,7 +26,8 @@ void require_not_lost(const Location& step, const std::string& item);
 // Returns the step that `item` belongs to, which may be the item itself.
 [[nodiscard]] Location step_of(const Location& item);
 
-// Nothing if `folder` is no run, step or item. Throws Error that lists the choices if there is a real one.
+// Returns the item to open, or nullopt if `folder` is not a run, a step or an item. Throws Error that lists
+// the choices if it is ambiguous.
 [[nodiscard]] std::optional<Found> find_item(const Location& folder, const Selection& selection,
                                              Unmarked unmarked = Unmarked::kRefuse);
 

@@ -1,4 +1,4 @@
-// How _METADATA spells the kinds of leaves. The first spelling of a kind is the one that is written.
+// Says how _METADATA spells the kinds of leaves. The first spelling of a kind is the one that is written.
 #pragma once
 #include <array>
 
@@ -11,7 +11,7 @@ struct LeafType {
   Leaf::Kind kind;
 };
 
-// A NumPy array loads with no target, and onto any sharding with one.
+// Arrays are written as np.ndarray, which loads without a target, and onto any sharding with one.
 inline constexpr auto kLeafTypes = std::to_array<LeafType>({
     {"np.ndarray", Leaf::Kind::kArray},
     {"jax.Array", Leaf::Kind::kArray},

@@ -42,7 +42,7 @@ class ItemReader {
     } else {
       throw damaged("{} is missing", (item_ / kTreeFile).shown());
     }
-    // Only stock Orbax needs this one.
+    // Only stock Orbax needs this file, so it is just verified.
     if (sidecar().find(kShardingFile) != nullptr)
       std::ignore = sidecar().read(kShardingFile, item_ / kShardingFile, kMaxTreeFileBytes);
     open_arrays();
@@ -85,7 +85,7 @@ class ItemReader {
     }
   }
 
-  // Fills in what lies in the msgpack and JSON files.
+  // Fills in the values that the msgpack and JSON files hold.
   void take_values() {
     std::map<Path, Leaf> aggregated;
     if (!metadata_.aggregated.empty()) {
@@ -154,7 +154,7 @@ class ItemReader {
     return std::make_shared<JoinedValues>(std::move(parts));
   }
 
-  // `number` counts the item's arrays.
+  // `number` is the array's index among the item's arrays.
   [[nodiscard]] Tensor open_array(const std::string& name, std::size_t number) const try {
     std::shared_ptr<const KeyValues> values = database_;
     if (!values)
@@ -211,7 +211,8 @@ std::vector<Witness> witnesses_of(const Location& item, const Location& step) {
   return witnesses;
 }
 
-// Ours are in a folder of the item. People put theirs into the item, the step or the run.
+// Returns the item's model files. We write them to a folder of the item, and people put theirs into the item,
+// the step or the run.
 ModelFiles model_files_of(const Sidecar& sidecar, Checkpoint& checkpoint) {
   ModelFiles files = carried_files(checkpoint.location, sidecar, checkpoint.notes);
   if (files.contains(kConfigFile)) return files;

@@ -1,15 +1,20 @@
 // Opens an Orbax item of any release.
+//
+// A run holds steps, a step holds items, and an item holds one tree. steps.h tells which folders are which,
+// and find_item() (folders.h) resolves a path to one item. open_item() takes the leaves from _METADATA
+// (tree_metadata.h) or from an old msgpack file (aggregate.h), and opens each array with zarr/, over ocdbt/
+// or plain files. step.h covers the step's other files. writer.h writes all of these but the msgpack file.
 #pragma once
 #include "format/orbax/folders.h"
 
 namespace tensorferry::orbax {
 
-// `others` are items with further chunks of the same save, as the processes of a job keep them in local
-// folders. Call it through open_confirmed().
+// Opens the item that `found` names. `others` are items with further chunks of the same save, as the
+// processes of a job keep them in local folders. Call it through open_confirmed().
 [[nodiscard]] Checkpoint open_item(const Found& found, const std::vector<Location>& others = {});
 
-// Opens the tree in another item of the step that `checkpoint` is of. Throws Error if that step has been
-// replaced or removed since.
+// Opens the tree in another item of `checkpoint`'s step. Throws Error if that step has been replaced or
+// removed since.
 [[nodiscard]] Checkpoint open_other_item(const Checkpoint& checkpoint, const std::string& item);
 
 }  // namespace tensorferry::orbax

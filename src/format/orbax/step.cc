@@ -16,7 +16,7 @@ namespace {
 
 using nlohmann::json;
 
-// Every loader takes this name, while that of the v1 handler fails a v0 restore that has no arguments.
+// Every loader takes this name, while the v1 handler's name fails a v0 restore that has no arguments.
 constexpr const char* kTreeHandler =
     "orbax.checkpoint._src.handlers.standard_checkpoint_handler.StandardCheckpointHandler";
 // The item and the handler that MaxText gives Grain's iterator.
@@ -50,8 +50,8 @@ Sidecar record_of_step(const Sidecar& sidecar) {
   return step;
 }
 
-// Whether anything is left of the step that `record` describes. An empty marker in a bucket does not count,
-// since users add one to what they copy there.
+// Returns whether anything is left of the step that `record` describes. An empty marker in a bucket does not
+// count, since users add one to what they copy there.
 bool is_there(const Location& step, const Sidecar& record) {
   if ((step / kStepFile).is_file()) return true;
   const std::optional<Entry> marker = (step / kCommitMarker).stat();
@@ -103,7 +103,8 @@ StepContent read_content(const Location& step, const Sidecar& record) {
   return content;
 }
 
-// The sidecars of the other items are verified now. Other files may be large, and are when they are read.
+// Verifies the sidecars of the other items now. Other files may be large, so they are verified when they are
+// read.
 ModelFiles open_step_files(const Location& step, const Sidecar& record) {
   ModelFiles files;
   for (const auto& [name, file] : record.files) {
@@ -173,7 +174,7 @@ void read_step(const Sidecar& sidecar, Checkpoint& checkpoint) {
     checkpoint.step_content = read_content(checkpoint.step_folder, is_alone ? sidecar : record);
     return;
   }
-  // A step that has lost its metadata may not have been recognised as one.
+  // A step that has lost its metadata may not have been recognized as one.
   const Location step = is_alone ? item.resolved().parent() : checkpoint.step_folder;
   if (!is_there(step, record)) {
     checkpoint.notes.emplace_back(

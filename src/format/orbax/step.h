@@ -5,18 +5,18 @@
 
 namespace tensorferry::orbax {
 
-// `metadata` with MaxText's `scan_layers` set, if there is a layout and it has no such field.
+// Returns `metadata` with MaxText's `scan_layers` set, if there is a layout and it has no such field.
 [[nodiscard]] std::string with_layout(const std::string& metadata, std::optional<Layout> layout);
 [[nodiscard]] std::optional<bool> states_scanned(const std::string& metadata);
 
-// Where the files go, below the staging root. With `step` and `item` empty, the root is the step and the item
-// in one.
+// Says where the files go, below the staging root. If `step` and `item` are empty, the root is both the step
+// and the item.
 struct Placement {
   std::string step;
   std::string item;
   StepContent content;
   std::vector<ItemTree> other_trees;      // further items of the step
-  std::vector<std::string> copied_items;  // whose files the caller writes, and records in the sidecar
+  std::vector<std::string> copied_items;  // items whose files the caller writes and records in the sidecar
 
   [[nodiscard]] std::string step_prefix() const { return step.empty() ? "" : step + "/"; }
   [[nodiscard]] std::string item_prefix() const { return step_prefix() + (item.empty() ? "" : item + "/"); }
@@ -27,8 +27,8 @@ struct Placement {
 [[nodiscard]] std::vector<std::string> write_step(const Placement& placement, Staging& staging,
                                                   Sidecar& sidecar);
 
-// Fills in what `checkpoint` tells of its step. Its `location` and `step_folder` are set, and `sidecar` is
-// its item's. Throws Error if a file of the step is not as that records it.
+// Fills in the fields of `checkpoint` that describe its step. Its `location` and `step_folder` must be set,
+// and `sidecar` is its item's. Throws Error if a file of the step differs from the sidecar's record.
 void read_step(const Sidecar& sidecar, Checkpoint& checkpoint);
 
 // Throws Error if the item's `sidecar` was written with another step's metadata than that in `step`.

@@ -76,7 +76,7 @@ bool has_trace_of_a_step(const Location& folder) {
 }
 
 struct Candidate {
-  std::string name;  // in the listing
+  std::string name;  // its name in the listing
   std::string final_name;
   std::int64_t number;
   StepState state = StepState::kInterrupted;
@@ -198,7 +198,7 @@ StepState state_of(const Location& step) {
   const Flagged flag = has(kUnfinishedSuffix) ? flag_in(step) : Flagged::kNo;
   if (flag == Flagged::kUnfinished) return StepState::kInterrupted;
   if (has(kRetiredMarker) && !has(kStepFile)) return StepState::kNoStep;
-  // A marker alone is what a writer that had lost its turn may leave.
+  // A marker alone does not count: a writer that had lost the destination may leave one.
   if (has(kCommitMarker) && (has(kStepFile) || has_trace_of_a_step(step))) return StepState::kFinished;
   // A conversion flags the folder above its one step.
   if (flag != Flagged::kNo || (step.name() == "0" && is_flagged(step.parent())))

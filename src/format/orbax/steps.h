@@ -1,5 +1,5 @@
-// Which folders of a run are its steps, and which folders of a step are its items. The manager and every
-// command go by these answers.
+// Decides which folders of a run are its steps, and which folders of a step are its items. The manager and
+// every command go by these answers.
 #pragma once
 
 #include <map>
@@ -12,14 +12,14 @@ namespace tensorferry::orbax {
 // Returns the number in a name such as 10, step_10 or checkpoint_10.
 [[nodiscard]] std::optional<std::int64_t> step_number(std::string_view name);
 
-// Whether `folder` holds one tree.
+// Returns whether `folder` holds one tree.
 [[nodiscard]] bool is_item(const Location& folder);
 
-// Whether trainers give this name to the item with the weights, or to one beside it.
+// These return whether trainers give this name to the item with the weights, or to one beside it.
 [[nodiscard]] bool is_main_item_name(std::string_view name);
 [[nodiscard]] bool is_side_item_name(std::string_view name);
 
-// Whether Orbax's handlers of JSON and of iterators write a file of this name into their items.
+// Returns whether Orbax's handlers of JSON and of iterators write a file of this name into their items.
 [[nodiscard]] bool is_handler_file(std::string_view name);
 
 // A folder of a step that Orbax would restore under its name.
@@ -37,9 +37,9 @@ struct Item {
 // The key in a provenance under which a manager records the name of the step's folder.
 inline constexpr const char* kStepName = "step_name";
 
-// Who saved a folder under the name that it has now.
+// Says who saved a folder under the name that it has now.
 enum class StepOrigin : std::uint8_t {
-  kUnknown,     // perhaps another tool's manager, or ours of release 0.1
+  kUnknown,     // perhaps another tool's manager, or tensorferry 0.1, which recorded no name
   kOurManager,  // as the sidecar records
   kNoManager,   // its trees were saved one by one, converted, or copied from another name
 };
@@ -60,25 +60,25 @@ enum class StepState : std::uint8_t {
 [[nodiscard]] StepState state_of(const Location& step);
 
 struct Steps {
-  std::string prefix;  // what the steps' names have before their numbers
+  std::string prefix;  // the part of the steps' names before their numbers
   std::map<std::int64_t, Location> finished;
   std::map<std::int64_t, Location> unmarked;
-  std::map<std::int64_t, Location> interrupted;  // where each was to be
-  std::vector<std::string> unfinished;           // the names of those two kinds, and of temporary folders
+  std::map<std::int64_t, Location> interrupted;  // the final location that each was to have
+  std::vector<std::string> unfinished;           // names of the two kinds above, and of temporary folders
   std::vector<std::string>
       rivals;  // finished steps that have another prefix, or the number of one of `finished`
-  std::vector<std::string> others;  // checkpoints that only lie in the folder, and whose names end in digits
+  std::vector<std::string> others;  // checkpoints whose names end in digits, but which are not steps
 };
 
-// Lists the steps that have `prefix`. By default that is the one which the run's steps have: none if there is
-// a step with a plain number. Under a name that is not usual, a checkpoint is a step only if a manager may
-// have saved it, and its name does not say that it is a copy.
+// Lists the steps that have `prefix`. The default is the prefix that the run's steps have, which is empty if
+// there is a step with a plain number. Under a name that is not usual, a checkpoint is a step only if a
+// manager may have saved it, and its name does not say that it is a copy.
 [[nodiscard]] Steps list_steps(const Location& run, const std::optional<std::string>& prefix = std::nullopt);
 
-// Whether only steps have names that begin with `prefix`.
+// Returns whether only steps have names that begin with `prefix`.
 [[nodiscard]] bool is_usual_prefix(std::string_view prefix);
 
-// Whether a checkpoint under this name in a run's folder could be taken for a step.
+// Returns whether a checkpoint under this name in a run's folder could be taken for a step.
 [[nodiscard]] bool may_name_a_step(std::string_view name);
 
 }  // namespace tensorferry::orbax

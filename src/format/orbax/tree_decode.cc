@@ -47,7 +47,7 @@ void read_leaf(object entry, TreeMetadata& metadata) {
     metadata.aggregated.insert(leaf.path);
 }
 
-// A partial save that fills an empty container leaves its entry behind, and Orbax passes over it.
+// A partial save that fills an empty container leaves its entry behind, and Orbax ignores it.
 void drop_filled_placeholders(TreeMetadata& metadata) {
   std::map<Path, bool> is_filled;
   for (const Leaf& leaf : metadata.leaves) {

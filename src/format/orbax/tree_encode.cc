@@ -15,7 +15,7 @@ namespace {
 
 using nlohmann::json;
 
-// Python's spelling of the keys as a tuple. Readers only need it to be unique.
+// Returns the keys as Python spells a tuple. Readers only need it to be unique.
 std::string tuple_of(const Path& path) {
   std::string text = "(";
   for (const Key& key : path) {

@@ -9,7 +9,7 @@
 
 namespace tensorferry::orbax {
 
-// Of each of these files: room for the most leaves.
+// Limits each of these files. It is enough for the largest number of leaves.
 inline constexpr std::int64_t kMaxTreeFileBytes = 1 << 30;
 
 struct TreeMetadata {
@@ -20,17 +20,17 @@ struct TreeMetadata {
   bool stores_every_chunk = false;
 };
 
-// The name of a leaf's zarr array or string.
+// Returns the name of a leaf's zarr array or string.
 [[nodiscard]] inline std::string stored_name(const Path& path) { return join(path, '.'); }
 
-// The texts have spare capacity of kReadSlack bytes.
+// Decodes _METADATA. In this and the next two functions, `json` needs spare capacity of kReadSlack bytes.
 [[nodiscard]] TreeMetadata decode_tree(const std::string& json);
-// From stored name to generator, for the typed random keys.
+// Returns the PRNG implementation of each typed random key, by stored name.
 [[nodiscard]] std::map<std::string, std::string> decode_key_types(const std::string& json);
-// From stored name to value.
+// Returns the value of each string leaf, by stored name.
 [[nodiscard]] std::map<std::string, std::string> decode_strings(const std::string& json);
 
-// From file name to content: _METADATA, and the others where the tree needs them.
+// Returns the content of _METADATA, and of the other files where the tree needs them, by file name.
 [[nodiscard]] std::map<std::string, std::string> encode_tree(const Tree& tree, bool zarr3, bool ocdbt);
 
 }  // namespace tensorferry::orbax

@@ -22,7 +22,7 @@ constexpr std::int64_t kDataFileBytes = 2 * kGiB;
 constexpr std::int64_t kStripes = 4;
 constexpr std::int64_t kStripeFromBytes = 32 * kMiB;
 
-// A unit is a pack of chunks that are stored one after the other. Its buffer has room for them encoded, and
+// A unit is a pack of chunks that are stored one after the other. Its buffer has space for them encoded, and
 // after that for their raw bytes unless those are encoded where they are.
 class StepWriter final : public SharedWriter {
  public:
@@ -113,7 +113,7 @@ class StepWriter final : public SharedWriter {
     sidecars.insert(sidecars.begin(), std::move(sidecar));
     for (std::size_t item = 0; item < items_.size(); ++item) write_metadata(item, sidecars[item]);
     for (std::size_t item = 1; item < items_.size(); ++item) {
-      // Without this, an item would pass for the step's only tree once the first has lost its metadata.
+      // Without this, a later item would pass for the step's only tree if the first lost its metadata.
       sidecars[item].files[name_in_step(0, kTreeFile)] = sidecars.front().files.at(kTreeFile);
       const std::string text = encode_sidecar(sidecars[item]);
       staging().put(items_[item].prefix + kSidecarFile, text);
@@ -131,7 +131,7 @@ class StepWriter final : public SharedWriter {
 
   struct TreeItem {
     std::string name;
-    std::string prefix;  // of its files, below the staging root
+    std::string prefix;  // the prefix of its files, below the staging root
     const Tree* tree;
     std::vector<std::size_t> arrays;  // in the order of the tree
     ocdbt::Totals totals;
@@ -142,7 +142,7 @@ class StepWriter final : public SharedWriter {
     std::size_t item;
     Grid tiles;
     std::int64_t chunk_bytes;
-    std::int64_t first_chunk;  // counting through all arrays
+    std::int64_t first_chunk;  // an index into the chunks of all arrays
   };
 
   struct Pack {
@@ -178,7 +178,7 @@ class StepWriter final : public SharedWriter {
     }
   }
 
-  // Adds to the last item.
+  // Adds an array to the last item.
   void add_array(const Leaf& leaf, const std::vector<bool>* owned) {
     const std::size_t item = items_.size() - 1;
     Leaf named = leaf;
@@ -208,8 +208,8 @@ class StepWriter final : public SharedWriter {
     }
   }
 
-  // Packs go round several files, since the kernel takes some writes to one file one at a time. Where parts
-  // have a least size, each pack is a file of its own.
+  // Assigns packs to several files in turn, since the kernel serializes some writes to one file. Where parts
+  // have a minimum size, each pack is a file of its own.
   void assign_files() {
     std::int64_t held = 0;
     std::size_t first_file = 0;
@@ -233,7 +233,7 @@ class StepWriter final : public SharedWriter {
     }
   }
 
-  // The number of one of this process's files among those of all processes.
+  // Returns the number of one of this process's files among those of all processes.
   [[nodiscard]] std::size_t among_all(std::size_t file) const { return file * ranks_ + rank_; }
 
   [[nodiscard]] std::string data_file(std::size_t item, std::size_t file) const {
@@ -265,7 +265,7 @@ class StepWriter final : public SharedWriter {
 
   [[nodiscard]] std::int64_t chunk_count() const { return std::ssize(words_) / kWords; }
 
-  // Large packs are whole pages, so that each can go straight to the disk.
+  // Pads a large pack to a multiple of the page size, so that it can go straight to the disk.
   [[nodiscard]] std::int64_t padded(std::int64_t bytes) const {
     return options_.ocdbt && bytes >= kSmallBytes ? round_up(bytes, kPageBytes) : bytes;
   }
@@ -336,11 +336,12 @@ class StepWriter final : public SharedWriter {
       if (value.chunk) {
         index.add(std::move(value.key), *value.chunk);
       } else {
-        // Inline, where the node's checksum covers it.
+        // The metadata is stored inline, where the node's checksum covers it.
         index.add(std::move(value.key), zarr::encode_metadata(metadata_of(value.array)));
       }
     }
-    // These end in their own CRC-32C, so that of a whole file would be the same for any content.
+    // Only sizes are recorded. These files end in their own CRC-32C, so a checksum of the entire file would
+    // be the same for any content.
     for (const auto& [name, size] : index.finish()) sidecar.files[name] = {size};
   }
 

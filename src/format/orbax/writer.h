@@ -6,19 +6,20 @@
 
 namespace tensorferry::orbax {
 
-// One process's part in a checkpoint that several write.
+// One process's share of a checkpoint that several processes write.
 struct ChunkOwnership {
   int rank = 0;
   int size = 1;
-  int leader = 0;  // writes the metadata, and commits
-  // For each leaf of the tree and then of the step's other trees, which chunks of its stored array are this
-  // process's to write. With none, all is, in new tiles.
+  int leader = 0;  // the rank that writes the metadata and commits
+  // For each leaf of the tree and then of the step's other trees, says which chunks of its stored array this
+  // process writes. If it is empty, this process writes everything, in new tiles.
   std::vector<std::vector<bool>> owned;
 };
 
 class SharedWriter : public Writer {
  public:
-  // Where this process's chunks went, and their checksums. The leader adds the others' before it finishes.
+  // Returns where this process's chunks went, and their checksums. The leader adds the others' records before
+  // it finishes.
   [[nodiscard]] virtual std::string records() const = 0;
   virtual void add_records(const std::string& records) = 0;
 
@@ -26,7 +27,7 @@ class SharedWriter : public Writer {
   using Writer::Writer;
 };
 
-// `tree` outlives the writer.
+// `tree` must outlive the writer.
 [[nodiscard]] std::unique_ptr<SharedWriter> make_writer(const Tree& tree, const Store::Traits& traits,
                                                         const OrbaxOptions& options, Placement placement,
                                                         const ChunkOwnership& ownership = {});

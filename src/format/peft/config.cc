@@ -15,8 +15,8 @@
 namespace tensorferry::lora {
 namespace {
 
-// Of `rank_pattern` and of `alpha_pattern`. Tools write one plain name for each module, and people write a
-// few regular expressions.
+// These limit each of `rank_pattern` and `alpha_pattern`. Tools write one plain name for each module, and
+// people write a few regular expressions.
 constexpr std::int64_t kMaxPatterns = 20'000;
 constexpr std::int64_t kMaxRegularExpressions = 256;
 constexpr std::uint32_t kMaxMatchSteps = 100'000;
@@ -26,7 +26,7 @@ void require_plain_lora(const Value& config) {
   if (const Value type = config["peft_type"]; !type.is_null() && type != Value("LORA"))
     throw advise(invalid("its peft_type is {}, and only LORA is known", printable(type.plain())), "",
                  way_out);
-  // Variants are switched on by such fields, also those that are newer than this list.
+  // Fields like these switch on variants of LoRA, including variants that are newer than this list.
   for (const auto& [key, value] : config.map()) {
     const bool is_variant = key.starts_with("use_") || key.ends_with("_config") ||
                             is_among(key, {"lora_bias", "layer_replication", "alora_invocation_tokens",
@@ -47,7 +47,7 @@ void require_plain_lora(const Value& config) {
   }
 }
 
-// The keys of the map `field` as the file orders them, which a Value does not remember.
+// Returns the keys of the map `field` as the file orders them, which a Value does not remember.
 std::vector<std::string> keys_in_order(const std::string& text, const std::string& field) {
   std::vector<std::string> keys;
   bool is_inside = false;
@@ -99,7 +99,7 @@ class Regex {
   std::shared_ptr<pcre2_code> code_;
 };
 
-// A pattern fits a module's whole name, or its end from a dot. The first in the file counts.
+// A pattern matches a module's full name, or its end from a dot. The first match in the file counts.
 class PeftConfig::Patterns {
  public:
   Patterns(const std::string& field, const Value& values, const std::string& text) {
@@ -134,8 +134,7 @@ class PeftConfig::Patterns {
   struct Entry {
     double value = 0;
     std::optional<Regex> expression;
-    std::string
-        name;  // without an expression, the pattern, whose dots stand for any character; with one, for errors
+    std::string name;  // the pattern, where a dot matches any character; with `expression`, a text for errors
     bool is_anchored = false;
 
     [[nodiscard]] bool fits(const std::string& module) const try {

@@ -1,4 +1,4 @@
-// adapter_config.json.
+// Parses a PEFT adapter's adapter_config.json.
 #pragma once
 #include <cmath>
 #include <memory>
@@ -23,9 +23,9 @@ class PeftConfig {
   [[nodiscard]] const Value& fields() const { return fields_; }
   [[nodiscard]] Value operator[](std::string_view key) const { return fields_[key]; }
 
-  // By `rank_pattern`, or else `r`; 0 if neither tells.
+  // Returns a module's rank from `rank_pattern`, or else `r`. Returns 0 if neither gives one.
   [[nodiscard]] double rank_of(const std::string& module) const;
-  // By `alpha_pattern`.
+  // Returns a module's alpha from `alpha_pattern`, or nullopt if no pattern matches.
   [[nodiscard]] std::optional<double> own_alpha_of(const std::string& module) const;
 
  private:

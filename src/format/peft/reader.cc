@@ -15,7 +15,7 @@ namespace {
 
 constexpr std::string_view kWrapped = ".base_layer";
 
-// As PEFT matches a list of names: the whole, or its end from a dot.
+// Matches as PEFT matches a list of names: the full name, or its end from a dot.
 bool ends_in(std::string_view name, std::string_view end) {
   return name.ends_with(end) && (name.size() == end.size() || name[name.size() - end.size() - 1] == '.');
 }
@@ -28,10 +28,10 @@ struct Pair {
   Tensor a;  // [rank, in]
   Tensor b;  // [out, rank]
   bool is_embedding = false;
-  std::string name;  // of one of the two
+  std::string name;  // the name of one of the two factors
 };
 
-// By module. The tensors that are no factors go to `others`.
+// Returns the pairs of factors by module. Tensors that are not factors go to `others`.
 std::map<std::string, Pair> pairs_of(const Tree& tree, Tree* others = nullptr) {
   std::map<std::string, Pair> pairs;
   for (const Leaf& leaf : tree) {
@@ -69,7 +69,7 @@ std::map<std::string, Pair> pairs_of(const Tree& tree, Tree* others = nullptr) {
 
 }  // namespace
 
-// Finds the weight that each pair adapts, which way round it lies, and the pair's scale.
+// Finds the weight that each pair adapts, whether it is transposed, and the pair's scale.
 class Peft::Resolver {
  public:
   Resolver(const Peft& peft, const Shapes& shapes, double alpha)
@@ -80,7 +80,7 @@ class Peft::Resolver {
     const std::map<std::string, Pair> pairs = pairs_of(peft_.tensors_, &others);
     for (const Leaf& leaf : others) add_weight(leaf);
     for (const auto& [module, pair] : pairs) add_pair(module, pair);
-    // A square matrix does not show which way round it lies, so it goes by the others of its kind.
+    // A square matrix does not show whether it is transposed, so it follows the others of its kind.
     std::array<std::set<bool>, 2> seen;
     for (const Found& found : found_) {
       if (found.fits != found.fits_flipped && !found.is_embedding)

@@ -12,7 +12,7 @@
 
 namespace tensorferry::lora {
 
-// What PEFT's files put before a module's name, and after it.
+// PEFT's files put these before and after a module's name.
 inline constexpr std::string_view kPeftPrefix = "base_model.model.";
 inline constexpr std::string_view kWeight = ".weight";
 
@@ -20,30 +20,30 @@ inline constexpr std::string_view kWeight = ".weight";
   return name.substr(name.rfind('.') + 1);
 }
 
-// Plain names.
+// These are plain names, as plain_name() returns them.
 inline constexpr const char* kEmbedding = "embed_tokens.weight";
 inline constexpr const char* kHead = "lm_head.weight";
 
-// A Hugging Face name without the keys that only wrap a model, which differ between its files, the classes
-// that load it and the releases of transformers: `layers.0.mlp.up_proj.weight`.
+// Returns a Hugging Face name without the keys that only wrap a model, which differ between its files, the
+// classes that load it and the releases of transformers: `layers.0.mlp.up_proj.weight`.
 [[nodiscard]] std::string plain_name(std::string_view name);
 
-// Returns the error of an adapter that does not fit its model, which `check` takes for a no and not a
-// failure.
+// Returns the error of an adapter that does not fit its model, which `check` reports as a mismatch and not as
+// a failure.
 template <class... Args>
 [[nodiscard]] Error of_another_model(fmt::format_string<Args...> format, Args&&... args) {
   return advise(mismatch(format, std::forward<Args>(args)...), "the adapter was trained on another model.");
 }
 
-// The weights of a model, by plain name.
+// Maps the plain names of a model's weights to their shapes.
 using Shapes = std::unordered_map<std::string, Shape>;
 
-// What an adapter does to a model. For a PEFT adapter the keys are plain names.
+// Says what an adapter does to a model. For a PEFT adapter the keys are plain names.
 struct Changes {
   FactorMap factors;
-  std::set<std::string> embeddings;  // those of `factors` that are looked up, not multiplied by
-  Tensors trained;                   // whole weights that were trained on a copy of their own
-  Tensors saved;                     // whole weights of the model itself, which stay tied if they were
+  std::set<std::string> embeddings;  // the keys of `factors` that adapt embedding tables
+  Tensors trained;                   // full weights that were trained as a separate copy
+  Tensors saved;                     // full weights of the model itself, which stay tied if they were
 };
 
 class Peft {
@@ -52,16 +52,17 @@ class Peft {
   explicit Peft(const Checkpoint& checkpoint);
 
   [[nodiscard]] const Value& config() const { return config_.fields(); }
-  // The tensors under the names that they have in the model.
+  // Returns the tensors under the names that they have in the model.
   [[nodiscard]] Tree& tensors() { return tensors_; }
   [[nodiscard]] std::int64_t rank() const { return rank_; }
-  // The last key of each adapted module.
+  // Returns the last key of each adapted module.
   [[nodiscard]] std::set<std::string> targets() const;
 
   // Throws Error unless the factors come in pairs that agree in their rank.
   void require_pairs() const;
-  // Throws Error::Kind::kMismatch for a tensor that the model has no place for. A model that a recipe covers
-  // has no weights that are stored as [in, out], and any other may.
+  // Returns what the adapter does to a model with `shapes`. Throws Error::Kind::kMismatch for a tensor that
+  // the model has no place for. A model that a recipe covers stores no weights as [in, out], but any other
+  // model may.
   [[nodiscard]] Changes changes(const Shapes& shapes, double alpha, bool has_recipe) const;
 
  private:
@@ -72,10 +73,11 @@ class Peft {
   std::int64_t rank_ = 0;
 };
 
-// Its adapter_config.json, which is not among its `files` if a model's config.json lies beside it.
+// Returns the checkpoint's adapter_config.json, which is not among its `files` if a model's config.json lies
+// beside it.
 [[nodiscard]] std::optional<Location> config_file(const Checkpoint& checkpoint);
 
-// Whether the checkpoint is a PEFT adapter of any kind.
+// Returns whether the checkpoint is a PEFT adapter of any kind.
 [[nodiscard]] bool is_peft(const Checkpoint& checkpoint);
 
 }  // namespace tensorferry::lora

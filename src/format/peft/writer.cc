@@ -35,7 +35,7 @@ PeftFiles as_peft(const FactorMap& factors, std::int64_t rank, double alpha,
     files.tree.push_back(
         {{{fmt::format("{}{}.lora_A.weight", kPeftPrefix, module)}}, transpose(pair.columns, {{1, 0}})});
     files.tree.push_back({{{fmt::format("{}{}.lora_B.weight", kPeftPrefix, module)}}, pair.rows});
-    // A short name would take in the modules of that name that have no factors.
+    // A short name would also match the modules of that name that have no factors.
     targets.insert(has_tower || taken_keys.contains(last_key(module)) ? module : last_key(module));
     if (pair.rank() == rank) continue;
     ranks[module] = pair.rank();

@@ -8,7 +8,7 @@
 
 namespace tensorferry::safetensors {
 
-// The limit of the reference implementation.
+// This is the limit of the reference implementation.
 inline constexpr std::int64_t kMaxJsonBytes = 100'000'000;
 inline constexpr std::int64_t kLengthBytes = 8;
 
@@ -16,7 +16,7 @@ struct TensorEntry {
   std::string name;
   DType dtype;
   Shape shape;
-  std::int64_t offset;  // from the end of the head
+  std::int64_t offset;  // counted from the end of the head
   std::int64_t length;
 };
 
@@ -30,18 +30,19 @@ class TensorQuota {
   Quota names_ = name_quota();
 };
 
-// The size of the head, from the first bytes of a file. Throws Error that says what the file is instead.
+// Returns the size of the head, given the first bytes of a file. Throws Error that says what the file is, if
+// it is not safetensors.
 [[nodiscard]] std::int64_t head_size(std::string_view start, std::int64_t file_size);
 
-// The entries, in the order of their data, which is checked to fill the file. `head` has spare capacity of
-// kReadSlack bytes.
+// Returns the entries in the order of their data, and checks that the data fills the file. `head` needs spare
+// capacity of kReadSlack bytes.
 [[nodiscard]] std::vector<TensorEntry> decode_head(const std::string& head, std::int64_t file_size);
 
-// Whether `head` has the padding that encode_head() gives it.
+// Returns whether `head` has the padding that encode_head() gives it.
 [[nodiscard]] bool has_our_padding(std::string_view head);
 
-// The data starts on a page. There are always more than 7 bytes of padding, where the reference
-// implementation never has, which tells our files from those that another tool wrote anew.
+// Returns a head that is padded so that the data starts on a page. It always has more than 7 bytes of padding
+// and the reference implementation never has, which tells our files from those that another tool rewrote.
 [[nodiscard]] std::string encode_head(std::span<const TensorEntry> entries);
 
 }  // namespace tensorferry::safetensors

@@ -31,7 +31,7 @@ struct Shard {
   Extent data;
   std::vector<TensorEntry> entries;
   std::uint32_t head_crc = 0;
-  bool is_ours = false;  // otherwise another tool wrote it
+  bool is_ours = false;  // false if another tool wrote it
   const Sidecar::File* record = nullptr;
 };
 
@@ -56,7 +56,7 @@ Shard read_shard(const Location& folder, const std::string& name, const Sidecar&
     head = Extent{file, 0, head_size(start, size)}.read(kLengthBytes + kMaxJsonBytes);
     entries = decode_head(head, size);
   } catch (const Error& error) {
-    // We wrote a file that can be read.
+    // A file that we recorded was valid when we wrote it, so it has been damaged.
     const bool is_damage = record != nullptr && error.kind() == Error::Kind::kInvalid;
     throw about(location.shown(), is_damage ? with_kind(Error::Kind::kDamaged, error) : error);
   }
@@ -73,7 +73,7 @@ std::vector<std::string> recorded_shards(const Sidecar& sidecar) {
   return names;
 }
 
-// Gives each of `shards` its record, unless another tool has saved them all anew. With `is_whole`, they must
+// Gives each of `shards` its record, unless another tool has rewritten them all. With `is_whole`, they must
 // be all that the sidecar lists.
 void bind_to_records(const Location& folder, const Sidecar& sidecar, bool is_whole,
                      const std::vector<std::string>& names, std::vector<Shard>& shards) {
@@ -89,7 +89,7 @@ void bind_to_records(const Location& folder, const Sidecar& sidecar, bool is_who
       throw advise(damaged("{} is not among the files that {} lists", file.shown(), kSidecarFile),
                    "the files are from different saves.");
     }
-    // A file that is named on its own may just lie in the folder of another.
+    // A file that is named on its own may just lie in the folder of another save.
     const bool is_foreign = !is_whole && is_renamed && shard.record->head_crc != shard.head_crc;
     if (is_foreign) shard.record = nullptr;
     if (shard.record == nullptr) continue;
@@ -109,7 +109,8 @@ void require_recorded_index(const Location& folder, const Sidecar& sidecar) {
     std::ignore = sidecar.read(kIndexFile, folder / kIndexFile, kMaxJsonBytes);
 }
 
-// Whether the first shard that the sidecar lists is there with its size, so that the weights look like ours.
+// Returns whether the first shard that the sidecar lists is there with its size, so that the weights look
+// like ours.
 bool has_recorded_shard(const Location& folder, const Sidecar& sidecar) {
   const std::vector<std::string> names = recorded_shards(sidecar);
   return !names.empty() &&
@@ -177,7 +178,7 @@ ShardIndex read_index(const Location& file) {
   return index;
 }
 
-// Both lists are in the order of their names.
+// Throws Error if a tensor of the index is in no shard. Both lists are sorted by name.
 void require_listed(const Location& folder, const ShardIndex& index, const std::vector<Place>& places) {
   auto place = places.begin();
   for (const auto& [name, shard] : index.tensors) {
@@ -275,7 +276,7 @@ Checkpoint open_folder(const Location& folder) {
     (entry.name.ends_with(kSuffix) ? files : indexes).push_back(entry.name);
     versions[entry.name] = entry.version;
   }
-  // In the order in which transformers looks.
+  // These are tried in the order that transformers uses.
   const bool is_single = std::ranges::binary_search(files, kSingleFile);
   const bool has_index =
       !is_single && (indexes.size() == 1 || std::ranges::binary_search(indexes, kIndexFile));
@@ -297,7 +298,8 @@ Checkpoint open_folder(const Location& folder) {
     shards = index.shards;
     checkpoint = open_shards(folder, std::move(index), sidecar, true);
   } catch (const Error& error) {
-    // Only the shards tell whether an index may differ from its record, but one that does explains the rest.
+    // Only the shards tell whether the index may differ from its record, but an index that differs explains
+    // the error.
     const bool is_bad = error.kind() == Error::Kind::kDamaged || error.kind() == Error::Kind::kInvalid;
     if (is_bad && has_recorded_shard(folder, sidecar)) require_recorded_index(folder, sidecar);
     throw;

@@ -24,8 +24,8 @@ void require_storable(const Leaf& leaf, const std::string& name) {
   if (name == "__metadata__") throw invalid("safetensors keeps the name __metadata__ for itself");
 }
 
-// Shards of leaves. Inside a shard, tensors of whole pages come first and wider types before narrower ones,
-// which keeps writes and elements aligned.
+// Splits the leaves into shards. Inside a shard, tensors whose size is a multiple of a page come first, and
+// wider types before narrower ones, which keeps writes and elements aligned.
 std::vector<std::vector<const Leaf*>> deal_out(const Tree& tree, bool one_file) {
   std::vector<std::pair<std::string, const Leaf*>> named;
   for (const Leaf& leaf : tree) named.emplace_back(join(leaf.path), &leaf);
@@ -128,7 +128,7 @@ class ShardWriter final : public Writer {
   struct Shard {
     PartedFile& file;
     std::string head;
-    bool head_apart = true;  // otherwise it is too small to be a part of its own, and starts the first unit
+    bool head_apart = true;  // false if it is too small to be a part of its own, and starts the first unit
     std::size_t end_tensor = 0;
   };
 
@@ -185,9 +185,9 @@ class ShardWriter final : public Writer {
 
   std::string sidecar_name_;
   std::deque<Shard> shards_;
-  std::vector<Grid> grids_;              // of each tensor
-  std::vector<std::int64_t> slab_ends_;  // of each tensor, counting through all
-  std::vector<std::uint32_t> crcs_;      // of each slab
+  std::vector<Grid> grids_;              // the slabs of each tensor
+  std::vector<std::int64_t> slab_ends_;  // for each tensor, the number of slabs up to its end
+  std::vector<std::uint32_t> crcs_;      // the checksum of each slab
   std::vector<Part> parts_;
 };
 

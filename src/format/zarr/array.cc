@@ -53,7 +53,7 @@ class Array final : public Source {
   }
 
  private:
-  // Of the stored value that is the chunk, or the shard that holds it.
+  // Returns the key of the stored value that is the chunk, or of the shard that holds it.
   [[nodiscard]] std::string value_key(std::int64_t chunk) const {
     Shape position = grid().position(chunk);
     for (std::size_t axis = 0; metadata_.sharded && axis < position.size(); ++axis) {
@@ -62,7 +62,7 @@ class Array final : public Source {
     return key_of(name(), chunk_key(metadata_, position));
   }
 
-  // A value in the place of a chunk that the save did not store is not that save's.
+  // Ignores a value in the place of a chunk that the save did not store, since it is from another save.
   [[nodiscard]] std::optional<Extent> lookup(std::int64_t chunk) const {
     return crcs_.empty() || crcs_[chunk] ? values_->find(value_key(chunk)) : std::nullopt;
   }
@@ -87,7 +87,7 @@ class Array final : public Source {
     const Location& where = shard.file->location();
     if (stored_bytes > shard.length) throw damaged("{}: a shard is too short for its index", where.shown());
     const std::int64_t start = shard.offset + (metadata_.index_first ? 0 : shard.length - stored_bytes);
-    // The index is as long as its chunks are many, so it is not verified again for each of them.
+    // The index grows with the number of chunks, so it is not verified again for each of them.
     const std::int64_t number = Grid{grid().shape, metadata_.shard}.number_at(grid().box(chunk).origin);
     const auto index = metadata_.index_crc && verified_[number % verified_.size()] != number + 1
                            ? stream_reader(crc_stream(file, start, stored_bytes), index_bytes, where)

@@ -18,7 +18,7 @@ constexpr std::uint8_t kOneStream = 0x10;
 constexpr std::int64_t kHeaderBytes = sizeof(BloscHeader);
 static_assert(kHeaderBytes == BLOSC_MIN_HEADER_LENGTH);
 
-// libblosc takes only whole frames, so each block is put into a frame of its own.
+// libblosc takes only complete frames, so each block is put into a frame of its own.
 struct LoneBlock {
   BloscHeader header;
   std::uint32_t start = sizeof(LoneBlock);
@@ -96,7 +96,7 @@ class BloscStream final : public Stream {
     if (edges_.front() < position_ || edges_.back() >= length_) throw corrupt("a block lies outside it");
     if (std::ranges::adjacent_find(edges_) != edges_.end()) throw corrupt("two blocks have one start");
     edges_.push_back(length_);
-    // A block as it is stored and as it is decoded, and libblosc's two.
+    // This covers a block as stored and as decoded, and libblosc's two buffers.
     memory_.emplace(4 * std::int64_t{header_.block_bytes});
     stored_ = std::make_unique_for_overwrite<std::byte[]>(sizeof(LoneBlock) + most_stored());
   }
@@ -125,7 +125,7 @@ class BloscStream final : public Stream {
   std::int64_t offset_;
   std::int64_t length_;
   const Metadata& metadata_;
-  std::int64_t position_ = 0;  // of `frame_`
+  std::int64_t position_ = 0;  // the position of `frame_`
   BloscHeader header_{};
   std::vector<std::uint32_t> starts_;
   std::vector<std::uint32_t> edges_;  // the starts in order, and the end

@@ -13,9 +13,9 @@ class ChunkEncoder {
   [[nodiscard]] Metadata metadata(DType dtype, const Grid& chunks) const;
 
   [[nodiscard]] bool has_fixed_size() const { return compression_ == Compression::kNone; }
-  // Whether encode() may be given an `out` that starts with the raw bytes.
+  // Returns whether encode() may be given an `out` that starts with the raw bytes.
   [[nodiscard]] bool works_in_place() const { return version_ == 3 && has_fixed_size(); }
-  // The encoded size, or the most that it can be.
+  // Returns the encoded size, or an upper bound on it.
   [[nodiscard]] std::int64_t bound(std::int64_t raw_bytes) const;
 
   // Returns the encoded size.

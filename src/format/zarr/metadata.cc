@@ -59,7 +59,7 @@ std::array<std::byte, 16> fill_of(element value, DType dtype) {
   return fill;
 }
 
-// A codec or the like, which may be given as its name alone.
+// Returns the name of a codec or another extension, which may be given as its name alone.
 std::string_view name_in(element extension) {
   return extension.is_string() ? extension : element(extension["name"]);
 }
@@ -96,7 +96,7 @@ bool is_little_endian_bytes(element codec) {
          field_or<std::string_view>(codec["configuration"]["endian"], "little") == "little";
 }
 
-// Takes `bytes`, then perhaps `zstd` or `blosc`, then perhaps `crc32c`.
+// Accepts `bytes`, then perhaps `zstd` or `blosc`, then perhaps `crc32c`.
 void read_codecs(array codecs, Metadata& metadata) {
   if (codecs.size() == 0) throw damaged("its zarr metadata has an empty list of codecs");
   bool first = true;

@@ -7,7 +7,7 @@
 
 namespace tensorferry::zarr {
 
-inline constexpr std::int64_t kMaxChunks = 1 << 22;  // of one array
+inline constexpr std::int64_t kMaxChunks = 1 << 22;  // the limit for one array
 
 struct Metadata {
   int version = 3;
@@ -19,7 +19,7 @@ struct Metadata {
   bool index_crc = false;
   bool zstd = false;
   bool blosc = false;
-  int shuffle = -1;  // Blosc's, where zarr 2 states it
+  int shuffle = -1;  // Blosc's shuffle mode, where zarr 2 states it
   bool crc = false;  // each encoded chunk ends in its CRC-32C
   bool key_has_c = true;
   char separator = '/';
@@ -32,13 +32,13 @@ struct Metadata {
   return version == 2 ? ".zarray" : "zarr.json";
 }
 
-// The key, below the array's name, of the stored value at `position` of its grid.
+// Returns the key, below the array's name, of the stored value at `position` of its grid.
 [[nodiscard]] std::string chunk_key(const Metadata& metadata, const Shape& position);
 
 // Throws Error for what is malformed, and names what is not supported.
 [[nodiscard]] Metadata decode_metadata(const std::string& json);
 
-// What we write: no shards, a fill of zero, and `crc` only in version 3.
+// Encodes only what we write: no shards, a fill value of zero, and `crc` only in version 3.
 [[nodiscard]] std::string encode_metadata(const Metadata& metadata);
 
 }  // namespace tensorferry::zarr

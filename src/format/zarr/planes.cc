@@ -20,7 +20,7 @@ constexpr std::int64_t kWordBytes = 4;
 
 void put_word(std::byte* out, std::int64_t value) { std::memcpy(out, &value, kWordBytes); }
 
-// The loop of a fixed length is what the compiler vectorises.
+// The inner loop has a fixed length, so that the compiler vectorizes it.
 template <std::size_t kSize>
 void shuffle(const std::byte* __restrict from, std::size_t count, std::byte* __restrict to) {
   constexpr std::size_t kRun = 64;
@@ -37,7 +37,7 @@ void shuffle(const std::byte* __restrict from, std::size_t count, std::byte* __r
   for (std::size_t i = done * kSize; i < count * kSize; ++i) to[i % kSize * count + i / kSize] = from[i];
 }
 
-// Valid until the next call on this thread.
+// Returns `block` shuffled into byte planes. The result is valid until the next call on this thread.
 Bytes planes_of(Bytes block, std::int64_t element_size) {
   if (element_size == 1) return block;
   thread_local std::vector<std::byte> planes(kBlockBytes);
@@ -47,7 +47,7 @@ Bytes planes_of(Bytes block, std::int64_t element_size) {
   return Bytes(planes).first(block.size());
 }
 
-// A stream that is as long as its plane is the plane itself.
+// Blosc takes a stream that is as long as its plane for uncompressed, so a compressed one must be shorter.
 std::int64_t encode_stream(Bytes plane, bool checksum, MutableBytes out) {
   if (const std::optional<std::int64_t> size = huffman_frame(plane, checksum, out.first(plane.size() - 1)))
     return *size;
@@ -56,7 +56,8 @@ std::int64_t encode_stream(Bytes plane, bool checksum, MutableBytes out) {
   return std::ssize(plane);
 }
 
-// A short last block has its planes in one stream, which compresses less. So it gets next to nothing.
+// Returns a block size that leaves almost nothing for a short last block, which has its planes in one stream
+// and compresses less.
 std::int64_t block_bytes_for(std::int64_t raw_bytes, std::int64_t element_size) {
   return raw_bytes / element_size / ceil_div(raw_bytes, kBlockBytes) * element_size;
 }

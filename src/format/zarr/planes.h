@@ -7,7 +7,7 @@ namespace tensorferry::zarr {
 
 [[nodiscard]] std::int64_t planes_bound(std::int64_t raw_bytes);
 
-// With `checksums`, every plane is a zstd frame that has one. Returns the size.
+// Encodes `raw` and returns the size. With `checksums`, every plane is a zstd frame that has one.
 std::int64_t encode_planes(Bytes raw, std::int64_t element_size, bool checksums, MutableBytes out);
 
 }  // namespace tensorferry::zarr

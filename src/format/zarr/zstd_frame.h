@@ -10,10 +10,11 @@ namespace tensorferry::zarr {
 std::int64_t plain_frame(Bytes raw, MutableBytes out);
 [[nodiscard]] std::int64_t plain_frame_bytes(std::int64_t raw_bytes);
 
-// With a checksum. `out` has room for the worst case.
+// Compresses `raw`, with a checksum. `out` must have space for the worst case.
 std::int64_t compress_frame(Bytes raw, MutableBytes out);
 
-// For bytes that are unevenly spread but do not repeat, such as exponents. Nothing if `out` is too short.
+// Compresses bytes that are unevenly distributed but do not repeat, such as exponents. Returns nullopt if
+// `out` is too short.
 std::optional<std::int64_t> huffman_frame(Bytes raw, bool checksum, MutableBytes out);
 
 }  // namespace tensorferry::zarr

@@ -1,4 +1,7 @@
 // Chooses the store for a path or a URL.
+//
+// This folder sits above the local store and the remote ones, so that the rest of store/ does not depend on
+// store/remote/. Callers see only the Location that it returns.
 #pragma once
 #include "store/store.h"
 

@@ -12,7 +12,7 @@ namespace tensorferry::remote {
 namespace {
 
 constexpr std::size_t kMostWordsShown = 400;
-// Those of S3, STS and OAuth that come with a status of 400, 403 or 409.
+// These error codes of S3, STS and OAuth are transient, although they come with a status of 400, 403 or 409.
 constexpr std::array kPassingCodes{
     // The service is busy.
     "Throttling", "ThrottlingException", "ThrottledException", "RequestThrottled",
@@ -32,7 +32,7 @@ std::int64_t required_size(const std::optional<std::int64_t>& size, std::string_
   return *size;
 }
 
-// The Hub tells it in a header such as: RateLimit: "api";r=0;t=55
+// Returns how long the server asks us to wait. The Hub says so in a header such as: RateLimit: "api";r=0;t=55
 std::chrono::seconds pause_asked(const HttpResponse& response) {
   std::optional<std::int64_t> count = parse_index(response.header("retry-after"));
   for (const std::string& field : split(boost::erase_all_copy(response.header("ratelimit"), " "), ';')) {
@@ -56,7 +56,7 @@ class S3Result {
   [[nodiscard]] std::string operator[](const char* name) const { return root_.child_value(name); }
   [[nodiscard]] auto each(const char* name) const { return root_.children(name); }
 
-  // The field that leads to the next page. Empty on the last.
+  // Returns the field that leads to the next page, or an empty string on the last page.
   [[nodiscard]] std::string next(const char* name) const {
     if ((*this)["IsTruncated"] != "true") return {};
     if ((*this)[name].empty()) throw Error(Error::Kind::kIo, "the list is cut short, with no way to go on");
@@ -94,7 +94,7 @@ Bucket::Object gcs_object_in(const Json& object) {
           generation ? std::to_string(*generation) : ""};
 }
 
-// From a header such as: <https://...>; rel="next"
+// Returns the next page's URL from a header such as: <https://...>; rel="next"
 std::string next_link(const std::string& links) {
   const std::size_t next = std::min(links.find("rel=\"next\""), links.find("rel=next"));
   const std::size_t start = links.rfind('<', next) + 1;

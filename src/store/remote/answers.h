@@ -1,16 +1,17 @@
-// What the services say, from bytes to structs. An answer that is not the service's is an Error, and one that
-// may be whole the next time is a Setback.
+// Parses the services' responses into structs. A response that is not from the service throws Error, and one
+// that may be complete the next time throws Setback.
 #pragma once
 #include "store/remote/bucket.h"
 
 namespace tensorferry::remote {
 
-// Of any service. It leaves out the fields that may repeat the request, with its secrets.
+// Parses an error response of any service. It leaves out the fields that may repeat the request, with its
+// secrets.
 [[nodiscard]] Refusal refusal_in(const HttpResponse& response);
 
-// The text of `field` in an answer whose root is the element `result`.
+// Returns the text of `field` in an answer whose root is the element `result`.
 std::string s3_field(const HttpResponse& response, const char* result, const char* field);
-// From the answer to HEAD.
+// Parses the response to HEAD.
 [[nodiscard]] Bucket::Object s3_object(const std::string& key, const HttpResponse& response);
 [[nodiscard]] Bucket::Page s3_objects(const HttpResponse& response);
 
@@ -26,7 +27,7 @@ struct S3Page {
 [[nodiscard]] Bucket::Page gcs_objects(const HttpResponse& response);
 [[nodiscard]] Bucket::Page gcs_folders(const HttpResponse& response);
 
-// In the metadata of a composed object, this names the upload that it was made of.
+// In the metadata of a composed object, this key names the upload that it was made from.
 inline constexpr const char* kGcsUploadKey = "tensorferry-upload";
 
 struct GcsObject {
@@ -46,7 +47,7 @@ struct HubPage {
   struct File {
     std::string path;
     std::int64_t size;
-    std::string blob;  // its name in the cache, which other commits may share; empty if that is not told
+    std::string blob;  // its name in the cache, which other commits may share; empty if unknown
   };
 
   std::vector<File> files;

@@ -1,4 +1,4 @@
-// Clean-up that runs when a scope is left.
+// Runs a clean-up when its scope is left.
 #pragma once
 #include <functional>
 
@@ -13,7 +13,7 @@ class AtExit {
     try {
       if (clean_up_) clean_up_();
     } catch (const std::exception&) {
-      // The error that ended the scope is the one to tell.
+      // The error that ended the scope is the one to report.
     }
   }
 

@@ -1,5 +1,5 @@
-// In the order of the AWS tools: the environment, a profile's role, a web identity, the rest of the profile,
-// the container, the instance.
+// Finds AWS credentials in the order that the AWS tools use: the environment, a profile's role, a web
+// identity, the rest of the profile, the container, the instance.
 #include "core/error.h"
 #include "core/text.h"
 #include "store/remote/credential_formats.h"
@@ -56,7 +56,7 @@ Credentials from_process(const std::string& command, const std::string& origin) 
   return {origin, [=] { return whole_keys(aws_keys_in_json(output_of(command, origin)), origin); }};
 }
 
-// Another tool may renew the keys in the file.
+// Reads the file again for each fetch, since another tool may renew the keys in it.
 Credentials from_section(const AwsFiles& files, Fields AwsProfile::*section, const std::string& origin) {
   return {origin, [=] { return whole_keys(aws_keys_in_section(files.read().*section), origin); }};
 }
@@ -77,8 +77,8 @@ Credentials from_container(const std::string& url) {
           }};
 }
 
-// Empty where the server has none or has never answered: a container may be cut off from it, or only from its
-// sessions, and can still read a public bucket.
+// Returns an empty string if the server has no such metadata or has never answered. A container may be cut
+// off from the server, or only from its sessions, and can still read a public bucket.
 std::string instance_metadata(Service& server, const std::string& origin, const HttpRequest& request) try {
   const HttpResponse response = server.call(kGetKeys, origin, request, {401, 403, 404, 405});
   return response.ok() ? response.body : "";

@@ -11,7 +11,7 @@
 namespace tensorferry::remote {
 namespace {
 
-// How often a conditional write may lose a race before it gives up.
+// A conditional write gives up after it has lost this many races.
 constexpr int kMostRaces = 32;
 
 }  // namespace
@@ -41,7 +41,7 @@ std::vector<Bucket::Object> Bucket::list_all(const std::string& prefix) {
   return objects;
 }
 
-// One listing tells a file, a folder, their absence and that of the bucket apart.
+// One listing distinguishes a file, a folder, an absent key and an absent bucket.
 Bucket::Listed Bucket::listed(const std::string& key) {
   const std::string folder = key + "/";
   Listed found;
@@ -74,7 +74,7 @@ std::optional<Entry> Bucket::stat(const std::string& key) {
 
 std::optional<Bucket::Object> Bucket::find(const std::string& key) {
   std::optional<Object> object;
-  // S3 admits that an object is absent only to those who may list the whole bucket.
+  // S3 admits that an object is absent only to those who may list the entire bucket.
   if (is_forbidden([&] { persist("find", path_of(key), [&] { object = head(key); }); }))
     return listed(key).file;
   return object;
@@ -88,7 +88,7 @@ std::unique_ptr<InputFile> Bucket::download(const std::string& key, const Entry&
        }});
 }
 
-// True also if the server does not tell.
+// Returns whether the precondition `tag` may hold for `key`. It is also true if the server does not tell.
 bool Bucket::may_hold(const std::string& key, const std::string& tag) {
   std::optional<Object> object;
   if (is_forbidden([&] { object = head(key); })) return true;
@@ -164,7 +164,7 @@ void Bucket::put(const std::string& key, Bytes content, const Approval& approve)
       [&](const Object& found) { return has_content(found, content); });
 }
 
-// The absence of an object that `is_expected` takes two answers.
+// Reads a small object. If it `is_expected`, its absence counts only after a second request confirms it.
 Bucket::Content Bucket::read_small(const std::string& key, bool is_expected) {
   Content content;
   persist("read", path_of(key), [&] {

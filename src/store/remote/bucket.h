@@ -1,20 +1,25 @@
-// The requests that make a bucket a store. Each is tried again while its failures may pass.
+// The requests that make a bucket a Store. Each is retried while its failures are transient.
+//
+// An HttpCall (http.h) is one request. A Service (service.h) adds retries, and Credentials (credentials.h). A
+// Bucket is a Service with objects and multipart uploads, which gcs.cc and s3.cc implement, and answers.h
+// parses their responses. bucket_store() wraps a Bucket as a Store, which reads through download.h and writes
+// through bucket_output(). The Hub (hub.h) is a read-only Store over a Service of its own.
 #pragma once
 #include "store/remote/service.h"
 #include "store/store.h"
 
 namespace tensorferry::remote {
 
-// S3's least size of a part. A part's number is its offset divided by this, plus one, so parts can be written
-// in any order and by any process.
+// This is S3's minimum part size. A part's number is its offset divided by this, plus one, so parts can be
+// written in any order and by any process.
 inline constexpr std::int64_t kPartBytes = 5 * kMiB;
 
 class Bucket : public Service, public std::enable_shared_from_this<Bucket> {
  public:
   struct Object {
-    std::string key;  // of a folder if it ends in a slash
+    std::string key;  // names a folder if it ends in a slash
     std::int64_t size = 0;
-    std::string tag;  // as Entry::tag
+    std::string tag;  // see Entry::tag
 
     [[nodiscard]] Entry entry() const;
   };
@@ -34,20 +39,21 @@ class Bucket : public Service, public std::enable_shared_from_this<Bucket> {
     std::int64_t size;
     std::string tag;
   };
-  using Parts = std::map<std::int64_t, Part>;  // by number
+  using Parts = std::map<std::int64_t, Part>;  // keyed by part number
 
   Bucket(std::string root, Route route) : Service(std::move(route)), root_(std::move(root)) {}
 
   [[nodiscard]] const std::string& root() const { return root_; }
   [[nodiscard]] std::string path_of(const std::string& key) const { return root_ + "/" + key; }
 
-  // Unless it is `deep`, what lies beyond the next slash is one folder.
+  // Returns one page of the objects with `prefix`. Unless `deep` is set, what lies beyond the next slash is
+  // listed as one folder.
   [[nodiscard]] virtual Page list_page(const std::string& prefix, bool deep, const std::string& token) = 0;
   // Calls `visit` with each page until it returns false.
   void list(const std::string& prefix, bool deep, const std::function<bool(const Page&)>& visit);
   [[nodiscard]] std::vector<Object> list_all(const std::string& prefix);
   [[nodiscard]] std::optional<Entry> stat(const std::string& key);
-  // Like stat(), but blind to folders.
+  // Works like stat(), but ignores folders.
   [[nodiscard]] std::optional<Object> find(const std::string& key);
   [[nodiscard]] std::unique_ptr<InputFile> download(const std::string& key, const Entry& seen);
 
@@ -57,7 +63,8 @@ class Bucket : public Service, public std::enable_shared_from_this<Bucket> {
   virtual void copy(const Object& from, const std::string& to, const Approval& approve) = 0;
   [[nodiscard]] bool compare_and_swap(const std::string& key, const std::optional<std::string>& expected,
                                       const std::optional<std::string>& wanted);
-  // Leaves an object that has been replaced since it was seen, unless its tag is empty.
+  // Removes an object, unless it has been replaced since it was seen. With an empty tag, it removes any
+  // version.
   void remove(const Object& object);
   void remove_all(std::span<const Object> objects);
   // See Store::remove_empty().
@@ -65,8 +72,8 @@ class Bucket : public Service, public std::enable_shared_from_this<Bucket> {
 
   [[nodiscard]] virtual std::int64_t most_parts() const = 0;
   [[nodiscard]] virtual Upload start_upload(const std::string& key) = 0;
-  // The unfinished ones of `key`, and those below it that list() does not show, as far as the service tells.
-  // Its refusal to tell is an Error only if they are `needed`.
+  // Returns the unfinished uploads of `key`, and those below it that list() does not show, as far as the
+  // service tells. A refusal to list them is an Error only if they are `needed`.
   [[nodiscard]] virtual std::vector<Upload> uploads(const std::string& key, bool needed) = 0;
   [[nodiscard]] virtual Part put_part(const Upload& upload, std::int64_t number, Bytes content) = 0;
   [[nodiscard]] virtual Parts parts(const Upload& upload) = 0;
@@ -81,10 +88,11 @@ class Bucket : public Service, public std::enable_shared_from_this<Bucket> {
   enum class Outcome {
     kDone,
     kUnmet,         // the precondition does not hold
-    kUnmetOnRetry,  // nor here, but perhaps because a try whose answer was lost has worked
+    kUnmetOnRetry,  // the same, but perhaps because a try whose response was lost has worked
   };
 
-  // Whatever a server says, nothing outside `prefix` is read or removed. A proxy may resolve a ".." in a key.
+  // Returns whether `key` stays below `prefix`. Whatever a server says, nothing outside `prefix` is read or
+  // removed, and a proxy may resolve a ".." in a key.
   [[nodiscard]] static bool is_below(const std::string& key, const std::string& prefix);
 
   [[nodiscard]] virtual std::string object_url(const std::string& key) = 0;
@@ -93,14 +101,14 @@ class Bucket : public Service, public std::enable_shared_from_this<Bucket> {
   // Makes one attempt, so it belongs inside persist().
   [[nodiscard]] virtual std::optional<Object> head(const std::string& key) = 0;
   virtual void add_precondition(HttpRequest& request, const std::string& tag) const = 0;
-  // False for a server that may answer a conditional DELETE with success, and delete regardless.
+  // Returns false for a server that may answer a conditional DELETE with success, and delete regardless.
   [[nodiscard]] virtual bool has_conditional_delete() const { return true; }
   [[nodiscard]] virtual Outcome put_if(const std::string& key, Bytes content, Precondition precondition) = 0;
   // Removes the folders at and below `prefix` that exist apart from any object, and are empty.
   virtual void remove_real_folders(const std::string& /*prefix*/) {}
 
   // Sends a request that changes the object `key`, if `precondition` holds. `check` sees each answer that is
-  // a success, and may throw a Setback. The precondition is read anew for each attempt.
+  // a success, and may throw a Setback. The precondition is read again for each attempt.
   [[nodiscard]] Outcome change(std::string_view action, const std::string& key, const HttpRequest& request,
                                const Precondition& precondition,
                                const std::function<void(const HttpResponse&)>& check = {});
@@ -113,11 +121,11 @@ class Bucket : public Service, public std::enable_shared_from_this<Bucket> {
 
  private:
   struct Content {
-    std::optional<std::string> bytes;  // nothing if the object is absent
+    std::optional<std::string> bytes;  // nullopt if the object is absent
     std::string tag;
   };
 
-  // What one listing shows under the name `key`.
+  // Holds what one listing shows under the name `key`.
   struct Listed {
     std::optional<Object> file;
     bool is_folder = false;
@@ -131,7 +139,7 @@ class Bucket : public Service, public std::enable_shared_from_this<Bucket> {
   [[nodiscard]] Error keeps_changing(const std::string& key) const;
 
   std::string root_;
-  // Whether the server has answered such a request with "not implemented".
+  // These record that the server has answered a conditional request with "not implemented".
   std::atomic<bool> refuses_conditional_write_ = false;
   std::atomic<bool> refuses_conditional_delete_ = false;
 };
@@ -141,7 +149,8 @@ class Bucket : public Service, public std::enable_shared_from_this<Bucket> {
 
 [[nodiscard]] std::shared_ptr<Store> bucket_store(std::shared_ptr<Bucket> bucket);
 
-// With `joins`, it goes on with the upload that another process has flushed. `approve` may be empty.
+// Returns an OutputFile for `key`. With `joins`, it continues the upload that another process has flushed.
+// `approve` may be empty.
 [[nodiscard]] std::unique_ptr<OutputFile> bucket_output(std::shared_ptr<Bucket> bucket, std::string key,
                                                         std::int64_t size, bool joins, Approval approve);
 

@@ -1,4 +1,4 @@
-// An object that is written in one request if it comes whole, and otherwise as an upload of several parts.
+// Writes an object in one request if it comes in one piece, and otherwise as a multipart upload.
 #include <algorithm>
 #include <mutex>
 
@@ -20,7 +20,7 @@ class BucketOutput final : public OutputFile {
         is_shared_(joins) {
     require_room(size);
     if (!joins) return;
-    // A later upload is that of a writer who came too late, and is about to be refused.
+    // A later upload belongs to a writer who came too late, and is about to be refused.
     const std::vector<Bucket::Upload> uploads = uploads_of_key(true);
     if (!uploads.empty()) {
       upload_ = *std::ranges::min_element(uploads, {}, &Bucket::Upload::started);
@@ -42,7 +42,7 @@ class BucketOutput final : public OutputFile {
     if (bytes.empty()) return;
     Lock lock(mutex_);
     if (is_finished_) {
-      // With no size given, a short first part was taken for the whole file.
+      // With no size given, a short first part was taken for the entire file.
       if (size_ == 0 && offset > 0) throw lacks(offset);
       return;
     }
@@ -121,8 +121,8 @@ class BucketOutput final : public OutputFile {
     }
     const Bucket::Upload& upload = *upload_;
     if (!has_rivals_) return upload;
-    // Those are of an attempt that was killed or has lost, or of a request whose answer was lost. They are
-    // listed before the approval, so that none of a writer who takes over after it is among them.
+    // Other uploads are from an attempt that was killed or has lost, or from a request whose answer was lost.
+    // They are listed before the approval, so that none of a writer who takes over after it is among them.
     std::vector<Bucket::Upload> others = uploads_of_key(false);
     std::erase_if(others, [&](const Bucket::Upload& other) { return other.id == upload.id; });
     if (approve_ && !others.empty()) approval()(std::nullopt);
@@ -156,7 +156,7 @@ class BucketOutput final : public OutputFile {
   std::string key_;
   std::int64_t size_;
   Approval approve_;
-  std::mutex mutex_;         // guards all below
+  std::mutex mutex_;         // guards all members below
   bool is_shared_;           // other processes may have written parts, or will
   bool is_own_ = false;      // this object has started the upload
   bool has_rivals_ = false;  // other uploads of the key have yet to be dropped

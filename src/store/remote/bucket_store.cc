@@ -1,4 +1,4 @@
-// A bucket as a store: paths for its keys, and folders for their prefixes.
+// Presents a Bucket as a Store, with paths for its keys and folders for their prefixes.
 #include <algorithm>
 #include <mutex>
 
@@ -13,7 +13,7 @@ namespace {
 
 constexpr std::int64_t kSmallFileBytes = 64 * kKiB;
 
-// Metadata is read in several pieces, or several times in a row. So the last small file is kept.
+// Caches the last small file, since metadata is read in several pieces, or several times in a row.
 class LastSmallFile {
  public:
   std::shared_ptr<const std::string> content_of(const std::string& path, const InputFile& file) {
@@ -121,7 +121,7 @@ class BucketStore final : public RemoteStore {
   }
 
   bool move_file(const std::string& from, const std::string& to, const Approval& approve) override {
-    // That it is absent takes two answers.
+    // The source counts as absent only after a second request confirms it.
     std::optional<Bucket::Object> source = bucket_->find(key_of(from));
     if (!source) source = bucket_->find(key_of(from));
     if (!source || from == to) return source.has_value();
@@ -161,7 +161,8 @@ class BucketStore final : public RemoteStore {
     return folder == root() ? "" : key_of(folder) + "/";
   }
 
-  // Nothing if the folder is absent, or if it fills more than a page and not `all_pages` are wanted.
+  // Lists a folder. Returns nullopt if it is absent, or if it fills more than a page and `all_pages` is
+  // false.
   std::optional<Listing> fetch(const std::string& folder, bool deep, bool all_pages) {
     const std::string prefix = prefix_of(folder);
     std::optional<Listing> listing;

@@ -19,7 +19,7 @@ std::vector<std::string> title_words(std::string title) {
   return words;
 }
 
-// As Python's configparser reads it, which the AWS tools use.
+// Parses one section as Python's configparser does, which the AWS tools use.
 Fields section_in(const std::string& text, const std::string& title) {
   const std::vector<std::string> wanted = title_words(title);
   Fields fields;
@@ -43,7 +43,7 @@ Fields section_in(const std::string& text, const std::string& title) {
   return fields;
 }
 
-// ISO 8601, with or without a fraction and an offset.
+// Parses ISO 8601, with or without a fraction and an offset.
 Clock::time_point expiry_at(const std::string& text) {
   std::tm time{};
   const char* rest = ::strptime(text.c_str(), "%Y-%m-%dT%H:%M:%S", &time);

@@ -17,7 +17,7 @@ void Credentials::fetch() {
   try {
     current_ = fetch_();
   } catch (const Error& error) {
-    // One that is still good will do until the next try.
+    // A credential that is still valid will do until the next try.
     if (!current_ || current_->expiry <= Clock::now() || error.kind() == Error::Kind::kCancelled) throw;
   }
   const Clock::duration left = current_->expiry - Clock::now();

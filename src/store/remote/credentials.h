@@ -1,4 +1,4 @@
-// Credentials from where each cloud's own tools keep them. No Error ever quotes one.
+// Reads credentials from where each cloud's own tools keep them. No Error ever quotes one.
 #pragma once
 #include <chrono>
 #include <functional>
@@ -15,14 +15,14 @@ using Clock = std::chrono::system_clock;
 // With no secret, requests go out unsigned, as a public bucket allows.
 struct Credential {
   std::string secret;  // an AWS secret key, or an OAuth access token
-  std::string key_id;  // AWS only, as is the next
+  std::string key_id;  // for AWS only, as is `session`
   std::string session;
   Clock::time_point expiry = Clock::time_point::max();
 
   bool operator==(const Credential&) const = default;
 };
 
-// Fetches a credential on its first use, and again before it expires. Safe to use from several threads.
+// Fetches a credential on its first use, and again before it expires. It is safe to use from several threads.
 class Credentials {
  public:
   // `origin` tells a user where they come from.
@@ -30,10 +30,10 @@ class Credentials {
       : origin_(std::move(origin)), fetch_(std::move(fetch)) {}
 
   [[nodiscard]] Credential get();
-  // After a service has refused `refused`. Returns whether there is another to try.
+  // Call after a service has refused `refused`. Returns whether there is another credential to try.
   bool renew(const Credential& refused);
-  // `error`, in which a bucket of `cloud` has denied access, with the cause. `login` tells how to get
-  // credentials.
+  // Returns `error`, in which a bucket of `cloud` has denied access, with the likely cause added. `login`
+  // tells how to get credentials.
   [[nodiscard]] Error explain(const Error& error, std::string_view cloud, std::string_view login);
 
  private:

@@ -11,7 +11,7 @@ namespace tensorferry::remote {
 
 using Json = nlohmann::json;
 
-// Null if it is malformed.
+// Returns null if `text` is malformed.
 [[nodiscard]] inline Json json_in(std::string_view text) try {
   return parse_json(text, "");
 } catch (const Error&) {
@@ -20,13 +20,13 @@ using Json = nlohmann::json;
 
 inline const Json kNullJson;
 
-// Null if there is none.
+// Returns null if there is no such field.
 [[nodiscard]] inline const Json& field_at(const Json& object, const char* key) {
   const auto found = object.find(key);
   return found == object.end() ? kNullJson : *found;
 }
 
-// Empty unless it is a string.
+// Returns an empty string unless the field is a string.
 [[nodiscard]] inline std::string text_at(const Json& object, const char* key) {
   const Json& value = field_at(object, key);
   return value.is_string() ? value.get<std::string>() : "";
@@ -38,7 +38,8 @@ inline const Json kNullJson;
   return parse_index(value.is_number() ? value.dump() : text_at(object, key));
 }
 
-// Empty if it is malformed. S3 sends blanks before it, to keep a slow request alive.
+// Returns an empty document if `text` is malformed. S3 sends blanks before the XML, to keep a slow request
+// alive.
 [[nodiscard]] inline pugi::xml_document xml_in(std::string_view text) {
   text.remove_prefix(std::min(text.find_first_not_of(" \t\r\n"), text.size()));
   pugi::xml_document document;
@@ -47,7 +48,7 @@ inline const Json kNullJson;
   return document;
 }
 
-// The first of that name, at any depth.
+// Returns the first element of that name, at any depth.
 [[nodiscard]] inline pugi::xml_node element_in(const pugi::xml_document& document, std::string_view name) {
   return document.find_node([&](const pugi::xml_node& node) { return node.name() == name; });
 }

@@ -22,7 +22,7 @@ void require_plain(const HttpResponse& response) {
   }
 }
 
-// Serves reads that go forward through a stretch from one answer.
+// Serves reads that go forward through one range from a single response.
 class Stretch final : public InputFile {
  public:
   Stretch(const Download& download, std::int64_t end)
@@ -37,7 +37,7 @@ class Stretch final : public InputFile {
     }
     const std::int64_t end = offset + std::ssize(out);
     if (offset < position_ || offset - position_ > kRemoteRunBytes || end > answer_end_) answer_.reset();
-    // Each turn that gets somewhere has all its attempts anew.
+    // The count of attempts starts over after each read that makes progress.
     while (!out.empty()) {
       bool is_removed = false;
       download_.service->persist("read", download_.path, [&] {
@@ -67,7 +67,7 @@ class Stretch final : public InputFile {
         download_.service->open({.url = download_.url, .headers = {{"range", "bytes=" + range}}}, {404, 416});
     const HttpResponse& response = answer->response();
     if (response.status == 404) {
-      // One answer decides nothing. A file that cannot be looked at is asked for a second time.
+      // One 404 is not trusted. A file that has no look_again is requested a second time.
       const bool is_there =
           download_.look_again ? download_.look_again().has_value() : !std::exchange(was_missed_, true);
       if (is_there) throw Setback("the server answers 404, although it lists the file");
@@ -75,7 +75,7 @@ class Stretch final : public InputFile {
     }
     require_plain(response);
     const std::string tag = response.header(download_.version_header);
-    // A server may ignore the range, and send the whole file.
+    // A server may ignore the range, and send the entire file.
     const bool is_whole = response.status == 200;
     const bool fits =
         is_whole ? parse_index(response.header("content-length")).value_or(entry().size) == entry().size
@@ -107,7 +107,7 @@ class Stretch final : public InputFile {
   mutable std::int64_t position_ = 0;
   mutable std::int64_t answer_end_ = 0;
   mutable bool was_missed_ = false;
-  mutable bool is_unvouched_ = false;  // an answer has not told which version it is of
+  mutable bool is_unvouched_ = false;  // a response did not give the file's version
 };
 
 class RemoteFile final : public InputFile {

@@ -5,12 +5,12 @@
 
 namespace tensorferry::remote {
 
-// What every remote store has in common.
+// Every remote store keeps this many requests in flight.
 inline constexpr int kRequestsInFlight = 32;
 
-// An ETag without its quotes, in which a listing and a header may differ.
+// Returns an ETag without its quotes, in which a listing and a header may differ.
 [[nodiscard]] std::string bare_tag(std::string_view tag);
-// The entry of a file whose version is `tag`: a bare ETag, a generation or a commit.
+// Returns the entry of a file whose version is `tag`: a bare ETag, a generation or a commit.
 [[nodiscard]] Entry tagged_file(std::string name, std::int64_t size, std::string tag);
 
 struct Download {
@@ -18,14 +18,14 @@ struct Download {
   std::string url;
   std::string path;  // for messages
   Entry entry;
-  // The header in which an answer tells the file's version. Empty for a file that cannot change.
+  // The response header that gives the file's version. It is empty for a file that cannot change.
   std::string version_header;
-  // The file as it is now. It is asked after each answer that lacks that header, and after a 404. Empty for a
-  // file that cannot change.
+  // Returns the file as it is now. It is called after each response that lacks that header, and after a 404.
+  // It is empty for a file that cannot change.
   std::function<std::optional<Entry>()> look_again;
 };
 
-// A read goes on where a broken connection left it, and throws Error if the file is no longer `entry`.
+// A read resumes where a broken connection stopped, and throws Error if the file is no longer `entry`.
 [[nodiscard]] std::unique_ptr<InputFile> open_download(Download download);
 
 }  // namespace tensorferry::remote

@@ -5,7 +5,8 @@
 namespace tensorferry::remote {
 namespace {
 
-// Guards share it, and a fork takes it alone. The fork goes first, or busy transfers would starve it.
+// Guards hold this lock shared, and a fork holds it exclusively. The fork goes first, or busy transfers would
+// starve it.
 pthread_rwlock_t fork_lock = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
 thread_local int guard_depth = 0;
 

@@ -3,8 +3,9 @@
 
 namespace tensorferry::remote {
 
-// While any lives, fork() waits in every other thread. It goes around the code that takes a lock of the whole
-// process, as libcurl, OpenSSL and the first use of a static do, and never around a wait. Guards may nest.
+// While any ForkGuard lives, fork() waits in every other thread. Put one around code that takes a
+// process-wide lock, as libcurl, OpenSSL and the first use of a static do, and never around a wait. Guards
+// may nest.
 class ForkGuard {
  public:
   ForkGuard();

@@ -21,7 +21,7 @@ namespace {
 
 constexpr std::size_t kMostComposed = 32;
 constexpr const char* kPartsEnding = ".orbax-checkpoint-tmp-parts/";
-// It is in an upload's folder for as long as parts may be added.
+// This file is in an upload's folder for as long as parts may be added.
 constexpr const char* kOpenFile = "open";
 
 std::string gcs_endpoint() {
@@ -145,7 +145,7 @@ class Gcs final : public Bucket {
     request.url += fmt::format("{}{}={}", boost::contains(request.url, "?") ? '&' : '?', name, escape(value));
   }
 
-  // The request refers to `body`.
+  // The request points into `body`, which must outlive it.
   static HttpRequest json_request(const std::string& url, std::string_view body) {
     return {"POST", url, {{"content-type", "application/json"}}, bytes_of(body)};
   }
@@ -164,7 +164,7 @@ class Gcs final : public Bucket {
     return object;
   }
 
-  // Empty if there is no such object.
+  // Returns the object's metadata, which is empty if there is no such object.
   GcsObject describe(const std::string& key) {
     const auto parse = [](const HttpResponse& response) {
       return response.ok() ? gcs_object(response) : GcsObject();
@@ -251,7 +251,7 @@ class Gcs final : public Bucket {
     }
     for (const auto& level : by_depth) {
       const std::vector<std::string>& folders = level.second;
-      // The server refuses to remove one that is not empty.
+      // The server refuses to remove a folder that is not empty.
       parallel_for(folders.size(), kRequestsInFlight, [&](std::size_t i) {
         call("remove", path_of(folders[i]), {"DELETE", bucket_url("folders/" + escape(folders[i]))},
              {400, 404, 409, 412});
@@ -274,7 +274,7 @@ class Gcs final : public Bucket {
 
   std::string name_;
   std::string endpoint_ = gcs_endpoint();
-  // As in Google's own libraries, an emulator is never sent any.
+  // As in Google's own libraries, an emulator is never sent credentials.
   Credentials credentials_ =
       setting({"STORAGE_EMULATOR_HOST"}).empty() ? google_credentials() : no_credentials();
   std::mutex mutex_;

@@ -1,4 +1,4 @@
-// Google's application default credentials: the named file, gcloud's file, then the metadata server.
+// Finds Google's application default credentials: the named file, gcloud's file, then the metadata server.
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
@@ -15,7 +15,7 @@ namespace {
 constexpr const char* kGetToken = "get Google credentials from";
 constexpr const char* kTokenUrl = "https://oauth2.googleapis.com/token";
 
-// Its audience is Google's own address, whichever one it is sent to.
+// The JWT's audience is Google's own token URL, wherever the grant is sent.
 Fields service_account_grant(const Fields& account, const std::string& origin) {
   const std::int64_t now = Clock::to_time_t(Clock::now());
   const std::string assertion =

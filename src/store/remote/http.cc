@@ -30,11 +30,10 @@ constexpr std::int64_t kMaxBodyBytes = 64 * kMiB;
 constexpr std::size_t kMaxHeaderBytes = 256 * kKiB;
 constexpr std::int64_t kMaxErrorBytes = 64 * kKiB;
 
-// A multi handle owns its open connections, and so is what is worth keeping. Use it under a
-// ForkGuard.
+// Keeps idle multi handles, which own the open connections. Use it under a ForkGuard.
 class Pool {
  public:
-  // Never destroyed, since a save may still be running while the process exits.
+  // It is never destroyed, since a save may still be running while the process exits.
   static Pool& instance() {
     static Pool& pool = *new Pool();
     return pool;
@@ -68,8 +67,9 @@ struct Authorities {
   const char* folder = nullptr;
 };
 
-// A wheel's libcurl knows only where the system that built it keeps them. A folder by hashes comes first, as
-// it spares each connection the parsing of the whole bundle.
+// Finds the system's certificate authorities, since a wheel's libcurl knows only where the system that built
+// it keeps them. A folder of hashed names comes first, as it spares each connection the parsing of the entire
+// bundle.
 Authorities system_authorities() {
   glob_t hashed{};
   const bool has_hashes = ::glob("/etc/ssl/certs/*.0", GLOB_NOSORT, nullptr, &hashed) == 0;
@@ -116,8 +116,8 @@ class HttpCall::Transfer {
     prepare(request, route);
     run_until([&] { return has_headers_; });
     if (!has_headers_) throw_failure();
-    // Where a kept connection breaks, libcurl sends the request again without a word. The first may have
-    // worked, and be the reason for this answer.
+    // Where a kept connection breaks, libcurl sends the request again silently. The first may have worked,
+    // and be the reason for this answer.
     if (times_sent_ > 1 && (response.status == 404 || response.status == 412))
       throw Setback(fmt::format("{}: the connection broke", printable(origin_of(url))));
   }
@@ -141,7 +141,7 @@ class HttpCall::Transfer {
     return count;
   }
 
-  // False if there is more than `limit`.
+  // Reads the rest of the body. Returns false if there is more than `limit`.
   bool read_body(std::int64_t limit) {
     std::array<char, 16 * kKiB> piece;
     while (const std::int64_t count = read_some(std::as_writable_bytes(std::span(piece)))) {
@@ -227,8 +227,8 @@ class HttpCall::Transfer {
     return sent + received + header_bytes_;
   }
 
-  // Or until the transfer is over. libcurl's own limit is a least speed, which S3 falls below when it keeps a
-  // slow request alive with a space now and then.
+  // Runs until `is_met` or until the transfer is over, and times out on silence. libcurl's own limit is a
+  // minimum speed, which S3 falls below when it keeps a slow request alive with a space now and then.
   template <class Condition>
   void run_until(Condition is_met) {
     Wait silence;
@@ -285,14 +285,14 @@ class HttpCall::Transfer {
   CURL* easy_;
   std::chrono::seconds longest_silence_{};
   curl_slist* header_lines_ = nullptr;
-  std::string request_line_;  // how it begins
+  std::string request_line_;  // how the request line begins
   int times_sent_ = 0;        // counted only for a request that changes something
   std::size_t header_bytes_ = 0;
   bool has_headers_ = false;
   bool is_paused_ = false;
   std::optional<CURLcode> result_;
   MutableBytes room_;  // what is left of the caller's buffer
-  std::string spare_;  // what came when there was no room
+  std::string spare_;  // what arrived when the caller's buffer was full
   std::size_t spare_used_ = 0;
 };
 

@@ -25,21 +25,21 @@ struct HttpResponse {
 
   [[nodiscard]] bool ok() const { return status / 100 == 2; }
   [[nodiscard]] std::string header(const std::string& name) const { return value_of(headers, name); }
-  // Takes the next line before the body. True if that was the last.
+  // Parses the next line before the body. Returns true if that was the last.
   bool add_line(const std::string& line);
 };
 
-// How a service is reached.
+// Says how a service is reached.
 struct Route {
   std::string certificates;  // a file of trusted authorities; by default, the system's
-  bool is_nearby = false;  // a server of this machine's own, which no proxy reaches and which answers at once
-  // An exchange fails once no byte has moved for this long.
+  bool is_nearby = false;    // a local server, which needs no proxy and answers at once
+  // A request fails once no byte has moved for this long.
   std::chrono::seconds longest_silence{is_nearby ? 10 : 60};
-  // How long a server that has never answered may take to start.
+  // A server that has never answered may take this long to start.
   std::chrono::seconds start_up{is_nearby ? 15 : 0};
 };
 
-// A failure that may pass.
+// A transient failure, which is worth a retry.
 struct Setback : Error {
   explicit Setback(const std::string& message, std::chrono::seconds wait = {})
       : Error(Kind::kIo, message), retry_after(wait) {}
@@ -47,7 +47,8 @@ struct Setback : Error {
   std::chrono::seconds retry_after;
 };
 
-// For one thread. It throws Setback where trying again may help, and never follows a redirect.
+// One request in progress, for use by one thread. It throws Setback where trying again may help, and never
+// follows a redirect.
 class HttpCall {
  public:
   // Returns once the headers are there, and with them the body unless the status is a success.
@@ -56,13 +57,13 @@ class HttpCall {
   ~HttpCall();
 
   [[nodiscard]] const HttpResponse& response() const;
-  // Where a redirect leads, or else empty.
+  // Returns where a redirect leads, or else an empty string.
   [[nodiscard]] std::string redirect() const;
 
-  // Fills `out` with the next of the body, or as much of it as there is before the end or a failure. Returns
-  // 0 at the end.
+  // Fills `out` with the next bytes of the body, or as much of it as there is before the end or a failure.
+  // Returns 0 at the end.
   std::int64_t read_some(MutableBytes out);
-  // The response with the rest of its body.
+  // Returns the response with the rest of its body.
   [[nodiscard]] HttpResponse take();
 
  private:

@@ -37,7 +37,7 @@ class Hub final : public Service {
   [[nodiscard]] const std::string& endpoint() const { return endpoint_; }
 
  private:
-  // Where the requests for one file go.
+  // Says where the requests for one file go.
   struct Target {
     std::timed_mutex mutex;  // held while the Hub is asked, so that one thread asks for all
     std::string url;         // empty until it is known
@@ -45,7 +45,8 @@ class Hub final : public Service {
 
   [[nodiscard]] bool is_own(const std::string& url) const { return origin_of(url) == origin_of(endpoint_); }
 
-  // Follows redirects, and leaves the last address in `request`. A HEAD only goes as far as the Hub's own do.
+  // Follows redirects, and leaves the last address in `request`. A HEAD only goes as far as the Hub's own
+  // addresses.
   std::unique_ptr<HttpCall> follow(HttpRequest& request) {
     for (int count = 0;; ++count) {
       std::unique_ptr<HttpCall> call =
@@ -117,7 +118,7 @@ class HubStore final : public RemoteStore {
         cache_{local_store(), path_setting({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, hub_home() + "/hub") +
                                   "/models--" + boost::replace_all_copy(model_, "/", "--")} {}
 
-  // A commit of the Hub is whole, so what is in it needs no marker.
+  // A commit of the Hub is complete, so what is in it needs no marker.
   [[nodiscard]] Traits traits() const override {
     return {.concurrency = kRequestsInFlight, .is_writable = false, .is_remote = true};
   }

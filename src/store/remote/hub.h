@@ -5,7 +5,8 @@
 
 namespace tensorferry::remote {
 
-// Files that the Hub's own tools have cached are read from there, and nothing is added to that cache.
+// Returns the store. It reads files that the Hub's own tools have cached from that cache, and adds nothing to
+// it.
 [[nodiscard]] std::shared_ptr<Store> hub_store(const StoreUrl& url);
 
 }  // namespace tensorferry::remote

@@ -9,7 +9,7 @@
 namespace tensorferry::remote {
 namespace {
 
-// A bucket allows 1,024.
+// A bucket allows 1,024 bytes.
 constexpr std::size_t kMaxNameBytes = 4096;
 
 }  // namespace

@@ -1,4 +1,4 @@
-// The folders that a flat list of files implies.
+// Holds the folders that a flat list of files implies.
 #pragma once
 #include <map>
 
@@ -10,8 +10,8 @@ class Listing {
  public:
   explicit Listing(std::string top) : top_(std::move(top)) { folders_[top_]; }
 
-  // `name` is relative to the top. One that ends in a slash is a folder, and one that no path could spell is
-  // left out.
+  // Adds a file. `name` is relative to the top. A name that ends in a slash is a folder, and one that no path
+  // could spell is left out.
   void add(std::string_view name, std::int64_t size, const std::string& tag);
 
   [[nodiscard]] bool covers(const std::string& path) const { return (path + "/").starts_with(top_ + "/"); }
@@ -26,7 +26,7 @@ class Listing {
   };
 
   std::string top_;
-  // The names in each. That of a folder has no File, unless an object has the same name.
+  // Maps each folder to the names in it. A subfolder's name has no File, unless an object has the same name.
   std::map<std::string, std::map<std::string, std::optional<File>>> folders_;
 };
 

@@ -1,4 +1,4 @@
-// What the stores across a network share: no rename, no locks, and no limit to their room.
+// The base of the stores across a network. They have no rename, no locks, and no limit to their space.
 #pragma once
 #include "core/error.h"
 #include "core/text.h"
@@ -25,7 +25,7 @@ class RemoteStore : public Store {
   void sync(const std::string& /*folder*/) final {}
 
  protected:
-  // `path` without the root.
+  // Returns `path` without the root.
   [[nodiscard]] std::string key_of(const std::string& path) const {
     return path.substr(std::min(root_.size() + 1, path.size()));
   }

@@ -34,7 +34,7 @@ std::string s3_region(const AwsProfile& profile) {
   return region.empty() ? "us-east-1" : region;
 }
 
-// Empty for Amazon's own.
+// Returns the configured endpoint, or an empty string for Amazon's own.
 std::string s3_endpoint(const AwsProfile& profile) {
   const std::string own = profile["s3.endpoint_url"];
   return without_end_slashes(
@@ -167,7 +167,7 @@ class S3 final : public Bucket {
       } catch (const Refused& refused) {
         if (refused.status != 404) throw;
       }
-      // The upload is gone also if an attempt has worked whose answer was lost.
+      // The upload is also gone if an attempt has worked whose response was lost.
       const std::optional<Object> found = find(upload.key);
       if (!found || !is_ours(*found)) throw upload_dropped(upload);
       return Outcome::kDone;
@@ -209,7 +209,7 @@ class S3 final : public Bucket {
   Outcome put_if(const std::string& key, Bytes content, Precondition precondition) override {
     return change("write", key, {"PUT", url_of(key), {{kCrcHeader, base64_crc32c(content)}}, content},
                   precondition, [&](const HttpResponse& response) {
-                    // A server that has verified it sends it back.
+                    // A server that has verified the CRC sends it back.
                     if (response.header(kCrcHeader).empty()) knows_crc_ = false;
                   });
   }
@@ -226,8 +226,9 @@ class S3 final : public Bucket {
             })};
   }
 
-  // A whole object comes with its CRC-32C, which costs next to nothing. A part cannot, since Amazon then
-  // wants the parts numbered without gaps. It gets the SHA-256 that every server verifies with the signature.
+  // An object that is put in one piece comes with its CRC-32C, which costs next to nothing. A part cannot,
+  // since Amazon then wants the parts numbered without gaps. It gets the SHA-256 that every server verifies
+  // with the signature.
   void add_digests(HttpRequest& request) const {
     if (!knows_crc_) request.headers.erase(kCrcHeader);
     if (!request.headers.contains(kCrcHeader))
@@ -248,7 +249,7 @@ class S3 final : public Bucket {
     return region_;
   }
 
-  // One turn for each thing that a refusal can teach: the region, two about digests, and new keys.
+  // Tries again for each thing that a refusal can teach: the region, two facts about digests, and new keys.
   std::unique_ptr<HttpCall> send(const HttpRequest& request) override {
     for (int turns_left = 4;; --turns_left) {
       const Credential keys = credentials_.get();
@@ -288,7 +289,7 @@ class S3 final : public Bucket {
   std::string endpoint_;
   std::string style_;
   std::atomic<bool> knows_crc_ = true;
-  // Object Lock demands it of parts. Elsewhere it is left out, as MD5 is slower than the network.
+  // Object Lock demands Content-MD5 of parts. Elsewhere it is left out, as MD5 is slower than the network.
   std::atomic<bool> wants_md5_ = false;
   std::mutex mutex_;
   std::string region_;  // guarded by mutex_

@@ -18,15 +18,15 @@ namespace {
 using std::chrono::milliseconds;
 using std::chrono::seconds;
 
-// With these pauses, about a minute.
+// With the pauses below, this many attempts take about a minute.
 constexpr std::int64_t kAttempts = 14;
-// For a service that has never answered, and for cleaning up after an error.
+// This limit is for a service that has never answered, and for cleaning up after an error.
 constexpr std::int64_t kFewAttempts = 4;
 constexpr milliseconds kFirstPause(50);
 constexpr milliseconds kLongestPause(10'000);
 // The Hub counts requests over five minutes.
 constexpr seconds kLongestAskedPause(300);
-// Of up to 1,000 names each.
+// A page has up to 1,000 names.
 constexpr std::int64_t kMostPages = 10'000;
 
 std::atomic<void (*)(const std::string&)> pause_watcher = nullptr;
@@ -112,7 +112,7 @@ void Service::persist(std::string_view action, std::string_view subject,
   }
 }
 
-// Of the requests that wait out one pause together, only the first tells.
+// Reports a pause. If several requests wait out one pause together, only the first reports it.
 void Service::announce(std::string_view subject, const Setback& setback, seconds pause) {
   const auto now = std::chrono::steady_clock::now();
   auto until = announced_until_.load();

@@ -1,4 +1,5 @@
-// Requests to one service, tried again with growing pauses for as long as their failures may pass.
+// Sends requests to one service, and retries them with exponential backoff while their failures are
+// transient.
 #pragma once
 #include <atomic>
 #include <functional>
@@ -9,14 +10,14 @@
 
 namespace tensorferry::remote {
 
-// An answer that is no success.
+// A response whose status is not a success.
 struct Refusal {
   int status = 0;
-  std::string code;  // this and the next are the service's own
+  std::string code;  // `code` and `words` are the service's own
   std::string words;
-  std::string region;  // of the bucket, if S3 tells it
+  std::string region;  // the bucket's region, if S3 gives it
   bool may_pass = false;
-  std::chrono::seconds pause{};  // that it asks for
+  std::chrono::seconds pause{};  // how long the service asks us to wait
 
   [[nodiscard]] bool is_about_access() const { return status == 401 || status == 403; }
   [[nodiscard]] std::string message() const;
@@ -29,7 +30,7 @@ struct Refused : Error {
   int status;
 };
 
-// Runs `request`, and returns whether it was refused with the status 403. Any other error passes.
+// Runs `request`, and returns whether it was refused with the status 403. Any other error is passed on.
 [[nodiscard]] bool is_forbidden(const std::function<void()>& request);
 
 // Leads a loop through the pages of a list, and refuses one that has no end.
@@ -37,7 +38,8 @@ class Pages {
  public:
   explicit Pages(std::string subject) : subject_(std::move(subject)) {}
 
-  // `token` asks for the next page. It may be empty for the first, and is empty after the last.
+  // Returns whether there is another page to ask for with `token`. It may be empty for the first page, and is
+  // empty after the last.
   [[nodiscard]] bool goes_on(const std::string& token);
 
  private:
@@ -45,10 +47,10 @@ class Pages {
   std::set<std::string> asked_;
 };
 
-// From now on `tell` hears, from any thread, of each pause that a server asks for. Null ends that.
+// From now on, calls `tell` from any thread for each pause that a server asks for. Null ends that.
 void watch_pauses(void (*tell)(const std::string& message));
 
-// Safe to use from several threads at once. By itself it sends requests as they are.
+// A Service is safe to use from several threads at once. The base class sends requests as they are.
 class Service {
  public:
   // The environment is read here, and never by a request.
@@ -58,11 +60,11 @@ class Service {
   // Runs `attempt` until it throws no Setback. Any Error starts with "cannot `action` `subject`".
   void persist(std::string_view action, std::string_view subject, const std::function<void()>& attempt);
 
-  // One attempt. Throws Setback or Refused unless the status is a success or is `accepted`.
+  // Makes one attempt. Throws Setback or Refused unless the status is a success or is `accepted`.
   [[nodiscard]] std::unique_ptr<HttpCall> open(const HttpRequest& request,
                                                std::initializer_list<int> accepted = {});
 
-  // As many attempts as it takes to get a whole answer that `parse` accepts.
+  // Retries `request` until it gets a complete response that `parse` accepts, and returns the parsed result.
   template <class Parse>
   auto ask(std::string_view action, std::string_view subject, const HttpRequest& request, const Parse& parse,
            std::initializer_list<int> accepted = {}) {
@@ -81,11 +83,11 @@ class Service {
   [[nodiscard]] bool has_answered() const { return has_answered_; }
 
  protected:
-  // Where a service adds its credentials, and renews them.
+  // Sends one request. A service overrides it to add its credentials, and to renew them.
   [[nodiscard]] virtual std::unique_ptr<HttpCall> send(const HttpRequest& request);
-  // Sends it with a bearer token, if there is one, and once more with a new one if that is refused.
+  // Sends `request` with a bearer token, if there is one, and once more with a new one if that is refused.
   [[nodiscard]] std::unique_ptr<HttpCall> send_with(Credentials& tokens, HttpRequest request);
-  // `error` with what would help against it.
+  // Returns `error` with a likely cause and a fix added.
   [[nodiscard]] virtual Error explain(const Error& error, const Refusal& /*refusal*/) { return error; }
 
  private:
@@ -94,7 +96,7 @@ class Service {
   Route route_;
   std::int64_t most_attempts_;
   std::atomic<bool> has_answered_ = false;
-  std::atomic<bool> has_failed_clean_up_ = false;  // and no request has worked since
+  std::atomic<bool> has_failed_clean_up_ = false;  // a clean-up failed, and no request has worked since
   std::atomic<std::chrono::steady_clock::time_point> announced_until_{};
 };
 

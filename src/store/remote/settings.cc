@@ -32,7 +32,7 @@ void require_short(const std::string& text, const std::string& what) {
     throw invalid("{} gives more than the limit of {}", printable(what), format_bytes(kMaxBytes));
 }
 
-// It stays in this process group, so that it can ask for a password on the terminal.
+// The shell stays in this process group, so that it can ask for a password on the terminal.
 pid_t start_shell(std::string command, int output, const std::string& what) {
   std::string shell = "sh";
   std::string flag = "-c";

@@ -35,14 +35,15 @@ class HttpUrl {
 
 std::string slashed(std::span<const std::string> parts) { return fmt::to_string(fmt::join(parts, "/")); }
 
-// It becomes part of a host's name or of a request's path.
+// Returns whether `name` is safe as part of a host's name or of a request's path.
 bool is_plain_name(std::string_view name) {
   return !name.empty() && name.front() != '.' && std::ranges::all_of(name, [](unsigned char c) {
     return std::isalnum(c) != 0 || c == '-' || c == '_' || c == '.';
   });
 }
 
-// hf://ORG/MODEL[@REVISION], where a revision's own slashes are escaped but for those of a pull request.
+// Parses hf://ORG/MODEL[@REVISION], where a revision's own slashes are escaped but for those of a pull
+// request.
 StoreUrl hub_url(const std::string& url, std::span<const std::string> parts) {
   for (const char* kind : {"datasets", "spaces", "kernels", "buckets"}) {
     if (parts[0] == kind)

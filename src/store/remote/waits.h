@@ -8,7 +8,7 @@
 
 namespace tensorferry::remote {
 
-// A wait looks at its job this often.
+// A wait checks for a stop this often.
 inline constexpr std::chrono::milliseconds kWaitSlice(50);
 
 // One wait for an answer. Every method throws Error::Kind::kCancelled if it should end.
