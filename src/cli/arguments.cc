@@ -5,7 +5,6 @@
 #include "cli/help.h"
 #include "cli/screen.h"
 #include "core/error.h"
-#include "core/suggest.h"
 #include "core/text.h"
 
 namespace tensorferry::cli {

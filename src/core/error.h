@@ -39,6 +39,14 @@ template <class... Args>
 // Returns `error` with "`subject`: " in front of its problem.
 [[nodiscard]] Error about(std::string_view subject, const Error& error);
 
+// Returns the result of `work`, and puts `subject` in front of any Error that it throws.
+template <class Work>
+auto naming(std::string_view subject, const Work& work) try {
+  return work();
+} catch (const Error& error) {
+  throw about(subject, error);
+}
+
 // Returns `error` with its kind changed to `kind`.
 [[nodiscard]] inline Error with_kind(Error::Kind kind, const Error& error) {
   return {kind, error.problem(), error.cause(), error.fix()};
@@ -85,6 +93,18 @@ std::invoke_result_t<Read> unless_damaged(const Read& read) {
 
 inline void throw_if_cancelled(const std::atomic<bool>* cancel) {
   if (cancel != nullptr && *cancel) throw Error(Error::Kind::kCancelled, "interrupted");
+}
+
+// Calls `read`, and calls it once more if it finds damage, since a network, a cache or a disk may give one
+// bad answer. What the second call throws is passed on.
+template <class Read>
+auto with_second_read(const Read& read) {
+  try {
+    return read();
+  } catch (const Error& error) {
+    if (error.kind() != Error::Kind::kDamaged) throw;
+  }
+  return read();
 }
 
 }  // namespace tensorferry

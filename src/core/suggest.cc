@@ -1,5 +1,3 @@
-#include "core/suggest.h"
-
 #include <algorithm>
 #include <cctype>
 #include <numeric>

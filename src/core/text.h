@@ -38,4 +38,7 @@ namespace tensorferry {
 // Keeps empty parts, so that joining them gives `text` back.
 [[nodiscard]] std::vector<std::string> split(std::string_view text, char separator);
 
+// Returns "did you mean a, b?" or, if none of `known` is near `name`, "there are a, b, c".
+[[nodiscard]] std::string suggest(std::string_view name, std::span<const std::string> known);
+
 }  // namespace tensorferry

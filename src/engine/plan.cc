@@ -48,8 +48,8 @@ void add_readers(const Sink& sink, Plan& plan) {
   plan.budget.buffer_bytes -= plan.readers * each;
 }
 
-// Links units to the spots that they read. A spot is a chunk and a read key, so one read serves all its
-// units. All links to one spot are adjacent.
+// Links units to their shared reads. A shared read is a chunk and a read key, so one read serves all its
+// units. All links to one shared read are adjacent.
 class Graph {
  public:
   struct Link {
@@ -73,24 +73,25 @@ class Graph {
         if (!chunk_read.read_key && !spilled.contains(chunk_read.source)) continue;
         const auto [known, is_new] = numbers.try_emplace(chunk_read.source, sources.size());
         if (is_new) sources.push_back(chunk_read.source);
-        // A spilled chunk is linked even at a spot of its own, so that its last use is known.
+        // A spilled chunk is linked even for a read of its own, so that its last use is known.
         links.push_back({known->second, number, chunk_read.chunk,
                          chunk_read.read_key.value_or(-1 - std::int64_t{number})});
       }
     }
     first_link.push_back(links.size());
     std::ranges::sort(links, {}, [](const Link& link) { return std::pair(link.key(), link.unit); });
-    spots_of_units.resize(links.size());
+    shared_reads_of_units.resize(links.size());
     std::vector<std::uint32_t> next = first_link;
     for (std::uint32_t i = 0, start = 0; i < links.size(); ++i) {
       if (links[i].key() != links[start].key()) start = i;
-      spots_of_units[next[links[i].unit]++] = start;
+      shared_reads_of_units[next[links[i].unit]++] = start;
     }
   }
 
-  // Returns the spots that `unit` reads, each as the index of the first link to it.
-  [[nodiscard]] std::span<const std::uint32_t> spots_of(std::uint32_t unit) const {
-    return std::span(spots_of_units).subspan(first_link[unit], first_link[unit + 1] - first_link[unit]);
+  // Returns the shared reads of `unit`, each as the index of the first link to it.
+  [[nodiscard]] std::span<const std::uint32_t> shared_reads_of(std::uint32_t unit) const {
+    return std::span(shared_reads_of_units)
+        .subspan(first_link[unit], first_link[unit + 1] - first_link[unit]);
   }
 
   std::vector<const Source*> sources;
@@ -100,10 +101,10 @@ class Graph {
 
  private:
   std::vector<std::uint32_t> first_link;
-  std::vector<std::uint32_t> spots_of_units;
+  std::vector<std::uint32_t> shared_reads_of_units;
 };
 
-// Grows each batch from the first unit that is in no batch yet, through the spots that its units share.
+// Grows each batch from the first unit that is in no batch yet, through the reads that its units share.
 class Batcher {
  public:
   Batcher(const Graph& graph, bool in_order, Plan& plan)
@@ -139,7 +140,7 @@ class Batcher {
     Batch& batch = plan_.batches.emplace_back(Batch{plan_.order.size(), 0, 0});
     take(seed, kMaxUnitBytes, batch);
     for (std::size_t i = batch.first; i < plan_.order.size(); ++i) {
-      for (const std::uint32_t read_key : graph_.spots_of(plan_.order[i])) {
+      for (const std::uint32_t read_key : graph_.shared_reads_of(plan_.order[i])) {
         if (visited_by_[read_key] == seed) continue;
         Reads& reads = reads_[graph_.links[read_key].source];
         reads.distinct += std::exchange(visited_by_[read_key], seed) == kNone ? 1 : 0;
@@ -185,7 +186,7 @@ void schedule_spills(const Graph& graph, bool in_order, Plan& plan) {
   using Chunk = std::pair<std::uint32_t, std::int64_t>;
   const auto for_each_spilled = [&](const Batch& batch, const auto& visit) {
     for (const std::uint32_t unit : std::span(plan.order).subspan(batch.first, batch.count)) {
-      for (const std::uint32_t read_key : graph.spots_of(unit)) {
+      for (const std::uint32_t read_key : graph.shared_reads_of(unit)) {
         const Graph::Link& link = graph.links[read_key];
         if (plan.spilled.contains(graph.sources[link.source])) visit(Chunk(link.source, link.chunk));
       }

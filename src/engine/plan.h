@@ -1,14 +1,14 @@
 // The planner groups a sink's units into batches that share their reads, within the memory budget.
 //
 //   1. It divides the memory between threads, remote readers and buffers (budget.h).
-//   2. It lowers each unit to reads of chunks, and links the units that should share a read (needs.h).
+//   2. It lowers each unit to reads of chunks, and links the units that should share a read (chunk_reads.h).
 //   3. It grows batches along those links while they fit. A chunk is read once for each batch that uses it.
 //   4. If an array would be read too many times, it marks the array as spilled and goes back to step 2. Such
 //      an array is decoded once into scratch files, from which any part can be read alone (spill.h).
 //   5. It orders the batches so that few spilled chunks exist at once, and sizes the arena.
 #pragma once
 #include "engine/budget.h"
-#include "engine/needs.h"
+#include "engine/chunk_reads.h"
 #include "tensorferry/convert.h"
 
 namespace tensorferry {

@@ -8,7 +8,6 @@
 #include <thread>
 
 #include "core/error.h"
-#include "core/second_read.h"
 #include "core/stop.h"
 #include "core/text.h"
 #include "engine/arena.h"
@@ -97,7 +96,7 @@ class Executor {
   using Lock = std::unique_lock<std::mutex>;
 
   struct Task {
-    BatchesInFlight::iterator flight;
+    BatchesInFlight::iterator running;
     std::size_t index;  // the index of a read or a slot
   };
 
@@ -117,7 +116,7 @@ class Executor {
   }
 
   [[nodiscard]] bool is_over() const {
-    return failure_ || (next_batch_ == plan_.batches.size() && flights_.empty());
+    return failure_ || (next_batch_ == plan_.batches.size() && in_flight_.empty());
   }
 
   // Finishes work before it starts more, which keeps few buffers in use and keeps them in the cache.
@@ -169,28 +168,28 @@ class Executor {
     if (memory == nullptr) return false;
     ++next_batch_;
     ++starting_;
-    const auto flight = flights_.insert(flights_.end(), {&batch, memory});
+    const auto running = in_flight_.insert(in_flight_.end(), {&batch, memory});
     lock.unlock();
-    lay_out(*flight);
+    lay_out(*running);
     lock.lock();
     --starting_;
-    for (std::size_t i = 0; i < flight->reads.size(); ++i) to_read_.push_back({flight, i});
-    for (std::size_t i = 0; i < flight->slots.size(); ++i) {
-      if (flight->slots[i].reads_left == 0) to_encode_.push_back({flight, i});
+    for (std::size_t i = 0; i < running->reads.size(); ++i) to_read_.push_back({running, i});
+    for (std::size_t i = 0; i < running->slots.size(); ++i) {
+      if (running->slots[i].reads_left == 0) to_encode_.push_back({running, i});
     }
     can_compute_.notify_all();
     return true;
   }
 
-  void lay_out(BatchInFlight& flight) {
+  void lay_out(BatchInFlight& running) {
     std::map<std::pair<ChunkId, std::int64_t>, std::size_t> shared;
     Transfers transfers;
-    std::byte* unused = flight.memory;
+    std::byte* unused = running.memory;
     for (const std::uint32_t number :
-         std::span(plan_.order).subspan(flight.batch->first, flight.batch->count)) {
+         std::span(plan_.order).subspan(running.batch->first, running.batch->count)) {
       const Unit unit = sink_.unit(number);
       std::byte* buffer = unit.memory != nullptr ? unit.memory : unused;
-      flight.slots.push_back({number, MutableBytes(buffer, unit.bytes), payload_of(sink_, unit)});
+      running.slots.push_back({number, MutableBytes(buffer, unit.bytes), payload_of(sink_, unit)});
       for (const Segment& segment : unit.segments) {
         if (segment.box.shape == segment.layout) continue;
         std::fill_n(buffer + segment.offset,
@@ -201,18 +200,18 @@ class Executor {
         const std::optional<std::int64_t> read_key =
             is_read_whole(chunk_read.source, plan_.spilled) ? 0 : chunk_read.read_key;
         const std::size_t index =
-            read_key ? shared.try_emplace({chunk, *read_key}, flight.reads.size()).first->second
-                     : flight.reads.size();
-        if (index == flight.reads.size()) flight.reads.push_back({{}, spill_of(chunk)});
-        flight.reads[index].slots.push_back(flight.slots.size() - 1);
-        ++flight.slots.back().reads_left;
+            read_key ? shared.try_emplace({chunk, *read_key}, running.reads.size()).first->second
+                     : running.reads.size();
+        if (index == running.reads.size()) running.reads.push_back({{}, spill_of(chunk)});
+        running.reads[index].slots.push_back(running.slots.size() - 1);
+        ++running.slots.back().reads_left;
         for (Transfer& transfer : chunk_read.transfers)
-          flight.reads[index].transfers.emplace_back(std::move(transfer)).buffer = buffer;
+          running.reads[index].transfers.emplace_back(std::move(transfer)).buffer = buffer;
       }
       unused += footprint_of(unit);
     }
-    for (const ChunkId& chunk : flight.batch->last_uses) spills_.erase(chunk);
-    flight.slots_left = flight.slots.size();
+    for (const ChunkId& chunk : running.batch->last_uses) spills_.erase(chunk);
+    running.slots_left = running.slots.size();
   }
 
   std::shared_ptr<Spill> spill_of(const ChunkId& chunk) {
@@ -245,14 +244,14 @@ class Executor {
     }
   }
 
-  static Slot& slot_of(BatchInFlight& flight, const Transfer& transfer) {
-    return *std::ranges::find(flight.slots, transfer.buffer,
+  static Slot& slot_of(BatchInFlight& running, const Transfer& transfer) {
+    return *std::ranges::find(running.slots, transfer.buffer,
                               [](const Slot& slot) { return slot.buffer.data(); });
   }
 
   void read(const Task& task, MutableBytes window, Lock& lock) {
-    BatchInFlight& flight = *task.flight;
-    Read read = std::move(flight.reads[task.index]);
+    BatchInFlight& running = *task.running;
+    Read read = std::move(running.reads[task.index]);
     lock.unlock();
     const std::optional<Error> damage = fetch(read, window);
     read.spill.reset();
@@ -260,24 +259,24 @@ class Executor {
     for (const Transfer& transfer : read.transfers) {
       losses_[transfer.tag] += transfer.loss;
       if (on_written_ && transfer.loss.values > 0)
-        slot_of(flight, transfer).losses[transfer.tag] += transfer.loss;
+        slot_of(running, transfer).losses[transfer.tag] += transfer.loss;
       if (!damage) continue;
       on_damage_(transfer.tag, *damage);
-      slot_of(flight, transfer).dropped = true;
+      slot_of(running, transfer).dropped = true;
     }
     const std::size_t before = to_encode_.size();
     for (const std::size_t slot : read.slots) {
-      if (--flight.slots[slot].reads_left == 0) to_encode_.push_back({task.flight, slot});
+      if (--running.slots[slot].reads_left == 0) to_encode_.push_back({task.running, slot});
     }
     if (to_encode_.size() > before) can_compute_.notify_all();
   }
 
   void encode(const Task& task, Lock& lock) {
-    Slot& slot = task.flight->slots[task.index];
+    Slot& slot = task.running->slots[task.index];
     lock.unlock();
     if (!slot.dropped) slot.encoded = sink_.encode(slot.number, slot.buffer);
     lock.lock();
-    to_write_.emplace(task.flight->batch->first + task.index, task);
+    to_write_.emplace(task.running->batch->first + task.index, task);
     can_write_.notify_one();
   }
 
@@ -294,7 +293,7 @@ class Executor {
   void write(Lock& lock) {
     throw_if_cancelled(resources_.cancel);
     const Task task = to_write_.extract(to_write_.begin()).mapped();
-    const Slot& slot = task.flight->slots[task.index];
+    const Slot& slot = task.running->slots[task.index];
     ++writing_;
     lock.unlock();
     if (!slot.dropped) sink_.write(slot.number, slot.encoded);
@@ -304,9 +303,9 @@ class Executor {
     ++units_done_;
     bytes_done_ += slot.payload;
     if (resources_.progress) resources_.progress(bytes_done_, plan_.bytes);
-    if (--task.flight->slots_left > 0) return;
-    arena_.give_back(task.flight->memory);
-    flights_.erase(task.flight);
+    if (--task.running->slots_left > 0) return;
+    arena_.give_back(task.running->memory);
+    in_flight_.erase(task.running);
     can_compute_.notify_all();
   }
 
@@ -327,7 +326,7 @@ class Executor {
   std::size_t next_batch_ = 0;
   int starting_ = 0;
   int writing_ = 0;
-  BatchesInFlight flights_;
+  BatchesInFlight in_flight_;
   std::deque<Task> to_read_;
   std::deque<Task> to_encode_;
   std::map<std::size_t, Task> to_write_;  // keyed by position in the plan's order

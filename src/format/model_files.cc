@@ -8,7 +8,6 @@
 #include "core/lists.h"
 #include "format/file_names.h"
 #include "format/model_file_types.h"
-#include "format/model_references.h"
 #include "format/sidecar.h"
 
 namespace tensorferry {

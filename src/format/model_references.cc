@@ -1,5 +1,3 @@
-#include "format/model_references.h"
-
 #include <algorithm>
 #include <boost/algorithm/string/case_conv.hpp>
 #include <nlohmann/json.hpp>
@@ -8,6 +6,7 @@
 #include "core/json.h"
 #include "core/lists.h"
 #include "core/text.h"
+#include "format/model_file_types.h"
 
 namespace tensorferry {
 namespace {

@@ -88,7 +88,7 @@ class ZstdStream final : public Stream {
         input_ = {state_->input.data(), static_cast<std::size_t>(frames_->read_some(state_->input)), 0};
       }
       if (input_.size == 0 && between_frames_) break;
-      if (between_frames_ || !memory_) make_room();
+      if (between_frames_ || !memory_) reserve_window();
       const std::size_t wanted = ZSTD_decompressStream(state_->context.get(), &output, &input_);
       if (ZSTD_getErrorCode(wanted) == ZSTD_error_frameParameter_windowTooLarge)
         throw damaged("its zstd data asks for a window past the limit of 128 MiB");
@@ -115,7 +115,7 @@ class ZstdStream final : public Stream {
   [[nodiscard]] bool is_usual() const { return !memory_ || memory_->is_usual(); }
 
   // Reserves memory for the frame that starts here. zstd itself refuses a window above its default limit.
-  void make_room() {
+  void reserve_window() {
     std::uint64_t window = 1U << ZSTD_WINDOWLOG_LIMIT_DEFAULT;
     ZSTD_frameHeader header;
     if (ZSTD_getFrameHeader(&header, state_->input.data() + input_.pos, input_.size - input_.pos) == 0)

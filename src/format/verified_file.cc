@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "core/error.h"
-#include "core/second_read.h"
 #include "core/text.h"
 #include "format/model_files.h"
 #include "format/stream.h"

@@ -1,6 +1,5 @@
 // What blocks are built from: the recipe's `forward` section for one layer, and the model's tensors.
 #pragma once
-#include <memory>
 #include <set>
 #include <utility>
 

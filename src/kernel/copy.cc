@@ -4,8 +4,6 @@
 #include <cstring>
 #include <vector>
 
-#include "kernel/transpose.h"
-
 namespace tensorferry {
 namespace {
 

@@ -1,12 +1,13 @@
 // Copies between two strided layouts.
 //
 // The kernels are loops over raw memory, and know nothing of tensors or files. strided_copy() runs a nest of
-// Strides, and uses transpose.h where the two sides are contiguous along different axes. arithmetic.h casts
-// and scales, low_rank.h merges LoRA factors, and product.h multiplies matrices for the forward pass. Highway
-// picks the instruction set for those four at run time. values.h and checksum.h only examine data.
+// Strides, and uses transpose_matrix() where the two sides are contiguous along different axes. arithmetic.h
+// casts and scales, low_rank.h merges LoRA factors, and product.h multiplies matrices for the forward pass.
+// Highway picks the instruction set for those four at run time. values.h and checksum.h only examine data.
 #pragma once
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "core/box.h"
 
@@ -47,5 +48,10 @@ void for_each_offset(const Strides& loops, Visit&& visit) {
 
 // Copies the elements that `loops` visit. The two sides must not overlap, and need no alignment.
 void strided_copy(const std::byte* from, std::byte* to, std::int64_t element_size, Strides loops);
+
+// Element c of the row that starts at `from + rows[r]` becomes element r of the row that starts at
+// `to + columns[c]`. Elements are 1, 2, 4 or 8 bytes long.
+void transpose_matrix(const std::byte* from, std::span<const std::int64_t> rows, std::byte* to,
+                      std::span<const std::int64_t> columns, std::int64_t element_size);
 
 }  // namespace tensorferry

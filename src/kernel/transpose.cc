@@ -1,7 +1,7 @@
-#include "kernel/transpose.h"
-
 #include <algorithm>
 #include <cstring>
+
+#include "kernel/copy.h"
 
 // The transposition keeps arrays of vectors, which need a size that is known when compiling.
 #define HWY_DISABLED_TARGETS (HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | HWY_RVV)

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "core/error.h"
-#include "core/suggest.h"
 #include "core/text.h"
 #include "recipe/catalog.h"
 

@@ -19,7 +19,7 @@ class PackageTokenizer final : public cli::Tokenizer {
   explicit PackageTokenizer(const Location& file) {
     const std::string text = file.read(kMaxTokenizerBytes);
     const nb::gil_scoped_acquire gil;
-    tokenizer_ = keep(nb::module_::import_("tensorferry._proof")
+    tokenizer_ = keep(nb::module_::import_("tensorferry._logits")
                           .attr("load_tokenizer")(nb::bytes(text.data(), text.size()), file.shown()));
   }
 

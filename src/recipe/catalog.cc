@@ -7,7 +7,6 @@
 
 #include "core/embedded.h"
 #include "core/error.h"
-#include "core/suggest.h"
 #include "core/text.h"
 
 namespace tensorferry {

@@ -5,7 +5,6 @@
 
 #include "core/error.h"
 #include "core/model_limits.h"
-#include "core/suggest.h"
 #include "core/text.h"
 #include "maxtext/schemes.h"
 #include "recipe/catalog.h"

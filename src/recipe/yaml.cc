@@ -11,7 +11,6 @@
 
 #include "core/error.h"
 #include "core/model_limits.h"
-#include "core/suggest.h"
 #include "core/text.h"
 
 namespace tensorferry {

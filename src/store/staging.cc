@@ -20,8 +20,8 @@ std::unique_ptr<Staging::Method> choose_method(const Destination& destination, S
   const Location& place = destination.place;
   if (destination.kind == Destination::Kind::kFolder && place.store->traits().renames && place.is_file())
     throw invalid("{} is a file, and the output is a folder", place.shown());
-  const bool renames =
-      role == Staging::Role::kFresh ? can_be_renamed(destination) : by_renaming::is_ticket(attempt_name);
+  const bool renames = role == Staging::Role::kFresh ? can_be_renamed(destination)
+                                                     : by_renaming::is_attempt_name(attempt_name);
   std::unique_ptr<Staging::Method> method =
       renames ? by_renaming::stage(destination, role, attempt_name) : nullptr;
   return method ? std::move(method) : in_place::stage(destination, role, attempt_name);

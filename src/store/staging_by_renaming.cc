@@ -29,7 +29,9 @@ Location container_of(const Destination& destination) {
   return {destination.place.store, destination.place.path + std::string(kUnfinishedSuffix)};
 }
 
-bool is_attempt(const Entry& entry) { return entry.is_folder && !entry.is_link && is_ticket(entry.name); }
+bool is_attempt(const Entry& entry) {
+  return entry.is_folder && !entry.is_link && is_attempt_name(entry.name);
+}
 
 std::vector<Location> attempts_in(const Location& folder) {
   std::vector<Location> attempts;
@@ -370,7 +372,7 @@ void clear_all(const Destination& destination) {
 
 }  // namespace
 
-bool is_ticket(const std::string& attempt_name) {
+bool is_attempt_name(const std::string& attempt_name) {
   const std::vector<std::string> words = split(attempt_name, '-');
   return attempt_name.starts_with(kAttemptPrefix) && words.size() == 3 && is_token(words[1]) &&
          is_token(words[2]);

@@ -356,9 +356,9 @@ class Attempt final : public Staging::Method {
     commit_as(Phase::kSwitching, folder() / kPlanFile);
   }
 
-  // Commits by advancing the flag to `phase`. `proof` is a record that was written before the flag was last
-  // seen to be this attempt's.
-  void commit_as(Phase phase, const Location& proof) {
+  // Commits by advancing the flag to `phase`. `own_record` is a record that was written before the flag was
+  // last seen to be this attempt's.
+  void commit_as(Phase phase, const Location& own_record) {
     may_have_committed_ = true;
     if (!advance(phase)) {
       can_resume = false;
@@ -367,7 +367,7 @@ class Attempt final : public Staging::Method {
     // Some servers let a conditional write that was held up bring back a flag which the winner has removed.
     // The records are gone then, as they also are if another process has finished this very commit.
     is_over = true;
-    const bool has_records = proof.is_file();
+    const bool has_records = own_record.is_file();
     if (has_records && phase == Phase::kDone && flag_.ids.size() > 1) remove_late_files();
     finish_commit(destination, flag_);
     if (!has_records && !last_put.name.empty() && !is_last_put_in_place()) throw taken_over(destination);

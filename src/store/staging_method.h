@@ -135,7 +135,7 @@ namespace by_renaming {
 // Returns null, and leaves nothing, if the file system turns out not to rename folders.
 [[nodiscard]] std::unique_ptr<Staging::Method> stage(const Destination& destination, Staging::Role role,
                                                      const std::string& attempt_name);
-[[nodiscard]] bool is_ticket(const std::string& attempt_name);
+[[nodiscard]] bool is_attempt_name(const std::string& attempt_name);
 [[nodiscard]] std::optional<Staging::Earlier> find_earlier(const Destination& destination);
 void settle(const Destination& destination);
 // Returns false if the folder cannot be renamed, or has files that are to stay.

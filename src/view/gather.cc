@@ -4,7 +4,7 @@
 #include <array>
 #include <memory>
 
-#include "core/second_read.h"
+#include "core/error.h"
 #include "kernel/copy.h"
 
 namespace tensorferry {

@@ -254,13 +254,11 @@ class Merged final : public Source {
         {serial_, {member}}, volume(right) + volume(factors.rows.shape()), [&](std::span<float> table) {
           const Tensor columns = transpose(cast(factors.columns, DType::kFloat32), {{1, 0}});
           const Tensor padding = zeros(DType::kFloat32, {right[0], right[1] - columns.shape()[1]});
-          try {
+          naming("its adapter", [&] {
             read_box(concat({{columns, padding}}, 1), whole(right), std::as_writable_bytes(table).data());
             read_box(cast(factors.rows, DType::kFloat32), whole(factors.rows.shape()),
                      std::as_writable_bytes(table.subspan(volume(right))).data());
-          } catch (const Error& error) {
-            throw about("its adapter", error);
-          }
+          });
         });
   }
 

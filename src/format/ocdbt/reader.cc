@@ -35,12 +35,7 @@ class Database final : public KeyValues {
     const Sidecar::File* record = sidecar.find(kManifestFile);
     const OpenFile file = record != nullptr ? recorded_file(manifest_file, *record).file->open()
                                             : OpenFile(manifest_file.open());
-    Manifest manifest;
-    try {
-      manifest = decode_manifest(file);
-    } catch (const Error& error) {
-      throw about(manifest_file.shown(), error);
-    }
+    Manifest manifest = naming(manifest_file.shown(), [&] { return decode_manifest(file); });
     std::vector<Child> unread;
     if (manifest.root) unread.push_back(child_at(*manifest.root, manifest.files, {}, {}, manifest.height));
     std::set<std::pair<std::size_t, std::int64_t>> seen;
@@ -133,11 +128,8 @@ class Database final : public KeyValues {
         unread.push_back(child_at(*item.reference, files, node.base_path, key, node.height - 1));
       }
     };
-    try {
-      decode_node(file->open(), node.where, node.height, totals_, files, visit);
-    } catch (const Error& error) {
-      throw about(file->location().shown(), error);
-    }
+    naming(file->location().shown(),
+           [&] { decode_node(file->open(), node.where, node.height, totals_, files, visit); });
   }
 
   Location folder_;

@@ -62,27 +62,21 @@ class ItemReader {
   std::optional<Value> decode(const std::string& name, Value (*decode_text)(const std::string&)) const {
     const Location file = item_ / name;
     const std::optional<std::string> text = sidecar().read(name, file, kMaxTreeFileBytes);
-    try {
-      return text ? std::optional(decode_text(*text)) : std::nullopt;
-    } catch (const Error& error) {
-      throw about(file.shown(), error);
-    }
+    return naming(file.shown(), [&] { return text ? std::optional(decode_text(*text)) : std::nullopt; });
   }
 
   [[nodiscard]] Tree read_aggregate() const {
     const Location file = item_ / kAggregateFile;
     const std::optional<Extent> extent = whole_file(file);
     if (!extent) throw damaged("{} is missing", file.shown());
-    try {
+    return naming(file.shown(), [&] {
       Tree tree = decode_aggregate(*extent);
       for (Leaf& leaf : tree) {
         if (leaf.kind == Leaf::Kind::kString && leaf.text.starts_with(kPlaceholder))
           leaf = {std::move(leaf.path)};
       }
       return tree;
-    } catch (const Error& error) {
-      throw about(file.shown(), error);
-    }
+    });
   }
 
   // Fills in the values that the msgpack and JSON files hold.

@@ -222,11 +222,9 @@ Checkpoint open_shards(const Location& folder, ShardIndex index, const Sidecar& 
   parallel_for(names.size(), requests_in_flight(folder), [&](std::size_t i) {
     shards[i] = read_shard(folder, names[i], sidecar);
     const std::scoped_lock lock(counting);
-    try {
+    naming(folder.shown(), [&] {
       for (const TensorEntry& entry : shards[i].entries) quota.add(entry.name);
-    } catch (const Error& error) {
-      throw about(folder.shown(), error);
-    }
+    });
   });
   bind_to_records(folder, sidecar, is_whole, names, shards);
   if (shards.front().record == nullptr &&

@@ -26,7 +26,7 @@ void require_storable(const Leaf& leaf, const std::string& name) {
 
 // Splits the leaves into shards. Inside a shard, tensors whose size is a multiple of a page come first, and
 // wider types before narrower ones, which keeps writes and elements aligned.
-std::vector<std::vector<const Leaf*>> deal_out(const Tree& tree, bool one_file) {
+std::vector<std::vector<const Leaf*>> assign_shards(const Tree& tree, bool one_file) {
   std::vector<std::pair<std::string, const Leaf*>> named;
   for (const Leaf& leaf : tree) named.emplace_back(join(leaf.path), &leaf);
   std::ranges::sort(named, natural_less, [](const auto& pair) -> const std::string& { return pair.first; });
@@ -58,11 +58,11 @@ class ShardWriter final : public Writer {
  public:
   ShardWriter(const Tree& tree, const Store::Traits& traits, const std::string& file)
       : Writer(traits), sidecar_name_(file.empty() ? kSidecarFile : sidecar_beside(file)) {
-    const auto dealt = deal_out(tree, !file.empty());
-    for (const auto& leaves : dealt) {
+    const auto assigned = assign_shards(tree, !file.empty());
+    for (const auto& leaves : assigned) {
       const std::string numbered =
-          fmt::format("model-{:05}-of-{:05}{}", shards_.size() + 1, dealt.size(), kSuffix);
-      const std::string name = dealt.size() > 1 ? numbered : kSingleFile;
+          fmt::format("model-{:05}-of-{:05}{}", shards_.size() + 1, assigned.size(), kSuffix);
+      const std::string name = assigned.size() > 1 ? numbered : kSingleFile;
       add_shard(file.empty() ? name : file, leaves);
     }
   }

@@ -22,4 +22,11 @@ struct BloscHeader {
                                                    std::int64_t offset, std::int64_t length,
                                                    const Metadata& metadata);
 
+[[nodiscard]] std::int64_t planes_bound(std::int64_t raw_bytes);
+
+// Writes `raw` as a Blosc frame of byte planes, and returns the size. libblosc reads it, but its own writer
+// has no checksums and takes several times as long for a larger result. With `checksums`, every plane is a
+// zstd frame that has one.
+std::int64_t encode_planes(Bytes raw, std::int64_t element_size, bool checksums, MutableBytes out);
+
 }  // namespace tensorferry::zarr

@@ -4,7 +4,7 @@
 
 #include <cstring>
 
-#include "format/zarr/planes.h"
+#include "format/zarr/blosc.h"
 #include "format/zarr/zstd_frame.h"
 #include "kernel/checksum.h"
 

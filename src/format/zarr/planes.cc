@@ -1,5 +1,3 @@
-#include "format/zarr/planes.h"
-
 #include <blosc.h>
 
 #include <algorithm>

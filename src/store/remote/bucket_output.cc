@@ -18,7 +18,7 @@ class BucketOutput final : public OutputFile {
         size_(size),
         approve_(std::move(approve)),
         is_shared_(joins) {
-    require_room(size);
+    require_within_limit(size);
     if (!joins) return;
     // A later upload belongs to a writer who came too late, and is about to be refused.
     const std::vector<Bucket::Upload> uploads = uploads_of_key(true);
@@ -53,7 +53,7 @@ class BucketOutput final : public OutputFile {
       is_finished_ = true;
       return;
     }
-    require_room(offset + std::ssize(bytes));
+    require_within_limit(offset + std::ssize(bytes));
     const Bucket::Upload& upload = started();
     const std::int64_t number = offset / kPartBytes + 1;
     lock.unlock();
@@ -88,7 +88,7 @@ class BucketOutput final : public OutputFile {
 
   [[nodiscard]] std::string shown() const { return printable(bucket_->path_of(key_)); }
 
-  void require_room(std::int64_t size) const {
+  void require_within_limit(std::int64_t size) const {
     if (size <= bucket_->most_parts() * kPartBytes) return;
     throw advise(invalid("{} would be {} long, and the limit for one file in this bucket is {}", shown(),
                          format_bytes(size), format_bytes(bucket_->most_parts() * kPartBytes)),

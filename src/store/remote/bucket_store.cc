@@ -1,5 +1,4 @@
 // Presents a Bucket as a Store, with paths for its keys and folders for their prefixes.
-#include <algorithm>
 #include <mutex>
 
 #include "core/parallel.h"

@@ -1,6 +1,5 @@
 #include "store/remote/hub.h"
 
-#include <algorithm>
 #include <boost/algorithm/string/replace.hpp>
 #include <mutex>
 

@@ -1,4 +1,4 @@
-#include "engine/needs.h"
+#include "engine/chunk_reads.h"
 
 #include <algorithm>
 
