@@ -16,6 +16,8 @@ enum class Layout { kScanned, kUnscanned };
 struct Selection {
   std::optional<std::int64_t> step;
   std::string item;
+  // The job takes all of a step's items, so it need not know which of them holds the weights.
+  bool any_item = false;
 };
 
 // Says which model a checkpoint holds, where the checkpoint itself does not.

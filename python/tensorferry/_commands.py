@@ -101,7 +101,9 @@ def diff(
 
 
 def _listed(ids: Iterable[int] | None) -> str | None:
-    return None if ids is None else ",".join(str(int(each)) for each in ids)
+    return (
+        None if ids is None else ",".join(str(each.item() if hasattr(each, "item") else each) for each in ids)
+    )
 
 
 @checked

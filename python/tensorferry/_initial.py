@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
-from tensorferry._arrays import type_of
+from tensorferry._arrays import described, type_of
 from tensorferry._devices import sharding_of
 from tensorferry._errors import Error
 from tensorferry._tree import Leaf, flatten, flatten_values, is_abstract, name_of
@@ -45,8 +45,7 @@ def require_defaults(leaves: Iterable[Leaf]) -> None:
     """With no `init`, only RNG state can be made."""
     for leaf in leaves:
         kind = type_of(leaf)
-        is_random = kind.kind == "key" or any(str(key).endswith("rngs") for key in leaf.path)
-        if is_abstract(leaf.value) and not is_random:
+        if is_abstract(leaf.value) and described([(leaf.path, kind)]).uses() != ["random"]:
             raise Error(
                 f"{name_of(leaf.path)} is not restored, and the target has no value for it, only the type "
                 f"{kind.dtype}{list(kind.shape)}",

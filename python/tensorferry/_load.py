@@ -94,7 +94,10 @@ def load_state(
         if not checkpoint.is_safetensors:
             return checkpoint, False
         checkpoint = _converted(checkpoint, convert, request.resources)
-        return checkpoint, "optimizer" not in checkpoint.uses()
+        uses = zip(checkpoint.leaves(), checkpoint.uses(), strict=True)
+        beside = [leaf[0] for leaf, use in uses if use in ("optimizer", "other")]
+        # A step means nothing to a run whose optimizer starts afresh.
+        return checkpoint, not beside or (beside == [("step",)] and request.wants_optimizer)
 
     # An adapter's own checkpoint comes first, and tells whether the base is needed.
     order: list[tuple[Source, str, Prepare]] = [

@@ -53,7 +53,7 @@ class CheckpointManager:
         memory: Size | None = None,
         threads: int | None = None,
     ) -> None:
-        # Copies go on beside saves, and an channel serves one thread.
+        # Copies go on beside saves, and a channel serves one thread.
         self._channel, copy_channel = new_channel(), new_channel()
         with on_all_processes(self._channel):
             self._directory, self._resources = text_of(directory), resources(memory, threads)

@@ -27,10 +27,11 @@ def _fits(value: Any, hint: Any) -> bool:
     if kind in (types.UnionType, typing.Union):
         return any(_fits(value, each) for each in typing.get_args(hint))
     # NumPy's and JAX's scalars serve as numbers and as truth values.
+    number = value.item() if getattr(value, "shape", None) == () else value
     if kind is int:
-        return not isinstance(value, bool) and hasattr(value, "__index__") and value % 1 == 0
+        return isinstance(number, int) and not isinstance(number, bool)
     if kind in (float, bool):
-        return hasattr(value, "__float__") or (kind is bool and value is None)
+        return isinstance(number, int | float)
     if kind is Mapping:
         return hasattr(value, "keys")
     if isinstance(kind, type) and kind is not str and issubclass(kind, Iterable):
@@ -46,6 +47,8 @@ def checked(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _
 
     @functools.wraps(function)
     def call(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        for name in [name for name, value in kwargs.items() if value is None and hints.get(name) is bool]:
+            del kwargs[name]
         for name, value in (dict(zip(names, args, strict=False)) | kwargs).items():
             if name not in hints and name != "self":
                 raise TypeError(f"unexpected keyword argument {name!r}")
@@ -55,6 +58,14 @@ def checked(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _
             is_number = {int, float} & {hint, *typing.get_args(hint)} and hasattr(value, "__float__")
             if is_number and not value >= (least := int(name.endswith(COUNTS))):  # type: ignore[operator]
                 raise ValueError(f"{name} is at least {least}, not {value}")
+            if (
+                is_number
+                and hint != float | None
+                and value >= (limit := 2 ** (31 if name == "threads" else 63))
+            ):  # type: ignore[operator]
+                raise ValueError(f"{name} is less than {limit}, not {value}")
+            if hint == PathLike and value == "":
+                raise ValueError(f"{name} is empty")
         return function(*args, **kwargs)
 
     return call
@@ -86,4 +97,4 @@ def metadata_json(metadata: Mapping[str, Any] | None) -> str:
     try:
         return json.dumps(dict(metadata or {}), default=as_json)
     except (TypeError, ValueError) as error:
-        raise Error(f"the metadata cannot be stored as JSON: {error}") from error
+        raise type(error)(f"the metadata cannot be stored as JSON: {error}") from None

@@ -79,7 +79,8 @@ class Reader:
         if stored == dtype:
             return array
         converted = array.astype(dtype)
-        if not np.array_equal(converted, array, equal_nan=True):
+        # NumPy compares an integer with a float as floats, so the way back is tried too.
+        if not all(np.array_equal(each, array, True) for each in (converted, converted.astype(stored))):
             raise MismatchError(f"{name_of(path)} is {stored}, with values that {dtype} cannot hold")
         return converted
 

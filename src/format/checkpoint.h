@@ -55,6 +55,7 @@ struct Checkpoint {
   std::optional<std::int64_t> step;
   std::string item;
   std::vector<std::string> other_items;  // the step's items that neither `tree` nor `step_content` holds
+  std::vector<std::string> lost_items;   // those that the step declares and no longer has
   Tree tree;
   ModelFiles files;
   Provenance provenance;

@@ -60,4 +60,9 @@ Match match(const Tree& found, const Tree& expected, std::initializer_list<Spell
   return result;
 }
 
+void adopt_keys(Tree& flat, const Tree& like) {
+  const Match pairs = match(flat, like, {[](const Path& path) { return Path{{join(path)}}; }});
+  for (const auto& [ours, theirs] : pairs.matched) flat[ours].path = like[theirs].path;
+}
+
 }  // namespace tensorferry

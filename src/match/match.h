@@ -37,4 +37,8 @@ using Spelling = Path (*)(const Path&);
 [[nodiscard]] Match match(const Tree& found, const Tree& expected,
                           std::initializer_list<Spelling> spellings = {});
 
+// Gives the leaves of `flat` the keys of those in `like` that join to the same name. safetensors stores only
+// that name, so it cannot tell a slash in a key from one between keys.
+void adopt_keys(Tree& flat, const Tree& like);
+
 }  // namespace tensorferry

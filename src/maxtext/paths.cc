@@ -118,8 +118,14 @@ Path canonical_path(const Path& path) {
   const Path bare = unboxed(path);
   Path canonical;
   for (const Key& key : bare) {
-    const bool is_wrapping = names_model(key) || is_among(key.text, {"optimizer", "optimizer_state"});
-    if (&key != &bare.back() && (key.text == "params" || (canonical.empty() && is_wrapping))) continue;
+    const bool is_level = &key != &bare.back();
+    if (is_level && (key.text == "params" || (canonical.empty() && names_model(key)))) continue;
+    // NNX wraps the state and the step in an optimizer. Anything else in there is its state, and never a
+    // weight.
+    if (is_level && canonical.empty() && names_optimizer(key)) {
+      if (!names_optimizer((&key)[1]) && (&key)[1].text != "step") canonical.push_back({"opt_state"});
+      continue;
+    }
     if (!canonical.empty() && parse_index(key.text)) {
       canonical.back().text += "_" + key.text;
     } else {

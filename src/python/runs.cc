@@ -86,6 +86,8 @@ void make_options(ManagerOptions* self, std::int64_t interval, std::int64_t keep
                   const std::string& local_folder, std::int64_t local_interval, std::int64_t local_keep,
                   const std::string& item, const std::string& compress, int zarr, bool ocdbt,
                   const Resources& resources) {
+  if (!item.empty() && (!stays_inside(item) || item.find('/') != std::string::npos || item == "iter"))
+    throw std::invalid_argument(fmt::format("'{}' cannot be the name of an item", printable(item)));
   new (self) ManagerOptions{
       .interval = interval,
       .retention = {keep, period},

@@ -232,7 +232,7 @@ class Loader {
     try {
       recipe_.scheme = scheme_named(scheme.text()).name;
     } catch (const Error& error) {
-      throw scheme.error(error.what());
+      throw advise(scheme.error(error.problem()), error.cause(), error.fix());
     }
   }
 

@@ -26,6 +26,7 @@ class Fitting {
   Adapted run() && {
     std::ranges::copy_if(checkpoint_.tree, std::back_inserter(found_),
                          [](const Leaf& leaf) { return leaf.kind <= Leaf::Kind::kString; });
+    if (checkpoint_.format != Checkpoint::Format::kOrbax) adopt_keys(found_, target_);
     if (!match(found_, target_).ok()) {
       if (needs_import()) import_weights();
       rearrange_layers();
@@ -61,7 +62,7 @@ class Fitting {
     Converted converted = export_maxtext(*weights, Layout::kUnscanned, std::nullopt, options_.resources);
     found_ = std::move(converted.tree);
     std::erase_if(found_, [](const Leaf& leaf) { return leaf.path == Path{{"step"}}; });
-    leniency_.weights_only = true;
+    leniency_.weights_only = leniency_.weights_only || !has_optimizer(target_);
     out_.notes.push_back(
         fmt::format("Hugging Face's names are mapped to MaxText's by the recipe {}", converted.family));
     append(out_.notes, std::move(converted.notes));

@@ -82,10 +82,6 @@ Manager::Manager(const Location& folder, ManagerOptions options, std::shared_ptr
     if (options_.local_folder) local_.emplace(options_.local_folder->resolved(), persistent_, *group_);
     return options_.item.empty() && group_->rank() == 0 ? item_of_newest(persistent_) : options_.item;
   });
-  for (const std::string& item : items) {
-    if (!item.empty() && (!stays_inside(item) || item.find('/') != std::string::npos || item == "iter"))
-      throw invalid("'{}' cannot be the name of an item", printable(item));
-  }
   options_.item = items.front();
   count_local_steps();
 }

@@ -38,7 +38,7 @@ Partners reconcile(const Tree& found, const Tree& wanted, const Leniency& lenien
     if (leniency.weights_only && !is_in_model(wanted_uses[i])) {
       partner.reset();
       // The step and the optimizer start afresh as a matter of course, but a copy of the weights may not.
-      if (wanted_uses[i] == Use::kOther && wanted[i].tensor && wanted[i].tensor.rank() > 0)
+      if (wanted_uses[i] == Use::kOther && canonical_path(wanted[i].path) != Path{{"step"}})
         ledger["beside the weights, and left as initialised"].push_back(join(wanted[i].path));
     } else if (partner) {
       is_used[*partner] = true;

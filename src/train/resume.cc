@@ -90,9 +90,10 @@ std::optional<Checkpoint> Manager::own_piece(std::int64_t step, bool is_persiste
   std::string kept;
   if (is_persistent &&
       !confirmed_damage([&] { kept = save_id_of(open_step(persistent_.place_of(step), options_.item)); })) {
-    return kept == save_id_of(*piece) ? piece : std::nullopt;
+    return kept == save_id_of(*piece) && piece->item == options_.item ? piece : std::nullopt;
   }
   local.require_of_run(*piece);
+  require_item(piece->step_folder, piece->item, options_.item);
   return piece;
 }
 

@@ -144,14 +144,21 @@ void Tier::retire(std::int64_t durable, const Retention& retention, const std::s
   }
 }
 
+void require_item(const Location& step, const std::string& found, const std::string& wanted) {
+  if (wanted.empty() || found == wanted ||
+      (orbax::is_main_item_name(found) && !orbax::is_side_item_name(wanted)))
+    return;
+  throw invalid("{} has no item {}, only {}", step.shown(), printable(wanted), printable(found));
+}
+
 Checkpoint open_step(const Location& step, const std::string& item, const std::vector<Location>& more) {
   const auto find = [&](const Location& folder) {
-    // The item's name is a preference: it may have changed in the course of a run.
     const bool has_item = !item.empty() && orbax::is_item(folder / item);
     if (!has_item && orbax::declared_items(folder).value_or(std::set<std::string>()).contains(item))
       orbax::require_not_lost(folder, item);
     const std::optional<orbax::Found> found = orbax::find_item(folder, {.item = has_item ? item : ""});
     if (!found) throw damaged("{} holds no tree", folder.shown());
+    if (found->item.path != folder.path) require_item(folder, found->item.name(), item);
     return *found;
   };
   std::vector<Location> items;

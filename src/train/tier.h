@@ -52,6 +52,10 @@ class Tier {
   std::optional<std::int64_t> doubtful_;  // a step that may be a copy of another run's
 };
 
+// Throws Error unless the item `found` can stand for `wanted`. The usual names of the item with the weights
+// can, since that name may change in the course of a run.
+void require_item(const Location& step, const std::string& found, const std::string& wanted);
+
 // Throws Error::Kind::kDamaged also for a step of which too little is left to tell what it was.
 [[nodiscard]] Checkpoint open_step(const Location& step, const std::string& item,
                                    const std::vector<Location>& more = {});

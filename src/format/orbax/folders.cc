@@ -21,11 +21,14 @@ Names trees_of(const Location& step) {
   return trees;
 }
 
-std::string choose_item(const Location& step, const Names& items, const std::string& wanted) {
+std::string choose_item(const Location& step, const Names& items, const Selection& selection) {
+  const std::string& wanted = selection.item;
   if (items.empty())
     throw advise(damaged("the step {} holds no tree", step.shown()), "it was only partly copied or deleted.");
   if (!wanted.empty()) {
     if (std::ranges::count(items, wanted) > 0) return wanted;
+    if (declared_items(step).value_or(std::set<std::string>()).contains(wanted))
+      require_not_lost(step, wanted);
     throw invalid("{} has no item {}, only: {}", step.shown(), printable(wanted), listed(items));
   }
   Names main = items;
@@ -41,6 +44,7 @@ std::string choose_item(const Location& step, const Names& items, const std::str
   for (const Names& candidates : {items, not_side, main}) {
     if (candidates.size() == 1) return candidates.front();
   }
+  if (selection.any_item) return items.front();
   throw advise(invalid("{} has several items: {}", step.shown(), listed(items)), {},
                "choose one with --item NAME, or give its path");
 }
@@ -162,8 +166,7 @@ std::optional<Found> find_item(const Location& folder, const Selection& selectio
     found.step_folder = step_of(found.item);
   } else {
     if (state_of(found.step_folder) == StepState::kInterrupted) require_finished(found, unmarked);
-    found.item =
-        found.step_folder / choose_item(found.step_folder, trees_of(found.step_folder), selection.item);
+    found.item = found.step_folder / choose_item(found.step_folder, trees_of(found.step_folder), selection);
   }
   found.step = step_number(found.step_folder.name());
   if (!found.step) found.step = step_number(found.step_folder.resolved().name());

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/lists.h"
 #include "format/orbax/reader.h"
 
 namespace tensorferry::orbax {
@@ -26,12 +27,11 @@ Tree take_optimizer_item(Tree& tree, const std::string& item) {
 }
 
 Checkpoint with_optimizer_item(Checkpoint checkpoint) {
-  if (checkpoint.item != kModelItem || std::ranges::count(checkpoint.other_items, kOptimizerItem) == 0)
-    return checkpoint;
-  for (Leaf& leaf : open_other_item(checkpoint, kOptimizerItem).tree) {
-    leaf.path.insert(leaf.path.begin(), {kOptimizerItem});
-    checkpoint.tree.push_back(std::move(leaf));
-  }
+  if (checkpoint.item != kModelItem) return checkpoint;
+  if (std::ranges::count(checkpoint.lost_items, kOptimizerItem) > 0)
+    require_not_lost(checkpoint.step_folder, kOptimizerItem);
+  if (std::ranges::count(checkpoint.other_items, kOptimizerItem) > 0)
+    append(checkpoint.tree, tree_under_name(checkpoint, kOptimizerItem));
   return checkpoint;
 }
 

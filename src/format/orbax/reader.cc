@@ -252,10 +252,17 @@ Checkpoint open_item(const Found& found, const std::vector<Location>& others) {
                         .witnesses = witnesses_of(item, step)};
   read_item(checkpoint, others, [&](const Sidecar& sidecar) {
     read_step(sidecar, checkpoint);
+    std::map<std::string, std::string> absent = checkpoint.step_content.handlers;
+    // Where the step does not declare this item, somebody has rearranged it.
+    if (!absent.contains(checkpoint.item)) absent.clear();
     for (const Item& other : list_items(step)) {
+      absent.erase(other.name);
       const bool is_iterator = other.name == "iter" && !checkpoint.step_content.iterator_states.empty();
       if (other.name != checkpoint.item && !is_iterator) checkpoint.other_items.push_back(other.name);
     }
+    for (const auto& [name, handler] : absent)
+      checkpoint.notes.push_back("the step has lost its item " +
+                                 printable(checkpoint.lost_items.emplace_back(name)));
     checkpoint.scan_layers = states_scanned(checkpoint.step_content.metadata);
     checkpoint.files = model_files_of(sidecar, checkpoint);
   });
@@ -274,6 +281,12 @@ Checkpoint open_other_item(const Checkpoint& checkpoint, const std::string& item
     read_item(other, {}, [&](const Sidecar& sidecar) { require_same_step(sidecar, step); });
     return other;
   });
+}
+
+Tree tree_under_name(const Checkpoint& checkpoint, const std::string& item) {
+  Tree tree = open_other_item(checkpoint, item).tree;
+  for (Leaf& leaf : tree) leaf.path.insert(leaf.path.begin(), {item});
+  return tree;
 }
 
 }  // namespace tensorferry::orbax

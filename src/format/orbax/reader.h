@@ -17,4 +17,7 @@ namespace tensorferry::orbax {
 // removed since.
 [[nodiscard]] Checkpoint open_other_item(const Checkpoint& checkpoint, const std::string& item);
 
+// Returns the other item's tree with the item's name in front of every path.
+[[nodiscard]] Tree tree_under_name(const Checkpoint& checkpoint, const std::string& item);
+
 }  // namespace tensorferry::orbax

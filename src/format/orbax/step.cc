@@ -187,7 +187,6 @@ void read_step(const Sidecar& sidecar, Checkpoint& checkpoint) {
   for (const auto& [name, file] : listed.files) {
     const Location other = (step / name).parent();
     if (!name.ends_with(kSidecarFile) || other.stat()) continue;
-    checkpoint.notes.push_back(fmt::format("the step has lost its item {}", printable(other.name())));
     std::erase_if(record.files, [&](const auto& each) { return each.first.starts_with(other.name() + "/"); });
   }
   checkpoint.step_files = open_step_files(step, record);

@@ -67,13 +67,16 @@ std::vector<std::string> keys_in_order(const std::string& text, const std::strin
 class Regex {
  public:
   explicit Regex(const std::string& pattern) {
+    const std::string before_repeat = pattern.substr(0, pattern.rfind("{,") + 1);
+    if (pattern.find("[:") != std::string::npos ||
+        std::ranges::count(before_repeat, '[') > std::ranges::count(before_repeat, ']'))
+      throw invalid("it has `[:` or `{{,` in a character class, which only Python reads as plain characters");
     const std::string text = "(.*\\.)?(" + boost::replace_all_copy(pattern, "{,", "{0,") + ")$";
     int problem = 0;
     PCRE2_SIZE offset = 0;
-    code_.reset(
-        pcre2_compile(reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(),
-                      PCRE2_ANCHORED | PCRE2_UTF | PCRE2_MATCH_INVALID_UTF, &problem, &offset, nullptr),
-        pcre2_code_free);
+    code_.reset(pcre2_compile(reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(),
+                              PCRE2_ANCHORED | PCRE2_ALT_BSUX | PCRE2_UTF, &problem, &offset, nullptr),
+                pcre2_code_free);
     if (!code_) throw invalid("it is no regular expression: {}", message_of(problem));
   }
 
@@ -82,8 +85,12 @@ class Regex {
                                                        pcre2_match_context_free);
     const std::shared_ptr<pcre2_match_data> data(pcre2_match_data_create(1, nullptr), pcre2_match_data_free);
     pcre2_set_match_limit(context.get(), kMaxMatchSteps);
-    const int result = pcre2_match(code_.get(), reinterpret_cast<PCRE2_SPTR>(name.data()), name.size(), 0, 0,
-                                   data.get(), context.get());
+    const auto* subject = reinterpret_cast<PCRE2_SPTR>(name.data());
+    int result = pcre2_match(code_.get(), subject, name.size(), 0, 0, data.get(), context.get());
+    // Where backtracking takes exponential time, the automaton does not. It knows no back references.
+    if (std::array<int, 1000> states{}; result == PCRE2_ERROR_MATCHLIMIT)
+      result = pcre2_dfa_match(code_.get(), subject, name.size(), 0, 0, data.get(), context.get(),
+                               states.data(), states.size());
     if (result < PCRE2_ERROR_NOMATCH)
       throw invalid("it cannot be tried on {}: {}", printable(name), message_of(result));
     return result >= 0;

@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "core/error.h"
+#include "core/json.h"
 #include "core/lists.h"
 #include "core/stop.h"
 #include "core/text.h"
@@ -101,12 +102,28 @@ void check_files(const Checkpoint& checkpoint, CheckReport& report) {
         fmt::format("{} since tensorferry wrote the model: {}", change, listed(names, names.size())));
 }
 
-// The item's name goes in front of those of its tensors.
+// Of an item that is no tree, only the JSON of Orbax's own handlers can be told from damage.
+void check_json_item(const Location& folder) {
+  std::vector<Entry> files = folder.list_files();
+  std::erase_if(files, [](const Entry& file) { return file.name == kCommitMarker; });
+  if (files.empty()) throw damaged("{} has lost its file", folder.shown());
+  for (const Entry& file : files) {
+    if (orbax::is_handler_file(file.name))
+      std::ignore = parse_json((folder / file.name).read(kGiB), (folder / file.name).shown());
+  }
+}
+
 void check_other_item(const Checkpoint& checkpoint, const std::string& item, const Resources& resources,
                       CheckReport& report) try {
-  Tree leaves = orbax::open_other_item(checkpoint, item).tree;
-  for (Leaf& leaf : leaves) leaf.path.insert(leaf.path.begin(), {item});
-  read_everything(intact_leaves(std::move(leaves), report), resources, report);
+  const Location folder = checkpoint.step_folder / item;
+  const auto& handlers = checkpoint.step_content.handlers;
+  const std::string handler = handlers.contains(item) ? handlers.at(item) : "";
+  const bool is_tree = orbax::is_item(folder) || checkpoint.step_files.contains(item + "/" + kSidecarFile) ||
+                       handler.ends_with("StandardCheckpointHandler") ||
+                       handler.ends_with("PyTreeCheckpointHandler");
+  if (!is_tree && handler.find("Json") != std::string::npos) check_json_item(folder);
+  if (is_tree)
+    read_everything(intact_leaves(orbax::tree_under_name(checkpoint, item), report), resources, report);
 } catch (const Error& error) {
   if (error.kind() == Error::Kind::kDamaged) {
     report.damaged.push_back({"", error.what()});
@@ -131,8 +148,10 @@ CheckReport check(const std::string& checkpoint, const CheckOptions& options) {
   CheckReport report{.path = checkpoint};
   Checkpoint opened;
   try {
-    opened = options.against.empty() ? open_to_check(locate(checkpoint), options.selection)
-                                     : open_checkpoint(checkpoint, options.selection);
+    opened = options.against.empty()
+                 ? open_to_check(locate(checkpoint),
+                                 {options.selection.step, options.selection.item, against.empty()})
+                 : open_checkpoint(checkpoint, options.selection);
   } catch (const Error& error) {
     if (error.kind() != Error::Kind::kDamaged) throw;
     report.damaged.push_back({"", error.what()});
@@ -147,12 +166,11 @@ CheckReport check(const std::string& checkpoint, const CheckOptions& options) {
   if (options.against.empty()) {
     read_everything(intact, options.resources, report);
     check_files(opened, report);
-    for (const std::string& item : opened.other_items) {
-      // Any of the step's folders may lack a tree, but one that has a sidecar has lost it.
-      const Location folder = opened.step_folder / item;
-      if (opened.is_whole_step &&
-          (orbax::is_item(folder) || opened.step_files.contains(item + "/" + kSidecarFile)))
+    if (opened.is_whole_step) {
+      for (const std::string& item : opened.other_items)
         check_other_item(opened, item, options.resources, report);
+      for (const std::string& item : opened.lost_items)
+        report.damaged.push_back({"", fmt::format("{} is missing", (opened.step_folder / item).shown())});
     }
     if (!opened.has_checksums) {
       report.notes.emplace_back(

@@ -13,6 +13,7 @@
 #include "format/model_files.h"
 #include "ops/convert/conversion_run.h"
 #include "ops/convert/finished.h"
+#include "ops/convert/step_items.h"
 #include "weights/resolve.h"
 
 namespace tensorferry {
@@ -104,7 +105,8 @@ ConvertReport convert(const Location& source, const Location& destination, const
                       Cluster* cluster, const Journal::Pace& pace) {
   const StopScope stop(options.resources.cancel);
   const Stopwatch watch;
-  Checkpoint checkpoint = open_checkpoint(source, options.selection);
+  Checkpoint checkpoint =
+      open_checkpoint(source, {options.selection.step, options.selection.item, keeps_step(options)});
   const Input input{"source", source, checkpoint.location, checkpoint.nested_shards};
   ConvertReport report{.source = checkpoint.location.path,
                        .dry_run = options.dry_run,

@@ -24,11 +24,9 @@ bool has_the_files(const Converted& wanted, const Checkpoint& found) {
   });
 }
 
-// safetensors joins the keys of a path.
-Path as_one_key(const Path& path) { return {{join(path)}}; }
-
-bool has_the_values(const Tree& wanted, const Tree& found, const Resources& resources) {
-  const Match pairs = match(found, wanted, {as_one_key});
+bool has_the_values(const Tree& wanted, Tree found, const Resources& resources) {
+  adopt_keys(found, wanted);
+  const Match pairs = match(found, wanted);
   if (!pairs.ok()) return false;
   std::vector<Tensor> tensors;
   for (const Match::Pair& pair : pairs.matched) {

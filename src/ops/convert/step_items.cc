@@ -95,11 +95,8 @@ Converted translate_step(Checkpoint source, const ConvertOptions& options) {
   } else {
     name_metadata(rest, out);
   }
-  // Merged weights are no longer those that the optimizer's state belongs to.
-  const bool keeps_items =
-      to_orbax && rest.is_whole_step && !options.params_only && options.adapter.path.empty();
   for (const orbax::Item& item : other_items_of(rest)) {
-    if (!keeps_items) {
+    if (!rest.is_whole_step || !keeps_step(options)) {
       out.left_out.push_back(
           {item.name, "another item of the step, which --to orbax of the whole step keeps"});
     } else if (item.is_tree && has_tree_handler(rest, item.name)) {

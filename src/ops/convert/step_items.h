@@ -8,4 +8,10 @@ namespace tensorferry {
 // other items too unless the options or the path choose one tree. What is not kept is in `left_out`.
 [[nodiscard]] Converted translate_step(Checkpoint source, const ConvertOptions& options);
 
+// Returns whether a conversion carries all the items of a step. Merged weights are no longer those that the
+// optimizer's state belongs to.
+[[nodiscard]] inline bool keeps_step(const ConvertOptions& options) {
+  return options.to == Target::kOrbax && !options.params_only && options.adapter.path.empty();
+}
+
 }  // namespace tensorferry

@@ -15,6 +15,15 @@ bool same_names(const Tree& a, const Tree& b) {
   return pairs.missing.empty() && pairs.surplus.empty();
 }
 
+// Returns whether the tree has an optimizer or other arrays, such as averaged weights, beside its model.
+bool is_state(const Tree& tree) {
+  const std::vector<Use> uses = classify(tree);
+  return has_optimizer(tree) || std::ranges::any_of(tree, [&](const Leaf& leaf) {
+           return uses[&leaf - tree.data()] == Use::kOther && leaf.tensor && leaf.tensor.rank() > 0 &&
+                  role_of(leaf) == Role::kParameter;
+         });
+}
+
 class Comparer {
  public:
   Comparer(Checkpoint a, Checkpoint b, const ModelOptions& options)
@@ -47,9 +56,9 @@ class Comparer {
       models.at(i) = probe([&] { return unwrap_weights(sides_.at(i).tree); });
     }
     const auto& [first, second] = models;
-    const bool is_whole = !first || !second ||
-                          (has_optimizer(sides_[0].tree) && has_optimizer(sides_[1].tree) &&
-                           first->odd_wrapping == second->odd_wrapping);
+    const bool is_whole =
+        !first || !second ||
+        (is_state(sides_[0].tree) && is_state(sides_[1].tree) && first->odd_wrapping == second->odd_wrapping);
     for (std::size_t i = 0; i < 2; ++i) {
       Checkpoint& side = sides_.at(i);
       if (const std::optional<Unwrapped>& model = models.at(i); model && !is_whole) {

@@ -30,9 +30,10 @@ std::size_t count_steps(const Location& where) {
 // --step picks from a run. Beside a run, a checkpoint that has no steps to pick from is taken as it is, and
 // so is a conversion's one step 0.
 Checkpoint open_side(const Location& where, const Location& other, Selection selection) {
-  if (holds_safetensors(where)) return open_checkpoint(where);
+  selection.any_item = !holds_safetensors(other);
+  if (holds_safetensors(where) && selection.any_item) return open_checkpoint(where);
   if (selection.step && count_steps(other) > 0 && count_steps(where) <= 1) {
-    Checkpoint only = open_checkpoint(where, {.item = selection.item});
+    Checkpoint only = open_checkpoint(where, {{}, selection.item, selection.any_item});
     if (count_steps(where) == 0 || only.step == 0) return only;
   }
   return open_checkpoint(where, selection);
@@ -45,13 +46,14 @@ void add_other_items(const Checkpoint& a, const Checkpoint& b, const ModelOption
     if (!a.is_whole_step || !b.is_whole_step || !orbax::is_item(a.step_folder / item) ||
         !orbax::is_item(b.step_folder / item))
       continue;
-    Checkpoint first = orbax::open_other_item(a, item);
-    first.files = a.files;
-    Comparable more = make_comparable(std::move(first), orbax::open_other_item(b, item), model);
-    for (Tree* tree : {&more.a, &more.b}) {
-      for (Leaf& leaf : *tree) leaf.path.insert(leaf.path.begin(), {item});
-      append(tree == &more.a ? trees.a : trees.b, std::move(*tree));
-    }
+    Comparable more = make_comparable(
+        {.location = a.step_folder / item, .tree = orbax::tree_under_name(a, item), .files = a.files},
+        {.location = b.step_folder / item, .tree = orbax::tree_under_name(b, item)}, model);
+    append(trees.a, std::move(more.a));
+    append(trees.b, std::move(more.b));
+    std::erase_if(more.notes,
+                  [&](const std::string& note) { return std::ranges::count(trees.notes, note) > 0; });
+    append(trees.notes, std::move(more.notes));
     compared.push_back(item);
   }
   for (const Checkpoint* side : {&a, &b}) {
@@ -72,6 +74,8 @@ DiffReport diff(const std::string& a, const std::string& b, const DiffOptions& o
   Checkpoint second = open_side(locate(b), locate(a), options.selection);
   DiffReport report{.a = first.location.path, .b = second.location.path, .notes = first.notes};
   append(report.notes, second.notes);
+  if (first.format != Checkpoint::Format::kOrbax) adopt_keys(first.tree, second.tree);
+  if (second.format != Checkpoint::Format::kOrbax) adopt_keys(second.tree, first.tree);
   Comparable trees = make_comparable(first, second, options.model);
   add_other_items(first, second, options.model, trees);
   append(report.notes, trees.notes);
