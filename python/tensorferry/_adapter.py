@@ -1,4 +1,4 @@
-"""Which leaves of a state are an adapter's, and the record that is stored with them."""
+"""Finds the leaves of a state that belong to an adapter, and builds the record that is stored with them."""
 
 import json
 from collections.abc import Collection, Iterable, Mapping
@@ -21,7 +21,7 @@ CALIBRATION = "weight_calibration_method"
 
 
 def uses_of(leaves: list[Leaf]) -> list[str]:
-    """Asks the extension's classifier. The Linen layout shows it what only NNX's classes tell."""
+    """Classifies the leaves in the extension. Their Linen paths convey what NNX shows only by class."""
     linen = in_linen_layout(leaves)[: len(leaves)]
     uses, passing = described((leaf.path, type_of(leaf)) for leaf in linen).uses(), recomputed(leaves)
     return ["other" if index in passing else use for index, use in enumerate(uses)]
@@ -32,7 +32,7 @@ def stored_uses(checkpoint: _core.Checkpoint) -> set[str]:
 
 
 def adapter_of(tree: Any) -> list[Leaf]:
-    """All that training an adapter changes, as it is stored."""
+    """Returns the leaves that training an adapter changes, under their stored paths."""
     leaves = training_state(tree)
     uses = uses_of(leaves)
     if "factor" not in uses:
@@ -47,7 +47,7 @@ def with_record(metadata: Mapping[str, Any] | None, record: Mapping[str, Any] | 
 
 
 def record_of(rule: Any) -> Record:
-    """From a qwix.LoraRule, or a copy of a record."""
+    """Returns the record of a qwix.LoraRule, or a copy of `rule` if it is a record already."""
     if isinstance(rule, Mapping) and rule.keys() >= {"lora_rank", "lora_alpha"}:
         return dict(rule)
     if not all(hasattr(rule, name) for name in ("rank", "alpha", "module_path", "weight_qtype", "tile_size")):
@@ -66,7 +66,7 @@ def record_of(rule: Any) -> Record:
 
 
 def record_in(metadata: str | Mapping[str, Any]) -> Record:
-    """Empty where nothing was recorded."""
+    """Returns the adapter's record, or an empty dict if there is none."""
     record = (json.loads(metadata) if isinstance(metadata, str) else metadata).get("lora")
     return record if isinstance(record, dict) else {}
 

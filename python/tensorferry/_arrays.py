@@ -1,4 +1,4 @@
-"""What kind of value a leaf is, and NumPy buffers for the extension."""
+"""Classifies the values of leaves, and makes NumPy buffers for the extension."""
 
 import functools
 import sys
@@ -20,7 +20,7 @@ NUMBERS = (bool, int, float, complex)
 
 class Type(NamedTuple):
     kind: str
-    text: str = ""  # a string's value, or the generator of a random key
+    text: str = ""  # a string's value, or the PRNG implementation of a random key
     dtype: str = ""
     shape: Shape = ()
 
@@ -37,7 +37,7 @@ def type_of(leaf: Leaf) -> Type:
         raise Error(f"{name_of(leaf.path)} is a {type(value).__name__}, not an array, a number or a string")
     dtype = value.dtype
     if isinstance(dtype, np.dtype):
-        # An abstract array may claim 64 bits that JAX, as it is configured, would drop in silence.
+        # An abstract array may claim 64 bits that JAX, as it is configured, would silently truncate.
         if dtype.itemsize > 4 and is_abstract(value):
             dtype = sys.modules["jax"].dtypes.canonicalize_dtype(dtype)
         return Type("array", "", _name(dtype), tuple(value.shape))
@@ -49,13 +49,13 @@ def type_of(leaf: Leaf) -> Type:
 
 @functools.cache
 def _name(dtype: np.dtype[Any]) -> str:
-    """NumPy works it out anew each time."""
+    """Caches the name, which NumPy recomputes on every access."""
     return dtype.name
 
 
 @functools.cache
 def _key_type(dtype: Any) -> Type:
-    """Of one typed random key. Only an array tells its generator, so an abstract one is traced."""
+    """Returns the type of a typed random key. Only an array shows its PRNG, so an abstract one is traced."""
     import jax
 
     generator = []
@@ -69,7 +69,7 @@ def _key_type(dtype: Any) -> Type:
 
 
 def described(leaves: Iterable[tuple[Path, Type]]) -> _core.Tree:
-    """A tree that has no data."""
+    """Returns a tree that has paths and types, but no data."""
     tree = _core.Tree()
     for path, kind in leaves:
         tree.add_leaf(path, *kind)

@@ -1,4 +1,4 @@
-"""The one restore: the extension offers checkpoints in turn, until one is intact in all processes."""
+"""Drives every restore: the extension offers checkpoints in turn, until one is intact in all processes."""
 
 from collections.abc import Callable
 from typing import Any, Self, TypeAlias
@@ -13,7 +13,7 @@ Prepare: TypeAlias = Callable[[_core.Checkpoint], tuple[_core.Checkpoint, bool]]
 
 
 class Candidates:
-    """The last one counts. If the block ends well, the iterator is set; either way, the notes are logged."""
+    """Keeps the last candidate's result. On exit it logs the notes and, on success, sets the iterator."""
 
     values: dict[int, Any]
     checkpoint: _core.Checkpoint | None
@@ -41,7 +41,7 @@ class Candidates:
         def attempt(checkpoint: _core.Checkpoint) -> None:
             self._try(*prepare(checkpoint))
 
-        # Processes that do not meet could choose different steps.
+        # Processes that do not communicate could choose different steps.
         may_choose = self._channel is not None or is_alone()
         _core.restore(path, step, item, wants_optimizer, may_choose, self._channel, attempt, self.notes)
 
@@ -55,7 +55,7 @@ class Candidates:
         self._last_notes += adaptations + notes
 
     def _forget(self) -> None:
-        """A candidate that worked here may have failed in another process."""
+        """Drops the last candidate, which may have worked here but failed in another process."""
         self.values, self.checkpoint, self._iterator_state, self._last_notes = {}, None, "", []
 
     def __enter__(self) -> Self:

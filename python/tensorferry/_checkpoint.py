@@ -1,4 +1,4 @@
-"""One checkpoint at a path."""
+"""Saves, restores and opens a single checkpoint at a path."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path

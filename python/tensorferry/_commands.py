@@ -37,7 +37,7 @@ def _words(command: str, paths: Iterable[PathLike], options: Mapping[str, Any]) 
 
 
 def _run(command: str, arguments: Mapping[str, Any], *positional: str) -> dict[str, Any]:
-    """`arguments` are all of a function's. Those that `positional` does not name become flags."""
+    """Runs `command` with a function's `arguments`. Those that `positional` does not name become flags."""
     options = {**arguments, **arguments.get("common", {}), "common": None}
     paths = [path for name in positional if (path := options.pop(name)) is not None]
     given = {name: value for name, value in options.items() if value is not None and value is not False}

@@ -21,7 +21,7 @@ def shares_host_memory(device: Any) -> bool:
 
 
 def sharding_of(like: Any) -> Any:
-    """None where the target does not pin a device, and a jitted function may move the array."""
+    """Returns None if the target does not pin a device, so that a jitted function may move the array."""
     if not is_jax(like):
         return None
     jax, sharding = sys.modules["jax"], like.sharding
@@ -37,7 +37,7 @@ def sharding_of(like: Any) -> Any:
 
 @contextlib.contextmanager
 def outside_mesh() -> Iterator[None]:
-    """Under the caller's `jax.set_mesh`, JAX refuses to compute on one device alone."""
+    """Leaves the caller's `jax.set_mesh`, under which JAX refuses to compute on a single device."""
     jax = sys.modules.get("jax")
     with jax.set_mesh(None) if jax and not jax.sharding.get_mesh().empty else contextlib.nullcontext():
         yield
@@ -56,7 +56,7 @@ def fetcher(shard: Any) -> Callable[[Shape, Shape], NDArray[np.uint8]]:
 
 
 def windows(shape: Shape, elements: int) -> Iterator[tuple[Shape, Shape]]:
-    """Boxes of at most `elements` that cover `shape`, each an unbroken run of it."""
+    """Yields contiguous boxes of at most `elements` that cover `shape`."""
     axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= elements)
     inner = shape[axis + 1 :]
     rows = elements // math.prod(inner)
@@ -66,7 +66,7 @@ def windows(shape: Shape, elements: int) -> Iterator[tuple[Shape, Shape]]:
 
 
 def zeros(shape: Shape, dtype: str, device: Any) -> Any:
-    """Made where it is to be: given only `device`, JAX would make it on the default one and copy it over."""
+    """Allocates on `device`. Given only `device=`, JAX would allocate on the default one and copy."""
     import jax
 
     with jax.default_device(device):
@@ -88,7 +88,7 @@ def put_whole(array: NDArray[Any], device: Any, memory_kind: str | None) -> Any:
 
 
 def put_window(shard: Any, window: NDArray[Any], origin: Shape) -> Any:
-    """`shard` with `window` written into it, in place on its device."""
+    """Writes `window` into `shard` in place on its device, and returns the result."""
     import jax
 
     device = shard.sharding if shard.committed else None

@@ -1,4 +1,4 @@
-"""What the package raises and logs."""
+"""The package's exceptions and logger."""
 
 import logging
 from collections.abc import Iterable
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 logger = logging.getLogger("tensorferry")
 
 
-# The fixes that name a keyword. The launcher puts in those that name MaxText's flags.
+# These fixes name keyword arguments. The MaxText launcher replaces them with ones that name its flags.
 FIXES = dict(
     partial="if that is meant, pass partial=True: what is absent then keeps its initial value",
     allow="start it as it was trained, or, if the change is meant, pass allow_changed={names}",

@@ -1,4 +1,4 @@
-"""Gives a script that ends, or drops its manager, its last save, or tells it why not."""
+"""Finishes the last save when a script exits or drops its manager, or reports why it failed."""
 
 import atexit
 import contextlib
@@ -15,7 +15,7 @@ from tensorferry._errors import logger, report
 
 
 def finish_with(owner: object, run: _core.Run) -> None:
-    """Has `run` waited for when `owner` is dropped, or else when the process exits."""
+    """Arranges to wait for `run` when `owner` is dropped, or else when the process exits."""
     at_exit = functools.partial(_finish_at_exit, run)
     # Exit handlers run newest first, and this one must come before jax.distributed shuts down.
     atexit.register(at_exit)
@@ -28,7 +28,7 @@ def _finish(run: _core.Run) -> None:
     for wait in (run.wait_for_save, run.drain):
         try:
             wait()
-        except Exception as error:  # A device that fails to give an array up raises its own.
+        except Exception as error:  # A failed copy from a device raises JAX's own error.
             logger.error("the last save failed: %s", error)
             _core.fail_at_exit()
     report(run.take_notes())
@@ -52,7 +52,7 @@ def _finish_at_exit(run: _core.Run) -> None:
 
 
 def _was_interrupted_twice() -> bool:
-    """Whether the program dies of a Ctrl-C that ended a wait, such as `close`, after an earlier Ctrl-C."""
+    """Returns whether the program is dying of a second Ctrl-C, which ended a wait such as `close`."""
     last = getattr(sys, "last_value", None)
     return isinstance(last, KeyboardInterrupt) and isinstance(last.__context__, KeyboardInterrupt)
 

@@ -1,4 +1,4 @@
-"""Tells one base model from another by every value that it has, whatever its layout, sharding or format."""
+"""Fingerprints a base model by all its values, independently of its layout, sharding and format."""
 
 import functools
 from typing import Any
@@ -11,7 +11,7 @@ from tensorferry._tree import Path, is_jax
 
 
 class Fingerprint:
-    """One sum for each kind of weight. Values count as bfloat16, so a cast to that keeps the sum."""
+    """Keeps one sum for each kind of weight. Values count as bfloat16, so casting to it keeps the sum."""
 
     def __init__(self) -> None:
         self._terms: dict[str, list[Any]] = {}

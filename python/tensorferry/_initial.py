@@ -1,4 +1,4 @@
-"""Gives the leaves that are not restored their values."""
+"""Initializes the leaves that are not restored."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
@@ -17,7 +17,7 @@ def initialised(tree: Any, init: Init | None) -> Any:
 
 
 def completed(leaves: list[Leaf], restored: dict[int, Any], init: Init | None) -> list[Any]:
-    """For each leaf what was restored, or its own value, or in place of an abstract one a new value."""
+    """Returns each leaf's restored value, or else its own, or a new one if its own is abstract."""
     values = [restored.get(index, leaf.value) for index, leaf in enumerate(leaves)]
     abstract = [index for index, value in enumerate(values) if is_abstract(value)]
     if not abstract:
@@ -34,7 +34,7 @@ def completed(leaves: list[Leaf], restored: dict[int, Any], init: Init | None) -
             raise Error(f"init() makes no {name_of(lacking[0])}: it must return a tree like the target")
         return [made[leaves[index].path] for index in abstract]
 
-    # Under jit only what is asked for is computed, and it is made in its shards.
+    # Under jit only the requested leaves are computed, and they are created already sharded.
     made = jax.jit(make, out_shardings=[sharding_of(values[index]) for index in abstract])()
     for index, value in zip(abstract, made, strict=True):
         values[index] = value
@@ -42,7 +42,7 @@ def completed(leaves: list[Leaf], restored: dict[int, Any], init: Init | None) -
 
 
 def require_defaults(leaves: Iterable[Leaf]) -> None:
-    """With no `init`, only RNG state can be made."""
+    """Raises for an abstract leaf that is not RNG state, which is all that can be made without `init`."""
     for leaf in leaves:
         kind = type_of(leaf)
         if is_abstract(leaf.value) and described([(leaf.path, kind)]).uses() != ["random"]:

@@ -28,7 +28,7 @@ def state_of(iterator: Resumable | None) -> str:
 def own_state(
     checkpoint: _core.Checkpoint, iterator: Resumable | None, weights_only: bool, rank: int, size: int
 ) -> tuple[str, list[str]]:
-    """This process's stored state, or an empty one with a note that says why."""
+    """Returns this process's stored state, or an empty one with a note that says why."""
     states = checkpoint.iterator_states
     if iterator is None or weights_only:
         reason = "only weights are restored" if weights_only else "no iterator was passed for it"

@@ -10,7 +10,7 @@ from tensorferry._tree import Leaf, Path, flatten, is_abstract
 
 
 def recomputed(leaves: list[Leaf]) -> set[int]:
-    """The indices of a model's caches and intermediates, which are no part of its training state."""
+    """Returns the indices of a model's caches and intermediates, which are not training state."""
     kinds = {leaf.variable for leaf in leaves if leaf.variable}
     if not kinds:
         return set()
@@ -66,7 +66,7 @@ def in_linen_layout(leaves: list[Leaf]) -> list[Leaf]:
 
 
 def in_adapter_layout(leaves: list[Leaf]) -> list[Leaf]:
-    """From the Linen layout to the one that MaxText's lora_restore_path reads: the model is at the root."""
+    """Converts the Linen layout to the one that lora_restore_path reads, with the model at the root."""
     roots = (("params", "params"), ("nnx_aux", "model"))
     inside = {leaf.path[2:3] for leaf in leaves if leaf.path[:2] in roots}
     if inside & {(), ("params",), *(leaf.path[:1] for leaf in leaves)}:
@@ -80,7 +80,7 @@ def in_adapter_layout(leaves: list[Leaf]) -> list[Leaf]:
 
 
 def _inside(leaf: Leaf) -> Path:
-    """The keys within a variable whose value is a tree."""
+    """Returns the leaf's keys within a variable whose value is a tree."""
     return leaf.path[len(leaf.raw_path) + 1 :]
 
 
@@ -89,7 +89,7 @@ def _as_int32(step: Any) -> Any:
 
 
 def _module_path(keys: Path) -> Path:
-    """Linen names the modules of a list layers_0, layers_1."""
+    """Spells the modules of a list as Linen does: layers_0, layers_1."""
     path: list[str] = []
     for key in keys:
         if isinstance(key, int) and path:
@@ -100,13 +100,13 @@ def _module_path(keys: Path) -> Path:
 
 
 def _optimizer_path(keys: Path, params: set[Path]) -> Path:
-    """Its integer keys are positions in optax's tuples, and its moments get Linen's collection."""
+    """Keeps integer keys, which index optax's tuples, and puts the moments in Linen's collection."""
     start = next((i for i in range(1, len(keys)) if keys[i:] in params), None)
     return keys if start is None else (*keys[:start], "params", *_module_path(keys[start:]))
 
 
 def gaps(leaves: list[Leaf]) -> list[Leaf]:
-    """NNX drops the empty states of an optax chain, and a list cannot have holes."""
+    """Returns placeholders for the empty optax states that NNX drops, since a list cannot have holes."""
     levels = {
         leaf.path[: i + 1] for leaf in leaves for i, key in enumerate(leaf.path) if isinstance(key, int)
     }

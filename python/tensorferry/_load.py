@@ -1,4 +1,4 @@
-"""The restore order of a training job."""
+"""Loads a training job's first state from the first of its sources that exists."""
 
 import pkgutil
 from collections.abc import Callable, Collection
@@ -30,7 +30,7 @@ class Loaded:
     source: Source
     path: str | None  # what was read
     step: int | None  # the number of its step folder, for a source that continues a run
-    notes: list[str]  # damage that was passed over, and every adaptation
+    notes: list[str]  # damage that was skipped, and every adaptation
     lora: dict[str, Any] | None  # the adapter's record, to pass to `save`
 
 

@@ -25,7 +25,7 @@ def load_tokenizer(content: bytes, name: str) -> Any:
 
 
 def _layers_of(model: Any) -> Any:
-    """The decoder's layers. A PEFT model passes the question on to its base."""
+    """Returns the decoder's layers. A PEFT model forwards the call to its base."""
     decoder = model.get_decoder()
     while not hasattr(decoder, "layers") and hasattr(decoder, "model"):
         decoder = decoder.model

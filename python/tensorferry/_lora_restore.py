@@ -1,4 +1,4 @@
-"""The state of a run that trains an adapter: the adapter and the base come from two checkpoints."""
+"""Restores the state of a LoRA run, whose adapter and base come from two checkpoints."""
 
 from collections.abc import Collection
 from typing import Any
@@ -53,7 +53,7 @@ class LoraRestore:
     def read_adapter(
         self, checkpoint: _core.Checkpoint, weights_only: bool
     ) -> tuple[dict[int, Any], list[str]]:
-        """As `RestoreRequest.read`, from the adapter's checkpoint, which may hold the whole state."""
+        """Works like `RestoreRequest.read` on the adapter's checkpoint, which may hold the full state."""
         stored = stored_uses(checkpoint)
         if "factor" not in stored:
             raise MismatchError(
@@ -63,7 +63,7 @@ class LoraRestore:
         require_same(checkpoint.path, record, self.record, self._allowed)
         weights = self._indices("weight", "variable") if stored & {"weight", "variable"} else []
         if sums_in(record):
-            # Beside the adapter it has just those weights that its run trained.
+            # Beside the adapter, the checkpoint has only the weights that its run trained.
             kinds = {_core.weight_kind(path) for path, *_ in checkpoint.leaves()}
             weights = [index for index in weights if _core.weight_kind(self._leaves[index].path) in kinds]
         chosen = sorted(
@@ -78,7 +78,7 @@ class LoraRestore:
         self._adapter, self._values = checkpoint, values
 
     def take_base(self, path: str, channel: Channel | None) -> _core.Checkpoint:
-        """Weights to quantize are read one kind at a time, so the whole model is never held unquantized."""
+        """Reads weights to quantize one kind at a time, so the whole model is never held unquantized."""
         with on_all_processes(channel):
             checkpoint = _core.Checkpoint(path, None, "")
             brings_adapter = "factor" in stored_uses(checkpoint)
@@ -108,7 +108,7 @@ class LoraRestore:
         return checkpoint
 
     def finish(self) -> Any:
-        """The state, once the adapter is known to belong to its base."""
+        """Checks that the adapter belongs to its base, and returns the state."""
         stored = record_in(self._adapter.metadata) if self._adapter else {}
         rest = [index for index in range(len(self._leaves)) if index not in self._values]
         is_made_up = any(self._uses[i] == "weight" and is_abstract(self._leaves[i].value) for i in rest)
@@ -146,7 +146,7 @@ class LoraRestore:
         return [index for index, use in enumerate(self._uses) if use in uses]
 
     def _require_record_is_true(self) -> None:
-        """The record is all that an export has to go by."""
+        """Checks the record against the factors, since an export relies on the record alone."""
         rank = self.record["lora_rank"]
         for leaf in (self._leaves[index] for index in self._indices("factor")):
             if str(_core.unboxed(leaf.path)[-1]).endswith("lora_a") and leaf.value.shape[-1] != rank:

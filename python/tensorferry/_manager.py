@@ -53,7 +53,7 @@ class CheckpointManager:
         memory: Size | None = None,
         threads: int | None = None,
     ) -> None:
-        # Copies go on beside saves, and a channel serves one thread.
+        # Copies run concurrently with saves, and a channel serves only one thread.
         self._channel, copy_channel = new_channel(), new_channel()
         with on_all_processes(self._channel):
             self._directory, self._resources = text_of(directory), resources(memory, threads)
@@ -80,8 +80,9 @@ class CheckpointManager:
 
     @contextlib.contextmanager
     def _on_all_processes(self) -> Iterator[None]:
-        """Runs a block as `on_all_processes` does, once the last save has left the channel. A process that is
-        interrupted in that wait has yet to meet the others, and can call again."""
+        """Runs a block as `on_all_processes` does, once the last save has released the channel. A process
+        that is interrupted in that wait has not yet contacted the others, and can call again.
+        """
         self._run.require_own_process()
         with on_all_processes(self._channel):
             try:
@@ -98,7 +99,7 @@ class CheckpointManager:
     @checked
     def reached_preemption(self, step: int) -> bool:
         """Whether the job has been told to stop. After `save` of this step, it can."""
-        # A notice that comes after `save` has let this step pass counts from the next step on.
+        # A notice that arrives after `save` has skipped this step takes effect from the next step on.
         return operator.index(step) != self._calm_step and self._is_preempted(step)
 
     def _is_preempted(self, step: int) -> bool:

@@ -1,4 +1,4 @@
-"""Hears the notice that a machine gets before it is taken away."""
+"""Detects the notice that a machine gets before it is preempted."""
 
 import signal
 import threading

@@ -1,4 +1,4 @@
-"""Lets the processes of a jax.distributed job channel messages, from any thread and with no device."""
+"""Lets the processes of a jax.distributed job exchange messages, from any thread and with no device."""
 
 import contextlib
 import itertools
@@ -14,9 +14,9 @@ from tensorferry._devices import sharding_of
 from tensorferry._errors import Error, error_of, fields_of
 from tensorferry._tree import Leaf, is_jax
 
-# As long as a save of a very large state may take.
+# This is as long as a save of a very large state may take.
 TIMEOUT_SECONDS = 3600
-# JAX's wait is deaf to signals, so it is made in slices.
+# Signals cannot interrupt JAX's wait, so it waits in slices of this length.
 SLICE_MS = 500
 # Takes the place of a message from a process that has left the channel. No other message is empty.
 GONE = b""
@@ -26,7 +26,7 @@ _inherited_client: Any = None
 
 
 class Channel:
-    """All processes make their exchanges in the same order, which is how the numbers of channels agree."""
+    """An all-gather of bytes. All processes make their channels in the same order, so the numbers agree."""
 
     def __init__(self, client: Any, rank: int, size: int) -> None:
         self.rank = rank
@@ -37,7 +37,7 @@ class Channel:
         self._breakdown: tuple[str, ...] = ()
 
     def __call__(self, message: bytes) -> list[bytes]:
-        """After a round that did not complete, the processes are out of step, and every call raises."""
+        """Gathers all messages. After an incomplete round the processes are out of step, and calls raise."""
         if self._breakdown:
             raise Error(*self._breakdown)
         self._round += 1
@@ -99,7 +99,7 @@ def on_all_processes(channel: Channel | None) -> Iterator[None]:
 
 
 def _job() -> Any:
-    """JAX's state of a job of several processes. None for a process on its own, as a forked child is."""
+    """Returns JAX's distributed state, or None for a single process, which includes a forked child."""
     # JAX has no public name for its key-value store.
     state = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
     if state is None or state.client in (None, _inherited_client) or state.num_processes == 1:
@@ -130,6 +130,6 @@ def spans_job(leaves: list[Leaf]) -> bool:
 
 
 def new_channel() -> Channel | None:
-    """None for a process on its own."""
+    """Returns None for a single process."""
     job = _job()
     return Channel(job.client, job.process_id, job.num_processes) if job else None

@@ -16,18 +16,18 @@ FIELDS = ("qvalue", "scale", "zero_point")
 
 @dataclass
 class Quantized:
-    weight: Leaf  # abstract, as it is before it is quantized
+    weight: Leaf  # the abstract weight before quantization
     parts: dict[int, Any]  # the target's values, by their indices, in the order of FIELDS
 
     def from_weight(self, weight: Any, qtype: str | None, method: str | None = None) -> dict[int, Any]:
-        """Has the bits of eager qwix. The shapes tell the tiles, also where layers are stacked."""
+        """Quantizes bit for bit as eager qwix does. The shapes give the tiles, even for stacked layers."""
         from qwix._src.core import qarray
 
         qvalue, scale, *_ = self.parts.values()
         qtype = qtype or ("nf4" if qvalue.dtype == "uint4" else qvalue.dtype.name)
         method = method or ("minmax" if len(self.parts) > 2 else "absmax")
         calibration = _calibrate()(weight, qtype, scale.shape, method)
-        # Compiled, the division by a constant in here would become a multiplication, which rounds otherwise.
+        # Under jit, the division by a constant in here would become a multiply, which rounds differently.
         scales = qarray.compute_scale_zero_point(calibration, qtype)
         shardings = tuple(sharding_of(part) for part in self.parts.values())
         return dict(zip(self.parts, _convert(qtype, shardings)(weight, *scales), strict=True))

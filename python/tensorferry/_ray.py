@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from tensorferry import _core
 from tensorferry._errors import Error, error_of, fields_of
 
-# For a task whose worker or machine died. The stores retry their own passing errors.
+# These retries are for a task whose worker or machine died. The stores retry their own transient errors.
 RETRIES = 8
 POLL_SECONDS = 0.1
 PATIENCE_SECONDS = 10
@@ -32,7 +32,7 @@ def write_task(
 
 
 def _require_listening(address: str) -> None:
-    """Ray would go on trying for many minutes."""
+    """Fails early if nothing listens at `address`, where Ray would retry for many minutes."""
     where = urlsplit(address if "://" in address else f"//{address}")
     if where.port is None:
         return

@@ -42,7 +42,7 @@ class Reader:
         self._requests.append(_Request(index, dtype, [(0,) * len(shape)], shape, _only))
 
     def on_devices(self, index: int, dtype: str, sharding: Any) -> None:
-        """With no sharding, the array is on the default device and not committed to it."""
+        """Requests a leaf on devices. With no sharding, it goes to the default device, uncommitted."""
         shape = self.leaves[index][4]
         shard_shape, holders, is_shared = self._layout_of(sharding, shape)
         if is_shared:
@@ -56,7 +56,7 @@ class Reader:
         self._requests.append(_Request(index, dtype, [], shard_shape, deliver))
 
     def take(self) -> dict[int, Any]:
-        """The leaves that were asked for since the last call, by their indices."""
+        """Returns the leaves that were requested since the last call, keyed by index."""
         self._flush()
         values, self._values = self._values, {}
         return values
@@ -73,7 +73,7 @@ class Reader:
             self._values[index] = deliver(arrays)
 
     def _typed(self, index: int, dtype: str, shape: Shape, buffer: memoryview) -> NDArray[Any]:
-        """Between floats the extension has cast already. What is left are counters, which must fit."""
+        """The extension has already cast floats. Only counters are cast here, and their values must fit."""
         path, _, _, stored, _ = self.leaves[index]
         array: NDArray[Any] = np.ndarray(shape, stored, buffer)
         if stored == dtype:
@@ -95,7 +95,7 @@ class Reader:
         sharding: Any,
         shards: dict[Any, Any],
     ) -> None:
-        """Through the host's memory, a window at a time, into `shards`."""
+        """Reads into `shards` through host memory, a window at a time."""
         size = np.dtype(self.leaves[index][3]).itemsize
         elements = max(self._window_bytes // size, 1)
         memory_kind = sharding and sharding.memory_kind
@@ -122,7 +122,7 @@ class Reader:
 
 
 def _layout_of(sharding: Any, shape: Shape) -> tuple[Shape, dict[Shape, list[Any]], bool]:
-    """The shape of a shard, this process's devices by their shards' origins, and if they need no copy."""
+    """Returns the shard shape, the local devices by shard origin, and whether they share host memory."""
     import jax
 
     if sharding is None:

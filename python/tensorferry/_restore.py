@@ -1,4 +1,4 @@
-"""The one way from an opened checkpoint to the caller's tree."""
+"""Restores an opened checkpoint into the caller's tree. Every restore goes through here."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ class RestoreRequest:
     def read(
         self, checkpoint: _core.Checkpoint, weights_only: bool = False
     ) -> tuple[dict[int, Any], list[str]]:
-        """What the checkpoint has for `leaves`, by their indices, and notes on every adaptation."""
+        """Returns the checkpoint's values for `leaves`, keyed by index, and notes on every adaptation."""
         if self.target is None:
             notes = checkpoint.survey()
             return {0: nest(as_stored(checkpoint, self.resources))}, notes
@@ -43,7 +43,7 @@ class RestoreRequest:
         return restoring.read(restoring.present), restoring.notes
 
     def tree_of(self, values: dict[int, Any]) -> Any:
-        """It may compute on all the job's devices, so the processes agree on a checkpoint first."""
+        """Builds the tree. This may compute on all devices, so the processes agree on a checkpoint first."""
         return values[0] if self.target is None else self.build(completed(self.leaves, values, self.init))
 
 
@@ -72,7 +72,7 @@ class Restoring:
             self.notes.append(
                 f"caches and intermediates, left as initialised ({len(lacking)}), from {first} on"
             )
-        # For each leaf that the checkpoint has, its place in the reader.
+        # This maps each leaf that the checkpoint has to its index in the reader.
         self.present = {index: i for i, index in enumerate(wanted) if self._reader.leaves[i][1] != "None"}
 
     def read(self, indices: Iterable[int]) -> dict[int, Any]:
@@ -131,7 +131,7 @@ def as_stored(checkpoint: _core.Checkpoint, resources: _core.Resources) -> list[
 
 
 def _key(data: Any, generator: str) -> Any:
-    """Without JAX, it stays its data."""
+    """Returns a typed random key, or just its data if JAX is not installed."""
     try:
         import jax
     except ImportError:

@@ -17,7 +17,7 @@ def borrow(leaves: list[Leaf]) -> _core.Tree:
     for leaf in leaves:
         kind = type_of(leaf)
         if kind.dtype == "uint4" and "qvalue" in leaf.path[-2:]:
-            # qwix's nf4. Orbax cannot open a checkpoint with a uint4 in it, and the bytes are the same.
+            # This is qwix's nf4. Orbax cannot open a checkpoint that has a uint4, and the bytes are equal.
             kind = kind._replace(dtype="uint8")
         tree.add_leaf(leaf.path, *kind)
         if is_abstract(leaf.value):

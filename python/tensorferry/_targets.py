@@ -1,4 +1,4 @@
-"""Finds the modules that a LoRA pattern means, whichever way the model keeps its layers."""
+"""Finds the modules that a LoRA pattern selects, in any layer layout."""
 
 import difflib
 import re
@@ -55,7 +55,7 @@ def matched_modules(model: Any, pattern: str, layers: int) -> list[str]:
             number = int(single[2])
             return matches_as(*_numbered(number + dense * (group == "moe_")), *_numbered(number, group))
         hits = [matches_as(*_numbered(number), *_numbered(number, group)) for number in range(layers)]
-        # In Gemma 3's blocks a number is also a position, which the path itself has answered for.
+        # In Gemma 3's blocks a number is also a position, which matching the path itself has covered.
         if any(hits) and not all(hits) and not re.search(r"\d", layer[0]):
             raise Error(
                 f"the LoRA pattern {pattern!r} matches only some layers of {path!r}, which is one stack of "
@@ -71,7 +71,7 @@ def matched_modules(model: Any, pattern: str, layers: int) -> list[str]:
 
 
 def _modules(model: Any) -> list[str]:
-    """Those that have a matrix of their own."""
+    """Returns the modules that have a matrix of their own."""
     modules = set()
     for leaf in flatten(model)[0]:
         keys = [str(key) for key in _core.unboxed(leaf.path)]

@@ -32,14 +32,14 @@ def name_of(path: Path) -> str:
 
 
 def flatten(tree: Any) -> tuple[list[Leaf], Callable[[Iterable[Any]], Any]]:
-    """The leaves, and a function that makes a tree like this from a value for each that is not empty."""
+    """Returns the leaves, and a function that rebuilds the tree from a value for each non-empty leaf."""
     leaves: list[Leaf] = []
     build = _visit(tree, (), leaves)
     return leaves, lambda values: build(iter(values))
 
 
 def flatten_values(tree: Any) -> tuple[list[Leaf], Callable[[Iterable[Any]], Any]]:
-    """Without the empty leaves."""
+    """Works like `flatten`, but omits the empty leaves."""
     leaves, build = flatten(tree)
     return [leaf for leaf in leaves if not leaf.empty], build
 
@@ -74,7 +74,7 @@ def _children(node: Any) -> tuple[list[tuple[str | int, Any]], Callable[[list[An
     if node is None:
         return [], lambda _: None
     if type(node) in (dict, OrderedDict, defaultdict):
-        # Processes must agree on the order, and the caller gets its own back.
+        # Processes must agree on the order. The rebuilt dict has the caller's order again.
         keys = sorted(node, key=str)
         children: list[tuple[str | int, Any]] = [(str(key), node[key]) for key in keys]
         return children, lambda values: node | dict(zip(keys, values, strict=True))
@@ -121,7 +121,7 @@ def _visit_nnx(node: Any, path: Path, leaves: list[Leaf]) -> Build:
 
 
 def nest(leaves: Iterable[tuple[Path, Any]]) -> Any:
-    """Dicts and lists, from paths alone."""
+    """Builds nested dicts and lists from the paths alone."""
     root: dict[Any, Any] = {}
     for path, value in leaves:
         node, key = root, None

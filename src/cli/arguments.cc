@@ -10,7 +10,7 @@
 namespace tensorferry::cli {
 namespace {
 
-// The command that was named, or else the program.
+// Returns the subcommand that was named, or else the program.
 const CLI::App& chosen(const CLI::App& program) {
   return program.get_subcommands().empty() ? program : *program.get_subcommands().front();
 }
@@ -33,7 +33,7 @@ std::string unknown_flag(const CLI::App& command, const std::string& flag) {
   for (const CLI::Option* option : command.get_options()) {
     if (option->nonpositional()) known.push_back(option->get_name());
   }
-  // The help lists them better than an error can, and any one letter is near to every short name.
+  // Only a near match is shown: the help lists all flags better, and any letter is near to every short flag.
   const std::string near = suggest(flag, known);
   return flag.starts_with("--") && near.ends_with('?') ? fmt::format("{}; {}", problem, near) : problem;
 }
@@ -56,7 +56,7 @@ std::string problem_of(const CLI::App& program, const CLI::ParseError& error,
   return printable(words.back()) + " needs a value";
 }
 
-// As CLI11 takes them: last first.
+// Returns the words in reverse order, as CLI11 takes them.
 std::vector<std::string> prepared(const std::vector<std::string>& words) {
   std::vector<std::string> stack;
   for (const std::string& word : words) {

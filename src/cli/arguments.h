@@ -1,4 +1,4 @@
-// The command line, parsed.
+// The parsed command line.
 #pragma once
 #include <memory>
 #include <optional>
@@ -25,17 +25,17 @@ struct Arguments {
   Resources resources;
   InspectOptions inspect;
   ConvertOptions convert;
-  std::string ray;                   // an address
-  std::shared_ptr<Cluster> cluster;  // at that address; only the Python package can supply it
+  std::string ray;                   // the address of a Ray cluster
+  std::shared_ptr<Cluster> cluster;  // the cluster at `ray`; only the Python package can supply it
   CheckOptions check;
   DiffOptions diff;
   VerifyOptions verify;
   GenerateOptions generate;
   std::optional<std::string> prompt;
-  std::shared_ptr<Tokenizer> tokenizer;  // for the prompt; only the Python package can supply it
+  std::shared_ptr<Tokenizer> tokenizer;  // encodes the prompt; only the Python package can supply it
 };
 
-// Nothing if help or the version was asked for, and printed. Throws Error for a wrong command line.
+// Returns nullopt after printing the help or the version. Throws Error for an invalid command line.
 [[nodiscard]] std::optional<Arguments> parse_arguments(const std::vector<std::string>& words);
 
 }  // namespace tensorferry::cli

@@ -46,7 +46,7 @@ complete -c tensorferry -f -a '(__tensorferry_complete)'
 complete -c tensorferry -F -n '__tensorferry_complete >/dev/null'
 )sh";
 
-// The words that a value may be, by its type name.
+// Returns the values that an option with this type name accepts.
 std::vector<std::string> choices_of(const std::string& type) {
   if (type.find('|') != std::string::npos) return split(type, '|');
   if (type == "RECIPE") return builtin_names();
@@ -65,7 +65,7 @@ const CLI::Option* flag_with_value(const CLI::App& command, const std::string& w
 }  // namespace
 
 Completion complete(std::vector<std::string> words) {
-  std::erase(words, "=");  // bash cuts `--to=hf` into three
+  std::erase(words, "=");  // bash splits `--to=hf` into three words
   if (words.empty()) return {};
   Arguments unused;
   const std::unique_ptr<const CLI::App> program = define_program(unused);

@@ -13,11 +13,11 @@
 namespace tensorferry::cli {
 namespace {
 
-// What a flag does with its value. CLI11's own conversions would read the step 010 as 8.
+// Parses and stores a flag's value. CLI11's own conversions would read the step 010 as 8.
 struct Setter {
   std::string name;
-  std::string kind;                             // for the error, if `set` gives false
-  std::function<bool(const std::string&)> set;  // never gets an empty text
+  std::string kind;                             // names the type in the error, if `set` returns false
+  std::function<bool(const std::string&)> set;  // is never called with an empty string
 };
 
 Setter text(const char* name, std::string& field) {
@@ -41,7 +41,7 @@ Setter real(std::optional<double>& field) {
           }};
 }
 
-// `set` gets the position of the value among `names`.
+// `set` is called with the index of the value in `names`.
 Setter choice(const std::vector<std::string>& names, const std::function<void(int)>& set) {
   return {fmt::to_string(fmt::join(names, "|")),
           fmt::format("{} or {}", fmt::join(names.begin(), names.end() - 1, ", "), names.back()),
@@ -74,7 +74,7 @@ struct Group {
 
   CLI::Option* add(const std::string& flag, const Setter& value, const char* help) const {
     const auto set = [flag, value](const std::string& given) {
-      // An unset shell variable must not pass for a flag that was left out.
+      // An unset shell variable must not be mistaken for an omitted flag.
       if (given.empty()) throw invalid("{}: its value is empty", flag);
       if (!value.set(given)) throw invalid("{} takes {}, not '{}'", flag, value.kind, printable(given));
     };

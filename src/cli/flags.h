@@ -1,4 +1,4 @@
-// The one definition of the commands and their flags, from which parsing, help and completion follow.
+// Defines the commands and their flags once, for parsing, help and completion.
 #pragma once
 #include <CLI/App.hpp>
 #include <CLI/Config.hpp>
@@ -9,8 +9,8 @@
 
 namespace tensorferry::cli {
 
-// Parsing with it fills `arguments`, and throws Error for a value of the wrong kind. An option's type name
-// stands for its value: `a|b` lists the choices, and completion.cc knows which names are those of paths.
+// Returns a parser that fills `arguments`, and throws Error for a value of the wrong kind. An option's type
+// name describes its value: `a|b` lists the choices, and completion.cc knows which type names mean a path.
 [[nodiscard]] std::unique_ptr<CLI::App> define_program(Arguments& arguments);
 
 }  // namespace tensorferry::cli

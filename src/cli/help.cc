@@ -20,7 +20,7 @@ std::string label_of(const CLI::Option& flag) {
   return letter + flag.get_name() + (flag.get_items_expected_max() > 0 ? " " + flag.get_type_name() : "");
 }
 
-// An indented line is an example, and stays whole.
+// An indented line is an example, and is not wrapped.
 std::string paragraphs(const std::string& text) {
   std::string lines;
   for (const std::string& line : split(text, '\n'))

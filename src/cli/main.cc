@@ -10,7 +10,7 @@
 namespace tensorferry::cli {
 namespace {
 
-// The flag of this command that only the Python package can serve, if any.
+// Returns the flag of this command that needs the Python package, or null.
 const char* package_flag(const Arguments& arguments) {
   if (arguments.prompt) return "--prompt";
   return arguments.ray.empty() ? nullptr : "--ray";

@@ -6,7 +6,7 @@
 
 namespace tensorferry::cli {
 
-// One command's options, with those that all commands share.
+// Returns one command's `options` with the options that all commands share filled in.
 template <class Options>
 [[nodiscard]] Options completed(Options options, const Arguments& arguments) {
   options.selection = arguments.selection;
@@ -16,7 +16,7 @@ template <class Options>
 }
 
 struct Generation : GenerateReport {
-  std::optional<std::string> text;  // what the new tokens spell, after a prompt
+  std::optional<std::string> text;  // the decoded new tokens, if the prompt was text
 };
 
 struct RecipeText {
@@ -27,7 +27,7 @@ struct RecipeText {
 using Report = std::variant<ConvertReport, InspectReport, CheckReport, DiffReport, VerifyReport, Generation,
                             std::vector<RecipeInfo>, RecipeText>;
 
-// For every command but `completions`.
+// Runs any command except `completions`.
 [[nodiscard]] Report perform(const Arguments& arguments);
 
 [[nodiscard]] std::string json_of(const Report& report);

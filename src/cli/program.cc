@@ -40,12 +40,12 @@ void prepare_process() {
   for (const int signal : {SIGINT, SIGTERM}) ::sigaction(signal, &action, nullptr);
   // With glibc's fast bins, freeing a large tree leaves a long list that the next allocation has to merge.
   ::mallopt(M_MXFAST, 0);
-  // Left to adapt, glibc would let every thread keep the largest decoder that it ever freed.
+  // With dynamic thresholds, glibc would let every thread keep the largest decoder that it ever freed.
   ::mallopt(M_MMAP_THRESHOLD, 4 << 20);
   ::mallopt(M_TRIM_THRESHOLD, 8 << 20);
-  // A file size limit is then an error like a full disk.
+  // Exceeding the file size limit then gives an error, as a full disk does.
   std::signal(SIGXFSZ, SIG_IGN);
-  // A closed socket or a closed log must not end the job. show() sees to a closed stdout.
+  // A closed socket or a closed log must not end the job. show() handles a closed stdout.
   std::signal(SIGPIPE, SIG_IGN);
   allow_many_open_files();
 }
@@ -76,7 +76,7 @@ void present(const Kind& report, bool quiet) {
   show(stdout, (quiet ? "" : notes_of(report)) + render(report));
 }
 
-// The tokens are the result, and are out already.
+// The tokens are the result, and have already been printed.
 void present(const Generation& generation, bool quiet) {
   if (!quiet) show(stderr, notes_of(generation) + render(generation));
 }
@@ -128,7 +128,7 @@ int run_program(const std::vector<std::string>& words, const Extension& extend) 
     std::printf("{\"error\":%s,\"kind\":\"%s\"}\n", json_string(error.what()).c_str(), name_of(error.kind()));
   }
   std::fflush(stdout);
-  // Dying of the signal is what makes a calling shell stop its script too.
+  // A calling shell stops its script only if this process dies of the signal.
   if (interrupted) std::raise(interrupting_signal);
   return kFailed;
 }

@@ -1,4 +1,9 @@
-// The program, from its words to its exit status. The native one and `python -m tensorferry` both run it.
+// Runs a command line and returns its exit status, for both the native program and `python -m tensorferry`.
+//
+// parse_arguments() (arguments.h) fills Arguments by the definitions in flags.h, which help.h and
+// completion.h also read. perform() (perform.h) calls the library and returns a Report, while progress.h
+// shows how far it is. render.h formats the Report, with a Table for lists of tensors, and screen.h prints
+// it. An Extension supplies the two parts that need Python: a Tokenizer and a Cluster.
 #pragma once
 #include <functional>
 
@@ -6,7 +11,7 @@
 
 namespace tensorferry::cli {
 
-// Sees the parsed command first, to supply what needs Python. It may throw Error.
+// Is called with the parsed command before it runs, to supply the parts that need Python. It may throw Error.
 using Extension = std::function<void(Arguments&)>;
 
 // Takes over the process's signals and standard streams.

@@ -1,4 +1,4 @@
-// What is shown while a command runs.
+// Shows the progress of a running command.
 #pragma once
 #include <chrono>
 #include <cstdint>
@@ -7,12 +7,12 @@
 
 namespace tensorferry::cli {
 
-// On stderr: a bar on a terminal, and a line now and then in a log.
+// Writes to stderr: a bar on a terminal, or an occasional line in a log.
 class ProgressBar {
  public:
   ProgressBar();
   ProgressBar(const ProgressBar&) = delete;
-  // Wipes the bar.
+  // Erases the bar.
   ~ProgressBar();
 
   void update(std::int64_t done, std::int64_t total);

@@ -1,4 +1,4 @@
-// The reports as text for people, without their notes.
+// Formats the reports as text for people. The caller prints their notes.
 #pragma once
 #include "tensorferry/tensorferry.h"
 
@@ -9,7 +9,7 @@ namespace tensorferry::cli {
 [[nodiscard]] std::string render(const CheckReport& report);
 [[nodiscard]] std::string render(const DiffReport& report);
 [[nodiscard]] std::string render(const VerifyReport& report);
-// What follows the tokens, which were shown as they came.
+// Returns only the summary, since the tokens were printed as they were generated.
 [[nodiscard]] std::string render(const GenerateReport& report);
 [[nodiscard]] std::string render(const std::vector<RecipeInfo>& recipes);
 

@@ -1,4 +1,4 @@
-// What verify and generate found.
+// Formats the reports of `verify` and `generate`.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -21,7 +21,7 @@ std::string figure(const char* name, double value, const std::optional<double>& 
   return fmt::format("  {:<20}{:<11.3g}{}\n", name, value, limit ? fmt::format("limit {:.3g}", *limit) : "");
 }
 
-// One line of bars, and below it a mark for each that is past its limit.
+// Returns one line of bars, and below it a mark for each bar that exceeds its limit.
 std::string chart(const VerifyReport& report) {
   constexpr std::array kHeights{"▁", "▂", "▃", "▄", "▅", "▆", "▇", "█"};
   const std::vector<Bar> bars = bars_of(report);

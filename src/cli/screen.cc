@@ -51,7 +51,7 @@ std::string wrapped(const std::vector<std::string>& words, std::string start, st
 }
 
 void show(std::FILE* stream, std::string_view text) {
-  // The library escapes what it quotes. This is the net below that.
+  // The library escapes what it quotes. This catches anything that it missed.
   const auto is_control = [](unsigned char c) { return c != '\n' && c != '\t' && (c < ' ' || c == 0x7F); };
   for (auto rest = text.begin(); rest != text.end();) {
     const auto control = std::find_if(rest, text.end(), is_control);

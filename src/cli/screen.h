@@ -9,14 +9,14 @@ namespace tensorferry::cli {
 
 inline constexpr const char* kWipeLine = "\r\x1b[K";
 
-// Nothing if `stream` is no terminal.
+// Returns nullopt if `stream` is not a terminal.
 [[nodiscard]] std::optional<std::size_t> terminal_columns(std::FILE* stream);
 
-// The width of help and of lists of words: 80, or that of a narrower terminal.
+// Returns the width for help and word lists: 80, or the terminal's if that is narrower.
 [[nodiscard]] std::size_t page_columns();
 
-// `start`, and then `words` in lines of at most `columns`. Later lines are indented by `indent`, and all but
-// the last end in `ending`.
+// Returns `start` followed by `words`, in lines of at most `columns`. Later lines are indented by `indent`,
+// and all but the last end in `ending`.
 [[nodiscard]] std::string wrapped(const std::vector<std::string>& words, std::string start,
                                   std::size_t indent, std::size_t columns, std::string_view ending = {});
 

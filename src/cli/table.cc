@@ -39,7 +39,7 @@ std::string Table::section(std::size_t first, std::size_t last, std::size_t shar
   }
   if (shared > 0 && last == first + 1 && 2 + shared + names + 2 + details <= columns)
     return section(first, last, 0, columns);
-  // A row's next key, with all before it. It is empty for the last key.
+  // Returns a row's name up to and including its next key, or an empty string if that is its last key.
   const auto parent = [&](std::size_t i) { return names_[i].substr(0, names_[i].find('/', shared) + 1); };
   const std::size_t indent = shared > 0 ? 4 : 2;
   const bool descends = indent + names + 2 + details > columns && details < columns / 2;

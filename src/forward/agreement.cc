@@ -12,14 +12,14 @@ namespace {
 
 constexpr std::size_t kTop = 5;
 
-// One side of one row: its best tokens so far, and the sum of exp(logit - the best logit).
+// The running state of one row on one side: its top tokens, and the sum of exp(logit - the largest logit).
 struct Side {
   std::array<std::pair<float, std::int64_t>, kTop> best;
   double mass = 0;
 
   Side() { best.fill({-HUGE_VALF, -1}); }
 
-  // Returns by how much a new best logit has shrunk the earlier masses.
+  // Returns the factor by which a new largest logit rescales the earlier sums.
   double note_best(std::span<const float> logits, std::int64_t first) {
     const float before = most();
     for (std::int64_t i = 0; i < std::ssize(logits); ++i) {

@@ -1,4 +1,4 @@
-// Softmax attention, with keys and values that come from the tokens directly or through a latent.
+// Softmax attention, in its grouped-query and multi-head latent (MLA) forms.
 #include <algorithm>
 
 #include "forward/activation.h"
@@ -9,7 +9,7 @@
 namespace tensorferry {
 namespace {
 
-// Of each head of `head_size` values, those from `start` to `stop`.
+// Returns the values [start, stop) of each head of `head_size` values.
 Rows part_of_heads(const Rows& x, std::int64_t head_size, std::int64_t start, std::int64_t stop) {
   Rows part{x.count, x.width / head_size * (stop - start)};
   for (std::int64_t head = 0; head < std::ssize(x.values) / head_size; ++head)
@@ -64,7 +64,7 @@ class Attention : public Block {
   const SmallWeight* sinks_ = nullptr;
 
  private:
-  // How many tokens one sees, itself among them.
+  // Returns how many tokens the one at `position` attends to, including itself.
   [[nodiscard]] std::int64_t visible(std::int64_t position) const {
     const std::int64_t all = (chunk_ > 0 ? position % chunk_ : position) + 1;
     return window_ > 0 ? std::min(all, window_) : all;
@@ -140,7 +140,7 @@ class GroupedAttention final : public Attention {
   Rotary rotary_;
 };
 
-// A head's key is a part of its own, out of the latent, and then a rotated part that all heads share.
+// A head's key has its own part, projected from the latent, followed by a rotary part that all heads share.
 class LatentAttention final : public Attention {
  public:
   LatentAttention(Builder& builder, const std::string& module, std::int64_t width) : Attention(builder) {

@@ -1,4 +1,4 @@
-// The blocks that every family is composed of. Each takes and gives rows of `width`.
+// The blocks that every family is composed of. Each takes and returns rows of `width`.
 #pragma once
 #include "forward/builder.h"
 
@@ -12,7 +12,7 @@ namespace tensorferry {
 [[nodiscard]] std::unique_ptr<Block> make_delta_net(Builder& builder, const std::string& module,
                                                     std::int64_t width);
 
-// A gated MLP, routed experts, or the sum of both. It takes the rows before their norm.
+// Returns a gated MLP, a mixture of experts, or their sum. The block takes rows that are not yet normalized.
 [[nodiscard]] std::unique_ptr<Block> make_feed_forward(Builder& builder, std::int64_t width);
 
 }  // namespace tensorferry

@@ -1,4 +1,4 @@
-// The gated delta net: attention through a state of fixed size, which each token decays and corrects.
+// Gated DeltaNet: linear attention through a fixed-size state, which each token decays and updates.
 #include <algorithm>
 
 #include "forward/activation.h"
@@ -14,7 +14,7 @@ void to_unit_length(std::span<float> values, float factor) {
   scale(values, factor / std::sqrt(squares + 1e-6F));
 }
 
-// Its Memory holds the convolution's last inputs as `keys`, and the value heads' states as `values`.
+// Its KvCache holds the convolution's last inputs as `keys`, and the value heads' states as `values`.
 class DeltaNet final : public Block {
  public:
   DeltaNet(Builder& builder, const std::string& module, std::int64_t width)
@@ -81,7 +81,7 @@ class DeltaNet final : public Block {
     return out;
   }
 
-  // One token, for the value heads of one key head.
+  // Processes one token for the value heads of one key head.
   void step(std::int64_t group, bool is_first, std::span<const float> inputs, std::span<const float> rates,
             KvCache& cache, std::span<float> mixed) const {
     std::vector<float> convolved = convolve(group, is_first, inputs, cache);

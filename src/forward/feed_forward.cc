@@ -87,7 +87,7 @@ class Experts {
   }
 
  private:
-  // A large model has tens of thousands, so only those that are chosen are made.
+  // A large model has tens of thousands of experts, so their matrices are made only when they are chosen.
   Mlp mlp_of(std::int64_t expert) {
     std::vector<Matrix>& made = matrices_[expert];
     for (std::size_t part = made.size(); part < kParts.size(); ++part) {

@@ -41,8 +41,8 @@ void decode_frames_once(Checkpoint& checkpoint, const Tree& weights, const Resou
   }
 }
 
-// Merges, unrounded, the adapter that is named or the one that the checkpoint holds. Returns the text of
-// config.json, if that changes.
+// Merges, without rounding, the named adapter or the one that the checkpoint holds. Returns the text of
+// config.json if the merge changes it.
 std::optional<std::string> merge_any_adapter(Checkpoint& checkpoint, const ConvertOptions& options,
                                              LoadedNetwork& loaded) {
   const lora::Content content = lora::content_of(checkpoint);
@@ -74,7 +74,7 @@ LoadedNetwork load_network(Checkpoint checkpoint, const ModelOptions& options, c
   loaded.files = resolved.files;
   loaded.config = resolved.model.config();
 
-  // The edits take the size of the vocabulary from an embedding that MaxText has cut.
+  // The config's edits take the vocabulary size from an embedding that MaxText has truncated.
   const auto weights =
       load_weights(checkpoint, std::move(resolved), {.multimodal = false, .edits_config = true});
   if (weights->naming == Naming::kMaxText && loaded.files.contains(kConfigFile))

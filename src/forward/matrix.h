@@ -1,4 +1,4 @@
-// A weight matrix as the product's kernel reads it.
+// A weight matrix in the layout that the matmul kernel reads: panels of kPanelWidth outputs.
 #pragma once
 #include <string>
 
@@ -21,10 +21,10 @@ struct Matrix {
   std::int64_t outputs;
   Leaf panels;  // [panels, inputs, kPanelWidth], in bfloat16 or float32
 
-  // Its panels are either kept in memory, or come from a feed each time.
+  // The panels are either resident in memory, or read through a prefetcher at each use.
   const std::byte* kept = nullptr;
   WeightPrefetcher* prefetcher = nullptr;
-  std::size_t first_part = 0;  // in the feed's line
+  std::size_t first_part = 0;  // the index of its first part in the prefetcher's schedule
 };
 
 }  // namespace tensorferry

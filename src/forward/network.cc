@@ -19,7 +19,7 @@ namespace {
 constexpr const char* kTable = "token_embedder/embedding";
 constexpr const char* kHead = "decoder/logits_dense";
 
-// The most copies of the rows that a pass and its caller hold at the model's width, and at its widest.
+// A pass and its caller hold at most this many copies of the rows, at the model's width and at the widest.
 constexpr std::int64_t kNarrowCopies = 10;
 constexpr std::int64_t kWideCopies = 5;
 

@@ -18,7 +18,7 @@ Rows Pass::project(const Rows& x, const Matrix& matrix, std::int64_t first, std:
       std::copy_n(&x[row][input], std::min(kStripWidth, x.width - input), at(row, input));
     if (inputs > x.width) *at(row, x.width) = 1;
   }
-  // An error in each input moves an output as far as one in each weight does.
+  // Perturbing each input has the same effect on an output as perturbing each weight.
   jitter(std::span(strips_).first(round_up(inputs, kStripWidth) * x.count), error_of(matrix.name));
 
   Rows out{x.count, last - first};

@@ -1,4 +1,4 @@
-// One trip of some tokens through a model, and the steps that every block is made of.
+// The state of a forward pass over some tokens, and the operations that blocks are made of.
 #pragma once
 #include <map>
 #include <random>
@@ -9,7 +9,7 @@
 
 namespace tensorferry {
 
-// rms(x) * (scale + offset) over each run of `size` values. With a size of 0 it does nothing.
+// An RMS norm: rms(x) * (scale + offset) over each run of `size` values. A size of 0 is the identity.
 struct Norm {
   std::int64_t size = 0;
   const SmallWeight* scale = nullptr;
@@ -17,26 +17,26 @@ struct Norm {
   float offset = 0;
 };
 
-// Rounding that a pass imitates with random errors, to learn how far it would move the result. Each number
-// is the largest relative error of one value.
+// Rounding that a pass simulates with random errors, to estimate its effect on the result. Each number is the
+// largest relative error of one value.
 struct Noise {
-  std::map<std::string, float> weights;  // by name
+  std::map<std::string, float> weights;  // keyed by the weight's name
   float activations = 0;
 
   [[nodiscard]] bool is_none() const { return weights.empty() && activations == 0; }
 };
 
-// What a block remembers of earlier tokens.
+// The state that a block keeps for earlier tokens.
 struct KvCache {
   std::vector<float> keys;
   std::vector<float> values;
 };
 
-// What a router made of one row.
+// A router's decision for one row.
 struct Routing {
-  std::vector<std::int64_t> experts;  // those that it chose
-  std::vector<float> ranks;           // by which it chose them, as shares of the spread of all ranks
-  float gap = 0;                      // to another choice, likewise
+  std::vector<std::int64_t> experts;  // the chosen experts
+  std::vector<float> ranks;           // the selection scores, divided by their spread
+  float gap = 0;                      // the margin to a different choice, in the same unit
 };
 
 class Pass {
@@ -44,28 +44,28 @@ class Pass {
   Pass(ThreadPool& pool, std::vector<std::int64_t> positions, Noise noise = {}, const Pass* leader = nullptr)
       : positions(std::move(positions)), leader(leader), pool_(pool), noise_(std::move(noise)) {}
 
-  // The outputs [first, last) of `x` times `matrix`. `first` starts a panel.
+  // Returns the outputs [first, last) of `x` times `matrix`. `first` is a multiple of kPanelWidth.
   [[nodiscard]] Rows project(const Rows& x, const Matrix& matrix, std::int64_t first, std::int64_t last);
   [[nodiscard]] Rows project(const Rows& x, const Matrix& matrix) {
     return project(x, matrix, 0, matrix.outputs);
   }
   [[nodiscard]] Rows normed(Rows x, const Norm& norm);
 
-  // Adds the noise of the activations, and of the weight `name` if one made these values.
+  // Adds the activations' noise to `values`, and the noise of the weight `name` if it produced them.
   void disturb(std::span<float> values, const std::string& name = {});
 
   void for_each(std::int64_t count, const std::function<void(std::int64_t)>& body) {
     pool_.for_each(count, body);
   }
 
-  // The place of each row's token in its sequence. A sequence's rows follow each other, and one starts at 0.
+  // The position of each row's token in its sequence. A sequence's rows are consecutive, and it starts at 0.
   std::vector<std::int64_t> positions;
-  // A pass with noise takes the experts that its leader took, so that its errors stay those of rounding.
+  // A pass with noise uses the experts that its leader chose, so that its errors come from rounding alone.
   const Pass* leader;
-  std::map<const void*, std::vector<Routing>> routings;  // by router, of the last trip
-  // Set for a row when a router came so near to another choice that rounding could have made it.
+  std::map<const void*, std::vector<Routing>> routings;  // each router's latest decisions
+  // A row's entry is set if a router's choice was so close that rounding could have changed it.
   std::vector<bool> near_ties = std::vector<bool>(positions.size());
-  // By block. They last from one trip to the next where the network's workload is a sequence that goes on.
+  // Each block's cache. It persists between calls if the network's Workload has `cached_tokens`.
   std::map<const void*, KvCache> kv_caches;
 
  private:

@@ -1,4 +1,5 @@
-// Brings matrices through memory in the order of their use: one load computes while the next is fetched.
+// Streams matrices through memory in the order of their use. The pass computes with one load of panels while
+// the next load is fetched.
 #pragma once
 #include <array>
 #include <future>
@@ -10,15 +11,15 @@
 
 namespace tensorferry {
 
-// Gets the data of the panels [first, last).
+// Is called with the data of the panels [first, last).
 using PanelVisitor = std::function<void(const std::byte* data, std::int64_t first, std::int64_t last)>;
 
 class WeightPrefetcher {
  public:
-  // It holds two loads. What one load draws from a stored chunk is read together, so larger ones read less.
+  // Allocates two loads. One load reads a stored chunk once for all its panels, so larger loads read less.
   WeightPrefetcher(std::int64_t load_bytes, const Resources& resources);
 
-  // Forgets the matrices that were in line. Throws Error if a panel is larger than a load.
+  // Replaces the previous schedule. Throws Error if a panel is larger than a load.
   void schedule(std::span<Matrix* const> matrices);
   void read(const Matrix& matrix, std::int64_t first, std::int64_t last, const PanelVisitor& visit);
 

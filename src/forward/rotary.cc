@@ -23,7 +23,7 @@ struct Scaling {
     return value != 0 ? value : absent;
   }
 
-  // Moves a frequency by `share` of the way to its stretched value.
+  // Interpolates a frequency by `share` of the way to its scaled value.
   void stretch(float& frequency, double share) const {
     share = std::clamp(share, 0.0, 1.0);
     frequency = static_cast<float>(frequency * (1 - share + share / factor));
@@ -37,7 +37,7 @@ void scale_by_wavelength(std::span<float> frequencies, const Scaling& scaling) {
     scaling.stretch(frequency, (high - scaling.original_length * frequency / kTurn) / (high - low));
 }
 
-// Returns what cos and sin are multiplied by.
+// Applies YaRN to the frequencies, and returns the factor for cos and sin.
 double scale_as_yarn(std::span<float> frequencies, const Scaling& scaling, bool truncates) {
   const auto half = static_cast<double>(frequencies.size());
   const auto index_with = [&](double turns) {
@@ -69,13 +69,13 @@ Rotary::Rotary(Builder& builder, std::int64_t start, std::int64_t size) : start_
   const Scaling scaling{fields, builder.number("rope_theta", 10000), original,
                         fields["factor"].number().value_or(type == "yarn" ? length / original : 1)};
 
-  // A proportional embedding spaces its frequencies over the whole head, and stills those past its share.
+  // The `proportional` type spaces its frequencies over the whole head, and zeroes those past its fraction.
   const double share = std::clamp(builder.number("rotated_share", 1), 0.0, 1.0);
   const auto turned = static_cast<std::int64_t>(static_cast<double>(size) * share);
   const std::int64_t spread = type == "proportional" ? size : turned;
   frequencies_.resize(spread / 2);
   for (std::int64_t i = 0; i < turned / 2; ++i) {
-    // In float32, as the models were trained.
+    // This computes in float32, as training did.
     frequencies_[i] = 1 / std::pow(static_cast<float>(scaling.theta),
                                    static_cast<float>(2 * i) / static_cast<float>(spread));
   }

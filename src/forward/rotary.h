@@ -7,15 +7,15 @@ namespace tensorferry {
 class Rotary {
  public:
   Rotary() = default;
-  // It turns `size` values of each head, or the recipe's share of them, from `start` on.
+  // Rotates `size` values of each head, or the recipe's fraction of them, beginning at `start`.
   Rotary(Builder& builder, std::int64_t start, std::int64_t size);
 
-  // Each row of `x` is heads of `head_size`.
+  // Each row of `x` consists of heads of `head_size` values.
   void apply(Rows& x, std::int64_t head_size, Pass& pass) const;
 
  private:
   std::int64_t start_ = 0;
-  bool turns_pairs_ = false;  // (2i, 2i + 1), and not (i, i + half)
+  bool turns_pairs_ = false;  // whether it rotates (2i, 2i + 1) rather than (i, i + half)
   std::vector<float> frequencies_;
   float gain_ = 1;
   std::int64_t longest_ = 0;  // past this many tokens the frequencies would change; 0 if they never do

@@ -8,14 +8,14 @@
 namespace tensorferry {
 namespace {
 
-// Of the spread of a token's ranks: what float32 may do to a gap between two.
+// How far float32 may change the gap between two ranks, as a fraction of the spread of a token's ranks.
 constexpr float kExactGap = 1e-4F;
-// Rounding may close a gap of so many times what it usually moves one rank by.
+// Rounding may close a gap of this many times the amount by which it usually moves one rank.
 constexpr float kGapsMoved = 6;
 
 struct Ranking {
   std::vector<std::int64_t> order;  // the best first
-  float gap;                        // between the last that is taken and the first that is not
+  float gap;                        // the margin between the last chosen and the first rejected
 };
 
 Ranking rank(std::span<const float> scores, std::int64_t taken) {
@@ -75,7 +75,7 @@ float Router::drop_groups(std::span<float> ranks) const {
 }
 
 Routing Router::choose(std::span<float> scores, const Routing* lead) const {
-  // Both functions keep the order, and the logits show better how near a tie is.
+  // Softmax and sigmoid preserve the order, and the logits show better how near a tie is.
   std::vector<float> ranks(scores.begin(), scores.end());
   if (is_softmax_) {
     softmax(scores);

@@ -1,10 +1,10 @@
-// Chooses the experts of each token, and how much each of them counts.
+// Chooses the experts for each token, and their weights.
 #pragma once
 #include "forward/builder.h"
 
 namespace tensorferry {
 
-// The tokens that one expert gets.
+// The tokens that are routed to one expert.
 struct Assignment {
   std::vector<std::int64_t> rows;
   std::vector<float> weights;
@@ -16,15 +16,15 @@ class Router {
 
   [[nodiscard]] std::int64_t experts() const { return gate_->outputs; }
 
-  // By expert. `raw` is what `normed` was made of: a router with a norm of its own reads that.
+  // Returns each expert's tokens. `raw` is `normed` before its norm, for a router that has a norm of its own.
   [[nodiscard]] std::map<std::int64_t, Assignment> route(const Rows& raw, const Rows& normed,
                                                          Pass& pass) const;
 
  private:
-  // Turns a row's logits into its `scores`. With `lead`, it chooses as that did.
+  // Turns a row's logits into `scores` in place. If `lead` is not null, this chooses the same experts.
   [[nodiscard]] Routing choose(std::span<float> scores, const Routing* lead) const;
   void mark_near_ties(Pass& pass) const;
-  // Returns how near the choice of groups was.
+  // Returns the margin by which the groups were chosen.
   float drop_groups(std::span<float> ranks) const;
 
   const Matrix* gate_;

@@ -8,7 +8,7 @@
 namespace tensorferry {
 namespace {
 
-// A model that is fed goes in at least so many loads, so that fetching and computing overlap.
+// A streamed model is split into at least this many loads, so that fetching and computing overlap.
 constexpr std::int64_t kFewestLoads = 8;
 constexpr std::int64_t kGoodLoad = 128 * kMiB;
 
@@ -43,7 +43,8 @@ void Weights::prepare(std::int64_t memory, bool keeps, const Resources& resource
   }
   fill(requests, resources_);
 
-  // Where some matrices are kept, the others come through small loads, or there would be no room to keep any.
+  // If some matrices are resident, the others stream through small loads, or no memory would be left for
+  // them.
   const std::int64_t all = matrix_bytes_ + routed_bytes_;
   const std::int64_t loads = routed_bytes_ > 0 ? 4 : 2;
   std::int64_t load = std::min(memory / loads, std::max(matrix_bytes_ / kFewestLoads, kGoodLoad));

@@ -30,7 +30,7 @@ Content content_of(const Checkpoint& checkpoint) {
   if (is_peft(checkpoint)) return Content::kPeft;
   const Tree& tree = checkpoint.tree;
   if (std::ranges::none_of(tree, is_factor)) return Content::kNoAdapter;
-  // Among several models, the factors are no adapter of one.
+  // Factors in a tree of several models do not count as an adapter.
   const Tree weights = probe([&] { return unwrap_weights(tree); }).value_or(Unwrapped{}).weights;
   if (std::ranges::none_of(weights, is_factor)) return Content::kNoAdapter;
   const auto is_base = [](const Leaf& leaf) { return leaf.path[0].text == "params" && !is_factor(leaf); };
@@ -107,7 +107,7 @@ FactorMap Adapter::flat_factors(const std::optional<LayerPlan>& plan, double alp
 
 void Adapter::require_only_factors() const {
   if (weights.empty()) return;
-  // A base has the kernel that a factor adapts, be it quantized or not.
+  // A base has the kernel that a factor adapts, whether quantized or not.
   const std::string factor = join(factors.front().path);
   const std::string kernel = factor.substr(0, factor.rfind("_lora_"));
   if (std::ranges::any_of(weights, [&](const std::string& name) { return name.starts_with(kernel); })) return;
@@ -156,7 +156,7 @@ std::string flaw_of(const Checkpoint& checkpoint) {
     const Adapter adapter(checkpoint, {});
     adapter.peft ? adapter.peft->require_pairs() : void(adapter.flat_factors(std::nullopt, 1));
   });
-  // A kind of adapter that is not known here is not broken for that.
+  // An unsupported kind of adapter does not count as flawed.
   return refusal && refusal->kind() == Error::Kind::kMismatch ? refusal->what() : "";
 }
 

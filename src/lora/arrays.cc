@@ -11,7 +11,7 @@ namespace {
 
 using Axis = Merge::Axis;
 
-// The factors for each matrix of a stack, or for just the one.
+// Returns the factors for each matrix of a stack, or for the single matrix.
 std::vector<Factors> members_of(const Factors& factors) {
   if (factors.rows.rank() == 2) return {factors};
   std::vector<Factors> members;
@@ -56,7 +56,7 @@ Place place_of(const Tensor& kernel) {
   return {axis, layer_axes(shape), dot(layer_axes(stored_origin(kernel)), strides_of(layer_axes(shape)))};
 }
 
-// With no members yet.
+// Returns a Merge that has no members yet.
 Merge merge_for(const Change& change, const Place& place, int inputs) {
   Merge merge{.dtype = change.dtype};
   merge.axes.assign(change.factors.rows.rank() - 2, Axis::kMember);
@@ -75,7 +75,7 @@ Merge merge_for(const Change& change, const Place& place, int inputs) {
 
 Tensor merged_matrix(const Change& change, const Mapping* rule) {
   const Tensor& weight = change.weight;
-  // MXFP4 experts are widened the other way round than they are named.
+  // Dequantized MXFP4 experts are a transposed view of their stored array.
   const Shape distances = stored_distances(weight);
   const bool is_turned = weight.rank() == 3 && distances[1] == 1 && distances[2] > 1;
   Merge merge{{Axis::kRow, Axis::kColumn},

@@ -12,10 +12,11 @@
 namespace tensorferry::lora {
 namespace {
 
-// In a provenance: each `kernel_lora_b` in float32 is so only for a folded constant, and came as its partner.
+// This provenance key says that each float32 `kernel_lora_b` has that dtype only because of a folded
+// constant, and came in the dtype of its `kernel_lora_a`.
 constexpr const char* kOnlyFolded = "lora.only_folded";
 
-// In a provenance: its choice of prefix is that of the adapter's names, and not that of a base's files.
+// This provenance key says that the recorded prefix comes from the adapter's names, not from a base's files.
 constexpr const char* kImported = "lora.imported";
 
 Error cannot_hold(const std::string& name, std::string_view what) {
@@ -59,7 +60,7 @@ void fill_stacks(FactorMap& factors, std::span<const Mapping> mappings, Provenan
   }
 }
 
-// Of the base's files only the config goes along, so that the way back needs no flags.
+// Only the base's config is carried along, so that converting back needs no flags.
 Converted output_with_model(const Adapter& adapter, const ResolvedModel& resolved) {
   const BoundRecipe& model = resolved.model;
   Converted out = output_for(resolved);
@@ -79,7 +80,7 @@ void cast_all(Tree& tree, const ConvertOptions& options) {
   }
 }
 
-// The names that the adapter came with are those that its way back should have.
+// Detects the adapter's prefixes, so that converting back restores its names.
 void detect_prefixes(const Tree& tensors, BoundRecipe& model) {
   Tree weights = tensors;
   for (Leaf& leaf : weights)
@@ -109,7 +110,7 @@ void keep_adapter(const Adapter& adapter, bool is_alone, std::int64_t layers, Co
   for (const auto& [key, value] : adapter.checkpoint.provenance) {
     if (key.starts_with(kRecord)) out.provenance[key] = value;
   }
-  // --dtype changes that of the factors.
+  // This is recorded because --dtype changes the factors' dtype, which otherwise implies it.
   if (const std::optional<DType> dtype = adapter.kernel_dtype())
     out.provenance[kKernelDType] = name_of(*dtype);
   Settings settings = adapter.settings;

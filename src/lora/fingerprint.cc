@@ -16,7 +16,7 @@ namespace {
 
 constexpr std::int64_t kMostSummedBytes = kGiB;
 
-// As tensorferry/_fingerprint.py has it: each value counts as bfloat16, wherever it stands.
+// Sums as tensorferry/_fingerprint.py does: each value counts as bfloat16, regardless of its position.
 class SumSink final : public SlabSink {
  public:
   SumSink(std::vector<Tensor> tensors, std::vector<std::string> kinds)
@@ -40,7 +40,7 @@ class SumSink final : public SlabSink {
   }
 
  private:
-  std::vector<std::string> kinds_;  // of each tensor
+  std::vector<std::string> kinds_;  // one for each tensor
   std::mutex mutex_;
   std::map<std::string, std::uint32_t> sums_;
 };
@@ -48,7 +48,7 @@ class SumSink final : public SlabSink {
 // `bytes` has the size of each kind.
 std::set<std::string> kinds_to_read(const std::map<std::string, std::int64_t>& bytes, const Value& sums,
                                     const std::set<std::string>& adapted) {
-  // A tower or a prediction head that only one side has adds to the same kinds as the layers.
+  // A vision tower or a prediction head that only one side has adds to the same kinds as the layers.
   const auto is_on_one_side = [&](const auto& kind) {
     return kind.first.ends_with("/kernel") && bytes.contains(kind.first) == sums[kind.first].is_null();
   };

@@ -1,4 +1,4 @@
-// Holds a base against the sums that a training run recorded of its own, one for each kind of weight.
+// Checks a base model against the checksums that a training run recorded, one for each kind of weight.
 #pragma once
 #include <set>
 
@@ -8,8 +8,9 @@
 
 namespace tensorferry::lora {
 
-// Reading all of `weights` would double a merge's time. This reads the norms, which tell most models apart,
-// and the smallest of the `adapted` kinds, which tells a base that has been merged into before.
+// Returns the kinds whose checksums differ. Reading all of `weights` would double a merge's time, so this
+// reads only the norms, which tell most models apart, and the smallest `adapted` kind, which reveals an
+// earlier merge.
 [[nodiscard]] std::vector<std::string> differing_kinds(const Tree& weights, const Value& sums,
                                                        const std::set<std::string>& adapted,
                                                        Resources resources);

@@ -90,7 +90,7 @@ Tree wrap_factors(Tree factors) {
 }
 
 std::string module_path(const Tree& tree, std::int64_t layers) {
-  // For each module within a layer, the places of its layers, each with the numbers that it ends in.
+  // Maps each module within a layer to the path prefixes of its layers, and each prefix to its layer numbers.
   std::map<std::string, std::map<std::string, std::set<std::int64_t>>> modules;
   for (const Leaf& leaf : tree) {
     const auto decoder = std::ranges::find(leaf.path, "decoder", &Key::text);

@@ -104,7 +104,7 @@ Changes Merger::peft_changes(const Peft& peft, Shapes& shapes) {
   return changes;
 }
 
-// The weights that the adapter holds whole, with their own factors merged. It settles the config.
+// Returns the weights that the adapter holds in full, with their own factors merged, and updates the config.
 Tensors Merger::whole_weights(Changes& changes, const Shapes& shapes) {
   Tensors whole = std::move(changes.trained);
   whole.merge(changes.saved);
@@ -149,7 +149,7 @@ void Merger::resize_vocabulary(std::int64_t tokens) {
     out_.warnings.emplace_back("the adapter comes with no tokenizer for its new vocabulary");
 }
 
-// A constant that is still to be folded in or out must not follow a rounding.
+// A weight must not be rounded before a constant is folded into it or out of it.
 DType Merger::result_dtype(const std::string& name, DType stored) {
   const Mapping* rule = rule_of(name);
   const bool exports = maxtext_ && to_ == Target::kHuggingFace;
@@ -159,7 +159,7 @@ DType Merger::result_dtype(const std::string& name, DType stored) {
   return dtype_.value_or(stored);
 }
 
-// Folded weights are float32 in a model of 16 bits too.
+// Folded weights are float32 even in a 16-bit model.
 void Merger::choose_kernel_dtype(const FactorMap& factors) {
   for (const auto& [name, tensor] : weights_) {
     if (tensor.rank() > 1 && is_wide_float(tensor.dtype()) && (factors.empty() || factors.contains(name)))
@@ -187,10 +187,10 @@ Tensor Merger::merged_hf(const std::string& name, const Tensor& tensor, const Fa
   return merged_matrix(change_of(name, tensor, factors, stored), rule_of(name));
 }
 
-// `weights` gives those of the base before the merge, under MaxText's names.
+// `weights` returns the base's weights before the merge, under MaxText's names.
 void Merger::check_base(const std::function<Tree()>& weights) {
   const Value recorded = adapter_.settings["base"];
-  // What stands in for a config's model has no store, and no values.
+  // A placeholder base that was made from a config has no store and no values.
   if (!recorded["sums"].is_true() || !base_.location.store) return;
   if (options_.dry_run) adapted_kinds_.clear();
   const std::vector<std::string> kinds =

@@ -8,8 +8,8 @@ struct Merged : Findings {
   std::optional<std::string> config;  // the text of config.json, if the merge changes it
 };
 
-// Changes `base.tree`. `options.to` is where the result will go. Throws Error::Kind::kMismatch if the adapter
-// is not one for this model.
+// Changes `base.tree`. `options.to` is the output's format. Throws Error::Kind::kMismatch if the adapter does
+// not fit this model.
 Merged merge_adapter(Checkpoint& base, Adapter adapter, const ConvertOptions& options);
 
 // Merges the adapter that `options` name or, if they name none, the factors that `base` holds.

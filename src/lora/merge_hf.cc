@@ -61,7 +61,7 @@ void Merger::merge_into_hf() {
   }
 }
 
-// Factors under other names than the base's go by way of MaxText's.
+// Renames factors that are spelled differently from the base, by way of MaxText's names.
 void Merger::respell(const BoundRecipe& model, FactorMap& factors) {
   FactorMap strays;
   for (auto entry = factors.begin(); entry != factors.end();) {
@@ -84,7 +84,7 @@ void Merger::respell(const BoundRecipe& model, FactorMap& factors) {
   }
 }
 
-// The text model as MaxText would hold it. Empty if the base is not what its config says.
+// Returns the text model as MaxText would hold it, or an empty tree if the base does not match its config.
 Tree Merger::imported_weights(BoundRecipe model) const {
   model.set_multimodal(false);
   const std::vector<Mapping> mappings = plain_mappings(model, false);

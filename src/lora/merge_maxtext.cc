@@ -103,7 +103,7 @@ FactorMap Merger::peft_in_maxtext(Peft& peft, const BoundRecipe& model, Tree& wh
   return map_all(mappings_, Naming::kHuggingFace, changes.factors);
 }
 
-// MaxText's embedding as Hugging Face's head, with the head's factors if it has any.
+// Returns MaxText's embedding as Hugging Face's head, with the head's factors merged if it has any.
 Tensor Merger::tied_head(FactorMap& factors) {
   const Mapping& rule = *rule_of(embedding_);
   Tensor table = weight(rule.maxtext[0]);

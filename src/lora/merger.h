@@ -1,5 +1,5 @@
-// One merge. merge.cc has what every merge does, and merge_hf.cc and merge_maxtext.cc what each kind of
-// base needs.
+// The state of one merge. merge.cc has the common steps, and merge_hf.cc and merge_maxtext.cc have the steps
+// for each kind of base.
 #pragma once
 #include "lora/arrays.h"
 #include "lora/merge.h"
@@ -52,8 +52,8 @@ class Merger {
   std::optional<ResolvedModel> resolved_;
   Value config_, original_config_;
   std::vector<Mapping> mappings_;
-  std::unordered_map<std::string, const Mapping*> rules_;  // by plain name and by flat path
-  Tensors weights_;                                        // by the one or the other
+  std::unordered_map<std::string, const Mapping*> rules_;  // keyed by plain name and by flat path
+  Tensors weights_;                                        // keyed by one of those two
   std::string embedding_ = kEmbedding;
   std::set<std::string> unquantized_;
   bool is_tied_ = false;

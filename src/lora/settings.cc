@@ -13,7 +13,7 @@ namespace {
 constexpr const char* kType = "lora_weight_qtype";
 constexpr const char* kTile = "lora_tile_size";
 constexpr const char* kNone = "none";
-// In the order of QuantType.
+// These are in the order of QuantType.
 constexpr std::array<std::string_view, 4> kTypeNames{"int8", "int4", "nf4", "float8_e4m3fn"};
 
 std::optional<Quantization> parse_quantization(const std::string& text) {
@@ -40,7 +40,7 @@ Error contradiction(std::string_view flag, const std::string& given, const std::
 
 Settings::Settings(const Checkpoint& checkpoint) {
   fields_ = parse_json(checkpoint.step_content.metadata)[kRecord].map();
-  // A sidecar says nothing of files that another tool has replaced.
+  // A sidecar does not apply to files that another program has replaced.
   const auto own = checkpoint.provenance.find(kRecord);
   if (fields_.empty() && checkpoint.has_checksums && own != checkpoint.provenance.end())
     fields_ = parse_json(own->second).map();

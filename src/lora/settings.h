@@ -1,6 +1,5 @@
-// What is known of an adapter beside its tensors. It is held as MaxText records it, in
-// `custom_metadata.lora`: under the names of MaxText's flags, with a `base` entry. A field that is not known
-// is absent.
+// An adapter's settings. They are held as MaxText records them in `custom_metadata.lora`: under the names of
+// MaxText's flags, with a `base` entry. An unknown field is absent.
 #pragma once
 #include <optional>
 #include <string>
@@ -17,12 +16,12 @@ inline constexpr const char* kRecord = "lora";
 
 struct Quantization {
   QuantType type;
-  std::int64_t tile = 0;  // 0 for one scale along all of the input
+  std::int64_t tile = 0;  // 0 means one scale for the whole input axis
 };
 
 class Settings {
  public:
-  // Those of a step's metadata, or of the sidecar.
+  // Reads the settings from the step's metadata, or from the sidecar.
   explicit Settings(const Checkpoint& checkpoint);
 
   // Adds what the options supply. Throws Error where they contradict the record.
@@ -31,17 +30,17 @@ class Settings {
   [[nodiscard]] Value operator[](std::string_view key) const;
 
   [[nodiscard]] std::optional<double> alpha() const;
-  // Throws Error, which asks for it, if nothing has told.
+  // Throws an Error that asks for alpha if it is unknown.
   [[nodiscard]] double required_alpha() const;
-  // As --quantize takes it. Empty if nothing has told.
+  // Returns the quantization as --quantize spells it, or an empty string if it is unknown.
   [[nodiscard]] std::string quantize() const;
   [[nodiscard]] bool is_quantized() const;
-  // Throws Error for a type or a calibration that is not known here.
+  // Throws Error for an unsupported type or calibration method.
   [[nodiscard]] std::optional<Quantization> quantization() const;
   [[nodiscard]] std::string base() const;
 
   [[nodiscard]] std::string json() const { return Value(fields_).json(); }
-  // MaxText's `lora.*` flags.
+  // Returns MaxText's `lora.*` flags.
   [[nodiscard]] std::vector<std::string> arguments() const;
 
  private:

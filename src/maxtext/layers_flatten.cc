@@ -29,7 +29,7 @@ const Site* find_site(const std::vector<Site>& sites, const Layered& item) {
   return site == sites.end() ? nullptr : &*site;
 }
 
-// Every scheme and layout that has a site for all of the tree's layers.
+// Returns every scheme and layout that has a site for all of the tree's layers.
 std::vector<Reading> possible_readings(const std::vector<Layered>& items) {
   std::map<std::string, const Layered*> samples;
   for (const Layered& item : items) {
@@ -65,7 +65,7 @@ Reading choose_reading(std::vector<Reading> readings, const std::optional<LayerP
   };
   if (known && named(known->scheme) != readings.end()) return *named(known->scheme);
   if (marker != nullptr && named(marker->scheme) != readings.end()) return *named(marker->scheme);
-  // With nothing else to go by, a naming that MaxText writes today counts for more than an older one.
+  // All else being equal, a naming that current MaxText writes is preferred to an older one.
   if (!std::ranges::all_of(readings, &Reading::older)) std::erase_if(readings, std::mem_fn(&Reading::older));
   readings.front().certain = readings.size() == 1;
   return readings.front();
@@ -112,7 +112,7 @@ class Numbering {
   std::int64_t local_layers_ = 0;
 };
 
-// What is known of the sizes before the tree is measured.
+// Returns the sizes that are known before the tree is measured.
 LayerPlan prior_plan(const Scheme& scheme, const std::optional<LayerPlan>& known, const Marker* marker) {
   LayerPlan plan = known && known->scheme == scheme.name ? *known : LayerPlan{scheme.name};
   if (plan.cycle == 0 && marker != nullptr && marker->scheme == scheme.name) plan.cycle = marker->cycle;
@@ -136,7 +136,7 @@ Leaf flat_leaf(const Piece& piece, std::int64_t layer) {
   return {std::move(path), piece.tensor, leaf.kind, leaf.text};
 }
 
-// Says which old naming was read, and makes sure that no layer was there under two.
+// Reports which old naming was read, and checks that no layer appears under two namings.
 void report_old_naming(const std::vector<Layered>& items, FlatTree& flat) {
   const auto old = std::ranges::find_if(items, [](const Layered& item) {
     return item.site != nullptr && (item.site->older || item.address.respelled);

@@ -154,7 +154,7 @@ Tree place_layers(Tree flat, LayerPlan plan, Layout layout) {
   if (layout == Layout::kScanned) require_scannable(inner_keys, plan);
   for (Stack& stacked : stacks) {
     const Shape sizes = layer_axes(*stacked.site, plan);
-    // Unscanned layers share one generator, which is saved with the first that uses it. It cannot be stacked.
+    // Unscanned layers share one RNG, which is saved with the first layer that uses it. It cannot be stacked.
     if (std::ssize(stacked.layers) < volume(sizes) &&
         role_of(*stacked.layers.begin()->second) == Role::kRandom) {
       for (const auto& [layer, leaf] : stacked.layers) placed.push_back(*leaf);

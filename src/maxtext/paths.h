@@ -1,4 +1,5 @@
-// What the paths of a model or a training state mean, whether Linen, NNX or a MaxText trainer spelled them.
+// Says what the paths of a model or a training state mean, whether Linen, NNX or a MaxText trainer wrote
+// them.
 //
 // This is the one classifier of paths, and the Python package asks it too. A leaf's Role says which kind of
 // variable it is or, in an optimizer, is a moment of. Its Use says what the state has it for, which also
@@ -22,14 +23,14 @@ enum class Role : std::uint8_t {
 
 [[nodiscard]] Role role_of(const Leaf& leaf);
 
-// The first three are the model's.
+// The first three values belong to the model.
 enum class Use : std::uint8_t {
   kWeight,     // a parameter, which stays frozen if there is an adapter
-  kFactor,     // of a LoRA adapter
+  kFactor,     // a factor of a LoRA adapter
   kVariable,   // a statistic, or a parameter that is trained beside an adapter
   kRandom,     // RNG keys and counters
-  kOptimizer,  // its moments and counts
-  kOther,      // the step, and whatever else stands beside the model
+  kOptimizer,  // optimizer state: moments and counts
+  kOther,      // the step, and anything else outside the model
 };
 
 // Returns the use of each leaf of `state`.
@@ -50,7 +51,7 @@ enum class Use : std::uint8_t {
 // Flax names a collection of custom variables after their class, which ends in `Var`.
 [[nodiscard]] bool is_variable_collection(std::string_view key);
 
-// Returns `path` without the last key that NNX adds for a variable's box.
+// Returns `path` without the last key that NNX adds for a Variable.
 [[nodiscard]] Path unboxed(const Path& path);
 
 // Returns the one path that a leaf has in all spellings: with no wrapping, and with `layers/0` as `layers_0`.

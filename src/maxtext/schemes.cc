@@ -16,7 +16,7 @@ using Words = std::map<std::string, std::string, std::less<>>;
 struct Catalog {
   std::vector<Scheme> schemes;
   std::vector<Marker> markers;
-  Words stems;  // every layer key without its number, to today's spelling of it
+  Words stems;  // maps each layer key, without its number, to its current spelling
   std::set<std::string> suffixes;
   Words refused;
   ModuleNames modules;
@@ -80,7 +80,8 @@ const Catalog& catalog() {
   return instance;
 }
 
-// Extends `address` by `layers`, `layers_3`, `layers.3` or `layers/3`. False if the next key is none of them.
+// Extends `address` by `layers`, `layers_3`, `layers.3` or `layers/3`. Returns false if the next key is none
+// of them.
 bool take_layer_key(const Path& path, Address& address) {
   if (address.end == path.size()) return false;
   const std::string_view key = path[address.end].text;

@@ -1,4 +1,4 @@
-// recipes/layers.yaml in memory, and the layer keys of a path read against it.
+// Holds the parsed recipes/layers.yaml, and matches the layer keys of a path against it.
 #pragma once
 #include <map>
 #include <optional>
@@ -20,7 +20,7 @@ struct Site {
   enum class Holds : std::uint8_t { kAll, kDense, kMoe, kBlocks, kLocal, kGlobal, kRemainder };
 
   std::string keys;    // "layers/layers_#"
-  std::string suffix;  // of the key that follows them
+  std::string suffix;  // the suffix of the key that follows them
   Holds holds = Holds::kAll;
   std::optional<Coordinate> number;
   std::vector<Coordinate> stacks;
@@ -34,7 +34,7 @@ struct Site {
 
 struct Scheme {
   std::string name;
-  std::int64_t cycle = 0;  // 0 where it has no number of its own
+  std::int64_t cycle = 0;  // 0 if the scheme has no default
   std::vector<Site> scanned, unscanned;
 
   [[nodiscard]] const std::vector<Site>& sites(Layout layout) const {
@@ -49,11 +49,11 @@ struct Marker {
   bool whole_blocks = false;  // MaxText cannot scan this model with a remainder
 };
 
-// The keys of a path that say which layer it is in, under today's spelling.
+// The keys of a path that say which layer it is in, as current MaxText spells them.
 struct Address {
   std::size_t begin = 0;  // they are path[begin, end)
   std::size_t end = 0;
-  std::string keys;  // as Site::keys
+  std::string keys;  // in the form of Site::keys
   std::string suffix;
   std::int64_t number = 0;
   bool respelled = false;
@@ -61,8 +61,8 @@ struct Address {
 
 // MaxText's names for the modules that the classifier of paths has to know.
 struct ModuleNames {
-  std::set<std::string, std::less<>> roots;    // at the top of a model
-  std::set<std::string, std::less<>> routers;  // in which `gate/bias` has the role kRouterBias
+  std::set<std::string, std::less<>> roots;    // the modules at the top of a model
+  std::set<std::string, std::less<>> routers;  // the modules whose `gate/bias` has the role kRouterBias
   std::string router_biases;                   // the collection of those biases
   std::string tower;
 };
@@ -70,19 +70,20 @@ struct ModuleNames {
 [[nodiscard]] const ModuleNames& module_names();
 [[nodiscard]] const std::vector<Scheme>& schemes();
 
-// Throws Error, with the names that there are, if there is none of this name.
+// Throws an Error that lists the known schemes if none has this name.
 [[nodiscard]] const Scheme& scheme_named(std::string_view name);
 
-// `keys` are those that occur inside a tree's layers. Null if they mark no model.
+// `keys` are those that occur inside a tree's layers. Returns null if they match no marker.
 [[nodiscard]] const Marker* find_marker(const std::set<std::string_view>& keys);
 
-// Nothing for a path outside the layers. Throws Error for layers that no scheme covers, such as a pipeline's.
+// Returns nullopt for a path outside the layers. Throws Error for layers that no scheme covers, such as
+// pipeline-parallel ones.
 [[nodiscard]] std::optional<Address> address_of(const Path& path);
 
-// `keys` with `number` in place of `#`.
+// Returns `keys` as a path, with `number` in place of `#`.
 [[nodiscard]] Path spell(std::string_view keys, std::int64_t number);
 
-// `path` with `keys` in place of those at `address`.
+// Returns `path` with `keys` in place of those at `address`.
 [[nodiscard]] Path readdress(const Path& path, const Address& address, const Path& keys);
 
 }  // namespace tensorferry

@@ -8,8 +8,8 @@
 namespace tensorferry {
 namespace {
 
-// The sizes of `count` layer axes from `axis` on; empty if `tensor` has too few. MaxText stacks one axis at a
-// time, so for a scalar the outer one comes last.
+// Returns the sizes of `count` layer axes from `axis` on, or an empty shape if `tensor` has too few. MaxText
+// stacks one axis at a time, so for a scalar the outer one comes last.
 Shape layer_sizes(const Tensor& tensor, int axis, std::size_t count) {
   Shape rest = tensor.shape();
   Shape sizes;
@@ -48,7 +48,7 @@ Stacks measure_stacks(const std::vector<Layered>& items, int parameter_axis) {
   return stacks;
 }
 
-// Variables are stacked on axis 0, but the router bias was once a parameter: there the shape decides.
+// Variables are stacked on axis 0. Older MaxText stacks the router bias as a parameter, so its shape decides.
 int layer_axis(const Layered& item, const Stacks& stacks) {
   const Tensor& tensor = item.leaf->tensor;
   const Shape& sizes = stacks.sizes.at(item.site);
@@ -70,7 +70,7 @@ int layer_axis(const Layered& item, const Stacks& stacks) {
   throw fail(fmt::format("but the tensors beside it hold {} layers on axis {}", format_shape(sizes), usual));
 }
 
-// One piece for each layer that `item` holds. A leaf with no tensor is repeated.
+// Returns one piece for each layer that `item` holds. A leaf with no tensor is repeated.
 std::vector<Piece> unstack(const Layered& item, const Stacks& stacks, int axis) {
   std::vector<Piece> pieces{{&item, item.leaf->tensor}};
   if (item.site->number) pieces[0][*item.site->number] = item.address.number;
@@ -97,7 +97,7 @@ Unstacked unstack_layers(const std::vector<Layered>& items) {
     stacks = measure_stacks(items, 0);
     result.odd_axis = "its layers are stacked on axis 0 (param_scan_axis=0)";
   }
-  // Tensors go first: they vouch for the sizes by which the other leaves are repeated.
+  // Tensors go first, because they validate the sizes by which the other leaves are repeated.
   for (const bool has_tensor : {true, false}) {
     for (const Layered& item : items) {
       if (static_cast<bool>(item.leaf->tensor) != has_tensor) continue;

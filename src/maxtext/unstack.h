@@ -19,7 +19,7 @@ struct Layered {
   [[nodiscard]] bool needs_site() const { return leaf->tensor && role != Role::kRandom; }
 };
 
-// One layer's part of it.
+// One layer's slice of a Layered leaf.
 struct Piece {
   const Layered* item;
   Tensor tensor;
@@ -31,8 +31,8 @@ struct Piece {
 
 struct Unstacked {
   std::vector<Piece> pieces;
-  std::vector<const Leaf*> unplaced;  // those that belong to no one layer
-  std::string odd_axis;               // how the layer axes differ from today's MaxText's, or empty
+  std::vector<const Leaf*> unplaced;  // the leaves that belong to no single layer
+  std::string odd_axis;               // how the layer axes differ from current MaxText's, or empty
 };
 
 // The result points into `items`. Throws Error if the tensors of a site disagree on its number of layers.

@@ -23,7 +23,7 @@ bool starts_with(const Path& path, const Path& prefix) {
   return path.size() > prefix.size() && std::equal(prefix.begin(), prefix.end(), path.begin());
 }
 
-// The keys before `decoder` or `token_embedder`, if the path leads into a model.
+// Returns the keys before `decoder` or `token_embedder`, if the path leads into a model.
 std::optional<Path> model_prefix(const Path& path) {
   for (auto key = path.begin(); path.end() - key > 1; ++key) {
     const std::string& next = key[1].text;
@@ -53,7 +53,7 @@ std::set<Path> find_roots(const Tree& tree) {
   return roots;
 }
 
-// The leaf's path as `<collection>/decoder/...`; nothing if it is no variable of the model at `root`.
+// Returns the leaf's path as `<collection>/decoder/...`, or nullopt if it is not in the model at `root`.
 std::optional<Path> collection_path(const Leaf& leaf, const Path& root) {
   const Path& path = leaf.path;
   const auto under = [&](const std::string& collection, std::size_t start) {
@@ -74,7 +74,7 @@ std::optional<Path> collection_path(const Leaf& leaf, const Path& root) {
   return under(kParams, root.size());
 }
 
-// Empty for a leaf that may be a weight.
+// Returns which kind of training state the leaf is, or an empty string if it may be a weight.
 std::string_view bookkeeping(const Leaf& leaf) {
   if (is_optimizer_state(leaf.path)) return "optimizer state";
   if (role_of(leaf) == Role::kRandom) return "RNG state";
@@ -106,7 +106,7 @@ std::optional<Unwrapped> unwrap_weights(const Tree& tree) {
   Unwrapped result;
   bool has_value_leaves = false;
   std::set<Path> taken;
-  // A variable's own collection outranks a stale copy among the parameters, as it does in MaxText.
+  // A variable's own collection overrides a stale copy among the parameters, as it does in MaxText.
   for (const bool among_parameters : {false, true}) {
     for (const Leaf& leaf : tree) {
       if (starts_with(leaf.path, *root) != among_parameters) continue;

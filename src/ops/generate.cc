@@ -17,10 +17,10 @@ namespace tensorferry {
 namespace {
 
 constexpr std::int64_t kMaxTokens = 1 << 24;
-// A long prompt goes in pieces, so that only its keys and values grow with it.
+// A long prompt is prefilled in chunks of this many tokens, so that only the KV cache grows with its length.
 constexpr std::int64_t kPromptPiece = 192;
 
-// As in transformers, the generation config outranks the model's.
+// As in transformers, the generation config overrides the model's.
 Value::List stop_tokens(const LoadedNetwork& loaded) {
   const auto file = loaded.files.find("generation_config.json");
   const Value generation = file == loaded.files.end() ? Value() : load_config(file->second);
@@ -31,7 +31,7 @@ Value::List stop_tokens(const LoadedNetwork& loaded) {
   return {};
 }
 
-// Goes on with the sequence, whose `ids` start at `position`. Returns the last token's hidden state.
+// Extends the sequence by `ids`, which start at `position`. Returns the last token's hidden state.
 Rows read_on(Network& network, std::span<const std::int64_t> ids, std::int64_t position, Pass& pass) {
   Rows x;
   for (; !ids.empty(); ids = ids.subspan(x.count), position += x.count) {

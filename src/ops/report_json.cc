@@ -1,4 +1,4 @@
-// The reports as JSON. Their field names are a contract with scripts.
+// Formats the reports as JSON. Their field names are a contract with scripts.
 #include <fmt/format.h>
 
 #include <nlohmann/json.hpp>
@@ -22,7 +22,7 @@ json json_of(const std::optional<T>& value) {
   return value ? json(*value) : json();
 }
 
-// Gives the fields `keys` of `object` null in place of an empty text.
+// Replaces an empty string with null in the fields `keys` of `object`.
 json with_nulls(json object, std::initializer_list<const char*> keys) {
   for (const char* key : keys) {
     if (object.at(key).get_ref<const std::string&>().empty()) object[key] = nullptr;
@@ -82,7 +82,8 @@ std::string to_json(const InspectReport& report) {
   json fields = with_nulls(report, {"item", "family"});
   fields["adapter"] = report.adapter ? with_nulls(*report.adapter, {"quantize", "base"}) : json();
   std::string text = dump_json(fields);
-  // The tensors go straight into the text: a document of 100,000 would take more than all the rest.
+  // The tensors go straight into the text: a JSON document of 100,000 would take more memory than all the
+  // rest.
   text.back() = ',';
   text += R"("tensors":[)";
   for (const TensorInfo& tensor : report.tensors) {

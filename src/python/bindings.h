@@ -1,4 +1,10 @@
-// What the parts of the extension share. They only adapt: behaviour lives in the library.
+// Declarations that the parts of the extension module share. They only adapt: behaviour lives in the library.
+//
+// module.cc defines the module and calls the bind_*() functions below, each of which has a file of its own.
+// Python describes its trees with a TreeBuilder, and gets restored data in Buffers (buffers.h). A long call
+// runs as an Interruptible (interruptible.h), so that Ctrl-C stops it. A SharedManager (shared_manager.h)
+// guards a Manager against threads and forks. tokenizer.cc and cluster.cc implement two C++ interfaces in
+// Python.
 #pragma once
 #include <nanobind/nanobind.h>
 
@@ -16,10 +22,10 @@ struct TreeBuilder {
   Tree tree;
 };
 
-// Returns the Error with the fields of a Python exception, or nothing if that is no tensorferry.Error.
+// Converts a Python exception to an Error, or returns nullopt if it is not a tensorferry.Error.
 [[nodiscard]] std::optional<Error> error_from(const nb::python_error& raised);
 
-// Keeps a Python object alive, and may be dropped on any thread.
+// Keeps a Python object alive. The result may be destroyed on any thread.
 [[nodiscard]] std::shared_ptr<nb::object> keep(nb::object object);
 
 // Returns what classify() says of each leaf, in the words of _core.pyi.
@@ -31,7 +37,7 @@ struct TreeBuilder {
 
 // These two are called without the GIL.
 
-// That of the checkpoint which `arguments` name.
+// Returns the tokenizer of the checkpoint that `arguments` name.
 [[nodiscard]] std::shared_ptr<cli::Tokenizer> tokenizer_for(const cli::Arguments& arguments);
 
 // `arguments` were parsed from `words`, which each worker parses again.

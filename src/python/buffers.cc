@@ -11,7 +11,7 @@ namespace {
 
 // XLA takes a buffer over without a copy only if it starts on a cache line.
 constexpr std::align_val_t kCacheLine{64};
-// From here on, rounding up to whole pages wastes little.
+// For a buffer of at least this many pages, rounding up to whole pages wastes little.
 constexpr std::int64_t kLargeInPages = 16;
 
 struct Pages {

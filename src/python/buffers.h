@@ -8,11 +8,11 @@ namespace tensorferry::python {
 
 struct Buffers {
   std::vector<MutableBytes> bytes;
-  nb::list views;  // a memoryview for each, which owns it
+  nb::list views;  // a memoryview for each buffer, which owns it
 };
 
-// The large ones are cut from one stretch of huge pages, without which the page faults would cost more than
-// the reading. Each gives its pages back as soon as it is dropped.
+// Large buffers share one mapping of huge pages, because page faults would otherwise cost more than the
+// reading. Each buffer releases its pages as soon as it is dropped.
 [[nodiscard]] Buffers allocate_buffers(const std::vector<std::int64_t>& sizes);
 
 }  // namespace tensorferry::python

@@ -1,4 +1,4 @@
-// Opening, matching and reading checkpoints.
+// Bindings that open, match and read checkpoints.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>

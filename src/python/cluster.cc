@@ -19,7 +19,7 @@ class PythonCluster final : public Cluster {
  public:
   explicit PythonCluster(nb::object cluster) : cluster_(keep(std::move(cluster))) {}
 
-  // Ray puts in a handler of its own, and the process's has to stop the conversion in good order.
+  // Ray installs its own SIGTERM handler. This restores the process's, which stops the conversion cleanly.
   int connect() override {
     struct sigaction before {};
     ::sigaction(SIGTERM, nullptr, &before);
@@ -45,7 +45,7 @@ class PythonCluster final : public Cluster {
       const nb::object result = cluster_->attr(method)(args...);
       if constexpr (!std::is_void_v<Result>) return nb::cast<Result>(result);
     } catch (const nb::python_error& error) {
-      // Whatever a worker or the cluster has run into may pass, unless it is damage.
+      // Any failure of a worker or the cluster counts as transient, unless it is damage.
       const Error failure = error_from(error).value_or(invalid("{}", nb::str(error.value()).c_str()));
       throw failure.kind() == Error::Kind::kDamaged ? failure : with_kind(Error::Kind::kIo, failure);
     }

@@ -86,7 +86,7 @@ void Interruptible::serve_callback() {
     } catch (nb::python_error& error) {
       if (const std::optional<Error> own = error_from(error)) throw Error(*own);
       if (error.matches(PyExc_Exception)) throw;
-      stop(error);  // KeyboardInterrupt and SystemExit are no Exception.
+      stop(error);  // KeyboardInterrupt and SystemExit do not derive from Exception.
     }
   } catch (...) {
     callback_failure_ = std::current_exception();

@@ -1,4 +1,4 @@
-// Calls into the library that Ctrl-C ends. Python handles signals only on its main thread and with the GIL,
+// Lets Ctrl-C stop a call into the library. Python handles signals only on its main thread and with the GIL,
 // so the work gets a thread of its own, and the caller's thread waits for it and for signals.
 #pragma once
 #include <atomic>
@@ -12,11 +12,11 @@
 
 namespace tensorferry::python {
 
-// Calls `is_ready`, which waits at most that long, without the GIL until it returns true. Throws what a
-// signal handler raises meanwhile.
+// Polls `is_ready` without the GIL until it returns true. `is_ready` blocks for at most the time that it is
+// given. Throws any exception that a signal handler raises meanwhile.
 void wait_until(const std::function<bool(std::chrono::milliseconds)>& is_ready);
 
-// One call. Its methods are called with the GIL, but for call_back().
+// One interruptible call. All methods except call_back() are called with the GIL.
 class Interruptible {
  public:
   // Runs `work` without the GIL and returns its result. If a signal handler raises, this stops the work,
@@ -32,17 +32,17 @@ class Interruptible {
     }
   }
 
-  // Lets the work have `callback` run on the caller's thread, where JAX keeps its mesh, and with the GIL.
-  // A tensorferry.Error that it raises comes out as an Error.
+  // The work calls this to run `callback` with the GIL on the caller's thread, where JAX keeps its mesh. A
+  // tensorferry.Error that the callback raises is rethrown as an Error.
   void call_back(const std::function<void()>& callback);
 
-  // Waits until the work is over or stands in call_back().
+  // Waits until the work has finished or is blocked in call_back().
   void wait_for_pause();
 
-  // The flag that is set when the work is to stop.
+  // Returns the flag that is set when the work should stop.
   [[nodiscard]] const std::atomic<bool>* cancel() const { return &cancel_; }
 
-  // Returns the error that the work ended with by itself, if run() threw a handler's exception in its place.
+  // Returns the work's own error, if run() threw a signal handler's exception in its place.
   [[nodiscard]] std::exception_ptr hidden_failure() const { return interrupt_ ? own_failure_ : nullptr; }
 
  private:
@@ -68,7 +68,7 @@ auto interruptibly(const Work& work) {
   return Interruptible().run(work);
 }
 
-// Stops the engine too, through `resources`.
+// This overload also stops the engine, through `resources`.
 void interruptibly(Resources& resources, const std::function<void()>& work);
 
 }  // namespace tensorferry::python

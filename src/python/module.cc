@@ -48,7 +48,7 @@ std::string run_command(const std::vector<std::string>& words) {
   return json;
 }
 
-// Returns what is wrong with the command line itself, or nothing.
+// Returns what is wrong with the command line itself, or nullopt.
 std::optional<std::string> usage_problem(const std::vector<std::string>& words) {
   const std::optional<Error> refusal =
       refusal_of([&] { std::ignore = requested_dtype(cli::parse_arguments(words).value().convert.dtype); });

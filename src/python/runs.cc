@@ -1,4 +1,4 @@
-// Saving, and the manager of a run.
+// Bindings for saving and for a run's Manager.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/set.h>
 #include <nanobind/stl/string.h>
@@ -55,7 +55,7 @@ std::shared_ptr<ProcessGroup> group_from(nb::handle channel) {
   return channel.is_none() ? std::make_shared<ProcessGroup>() : std::make_shared<PythonProcessGroup>(channel);
 }
 
-// Makes a method of the manager that may wait one of SharedManager.
+// Wraps a blocking method of Manager as an interruptible method of SharedManager.
 template <class Result, class... Args>
 auto waiting(Result (Manager::*method)(Args...)) {
   return [method](SharedManager& self, Args... args) {
@@ -115,7 +115,7 @@ bool save_step(SharedManager& self, std::int64_t step, TreeBuilder& builder, con
   });
 }
 
-// Hands a restore's notes to a list of the caller's, who wants them also when the restore fails.
+// Appends a restore's notes to the caller's list, even if the restore fails.
 struct Notes {
   nb::list list;
   std::vector<std::string> texts;

@@ -1,4 +1,4 @@
-// A Manager as Python has it: several threads and signal handlers may call it, and a fork may copy it.
+// Wraps a Manager for Python, where several threads and signal handlers may call it and a fork may copy it.
 #pragma once
 #include <unistd.h>
 
@@ -10,7 +10,7 @@ namespace tensorferry::python {
 // Every method is called with the GIL.
 class SharedManager {
  public:
-  // Lets one thread use the manager while it lives.
+  // Gives one thread exclusive use of the manager for the Turn's lifetime.
   struct Turn {
     std::unique_lock<std::recursive_timed_mutex> lock;
     Manager* manager;
@@ -19,18 +19,18 @@ class SharedManager {
 
   explicit SharedManager(std::unique_ptr<Manager> manager);
   SharedManager(const SharedManager&) = delete;
-  // Waits for what is under way, unless it is inherited.
+  // Waits for background work, unless is_inherited().
   ~SharedManager();
 
-  // Whether this process is a fork of the one that made the manager, and so lacks its threads.
+  // Returns whether this process is a fork of the one that made the manager, and so lacks its threads.
   [[nodiscard]] bool is_inherited() const { return process_ != ::getpid(); }
-  // Throws Error if it is. All that follows calls this.
+  // Throws Error if is_inherited(). Every method below calls this.
   void require_own_process() const;
 
-  // For the methods that never wait.
+  // Locks the manager, for calls to its methods that never wait.
   [[nodiscard]] Turn turn();
 
-  // Returns work(manager), which runs as `call`.
+  // Runs work(manager) as `call`, and returns its result.
   template <class Work>
   auto run(Interruptible& call, const Work& work) {
     const Turn mine = turn();
@@ -39,7 +39,7 @@ class SharedManager {
     return call.run([&] { return work(*mine.manager); });
   }
 
-  // As Manager::raise_failure().
+  // Behaves like Manager::raise_failure().
   void raise_failure();
 
  private:
@@ -64,7 +64,7 @@ class SharedManager {
   pid_t process_ = ::getpid();
   std::unique_ptr<State> state_;
   Interruptible* running_ = nullptr;
-  std::exception_ptr hidden_failure_;  // of a call that was interrupted just as it failed
+  std::exception_ptr hidden_failure_;  // the error of a call that was interrupted just as it failed
 };
 
 }  // namespace tensorferry::python

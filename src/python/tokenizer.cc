@@ -13,7 +13,7 @@ namespace {
 constexpr const char* kTokenizerFile = "tokenizer.json";
 constexpr std::int64_t kMaxTokenizerBytes = 256 * kMiB;
 
-// That of the `tokenizers` package.
+// Wraps a tokenizer of the `tokenizers` package.
 class PackageTokenizer final : public cli::Tokenizer {
  public:
   explicit PackageTokenizer(const Location& file) {

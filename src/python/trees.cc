@@ -1,4 +1,4 @@
-// Trees that Python holds.
+// Bindings for the trees that Python holds.
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/set.h>
 #include <nanobind/stl/string.h>
@@ -46,7 +46,7 @@ const std::byte* bytes_in(nb::handle buffer, std::int64_t expected) {
   return reinterpret_cast<const std::byte*>(bytes.data());
 }
 
-// A shard is its bytes, or a function from a box to the bytes of that.
+// `data` is the shard's bytes, or a function that returns the bytes of a box of the shard.
 void add_shard(ShardedArraySource& array, const Shape& shard_shape, const Shape& origin, nb::handle data) {
   const std::int64_t size = size_of(array.dtype());
   if (!nb::isinstance<nb::callable>(data))

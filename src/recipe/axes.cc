@@ -12,7 +12,7 @@
 namespace tensorferry {
 namespace {
 
-constexpr std::int64_t kMaxValues = kMaxTensorBytes / 8;  // of the widest float
+constexpr std::int64_t kMaxValues = kMaxTensorBytes / 8;  // for the widest float type
 
 using Names = std::vector<std::string>;
 
@@ -41,7 +41,7 @@ std::vector<Pattern> parse_side(Tokens& tokens) {
   return side;
 }
 
-// With no parentheses but those of sums, and no 1 but as a term of one.
+// Removes all parentheses except around sums, and every 1 that is not a term of a sum.
 Pattern flattened(const Pattern& pattern) {
   Pattern flat;
   for (const Axis& axis : pattern) {
@@ -54,7 +54,7 @@ Pattern flattened(const Pattern& pattern) {
   return flat;
 }
 
-// The position of the first sum, or the pattern's size.
+// Returns the index of the first sum, or the pattern's size.
 int first_sum(const Pattern& flat) {
   return std::ranges::find_if(flat, [](const Axis& axis) { return !axis.terms.empty(); }) - flat.begin();
 }

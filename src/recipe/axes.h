@@ -3,8 +3,8 @@
 //   (heads head_dim) embed -> embed heads head_dim
 //   experts (mlp + mlp) embed -> experts embed mlp, experts embed mlp
 //
-// Commas part the tensors of a side, and sums cut a tensor into pieces. The nth piece on the left is the nth
-// piece on the right, with its axes in another order.
+// Commas separate the tensors of a side, and sums split a tensor into pieces. The nth piece on the left is
+// the nth piece on the right, with its axes in another order.
 #pragma once
 #include <map>
 #include <span>
@@ -16,7 +16,7 @@
 
 namespace tensorferry {
 
-// A name, a number, or what stands in parentheses: a sum of one or more products.
+// A name, a number, or a parenthesized sum of one or more products.
 struct Axis {
   std::string name;
   std::vector<std::vector<Axis>> terms;
@@ -28,7 +28,7 @@ using AxisSizes = std::map<std::string, std::int64_t>;
 struct Axes {
   std::vector<Pattern> hf;
   std::vector<Pattern> maxtext;
-  std::vector<std::string> names;  // of the axes that are not numbers
+  std::vector<std::string> names;  // the names of the axes that are not numbers
 };
 
 // With no arrow, both sides are alike. Throws Error, which starts with `where`, unless the pieces pair up.

@@ -40,7 +40,7 @@ class Patterns {
     }
   }
 
-  // What the first remark that fits the leaf says, or null.
+  // Returns the message of the first remark that matches the leaf, or null.
   [[nodiscard]] const std::string* about(const Leaf& leaf) const {
     std::string name = join(leaf.path);
     if (naming_ == Naming::kMaxText) name.erase(0, name.find('/') + 1);
@@ -130,7 +130,7 @@ std::ptrdiff_t BoundRecipe::names_missing() const {
 }
 
 void BoundRecipe::detect_choices() {
-  // By what is missing, so that the usual spelling needs no trials.
+  // Forms are ranked by missing names, so that the usual spelling needs no trials.
   std::ptrdiff_t fewest = names_missing();
   for (const Choice& choice : recipe_->choices) {
     const Choice::Form& usual = chosen(choice);
@@ -281,7 +281,7 @@ std::vector<std::string> BoundRecipe::edit_config_for_export() {
     for (const auto& [key, expression] : edit.set) changes[key] = scope_.traversed(expression);
     if (edit.text_only && scope_.holds(edit.text_only)) {
       config_ = text_model_alone(config_);
-      // The prefixes that were found were those of a part of a larger model.
+      // The detected prefixes belonged to a part of a larger model.
       for (const Choice& choice : recipe_->choices) {
         if (!chosen(choice).prefixes.empty()) choose({{choice.name, choice.forms.front().name}});
       }

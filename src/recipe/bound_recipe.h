@@ -1,8 +1,8 @@
 // A recipe bound to one config, and to what is known of the checkpoint at hand.
 //
-// A Recipe (recipe.h) is a parsed file, whose Expressions a Scope (scope.h) evaluates. A BoundRecipe works
-// its Rules out into one Mapping for each weight (mapping.h), which takes tensors between Hugging Face's
-// names and MaxText's flat form. factors.h takes LoRA factors across the same Mappings.
+// A Recipe (recipe.h) is a parsed file, whose Expressions a Scope (scope.h) evaluates. A BoundRecipe expands
+// its Rules into one Mapping for each weight (mapping.h), which converts tensors between Hugging Face's names
+// and MaxText's flat form. factors.h converts LoRA factors by the same Mappings.
 #pragma once
 #include <memory>
 #include <string>
@@ -24,14 +24,14 @@ class BoundRecipe {
   struct Duplicate {
     std::string name;
     std::string original;
-    std::string fix;  // if the two differ
+    std::string fix;  // what to suggest if the two differ
   };
 
   // `config` is all of config.json, and `model` is a MaxText model name or empty. Throws Error if a field is
   // of another kind than its default.
   BoundRecipe(std::shared_ptr<const Recipe> recipe, Value config, const std::string& model = {});
 
-  // These state the facts that the recipe's expressions see.
+  // These set the variables that the recipe's expressions see.
   void set_config(Value config);
   void set_multimodal(bool multimodal) { scope_.set("multimodal", multimodal); }
   void set_exporting() { scope_.set("exporting", true); }
@@ -40,7 +40,7 @@ class BoundRecipe {
   void set_maxtext_source(bool is_recorded, bool is_complete);
   // Makes `tree` the checkpoint that the recipe's shape() sees, and that tensors() returns.
   void bind_tensors(const Tree& tree);
-  // Gives each choice that `forms` names that form. Throws Error unless it is one of the choice's.
+  // Sets each choice in `forms` to the given form. Throws Error if the choice has no such form.
   void choose(const std::map<std::string, std::string>& forms);
   // Gives each choice the form under which tensors() lacks the fewest of the model's Hugging Face names.
   void detect_choices();

@@ -20,7 +20,7 @@ std::mutex parsing;
 [[maybe_unused]] const int kParsingAtFork =
     ::pthread_atfork([] { parsing.lock(); }, [] { parsing.unlock(); }, [] { parsing.unlock(); });
 
-// As a whole word: parsing a recipe takes milliseconds, and most names are a part of many others.
+// This matches whole words, because parsing a recipe takes milliseconds and most names occur inside others.
 bool has_word(std::string_view text, std::string_view word) {
   constexpr std::string_view kSpace = " \n[]{},:";
   for (std::size_t at = text.find(word, 1); at != std::string_view::npos; at = text.find(word, at + 1)) {

@@ -13,7 +13,7 @@ namespace {
 
 using Kind = Expression::Kind;
 
-// Binary operators, from the loosest to the tightest. `not` and a minus sign stand before their levels.
+// Binary operators, from the lowest precedence to the highest. `not` and unary minus precede their levels.
 const std::vector<std::vector<std::string_view>> kLevels = {
     {"or"}, {"and"}, {"==", "!=", "<", "<=", ">", ">=", "in"}, {"??"}, {"+", "-"}, {"*", "/", "//", "%"}};
 constexpr std::size_t kComparisons = 2;

@@ -1,4 +1,4 @@
-// The expressions of a recipe, as they are written. scope.h evaluates them.
+// Parses the expressions of a recipe. scope.h evaluates them.
 #pragma once
 #include <map>
 #include <string>
@@ -23,7 +23,7 @@ struct Expression {
   std::string source;  // its own text
   std::string where;   // "file:line"
 
-  // False for one that the recipe does not give.
+  // Returns false for an expression that the recipe omits.
   explicit operator bool() const { return !where.empty(); }
   [[nodiscard]] bool mentions(std::string_view variable) const;
 };
@@ -32,8 +32,8 @@ using Definitions = std::map<std::string, Expression, std::less<>>;
 
 // These throw Error, which starts with `where`.
 [[nodiscard]] Expression parse_expression(std::string_view text, const std::string& where);
-// Text with expressions in braces: `model.layers.{layer}.mlp`. Its pieces are the operands of a call of
-// "text".
+// Parses text with expressions in braces, such as `model.layers.{layer}.mlp`. Its pieces become the operands
+// of a call of "text".
 [[nodiscard]] Expression parse_template(std::string_view text, const std::string& where);
 
 }  // namespace tensorferry

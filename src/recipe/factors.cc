@@ -114,7 +114,7 @@ Factors extract(FactorMap& factors, const std::string& name) {
   return node ? std::move(node.mapped()) : Factors();
 }
 
-// The members' factors as those of one stack. A member that has none gets zeros.
+// Stacks the members' factors. A member that has none gets zeros.
 Factors extract_stack(FactorMap& factors, const Mapping& mapping, std::size_t part) {
   std::vector<Factors> members;
   Factors widest;
@@ -137,7 +137,7 @@ Factors extract_stack(FactorMap& factors, const Mapping& mapping, std::size_t pa
   return {stack(rows, 0), stack(columns, 0), widest.scale};
 }
 
-// Each part with its shared factor as the rows. The result has one for each of `to`, in the same form.
+// Each of `parts` has its shared factor as the rows. Returns one for each of `to`, in the same form.
 std::vector<Factors> carry(const std::vector<Factors>& parts, const std::vector<Matrix>& from,
                            const std::vector<Matrix>& to, Matrices& matrices) {
   const Factors& first = *std::ranges::find_if(parts, [](const Factors& part) { return bool(part.rows); });
@@ -219,7 +219,7 @@ Factors with_scale(const Factors& factors, double scale) {
   const auto ratio = static_cast<float>(factors.scale / scale);
   const auto inverse = static_cast<float>(scale / factors.scale);
   if (ratio == 1) return {factors.rows, factors.columns, scale};
-  // Each way undoes the other as closely as float32 can.
+  // Each direction inverts the other as closely as float32 can.
   return {factors.rows,
           std::abs(ratio) < 1 ? multiply(factors.columns, ratio) : divide(factors.columns, inverse), scale};
 }

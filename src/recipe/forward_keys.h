@@ -7,7 +7,7 @@ namespace tensorferry {
 inline constexpr std::array kForwardKeys{
     // The whole model.
     "unsupported", "epsilon", "norm_offset", "activation", "logit_scale", "logit_cap",
-    // The frame of a layer.
+    // The norms and the scale around a layer's blocks.
     "attention_norm", "attention_post_norm", "mlp_norm", "mlp_post_norm", "layer_scale",
     // Attention.
     "attention", "attention_kind", "score_scale", "score_cap", "window", "chunk", "output_gate", "value_norm",

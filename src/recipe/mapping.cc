@@ -23,8 +23,8 @@ const Tensor& weight(const Tensors& tensors, const std::string& name) {
                "use the unquantised model");
 }
 
-// Tensors that are joined or stacked need one dtype, and so do the layers of a rule. float32 holds the
-// others.
+// Tensors that are joined or stacked need one dtype, and so do the layers of a rule. If they differ, float32
+// can represent them all.
 class Census {
  public:
   void count(const Mapping& mapping, const Tensor& tensor) {

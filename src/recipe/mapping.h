@@ -1,4 +1,4 @@
-// A recipe's rules, worked out for one config, and applied to tensors in either direction.
+// Applies a recipe's rules, evaluated for one config, to tensors in either direction.
 #pragma once
 #include <map>
 #include <optional>
@@ -11,9 +11,9 @@
 
 namespace tensorferry {
 
-// One rule for one layer. The recipe outlives it.
+// One rule for one layer. The recipe must outlive it.
 struct Mapping {
-  // In a stack, the number of the member stands between the two.
+  // For a stacked tensor, the member's number goes between `head` and `tail`.
   struct Name {
     std::string head;
     std::string tail;
@@ -35,16 +35,16 @@ struct Mapping {
   [[nodiscard]] Shape maxtext_shape(std::size_t part) const;
 };
 
-// With `size` indices on `axis`: `before` zeros, then as many of its own as fit, then zeros.
+// Pads or truncates `axis` to `size`: `before` zeros, then as much of `tensor` as fits, then zeros.
 [[nodiscard]] Tensor resized(const Tensor& tensor, int axis, std::int64_t size, std::int64_t before = 0);
 
-// The trees that the mappings need, as zeros() of `dtype` where no rule pins another.
+// These return the trees that the mappings need, as zeros() of `dtype` unless a rule pins another dtype.
 [[nodiscard]] Tree expected_hf(std::span<const Mapping> mappings, DType dtype);
 [[nodiscard]] Tree expected_maxtext(std::span<const Mapping> mappings, DType dtype);
 
 struct Mapped {
   Tree tree;
-  DType source_dtype;  // what most of the source's values have, folded and pinned ones apart
+  DType source_dtype;  // the dtype of most source values, ignoring folded and pinned tensors
   // The Hugging Face tensors that to_hf() would otherwise give back in another dtype than they came in.
   std::map<std::string, DType> odd_dtypes;
 };

@@ -35,7 +35,7 @@ Value to_value(const Yaml& node) {
     return map;
   }
   if (node.kind == Yaml::Kind::kQuoted) return node.scalar;
-  // As a text it would count as true.
+  // As a string, this would count as true.
   if (node.scalar == "no" || node.scalar == "off")
     throw node.error("write false, or put quotes around a text");
   return parse_constant(node.scalar).value_or(node.scalar);
@@ -83,7 +83,7 @@ class Loader {
     return noted(parse_template(prefix.empty() ? node.text() : prefix + separator + node.text(), node.where));
   }
 
-  // Quotes make a text; anything else is an expression.
+  // A quoted scalar is a string, and anything else is an expression.
   Expression definition(const Yaml& node) {
     if (node.kind == Yaml::Kind::kQuoted) return text(node);
     if (node.kind != Yaml::Kind::kList) return formula(&node);
@@ -205,7 +205,7 @@ class Loader {
       auto& arguments = recipe_.arguments;
       auto found =
           std::ranges::find(arguments, entry.key, [](const auto& argument) { return argument.first; });
-      // The model's name leads, as people write it.
+      // `model_name` goes first, where people write it.
       if (found == arguments.end())
         found = arguments.insert(entry.key == "model_name" ? arguments.begin() : found, {entry.key, {}});
       found->second = definition(entry);

@@ -13,7 +13,7 @@ namespace tensorferry {
 
 inline constexpr int kRecipeVersion = 1;
 
-// The variables that every recipe has. Model gives them their values.
+// The variables that every recipe has. BoundRecipe sets their values.
 inline constexpr std::array kGivenVariables{"config",    "outer",      "model",    "multimodal",
                                             "exporting", "is_maxtext", "recorded", "complete"};
 
@@ -23,22 +23,22 @@ struct Rule {
   std::string where;
   std::vector<Expression> conditions;  // its own, and those of the groups around it
   std::vector<Expression> hf;
-  std::vector<Expression> maxtext;   // whole paths of the flat form, from the collection on
+  std::vector<Expression> maxtext;   // full paths of the flat form, starting with the collection
   std::vector<std::string> repeats;  // the indices that both sides have
   std::string stacks;                // the index that only `hf` has, and that becomes the first axis
   Axes axes;
-  Definitions sizes;  // of each named axis
+  Definitions sizes;  // the size of each named axis
   Expression scale;
   Expression offset;
   Expression pad;  // the length of MaxText's first axis
   std::optional<DType> dtype;
 };
 
-// Something in which checkpoints of one model differ. The variable `name` holds the form in use.
+// A way in which checkpoints of one model differ. The variable `name` holds the form in use.
 struct Choice {
   struct Form {
     std::string name;
-    std::map<std::string, std::string> prefixes;  // from the start of a rule's name to that in the files
+    std::map<std::string, std::string> prefixes;  // maps a prefix of a rule's name to the prefix in the files
   };
   std::string name;
   std::vector<Form> forms;
@@ -57,10 +57,10 @@ struct Copy {
   Expression when;
   Expression hf;
   Expression of;
-  Expression say;  // the way out if the two differ
+  Expression say;  // the fix to suggest if the two differ
 };
 
-// A change to config.json that keeps it true of an export.
+// A change to config.json that makes it describe an export correctly.
 struct Edit {
   Expression when;
   Expression text_only;
@@ -72,12 +72,12 @@ struct Recipe {
   std::string name;
   std::string summary;
   std::vector<std::string> model_types;
-  // From a MaxText model name to the fields of its config.json, or to the text of why it is refused.
+  // Maps a MaxText model name to the fields of its config.json, or to the reason why it is refused.
   Value::Map models;
   Value::Map defaults;
   Definitions let;
   Definitions indices;
-  std::string scheme;  // of recipes/layers.yaml
+  std::string scheme;  // a scheme of recipes/layers.yaml
   Definitions layers;  // cycle and dense_layers
   std::vector<Choice> choices;
   std::vector<Rule> rules;

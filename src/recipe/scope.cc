@@ -11,10 +11,10 @@
 namespace tensorferry {
 namespace {
 
-// Of a list or a text that an expression builds.
+// Limits the size of a list or a string that an expression builds.
 constexpr std::int64_t kMaxBuiltSteps = 1000;
 
-// What it costs to go through all of a value.
+// Returns the cost, in steps, of traversing all of `value`.
 std::int64_t steps_in(const Value& value) {
   constexpr std::int64_t kBytesInStep = 16;
   std::int64_t steps = 1 + (value.text() != nullptr ? std::ssize(*value.text()) / kBytesInStep : 0);

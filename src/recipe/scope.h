@@ -17,14 +17,14 @@ class Scope {
 
   // Gives `name` a value, in place of any definition.
   void set(const std::string& name, Value value);
-  // What shape() calls: it gives the shape of a tensor of the checkpoint, or null.
+  // Sets the function behind shape(), which returns the shape of one of the checkpoint's tensors, or null.
   void set_shapes(std::function<Value(const std::string&)> shapes);
 
   [[nodiscard]] Value evaluate(const Expression& expression);
-  // The same, for a caller that will go through all of the value.
+  // Evaluates for a caller that will traverse the whole value, and charges that to the step budget.
   [[nodiscard]] Value traversed(const Expression& expression);
   [[nodiscard]] Value variable(const std::string& name, const std::string& where);
-  // True for a condition that is not given.
+  // An omitted condition is true.
   [[nodiscard]] bool holds(const Expression& condition) {
     return !condition || evaluate(condition).is_true();
   }

@@ -1,4 +1,4 @@
-// Cuts an expression or a pattern of axes into words, numbers, quoted texts and signs.
+// Splits an expression or a pattern of axes into words, numbers, quoted strings and operators.
 #pragma once
 #include <string>
 #include <string_view>
@@ -9,10 +9,10 @@ namespace tensorferry {
 
 class Tokens {
  public:
-  // It throws Error for a text that is too long, or nested too deeply, to be parsed by recursion.
+  // Throws Error if `text` is too long or too deeply nested for a recursive parser.
   Tokens(std::string_view text, std::string where);
 
-  // Empty at the end.
+  // Returns an empty string at the end of the text.
   [[nodiscard]] std::string_view peek() const { return token_; }
   [[nodiscard]] bool at_word() const;
   std::string_view next();
@@ -20,10 +20,10 @@ class Tokens {
   bool accept(std::string_view token);
   void expect(std::string_view token);
 
-  // The text from the start of `first`, an earlier token, to the end of the last one that was taken.
+  // Returns the text from the start of `first`, an earlier token, to the end of the last consumed token.
   [[nodiscard]] std::string since(std::string_view first) const { return {first.data(), taken_}; }
   [[nodiscard]] const std::string& where() const { return where_; }
-  // Says that the next token is not `wanted`.
+  // Returns the error that the next token is not `wanted`.
   [[nodiscard]] Error unexpected(std::string_view wanted) const;
 
  private:
@@ -31,7 +31,7 @@ class Tokens {
   std::string_view token_;
   const char* taken_ = nullptr;
   std::string where_;
-  int brackets_ = 0;  // that are open
+  int brackets_ = 0;  // the number of open brackets
 };
 
 }  // namespace tensorferry

@@ -16,8 +16,8 @@
 namespace tensorferry {
 namespace {
 
-// YAML::Node shares what an alias stands for, and YAML::LoadAll() never ends on some texts. So this counts as
-// the parser goes.
+// YAML::Node shares the target of an alias, and YAML::LoadAll() never returns on some inputs. So this builds
+// the tree from parser events, and enforces the limits as it goes.
 class DocumentBuilder final : public YAML::EventHandler {
  public:
   explicit DocumentBuilder(const std::string& file) : file_(file), open_(1) {}
@@ -52,7 +52,7 @@ class DocumentBuilder final : public YAML::EventHandler {
     open(mark, Yaml::Kind::kMap, anchor);
   }
 
-  // Until now, keys and values took turns.
+  // The children alternate between keys and values, which this pairs up.
   void OnMapEnd() override {
     std::vector<Yaml>& entries = open_.back().node.children;
     std::vector<Yaml> turns = std::exchange(entries, {});
@@ -181,7 +181,7 @@ Yaml parse_yaml(std::string_view text, const std::string& file) {
   }
   std::vector<Yaml>& documents = builder.documents();
   if (documents.empty()) throw invalid("{}:1: the file is empty", file);
-  // A last `---` starts an empty one.
+  // A trailing `---` starts an empty document.
   if (documents.size() > 2 || (documents.size() == 2 && documents[1].scalar != "null"))
     throw documents[1].error("a second document starts here");
   return std::move(documents[0]);

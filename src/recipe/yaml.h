@@ -15,7 +15,7 @@ struct Yaml {
 
   Kind kind = Kind::kPlain;
   std::string where;  // "file:line"
-  std::string key;    // in the map that holds it
+  std::string key;    // its key in the parent map
   std::string scalar;
   std::vector<Yaml> children;
 
@@ -25,10 +25,10 @@ struct Yaml {
   [[nodiscard]] std::span<const Yaml> entries() const;
 
   void allow_only(std::initializer_list<std::string_view> keys) const;
-  // Null, or an error, if the map lacks the key.
+  // If the map lacks the key, find() returns null and at() throws Error.
   [[nodiscard]] const Yaml* find(std::string_view name) const;
   [[nodiscard]] const Yaml& at(std::string_view name) const;
-  // Empty if the map lacks the key.
+  // These return an empty span if the map lacks the key.
   [[nodiscard]] std::span<const Yaml> items(std::string_view name) const;
   [[nodiscard]] std::span<const Yaml> entries(std::string_view name) const;
 

@@ -70,8 +70,8 @@ class Fitting {
     for (const LeftOut& leaf : converted.left_out) listed_["left out, " + leaf.reason].push_back(leaf.name);
   }
 
-  // Gives the layers the target's layout. The two are compared layer by layer first, where a surplus layer
-  // shows as that, and not as a wrong shape.
+  // Converts the layers to the target's layout. The trees are first compared layer by layer, so that an extra
+  // layer is reported as such and not as a wrong shape.
   void rearrange_layers() {
     const std::optional<LayerPlan> known = plan_of(model_if_known(checkpoint_, options_.model));
     // Not every `decoder` is MaxText's. The matcher then says what does not fit.
@@ -124,7 +124,7 @@ class Fitting {
       throw conflict(format_type(from, leaf.tensor.shape()), format_type(to, leaf.tensor.shape()));
     }
     if (is_float && to != DType::kFloat64) leaf.tensor = cast(leaf.tensor, to);
-    // A Python number has no dtype to speak of, and a counter keeps its value or is refused.
+    // A Python number has no fixed dtype, and a counter either keeps its value or is refused.
     const bool is_counter = is_integer(from) && is_integer(to) && leaf.tensor.rank() == 0;
     if (leaf.kind != Leaf::Kind::kScalar && wanted.kind != Leaf::Kind::kScalar && !is_counter) {
       listed_[fmt::format("cast from {} to {}", name_of(from), name_of(to))].push_back(join(leaf.path));

@@ -12,7 +12,7 @@ namespace {
 
 constexpr std::size_t kHashBytes = 16;
 
-// A hash of the tree's structure, then a bit for each chunk that is here.
+// Returns a hash of the tree's structure, followed by a bit for each chunk that says if this process has it.
 std::string holdings(const Tree& tree, const std::string& version) {
   if (tree.empty()) return {};
   std::string structure = version;

@@ -1,4 +1,4 @@
-// Decides which process of a job writes each chunk of a tree that they hold between them.
+// Decides which process of a job writes each chunk of a tree that is sharded across them.
 #pragma once
 #include "core/process_group.h"
 #include "core/tree.h"

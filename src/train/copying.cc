@@ -1,4 +1,4 @@
-// The copy of a run's due steps from the local folders to the persistent one.
+// Copies a run's pending steps from the local folders to the persistent one.
 #include <algorithm>
 
 #include "core/error.h"
@@ -12,13 +12,13 @@
 namespace tensorferry {
 namespace {
 
-// Whether `retention` would keep `step` in a folder that has the steps `stored`.
+// Returns whether `retention` would keep `step` in a folder that has the steps `stored`.
 bool would_keep(const Retention& retention, std::int64_t step, const std::set<std::int64_t>& stored) {
   return retention.newest == 0 || (retention.period > 0 && step % retention.period == 0) ||
          std::distance(stored.upper_bound(step), stored.end()) < retention.newest;
 }
 
-// Returns the retention of the job that saved `piece`. One that is not recorded keeps all.
+// Returns the retention of the job that saved `piece`. If none is recorded, the result keeps all steps.
 Retention retention_of(const Checkpoint& piece) {
   const auto found = piece.provenance.find(kRetention);
   if (found == piece.provenance.end()) return {};
@@ -43,7 +43,7 @@ void Manager::add_pending_copy(std::int64_t step, PendingCopy due) {
   pending_[step] = std::move(due);
 }
 
-// Takes over the due steps that an earlier job died before copying. It does so once, before any save.
+// Takes over the pending copies of an earlier job that died. It does so once, before any save.
 void Manager::catch_up(std::vector<std::string>& notes) {
   if (!local_ || has_caught_up_) return;
   const LocalTier& local = *local_;
@@ -60,7 +60,7 @@ void Manager::catch_up(std::vector<std::string>& notes) {
   });
   for (const auto& held : missing) {
     const std::int64_t step = held.first;
-    // Each process answers with the id of its piece, and a plus if that is due. The newest try counts.
+    // Each process sends the id of its piece, with a plus if its copy is pending. The newest attempt wins.
     std::string newest = std::ranges::max(group_->all_gather([&] {
       const std::optional<Checkpoint> piece = local.open(step, notes);
       if (!piece || !local.is_of_run(*piece)) return std::string();
@@ -79,7 +79,7 @@ void Manager::catch_up(std::vector<std::string>& notes) {
   start_copying();
 }
 
-// Sees to it that the last save is in the persistent folder. Returns false if neither tier has it any more.
+// Ensures that the last save is in the persistent folder. Returns false if it is in neither tier.
 bool Manager::persist_last_save() {
   drain();
   const Occupant occupant = occupant_of(last_step_, last_id_, *group_);
@@ -95,7 +95,7 @@ bool Manager::persist_last_save() {
   return true;
 }
 
-// No copy may be under way.
+// Call this only while no copy is running.
 void Manager::start_copying() {
   std::map<std::int64_t, PendingCopy> steps = pending_copies();
   if (steps.empty()) return;
@@ -121,7 +121,7 @@ void Manager::copy_now() {
   drain();
 }
 
-// A step stays due until it is copied or never can be. Throws the first error.
+// A step stays pending until it is copied or never can be. Throws the first error.
 void Manager::copy_steps(const std::map<std::int64_t, PendingCopy>& steps) {
   std::exception_ptr failure;
   for (const auto& [step, due] : steps) {
@@ -171,7 +171,7 @@ std::optional<Error> Manager::copy_step(std::int64_t step, const PendingCopy& du
   return saved_by_another(step, persistent_.folder());
 }
 
-// Returns what this process has of that very save.
+// Returns this process's piece of the save `due.id`.
 std::optional<Checkpoint> Manager::piece_of(std::int64_t step, const PendingCopy& due) const {
   const LocalTier& local = local_.value();
   std::vector<std::string> damage;

@@ -11,7 +11,7 @@ namespace {
 constexpr std::string_view kProcessPrefix = "process-";
 constexpr std::int64_t kMaxOwnerBytes = 64 * kKiB;
 
-// Returns the name in `outer` that leads to `inner`, which is empty if it lies elsewhere.
+// Returns the name in `outer` that leads to `inner`, or an empty string if `inner` lies elsewhere.
 std::string name_towards(const Location& inner, const Location& outer) {
   const std::string prefix = outer.path.ends_with('/') ? outer.path : outer.path + "/";
   return inner.path.starts_with(prefix) ? split(inner.path.substr(prefix.size()), '/').front() : "";

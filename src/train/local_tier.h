@@ -14,30 +14,31 @@ inline constexpr const char* kOwnerFile = "tensorferry-run.txt";
 
 class LocalTier {
  public:
-  // Processes that share a machine may be given one folder, so with several each has its own below it. Both
-  // folders are resolved. Throws Error if one lies where the other keeps a step.
+  // Processes on one machine may be given the same folder, so in a multi-process job each uses its own
+  // subfolder. Both folders must be resolved. Throws Error if one lies where the other keeps a step.
   LocalTier(const Location& folder, Tier run, const ProcessGroup& group);
 
   [[nodiscard]] const Tier& own() const { return own_; }
 
   // Throws Error if another run has claimed the folder.
   void require_no_other_owner() const;
-  // Makes the folder this run's, if it is not yet. Throws Error if another run has claimed it or has steps in
-  // it.
+  // Claims the folder for this run, if it has not yet. Throws Error if another run has claimed it or has
+  // steps in it.
   void claim() const;
-  // Whether `piece` was saved for this run.
+  // Returns whether `piece` was saved for this run.
   [[nodiscard]] bool is_of_run(const Checkpoint& piece) const;
-  // Throws Error unless it was.
+  // Throws Error unless is_of_run(piece).
   void require_of_run(const Checkpoint& piece) const;
 
-  // Ranks may be dealt anew at a restart, so these look at what any process left on this machine.
+  // Ranks may be reassigned at a restart, so these look at what any process left on this machine.
   [[nodiscard]] std::set<std::int64_t> steps() const;
-  // The readable pieces of the newest save of `step`, as one checkpoint with chunks missing, or nothing.
+  // Returns the readable pieces of the newest save of `step` as one checkpoint, which may lack chunks, or
+  // nullopt.
   [[nodiscard]] std::optional<Checkpoint> open(std::int64_t step, std::vector<std::string>& notes) const;
 
  private:
   [[nodiscard]] std::vector<Tier> tiers() const;
-  [[nodiscard]] bool is_claimed() const;  // by this run; it throws for another
+  [[nodiscard]] bool is_claimed() const;  // by this run; throws Error if another run has claimed it
   void require_only_steps_of_run() const;
   [[nodiscard]] Error taken(const std::string& what, const std::string& owner) const;
 

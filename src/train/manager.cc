@@ -21,7 +21,7 @@ namespace {
 
 constexpr int kBackgroundNiceness = 10;
 
-// Lets the training loop have the processors first. On Linux this holds for one thread and those it starts.
+// Lowers the priority in favour of the training loop. On Linux this affects one thread and those it starts.
 void go_to_background() {
   ::setpriority(PRIO_PROCESS, 0, ::getpriority(PRIO_PROCESS, 0) + kBackgroundNiceness);
 }
@@ -42,7 +42,7 @@ Tier open_run(const Location& folder, ProcessGroup& group) {
   return run.value();
 }
 
-// Returns nothing for a step that is itself the tree, is damaged, or has several items to choose from.
+// Returns nullopt for a step that is itself the tree, is damaged, or has several items to choose from.
 std::optional<std::string> item_of(const Location& step) {
   return unless_damaged([&] {
     const std::optional<orbax::Found> found = orbax::find_item(step.snapshot(false), {});
@@ -128,7 +128,7 @@ void Manager::wait() {
 }
 
 void Manager::raise_failure() {
-  // Processes would see a failure at different calls, so they hear of it only where they meet.
+  // Processes would see a failure at different calls, so they raise it only in collective calls.
   if (group_->size() > 1) return;
   if (is_over(saving_)) wait_for_save();
   if (saving_.valid()) return;
@@ -141,11 +141,11 @@ std::vector<std::string> Manager::take_notes() {
   return std::exchange(notes_, {});
 }
 
-// Clears the place of `step` in the persistent folder, or throws Error if a whole step is there.
+// Clears the place of `step` in the persistent folder, or throws Error if an intact step is there.
 void Manager::quarantine_existing(std::int64_t step) {
   if (!persistent_.has(step)) return persistent_.set_aside_if_unmarked(step);
   const Location place = persistent_.place_of(step);
-  // They are listed first, so that a step which another job saves meanwhile is never the one that is moved.
+  // The files are listed first, so that a step which another job saves meanwhile is never moved.
   const std::vector<Entry> files = persistent_.files_of(step);
   unmark_changed_steps();
   if (!damaged_steps().contains(step)) {
@@ -160,7 +160,7 @@ void Manager::quarantine_existing(std::int64_t step) {
   persistent_.set_aside(step, files);
 }
 
-// Returns the save's id, which sorts after those of earlier saves. Throws the error of a copy that is over.
+// Returns the save's id, which sorts after those of earlier saves. Throws the error of a finished copy.
 std::string Manager::agree_on_save(std::int64_t step) {
   const std::vector<std::string> offers = group_->all_gather([&] {
     if (step < 0) throw invalid("a step is not negative, and this is {}", step);
@@ -168,7 +168,7 @@ std::string Manager::agree_on_save(std::int64_t step) {
     const std::chrono::nanoseconds now = std::chrono::system_clock::now().time_since_epoch();
     return fmt::format("{} {:020} {}", step, now.count(), is_over(copying_));
   });
-  // A copy that is over in one process is about to be in the others.
+  // A copy that has finished in one process is about to finish in the others.
   if (std::ranges::any_of(offers, [](const std::string& offer) { return offer.ends_with("true"); }))
     join_copying();
   if (local_) group_->run_on_all([&] { raise_copy_failure(); });
@@ -238,7 +238,7 @@ void Manager::start_save(std::int64_t step, Snapshot snapshot, bool is_kept, boo
     save = std::make_shared<Save>(std::move(snapshot), destination_at(place), options_.orbax, resources,
                                   *group_);
   }
-  // The arrays of a caller who waits cannot change, so none is copied.
+  // A caller that waits cannot change its arrays, so none is copied.
   if (!waits) forward_stop(*cancel, [&] { save->detach(); });
   // A save that was stopped ends within this call too, and tells the other processes.
   const bool is_background = !waits && !*cancel;
@@ -277,7 +277,7 @@ void Manager::retire(std::int64_t durable, ProcessGroup& group) {
   });
 }
 
-// Every step that is due stays, and the newest of them counts among those that are kept.
+// Every step with a pending copy stays, and the newest of them counts towards the retention limit.
 void Manager::retire_local(std::int64_t durable) {
   std::set<std::int64_t> spared = damaged_steps();
   std::optional<std::int64_t> newest_due;

@@ -1,4 +1,4 @@
-// The checkpoints of a training run: when to save, where, what to keep, and which step to resume from.
+// Manages the checkpoints of a training run: when and where to save, what to keep, and where to resume.
 //
 // A Manager has a persistent Tier of steps (tier.h) and perhaps a LocalTier (local_tier.h). To save, it gives
 // a Snapshot of the caller's ShardedArraySources to a Save (save.h), which writes and commits it with the
@@ -30,15 +30,15 @@ struct SaveMode {
   bool waits = false;  // the save is durable when the call returns
 };
 
-// Restores the caller's state from a checkpoint. It throws Error::Kind::kDamaged to have it read again,
-// and then another one tried.
+// Restores the caller's state from a checkpoint. If it throws Error::Kind::kDamaged, the manager retries that
+// checkpoint once, and then tries another.
 using RestoreFunction = std::function<void(const Checkpoint&)>;
 
-// Used from one thread. In a job of several processes, all construct it and call save() and restore() alike.
-// A StopScope on that thread ends any wait, and what runs in the background goes on.
+// Only one thread may use a Manager. In a multi-process job, every process constructs it and makes the same
+// calls to save() and restore(). A StopScope on that thread ends any wait, while background work continues.
 class Manager {
  public:
-  // The copy to the persistent folder runs beside later saves, so it has peers of its own.
+  // The copy to the persistent folder runs concurrently with later saves, so it has its own `copy_group`.
   Manager(const Location& folder, ManagerOptions options, std::shared_ptr<ProcessGroup> group,
           std::shared_ptr<ProcessGroup> copy_group);
   Manager(const Manager&) = delete;
@@ -46,37 +46,37 @@ class Manager {
 
   [[nodiscard]] bool should_save(std::int64_t step) const;
 
-  // Returns once the caller may change its arrays, and the rest goes on in the background. False if `step` is
-  // the one that was last saved or restored. `iterator_state` is this process's, or empty. A save that is
-  // stopped while it still reads the caller's arrays is dropped.
+  // Returns once the caller may change its arrays, and finishes in the background. Returns false if `step`
+  // was the last one saved or restored. `iterator_state` is this process's, or empty. A save that is stopped
+  // while it still reads the caller's arrays is dropped.
   bool save(std::int64_t step, Tree tree, const std::string& metadata, const std::string& iterator_state,
             SaveMode mode = {});
 
   // These wait, and throw the error of an earlier save or copy, once, as save() does.
-  void wait_for_save();  // for the save that is under way, but not for its copy
-  void drain();          // for all that is under way
+  void wait_for_save();  // for the save in progress, but not for its copy
+  void drain();          // for all background work
   void wait();           // until every save is durable in every tier: a copy that has failed is tried again
 
-  // Throws the error of a save that has failed by now, without waiting.
+  // Throws the error of a save that has already failed, without waiting.
   void raise_failure();
 
-  // Whether drain() would have to wait.
+  // Returns whether drain() would have to wait.
   [[nodiscard]] bool is_busy() const;
 
-  // Returns what saves and copies have had to tell since the last call.
+  // Returns the notes that saves and copies have produced since the last call.
   [[nodiscard]] std::vector<std::string> take_notes();
 
-  // In either tier, but for those that were found damaged. It waits for a save that is under way.
+  // Returns the steps of both tiers, except those found damaged. It waits for a save in progress.
   [[nodiscard]] std::set<std::int64_t> steps();
-  // For its metadata and iterator states.
+  // Opens `step`, for reading its metadata and iterator states.
   [[nodiscard]] Checkpoint peek(std::int64_t step);
 
-  // Tries `step`, or else the steps from the newest down, and starts over if one is retired meanwhile.
-  // Returns the one that worked, or nothing if the run has none. Throws Error if all are damaged.
+  // Tries `step`, or else the steps from the newest down, and starts over if retention removes one meanwhile.
+  // Returns the restored step, or nullopt if the run has none. Throws Error if all are damaged.
   std::optional<std::int64_t> restore(std::optional<std::int64_t> step, const RestoreFunction& attempt,
                                       std::vector<std::string>& notes);
 
-  // Reads the steps from the newest down to the first that is whole, so that steps() ends with that one.
+  // Reads the steps from the newest down to the first intact one, so that steps() ends with that one.
   void skip_damaged_steps();
 
  private:
@@ -89,17 +89,17 @@ class Manager {
     bool is_promised = true;  // save() has accepted it, so it is an error if it can never be copied
   };
 
-  // Which save is in a step's place in the persistent folder. A damaged one counts as none.
+  // Says which save occupies a step's place in the persistent folder. A damaged one counts as none.
   enum class Occupant : char { kNone = 'n', kThisSave = 't', kOtherSave = 'o' };
 
-  // What came of trying one step.
+  // The outcome of trying one step.
   struct Reading {
     std::optional<Error> damage;
-    std::string version;  // of the step's persistent files before the read that confirmed the damage
+    std::string version;  // version_of_files() of the persistent step, before the confirming read
     bool is_retired = false;
   };
 
-  // Saving, in manager.cc.
+  // These save, and are in manager.cc.
   [[nodiscard]] static bool is_over(const std::future<void>& work);
   [[nodiscard]] std::string agree_on_save(std::int64_t step);
   void quarantine_existing(std::int64_t step);
@@ -108,7 +108,7 @@ class Manager {
   void retire(std::int64_t durable, ProcessGroup& group);
   void retire_local(std::int64_t durable);
 
-  // From the local folders to the persistent one, in copying.cc.
+  // These copy from the local folders to the persistent one, and are in copying.cc.
   [[nodiscard]] std::map<std::int64_t, PendingCopy> pending_copies();
   void add_pending_copy(std::int64_t step, PendingCopy due);
   void catch_up(std::vector<std::string>& notes);
@@ -123,7 +123,7 @@ class Manager {
   [[nodiscard]] Occupant occupant_of(std::int64_t step, const std::string& id, ProcessGroup& group) const;
   void copy_to_persistent(std::int64_t step, const std::optional<Checkpoint>& piece, ProcessGroup& group);
 
-  // Resuming, in resume.cc.
+  // These resume, and are in resume.cc.
   [[nodiscard]] Tally tally(const std::function<std::set<std::int64_t>()>& list) const;
   void count_local_steps();
   [[nodiscard]] std::set<std::int64_t> damaged_steps();
@@ -148,12 +148,12 @@ class Manager {
   std::shared_ptr<ProcessGroup> group_;
   std::shared_ptr<ProcessGroup> copy_group_;
   ProcessGroup alone_;
-  std::int64_t last_step_ = -1;  // that was saved or restored
-  std::string last_id_;          // of that save
+  std::int64_t last_step_ = -1;  // the last step that was saved or restored
+  std::string last_id_;          // the id of that save
   bool has_caught_up_ = false;
   std::future<void> saving_;
 
-  // The thread of saving_ has these while there is one.
+  // While saving_ runs, only its thread uses these two.
   bool is_committed_ = false;
   Tally local_holders_;
   std::future<void> copying_;

@@ -10,7 +10,7 @@
 namespace tensorferry {
 namespace {
 
-// Training gathers these, so weights may come without any.
+// Training collects these statistics, so weights may come without any.
 bool is_statistic(const Leaf& leaf) {
   return role_of(leaf) == Role::kQuantization || std::ranges::count(leaf.path, Key{"batch_stats"}) > 0;
 }
@@ -29,7 +29,7 @@ Partners reconcile(const Tree& found, const Tree& wanted, const Leniency& lenien
   Partners partners(wanted.size());
   for (const Match::Pair& pair : pairs.matched) partners[pair.expected] = pair.found;
   const bool has_statistics = std::ranges::any_of(found, is_statistic);
-  // What has to match, with partners under one path.
+  // These hold the leaves that must match, with each pair under one path.
   Tree has;
   Tree needs;
   std::vector<bool> is_used(found.size());
@@ -37,7 +37,7 @@ Partners reconcile(const Tree& found, const Tree& wanted, const Leniency& lenien
     std::optional<std::size_t>& partner = partners[i];
     if (leniency.weights_only && !is_in_model(wanted_uses[i])) {
       partner.reset();
-      // The step and the optimizer start afresh as a matter of course, but a copy of the weights may not.
+      // The step and the optimizer are expected to start afresh, but a copy of the weights deserves a note.
       if (wanted_uses[i] == Use::kOther && canonical_path(wanted[i].path) != Path{{"step"}})
         ledger["beside the weights, and left as initialised"].push_back(join(wanted[i].path));
     } else if (partner) {

@@ -7,10 +7,10 @@
 
 namespace tensorferry {
 
-// For each wanted leaf, the index of the leaf that was found for it.
+// Holds, for each wanted leaf, the index of the matching leaf in the checkpoint.
 using Partners = std::vector<std::optional<std::size_t>>;
 
-// Names, by what became of them.
+// Groups the names of leaves by what happened to them.
 using Ledger = std::map<std::string, std::vector<std::string>>;
 
 // Matches by path, and then by the spellings of NNX, Linen and MaxText's trainers.
@@ -19,10 +19,10 @@ using Ledger = std::map<std::string, std::vector<std::string>>;
 struct Leniency {
   bool partial = false;       // weights may be absent, and the checkpoint may have more
   bool weights_only = false;  // nothing beside the model is restored
-  std::string how_to_ask;     // for `partial`, in the caller's own terms
+  std::string how_to_ask;     // how the caller's API spells `partial`, for errors
 };
 
-// Pairs them, and throws Error with one diagnosis if a shape differs, or a leaf is alone and may not be.
+// Pairs the leaves. Throws Error with one diagnosis if a shape differs or a required leaf is unpaired.
 [[nodiscard]] Partners reconcile(const Tree& found, const Tree& wanted, const Leniency& leniency,
                                  Ledger& ledger);
 

@@ -13,7 +13,7 @@
 namespace tensorferry {
 namespace {
 
-// It is more than the layers that a stack may hold, so it is never taken for their number.
+// This exceeds the layers that a stack may hold, so it is never mistaken for their number.
 constexpr std::int64_t kStandInSize = kMaxLayers + 1;
 
 Restacked describe(const Leaf& leaf, const std::unordered_map<const Source*, std::size_t>& inputs) {
@@ -38,7 +38,7 @@ std::vector<Restacked> restack(Tree tree, const RestackOptions& options) {
   std::unordered_map<const Source*, std::size_t> inputs;
   std::vector<Shape> shapes;
   for (Leaf& leaf : tree) {
-    // An array with no elements has no transfers to tell its axes by, so one that has some stands in for it.
+    // An empty array has no transfers that would reveal its axes, so a non-empty one stands in for it.
     Shape shape = shapes.emplace_back(leaf.tensor.shape());
     std::ranges::replace(shape, 0, kStandInSize);
     leaf.tensor = zeros(leaf.tensor.dtype(), shape);

@@ -10,14 +10,14 @@ struct Restacked {
   Path path;
   Shape shape;
   std::vector<std::size_t> inputs;  // in the order of their layers
-  Box box;                          // of each input
-  Shape axes;  // for each axis of the result, that of the inputs; -1 if there is none or its size is 1
+  Box box;                          // the part of each input that is used
+  Shape axes;  // the input axis for each axis of the result; -1 if there is none or its size is 1
 };
 
 struct RestackOptions {
   Layout layout = Layout::kScanned;
   bool is_cache = false;          // all layers share one stack, on axis 0, as in MaxText's inference engine
-  std::int64_t dense_layers = 0;  // which a stacked cache does not show
+  std::int64_t dense_layers = 0;  // the number of dense layers, which a stacked cache does not show
   ModelOptions model;
 };
 

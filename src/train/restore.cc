@@ -15,8 +15,8 @@ namespace {
 
 constexpr int kMostOpenings = 3;
 
-// A step that is retired while it is opened fails in some way, and the next opening finds the run without it.
-// So an error stands once it has come twice.
+// Opening a step that retention is removing can fail in any way, and the next attempt finds the run without
+// it. So an error is thrown only once it has occurred twice.
 Checkpoint open_live(const Location& where, const Selection& selection) {
   std::string earlier;
   for (int opening = 1;; ++opening) {

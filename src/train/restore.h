@@ -7,8 +7,8 @@ namespace tensorferry {
 struct RestoreSource {
   std::string url;
   Selection selection;
-  bool wants_optimizer = false;  // the optimizer's item comes along even where one item is chosen
-  // Another step of a run may be taken if the newest is damaged or is retired meanwhile. That is safe only if
+  bool wants_optimizer = false;  // the optimizer's item is opened even if one item is selected
+  // Allows another step of a run if the newest is damaged or is removed meanwhile. That is safe only if
   // `group` has every process that must read the same step.
   bool may_choose = true;
 };
@@ -21,7 +21,7 @@ void restore_checkpoint(const RestoreSource& source, const std::shared_ptr<Proce
 // Returns whether `where` is a folder of steps.
 [[nodiscard]] bool is_run(const Location& where);
 
-// Returns the notes of `checkpoint`, with one that names the items of its step which a restore leaves behind.
+// Returns the notes of `checkpoint`, plus one that names the items of its step which are not restored.
 [[nodiscard]] std::vector<std::string> restore_notes(const Checkpoint& checkpoint);
 
 }  // namespace tensorferry

@@ -1,4 +1,4 @@
-// Which steps a run has, and which of them it resumes from.
+// Finds which steps a run has, and which of them it resumes from.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -52,7 +52,7 @@ void Manager::unmark_changed_steps() {
 
 std::set<std::int64_t> Manager::steps() {
   wait_for_save();
-  // Several processes must give one answer without meeting, so they go by their last count.
+  // Several processes must give one answer without communicating, so they use their last count.
   if (group_->size() == 1) count_local_steps();
   if (local_) local_->require_no_other_owner();
   std::set<std::int64_t> steps = confirmed_steps(persistent_);
@@ -81,7 +81,7 @@ Checkpoint Manager::peek(std::int64_t step) {
   return std::move(*piece);
 }
 
-// A local folder outlives jobs, so it may hold another run, or an abandoned try at a step of this one.
+// A local folder outlives jobs, so it may hold another run, or an abandoned attempt at a step of this one.
 std::optional<Checkpoint> Manager::own_piece(std::int64_t step, bool is_persistent,
                                              std::vector<std::string>& notes) const {
   const LocalTier& local = local_.value();
@@ -97,14 +97,14 @@ std::optional<Checkpoint> Manager::own_piece(std::int64_t step, bool is_persiste
   return piece;
 }
 
-// Returns how many of the processes have a piece of the newest try at `step`. This one's goes into `piece`.
+// Returns how many processes have a piece of the newest attempt at `step`. This process's goes into `piece`.
 int Manager::agree_on_pieces(std::int64_t step, bool is_persistent, std::optional<Checkpoint>& piece,
                              std::vector<std::string>& notes) const {
   const std::vector<std::string> ids = group_->all_gather([&] {
     piece = own_piece(step, is_persistent, notes);
     return piece ? save_id_of(*piece) : "";
   });
-  // Pieces of an earlier try at this step belong to another state.
+  // Pieces of an earlier attempt at this step belong to another state.
   const std::string newest = std::ranges::max(ids);
   if (ids[group_->rank()] != newest) piece.reset();
   return newest.empty() ? 0 : static_cast<int>(std::ranges::count(ids, newest));
@@ -123,8 +123,8 @@ void Manager::restore_from(std::int64_t step, const std::function<Checkpoint()>&
   last_id_ = ids.front();
 }
 
-// First from the local folders as they are, then from the persistent one, which the pieces in the local
-// folders can complete if it lacks the step.
+// Tries the local folders as they are, and then the persistent one, which the local pieces can complete if it
+// lacks the step.
 Manager::Reading Manager::restore_step(std::int64_t step, bool is_persistent, const RestoreFunction& attempt,
                                        std::vector<std::string>& notes) {
   Reading reading;
@@ -172,7 +172,7 @@ Manager::Reading Manager::restore_step(std::int64_t step, bool is_persistent, co
   return reading;
 }
 
-// Whether a tier that listed `step` no longer does.
+// Returns whether `step` has disappeared from a tier that listed it.
 bool Manager::was_retired(std::int64_t step, bool is_persistent) {
   const auto holders = [&] { return local_holders_.contains(step) ? local_holders_.at(step) : 0; };
   const int before = holders();
@@ -182,7 +182,7 @@ bool Manager::was_retired(std::int64_t step, bool is_persistent) {
   return holders() < before || !std::ranges::all_of(gone, &std::string::empty);
 }
 
-// A step that goes away while it is read can fail in any way, and none of them says anything about it.
+// A step that is removed while it is read can fail in any way, and such a failure does not mean damage.
 Manager::Reading Manager::try_step(std::int64_t step, bool is_persistent, const RestoreFunction& attempt,
                                    std::vector<std::string>& notes) {
   const std::size_t earlier_notes = notes.size();

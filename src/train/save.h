@@ -1,4 +1,4 @@
-// Writes a tree that the processes of a job hold between them as one Orbax checkpoint.
+// Writes a tree that is sharded across the processes of a job as one Orbax checkpoint.
 #pragma once
 #include "core/process_group.h"
 #include "engine/arena.h"
@@ -14,21 +14,21 @@ inline constexpr const char* kIsDue = "is_due";
 inline constexpr const char* kRetention = "retention";
 
 struct Snapshot {
-  Tree tree;  // of stored arrays, whose chunks become the checkpoint's
+  Tree tree;  // holds stored arrays, whose chunks become the checkpoint's
   orbax::Placement placement;
   Provenance provenance;
   bool is_piece = false;  // processes that take no part in this save hold the rest of the chunks
 };
 
-// All processes take each of the three steps. Dropping it before finish() leaves no checkpoint.
+// Every process constructs it, and calls detach() and finish(). Destroying it earlier leaves no checkpoint.
 class Save {
  public:
-  // The leading process judges `destination`. `peers` outlives this.
+  // The leading process checks `destination`. `group` must outlive the Save.
   Save(Snapshot snapshot, const Destination& destination, const OrbaxOptions& options, Resources resources,
        ProcessGroup& group);
 
-  // Frees the caller's fleeting arrays: copies what fits in the memory budget, and writes the rest now. An
-  // error is kept for finish(), where the other processes are waiting to hear of it.
+  // Releases the caller's arrays that need a copy: copies what fits in the memory budget, and writes the rest
+  // before returning. An error is kept for finish(), where the other processes expect it.
   void detach() noexcept;
 
   // When it returns, the checkpoint is durable. It may be called from another thread.
@@ -50,7 +50,8 @@ class Save {
   std::exception_ptr failure_;
 };
 
-// One checkpoint that is its own step and item, durable when this returns. `metadata` is a JSON object.
+// Saves a checkpoint that is its own step and item, and returns once it is durable. `metadata` is a JSON
+// object.
 void save_tree(const Location& given, Tree tree, const std::string& metadata, bool overwrite,
                const OrbaxOptions& options, const Resources& resources, ProcessGroup& group);
 

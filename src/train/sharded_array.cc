@@ -12,8 +12,8 @@
 namespace tensorferry {
 namespace {
 
-// Returns tiles that divide a shard along the axes that are sharded, so that no tile has two owners. Where
-// the shard's length has no handy divisor, a local array's tiles cross its shards, and any other's get
+// Returns tiles that divide a shard along the sharded axes, so that no tile has two owners. If the shard's
+// length has no suitable divisor, a local array's tiles cross its shards, and other arrays' tiles get
 // thinner.
 Grid tiles_within(DType dtype, const Grid& shards, bool is_local) {
   Grid tiles{shards.shape, tiles_for(zeros(dtype, shards.cell)).cell};

@@ -1,4 +1,4 @@
-// An array in the caller's memory, or on its accelerators, as a stored array whose chunks are Orbax's tiles.
+// Presents an array in the caller's memory, or on its accelerators, as a stored array of Orbax tiles.
 #pragma once
 #include <functional>
 #include <map>
@@ -18,13 +18,13 @@ class ShardedArraySource final : public Source {
   ShardedArraySource(std::string name, DType dtype, const Grid& shards, bool needs_copy,
                      bool is_local = false);
 
-  // A shard that this process has. `data` is in C order, and `owner` keeps it alive.
+  // Adds a shard that this process holds. `data` is in C order, and `owner` keeps it alive.
   void add_shard(const Shape& origin, const std::byte* data, std::shared_ptr<void> owner);
   void add_shard(const Shape& origin, Fetch fetch);
 
   [[nodiscard]] bool needs_copy() const { return needs_copy_; }
   // Returns a task that copies a chunk to `place`, from where it is read once the task has run. Tasks may run
-  // side by side, but nothing may while this is called.
+  // concurrently with each other, but nothing may run concurrently with this call.
   [[nodiscard]] std::function<void()> stage(std::int64_t chunk, std::byte* place) const;
 
   [[nodiscard]] bool has(std::int64_t chunk) const override;

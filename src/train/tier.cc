@@ -55,8 +55,8 @@ Tier::Tier(Location folder) : folder_(std::move(folder)) {
                  {}, "move those that are not this run's to another folder");
   }
   if (orbax::is_usual_prefix(prefix_) || steps.finished.empty()) return;
-  // A run that was begun from a copy of another's step has that copy as its oldest, and no other tool's after
-  // it.
+  // A run that started from a copy of another run's step has that copy as its oldest, followed only by our
+  // own steps.
   const auto is_ours = [](const auto& step) {
     return orbax::origin_of(step.second) == orbax::StepOrigin::kOurManager;
   };
@@ -106,7 +106,7 @@ void Tier::set_aside(std::int64_t step, const std::vector<Entry>& files) const {
   }
 }
 
-// The files are listed before the step is judged, so a step that is committed in between is not among them.
+// The files are listed before the step is checked, so a step that is committed in between is not among them.
 void Tier::set_aside_if_unmarked(std::int64_t step) const {
   const Location place = place_of(step);
   const bool is_link = link_at(place).has_value();

@@ -10,12 +10,12 @@ namespace tensorferry {
 
 struct Retention {
   std::int64_t newest = 0;  // how many steps to keep; 0 keeps all
-  std::int64_t period = 0;  // steps that this divides are kept besides
+  std::int64_t period = 0;  // multiples of this are kept as well
 };
 
 class Tier {
  public:
-  // Only the folders with the prefix that its steps have now are steps (format/orbax/steps.h).
+  // Only the folders with the run's current step prefix count as steps (format/orbax/steps.h).
   explicit Tier(Location folder);
 
   [[nodiscard]] const Location& folder() const { return folder_; }
@@ -24,24 +24,24 @@ class Tier {
   [[nodiscard]] bool has(std::int64_t step) const;
   // Returns the names of what interrupted saves and removals of this run have left.
   [[nodiscard]] std::vector<std::string> leftovers() const;
-  // Returns the names of the checkpoints that look like steps and are none.
+  // Returns the names of the checkpoints that look like steps but are not.
   [[nodiscard]] const std::vector<std::string>& bystanders() const { return bystanders_; }
   // Returns where `step` is, or would be if it were named like the others.
   [[nodiscard]] Location place_of(std::int64_t step) const;
 
-  // Returns the files in the place of `step`, for set_aside() to make sure that it moves the ones that were
-  // judged.
+  // Returns the files in the place of `step`, so that set_aside() can make sure that it moves the ones that
+  // were checked.
   [[nodiscard]] std::vector<Entry> files_of(std::int64_t step) const;
-  // Renames a damaged step, so that no tool takes it for one and nothing of it is lost. It does nothing if
-  // the step no longer has those `files`.
+  // Renames a damaged step, so that no reader takes it for a step and none of it is lost. It does nothing if
+  // the step's files differ from `files`.
   void set_aside(std::int64_t step, const std::vector<Entry>& files) const;
-  // Does that to whatever is in the place of `step`, unless it is a finished step or an attempt at one.
+  // Sets aside whatever is in the place of `step`, unless it is a committed step or an attempt at one.
   void set_aside_if_unmarked(std::int64_t step) const;
 
-  // Removes the files that the step consists of, or the link that it is.
+  // Removes the step's own files or, if the step is a symbolic link, only the link.
   void remove(std::int64_t step) const;
-  // Removes what `durable` makes needless: older steps, and their leftovers. Steps in `spared` are neither
-  // removed nor counted, and `in_use` is counted but stays.
+  // Removes the older steps and leftovers that `retention` drops once `durable` is committed. Steps in
+  // `spared` are neither removed nor counted, and `in_use` is counted but stays.
   void retire(std::int64_t durable, const Retention& retention, const std::set<std::int64_t>& spared,
               std::optional<std::int64_t> in_use = {}) const;
 
@@ -56,7 +56,7 @@ class Tier {
 // can, since that name may change in the course of a run.
 void require_item(const Location& step, const std::string& found, const std::string& wanted);
 
-// Throws Error::Kind::kDamaged also for a step of which too little is left to tell what it was.
+// Also throws Error::Kind::kDamaged if too little of the step is left to identify it.
 [[nodiscard]] Checkpoint open_step(const Location& step, const std::string& item,
                                    const std::vector<Location>& more = {});
 

@@ -1,5 +1,5 @@
-// Takes a model's weights to the naming that is wanted. No tensor data is read, but to make sure that a tied
-// model's stored head repeats its embedding. Each function throws Error unless the weights fit their model.
+// Exports a model's weights under another naming. Tensor data is read only to check that a tied model's
+// stored head equals its embedding. Each function throws Error unless the weights fit their model.
 #pragma once
 #include "weights/load.h"
 
@@ -45,9 +45,8 @@ void add_arguments(const BoundRecipe& model, Converted& out);
 // Cuts off the rows that a rule's `pad` adds, and returns them as left out.
 std::vector<LeftOut> cut_padding(std::span<const Mapping> mappings, Tree& flat);
 
-// Sets `out.config` to `config` as it is true of weights that are dequantized and have `dtype`. `came_with`
-// is the dtype of the weights that the config was found with. `text` is kept, byte for byte, if nothing
-// changes.
+// Sets `out.config` to `config`, updated to describe dequantized weights of `dtype`. `came_with` is the dtype
+// of the weights that the config was found with. `text` is kept, byte for byte, if nothing changes.
 void restate_config(const std::string& text, Value config, DType dtype, std::optional<DType> came_with,
                     Converted& out);
 

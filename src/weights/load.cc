@@ -41,7 +41,7 @@ void import_hf(Tree stored, const LoadOptions& options, ModelWeights& weights) {
   model.set_multimodal(options.multimodal.value_or(false));
   model.choose(options.choices);
   apply_recipe(tree, options, weights);
-  // Working out thousands of layers takes seconds, which the diagnosis is not worth.
+  // Expanding the rules for thousands of layers takes seconds, which the diagnosis is not worth.
   if (const std::int64_t layers = model.plan().layers; layers > std::max<std::int64_t>(count, 1000))
     throw mismatch("it has only {}, but its config has {}", counted(count, "tensor"),
                    counted(layers, "layer"));

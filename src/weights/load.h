@@ -14,13 +14,13 @@ namespace tensorferry {
 
 // The ways in which commands differ on purpose.
 struct LoadOptions {
-  // Whether the vision tower counts as part of the model. By default it does if the record says so.
+  // Says whether the vision tower counts as part of the model. By default it does if the record says so.
   std::optional<bool> multimodal;
   // The dtype that the caller will cast to, so that dequantizing does not round before it.
   std::optional<DType> dtype;
   // The forms to prefer where Hugging Face's names show none, such as those of the other side of a diff.
   std::map<std::string, std::string> choices;
-  // For MaxText's names: the config is edited to be true of the weights, as for a vocabulary that was cut.
+  // For MaxText's names: the config is edited to match the weights, as for a truncated vocabulary.
   bool edits_config = false;
   // For MaxText's names: the recipe's `exporting` is true.
   bool is_export = false;
@@ -36,9 +36,9 @@ struct ModelWeights : ResolvedModel {
   Tree stored;               // for MaxText's names: the same with their layers as stored
   std::string odd_wrapping;  // see Unwrapped
   Tree duplicates;           // the tensors that should only repeat one of `found`
-  Match fit;  // of `found` with expected(). `check` and `diff` report it, and the rest require it
+  Match fit;  // `found` against expected(); `check` and `diff` report it, and the rest require it
   Findings findings;
-  std::vector<std::string> config_edits;  // a note for each
+  std::vector<std::string> config_edits;  // a note for each edit
 
   [[nodiscard]] Tree expected() const;
   // Returns the diagnosis of `fit`, which is not ok(), as an Error of the kind kMismatch.

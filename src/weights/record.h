@@ -1,4 +1,5 @@
-// What a conversion knew, and its output's tree does not show. The sidecar stores it as the provenance.
+// Records what a conversion knew but its output's tree does not show. The sidecar stores it as the
+// provenance.
 #pragma once
 #include "format/checkpoint.h"
 #include "recipe/bound_recipe.h"
@@ -13,7 +14,7 @@ struct ConversionRecord {
   bool complete = false;       // no weight of the source was left out
   bool had_copies = false;     // the source held the recipe's `copies`
   bool rounded = false;        // the weights may be coarser than the original's, even in the same dtype
-  std::optional<DType> dtype;  // of the weights that config.json came with
+  std::optional<DType> dtype;  // the dtype of the weights that config.json came with
   std::map<std::string, DType> odd_dtypes;
 
   [[nodiscard]] static ConversionRecord read(const Provenance& provenance);

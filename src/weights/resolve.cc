@@ -28,10 +28,10 @@ std::shared_ptr<const Recipe> builtin_recipe(const Value& config, const Location
   return recipe;
 }
 
-// Those beside a config.json, or those that a converted checkpoint carries.
+// Returns the files beside a config.json, or those that a converted checkpoint carries.
 ModelFiles named_files(const Location& named) {
   if (named.is_folder() && !(named / kConfigFile).stat()) {
-    // If it is no checkpoint either, the user needs to hear that config.json is missing.
+    // If it is not a checkpoint either, the error should say that config.json is missing.
     ModelFiles carried = probe([&] { return open_checkpoint(named).files; });
     if (carried.contains(kConfigFile)) return carried;
   }
@@ -44,7 +44,7 @@ ModelFiles named_files(const Location& named) {
 
 Value own_quantization(const Checkpoint& checkpoint, const Value& config) {
   if (!checkpoint.files.contains(kConfigFile)) return quantization_of(config);
-  // A broken config.json is a good reason to have named another.
+  // The checkpoint's own config.json may be broken, which is one reason to name another.
   const Value own = quantization_of(probe([&] { return load_config(checkpoint.files.at(kConfigFile)); }));
   return own.is_null() ? quantization_of(config) : own;
 }

@@ -11,15 +11,14 @@ struct ResolvedModel {
 
   BoundRecipe model;
   std::string config_text;
-  Origin origin = Origin::kCarried;  // of the config
+  Origin origin = Origin::kCarried;  // where the config came from
   ModelFiles files;                  // the checkpoint's, and those beside a config.json that was named
   std::string user_recipe;           // the text of a recipe that is not built in
-  Value quantization;                // of the checkpoint's weights, which its own config knows best
+  Value quantization;                // how the weights are quantized, which their own config knows best
   std::vector<std::string> notes;
 };
 
-// Which of two configs counts: the checkpoint's own, or that of the model name. One that is named by its path
-// outranks both.
+// Says which config wins: the checkpoint's own, or the model name's. A config given by path overrides both.
 enum class Prefer : std::uint8_t { kCarried, kNamed };
 
 // Throws Error if there is no config, or no recipe for it. `edited` is a text that stands in for the
@@ -28,8 +27,8 @@ enum class Prefer : std::uint8_t { kCarried, kNamed };
                                           Prefer prefer = Prefer::kCarried,
                                           const std::optional<std::string>& edited = {});
 
-// Serves jobs that can do without a model. It throws Error only if `options` names one that cannot be had, or
-// the store fails.
+// Serves jobs that can do without a model. It throws Error only if `options` names a model that cannot be
+// resolved, or the store fails.
 [[nodiscard]] std::optional<ResolvedModel> model_if_known(const Checkpoint& checkpoint,
                                                           const ModelOptions& options,
                                                           const std::optional<std::string>& edited = {});

@@ -27,7 +27,7 @@ with_sharding = find("maxtext.utils.sharding.get_nnx_var_named_sharding_with_sca
 
 
 class KeepsTypes(qwix.LoraProvider):  # type: ignore[misc]
-    """Factors that are wider than the activations would widen them, which a scan over layers refuses."""
+    """Keeps the activations' dtype. Wider factors would promote it, which a scan over layers refuses."""
 
     def dot_general(
         self, lhs: Any, rhs: Any, dimension_numbers: Any, precision: Any = None, *more: Any, **keywords: Any
@@ -59,12 +59,12 @@ class Adapted:
         self.abstract = nnx.merge(self._graph, self._shapes, copy=True)
 
     def traced(self, base: Any) -> Any:
-        """For use under jax.jit."""
+        """Returns the adapted model, for use under jax.jit."""
         state = self._jitted(*jax.tree.leaves(nnx.state(base)))
         return nnx.merge(self._graph, state)
 
     def made_from(self, base: Any) -> Any:
-        """Shares the arrays of `base` that it does not quantize."""
+        """Returns the adapted model, which shares the arrays of `base` that it does not quantize."""
         weights = {_core.unboxed(leaf.path): leaf.value for leaf in flatten(nnx.state(base, nnx.Param))[0]}
         leaves, build = flatten_values(self._shapes)
         values = {
@@ -152,7 +152,7 @@ class Adapted:
         return model
 
     def _add_by_hand(self, module: Any, key: Any) -> None:
-        """What qwix would give a dense layer, with the layer axes of its kernel."""
+        """Adds the factors that qwix would give a dense layer, with the layer axes of its kernel."""
         kernel, rank = module.kernel, self._record["lora_rank"]
         inputs, outputs = module.in_features_shape, module.out_features_shape
         depth, axis = kernel.ndim - len(inputs) - len(outputs), self._config.param_scan_axis
@@ -179,7 +179,7 @@ class Adapted:
             module.kernel = WithAux(array, HowToQuantize(qtype=qtype, **axes))
 
     def _divides(self, node: Any) -> bool:
-        """A scale has the axes of its kernel, but may be too short to be cut along them."""
+        """A scale has the axes of its kernel, but may be too short to be sharded along them."""
         try:
             if isinstance(node, nnx.Variable):
                 with_sharding(node, self._mesh).get_value().shard_shape(node.shape)

@@ -33,7 +33,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 class _Settings:
-    """Each is taken out as it is used, so that the rest can be reported."""
+    """Removes each setting as it is used, so that the unused ones can be reported."""
 
     def __init__(self, args: list[str]) -> None:
         parser = _Parser(add_help=False, allow_abbrev=False)
@@ -63,7 +63,7 @@ class _Settings:
 
 
 def _read_config(file: Path) -> dict[str, str]:
-    """What a config file and its parents change in MaxText's base.yml."""
+    """Returns what a config file and its parents change in MaxText's base.yml."""
     if file.name == "base.yml":
         return {}
     try:
@@ -153,7 +153,7 @@ def _to_hugging_face(settings: _Settings, name: str, original: str, common: dict
 
 
 def _published(name: str, checkpoint: str) -> str | None:
-    """The repository that MaxText takes the tokenizer from, for a checkpoint that carries no model files."""
+    """Returns the repository of MaxText's tokenizer, for a checkpoint that carries no model files."""
     if tensorferry.inspect(checkpoint)["family"]:
         return None
     try:

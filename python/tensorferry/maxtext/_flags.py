@@ -8,7 +8,7 @@ from tensorferry._errors import Error
 from tensorferry.maxtext import _sources
 from tensorferry.maxtext._patch import replace
 
-# A variable, as MaxText refuses flags that it does not know.
+# This is an environment variable, because MaxText refuses flags that it does not know.
 ALLOW = "TENSORFERRY_LORA_ALLOW"
 
 PATHWAYS = "under Pathways the shards are not in this process"
@@ -55,7 +55,7 @@ def _initialize_pydantic(stock: Any, argv: Any, config_class: Any, kwargs: dict[
 
 
 def _prepare_for_pydantic(stock: Any, raw_keys: Any, config_class: Any) -> Any:
-    """Here files, arguments and variables have been merged, and no service has been started yet."""
+    """Runs after files, arguments and variables are merged, and before any service has started."""
     flags = stock(raw_keys, config_class)
     refuse(_unmet(flags))
     return flags

@@ -1,4 +1,4 @@
-"""The command line: picks the entry point, joins MaxText, and reports our errors."""
+"""The command line: picks the entry point, patches MaxText, and reports our errors."""
 
 import importlib.util
 import runpy
@@ -75,7 +75,7 @@ def _exists(module: str) -> bool:
 
 
 def patch_maxtext(with_tunix: bool) -> None:
-    """From here on, MaxText's saves and restores in this process are ours."""
+    """Routes all later saves and restores of MaxText in this process through tensorferry."""
     _patch.check_versions(with_tunix)
     FIXES.update(FLAG_FIXES)
     from tensorferry.maxtext import _lora, _training, _weights

@@ -1,4 +1,4 @@
-"""What changes with lora.enable_lora: how the adapter is made, loaded and saved."""
+"""Patches how MaxText makes, loads and saves the adapter when lora.enable_lora is set."""
 
 import functools
 import os
@@ -27,7 +27,7 @@ UTILS = "maxtext.utils.lora_utils"
 
 default_pattern = find(f"{UTILS}._get_lora_module_path")
 
-# That of this process's run, from when its adapter is made.
+# This run's LoRA record, which is filled in when its adapter is made.
 _record: Record = {}
 
 

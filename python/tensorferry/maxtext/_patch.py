@@ -1,4 +1,4 @@
-"""Finds and replaces functions of the installed MaxText and Tunix, once they prove to be as expected."""
+"""Finds and replaces functions of the installed MaxText and Tunix, after checking their signatures."""
 
 import functools
 import importlib.metadata
@@ -37,7 +37,7 @@ def check_versions(with_tunix: bool) -> None:
 
 
 def find(name: str) -> Any:
-    """The module, class or function of that dotted name."""
+    """Returns the module, class or function with that dotted name."""
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError) as error:
@@ -45,9 +45,9 @@ def find(name: str) -> Any:
 
 
 def replace(owner: str, *functions: Callable[..., Any]) -> None:
-    """Puts each function in the place of the one of its name in the module or class `owner`.
+    """Replaces the function of the same name in the module or class `owner` with each of `functions`.
 
-    It takes any of that one's parameters, by name, and a parameter `stock` is given that function itself.
+    A replacement takes any of the original's parameters by name. A parameter `stock` gets the original.
     """
     for function in functions:
         setattr(find(owner), function.__name__, _patched(f"{owner}.{function.__name__}", function))

@@ -1,4 +1,4 @@
-"""Where MaxText's flags say that a run's first weights are, and which model they belong to."""
+"""Reads from MaxText's flags where a run's first weights are, and which model they belong to."""
 
 import contextlib
 import importlib
@@ -27,7 +27,7 @@ def use_token(token: str | None) -> None:
 
 
 def hugging_face(path: str) -> str:
-    """As for MaxText, ORG/NAME is a repository of the Hub unless there is such a folder."""
+    """Treats ORG/NAME as a Hub repository, as MaxText does, unless there is such a folder."""
     return f"hf://{path}" if re.fullmatch(r"\w[\w.-]*/[\w.-]+", path) and not Path(path).exists() else path
 
 
@@ -37,13 +37,13 @@ def known_model(model_name: str) -> str | None:
 
 
 def is_safetensors(path: str) -> bool:
-    """What is no checkpoint is reported by the restore, if it comes to that. A failure to read raises."""
+    """Returns False for a non-checkpoint, which a later restore reports. A failure to read raises."""
     checkpoint = _core.open_if_checkpoint(path) if path else None
     return checkpoint is not None and checkpoint.is_safetensors
 
 
 def of(config: Any) -> dict[str, Any]:
-    """The keywords of `load_state` that name what a new run starts from."""
+    """Returns the keywords of `load_state` that name what a new run starts from."""
     weights, state = str(config.load_parameters_path or ""), str(config.load_full_state_path or "")
     use_token(config.hf_access_token)
     if config.source_checkpoint_layout == "safetensors_dynamic":
@@ -56,7 +56,7 @@ def of(config: Any) -> dict[str, Any]:
 
 
 def _flags_of(folder: str) -> dict[str, str]:
-    """The flags that run a Hugging Face model, without those that name a place."""
+    """Returns the flags that run a Hugging Face model, except those that name a path."""
     with tempfile.TemporaryDirectory() as nowhere:
         words = tensorferry.convert(folder, nowhere, to="maxtext", dry_run=True)["maxtext_args"]
     flags = dict(word.split("=", 1) for word in words)
@@ -64,7 +64,7 @@ def _flags_of(folder: str) -> dict[str, str]:
 
 
 def model_flags(args: list[str]) -> list[str]:
-    """For a command line that names a Hugging Face folder and no model: the flags of the folder's model."""
+    """Returns the model's flags, for a command line that names a Hugging Face folder but no model."""
     given = {name[2:].lower(): value for name, value in os.environ.items() if name.startswith("M_")}
     given |= dict(arg.split("=", 1) for arg in args if "=" in arg)
     files = {arg.rsplit("/", 1)[-1] for arg in args if arg.endswith((".yml", ".yaml")) and "=" not in arg}

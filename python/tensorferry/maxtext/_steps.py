@@ -9,7 +9,7 @@ from tensorferry._manager import CheckpointManager
 
 class Steps(CheckpointManager):
     def load_checkpointables(self, step: int, targets: dict[str, Any]) -> dict[str, Any]:
-        """Orbax's method, which standalone_checkpointer calls."""
+        """Implements the Orbax method that standalone_checkpointer calls."""
         return {"items": self.restore(step, targets["items"])}
 
     def skip_damaged_steps(self) -> None:
@@ -35,7 +35,7 @@ def steps_of(config: Any, **options: Any) -> Steps:
 
 
 def grain_iterator(config: Any, iterator: Any) -> Resumable | None:
-    """None for other data, whose iterators have no state, or one that does not hold their position."""
+    """Returns None for other pipelines, whose iterators have no state, or none that holds their position."""
     while hasattr(iterator, "data_iterator"):
         iterator = iterator.data_iterator
     return getattr(iterator, "local_iterator", None) if config.dataset_type == "grain" else None

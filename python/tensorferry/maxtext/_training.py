@@ -1,4 +1,4 @@
-"""Pre-training and the utilities: their manager, their saves, and the state that they start from."""
+"""Patches the manager, the saves and the initial state of pre-training and of MaxText's utilities."""
 
 from collections.abc import Callable
 from typing import Any
@@ -132,7 +132,7 @@ def setup_initial_state(
 def load_state_if_possible(
     checkpoint_manager: Steps | None, data_iterator: Any, abstract_unboxed_pre_state: Any, maxtext_config: Any
 ) -> tuple[Any, None]:
-    """For standalone_checkpointer, which takes a whole state from it, or else calls setup_initial_state."""
+    """Serves standalone_checkpointer, which takes a full state from it or calls setup_initial_state."""
     has_step = checkpoint_manager is not None and checkpoint_manager.latest_step() is not None
     is_orbax = maxtext_config.source_checkpoint_layout == "orbax"
     if not has_step and not (is_orbax and maxtext_config.load_full_state_path):
@@ -144,8 +144,8 @@ def load_state_if_possible(
 def _restore(
     config: Any, target: Any, manager: Steps | None, data_iterator: Any, init: Callable[[], Any] | None
 ) -> tuple[Any, str]:
-    """The state, whose caches are still the target's, and its source."""
-    # In MaxText only a run's own step moves the data: another run's state often goes on with other data.
+    """Returns the state, whose caches are still the target's, and its source."""
+    # MaxText restores the iterator only from the run's own steps: another run often used other data.
     iterator = grain_iterator(config, data_iterator)
     borrows_state = config.load_full_state_path and not (manager and manager.all_steps())
     loaded = _lora.load_state(
@@ -157,7 +157,7 @@ def _restore(
         conversion_fn=_conversion(config.checkpoint_conversion_fn),
         **_sources.of(config),
     )
-    if borrows_state and iterator and loaded.source == "run":  # A step that only some local folders had.
+    if borrows_state and iterator and loaded.source == "run":  # Only some local folders had the step.
         return _restore(config, target, manager, data_iterator, init)
     return restored_linen_to_nnx(loaded.state, target), loaded.source
 

@@ -115,7 +115,7 @@ class CheckpointManager:
 
 
 class _Position:
-    """The state of an iterator, apart from it."""
+    """Holds an iterator's state, detached from the iterator."""
 
     def __init__(self) -> None:
         self.state: Any = None
@@ -135,5 +135,5 @@ def _trained(model: Any, optimizer: Any, only_adapter: bool) -> Any:
 
 
 def _as_stored(state: Any) -> Any:
-    """As plain dicts, which the manager does not give the Linen layout."""
+    """Returns the state as plain dicts, which the manager does not convert to the Linen layout."""
     return nest((leaf.path, leaf.value) for leaf in flatten(state)[0])

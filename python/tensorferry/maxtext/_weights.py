@@ -1,4 +1,4 @@
-"""Weights alone, as decoding and fine-tuning load them."""
+"""Patches how decoding and fine-tuning load weights alone."""
 
 import json
 from typing import Any
@@ -68,6 +68,6 @@ def load_params_from_path(load_parameters_from_path: Any, abstract_unboxed_param
 
 
 def load_checkpoint_metadata(checkpoint_dir_path: Any) -> Any:
-    """What is no checkpoint is reported by the restore that follows. A failure to read raises."""
+    """Returns {} for a non-checkpoint, which the following restore reports. A failure to read raises."""
     checkpoint = _core.open_if_checkpoint(str(checkpoint_dir_path))
     return json.loads(checkpoint.metadata) if checkpoint else {}

@@ -11,7 +11,7 @@
 namespace tensorferry {
 namespace {
 
-// What was asked. `model` includes what `against` says of the model, so that the mending command has it too.
+// The inputs of one check. `model` includes what `against` says of the model, so that the fix command has it.
 struct Question {
   const Checkpoint& checkpoint;
   const std::string& url;
@@ -41,7 +41,7 @@ CheckReport compare(const Tree& found, const Tree& expected) {
   return verdict;
 }
 
-// For a checkpoint that holds all the right weights, in a form that MaxText does not load.
+// Reports a checkpoint that holds all the right weights, but in a form that MaxText does not load.
 CheckReport fixable(CheckReport verdict, const Diagnosis& diagnosis, const Question& question, Layout layout,
                     bool params_only) {
   verdict.ok = false;
@@ -142,7 +142,7 @@ CheckReport against_config(const Question& question) try {
   return {.diagnosis = error.what()};
 }
 
-// An unscanned tree may not tell how it is scanned. A config does, and unscanned layers need no telling.
+// An unscanned tree may not show how it would be scanned. A config does, and unscanned layers need no scheme.
 LayerPlan plan_of_other(const Checkpoint& other, const FlatTree& flat, const Question& question) {
   if (flat.plan) return *flat.plan;
   if (question.layout != Layout::kScanned) return {"uniform", std::ssize(flat.tree)};
@@ -161,7 +161,7 @@ CheckReport against_checkpoint(const Checkpoint& other, Question question) {
   if (!theirs) return compare(checkpoint.tree, other.tree);
   if (!ours && !is_hugging_face) return compare(checkpoint.tree, theirs->weights);
 
-  // Whatever loads the other checkpoint loads its like, be the naming or the wrapping ever so unusual.
+  // Whatever loads the other checkpoint loads an identical tree, however unusual its naming or wrapping.
   if (ours && ours->odd_wrapping == theirs->odd_wrapping && !question.layout) {
     if (CheckReport verdict = compare(ours->weights, theirs->weights); verdict.ok) {
       append(verdict.notes, not_compared(ours->left_out));
@@ -194,7 +194,7 @@ CheckReport against_checkpoint(const Checkpoint& other, Question question) {
   return verdict;
 }
 
-// Nothing for a config, or for a model folder: there the config is what counts, and the weights may be
+// Returns nullopt for a config or a model folder: there the config is what counts, and the weights may be
 // absent.
 std::optional<Checkpoint> open_other(const Location& location, const std::string& against) {
   if (location.is_file() && against.ends_with(".json")) return std::nullopt;

@@ -42,7 +42,7 @@ class SpecialsSink final : public SlabSink {
   std::map<std::size_t, Specials> found_;
 };
 
-// The leaves whose files are all there. The others are reported.
+// Returns the leaves whose files are all present, and reports the others.
 Tree intact_leaves(Tree leaves, CheckReport& report) try {
   std::erase_if(leaves, [](const Leaf& leaf) { return !leaf.tensor; });
   report.tensors += std::ssize(leaves);
@@ -139,7 +139,7 @@ void check_other_item(const Checkpoint& checkpoint, const std::string& item, con
 
 CheckReport check(const std::string& checkpoint, const CheckOptions& options) {
   const StopScope stop(options.resources.cancel);
-  // A model that is named, or a layout, asks for a comparison as plainly as `against` does.
+  // Naming a model or a layout requests a comparison, just as `against` does.
   std::string against = options.against;
   if (against.empty()) against = options.model.config.empty() ? options.model.model : options.model.config;
   if (against.empty() && options.layout)

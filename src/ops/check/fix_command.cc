@@ -9,8 +9,7 @@
 namespace tensorferry {
 namespace {
 
-// A folder inside the run would pass for one of its steps or items, and one in the Hub's cache for a
-// revision.
+// A folder inside the run would be mistaken for a step or an item, and one in the Hub's cache for a revision.
 std::string new_folder(const Checkpoint& checkpoint, std::string_view ending) {
   Location top = checkpoint.location.resolved();
   if (!checkpoint.item.empty()) top = top.parent();
@@ -24,7 +23,7 @@ std::string new_folder(const Checkpoint& checkpoint, std::string_view ending) {
   return name.starts_with(here) ? name.substr(here.size()) : name;
 }
 
-// Whether `url` opens this item with no --step and no --item.
+// Returns whether `url` opens this item without --step and --item.
 bool is_default(const Checkpoint& checkpoint, const std::string& url) {
   return probe([&] { return open_checkpoint(url).location.path == checkpoint.location.path; });
 }

@@ -1,4 +1,4 @@
-// The command that rewrites a checkpoint in the form that stock MaxText loads.
+// Builds the command that rewrites a checkpoint in the form that stock MaxText loads.
 #pragma once
 #include <string>
 
@@ -7,8 +7,8 @@
 
 namespace tensorferry {
 
-// It can be pasted into a shell: it selects the step and item that were opened from `url`, and its
-// destination is a new folder beside the checkpoint.
+// Returns a command that can be pasted into a shell. It selects the step and item that were opened from
+// `url`, and its destination is a new folder beside the checkpoint.
 [[nodiscard]] std::string fix_command(const Checkpoint& checkpoint, const std::string& url, Layout layout,
                                       bool params_only, const ModelOptions& model);
 

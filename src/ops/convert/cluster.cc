@@ -17,7 +17,7 @@ constexpr std::int64_t kLeastTaskBytes = 16 * kMiB;
 constexpr std::int64_t kMostTaskBytes = 2 * kGiB;
 constexpr std::int64_t kLeastRounds = 4;
 
-// Whole batches, so that a chunk which several units draw on is still read once.
+// Tasks consist of whole batches, so that a chunk which several units need is still read once.
 std::vector<Task> partition(const Task& units, const Plan& plan, std::int64_t workers) {
   std::int64_t total = 0;
   std::size_t spilling = 0;  // the batches that go through the scratch folder come first

@@ -19,7 +19,7 @@
 namespace tensorferry {
 namespace {
 
-// The system's temporary folder is often small, or memory, so scratch files go beside the output.
+// The system's temporary folder is often small or in RAM, so scratch files go beside the output.
 std::string scratch_for(const Location& destination, const std::string& given) {
   if (!given.empty() && !locate(given).is_folder())
     throw invalid("the scratch folder {} does not exist", printable(given));
@@ -87,7 +87,7 @@ std::string stamp(const Writer& writer) {
   return hash.text();
 }
 
-// Those that stand for a hash, which would tell a reader nothing.
+// These fingerprint entries are hashes, so errors do not show their values.
 constexpr const char* kSourceFiles = "the source's files";
 constexpr const char* kAdapterFiles = "the adapter's files";
 constexpr const char* kModel = "the config or the recipe";
@@ -160,7 +160,7 @@ std::string difference(const Fingerprint& before, const Fingerprint& now) {
     if (value_in(before, key) != value_in(now, key) && std::ranges::count(hashed, key) == 0)
       changes.push_back(fmt::format("{} was {} and is {}", key, value_in(before, key), value_in(now, key)));
   }
-  // These follow from the others, and each from those before it.
+  // A hash changes with the plain entries and with the hashes before it, so only the first cause is reported.
   for (const char* key : hashed) {
     if (changes.empty() && value_in(before, key) != value_in(now, key))
       changes.push_back(fmt::format("there is a change in {}", key));

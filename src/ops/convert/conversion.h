@@ -1,11 +1,11 @@
-// A conversion that is worked out and has touched nothing. Every process that takes part in it, or goes on
-// with it, works out the same one.
+// A conversion that is planned but has written nothing. Every process that takes part in it, or resumes it,
+// derives the same one.
 #pragma once
 #include "ops/convert/output.h"
 
 namespace tensorferry {
 
-// All that the output depends on, each under the words by which an error names it.
+// Everything that the output depends on. Each key is the phrase by which an error names that entry.
 using Fingerprint = std::map<std::string, std::string>;
 
 class Conversion {
@@ -17,9 +17,9 @@ class Conversion {
   [[nodiscard]] Writer& writer() const { return *output.writer; }
   [[nodiscard]] Fingerprint fingerprint() const;
 
-  Destination destination;  // with nothing to replace, until the caller has judged what is there
-  const std::optional<std::int64_t> step;  // of the source
-  ConvertOptions options;                  // with the target and the scratch folder settled
+  Destination destination;                 // replaces nothing until the caller has checked the existing files
+  const std::optional<std::int64_t> step;  // the source's step
+  ConvertOptions options;                  // with the target and the scratch folder resolved
   Converted converted;
   Output output;
 
@@ -28,7 +28,7 @@ class Conversion {
   bool is_orbax_source_;
 };
 
-// Nothing if they agree. Otherwise what is not in `now` as it was `before`, as a sentence.
+// Returns a sentence that says how `now` differs from `before`, or an empty string if they agree.
 [[nodiscard]] std::string difference(const Fingerprint& before, const Fingerprint& now);
 
 }  // namespace tensorferry

@@ -9,7 +9,7 @@
 namespace tensorferry {
 namespace {
 
-// Less is soon done again, and a stop that leaves nothing behind is worth more.
+// Less than this is quick to redo, so a stopped conversion leaves nothing behind.
 constexpr std::int64_t kWorthKeepingBytes = kGiB;
 
 class ConversionRun {
@@ -105,7 +105,7 @@ class ConversionRun {
              });
   }
 
-  // What is wrong with the input will be wrong next time too. A stop, a full disk or a lost store may pass.
+  // An input error would recur on resume. A stop, a full disk or an unreachable store may be transient.
   Error keep_or_not(const Error& error) {
     const bool may_pass = !is_about_input(error);
     if (!may_pass || done_bytes_ < (conversion_.options.resume ? 1 : kWorthKeepingBytes) || !staging_->keep())
@@ -113,7 +113,7 @@ class ConversionRun {
     try {
       if (error.kind() == Error::Kind::kCancelled) journal_.save();
     } catch (const Error&) {
-      // The journal is true without its last page.
+      // The journal is still valid without its last page.
     }
     return advise(
         error, {},

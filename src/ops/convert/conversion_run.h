@@ -1,5 +1,5 @@
-// One try at writing a conversion's output. It starts afresh or from the journal of an earlier try, has the
-// units that are left written here or by a cluster, and builds the commit from their results.
+// Makes one attempt at writing a conversion's output. It starts afresh or from an earlier attempt's journal,
+// writes the remaining units locally or on a cluster, and builds the commit from their results.
 #pragma once
 #include "ops/convert/cluster.h"
 #include "ops/convert/journal.h"

@@ -35,7 +35,7 @@ void require_inputs_spared(const Conversion& conversion, const Input& source) {
     inputs.push_back({"recipe", locate(path), locate(path)});
   for (const Input& input : inputs)
     require_spared(conversion.destination, is_orbax(conversion.converted.to), input);
-  // These may come from elsewhere still, such as the base that an adapter names.
+  // The model's files may come from yet another place, such as the base that an adapter names.
   for (const auto& [name, file] : conversion.converted.files)
     require_file_spared(conversion.destination, file, "model's " + printable(name));
 }
@@ -52,7 +52,7 @@ std::optional<Error> refusal_unless_finished(Destination& destination, const Con
 
 void require_space(const Conversion& conversion, bool is_dispatched, ConvertReport& report) {
   const ConvertOptions& options = conversion.options;
-  // How much compression saves is not known beforehand, and an earlier attempt holds room that this one gets.
+  // The compressed size is not known beforehand, and this attempt reuses the space of an earlier one.
   const Location& place = conversion.destination.place;
   const bool is_known = options.orbax.compression == Compression::kNone && !place.store->traits().is_remote &&
                         !Staging::find_earlier(conversion.destination);

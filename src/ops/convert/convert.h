@@ -1,4 +1,9 @@
-// convert() between any two stores, and on a cluster.
+// Converts between any two stores, locally or on a cluster.
+//
+// translate.h turns the source Checkpoint into a Converted tree, and step_items.h adds the rest of an Orbax
+// step. An Output (output.h) is the writer for that tree. A Conversion (conversion.h) holds both, and
+// run_conversion() (conversion_run.h) writes its units, itself or through a Cluster of Workers (cluster.h).
+// Each unit yields a UnitResult, which the Journal (journal.h) records so that --resume can skip the unit.
 #pragma once
 #include "ops/convert/cluster.h"
 #include "ops/convert/journal.h"

@@ -4,8 +4,8 @@
 
 namespace tensorferry {
 
-// Whether the destination holds the conversion's tensors, bit for bit, and the files that go with them. It
-// may read all of both.
+// Returns whether the destination holds the conversion's tensors, bit for bit, and the accompanying files. It
+// may read all of the source and the destination.
 [[nodiscard]] bool is_finished(const Conversion& conversion);
 
 }  // namespace tensorferry

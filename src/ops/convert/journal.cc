@@ -92,7 +92,7 @@ void Journal::save_pending() {
     const Clock::time_point now = Clock::now();
     due_ = now + std::clamp<Clock::duration>((now - start_) / 20, pace_.least_wait, pace_.most_wait);
   }
-  // Where only a finished file is durable, its results wait for it.
+  // If a store makes only a finished file durable, the results of its units stay pending until then.
   const auto waiting = std::ranges::partition(
       results, [&](const UnitResult& each) { return writer_.can_flush(each.record.number); });
   if (!waiting.empty()) {

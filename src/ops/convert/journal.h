@@ -1,8 +1,8 @@
-// Which units of an unfinished conversion are written. It is a folder of numbered pages, as a bucket cannot
-// append: the first has the fingerprint, and the others have results.
+// Records which units of an unfinished conversion are written. The journal is a folder of numbered pages,
+// because a bucket cannot append: the first page has the fingerprint, and the others have results.
 //
-// A page is written only after the data that it speaks of is durable, and a page that fails its checksum
-// counts as absent. So a cut of any kind can make the journal say too little, but never too much.
+// A page is written only after the data that it describes is durable, and a page that fails its checksum
+// counts as absent. So after a crash the journal may omit a written unit, but never lists an unwritten one.
 #pragma once
 #include <chrono>
 #include <mutex>
@@ -14,7 +14,7 @@ namespace tensorferry {
 
 class Journal {
  public:
-  // When a page is due: a short conversion writes none, and a long one few.
+  // Says when a page is written, so that a short conversion writes none and a long one writes few.
   struct Pace {
     std::int64_t least_bytes = 4 * kMiB;
     std::chrono::milliseconds least_wait{100};
@@ -23,16 +23,16 @@ class Journal {
 
   Journal(Writer& writer, const Pace& pace) : writer_(writer), pace_(pace) {}
 
-  // Returns the fingerprint of the attempt that left a journal in `folder`, or nothing.
+  // Returns the fingerprint of the attempt that left a journal in `folder`, or nullopt.
   [[nodiscard]] std::optional<Fingerprint> read_fingerprint(const Location& folder);
-  // Goes on with that journal, which is in `folder` now.
+  // Continues that journal, which has moved to `folder`, and calls `visit` with each recorded result.
   void replay(const Location& folder, const std::function<void(const UnitResult&)>& visit);
   // Starts afresh, in an empty folder.
   void begin(const Location& folder, const Fingerprint& fingerprint);
 
-  // Safe to call from several threads. One of them may write a page.
+  // May be called from several threads. The call may write a page.
   void add(std::vector<UnitResult> results);
-  // Writes a page of all that was added.
+  // Writes all pending results as a page.
   void save();
 
  private:

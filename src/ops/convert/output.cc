@@ -123,13 +123,13 @@ Sidecar carry_files(const Converted& converted, const Output& output, Staging& s
     sidecar.record(name, content);
   };
   if (converted.to == Target::kPeft) put(kAdapterConfigFile, converted.adapter_config);
-  // Beside an adapter, transformers would take the base's config for that of a whole model.
+  // Beside an adapter, the base's config would make transformers take the folder for a full model.
   const std::string folder = converted.to == Target::kPeft ? std::string(kCarriedFolder) + "/" : prefix;
   if (converted.config) put(folder + kConfigFile, *converted.config);
 
   struct Copy {
     const Location* source;
-    std::string name;  // below the staging root
+    std::string name;  // relative to the staging root
     Sidecar::File* record;
   };
   std::vector<Copy> copies;

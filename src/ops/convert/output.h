@@ -5,13 +5,13 @@
 
 namespace tensorferry {
 
-// A format's writer, and where the things around its tensors go.
+// A format's writer, and the places of the files that accompany its tensors.
 struct Output {
   std::unique_ptr<Writer> writer;
   Location tree;  // the item, model folder or file
   std::optional<std::string>
-      files_prefix;         // of the model files, in `tree`; nothing if there is no place for them
-  std::string tree_prefix;  // of the files in `tree`, below the staging root
+      files_prefix;         // the prefix of the model files in `tree`; nullopt if it cannot hold them
+  std::string tree_prefix;  // the prefix of the files in `tree`, relative to the staging root
 };
 
 [[nodiscard]] inline bool is_orbax(std::optional<Target> to) {
@@ -21,11 +21,11 @@ struct Output {
 // Returns the `custom_metadata` of Orbax output, as JSON.
 [[nodiscard]] std::string step_metadata(const Converted& converted);
 
-// Moves the leaves that the format cannot hold to `translation.left_out`.
+// Moves the leaves that the format cannot hold to `converted.left_out`.
 [[nodiscard]] Output make_output(Converted& converted, const Location& destination, bool is_file,
                                  const OrbaxOptions& options);
 
-// The key=value arguments with which stock MaxText loads `item`.
+// Returns the key=value arguments with which stock MaxText loads `item`.
 [[nodiscard]] std::vector<std::string> loading_arguments(const Converted& converted, const Location& item);
 
 // Writes the files that go with the tensors. Returns the sidecar that lists them, for Writer::finish().

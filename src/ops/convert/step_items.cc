@@ -32,7 +32,7 @@ bool has_tree_handler(const Checkpoint& source, const std::string& item) {
 void convert_item(const Checkpoint& source, const std::string& item, const ConvertOptions& options,
                   Converted& out) try {
   Checkpoint other = orbax::open_other_item(source, item);
-  // An optimizer's layers are arranged as the model's are, which its config tells.
+  // The optimizer state's layers are arranged like the model's, which the model's config describes.
   other.files = source.files;
   other.step_content = source.step_content;
   const ConvertOptions own{.to = Target::kOrbax,

@@ -11,7 +11,7 @@
 namespace tensorferry {
 namespace {
 
-// An option that means nothing to a Hugging Face model says that a MaxText checkpoint is to stay one.
+// An option that does not apply to a Hugging Face model implies that a MaxText checkpoint stays one.
 Target default_target(bool is_maxtext, const ConvertOptions& options) {
   const bool stays = options.layout || options.params_only || options.orbax != OrbaxOptions();
   return is_maxtext && !stays ? Target::kHuggingFace : Target::kMaxText;
@@ -89,7 +89,7 @@ class Translator {
     return {.multimodal = options_.multimodal ? std::optional(true) : std::nullopt, .dtype = dtype_};
   }
 
-  // Takes the weights from Hugging Face's names to MaxText's, or back.
+  // Converts the weights from Hugging Face's names to MaxText's, or back.
   void rename_weights() {
     // Hugging Face's names are one key each, with dots in it.
     const auto has_dots = [](const Leaf& leaf) {
@@ -118,7 +118,8 @@ class Translator {
                                         options_.resources);
   }
 
-  // Any family will do here. The model only tells the report its name, and the options what they change.
+  // This works for any family. The model is needed only for the report's name and for options that change the
+  // tree.
   void keep_names() {
     resolved_ = model_if_known(source_, options_.model, merged_.config);
     out_.files = source_.files;
@@ -126,7 +127,8 @@ class Translator {
     if (resolved_) out_ = output_for(*resolved_);
     out_.provenance = source_.provenance;
     if (const auto settings = content_ == Content::kPeft ? lora::config_file(source_) : std::nullopt) {
-      // With a config.json the output would pass for a model, and its settings would not be read.
+      // With a config.json the output would be mistaken for a model, and the adapter's settings would be
+      // ignored.
       out_.config.reset();
       out_.files.erase(kConfigFile);
       out_.files[kAdapterConfigFile] = *settings;
@@ -157,7 +159,7 @@ class Translator {
       throw invalid("{} is for a MaxText model, and this tree has no `decoder` with layers",
                     lacks_layers ? "--layout" : "--params-only");
     }
-    // It is no error: a model with another head, say, loads in transformers though no recipe has it.
+    // A mismatch is not an error: transformers loads a model with another head, though no recipe has it.
     const auto weights = probe(
         [&] { return for_hf && resolved_ ? load_weights(source_, *resolved_, load_options()) : nullptr; });
     if (weights && !weights->fit.ok()) {
@@ -227,7 +229,7 @@ class Translator {
     out_.layout = options_.layout.value_or(*flat.layout);
     append(out_.notes, std::move(flat.notes));
     if (out_.layout == flat.layout && flat.old_naming.empty() && flat.odd_stacking.empty()) return;
-    // Where the scheme is not known, the flat form is the unscanned layout all the same.
+    // Even if the scheme is unknown, the flat form serves as the unscanned layout.
     if (!flat.plan && out_.layout == Layout::kUnscanned) flat.plan = {"uniform", std::ssize(flat.tree)};
     if (!flat.plan) {
       throw advise(invalid("its tree does not tell how this model arranges its layers"), "",
@@ -236,7 +238,7 @@ class Translator {
     out_.tree = place_layers(std::move(flat.tree), *flat.plan, *out_.layout);
   }
 
-  // MaxText's arguments come from the config, so they are given only if the weights bear it out.
+  // MaxText's arguments come from the config, so they are given only if the weights match it.
   void describe() {
     if (!resolved_) {
       out_.notes.emplace_back(
@@ -257,7 +259,7 @@ class Translator {
     add_arguments(weights->model, out_);
     append(out_.notes, weights->model.notes());
     if (record_.family.empty() && !options_.model.model.empty()) {
-      // The name may have settled what the config cannot, and the way back will not have it.
+      // The model name may have decided what the config cannot, and converting back will not have that name.
       record_.family = out_.family;
       record_.multimodal = options_.multimodal;
       record_.choices = weights->model.choices();

@@ -6,7 +6,7 @@
 namespace tensorferry {
 
 // Uses `to`, `layout`, `dtype`, `params_only`, `multimodal`, `adapter` and `model` of the options. Throws
-// Error, which starts with "cannot convert", if a tensor is missing, surplus or misshapen.
+// Error, which starts with "cannot convert", if a tensor is missing, unexpected or of the wrong shape.
 [[nodiscard]] Converted translate(Checkpoint source, const ConvertOptions& options);
 
 }  // namespace tensorferry

@@ -11,7 +11,7 @@ namespace {
 
 constexpr int kReceiptDepth = 5;
 
-// The library would turn a fraction or a negative number into a count without a word.
+// The JSON library would silently convert a fraction or a negative number to a count.
 bool holds_only_counts(const nlohmann::json& value, int depth) {
   if (!value.is_structured())
     return value.is_boolean() ||

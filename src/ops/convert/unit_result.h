@@ -1,4 +1,4 @@
-// What is known of a unit once it is written. The journal keeps results, and workers send them.
+// The result of writing one unit. The journal stores these, and workers send them to the driver.
 #pragma once
 #include <map>
 
@@ -7,7 +7,7 @@
 
 namespace tensorferry {
 
-using Losses = std::map<std::size_t, Loss>;  // by tensor
+using Losses = std::map<std::size_t, Loss>;  // keyed by the tensor's index
 
 struct UnitResult {
   UnitRecord record;

@@ -7,8 +7,7 @@
 namespace tensorferry {
 namespace {
 
-// Returns the settings that decide the adapter's strength and its base. A text is empty where it is not
-// known.
+// Returns the settings that decide the adapter's strength and its base. An unknown one is an empty string.
 std::map<std::string, std::string> strength_of(const lora::Adapter& adapter) {
   const Value config = adapter.peft ? adapter.peft->config() : Value();
   const auto rank = static_cast<double>(adapter.rank());
@@ -29,7 +28,7 @@ Comparable align_adapters(Checkpoint& a, Checkpoint& b, const ModelOptions& mode
   if (lora::is_peft(a) != lora::is_peft(b)) {
     Checkpoint& peft = lora::is_peft(a) ? a : b;
     Checkpoint& maxtext = lora::is_peft(a) ? b : a;
-    // Going the way that the conversion went makes a lossless one equal bit for bit.
+    // Converting in the original direction makes a lossless conversion compare equal bit for bit.
     const bool was_exported = !ConversionRecord::read(peft.provenance).family.empty();
     Checkpoint& moved = was_exported ? maxtext : peft;
     const Checkpoint& other = was_exported ? peft : maxtext;
@@ -53,7 +52,7 @@ Comparable align_adapters(Checkpoint& a, Checkpoint& b, const ModelOptions& mode
     moved.files.erase(kAdapterConfigFile);
     result.notes.push_back(
         fmt::format("they are compared in {} form", was_exported ? "PEFT's" : "MaxText's"));
-    // Both now have one scale, which is that of MaxText's record.
+    // After the conversion both have one scale, which MaxText's record holds.
     const Value made = parse_json(converted.provenance.at(lora::kRecord));
     const lora::Adapter kept(other, {});
     const std::string scale = fmt::format(

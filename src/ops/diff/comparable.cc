@@ -47,7 +47,7 @@ class Comparer {
     append(notes_, not_compared(left_out, side.location.shown()));
   }
 
-  // Two training states are compared whole, and so are trees of several models or of an optimizer alone.
+  // Two training states are compared in full, and so are trees of several models or of an optimizer alone.
   void flatten_both() {
     std::optional<LayerPlan> known;
     std::array<std::optional<Unwrapped>, 2> models;
@@ -70,7 +70,7 @@ class Comparer {
     notes_.emplace_back("they are compared layer by layer");
   }
 
-  // Gives a side with Hugging Face's names MaxText's flat form.
+  // Converts a side with Hugging Face's names to MaxText's flat form.
   std::shared_ptr<const ModelWeights> import(Checkpoint& side, ResolvedModel resolved,
                                              const LoadOptions& how) try {
     auto weights = load_weights(side, std::move(resolved), how);
@@ -84,7 +84,7 @@ class Comparer {
   // In this direction a lossless conversion is bit for bit equal, and one that rounds shows by how much.
   void import_against(Checkpoint& hf, Checkpoint& maxtext) {
     if (hf.provenance.empty()) hf.provenance = maxtext.provenance;
-    // Its own config is the one that a Hugging Face model's tensors bear out.
+    // A Hugging Face model's tensors match its own config, so that config is preferred.
     const ResolvedModel resolved =
         hf.files.contains(kConfigFile)
             ? require_model(hf, {.model = options_.model, .recipe = options_.recipe})

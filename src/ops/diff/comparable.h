@@ -1,4 +1,7 @@
 // Brings two checkpoints to the nearest naming that they share.
+//
+// diff.cc opens both checkpoints, makes a Comparable of them, pairs its leaves with match/, and compares
+// their values on the engine. comparable.cc aligns models, and adapters.cc aligns LoRA adapters.
 #pragma once
 #include "format/checkpoint.h"
 #include "tensorferry/convert.h"

@@ -12,21 +12,21 @@
 namespace tensorferry {
 namespace {
 
-// What float32 and another order of summing may do, with much to spare.
-constexpr double kExactLogits = 1e-3;  // of the logits' spread
+// These tolerances cover float32 and a different order of summation, with a wide margin.
+constexpr double kExactLogits = 1e-3;  // relative to the logits' spread
 constexpr double kExactKl = 1e-6;
 constexpr double kExactState = 2e-4;
 // A token this close was not moved by rounding to 16 bits.
 constexpr double kUnmovedLogits = 5e-5;
 
-// Real rounding may move a result this many times as far as one imitation of it did.
+// Real rounding may move a result this many times as far as one simulation of it did.
 constexpr double kMargin = 4;
-// With logits alone, no allowance for rounding goes past this share of their spread, or faults would pass
-// too.
+// With logits alone, the tolerance for rounding is capped at this fraction of their spread, or real faults
+// would pass too.
 constexpr double kMostForWeights = 0.4;
 constexpr double kMostForActivations = 1;
 
-// Of the worst row. Those with near ties are excused, but for a NaN.
+// Returns the largest relative error of any row, skipping rows with router near-ties unless they are NaN.
 double error_of(const Rows& ours, const Rows& theirs, const std::vector<bool>& near_ties = {}) {
   std::vector<double> errors;
   for (std::int64_t row = 0; row < ours.count; ++row) {
@@ -54,7 +54,7 @@ class Proof {
     report_.kl_limit = has_own_limits ? options_.max_kl : std::max(kExactKl, std::pow(*report_.abs_limit, 2));
     report_.ok = rows_past_limits() == 0 && (has_own_limits || first_bad_block() == nullptr);
     if (report_.ok) {
-      // No block was judged, so none has a limit.
+      // No block was checked, so none has a limit.
       for (BlockError& block : report_.blocks) block.limit = has_own_limits ? HUGE_VAL : block.limit;
       return {};
     }
@@ -66,7 +66,7 @@ class Proof {
     const bool logits_pass = may_pass && pass_with_rounding();
     if (reference_.has_states) run_block_by_block();
     const bool blocks_pass = first_bad_block() == nullptr && head_is_sound_;
-    // Where every block is proven, only other experts can have moved the logits further.
+    // If every block has passed, only a different choice of experts can have moved the logits further.
     report_.ok = may_pass && blocks_pass && (logits_pass || (reference_.has_states && network_.routes()));
     if (may_pass) explain();
     return report_.ok ? std::vector<std::string>() : blame();
@@ -138,8 +138,8 @@ class Proof {
     return explains_rows(noisy.near_ties);
   }
 
-  // A row may be past the limits if rounding could have given it other experts, or if it attends to such a
-  // row and is off by less. At least half must be within them.
+  // A row may exceed the limits if rounding could have routed it to other experts, or if it attends to such a
+  // row and has a smaller error. At least half of the rows must be within the limits.
   [[nodiscard]] bool explains_rows(const std::vector<bool>& near_ties) const {
     double rerouted = 0;
     for (std::size_t row = 0; row < near_ties.size(); ++row) {
@@ -254,7 +254,7 @@ class Proof {
   Agreement seen_;
   Noise noise_;
   bool head_is_sound_ = true;                  // as far as is known
-  std::vector<std::size_t> block_stages_;      // of each of the report's blocks
+  std::vector<std::size_t> block_stages_;      // the stage of each of the report's blocks
   std::optional<std::size_t> first_infinite_;  // the first stage that gave a NaN or an Inf
 };
 

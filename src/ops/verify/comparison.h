@@ -1,4 +1,8 @@
-// Holds a network against a reference, and judges the differences. docs/verify.md explains the limits.
+// Compares a network with a reference, and decides whether they agree. docs/verify.md explains the limits.
+//
+// verify.cc loads the checkpoint as a LoadedNetwork, and makes a Reference (reference.h) from a Recording
+// (recording.h) or from a second checkpoint. A Comparison runs the two block by block. rounding.h says which
+// rounding may explain a difference, and plot.h draws the errors.
 #pragma once
 #include "ops/verify/reference.h"
 #include "tensorferry/verify.h"

@@ -45,7 +45,7 @@ std::vector<Bar> bars_of(const VerifyReport& report) {
   return bars;
 }
 
-// No name from a file goes into it.
+// The SVG contains no name that was read from a file.
 std::string plot_errors(const VerifyReport& report) {
   const bool by_layer = !report.blocks.empty();
   std::string svg =

@@ -9,15 +9,15 @@ struct Bar {
   std::string label;
   double error;
   double limit;   // infinite if there is none
-  double height;  // from 0 to 1; a NaN has the whole height
+  double height;  // from 0 to 1; a NaN has the full height
 
   [[nodiscard]] bool is_bad() const { return !(error <= limit); }
 };
 
-// A bar for the embedding and each block; or for each token, if the reference has no hidden states.
+// Returns a bar for the embedding and each block, or for each token if the reference has no hidden states.
 [[nodiscard]] std::vector<Bar> bars_of(const VerifyReport& report);
 
-// An SVG document.
+// Returns an SVG document.
 [[nodiscard]] std::string plot_errors(const VerifyReport& report);
 
 }  // namespace tensorferry

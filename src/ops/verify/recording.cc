@@ -63,7 +63,7 @@ Recording from_safetensors(const Location& file) {
   return recording;
 }
 
-// A file's lines, a character at a time: one line may be larger than the budget.
+// Reads a file's lines a character at a time, because one line may be larger than the budget.
 class Lines {
  public:
   struct Iterator {
@@ -113,7 +113,7 @@ class Lines {
   std::int64_t position_ = 0;
 };
 
-// Takes what it needs as the parser meets it, and lets no document be built.
+// A SAX handler, which takes the fields that it needs without building a document.
 class GoldenReader {
  public:
   explicit GoldenReader(std::int64_t memory) : memory_(memory) {}

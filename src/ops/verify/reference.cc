@@ -13,7 +13,7 @@ namespace {
 
 constexpr std::int64_t kUsualTokens = 64;
 
-// MaxText pads or cuts some vocabularies by a few rows that no token has.
+// MaxText pads or truncates some vocabularies by a few rows that belong to no token.
 void require_same_model(const Network& network, std::int64_t vocabulary, std::int64_t layers,
                         std::int64_t width) {
   const auto require = [](bool holds, std::int64_t ours, std::int64_t theirs, const char* what) {
@@ -64,7 +64,7 @@ class Recorded final : public Reference {
     return rows;
   }
 
-  // Logits are often widened before they are stored, so it is their values that tell.
+  // Logits are often upcast before they are stored, so their precision is inferred from their values.
   [[nodiscard]] DType narrowest_dtype() {
     const Rows last = read(logits_, {{std::ssize(ids) - 1, 0}, {1, vocabulary}});
     const auto fits = [&](auto narrow, auto widen) {

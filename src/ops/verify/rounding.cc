@@ -14,7 +14,7 @@ namespace {
 constexpr float kBfloat16Error = 0x1p-8F * 0.75F;
 constexpr float kFloat16Error = 0x1p-11F * 0.75F;
 
-// A view may have widened it.
+// A view may have upcast the tensor, so this asks its source.
 DType stored_dtype(const Tensor& tensor) { return source_of(tensor).dtype(); }
 
 }  // namespace

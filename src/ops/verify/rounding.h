@@ -1,16 +1,16 @@
-// Which rounding may stand between a checkpoint and its reference, though neither has a fault.
+// Estimates the rounding by which a correct checkpoint may differ from a correct reference.
 #pragma once
 #include "forward/loaded_network.h"
 
 namespace tensorferry {
 
-// The largest relative error of rounding to `dtype`; 0 for float32.
+// Returns the largest relative error of rounding to `dtype`, or 0 for float32.
 [[nodiscard]] float rounding_error(DType dtype);
 
-// What a first run has shown. Rounding moves every token, so one that is exact rules it out.
+// Says which tokens matched exactly in a first run. Rounding affects every token, so one match rules it out.
 enum class Exact : std::uint8_t {
   kNothing,
-  kUnfolded,  // a first token, which no query moves: only folded weights may be rounded
+  kUnfolded,  // a first token, which does not depend on its query: only folded weights may be rounded
   kAll,       // a later token
 };
 
@@ -18,7 +18,7 @@ enum class Exact : std::uint8_t {
 [[nodiscard]] Noise possible_rounding(const LoadedNetwork& loaded, const LoadedNetwork* other,
                                       DType precision, Exact exact);
 
-// "36 weights rounded to bfloat16".
+// Returns a phrase such as "36 weights rounded to bfloat16".
 [[nodiscard]] std::string describe(const Noise& noise);
 
 }  // namespace tensorferry

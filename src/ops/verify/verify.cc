@@ -20,7 +20,7 @@
 namespace tensorferry {
 namespace {
 
-// Two roundings to bfloat16, one on each way.
+// This allows two roundings to bfloat16, one in each direction of a conversion.
 constexpr double kRoundingShare = 0x1p-7;
 
 void require_sense(const VerifyOptions& options) {
@@ -36,7 +36,7 @@ void require_sense(const VerifyOptions& options) {
     throw invalid("--plot names an .svg file, and {} cannot be one", plot.shown());
 }
 
-// A MaxText checkpoint from elsewhere has no config.json, and that of the other side serves.
+// A MaxText checkpoint that another program wrote has no config.json, so it borrows the other side's.
 void share_config(Checkpoint& a, Checkpoint& b) {
   if (!a.files.contains(kConfigFile)) a.files = b.files;
   if (!b.files.contains(kConfigFile)) b.files = a.files;
@@ -122,7 +122,7 @@ VerifyReport verify(const std::string& checkpoint, const VerifyOptions& options)
   note_blind_spots(network, *reference, report);
   if (other && other->network->windows() != network.windows())
     report.notes.emplace_back("the two configs have different attention windows");
-  // A place that cannot be written is found before the work is done.
+  // This detects an unwritable path before the work is done.
   std::optional<Staging> plot;
   Destination chart;
   if (!options.plot.empty()) {
