@@ -73,7 +73,7 @@ class CheckpointManager:
         self._waits = not asynchronous
         self._run = _core.Run(self._directory, options, self._channel, copy_channel)
         self._preemption = Preemption(self._channel is not None) if save_on_preemption else None
-        self._calm_step: int | None = None
+        self._step_before_notice: int | None = None
         self._has_saved = False
         self._is_closed = False
         finish_with(self, self._run)
@@ -100,7 +100,7 @@ class CheckpointManager:
     def reached_preemption(self, step: int) -> bool:
         """Whether the job has been told to stop. After `save` of this step, it can."""
         # A notice that arrives after `save` has skipped this step takes effect from the next step on.
-        return operator.index(step) != self._calm_step and self._is_preempted(step)
+        return operator.index(step) != self._step_before_notice and self._is_preempted(step)
 
     def _is_preempted(self, step: int) -> bool:
         return self._preemption is not None and self._preemption.reached(operator.index(step))
@@ -127,7 +127,7 @@ class CheckpointManager:
             raise Error(f"the manager of {self._directory!r} is closed")
         step = operator.index(step)
         is_urgent = self._is_preempted(step)
-        self._calm_step = None if is_urgent else step
+        self._step_before_notice = None if is_urgent else step
         if not (force or self.should_save(step)):
             self._run.raise_failure()
             return False

@@ -47,26 +47,21 @@ def checked(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _
 
     @functools.wraps(function)
     def call(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
-        for name in [name for name, value in kwargs.items() if value is None and hints.get(name) is bool]:
-            del kwargs[name]
-        for name, value in (dict(zip(names, args, strict=False)) | kwargs).items():
+        # None for a switch means its default.
+        given = {key: each for key, each in kwargs.items() if each is not None or hints.get(key) is not bool}
+        for name, value in (dict(zip(names, args, strict=False)) | given).items():
             if name not in hints and name != "self":
                 raise TypeError(f"unexpected keyword argument {name!r}")
             if not _fits(value, hint := hints.get(name, Any)):
                 wanted = getattr(hint, "__name__", hint) if isinstance(hint, type) else hint
                 raise TypeError(f"{name} is {wanted}, not a {type(value).__name__}")
             is_number = {int, float} & {hint, *typing.get_args(hint)} and hasattr(value, "__float__")
-            if is_number and not value >= (least := int(name.endswith(COUNTS))):  # type: ignore[operator]
-                raise ValueError(f"{name} is at least {least}, not {value}")
-            if (
-                is_number
-                and hint != float | None
-                and value >= (limit := 2 ** (31 if name == "threads" else 63))
-            ):  # type: ignore[operator]
-                raise ValueError(f"{name} is less than {limit}, not {value}")
+            least, limit = int(name.endswith(COUNTS)), 2 ** (31 if name == "threads" else 63)
+            if is_number and not (least <= float(value) < limit or value == float("inf")):  # type: ignore[arg-type]
+                raise ValueError(f"{name} is at least {least} and less than {limit}, not {value}")
             if hint == PathLike and value == "":
                 raise ValueError(f"{name} is empty")
-        return function(*args, **kwargs)
+        return function(*args, **given)  # type: ignore[arg-type]
 
     return call
 

@@ -2,9 +2,10 @@
 
 #include <fmt/core.h>
 
-#include "cli/help.h"
+#include "cli/flags.h"
 #include "cli/screen.h"
 #include "core/error.h"
+#include "core/lists.h"
 #include "core/text.h"
 
 namespace tensorferry::cli {
@@ -17,8 +18,8 @@ const CLI::App& chosen(const CLI::App& program) {
 
 std::string unknown_command(const CLI::App& program, const std::string& word) {
   if (word.starts_with('-')) return fmt::format("a command comes first, before '{}'", printable(word));
-  std::vector<std::string> known;
-  for (const CLI::App* command : program.get_subcommands({})) known.push_back(command->get_name());
+  const auto known =
+      mapped(program.get_subcommands({}), [](const CLI::App* each) { return each->get_name(); });
   return fmt::format("there is no command '{}'; {}", printable(word), suggest(word, known));
 }
 

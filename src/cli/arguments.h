@@ -1,11 +1,11 @@
 // The parsed command line.
 #pragma once
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "cli/tokenizer.h"
 #include "tensorferry/tensorferry.h"
 
 namespace tensorferry {
@@ -13,6 +13,14 @@ class Cluster;
 }
 
 namespace tensorferry::cli {
+
+// Turns text into tokens and back.
+class Tokenizer {
+ public:
+  virtual ~Tokenizer() = default;
+  [[nodiscard]] virtual std::vector<std::int64_t> encode(const std::string& text) const = 0;
+  [[nodiscard]] virtual std::string decode(const std::vector<std::int64_t>& ids) const = 0;
+};
 
 struct Arguments {
   std::string command;

@@ -1,7 +1,6 @@
-#include "cli/help.h"
-
 #include <fmt/core.h>
 
+#include "cli/flags.h"
 #include "cli/screen.h"
 #include "core/text.h"
 

@@ -18,7 +18,7 @@ const char* package_flag(const Arguments& arguments) {
 
 // pip puts the package's own command beside this program. auditwheel moves the program, and leaves a script
 // in its place, whose path comes as argv[0].
-[[noreturn]] void hand_over(const char* flag, char** argv) {
+[[noreturn]] void exec_python(const char* flag, char** argv) {
   for (const std::filesystem::path& program : std::array<std::filesystem::path, 2>{"/proc/self/exe", *argv}) {
     std::error_code error;
     std::string script = std::filesystem::canonical(program, error).replace_filename("tensorferry-python");
@@ -39,6 +39,6 @@ const char* package_flag(const Arguments& arguments) {
 int main(int argc, char** argv) {
   using namespace tensorferry::cli;
   return run_program({argv + 1, argv + argc}, [&](const Arguments& arguments) {
-    if (const char* flag = package_flag(arguments)) hand_over(flag, argv);
+    if (const char* flag = package_flag(arguments)) exec_python(flag, argv);
   });
 }

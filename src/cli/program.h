@@ -1,6 +1,6 @@
 // Runs a command line and returns its exit status, for both the native program and `python -m tensorferry`.
 //
-// parse_arguments() (arguments.h) fills Arguments by the definitions in flags.h, which help.h and
+// parse_arguments() (arguments.h) fills Arguments by the definitions in flags.h, which help.cc and
 // completion.h also read. perform() (perform.h) calls the library and returns a Report, while progress.h
 // shows how far it is. render.h formats the Report, with a Table for lists of tensors, and screen.h prints
 // it. An Extension supplies the two parts that need Python: a Tokenizer and a Cluster.

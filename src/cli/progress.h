@@ -3,7 +3,7 @@
 #include <chrono>
 #include <cstdint>
 
-#include "cli/tokenizer.h"
+#include "cli/arguments.h"
 
 namespace tensorferry::cli {
 

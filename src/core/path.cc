@@ -15,10 +15,7 @@ std::string join(const Path& path, char separator) {
 
 Path parse_path(std::string_view name) {
   std::vector<std::string> parts = split(name, '/');
-  Path path;
-  path.reserve(parts.size());
-  for (std::string& part : parts) path.push_back({std::move(part)});
-  return path;
+  return mapped(parts, [](std::string& part) { return Key{std::move(part)}; });
 }
 
 std::string printable(const Path& path) { return printable(join(path)); }

@@ -6,6 +6,8 @@
 #include <string_view>
 #include <vector>
 
+#include "core/lists.h"
+
 namespace tensorferry {
 
 // Keys compare by their text alone: formats disagree on whether "0" is a list index or a dict key.

@@ -1,8 +1,6 @@
-#include <algorithm>
 #include <cctype>
 #include <numeric>
 #include <utility>
-#include <vector>
 
 #include "core/text.h"
 

@@ -1,8 +1,7 @@
-#include "core/thread_pool.h"
-
 #include <chrono>
 
 #include "core/error.h"
+#include "core/parallel.h"
 
 namespace tensorferry {
 namespace {

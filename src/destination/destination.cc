@@ -6,7 +6,6 @@
 #include "core/text.h"
 #include "destination/own_files.h"
 #include "format/any/open.h"
-#include "format/model_files.h"
 #include "format/orbax/folders.h"
 #include "format/safetensors/reader.h"
 

@@ -44,10 +44,7 @@ class BufferSink final : public SlabSink {
 }  // namespace
 
 std::vector<Rounded> fill(const std::vector<Request>& requests, const Resources& resources) {
-  std::vector<Tensor> tensors;
-  tensors.reserve(requests.size());
-  for (const Request& request : requests) tensors.push_back(cut_out(request));
-  BufferSink sink(std::move(tensors), requests);
+  BufferSink sink(mapped(requests, cut_out), requests);
   const std::vector<Loss> losses = run(sink, make_plan(sink, resources), resources);
   return rounded_of(sink.tensors(), losses, [&](std::size_t i) { return join(requests[i].leaf->path); });
 }

@@ -7,7 +7,7 @@
 
 namespace tensorferry {
 
-// Returns whether transformers, tokenizers, mistral-common or PEFT looks for `name` in a model's folder.
+// Returns whether transformers, PEFT or a tokenizer library looks for `name` in a model's folder.
 [[nodiscard]] bool is_loaded_by_name(std::string_view name);
 
 // Returns whether `name` names a licence, a notice or a usage policy.

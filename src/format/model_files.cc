@@ -5,7 +5,6 @@
 #include <set>
 
 #include "core/error.h"
-#include "core/lists.h"
 #include "format/file_names.h"
 #include "format/model_file_types.h"
 #include "format/sidecar.h"

@@ -4,7 +4,6 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "format/model_files.h"
 #include "format/stream.h"
 #include "kernel/checksum.h"
 #include "store/scratch.h"

@@ -4,7 +4,6 @@
 
 #include "core/error.h"
 #include "core/parallel.h"
-#include "store/extent.h"
 
 namespace tensorferry {
 

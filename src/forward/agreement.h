@@ -3,7 +3,7 @@
 #pragma once
 #include <functional>
 
-#include "core/thread_pool.h"
+#include "core/parallel.h"
 #include "forward/rows.h"
 
 namespace tensorferry {

@@ -53,7 +53,7 @@ class Attention : public Block {
             scores.data(), &out[row][head * value_size_]);
       }
     });
-    pass.disturb(out.values, sinks_ != nullptr ? sinks_->name() : "");
+    pass.add_noise(out.values, sinks_ != nullptr ? sinks_->name() : "");
     return out;
   }
 

@@ -58,7 +58,7 @@ class DeltaNet final : public Block {
              rates[row].subspan(2 * group * members_), cache, mixed[row]);
       }
     });
-    pass.disturb(mixed.values, convolution_->name());
+    pass.add_noise(mixed.values, convolution_->name());
     return pass.project(mixed, *out_);
   }
 

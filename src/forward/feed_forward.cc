@@ -29,7 +29,7 @@ class Gating {
       std::ranges::transform(inner[row], up[row], inner[row].begin(),
                              [this](float a, float b) { return gated(a, b); });
     });
-    pass.disturb(inner.values);
+    pass.add_noise(inner.values);
     return pass.project(inner, *mlp[2]);
   }
 

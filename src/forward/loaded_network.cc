@@ -55,7 +55,7 @@ std::optional<std::string> merge_any_adapter(Checkpoint& checkpoint, const Conve
   lora::Merged merged = lora::merge_named(checkpoint, options);
   append(checkpoint.notes, std::move(merged.notes));
   append(checkpoint.notes, std::move(merged.warnings));
-  loaded.is_reworked = true;
+  loaded.was_rounded = true;
   return merged.config;
 }
 
@@ -64,7 +64,7 @@ std::optional<std::string> merge_any_adapter(Checkpoint& checkpoint, const Conve
 LoadedNetwork load_network(Checkpoint checkpoint, const ModelOptions& options, const AdapterOptions& adapter,
                            const Resources& resources, std::int64_t memory) try {
   LoadedNetwork loaded{.path = checkpoint.location.path,
-                       .is_reworked = ConversionRecord::read(checkpoint.provenance).rounded};
+                       .was_rounded = ConversionRecord::read(checkpoint.provenance).rounded};
   if (const auto maxtext = unwrap_weights(checkpoint.tree))
     decode_frames_once(checkpoint, maxtext->weights, resources, memory);
   const std::optional<std::string> config = merge_any_adapter(

@@ -15,7 +15,7 @@ struct LoadedNetwork {
   Value config;
   std::set<std::string> folded;         // the tensors into which MaxText folds a scale or an offset
   std::optional<DType> original_dtype;  // the dtype before conversion to MaxText, if it is recorded
-  bool is_reworked = false;  // whether a conversion rounded the weights or merged an adapter into them
+  bool was_rounded = false;  // whether a conversion rounded the weights or merged an adapter into them
   std::vector<std::string> notes;
 };
 

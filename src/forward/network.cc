@@ -123,7 +123,7 @@ Rows Network::embed(std::span<const std::int64_t> ids, Pass& pass) const {
     }
   }
   if (!requests.empty()) fill(requests, resources_);
-  pass.disturb(x.values, kTable);
+  pass.add_noise(x.values, kTable);
   return x;
 }
 
@@ -135,7 +135,7 @@ void Network::advance(std::size_t stage, std::span<const std::int64_t> ids, Rows
   const Residual& residual = residuals_[stage - 1];
   x += pass.normed(residual.block->apply(pass.normed(x, residual.before), pass), residual.after);
   if (residual.scale != nullptr) scale(x.values, residual.scale->values[0]);
-  pass.disturb(x.values, residual.scale != nullptr ? residual.scale->name() : "");
+  pass.add_noise(x.values, residual.scale != nullptr ? residual.scale->name() : "");
   if (cached_tokens_ == 0) pass.kv_caches.clear();
 }
 

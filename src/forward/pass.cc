@@ -31,7 +31,7 @@ Rows Pass::project(const Rows& x, const Matrix& matrix, std::int64_t first, std:
     });
   };
   Weights::read(matrix, first / kPanelWidth, ceil_div(last, kPanelWidth), multiply);
-  disturb(out.values);
+  add_noise(out.values);
   return out;
 }
 
@@ -41,11 +41,11 @@ Rows Pass::normed(Rows x, const Norm& norm) {
     for (std::int64_t start = 0; start < x.width; start += norm.size)
       normalize(x[row].subspan(start, norm.size), norm);
   });
-  disturb(x.values, norm.scale != nullptr ? norm.scale->name() : "");
+  add_noise(x.values, norm.scale != nullptr ? norm.scale->name() : "");
   return x;
 }
 
-void Pass::disturb(std::span<float> values, const std::string& name) {
+void Pass::add_noise(std::span<float> values, const std::string& name) {
   jitter(values, std::hypot(noise_.activations, error_of(name)));
 }
 

@@ -3,7 +3,7 @@
 #include <map>
 #include <random>
 
-#include "core/thread_pool.h"
+#include "core/parallel.h"
 #include "forward/rows.h"
 #include "forward/weights.h"
 
@@ -52,7 +52,7 @@ class Pass {
   [[nodiscard]] Rows normed(Rows x, const Norm& norm);
 
   // Adds the activations' noise to `values`, and the noise of the weight `name` if it produced them.
-  void disturb(std::span<float> values, const std::string& name = {});
+  void add_noise(std::span<float> values, const std::string& name = {});
 
   void for_each(std::int64_t count, const std::function<void(std::int64_t)>& body) {
     pool_.for_each(count, body);

@@ -60,7 +60,7 @@ double scale_as_yarn(std::span<float> frequencies, const Scaling& scaling, bool 
 
 Rotary::Rotary(Builder& builder, std::int64_t start, std::int64_t size) : start_(start) {
   if (!builder.flag("rotary")) return;
-  turns_pairs_ = builder.choice("rotary", {"halves", "pairs"}) == 1;
+  is_interleaved_ = builder.choice("rotary", {"halves", "pairs"}) == 1;
   const Value fields = builder.value("rope");
   const Value named = fields[fields["rope_type"].is_null() ? "type" : "rope_type"];
   const std::string type = named.is_null() ? "default" : named.plain();
@@ -102,14 +102,14 @@ void Rotary::apply(Rows& x, std::int64_t head_size, Pass& pass) const {
       const float angle = static_cast<float>(pass.positions[row]) * frequencies_[i];
       const float cos = gain_ * std::cos(angle);
       const float sin = gain_ * std::sin(angle);
-      for (std::int64_t at = start_ + (turns_pairs_ ? 2 * i : i); at < x.width; at += head_size) {
+      for (std::int64_t at = start_ + (is_interleaved_ ? 2 * i : i); at < x.width; at += head_size) {
         float& a = x[row][at];
-        float& b = x[row][at + (turns_pairs_ ? 1 : half)];
+        float& b = x[row][at + (is_interleaved_ ? 1 : half)];
         std::tie(a, b) = std::pair(a * cos - b * sin, b * cos + a * sin);
       }
     }
   });
-  pass.disturb(x.values);
+  pass.add_noise(x.values);
 }
 
 }  // namespace tensorferry

@@ -15,7 +15,7 @@ class Rotary {
 
  private:
   std::int64_t start_ = 0;
-  bool turns_pairs_ = false;  // whether it rotates (2i, 2i + 1) rather than (i, i + half)
+  bool is_interleaved_ = false;  // whether it rotates (2i, 2i + 1) rather than (i, i + half)
   std::vector<float> frequencies_;
   float gain_ = 1;
   std::int64_t longest_ = 0;  // past this many tokens the frequencies would change; 0 if they never do

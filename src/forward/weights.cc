@@ -51,10 +51,9 @@ void Weights::prepare(std::int64_t memory, bool keeps, const Resources& resource
   if (keeps) load = all + 16 * kMiB <= memory ? 0 : std::min(load, memory / loads / 2);
   load = std::max<std::int64_t>(load, 0);
   if (keeps) free_ = kept_.emplace(std::max<std::int64_t>(memory - loads * load, 0)).all();
-  if (routed_bytes_ > 0) routed_feed_.emplace(load, resources_);
+  if (routed_bytes_ > 0) routed_prefetcher_.emplace(load, resources_);
 
-  std::vector<Matrix*> matrices;
-  for (Matrix& matrix : matrices_) matrices.push_back(&matrix);
+  auto matrices = mapped(matrices_, [](Matrix& matrix) { return &matrix; });
   prefetcher_.emplace(load, resources_).schedule(keep(matrices));
 }
 
@@ -76,7 +75,7 @@ std::vector<Matrix*> Weights::keep(std::span<Matrix* const> matrices) {
   return others;
 }
 
-void Weights::choose(std::span<Matrix* const> matrices) { routed_feed_->schedule(keep(matrices)); }
+void Weights::choose(std::span<Matrix* const> matrices) { routed_prefetcher_->schedule(keep(matrices)); }
 
 void Weights::read(const Matrix& matrix, std::int64_t first, std::int64_t last, const PanelVisitor& visit) {
   if (matrix.kept == nullptr) return matrix.prefetcher->read(matrix, first, last, visit);

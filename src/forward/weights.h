@@ -46,7 +46,7 @@ class Weights {
   std::optional<Arena> kept_;
   MutableBytes free_;  // the unused part of kept_
   std::optional<WeightPrefetcher> prefetcher_;
-  std::optional<WeightPrefetcher> routed_feed_;
+  std::optional<WeightPrefetcher> routed_prefetcher_;
 };
 
 }  // namespace tensorferry

@@ -2,7 +2,6 @@
 
 #include "core/text.h"
 #include "format/any/open.h"
-#include "format/model_files.h"
 #include "format/safetensors/reader.h"
 #include "lora/maxtext_factors.h"
 #include "store/local_store.h"

@@ -1,15 +1,20 @@
 // A LoRA adapter in PEFT's form or in MaxText's. No tensor data is read.
 //
 // An Adapter holds the factors and their Settings (settings.h). convert.h converts it from one form to the
-// other. merge.h adds it to a base model, as a view of each stored array (arrays.h), and fingerprint.h checks
-// that the base is the one that it was trained on.
+// other. merge.h adds it to a base model, as a view of each stored array (arrays.h), and differing_kinds()
+// checks that the base is the one that it was trained on.
 #pragma once
 
+#include <set>
+
+#include "core/tree.h"
+#include "core/value.h"
 #include "format/peft/reader.h"
 #include "lora/settings.h"
 #include "maxtext/wrapping.h"
 #include "recipe/factors.h"
 #include "tensorferry/inspect.h"
+#include "tensorferry/options.h"
 #include "weights/export.h"
 
 namespace tensorferry::lora {
@@ -69,5 +74,13 @@ struct Adapter {
 
 // Throws Error::Kind::kMismatch unless each of MaxText's `factors` fits a kernel of the mappings.
 void require_kernels(const FactorMap& factors, std::span<const Mapping> mappings);
+
+// Checks a base model against the checksums that a training run recorded, one for each kind of weight.
+// Returns the kinds whose checksums differ. Reading all of `weights` would double a merge's time, so this
+// reads only the norms, which tell most models apart, and the smallest `adapted` kind, which reveals an
+// earlier merge.
+[[nodiscard]] std::vector<std::string> differing_kinds(const Tree& weights, const Value& sums,
+                                                       const std::set<std::string>& adapted,
+                                                       Resources resources);
 
 }  // namespace tensorferry::lora

@@ -1,13 +1,10 @@
 #include "lora/convert.h"
 
-#include "core/error.h"
 #include "core/text.h"
 #include "format/any/open.h"
-#include "format/model_files.h"
 #include "format/peft/writer.h"
 #include "lora/maxtext_factors.h"
 #include "view/views.h"
-#include "weights/cast.h"
 
 namespace tensorferry::lora {
 namespace {

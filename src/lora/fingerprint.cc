@@ -1,5 +1,3 @@
-#include "lora/fingerprint.h"
-
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -8,6 +6,7 @@
 
 #include "engine/run.h"
 #include "engine/slab_sink.h"
+#include "lora/adapter.h"
 #include "maxtext/paths.h"
 #include "view/views.h"
 

@@ -113,9 +113,8 @@ std::string module_path(const Tree& tree, std::int64_t layers) {
                                                                  : any_of(numbers)));
     by_place[any_of(patterns)].push_back(module);
   }
-  std::vector<std::string> choices;
-  choices.reserve(by_place.size());
-  for (const auto& [place, names] : by_place) choices.push_back(place + "/" + any_of(names));
+  const auto choices =
+      mapped(by_place, [](const auto& each) { return each.first + "/" + any_of(each.second); });
   return fmt::to_string(fmt::join(choices, "|"));
 }
 

@@ -3,15 +3,11 @@
 #include "core/text.h"
 #include "engine/compare.h"
 #include "engine/spill.h"
-#include "format/hf/config.h"
-#include "format/model_files.h"
-#include "lora/fingerprint.h"
 #include "lora/merger.h"
 #include "maxtext/paths.h"
 #include "store/scratch.h"
 #include "view/gather.h"
 #include "view/views.h"
-#include "weights/cast.h"
 
 namespace tensorferry::lora {
 
@@ -105,7 +101,7 @@ Changes Merger::peft_changes(const Peft& peft, Shapes& shapes) {
 }
 
 // Returns the weights that the adapter holds in full, with their own factors merged, and updates the config.
-Tensors Merger::whole_weights(Changes& changes, const Shapes& shapes) {
+Tensors Merger::replaced_weights(Changes& changes, const Shapes& shapes) {
   Tensors whole = std::move(changes.trained);
   whole.merge(changes.saved);
   const std::size_t ends = whole.count(embedding_) + whole.count(kHead);
@@ -249,14 +245,12 @@ Merged merge_named(Checkpoint& base, const ConvertOptions& options) {
     throw advise(invalid("it holds LoRA factors, and an adapter is merged into a model that has none"), "",
                  "name the base model first, and the adapter with --adapter");
   }
-  try {
+  return naming("merging " + printable(given.path), [&] {
     const Checkpoint adapter = open_adapter(given.path);
     Merged merged = merge_adapter(base, {adapter, given}, options);
     merged.notes.insert(merged.notes.begin(), adapter.notes.begin(), adapter.notes.end());
     return merged;
-  } catch (const Error& error) {
-    throw about("merging " + printable(given.path), error);
-  }
+  });
 }
 
 }  // namespace tensorferry::lora

@@ -1,6 +1,5 @@
 // Merges into a base that has Hugging Face's names.
 #include "core/text.h"
-#include "format/hf/config.h"
 #include "format/hf/quantized.h"
 #include "lora/merger.h"
 
@@ -41,7 +40,7 @@ void Merger::merge_into_hf() {
   if (resolved_) respell(resolved_->model, changes.factors);
   choose_kernel_dtype(changes.factors);
 
-  Tensors changed = whole_weights(changes, shapes);
+  Tensors changed = replaced_weights(changes, shapes);
   for (const auto& [name, factors] : changes.factors)
     changed[name] = merged_hf(name, weight(name), factors, weight(name).dtype());
   if (resolved_) check_base([&] { return imported_weights(resolved_->model); });

@@ -76,7 +76,7 @@ FactorMap Merger::peft_in_maxtext(Peft& peft, const BoundRecipe& model, Tree& wh
   Shapes shapes = shapes_of(mappings_);
   find_embedding(shapes);
   Changes changes = peft_changes(peft, shapes);
-  Tensors replaced = whole_weights(changes, shapes);
+  Tensors replaced = replaced_weights(changes, shapes);
   for (const std::string& name : unquantized_) {
     if (const Mapping* rule = rule_of(name)) unquantized_.insert(rule->maxtext[0]);
   }
@@ -115,10 +115,9 @@ Tensor Merger::tied_head(FactorMap& factors) {
 }
 
 std::map<const Source*, Tensor> Merger::merged_maxtext(const FactorMap& factors) {
-  std::vector<Change> changes;
-  changes.reserve(factors.size());
-  for (const auto& [name, pair] : factors)
-    changes.push_back(change_of(name, weight(name), pair, weight(name).dtype()));
+  const auto changes = mapped(factors, [&](const auto& each) {
+    return change_of(each.first, weight(each.first), each.second, weight(each.first).dtype());
+  });
   return merged_kernels(changes);
 }
 

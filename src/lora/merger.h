@@ -19,7 +19,7 @@ class Merger {
   [[nodiscard]] const Tensor& weight(const std::string& name) const;
   void find_embedding(const Shapes& shapes);
   Changes peft_changes(const Peft& peft, Shapes& shapes);
-  Tensors whole_weights(Changes& changes, const Shapes& shapes);
+  Tensors replaced_weights(Changes& changes, const Shapes& shapes);
   void resize_vocabulary(std::int64_t tokens);
   DType result_dtype(const std::string& name, DType stored);
   void choose_kernel_dtype(const FactorMap& factors);

@@ -28,10 +28,8 @@ struct Listing {
   }
 
   [[nodiscard]] std::vector<std::string> lines() const {
-    std::vector<std::string> lines;
-    for (const Fold& fold : fold_names(names, kinds))
-      lines.push_back(printable(fold.name) + "  " + kinds[fold.first]);
-    return lines;
+    return mapped(fold_names(names, kinds),
+                  [&](const Fold& fold) { return printable(fold.name) + "  " + kinds[fold.first]; });
   }
 };
 

@@ -50,9 +50,7 @@ std::vector<Reading> possible_readings(const std::vector<Layered>& items) {
     }
   }
   if (!readings.empty()) return readings;
-  std::vector<std::string> places;
-  places.reserve(samples.size());
-  for (const auto& [place, item] : samples) places.push_back(place);
+  const auto places = mapped(samples, [](const auto& sample) { return std::string(sample.first); });
   throw advise(invalid("its layers are under {}, which is no known layout", listed(places)),
                "it mixes scanned and unscanned layers, or it is a model that has a layout of its own");
 }

@@ -32,7 +32,7 @@ Value::List stop_tokens(const LoadedNetwork& loaded) {
 }
 
 // Extends the sequence by `ids`, which start at `position`. Returns the last token's hidden state.
-Rows read_on(Network& network, std::span<const std::int64_t> ids, std::int64_t position, Pass& pass) {
+Rows forward_tokens(Network& network, std::span<const std::int64_t> ids, std::int64_t position, Pass& pass) {
   Rows x;
   for (; !ids.empty(); ids = ids.subspan(x.count), position += x.count) {
     pass.positions.resize(std::min(std::ssize(ids), kPromptPiece));
@@ -82,7 +82,7 @@ GenerateReport generate(const std::string& checkpoint, const GenerateOptions& op
   }
   ThreadPool pool(budget_of(resources).threads, resources.cancel);
   Pass pass(pool, {});
-  Rows state = read_on(network, options.ids, 0, pass);
+  Rows state = forward_tokens(network, options.ids, 0, pass);
   Stopwatch since_first;
   while (true) {
     const std::int64_t token = report.ids.emplace_back(best_token(loaded, state, pass));
@@ -92,7 +92,7 @@ GenerateReport generate(const std::string& checkpoint, const GenerateOptions& op
     if (options.on_token) options.on_token(token);
     report.stopped = std::ranges::count(stops, Value(token)) > 0;
     if (report.stopped || count == options.max_tokens) break;
-    state = read_on(network, {&token, 1}, prompt + count - 1, pass);
+    state = forward_tokens(network, {&token, 1}, prompt + count - 1, pass);
   }
   report.seconds = watch.seconds();
   return report;

@@ -6,7 +6,6 @@
 #include <array>
 
 #include "core/error.h"
-#include "core/lists.h"
 #include "core/stop.h"
 #include "core/text.h"
 #include "engine/run.h"
@@ -83,9 +82,7 @@ InspectReport inspect(const std::string& checkpoint, const InspectOptions& optio
   std::vector<Tensor> tensors;
   for (Leaf& leaf : opened.tree) {
     std::string name = join(leaf.path);
-    std::vector<std::string> keys;
-    keys.reserve(leaf.path.size());
-    for (Key& key : std::exchange(leaf.path, {})) keys.push_back(std::move(key.text));
+    auto keys = mapped(std::exchange(leaf.path, {}), [](Key& key) { return std::move(key.text); });
     if (!leaf.tensor) {
       report.other.push_back({std::move(name), std::move(keys), kind_name(leaf.kind), leaf.text});
       continue;

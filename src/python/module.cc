@@ -10,7 +10,7 @@
 #include "engine/budget.h"
 #include "python/bindings.h"
 #include "python/interruptible.h"
-#include "weights/cast.h"
+#include "weights/export.h"
 
 namespace tensorferry::python {
 namespace {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/lists.h"
 #include "core/model_limits.h"
 #include "core/text.h"
 #include "recipe/tokens.h"
@@ -193,9 +194,7 @@ std::vector<Tensor> rearrange(std::span<const Tensor> tensors, std::span<const P
   std::vector<NamedPiece> pieces;
   for (std::size_t i = 0; i < from.size(); ++i) cut(tensors[i], from[i], sizes, pieces);
   std::span<const NamedPiece> rest = pieces;
-  std::vector<Tensor> result;
-  for (const Pattern& pattern : to) result.push_back(assemble(pattern, sizes, rest));
-  return result;
+  return mapped(to, [&](const Pattern& pattern) { return assemble(pattern, sizes, rest); });
 }
 
 }  // namespace tensorferry

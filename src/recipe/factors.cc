@@ -48,10 +48,8 @@ class Matrices {
 
   [[nodiscard]] std::vector<Matrix> side(Naming naming) const {
     const Axes& axes = mapping_.rule->axes;
-    std::vector<Matrix> matrices;
-    for (const Pattern& pattern : naming == Naming::kMaxText ? axes.maxtext : axes.hf)
-      matrices.push_back(split(pattern));
-    return matrices;
+    return mapped(naming == Naming::kMaxText ? axes.maxtext : axes.hf,
+                  [&](const Pattern& pattern) { return split(pattern); });
   }
 
   [[nodiscard]] bool is_stack() const { return is_stack_; }

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <array>
 
-#include "core/error.h"
+#include "core/lists.h"
 #include "core/parallel.h"
 #include "core/text.h"
 #include "kernel/checksum.h"
@@ -187,10 +187,8 @@ void in_commit_order(const Location& base, const std::vector<Entry>& files, cons
     const std::vector<const Entry*>& together = round.second;
     parallel_for(together.size(), requests_in_flight(base), [&](std::size_t i) { write(*together[i]); });
     if (!base.store->traits().renames) continue;
-    std::vector<Entry> written;
-    written.reserve(together.size());
-    for (const Entry* file : together) written.push_back(*file);
-    sync_folders_of(base, written);
+
+    sync_folders_of(base, mapped(together, [](const Entry* file) { return *file; }));
   }
 }
 

@@ -3,7 +3,6 @@
 // one.
 #include <algorithm>
 
-#include "core/error.h"
 #include "core/parallel.h"
 #include "store/flag.h"
 

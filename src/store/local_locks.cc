@@ -1,5 +1,3 @@
-#include "store/local_locks.h"
-
 #include <fcntl.h>
 #include <pthread.h>
 #include <sys/stat.h>
@@ -13,6 +11,7 @@
 #include "core/stop.h"
 #include "kernel/checksum.h"
 #include "store/descriptor.h"
+#include "store/local_files.h"
 
 namespace tensorferry {
 namespace {

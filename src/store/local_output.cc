@@ -1,5 +1,3 @@
-#include "store/local_output.h"
-
 #include <fcntl.h>
 #include <linux/magic.h>
 #include <sys/vfs.h>
@@ -9,6 +7,7 @@
 #include <mutex>
 
 #include "store/descriptor.h"
+#include "store/local_files.h"
 
 namespace tensorferry {
 namespace {

@@ -16,8 +16,7 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "store/descriptor.h"
-#include "store/local_locks.h"
-#include "store/local_output.h"
+#include "store/local_files.h"
 
 namespace tensorferry {
 namespace {

@@ -313,9 +313,9 @@ class Attempt final : public Staging::Method {
   }
 
   void write_held_files() {
-    std::vector<Entry> files;
-    files.reserve(held_.size());
-    for (const auto& [name, content] : held_) files.push_back({name, false, std::ssize(content)});
+    const auto files = mapped(held_, [](const auto& held) {
+      return Entry{held.first, false, std::ssize(held.second)};
+    });
     put_in_place(files, [&](const Entry& file) {
       const std::unique_ptr<OutputFile> output =
           store_.create_if((base_ / file.name).path, file.size, false, approval_for(file.name));

@@ -39,9 +39,7 @@ class Fitting {
     }
     append(out_.notes, survey(tensors_of(out_.leaves)));
     for (const auto& [what, names] : listed_) {
-      std::vector<std::string> folded;
-      for (Fold& fold : fold_names(names, std::vector<std::string>(names.size())))
-        folded.push_back(std::move(fold.name));
+      const auto folded = mapped(fold_names(names, std::vector<std::string>(names.size())), &Fold::name);
       out_.notes.push_back(fmt::format("{} ({}): {}", what, names.size(), listed(folded, 40)));
     }
     return std::move(out_);
@@ -78,7 +76,7 @@ class Fitting {
     FlatTree theirs = probe([&] { return flatten_layers(found_, known); });
     const FlatTree ours = probe([&] { return flatten_layers(target_, known); });
     if (!theirs.layout || !ours.layout) return;
-    Ledger listed_later;
+    NamesByNote listed_later;
     const Partners partners = reconcile(theirs.tree, ours.tree, leniency_, listed_later);
     append(out_.notes, std::move(theirs.notes));
     if (theirs.layout != ours.layout) {
@@ -138,18 +136,15 @@ class Fitting {
   Leniency leniency_;
   bool respelled_ = false;
   Tree found_;
-  Ledger listed_;
+  NamesByNote listed_;
   Adapted out_;
 };
 
 }  // namespace
 
 Adapted adapt(const Checkpoint& checkpoint, const Tree& target, const AdaptOptions& options) {
-  try {
-    return Fitting(checkpoint, target, options).run();
-  } catch (const Error& error) {
-    throw failure("restore", checkpoint.location, error);
-  }
+  return trying_to("restore", checkpoint.location,
+                   [&] { return Fitting(checkpoint, target, options).run(); });
 }
 
 Checkpoint with_maxtext_factors(Checkpoint checkpoint, const std::string& base, Layout layout,
@@ -157,10 +152,9 @@ Checkpoint with_maxtext_factors(Checkpoint checkpoint, const std::string& base, 
   if (!lora::is_peft(checkpoint)) return checkpoint;
   if (model.config.empty() && !base.empty() && open_checkpoint(base).files.contains(kConfigFile))
     model.config = base;
-  Converted factors;
-  const ConvertOptions options{.layout = layout, .model = std::move(model)};
-  if (const auto refusal = refusal_of([&] { factors = lora::import_adapter({checkpoint, {}}, options); }))
-    throw failure("restore", checkpoint.location, *refusal);
+  Converted factors = trying_to("restore", checkpoint.location, [&] {
+    return lora::import_adapter({checkpoint, {}}, {.layout = layout, .model = model});
+  });
   checkpoint.format = Checkpoint::Format::kOrbax;
   checkpoint.tree = std::move(factors.tree);
   checkpoint.files.clear();

@@ -1,10 +1,9 @@
-#include "train/chunk_ownership.h"
-
 #include <xxhash.h>
 
 #include <algorithm>
 
 #include "core/error.h"
+#include "train/sharded_array.h"
 #include "view/lower.h"
 
 namespace tensorferry {

@@ -1,7 +1,6 @@
 #include "train/confirm.h"
 
 #include "core/error.h"
-#include "format/orbax/folders.h"
 
 namespace tensorferry {
 namespace {

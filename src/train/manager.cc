@@ -11,7 +11,7 @@
 #include "core/text.h"
 #include "destination/own_files.h"
 #include "format/orbax/folders.h"
-#include "format/orbax/optimizer_item.h"
+#include "format/orbax/reader.h"
 #include "format/orbax/tree_metadata.h"
 #include "maxtext/layers.h"
 #include "train/confirm.h"
@@ -186,10 +186,7 @@ bool Manager::save(std::int64_t step, Tree tree, const std::string& metadata,
   Snapshot snapshot{std::move(tree), {.item = options_.item}, {{kSaveId, agree_on_save(step)}}};
   std::vector<std::string> notes;
   catch_up(notes);
-  {
-    const std::scoped_lock lock(mutex_);
-    notes_.insert(notes_.end(), notes.begin(), notes.end());
-  }
+  if (const std::scoped_lock lock(mutex_); !notes.empty()) append(notes_, std::move(notes));
   const bool is_new = step != last_step_ || (mode.force && !persist_last_save());
   if (is_new) {
     // The new save takes the local place of an earlier one.

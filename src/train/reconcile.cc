@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "core/error.h"
-#include "core/lists.h"
 #include "match/diagnosis.h"
 #include "maxtext/paths.h"
 
@@ -21,7 +20,7 @@ Match match_state(const Tree& found, const Tree& wanted) {
   return match(found, wanted, {unboxed, canonical_path});
 }
 
-Partners reconcile(const Tree& found, const Tree& wanted, const Leniency& leniency, Ledger& ledger) {
+Partners reconcile(const Tree& found, const Tree& wanted, const Leniency& leniency, NamesByNote& ledger) {
   const std::vector<Use> found_uses = classify(found);
   const std::vector<Use> wanted_uses = classify(wanted);
   Match pairs = match_state(found, wanted);

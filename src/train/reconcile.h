@@ -11,7 +11,7 @@ namespace tensorferry {
 using Partners = std::vector<std::optional<std::size_t>>;
 
 // Groups the names of leaves by what happened to them.
-using Ledger = std::map<std::string, std::vector<std::string>>;
+using NamesByNote = std::map<std::string, std::vector<std::string>>;
 
 // Matches by path, and then by the spellings of NNX, Linen and MaxText's trainers.
 [[nodiscard]] Match match_state(const Tree& found, const Tree& wanted);
@@ -24,6 +24,6 @@ struct Leniency {
 
 // Pairs the leaves. Throws Error with one diagnosis if a shape differs or a required leaf is unpaired.
 [[nodiscard]] Partners reconcile(const Tree& found, const Tree& wanted, const Leniency& leniency,
-                                 Ledger& ledger);
+                                 NamesByNote& ledger);
 
 }  // namespace tensorferry

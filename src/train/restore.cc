@@ -7,7 +7,7 @@
 #include "format/any/open.h"
 #include "format/file_names.h"
 #include "format/orbax/folders.h"
-#include "format/orbax/optimizer_item.h"
+#include "format/orbax/reader.h"
 #include "train/confirm.h"
 
 namespace tensorferry {

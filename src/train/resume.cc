@@ -7,7 +7,7 @@
 #include "core/stop.h"
 #include "core/text.h"
 #include "engine/fill.h"
-#include "format/orbax/optimizer_item.h"
+#include "format/orbax/reader.h"
 #include "train/confirm.h"
 #include "train/manager.h"
 
@@ -142,7 +142,7 @@ Manager::Reading Manager::restore_step(std::int64_t step, bool is_persistent, co
         restore_from(
             step, [&] { return piece.value(); }, attempt);
     });
-    notes.insert(notes.end(), lost_pieces.begin(), lost_pieces.end());
+    append(notes, lost_pieces);
     if (!reading.damage && holders == group_->size()) return reading;
     if (reading.damage)
       notes.push_back(

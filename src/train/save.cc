@@ -3,15 +3,12 @@
 #include <algorithm>
 #include <numeric>
 
-#include "core/error.h"
-#include "core/lists.h"
 #include "core/parallel.h"
 #include "destination/destination.h"
 #include "engine/run.h"
 #include "engine/subset.h"
-#include "format/orbax/optimizer_item.h"
+#include "format/orbax/reader.h"
 #include "maxtext/layers.h"
-#include "train/chunk_ownership.h"
 #include "train/sharded_array.h"
 
 namespace tensorferry {

@@ -4,7 +4,10 @@
 #include <map>
 #include <unordered_map>
 
+#include "core/process_group.h"
 #include "core/source.h"
+#include "core/tree.h"
+#include "format/orbax/writer.h"
 
 namespace tensorferry {
 
@@ -40,5 +43,11 @@ class ShardedArraySource final : public Source {
   std::map<std::int64_t, Fetch> fetches_;
   mutable std::unordered_map<std::int64_t, const std::byte*> staged_;
 };
+
+// Every tensor of `tree` is a stored array. A process that holds none of the tree passes an empty one. Throws
+// Error, on all processes, if their trees or `version`s differ, or if a chunk is held by none, unless the
+// tree `is_piece`.
+[[nodiscard]] orbax::ChunkOwnership assign_chunks(const Tree& tree, const std::string& version, bool is_piece,
+                                                  ProcessGroup& group);
 
 }  // namespace tensorferry

@@ -62,7 +62,7 @@ Tier::Tier(Location folder) : folder_(std::move(folder)) {
   };
   const auto first = steps.finished.begin();
   if (!is_ours(*first) && (steps.finished.size() == 1 || is_ours(*std::next(first))))
-    doubtful_ = first->first;
+    possible_copy_ = first->first;
 }
 
 std::map<std::int64_t, Location> Tier::steps() const { return orbax::list_steps(folder_, prefix_).finished; }
@@ -138,7 +138,7 @@ void Tier::retire(std::int64_t durable, const Retention& retention, const std::s
   std::int64_t seen = 0;
   for (auto step = steps.finished.rbegin(); step != steps.finished.rend() && retention.newest > 0; ++step) {
     const auto& [number, place] = *step;
-    if (number > durable || spared.contains(number) || number == doubtful_) continue;
+    if (number > durable || spared.contains(number) || number == possible_copy_) continue;
     if (++seen <= retention.newest || (retention.period > 0 && number % retention.period == 0)) continue;
     if (number != in_use) remove_step(place);
   }
@@ -161,9 +161,7 @@ Checkpoint open_step(const Location& step, const std::string& item, const std::v
     if (found->item.path != folder.path) require_item(folder, found->item.name(), item);
     return *found;
   };
-  std::vector<Location> items;
-  items.reserve(more.size());
-  for (const Location& other : more) items.push_back(find(other).item);
+  const auto items = mapped(more, [&](const Location& other) { return find(other).item; });
   return open_confirmed(step, [&] { return orbax::open_item(find(step.snapshot(true)), items); });
 }
 

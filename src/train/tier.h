@@ -49,7 +49,7 @@ class Tier {
   Location folder_;
   std::string prefix_;
   std::vector<std::string> bystanders_;
-  std::optional<std::int64_t> doubtful_;  // a step that may be a copy of another run's
+  std::optional<std::int64_t> possible_copy_;  // a step that may be a copy of another run's
 };
 
 // Throws Error unless the item `found` can stand for `wanted`. The usual names of the item with the weights

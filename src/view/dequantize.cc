@@ -1,5 +1,3 @@
-#include "view/dequantize.h"
-
 #include <algorithm>
 #include <array>
 #include <cmath>

@@ -3,8 +3,8 @@
 //
 // Each view adds a Node (lower.h) to a Tensor's expression. To fetch a box, lower() describes its elements as
 // a Walk (walk.h) and hands it down the Nodes, which yields Transfers. So any chain of views runs as one
-// strided copy out of each chunk, with the arithmetic fused in. gather.h runs the Transfers. dequantize.h and
-// merge.h compute from several tensors, so each makes a Source that wraps its inputs.
+// strided copy out of each chunk, with the arithmetic fused in. gather.h runs the Transfers. dequantize.cc
+// and merge.h compute from several tensors, so each makes a Source that wraps its inputs.
 #pragma once
 #include <memory>
 #include <span>
@@ -50,5 +50,16 @@ namespace tensorferry {
 [[nodiscard]] Tensor multiply(const Tensor& tensor, float factor);
 [[nodiscard]] Tensor divide(const Tensor& tensor, float divisor);
 [[nodiscard]] Tensor add(const Tensor& tensor, float offset);
+
+// Views that dequantize weights as they are read. Bad dtypes or shapes throw Error.
+// Returns float32(weight) * scale as `dtype`, which is bfloat16 or float32. `weight` is float8_e4m3fn [...,
+// rows, columns]. `scales` has one float of 16 bits or more for each block, including the partial blocks at
+// the edges.
+[[nodiscard]] Tensor dequantize_fp8(const Tensor& weight, const Tensor& scales, std::int64_t block_rows,
+                                    std::int64_t block_columns, DType dtype = DType::kBfloat16);
+
+// `blocks` is uint8 [..., n, 16], two 4-bit floats a byte with the low one first. `scales` is uint8 [..., n],
+// a power of two for each block. The result is bfloat16, which holds it exactly, as [..., 32 n].
+[[nodiscard]] Tensor dequantize_mxfp4(const Tensor& blocks, const Tensor& scales);
 
 }  // namespace tensorferry

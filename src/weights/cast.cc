@@ -1,9 +1,6 @@
-#include "weights/cast.h"
-
 #include <algorithm>
 #include <set>
 
-#include "core/error.h"
 #include "core/text.h"
 #include "format/hf/quantized.h"
 #include "format/peft/reader.h"
@@ -11,6 +8,7 @@
 #include "maxtext/schemes.h"
 #include "recipe/catalog.h"
 #include "view/views.h"
+#include "weights/export.h"
 
 namespace tensorferry {
 namespace {

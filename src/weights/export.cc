@@ -1,6 +1,5 @@
 #include "weights/export.h"
 
-#include "core/error.h"
 #include "core/text.h"
 #include "engine/compare.h"
 #include "maxtext/wrapping.h"

@@ -2,6 +2,7 @@
 // stored head equals its embedding. Each function throws Error unless the weights fit their model.
 #pragma once
 #include "weights/load.h"
+#include "weights/resolve.h"
 
 namespace tensorferry {
 
@@ -49,5 +50,13 @@ std::vector<LeftOut> cut_padding(std::span<const Mapping> mappings, Tree& flat);
 // of the weights that the config was found with. `text` is kept, byte for byte, if nothing changes.
 void restate_config(const std::string& text, Value config, DType dtype, std::optional<DType> came_with,
                     Converted& out);
+
+// Applies --dtype to a tree that keeps its names.
+// Returns the dtype that --dtype names. Throws Error for one that it does not take.
+[[nodiscard]] std::optional<DType> requested_dtype(const std::string& name);
+
+// Casts the arrays of wide floats. It skips the scales of quantized weights, and the tensors whose dtype a
+// built-in recipe or the recipe of `resolved` pins.
+void cast_tree(Tree& tree, DType dtype, const std::optional<ResolvedModel>& resolved);
 
 }  // namespace tensorferry

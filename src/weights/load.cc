@@ -1,6 +1,5 @@
 #include "weights/load.h"
 
-#include "core/error.h"
 #include "core/text.h"
 #include "format/hf/quantized.h"
 #include "match/diagnosis.h"
@@ -95,12 +94,10 @@ std::shared_ptr<const ModelWeights> load_weights(Checkpoint checkpoint, Resolved
 std::vector<std::string> not_compared(const std::vector<LeftOut>& left_out, const std::string& side) {
   std::map<std::string, std::vector<std::string>> by_reason;
   for (const LeftOut& leaf : left_out) by_reason[leaf.reason].push_back(leaf.name);
-  std::vector<std::string> notes;
-  notes.reserve(by_reason.size());
-  for (const auto& [reason, names] : by_reason)
-    notes.push_back(
-        fmt::format("not compared{}: {} ({})", side.empty() ? "" : ", in " + side, listed(names, 1), reason));
-  return notes;
+  const std::string where = side.empty() ? "" : ", in " + side;
+  return mapped(by_reason, [&](const auto& each) {
+    return fmt::format("not compared{}: {} ({})", where, listed(each.second, 1), each.first);
+  });
 }
 
 }  // namespace tensorferry

@@ -2,11 +2,9 @@
 
 #include <algorithm>
 
-#include "core/error.h"
 #include "core/model_limits.h"
 #include "core/text.h"
 #include "format/any/open.h"
-#include "format/model_files.h"
 #include "recipe/catalog.h"
 
 namespace tensorferry {

@@ -1,5 +1,6 @@
 // Works out which model a checkpoint holds, from its config, its record and the user's options.
 #pragma once
+#include "core/error.h"
 #include "format/hf/config.h"
 #include "weights/record.h"
 
@@ -40,6 +41,11 @@ enum class Prefer : std::uint8_t { kCarried, kNamed };
 [[nodiscard]] Error no_config(const Checkpoint& checkpoint);
 // Returns "cannot `verb` `checkpoint`: `error`".
 [[nodiscard]] Error failure(std::string_view verb, const Location& checkpoint, const Error& error);
+// Returns the result of `work`, and throws its Error as failure() words it.
+template <class Work>
+auto trying_to(std::string_view verb, const Location& checkpoint, const Work& work) {
+  return naming(fmt::format("cannot {} {}", verb, checkpoint.shown()), work);
+}
 
 // Returns what is wrong with each file that is empty, a dangling link, a Git LFS pointer, or a config that
 // cannot be parsed.

@@ -14,7 +14,7 @@
 #include "format/sidecar.h"
 #include "format/zarr/array.h"
 #include "kernel/checksum.h"
-#include "ops/verify/recording.h"
+#include "ops/verify/reference.h"
 #include "target.h"
 #include "view/gather.h"
 #include "view/lower.h"

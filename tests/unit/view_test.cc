@@ -9,7 +9,6 @@
 #include "kernel/float_bits.h"
 #include "kernel/values.h"
 #include "samples.h"
-#include "view/dequantize.h"
 #include "view/gather.h"
 #include "view/views.h"
 

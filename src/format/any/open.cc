@@ -4,7 +4,6 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "format/model_files.h"
 #include "format/orbax/reader.h"
 #include "format/safetensors/reader.h"
 #include "format/sidecar.h"

@@ -6,7 +6,6 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "view/dequantize.h"
 #include "view/views.h"
 
 namespace tensorferry {

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "core/error.h"
-#include "core/lists.h"
 #include "core/text.h"
 #include "format/orbax/tree_metadata.h"
 #include "store/staging.h"

@@ -26,8 +26,7 @@ std::string spelled(const Path& path) {
 }
 
 void require_tree(const Tree& tree) {
-  std::vector<const Path*> paths;
-  for (const Leaf& leaf : tree) paths.push_back(&leaf.path);
+  auto paths = mapped(tree, [](const Leaf& leaf) { return &leaf.path; });
   std::ranges::sort(paths, [](const Path* a, const Path* b) { return *a < *b; });
   for (std::size_t i = 1; i < paths.size(); ++i) {
     if (std::ranges::mismatch(*paths[i - 1], *paths[i]).in1 != paths[i - 1]->end()) continue;

@@ -1,8 +1,5 @@
-#include "format/orbax/optimizer_item.h"
-
 #include <algorithm>
 
-#include "core/lists.h"
 #include "format/orbax/reader.h"
 
 namespace tensorferry::orbax {

@@ -7,7 +7,6 @@
 #include "core/error.h"
 #include "core/parallel.h"
 #include "core/text.h"
-#include "format/model_files.h"
 #include "format/ocdbt/database.h"
 #include "format/orbax/aggregate.h"
 #include "format/orbax/chunk_checksums.h"

@@ -5,6 +5,7 @@
 // (tree_metadata.h) or from an old msgpack file (aggregate.h), and opens each array with zarr/, over ocdbt/
 // or plain files. step.h covers the step's other files. writer.h writes all of these but the msgpack file.
 #pragma once
+#include "format/checkpoint.h"
 #include "format/orbax/folders.h"
 
 namespace tensorferry::orbax {
@@ -19,5 +20,16 @@ namespace tensorferry::orbax {
 
 // Returns the other item's tree with the item's name in front of every path.
 [[nodiscard]] Tree tree_under_name(const Checkpoint& checkpoint, const std::string& item);
+
+// Tunix keeps the optimizer in a second item of the step. In our tree, that item is the subtree under its
+// name.
+inline constexpr const char* kOptimizerItem = "optimizer_state";
+
+// Moves the optimizer's leaves out of `tree` and returns them, if `item` is the one that Tunix saves the
+// optimizer beside.
+[[nodiscard]] Tree take_optimizer_item(Tree& tree, const std::string& item);
+
+// Returns `checkpoint` with the optimizer's leaves added, if its step has that item.
+[[nodiscard]] Checkpoint with_optimizer_item(Checkpoint checkpoint);
 
 }  // namespace tensorferry::orbax

@@ -7,7 +7,6 @@
 #include "core/model_limits.h"
 #include "core/text.h"
 #include "format/hf/config.h"
-#include "format/model_files.h"
 #include "view/views.h"
 
 namespace tensorferry::lora {

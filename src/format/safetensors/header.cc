@@ -6,10 +6,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "core/error.h"
 #include "core/json.h"
 #include "core/path.h"
-#include "core/text.h"
 #include "store/store.h"
 
 namespace tensorferry::safetensors {

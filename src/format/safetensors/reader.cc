@@ -12,7 +12,6 @@
 #include "core/parallel.h"
 #include "core/text.h"
 #include "format/flat_array.h"
-#include "format/model_files.h"
 #include "format/safetensors/header.h"
 #include "format/sidecar.h"
 #include "format/verified_file.h"

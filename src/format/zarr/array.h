@@ -2,7 +2,7 @@
 //
 // An array is its Metadata (metadata.h) and one value in a KeyValues for each chunk, or for each shard of
 // chunks. Reading a chunk stacks the Streams that the metadata calls for: CRC-32C, and then zstd or Blosc
-// (blosc.h). ChunkEncoder (chunk_encoder.h) goes the other way, with the frames of zstd_frame.h and planes.h.
+// (blosc.h). ChunkEncoder (chunk_encoder.h) goes the other way, with the frames of zstd_frame.h and blosc.h.
 #pragma once
 #include "format/key_value.h"
 #include "format/zarr/metadata.h"

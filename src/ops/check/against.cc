@@ -1,18 +1,16 @@
 #include "ops/check/against.h"
 
 #include "core/error.h"
-#include "core/text.h"
 #include "format/any/open.h"
 #include "lora/merge.h"
 #include "match/diagnosis.h"
 #include "maxtext/paths.h"
-#include "ops/check/fix_command.h"
 
 namespace tensorferry {
 namespace {
 
 // The inputs of one check. `model` includes what `against` says of the model, so that the fix command has it.
-struct Question {
+struct CheckRequest {
   const Checkpoint& checkpoint;
   const std::string& url;
   std::optional<Layout> layout;
@@ -42,17 +40,17 @@ CheckReport compare(const Tree& found, const Tree& expected) {
 }
 
 // Reports a checkpoint that holds all the right weights, but in a form that MaxText does not load.
-CheckReport fixable(CheckReport verdict, const Diagnosis& diagnosis, const Question& question, Layout layout,
-                    bool params_only) {
+CheckReport fixable(CheckReport verdict, const Diagnosis& diagnosis, const CheckRequest& request,
+                    Layout layout, bool params_only) {
   verdict.ok = false;
   verdict.diagnosis = diagnosis.error().what();
-  verdict.fix = fix_command(question.checkpoint, question.url, layout, params_only, question.model);
+  verdict.fix = fix_command(request.checkpoint, request.url, layout, params_only, request.model);
   return verdict;
 }
 
-CheckReport needs_import(const Question& question, Layout layout) {
+CheckReport needs_import(const CheckRequest& request, Layout layout) {
   return fixable({}, {"it holds the model's weights under Hugging Face's names, but MaxText's are expected"},
-                 question, layout, false);
+                 request, layout, false);
 }
 
 Diagnosis diagnose_layers(const FlatTree& flat, Layout layout) {
@@ -80,8 +78,8 @@ Diagnosis diagnose_layers(const FlatTree& flat, Layout layout) {
 // Checks first whether the weights are the model's at all, and then whether MaxText will find them. `stored`
 // and `flat` are the checkpoint's weights without their wrapping, and `wanted` is the model's flat form.
 CheckReport check_layers(const Tree& stored, const FlatTree& flat, const std::string& odd_wrapping,
-                         Tree wanted, const LayerPlan& plan, const Question& question) {
-  const Layout layout = question.layout.value_or(flat.layout.value_or(Layout::kScanned));
+                         Tree wanted, const LayerPlan& plan, const CheckRequest& request) {
+  const Layout layout = request.layout.value_or(flat.layout.value_or(Layout::kScanned));
   if (CheckReport verdict = compare(flat.tree, wanted); !verdict.ok) {
     verdict.notes = flat.notes;
     if (flat.layout) {
@@ -100,7 +98,7 @@ CheckReport check_layers(const Tree& stored, const FlatTree& flat, const std::st
     diagnosis.evidence = contrast(stored, expected, result) +
                          fmt::format(" Rearranged, the others give all the {} that the model lacks.",
                                      expected.size() - result.matched.size());
-    return fixable(std::move(verdict), diagnosis, question, layout, is_wrapped);
+    return fixable(std::move(verdict), diagnosis, request, layout, is_wrapped);
   }
   if (is_wrapped) {
     return fixable(
@@ -108,88 +106,85 @@ CheckReport check_layers(const Tree& stored, const FlatTree& flat, const std::st
         {fmt::format("its weights are {}, but pre-training's load_parameters_path looks under params/params",
                      odd_wrapping),
          "", "it was saved by fine-tuning, by reinforcement learning or by generate_param_only_checkpoint."},
-        question, layout, true);
+        request, layout, true);
   }
   const bool scanned = layout == Layout::kScanned;
-  if (question.checkpoint.scan_layers.value_or(scanned) != scanned) {
+  if (request.checkpoint.scan_layers.value_or(scanned) != scanned) {
     return fixable(std::move(verdict),
                    {fmt::format("its layers are {}, but its metadata says scan_layers={}, and MaxText goes "
                                 "by that when it decodes",
                                 name_of(layout), !scanned),
                     "", "its tensors were rewritten and its _CHECKPOINT_METADATA was not."},
-                   question, layout, false);
+                   request, layout, false);
   }
   return verdict;
 }
 
-CheckReport against_config(const Question& question) try {
-  const Checkpoint& checkpoint = question.checkpoint;
-  const auto weights = load_weights(checkpoint, require_model(checkpoint, question.model, Prefer::kNamed));
+CheckReport against_config(const CheckRequest& request) try {
+  const Checkpoint& checkpoint = request.checkpoint;
+  const auto weights = load_weights(checkpoint, require_model(checkpoint, request.model, Prefer::kNamed));
   CheckReport verdict;
   if (weights->naming == Naming::kMaxText) {
     verdict = check_layers(weights->stored, weights->found, weights->odd_wrapping, weights->expected(),
-                           weights->model.plan(), question);
+                           weights->model.plan(), request);
   } else {
     verdict = compare(weights->found.tree, weights->expected());
-    if (verdict.ok && question.layout) verdict = needs_import(question, *question.layout);
+    if (verdict.ok && request.layout) verdict = needs_import(request, *request.layout);
   }
   for (const auto* notes : {&weights->findings.notes, &weights->notes})
     verdict.notes.insert(verdict.notes.begin(), notes->begin(), notes->end());
   append(verdict.notes, not_compared(weights->findings.left_out));
   return verdict;
 } catch (const Error& error) {
-  if (error.kind() != Error::Kind::kMismatch) throw failure("check", question.checkpoint.location, error);
+  if (error.kind() != Error::Kind::kMismatch) throw failure("check", request.checkpoint.location, error);
   return {.diagnosis = error.what()};
 }
 
 // An unscanned tree may not show how it would be scanned. A config does, and unscanned layers need no scheme.
-LayerPlan plan_of_other(const Checkpoint& other, const FlatTree& flat, const Question& question) {
+LayerPlan plan_of_other(const Checkpoint& other, const FlatTree& flat, const CheckRequest& request) {
   if (flat.plan) return *flat.plan;
-  if (question.layout != Layout::kScanned) return {"uniform", std::ssize(flat.tree)};
-  return require_model(other, question.model, Prefer::kNamed).model.plan();
+  if (request.layout != Layout::kScanned) return {"uniform", std::ssize(flat.tree)};
+  return require_model(other, request.model, Prefer::kNamed).model.plan();
 }
 
-CheckReport against_checkpoint(const Checkpoint& other, Question question) {
-  const Checkpoint& checkpoint = question.checkpoint;
+CheckReport against_checkpoint(const Checkpoint& other, CheckRequest request) {
+  const Checkpoint& checkpoint = request.checkpoint;
   const std::optional<Unwrapped> theirs = unwrap_weights(other.tree);
   std::optional<Unwrapped> ours = unwrap_weights(checkpoint.tree);
   const bool is_hugging_face = checkpoint.format == Checkpoint::Format::kHuggingFace;
   if (ours && !theirs && other.files.contains(kConfigFile)) {
-    question.model.config = other.files.at(kConfigFile).path;
-    return against_config(question);
+    request.model.config = other.files.at(kConfigFile).path;
+    return against_config(request);
   }
   if (!theirs) return compare(checkpoint.tree, other.tree);
   if (!ours && !is_hugging_face) return compare(checkpoint.tree, theirs->weights);
 
   // Whatever loads the other checkpoint loads an identical tree, however unusual its naming or wrapping.
-  if (ours && ours->odd_wrapping == theirs->odd_wrapping && !question.layout) {
+  if (ours && ours->odd_wrapping == theirs->odd_wrapping && !request.layout) {
     if (CheckReport verdict = compare(ours->weights, theirs->weights); verdict.ok) {
       append(verdict.notes, not_compared(ours->left_out));
       return verdict;
     }
   }
   FlatTree flat = flatten_layers(theirs->weights, std::nullopt);
-  if (!question.layout) question.layout = flat.layout;
+  if (!request.layout) request.layout = flat.layout;
   if (!ours) {
-    Tree imported;
-    const auto refusal = refusal_of([&] {
-      imported =
-          flat_weights(*load_weights(checkpoint, require_model(checkpoint, question.model)), {}, {}).tree;
+    const Tree imported = trying_to("check", checkpoint.location, [&] {
+      return flat_weights(*load_weights(checkpoint, require_model(checkpoint, request.model)), {}, {}).tree;
     });
-    if (refusal) throw failure("check", checkpoint.location, *refusal);
     const CheckReport verdict = compare(imported, flat.tree);
-    return verdict.ok ? needs_import(question, question.layout.value_or(Layout::kScanned)) : verdict;
+    return verdict.ok ? needs_import(request, request.layout.value_or(Layout::kScanned)) : verdict;
   }
-  const LayerPlan plan = plan_of_other(other, flat, question);
-  if (question.model.config.empty() && question.model.model.empty() && other.files.contains(kConfigFile) &&
+  const LayerPlan plan = plan_of_other(other, flat, request);
+  if (request.model.config.empty() && request.model.model.empty() && other.files.contains(kConfigFile) &&
       !checkpoint.files.contains(kConfigFile)) {
-    question.model.config = other.files.at(kConfigFile).path;
+    request.model.config = other.files.at(kConfigFile).path;
   }
   FlatTree found;
-  const auto refusal = refusal_of([&] { found = flatten_layers(ours->weights, plan); });
+  if (const auto refusal = refusal_of([&] { found = flatten_layers(ours->weights, plan); }))
+    return {.diagnosis = refusal->what(), .notes = not_compared(ours->left_out)};
   CheckReport verdict =
-      refusal ? CheckReport{.diagnosis = refusal->what()}
-              : check_layers(ours->weights, found, ours->odd_wrapping, std::move(flat.tree), plan, question);
+      check_layers(ours->weights, found, ours->odd_wrapping, std::move(flat.tree), plan, request);
   append(verdict.notes, not_compared(ours->left_out));
   return verdict;
 }
@@ -215,10 +210,10 @@ Checkpoint model_without_data(const ModelOptions& options) {
   return base;
 }
 
-// Checks whether an adapter fits `base` or, with no base, the model of the question. With a layout it must
+// Checks whether an adapter fits `base` or, with no base, the model of the request. With a layout it must
 // also be in the form that `lora.lora_restore_path` loads.
-CheckReport adapter_against(std::optional<Checkpoint> base, Question question) {
-  auto& [adapter, url, layout, model] = question;
+CheckReport adapter_against(std::optional<Checkpoint> base, CheckRequest request) {
+  auto& [adapter, url, layout, model] = request;
   const std::optional<Layout> stored = layout_of(adapter.tree);
   if (!base) {
     base = model_without_data(model);
@@ -261,25 +256,25 @@ CheckReport adapter_against(std::optional<Checkpoint> base, Question question) {
 
 CheckReport check_against(const Checkpoint& checkpoint, const std::string& url, const std::string& against,
                           std::optional<Layout> layout, const ModelOptions& model) {
-  Question question{checkpoint, url, layout, model};
+  CheckRequest request{checkpoint, url, layout, model};
   const Location location = locate(against);
   const auto is_adapter = [](const Checkpoint& some) {
     const lora::Content content = lora::content_of(some);
     return content == lora::Content::kPeft || content == lora::Content::kFactors;
   };
   if (!location.stat() && against.find('/') == std::string::npos && !against.ends_with(".json")) {
-    question.model.model = against;
+    request.model.model = against;
   } else if (const std::optional<Checkpoint> other = open_other(location, against)) {
-    if (is_adapter(checkpoint) && !is_adapter(*other)) return adapter_against(other, question);
-    return against_checkpoint(*other, question);
+    if (is_adapter(checkpoint) && !is_adapter(*other)) return adapter_against(other, request);
+    return against_checkpoint(*other, request);
   } else {
     const bool is_weights_file = location.is_file() && !against.ends_with(".json");
-    question.model.config = is_weights_file ? location.parent().path : against;
+    request.model.config = is_weights_file ? location.parent().path : against;
   }
-  if (!is_adapter(checkpoint)) return against_config(question);
+  if (!is_adapter(checkpoint)) return against_config(request);
   // A model folder's own weights also serve for a family that has no recipe.
   const bool has_weights = location.is_folder() && holds_safetensors(location);
-  return adapter_against(has_weights ? std::optional(open_checkpoint(location)) : std::nullopt, question);
+  return adapter_against(has_weights ? std::optional(open_checkpoint(location)) : std::nullopt, request);
 }
 
 }  // namespace tensorferry

@@ -2,7 +2,7 @@
 // read.
 //
 // check.cc implements check(): it checks that the checkpoint is intact, and calls check_against() to compare
-// it with a model. If a conversion would make it load, fix_command.h builds that command for the report.
+// it with a model. If a conversion would make it load, fix_command() builds that command for the report.
 #pragma once
 #include "format/checkpoint.h"
 #include "tensorferry/check.h"
@@ -15,5 +15,10 @@ namespace tensorferry {
 [[nodiscard]] CheckReport check_against(const Checkpoint& checkpoint, const std::string& url,
                                         const std::string& against, std::optional<Layout> layout,
                                         const ModelOptions& model);
+
+// Returns a command that can be pasted into a shell. It selects the step and item that were opened from
+// `url`, and its destination is a new folder beside the checkpoint.
+[[nodiscard]] std::string fix_command(const Checkpoint& checkpoint, const std::string& url, Layout layout,
+                                      bool params_only, const ModelOptions& model);
 
 }  // namespace tensorferry

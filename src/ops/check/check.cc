@@ -5,7 +5,6 @@
 
 #include "core/error.h"
 #include "core/json.h"
-#include "core/lists.h"
 #include "core/stop.h"
 #include "core/text.h"
 #include "engine/run.h"
@@ -125,14 +124,9 @@ void check_other_item(const Checkpoint& checkpoint, const std::string& item, con
   if (is_tree)
     read_everything(intact_leaves(orbax::tree_under_name(checkpoint, item), report), resources, report);
 } catch (const Error& error) {
-  if (error.kind() == Error::Kind::kDamaged) {
-    report.damaged.push_back({"", error.what()});
-  } else if (error.kind() == Error::Kind::kInvalid) {
-    report.notes.push_back(
-        fmt::format("the item {} was not checked: {}", printable(item), first_line(error)));
-  } else {
-    throw;
-  }
+  if (error.kind() == Error::Kind::kDamaged) return report.damaged.push_back({"", error.what()});
+  if (error.kind() != Error::Kind::kInvalid) throw;
+  report.notes.push_back(fmt::format("the item {} was not checked: {}", printable(item), first_line(error)));
 }
 
 }  // namespace
@@ -147,15 +141,13 @@ CheckReport check(const std::string& checkpoint, const CheckOptions& options) {
 
   CheckReport report{.path = checkpoint};
   Checkpoint opened;
+  const Selection selection{options.selection.step, options.selection.item, against.empty()};
   try {
-    opened = options.against.empty()
-                 ? open_to_check(locate(checkpoint),
-                                 {options.selection.step, options.selection.item, against.empty()})
-                 : open_checkpoint(checkpoint, options.selection);
+    opened = options.against.empty() ? open_to_check(locate(checkpoint), selection)
+                                     : open_checkpoint(checkpoint, selection);
   } catch (const Error& error) {
     if (error.kind() != Error::Kind::kDamaged) throw;
-    report.damaged.push_back({"", error.what()});
-    return report;
+    return {.path = checkpoint, .damaged = {{"", error.what()}}};
   }
   report.diagnosis = lora::flaw_of(opened);
   if (report.diagnosis.empty() && !against.empty())

@@ -1,10 +1,9 @@
-#include "ops/check/fix_command.h"
-
 #include <fmt/core.h>
 
 #include "core/error.h"
 #include "core/text.h"
 #include "format/any/open.h"
+#include "ops/check/against.h"
 
 namespace tensorferry {
 namespace {

@@ -5,14 +5,11 @@
 
 #include <algorithm>
 
-#include "core/error.h"
 #include "core/names.h"
 #include "core/text.h"
 #include "destination/destination.h"
 #include "format/any/open.h"
-#include "format/model_files.h"
 #include "format/safetensors/reader.h"
-#include "ops/convert/step_items.h"
 #include "store/local_store.h"
 #include "store/scratch.h"
 

@@ -31,4 +31,9 @@ class Conversion {
 // Returns a sentence that says how `now` differs from `before`, or an empty string if they agree.
 [[nodiscard]] std::string difference(const Fingerprint& before, const Fingerprint& now);
 
+// Returns whether the destination holds the conversion's tensors, bit for bit, and the accompanying files. It
+// may read all of the source and the destination. --resume asks, since a conversion may be killed after its
+// commit.
+[[nodiscard]] bool is_finished(const Conversion& conversion);
+
 }  // namespace tensorferry

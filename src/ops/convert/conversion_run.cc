@@ -1,10 +1,8 @@
-#include "ops/convert/conversion_run.h"
-
-#include "core/error.h"
 #include "core/text.h"
 #include "engine/rounded.h"
 #include "engine/run.h"
 #include "engine/subset.h"
+#include "ops/convert/convert.h"
 
 namespace tensorferry {
 namespace {

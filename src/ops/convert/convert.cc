@@ -2,19 +2,12 @@
 
 #include <set>
 
-#include "core/error.h"
-#include "core/lists.h"
 #include "core/stop.h"
 #include "core/stopwatch.h"
 #include "core/text.h"
 #include "destination/destination.h"
 #include "engine/run.h"
 #include "format/any/open.h"
-#include "format/model_files.h"
-#include "ops/convert/conversion_run.h"
-#include "ops/convert/finished.h"
-#include "ops/convert/step_items.h"
-#include "weights/resolve.h"
 
 namespace tensorferry {
 namespace {

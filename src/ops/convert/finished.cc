@@ -1,13 +1,9 @@
-#include "ops/convert/finished.h"
-
 #include <algorithm>
 
-#include "core/error.h"
 #include "engine/compare.h"
 #include "format/any/open.h"
-#include "format/model_files.h"
 #include "format/orbax/reader.h"
-#include "match/match.h"
+#include "ops/convert/conversion.h"
 
 namespace tensorferry {
 namespace {

@@ -3,9 +3,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "core/error.h"
 #include "core/json.h"
-#include "core/lists.h"
 #include "core/parallel.h"
 #include "core/text.h"
 #include "kernel/checksum.h"

@@ -3,12 +3,9 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "core/error.h"
 #include "core/json.h"
-#include "core/lists.h"
 #include "core/parallel.h"
 #include "format/limits.h"
-#include "format/model_files.h"
 #include "format/orbax/writer.h"
 #include "format/safetensors/reader.h"
 #include "format/safetensors/writer.h"

@@ -1,14 +1,11 @@
-#include "ops/convert/step_items.h"
-
 #include <nlohmann/json.hpp>
 
-#include "core/error.h"
 #include "core/json.h"
 #include "core/text.h"
 #include "format/orbax/reader.h"
 #include "format/orbax/tree_metadata.h"
 #include "lora/settings.h"
-#include "maxtext/layers.h"
+#include "ops/convert/translate.h"
 #include "train/save.h"
 
 namespace tensorferry {

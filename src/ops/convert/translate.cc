@@ -1,12 +1,9 @@
 #include "ops/convert/translate.h"
 
-#include "core/error.h"
-#include "core/text.h"
 #include "format/hf/quantized.h"
 #include "lora/convert.h"
 #include "lora/maxtext_factors.h"
 #include "lora/merge.h"
-#include "weights/cast.h"
 
 namespace tensorferry {
 namespace {
@@ -103,15 +100,12 @@ class Translator {
     LoadOptions how = load_options();
     how.is_export = how.edits_config = is_maxtext_;
     std::shared_ptr<const ModelWeights> weights;
-    const std::optional<Error> refusal = refusal_of([&] {
+    try {
       ResolvedModel resolved = require_model(source_, options_.model, Prefer::kCarried, merged_.config);
       weights = load_weights(std::move(source_), std::move(resolved), how);
-    });
-    if (refusal) {
-      throw advise(*refusal, {},
-                   refusal->fix().empty()
-                       ? ""
-                       : "or copy the tensors as they are with --to orbax or --to safetensors");
+    } catch (const Error& error) {
+      if (!is_about_input(error) || error.fix().empty()) throw;
+      throw advise(error, {}, "or copy the tensors as they are with --to orbax or --to safetensors");
     }
     out_ = is_maxtext_ ? export_hf(*weights, dtype_)
                        : export_maxtext(*weights, options_.layout.value_or(Layout::kScanned), dtype_,
@@ -281,12 +275,7 @@ class Translator {
 }  // namespace
 
 Converted translate(Checkpoint source, const ConvertOptions& options) {
-  const Location location = source.location;
-  try {
-    return Translator(std::move(source), options).run();
-  } catch (const Error& error) {
-    throw failure("convert", location, error);
-  }
+  return trying_to("convert", source.location, [&] { return Translator(std::move(source), options).run(); });
 }
 
 }  // namespace tensorferry

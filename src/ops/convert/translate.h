@@ -9,4 +9,15 @@ namespace tensorferry {
 // Error, which starts with "cannot convert", if a tensor is missing, unexpected or of the wrong shape.
 [[nodiscard]] Converted translate(Checkpoint source, const ConvertOptions& options);
 
+// Calls translate(), and accounts for the rest of the source's step. `--to orbax` keeps the metadata, and the
+// other items too unless the options or the path select one tree. Whatever is dropped is listed in
+// `left_out`.
+[[nodiscard]] Converted translate_step(Checkpoint source, const ConvertOptions& options);
+
+// Returns whether a conversion carries all the items of a step. Merged weights are no longer those that the
+// optimizer's state belongs to.
+[[nodiscard]] inline bool keeps_step(const ConvertOptions& options) {
+  return options.to == Target::kOrbax && !options.params_only && options.adapter.path.empty();
+}
+
 }  // namespace tensorferry

@@ -44,10 +44,10 @@ Comparable align_adapters(Checkpoint& a, Checkpoint& b, const ModelOptions& mode
         if (!key.starts_with(lora::kRecord)) moved.provenance[key] = value;
       }
     }
-    Converted converted;
     const auto convert = was_exported ? lora::export_adapter : lora::import_adapter;
-    if (const auto refusal = refusal_of([&] { converted = convert({moved, options.adapter}, options); }))
-      throw failure("compare", moved.location, *refusal);
+    Converted converted = trying_to("compare", moved.location, [&] {
+      return convert({moved, options.adapter}, options);
+    });
     moved.tree = std::move(converted.tree);
     moved.files.erase(kAdapterConfigFile);
     result.notes.push_back(

@@ -1,9 +1,8 @@
 #include "tensorferry/diff.h"
 
-#include <algorithm>
+#include <ranges>
 
 #include "core/error.h"
-#include "core/lists.h"
 #include "core/stop.h"
 #include "core/text.h"
 #include "engine/compare.h"
@@ -41,11 +40,11 @@ Checkpoint open_side(const Location& where, const Location& other, Selection sel
 
 // Adds the other trees that both steps have, with the item's name in front of their paths.
 void add_other_items(const Checkpoint& a, const Checkpoint& b, const ModelOptions& model, Comparable& trees) {
-  std::vector<std::string> compared;
-  for (const std::string& item : a.other_items) {
-    if (!a.is_whole_step || !b.is_whole_step || !orbax::is_item(a.step_folder / item) ||
-        !orbax::is_item(b.step_folder / item))
-      continue;
+  const auto is_shared = [&](const std::string& item) {
+    return a.is_whole_step && b.is_whole_step && item != a.item && item != b.item &&
+           orbax::is_item(a.step_folder / item) && orbax::is_item(b.step_folder / item);
+  };
+  for (const std::string& item : a.other_items | std::views::filter(is_shared)) {
     Comparable more = make_comparable(
         {.location = a.step_folder / item, .tree = orbax::tree_under_name(a, item), .files = a.files},
         {.location = b.step_folder / item, .tree = orbax::tree_under_name(b, item)}, model);
@@ -54,11 +53,10 @@ void add_other_items(const Checkpoint& a, const Checkpoint& b, const ModelOption
     std::erase_if(more.notes,
                   [&](const std::string& note) { return std::ranges::count(trees.notes, note) > 0; });
     append(trees.notes, std::move(more.notes));
-    compared.push_back(item);
   }
   for (const Checkpoint* side : {&a, &b}) {
     std::vector<std::string> rest = side->other_items;
-    std::erase_if(rest, [&](const std::string& item) { return std::ranges::count(compared, item) > 0; });
+    std::erase_if(rest, is_shared);
     if (side->is_whole_step && !rest.empty())
       trees.notes.push_back("other items of this step, which are not compared: " + listed(rest));
   }

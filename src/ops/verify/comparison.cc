@@ -7,7 +7,6 @@
 
 #include "core/text.h"
 #include "forward/agreement.h"
-#include "ops/verify/rounding.h"
 
 namespace tensorferry {
 namespace {

@@ -1,5 +1,3 @@
-#include "ops/verify/recording.h"
-
 #include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
@@ -8,6 +6,7 @@
 #include "core/text.h"
 #include "format/safetensors/reader.h"
 #include "kernel/values.h"
+#include "ops/verify/reference.h"
 #include "view/gather.h"
 #include "view/views.h"
 
@@ -190,13 +189,10 @@ Recording open_recording(const Location& file, std::int64_t memory) {
   // Text has no zero bytes, and the length of a safetensors header ends in them.
   std::array<char, 8> start{1, 1, 1, 1, 1, 1, 1, 1};
   if (input->entry().size >= std::ssize(start)) input->read(0, std::as_writable_bytes(std::span(start)));
-  try {
-    const bool is_safetensors =
-        (start.back() == 0 && start.end()[-2] == 0) || file.path.ends_with(safetensors::kSuffix);
-    return is_safetensors ? from_safetensors(file) : GoldenReader(memory).read(file);
-  } catch (const Error& error) {
-    throw about("cannot take logits from " + file.shown(), error);
-  }
+  const bool is_safetensors =
+      (start.back() == 0 && start.end()[-2] == 0) || file.path.ends_with(safetensors::kSuffix);
+  return naming("cannot take logits from " + file.shown(),
+                [&] { return is_safetensors ? from_safetensors(file) : GoldenReader(memory).read(file); });
 }
 
 }  // namespace tensorferry

@@ -1,9 +1,21 @@
 // What a checkpoint is compared with: recorded logits, or another checkpoint that runs in lockstep with it.
 #pragma once
 #include "forward/loaded_network.h"
-#include "ops/verify/recording.h"
 
 namespace tensorferry {
+
+// Holds logits that another implementation computed, from safetensors or MaxText's golden JSON Lines.
+// Each token is a row, and the sequences are concatenated.
+struct Recording {
+  std::vector<std::int64_t> ids;
+  std::vector<std::int64_t> positions;  // each token's position in its sequence
+  Tensor logits;                        // [rows, vocabulary]
+  Tensor states;                // [layers + 1, rows, width]: the embedding and each layer's output; or unset
+  std::int64_t held_bytes = 0;  // the memory that this recording occupies
+};
+
+// JSON Lines are read into memory, and refused if their logits take more than `memory`.
+[[nodiscard]] Recording open_recording(const Location& file, std::int64_t memory);
 
 class Reference {
  public:

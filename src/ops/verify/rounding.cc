@@ -1,10 +1,9 @@
-#include "ops/verify/rounding.h"
-
 #include <fmt/core.h>
 
 #include <algorithm>
 
 #include "core/text.h"
+#include "ops/verify/comparison.h"
 #include "view/lower.h"
 
 namespace tensorferry {
@@ -27,7 +26,7 @@ Noise possible_rounding(const LoadedNetwork& loaded, const LoadedNetwork* other,
                         Exact exact) {
   Noise noise{.activations = rounding_error(precision)};
   if (exact == Exact::kAll) return noise;
-  const bool is_reworked = loaded.is_reworked || (other != nullptr && other->is_reworked);
+  const bool was_rounded = loaded.was_rounded || (other != nullptr && other->was_rounded);
   for (const auto& [name, tensor] : loaded.network->tensors()) {
     const DType dtype = stored_dtype(tensor);
     std::optional<DType> original = loaded.original_dtype;
@@ -36,7 +35,7 @@ Noise possible_rounding(const LoadedNetwork& loaded, const LoadedNetwork* other,
       original = twin == other->network->tensors().end() ? dtype : stored_dtype(twin->second);
     }
     // A folded weight is rounded on its way to MaxText even if its dtype stays.
-    if (!loaded.folded.contains(name) && (exact == Exact::kUnfolded || (original == dtype && !is_reworked)))
+    if (!loaded.folded.contains(name) && (exact == Exact::kUnfolded || (original == dtype && !was_rounded)))
       continue;
     const float error = std::max(rounding_error(dtype), other != nullptr ? rounding_error(*original) : 0);
     if (error > 0) noise.weights[name] = error;

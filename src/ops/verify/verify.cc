@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "core/error.h"
-#include "core/lists.h"
 #include "core/stop.h"
 #include "core/stopwatch.h"
 #include "core/text.h"
@@ -23,7 +22,7 @@ namespace {
 // This allows two roundings to bfloat16, one in each direction of a conversion.
 constexpr double kRoundingShare = 0x1p-7;
 
-void require_sense(const VerifyOptions& options) {
+void validate(const VerifyOptions& options) {
   if (options.logits.empty() == options.against.empty())
     throw invalid("verify needs one reference: --logits FILE or --against CKPT");
   if (!options.logits.empty() && !options.ids.empty())
@@ -82,7 +81,7 @@ void note_blind_spots(const Network& network, const Reference& reference, Verify
 VerifyReport verify(const std::string& checkpoint, const VerifyOptions& options) {
   const StopScope stop(options.resources.cancel);
   const Stopwatch watch;
-  require_sense(options);
+  validate(options);
   Resources resources = options.resources;
   resources.progress = {};
   ThreadPool pool(budget_of(resources).threads, resources.cancel);

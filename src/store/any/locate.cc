@@ -4,7 +4,7 @@
 #include "core/text.h"
 #include "store/local_store.h"
 #include "store/remote/bucket.h"
-#include "store/remote/hub.h"
+#include "store/remote/remote_store.h"
 
 namespace tensorferry {
 

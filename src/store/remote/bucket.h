@@ -3,7 +3,7 @@
 // An HttpCall (http.h) is one request. A Service (service.h) adds retries, and Credentials (credentials.h). A
 // Bucket is a Service with objects and multipart uploads, which gcs.cc and s3.cc implement, and answers.h
 // parses their responses. bucket_store() wraps a Bucket as a Store, which reads through download.h and writes
-// through bucket_output(). The Hub (hub.h) is a read-only Store over a Service of its own.
+// through bucket_output(). The Hub (hub.cc) is a read-only Store over a Service of its own.
 #pragma once
 #include "store/remote/service.h"
 #include "store/store.h"

@@ -8,6 +8,7 @@
 
 #include "core/error.h"
 #include "core/json.h"
+#include "core/lists.h"
 #include "core/parallel.h"
 #include "core/text.h"
 #include "kernel/checksum.h"
@@ -104,8 +105,7 @@ class Gcs final : public Bucket {
   }
 
   void complete(const Upload& upload, const Parts& parts, const Approval& approve) override {
-    std::vector<std::string> keys;
-    for (const auto& [number, part] : parts) keys.push_back(part.tag);
+    auto keys = mapped(parts, [](const auto& part) { return part.second.tag; });
     for (int level = 0; keys.size() > kMostComposed; ++level) {
       std::vector<std::string> groups(ceil_div(std::ssize(keys), kMostComposed));
       parallel_for(groups.size(), kRequestsInFlight, [&](std::size_t i) {

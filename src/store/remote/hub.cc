@@ -1,5 +1,3 @@
-#include "store/remote/hub.h"
-
 #include <boost/algorithm/string/replace.hpp>
 #include <mutex>
 
