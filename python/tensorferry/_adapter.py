@@ -71,11 +71,6 @@ def record_in(metadata: str | Mapping[str, Any]) -> Record:
     return record if isinstance(record, dict) else {}
 
 
-def check_changes(names: Collection[str]) -> None:
-    if not set(names) <= set(CHANGES):
-        raise ValueError(f"allow_changed is a list from {list(CHANGES)}, not {names!r}")
-
-
 def require_same(path: str, stored: Record, now: Record, allowed: Collection[str]) -> list[str]:
     """Compares what both records state, and returns notes on the changes that are allowed."""
     if stored.get("lora_rank") and now.get("lora_rank") not in (None, stored["lora_rank"]):

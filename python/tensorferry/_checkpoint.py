@@ -9,14 +9,22 @@ from tensorferry._adapter import adapter_of, with_record
 from tensorferry._candidates import Candidates
 from tensorferry._errors import report
 from tensorferry._lazy import LazyArray
-from tensorferry._options import PathLike, Size, checked, metadata_json, model_options, resources, text_of
+from tensorferry._options import (
+    PathLike,
+    Size,
+    check_arguments,
+    checked,
+    metadata_json,
+    model_options,
+    resources,
+    text_of,
+)
 from tensorferry._process_group import new_channel, on_all_processes, spans_job
 from tensorferry._restore import RestoreRequest
 from tensorferry._shards import borrow
 from tensorferry._tree import EMPTY, flatten, nest
 
 
-@checked
 def save(
     path: PathLike,
     tree: Any,
@@ -37,6 +45,7 @@ def save(
     """
     channel = new_channel()
     with on_all_processes(channel):
+        check_arguments(save, locals())
         held = borrow(flatten(tree)[0] if lora is None else adapter_of(tree))
         place, beside = text_of(path), metadata_json(with_record(metadata, lora))
         limits = resources(memory, threads)

@@ -9,12 +9,16 @@ from tensorferry._options import as_json
 
 
 @runtime_checkable
-class Resumable(Protocol):
+class Stateful(Protocol):
     def get_state(self) -> Any: ...
+
+
+@runtime_checkable
+class Resumable(Stateful, Protocol):
     def set_state(self, state: Any, /) -> None: ...
 
 
-def state_of(iterator: Resumable | None) -> str:
+def state_of(iterator: Stateful | None) -> str:
     if iterator is None:
         return ""
     state = iterator.get_state()

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from tensorferry import _core
-from tensorferry._adapter import check_changes
+from tensorferry._adapter import CHANGES, uses_of
 from tensorferry._candidates import Candidates, Prepare
 from tensorferry._errors import FIXES, Error, logger
 from tensorferry._iterator import Resumable
-from tensorferry._lora_restore import LoraRestore, has_adapter
+from tensorferry._lora_restore import LoraRestore
 from tensorferry._manager import CheckpointManager
-from tensorferry._options import PathLike, Size, checked, model_options, resources, text_of
+from tensorferry._options import PathLike, Size, check_arguments, model_options, resources, text_of
 from tensorferry._process_group import new_channel, on_all_processes
 from tensorferry._restore import RestoreRequest, as_stored
 from tensorferry._shards import borrow
@@ -34,7 +34,6 @@ class Loaded:
     lora: dict[str, Any] | None  # the adapter's record, to pass to `save`
 
 
-@checked
 def load_state(
     target: Any,
     *,
@@ -70,16 +69,20 @@ def load_state(
     from 1, `adapter_path` or 4, or else as initialised. `lora` is its qwix.LoraRule. An adapter that was
     trained with another "alpha", "base" or "quantization" is refused unless `allow_changed` lists that.
     """
+    check_arguments(load_state, dict(manager=manager))
     channel = manager._channel if manager else new_channel()
     with manager._on_all_processes() if manager else on_all_processes(channel):
+        check_arguments(load_state, locals())
         if target is None:
             raise TypeError("load_state needs a target")
-        check_changes(allow_changed)
+        if not set(allow_changed) <= set(CHANGES):
+            raise ValueError(f"allow_changed is a list from {list(CHANGES)}, not {allow_changed!r}")
         convert = imported(conversion_fn, "conversion_fn", ValueError)
         request = RestoreRequest(
             target, partial, init, model_options(config, model, recipe), resources(memory, threads)
         )
-        lora_restore = LoraRestore(request, lora, allow_changed) if has_adapter(request.leaves) else None
+        has_adapter = "factor" in uses_of(request.leaves)
+        lora_restore = LoraRestore(request, lora, allow_changed) if has_adapter else None
         if not lora_restore and (lora is not None or adapter_path):
             raise Error("the target has no adapter: no weight's name ends in lora_a or lora_b")
         base = text_of(hf_path) or text_of(weights_path)

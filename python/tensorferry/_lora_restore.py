@@ -20,11 +20,7 @@ from tensorferry._initial import completed
 from tensorferry._process_group import Channel, on_all_processes
 from tensorferry._quantized import Quantized, quantized_in
 from tensorferry._restore import RestoreRequest, Restoring
-from tensorferry._tree import Leaf, is_abstract, name_of
-
-
-def has_adapter(leaves: list[Leaf]) -> bool:
-    return "factor" in uses_of(leaves)
+from tensorferry._tree import is_abstract, name_of
 
 
 class LoraRestore:

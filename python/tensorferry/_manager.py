@@ -11,9 +11,17 @@ from tensorferry._adapter import adapter_of, with_record
 from tensorferry._candidates import Candidates
 from tensorferry._errors import Error, logger, report
 from tensorferry._exit import finish_with
-from tensorferry._iterator import Resumable
 from tensorferry._linen import in_linen_layout, training_state
-from tensorferry._options import PathLike, Size, checked, metadata_json, model_options, resources, text_of
+from tensorferry._options import (
+    PathLike,
+    Size,
+    check_arguments,
+    checked,
+    metadata_json,
+    model_options,
+    resources,
+    text_of,
+)
 from tensorferry._preemption import Preemption
 from tensorferry._process_group import new_channel, on_all_processes
 from tensorferry._restore import RestoreRequest
@@ -33,7 +41,6 @@ class CheckpointManager:
     in the background goes on.
     """
 
-    @checked
     def __init__(
         self,
         directory: PathLike,
@@ -56,6 +63,7 @@ class CheckpointManager:
         # Copies run concurrently with saves, and a channel serves only one thread.
         self._channel, copy_channel = new_channel(), new_channel()
         with on_all_processes(self._channel):
+            check_arguments(CheckpointManager.__init__, locals())
             self._directory, self._resources = text_of(directory), resources(memory, threads)
             options = _core.RunOptions(
                 save_interval_steps,
@@ -105,13 +113,12 @@ class CheckpointManager:
     def _is_preempted(self, step: int) -> bool:
         return self._preemption is not None and self._preemption.reached(operator.index(step))
 
-    @checked
     def save(
         self,
         step: int,
         tree: Any,
         *,
-        iterator: Resumable | None = None,
+        iterator: _iterator.Stateful | None = None,
         metadata: Mapping[str, Any] | None = None,
         lora: Mapping[str, Any] | None = None,
         force: bool = False,
@@ -125,6 +132,7 @@ class CheckpointManager:
         self._run.require_own_process()
         if self._is_closed:
             raise Error(f"the manager of {self._directory!r} is closed")
+        check_arguments(CheckpointManager.save, dict(step=step))
         step = operator.index(step)
         is_urgent = self._is_preempted(step)
         self._step_before_notice = None if is_urgent else step
@@ -132,6 +140,7 @@ class CheckpointManager:
             self._run.raise_failure()
             return False
         with self._on_all_processes():
+            check_arguments(CheckpointManager.save, locals())
             if not self._has_saved and (newest := self.latest_step() or 0) > step:
                 logger.warning("%r has step %d, which a resume prefers to %d", self._directory, newest, step)
             self._has_saved = True
@@ -142,20 +151,19 @@ class CheckpointManager:
         finally:
             report(self._run.take_notes())
 
-    @checked
     def restore(
         self,
         step: int | None = None,
         target: Any = None,
         *,
-        iterator: Resumable | None = None,
+        iterator: _iterator.Resumable | None = None,
         partial: bool = False,
         init: Callable[[], Any] | None = None,
     ) -> Any:
         """As `tensorferry.restore`, and sets `iterator` in place. With no step, it is the newest that is
         whole, which `latest_step` gives from then on."""
         with self._on_all_processes():
-            step = None if step is None else operator.index(step)
+            check_arguments(CheckpointManager.restore, locals())
             request = RestoreRequest(target, partial, init, model_options(None, None, None), self._resources)
         with Candidates(request.read, iterator, self._channel) as candidates:
             if not candidates.from_run(self._run, step):

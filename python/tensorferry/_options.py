@@ -1,7 +1,6 @@
 """Checks the arguments of the public functions, and gives them the forms that the extension takes."""
 
 import functools
-import inspect
 import json
 import operator
 import os
@@ -39,29 +38,33 @@ def _fits(value: Any, hint: Any) -> bool:
     return kind is Any or isinstance(value, kind)
 
 
-def checked(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
-    """Makes `function` raise a TypeError or ValueError that names any argument of the wrong type or range."""
-    names, hints = list(inspect.signature(function).parameters), dict(function.__annotations__)
+def check_arguments(function: Callable[..., Any], arguments: Mapping[str, Any]) -> None:
+    """Raises a TypeError or ValueError that names any argument which `function`'s annotations rule out.
+
+    A collective call does this under `on_all_processes`, so that no process waits for one that has given up.
+    """
+    hints = dict(function.__annotations__)
     for keywords in typing.get_args(hints.pop("common", None)):
         hints |= keywords.__annotations__
+    for name, value in arguments.items():
+        if name not in hints and name not in function.__code__.co_varnames + function.__code__.co_cellvars:
+            raise TypeError(f"unexpected keyword argument {name!r}")
+        if not _fits(value, hint := hints.get(name, Any)):
+            wanted = hint.__name__ if isinstance(hint, type) else hint
+            raise TypeError(f"{name} is {wanted}, not a {type(value).__name__}")
+        is_number = {int, float} & {hint, *typing.get_args(hint)} and hasattr(value, "__float__")
+        least, limit = int(name.endswith(COUNTS)), 2 ** (31 if name == "threads" else 63)
+        if is_number and not (least <= float(value) < limit or value == float("inf")):
+            raise ValueError(f"{name} is at least {least} and less than {limit}, not {value}")
+        if hint == PathLike and value == "":
+            raise ValueError(f"{name} is empty")
 
+
+def checked(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
     @functools.wraps(function)
     def call(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
-        # None for a switch means its default.
-        given = {key: each for key, each in kwargs.items() if each is not None or hints.get(key) is not bool}
-        for name, value in (dict(zip(names, args, strict=False)) | given).items():
-            if name not in hints and name != "self":
-                raise TypeError(f"unexpected keyword argument {name!r}")
-            if not _fits(value, hint := hints.get(name, Any)):
-                wanted = getattr(hint, "__name__", hint) if isinstance(hint, type) else hint
-                raise TypeError(f"{name} is {wanted}, not a {type(value).__name__}")
-            is_number = {int, float} & {hint, *typing.get_args(hint)} and hasattr(value, "__float__")
-            least, limit = int(name.endswith(COUNTS)), 2 ** (31 if name == "threads" else 63)
-            if is_number and not (least <= float(value) < limit or value == float("inf")):  # type: ignore[arg-type]
-                raise ValueError(f"{name} is at least {least} and less than {limit}, not {value}")
-            if hint == PathLike and value == "":
-                raise ValueError(f"{name} is empty")
-        return function(*args, **given)  # type: ignore[arg-type]
+        check_arguments(function, dict(zip(function.__code__.co_varnames, args, strict=False)) | kwargs)
+        return function(*args, **kwargs)
 
     return call
 

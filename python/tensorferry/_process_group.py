@@ -77,11 +77,8 @@ class Channel:
 
 def _interrupted(rank: int) -> tuple[str, str, str]:
     """Returns the problem, the cause and the fix."""
-    return (
-        f"process {rank} was interrupted while it waited for the others",
-        "",
-        "make a new CheckpointManager in every process",
-    )
+    problem = f"process {rank} was interrupted while it waited for the others"
+    return problem, "", "make a new CheckpointManager in every process"
 
 
 @contextlib.contextmanager

@@ -124,9 +124,8 @@ int run_program(const std::vector<std::string>& words, const Extension& extend) 
   // The terminal has echoed a ^C.
   if (interrupted && terminal_columns(stderr)) std::fputs(kWipeLine, stderr);
   show(stderr, fmt::format("error: {}\n", error.what()));
-  if (std::ranges::count(words, "--json") > 0) {
+  if (std::ranges::count(words, "--json") > 0)
     std::printf("{\"error\":%s,\"kind\":\"%s\"}\n", json_string(error.what()).c_str(), name_of(error.kind()));
-  }
   std::fflush(stdout);
   // A calling shell stops its script only if this process dies of the signal.
   if (interrupted) std::raise(interrupting_signal);

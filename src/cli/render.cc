@@ -7,6 +7,7 @@
 
 #include "cli/screen.h"
 #include "cli/table.h"
+#include "core/lists.h"
 #include "core/names.h"
 #include "core/text.h"
 
@@ -119,8 +120,8 @@ std::string render(const ConvertReport& report) {
   text += detours_of(report) + left_out_of(report) + rounding_of(report);
   for (const std::string& warning : report.warnings) text += fmt::format("warning: {}\n", warning);
   if (report.maxtext_args.empty()) return text;
-  std::vector<std::string> words;
-  for (const std::string& argument : report.maxtext_args) words.push_back(printable(shell_word(argument)));
+  const auto words =
+      mapped(report.maxtext_args, [](const auto& each) { return printable(shell_word(each)); });
   return text + "\nMaxText's arguments:\n" + wrapped(words, "  ", 2, page_columns(), " \\");
 }
 

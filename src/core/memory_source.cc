@@ -46,9 +46,8 @@ class MemorySource final : public Source {
 }  // namespace
 
 std::shared_ptr<const Source> memory_source(std::string name, DType dtype, const Shape& shape, Bytes bytes) {
-  if (checked_bytes(dtype, shape) != std::ssize(bytes) && !bytes.empty()) {
+  if (checked_bytes(dtype, shape) != std::ssize(bytes) && !bytes.empty())
     throw invalid("{} bytes do not make a {}", bytes.size(), format_type(dtype, shape));
-  }
   return std::make_shared<MemorySource>(std::move(name), dtype, shape, bytes);
 }
 

@@ -40,9 +40,8 @@ std::string counted(std::int64_t count, std::string_view noun) {
 
 std::string listed(std::span<const std::string> names, std::size_t most) {
   std::string text;
-  for (std::size_t i = 0; i < std::min(most, names.size()); ++i) {
+  for (std::size_t i = 0; i < std::min(most, names.size()); ++i)
     text += (i > 0 ? ", " : "") + printable(names[i]);
-  }
   if (names.size() > most) text += fmt::format(" and {} more", names.size() - most);
   return text;
 }

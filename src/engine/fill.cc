@@ -13,9 +13,8 @@ namespace {
 Tensor cut_out(const Request& request) {
   Tensor tensor = request.leaf->tensor;
   const Box& box = request.box;
-  if (!tensor || box.origin.size() != tensor.shape().size() || box.shape.size() != box.origin.size()) {
+  if (!tensor || box.origin.size() != tensor.shape().size() || box.shape.size() != box.origin.size())
     throw invalid("{} has no box of the shape {}", printable(request.leaf->path), format_shape(box.shape));
-  }
   for (int axis = 0; axis < tensor.rank(); ++axis)
     tensor = slice(tensor, axis, box.origin[axis], box.origin[axis] + box.shape[axis]);
   if (tensor.bytes() != std::ssize(request.buffer))

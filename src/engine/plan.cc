@@ -260,9 +260,8 @@ std::int64_t Plan::memory_bytes() const {
 }
 
 Plan make_plan(const Sink& sink, const Resources& resources) {
-  if (sink.unit_count() > kMaxUnits) {
+  if (sink.unit_count() > kMaxUnits)
     throw invalid("the output has {}, and the limit is {}", counted(sink.unit_count(), "unit"), kMaxUnits);
-  }
   Plan plan{budget_of(resources)};
   add_readers(sink, plan);
   while (!try_batches(sink, plan)) {

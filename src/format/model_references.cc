@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 #include <sstream>
 
+#include "core/error.h"
 #include "core/json.h"
 #include "core/lists.h"
 #include "core/text.h"

@@ -84,9 +84,8 @@ class ZstdStream final : public Stream {
   std::int64_t read_some(MutableBytes out) override {
     ZSTD_outBuffer output{out.data(), out.size(), 0};
     while (output.pos == 0) {
-      if (input_.pos == input_.size) {
+      if (input_.pos == input_.size)
         input_ = {state_->input.data(), static_cast<std::size_t>(frames_->read_some(state_->input)), 0};
-      }
       if (input_.size == 0 && between_frames_) break;
       if (between_frames_ || !memory_) reserve_window();
       const std::size_t wanted = ZSTD_decompressStream(state_->context.get(), &output, &input_);
@@ -205,9 +204,8 @@ std::unique_ptr<Stream> zstd_stream(std::unique_ptr<Stream> frames) {
 std::int64_t skip(Stream& stream, std::int64_t count) {
   std::array<std::byte, 64 * kKiB> dropped;
   std::int64_t done = 0;
-  for (std::int64_t got = 1; got > 0 && done < count; done += got) {
+  for (std::int64_t got = 1; got > 0 && done < count; done += got)
     got = stream.read_some(std::span(dropped).first(std::min(count - done, std::ssize(dropped))));
-  }
   return done;
 }
 

@@ -23,9 +23,8 @@ std::int64_t even_piece(std::int64_t size, std::int64_t wanted, std::int64_t lea
     return std::tuple(round_up(size, piece), piece > wanted, std::abs(piece - wanted));
   };
   std::int64_t best = ceil_div(size, ceil_div(size, wanted));
-  for (std::int64_t count = ceil_div(size, most); count <= size && ceil_div(size, count) >= least; ++count) {
+  for (std::int64_t count = ceil_div(size, most); count <= size && ceil_div(size, count) >= least; ++count)
     best = std::min(best, ceil_div(size, count), [&](auto a, auto b) { return cost(a) < cost(b); });
-  }
   return best;
 }
 

@@ -120,9 +120,8 @@ Loss run_steps(const std::byte* from, DType dtype, const Steps& steps, std::byte
     std::ranges::copy(before, values.begin());
     for (const Step& step : steps) apply(step, values);
     narrow(values, result, to + done * size_of(result));
-    for (std::size_t i = steps.size(); i-- > 0;) {
+    for (std::size_t i = steps.size(); i-- > 0;)
       apply(inverse(steps[i], i > 0 ? steps[i - 1].result : dtype), values);
-    }
     Loss lost = dtype == DType::kFloat64 ? count_double_loss(block, values) : count_loss(before, values);
     if (lost.overflowed > 0 && dtype == DType::kFloat16) {
       // The largest float16 values round up to a finite bfloat16, and overflow only on the way back.
@@ -143,9 +142,8 @@ void run_float8(const std::byte* HWY_RESTRICT codes, float scale, DType dtype, s
     }
     return;
   }
-  for (std::size_t i = 0; i < count; ++i) {
+  for (std::size_t i = 0; i < count; ++i)
     store_half(to, i, to_bfloat16(from_float8_e4m3fn(load<std::uint8_t>(codes, i)) * scale));
-  }
 }
 
 }  // namespace tensorferry::HWY_NAMESPACE

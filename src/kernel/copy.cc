@@ -64,9 +64,8 @@ std::int64_t simplify(Strides& loops, std::int64_t element_size) {
     }
   }
   loops = std::move(merged);
-  if (loops.empty() || loops.back().from != element_size || loops.back().to != element_size) {
+  if (loops.empty() || loops.back().from != element_size || loops.back().to != element_size)
     return element_size;
-  }
   const std::int64_t run = loops.back().count * element_size;
   loops.pop_back();
   return run;

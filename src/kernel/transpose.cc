@@ -18,9 +18,8 @@ using Starts = std::span<const std::int64_t>;
 template <class T>
 void transpose_elements(const std::byte* from, Starts rows, std::byte* to, Starts columns) {
   for (std::size_t c = 0; c < columns.size(); ++c) {
-    for (std::size_t r = 0; r < rows.size(); ++r) {
+    for (std::size_t r = 0; r < rows.size(); ++r)
       std::memcpy(to + columns[c] + r * sizeof(T), from + rows[r] + c * sizeof(T), sizeof(T));
-    }
   }
 }
 

@@ -4,6 +4,7 @@
 #include <string_view>
 #include <unordered_map>
 
+#include "core/lists.h"
 #include "core/text.h"
 
 namespace tensorferry {
@@ -96,9 +97,8 @@ std::vector<Partial> fold_last_number(const std::vector<Partial>& open, std::spa
   std::vector<Partial> next;
   for (Series& series : all) {
     if (!folds(series)) {
-      for (const Member& member : series.members) {
+      for (const Member& member : series.members)
         next.push_back({series.head, std::string(member.digits) + series.tail, member.first, member.count});
-      }
       continue;
     }
     std::ranges::sort(series.members, {}, &Member::value);
@@ -117,9 +117,8 @@ std::vector<Partial> fold_last_number(const std::vector<Partial>& open, std::spa
 std::vector<Fold> fold_names(std::span<const std::string> names, std::span<const std::string> kinds) {
   // Each pass copies the names, so a name made of thousands of numbers must not get thousands of passes.
   constexpr int kMostNumbers = 16;
-  std::vector<Partial> open;
-  open.reserve(names.size());
-  for (const std::string& name : names) open.push_back({name, "", open.size(), 1});
+  std::size_t index = 0;
+  auto open = mapped(names, [&](const std::string& name) { return Partial{name, "", index++, 1}; });
   std::vector<Fold> done;
   for (int pass = 0; pass < kMostNumbers; ++pass) open = fold_last_number(open, kinds, done);
   for (const Partial& name : open)

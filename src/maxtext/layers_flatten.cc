@@ -146,9 +146,8 @@ void report_old_naming(const std::vector<Layered>& items, FlatTree& flat) {
   flat.notes.push_back(fmt::format("the layers have an older naming ({})", flat.old_naming));
   std::set<Path> paths;
   for (const Leaf& leaf : flat.tree) {
-    if (!paths.insert(leaf.path).second) {
+    if (!paths.insert(leaf.path).second)
       throw invalid("{} is there twice, under two namings of its layer", printable(leaf.path));
-    }
   }
 }
 

@@ -92,9 +92,8 @@ Leaf build(Stack& stacked, const Shape& sizes) {
   const int axis = role_of(first) == Role::kParameter ? 1 : 0;
   for (auto size = sizes.rbegin(); size != sizes.rend(); ++size) {
     std::vector<Tensor> coarser;
-    for (auto part = parts.begin(); part != parts.end(); part += *size) {
+    for (auto part = parts.begin(); part != parts.end(); part += *size)
       coarser.push_back(stack({part, part + *size}, std::min(axis, part->rank())));
-    }
     parts = std::move(coarser);
   }
   const Leaf::Kind kind = first.kind == Leaf::Kind::kScalar ? Leaf::Kind::kArray : first.kind;
@@ -104,9 +103,8 @@ Leaf build(Stack& stacked, const Shape& sizes) {
 Path placed_path(const Path& flat, const Address& address, const Site& site, const LayerRange& range) {
   const Path keys = spell(site.keys, site.number ? range.index(*site.number, address.number) : 0);
   Path path = readdress(flat, address, keys);
-  if (address.end < flat.size() && !site.shares(flat[address.end].text)) {
+  if (address.end < flat.size() && !site.shares(flat[address.end].text))
     path[address.begin + keys.size()].text += site.suffix;
-  }
   return path;
 }
 
@@ -146,9 +144,8 @@ Tree place_layers(Tree flat, LayerPlan plan, Layout layout) {
     const auto [entry, is_new] =
         index.try_emplace(placed_path(leaf.path, *address, *site, range_of(*site, plan)), stacks.size());
     if (is_new) stacks.push_back({entry->first, &*site});
-    if (!stacks[entry->second].layers.emplace(address->number, &leaf).second) {
+    if (!stacks[entry->second].layers.emplace(address->number, &leaf).second)
       throw invalid("{} is there twice", printable(leaf.path));
-    }
   }
   if (layout == Layout::kScanned) require_scannable(inner_keys, plan);
   for (Stack& stacked : stacks) {

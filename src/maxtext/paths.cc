@@ -40,9 +40,8 @@ Role role_of(const Leaf& leaf) {
   for (const Key& entry : leaf.path) {
     const std::string_view key = entry.text;
     if (key == "rngs" || key.ends_with("_rngs")) return Role::kRandom;
-    if (key == "_overwrite_with_gradient" || key == "quant_stats" || key.ends_with("amax_history")) {
+    if (key == "_overwrite_with_gradient" || key == "quant_stats" || key.ends_with("amax_history"))
       return Role::kQuantization;
-    }
     // In any other module, `gate/bias` is a parameter like the rest.
     in_router = in_router || module_names().routers.contains(key);
     if (previous == "gate" && key == "bias" && (in_router || role == Role::kVariable))

@@ -41,9 +41,8 @@ Stacks measure_stacks(const std::vector<Layered>& items, int parameter_axis) {
   for (const auto& [site, tallies] : votes) {
     stacks.sizes[site] =
         std::ranges::max_element(tallies, {}, [](const auto& vote) { return vote.second; })->first;
-    if (std::ranges::count_if(tallies, [](const auto& vote) { return vote.second.first > 0; }) > 1) {
+    if (std::ranges::count_if(tallies, [](const auto& vote) { return vote.second.first > 0; }) > 1)
       stacks.unanimous = false;
-    }
   }
   return stacks;
 }
@@ -58,9 +57,8 @@ int layer_axis(const Layered& item, const Stacks& stacks) {
     return mismatch("{} is {}, {}", printable(item.leaf->path), format_type(tensor.dtype(), tensor.shape()),
                     problem);
   };
-  if (static_cast<std::size_t>(tensor.rank()) < count || sizes.size() < count) {
+  if (static_cast<std::size_t>(tensor.rank()) < count || sizes.size() < count)
     throw fail("but the tensors there need an axis for the layers");
-  }
   if (std::ranges::any_of(sizes, [](std::int64_t size) { return size < 1 || size > kMaxLayers; }) ||
       volume(sizes) > kMaxLayers) {
     throw fail(fmt::format("but a stack holds 1 to {} layers", kMaxLayers));
@@ -106,9 +104,8 @@ Unstacked unstack_layers(const std::vector<Layered>& items) {
         continue;
       }
       const int axis = has_tensor ? layer_axis(item, stacks) : 0;
-      if (axis == 1 && item.role != Role::kParameter) {
+      if (axis == 1 && item.role != Role::kParameter)
         result.odd_axis = printable(item.leaf->path) + " has its layers on axis 1, as a parameter would";
-      }
       std::ranges::move(unstack(item, stacks, axis), std::back_inserter(result.pieces));
       if (std::ssize(result.pieces) > std::ssize(items) + kMaxModelTensors)
         throw invalid("its stacks of layers hold more than {} tensors", kMaxModelTensors);

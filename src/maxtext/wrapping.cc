@@ -66,9 +66,8 @@ std::optional<Path> collection_path(const Leaf& leaf, const Path& root) {
 
   const bool has_collections = !root.empty() && root.back().text == kParams;
   const Path parent(root.begin(), root.end() - (has_collections ? 1 : 0));
-  if (starts_with(path, parent) && is_collection(path[parent.size()])) {
+  if (starts_with(path, parent) && is_collection(path[parent.size()]))
     return under(path[parent.size()].text, parent.size() + 1);
-  }
   if (!starts_with(path, root) || model_prefix(path).value_or(root) != root) return std::nullopt;
   if (is_among(path[root.size()].text, {"step", kAuxiliary})) return std::nullopt;
   return under(kParams, root.size());

@@ -22,9 +22,8 @@ std::vector<RecipeInfo> list_recipes() {
 std::string recipe_text(const std::string& name) {
   if (const auto text = builtin_file(name)) return std::string(*text);
   for (const RecipeInfo& info : list_recipes()) {
-    if (std::ranges::count(info.models, name) + std::ranges::count(info.model_types, name) > 0) {
+    if (std::ranges::count(info.models, name) + std::ranges::count(info.model_types, name) > 0)
       return recipe_text(info.name);
-    }
   }
   throw invalid("there is no recipe named {}; {}", printable(name), suggest(name, builtin_names()));
 }

@@ -181,9 +181,8 @@ Axes parse_axes(std::string_view text, const std::string& where) {
 }
 
 Shape shape_of(const Pattern& pattern, const AxisSizes& sizes) {
-  if (size_of(Axis{.terms = {pattern}}, sizes) > static_cast<double>(kMaxValues)) {
+  if (size_of(Axis{.terms = {pattern}}, sizes) > static_cast<double>(kMaxValues))
     throw invalid("the sizes give a tensor of more than {} values", kMaxValues);
-  }
   Shape shape;
   for (const Axis& axis : pattern) shape.push_back(static_cast<std::int64_t>(size_of(axis, sizes)));
   return shape;

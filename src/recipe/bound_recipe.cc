@@ -159,22 +159,19 @@ std::string BoundRecipe::respelled(std::string name) const {
 std::vector<std::string> BoundRecipe::messages(const std::vector<Remark>& remarks) const {
   std::vector<std::string> texts;
   for (const Remark& remark : remarks) {
-    if (remark.hf.empty() && remark.maxtext.empty() && scope_.holds(remark.when)) {
+    if (remark.hf.empty() && remark.maxtext.empty() && scope_.holds(remark.when))
       texts.push_back(printable(scope_.text(remark.say)));
-    }
   }
   return texts;
 }
 
 void BoundRecipe::check_refusals(const Tree& tree, Naming naming) const {
-  if (const std::vector<std::string> reasons = messages(recipe_->refuse); !reasons.empty()) {
+  if (const std::vector<std::string> reasons = messages(recipe_->refuse); !reasons.empty())
     throw invalid("{}", reasons.front());
-  }
   const Patterns refused(recipe_->refuse, naming, scope_);
   for (const Leaf& leaf : tree) {
-    if (const std::string* reason = refused.about(leaf)) {
+    if (const std::string* reason = refused.about(leaf))
       throw mismatch("it has {}: {}", printable(leaf.path), *reason);
-    }
   }
 }
 

@@ -108,9 +108,8 @@ class Parser {
       tokens_.expect(")");
       return inner;
     }
-    if (first.size() > 1 && (first[0] == '\'' || first[0] == '"')) {
+    if (first.size() > 1 && (first[0] == '\'' || first[0] == '"'))
       return parse_template(tokens_.next().substr(1, first.size() - 2), where);
-    }
     const std::optional<Value> value = parse_constant(first);
     if (!value && !tokens_.at_word()) throw tokens_.unexpected("a value");
     tokens_.next();
@@ -119,9 +118,8 @@ class Parser {
     const auto arity = kArities.find(first);
     if (arity == kArities.end()) throw invalid("{}: there is no function `{}`", where, first);
     Expression result = items(first, first, ")");
-    if (result.operands.size() != arity->second) {
+    if (result.operands.size() != arity->second)
       throw invalid("{}: `{}` takes {}", where, first, counted(arity->second, "argument"));
-    }
     return result;
   }
 
@@ -145,9 +143,8 @@ Expression parse_template(std::string_view text, const std::string& where) {
   while (!text.empty()) {
     const std::size_t open = std::min(text.find('{'), text.size());
     const std::size_t close = std::min(text.find('}'), text.size());
-    if (close < open || (open < close && close == text.size())) {
+    if (close < open || (open < close && close == text.size()))
       throw invalid("{}: the braces in `{}` do not pair up", where, printable(result.source));
-    }
     if (open > 0) result.operands.push_back(constant(std::string(text.substr(0, open)), where));
     if (open == close) break;
     result.operands.push_back(parse_expression(text.substr(open + 1, close - open - 1), where));

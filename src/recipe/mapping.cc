@@ -63,9 +63,8 @@ std::vector<Tensor> forward(const Mapping& mapping, const Tensors& source, DType
   std::vector<Tensor> parts;
   for (std::size_t part = 0; part < mapping.hf.size(); ++part) {
     std::vector<Tensor> members;
-    for (std::int64_t i = 0; i < mapping.members(); ++i) {
+    for (std::int64_t i = 0; i < mapping.members(); ++i)
       members.push_back(as(source.at(mapping.hf_name(part, i)), shared));
-    }
     parts.push_back(mapping.stacked > 0 ? stack(members, 0) : members[0]);
   }
   parts = rearrange(parts, mapping.rule->axes.hf, mapping.rule->axes.maxtext, mapping.sizes);
@@ -121,9 +120,8 @@ Shape Mapping::hf_shape(std::size_t part) const {
 
 Shape Mapping::maxtext_shape(std::size_t part) const {
   Shape shape = shape_of(rule->axes.maxtext[part], sizes);
-  if (padded > 0 && padded < shape[0]) {
+  if (padded > 0 && padded < shape[0])
     throw invalid("{}: `pad` is {}, less than the first axis of {}", rule->where, padded, shape[0]);
-  }
   shape[0] = std::max(shape[0], padded);
   checked_bytes(DType::kFloat64, shape);
   return shape;
@@ -154,9 +152,8 @@ Tree expected_maxtext(std::span<const Mapping> mappings, DType dtype) {
 
 Mapped to_maxtext(std::span<const Mapping> mappings, const Tensors& source, std::optional<DType> dtype) {
   Census before;
-  for (const Mapping& mapping : mappings) {
+  for (const Mapping& mapping : mappings)
     for_each_hf_name(mapping, [&](const std::string& name) { before.count(mapping, weight(source, name)); });
-  }
   Mapped result{.source_dtype = before.commonest()};
   Census after;
   for (const Mapping& mapping : mappings) {

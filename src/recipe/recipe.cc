@@ -51,9 +51,8 @@ class Loader {
     for (const Yaml& type : file.at("model_types").items()) recipe_.model_types.push_back(type.text());
     for (const Yaml& model : file.entries("models")) read_model(model);
     if (recipe_.rules.empty()) throw file.error("`tensors` is missing");
-    if (!recipe_.indices.contains(kLayer) || recipe_.scheme.empty()) {
+    if (!recipe_.indices.contains(kLayer) || recipe_.scheme.empty())
       throw file.error("`indices.layer` or `layers.scheme` is missing; blocks/decoder gives both");
-    }
     check_names();
     for (Rule& rule : recipe_.rules) find_indices(rule);
     return std::move(recipe_);
@@ -169,9 +168,8 @@ class Loader {
     rule.pad = formula(node.find("pad"));
     if (const Yaml* dtype = node.find("dtype")) {
       rule.dtype = find_dtype(dtype->text());
-      if (!rule.dtype || !is_wide_float(*rule.dtype) || rule.dtype == DType::kFloat64) {
+      if (!rule.dtype || !is_wide_float(*rule.dtype) || rule.dtype == DType::kFloat64)
         throw dtype->error("`dtype` is bfloat16, float16 or float32");
-      }
     }
     recipe_.rules.push_back(std::move(rule));
   }

@@ -62,9 +62,8 @@ Value Scope::variable(const std::string& name, const std::string& where) {
     if (const auto found = values->find(name); found != values->end()) return found->second;
   }
   const auto definition = definitions_->find(name);
-  if (definition == definitions_->end()) {
+  if (definition == definitions_->end())
     throw invalid("{}: `{}` has a value only in a rule that has {{{}}} in its name", where, name, name);
-  }
   const bool used_before = std::exchange(used_index_, false);
   Value value = evaluate(definition->second);
   if (!used_index_) known_[name] = value;

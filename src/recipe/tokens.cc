@@ -16,12 +16,10 @@ bool is_letter(char c) { return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z')
 
 std::size_t token_length(std::string_view text) {
   if (text.empty()) return 0;
-  if (is_letter(text[0])) {
+  if (is_letter(text[0]))
     return std::ranges::find_if(text, [](char c) { return !is_letter(c) && !is_digit(c); }) - text.begin();
-  }
-  if (double number = 0; is_digit(text[0])) {
+  if (double number = 0; is_digit(text[0]))
     return std::from_chars(text.data(), text.data() + text.size(), number).ptr - text.data();
-  }
   if (text[0] == '\'' || text[0] == '"') {
     const std::size_t close = text.find(text[0], 1);
     return close == std::string_view::npos ? 1 : close + 1;

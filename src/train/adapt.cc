@@ -91,8 +91,7 @@ class Fitting {
       const std::optional<std::size_t> partner = partners[i];
       if (!partner) continue;
       is_paired[*partner] = true;
-      paired.push_back(theirs.tree[*partner]);
-      paired.back().path = ours.tree[i].path;
+      paired.emplace_back(theirs.tree[*partner]).path = ours.tree[i].path;
     }
     // With no plan the target is unscanned and plain, which is the flat form.
     found_ = plan ? place_layers(std::move(paired), *plan, *ours.layout) : std::move(paired);
@@ -105,9 +104,8 @@ class Fitting {
     const auto conflict = [&](const std::string& has, const std::string& wants) {
       return mismatch("{} is {} in the checkpoint, and {} in the target", printable(wanted.path), has, wants);
     };
-    if (leaf.kind == Leaf::Kind::kRandomKey && wanted.kind == leaf.kind && leaf.text != wanted.text) {
+    if (leaf.kind == Leaf::Kind::kRandomKey && wanted.kind == leaf.kind && leaf.text != wanted.text)
       throw conflict("a key of " + printable(leaf.text), "one of " + printable(wanted.text));
-    }
     if (leaf.path != wanted.path && unboxed(leaf.path) != unboxed(wanted.path) && !respelled_) {
       out_.notes.push_back(fmt::format("paths are spelled otherwise in the checkpoint: {} is restored as {}",
                                        printable(leaf.path), printable(wanted.path)));
@@ -118,15 +116,13 @@ class Fitting {
     const DType from = leaf.tensor.dtype();
     const DType to = wanted.tensor.dtype();
     const bool is_float = is_wide_float(from) && is_wide_float(to);
-    if (!is_float && !(is_integer(from) && is_integer(to)) && leaf.tensor.rank() > 0) {
+    if (!is_float && !(is_integer(from) && is_integer(to)) && leaf.tensor.rank() > 0)
       throw conflict(format_type(from, leaf.tensor.shape()), format_type(to, leaf.tensor.shape()));
-    }
     if (is_float && to != DType::kFloat64) leaf.tensor = cast(leaf.tensor, to);
     // A Python number has no fixed dtype, and a counter either keeps its value or is refused.
     const bool is_counter = is_integer(from) && is_integer(to) && leaf.tensor.rank() == 0;
-    if (leaf.kind != Leaf::Kind::kScalar && wanted.kind != Leaf::Kind::kScalar && !is_counter) {
+    if (leaf.kind != Leaf::Kind::kScalar && wanted.kind != Leaf::Kind::kScalar && !is_counter)
       listed_[fmt::format("cast from {} to {}", name_of(from), name_of(to))].push_back(join(leaf.path));
-    }
     return leaf;
   }
 

@@ -67,9 +67,8 @@ class Reshape final : public Unary {
   Reshape(const Tensor& tensor, const Shape& shape) : Unary(tensor, tensor.dtype(), shape) {}
 
   void lower(Walk walk, const Steps& then, Transfers& out) const override {
-    for (Walk& part : reshape_walk(std::move(walk), type().shape, input().shape())) {
+    for (Walk& part : reshape_walk(std::move(walk), type().shape, input().shape()))
       input().node().lower(std::move(part), then, out);
-    }
   }
 };
 
@@ -170,9 +169,8 @@ Tensor join_parts(std::span<const Tensor> parts, int axis, bool stacked) {
   ends.reserve(parts.size());
   for (const Tensor& part : parts) {
     if (!stacked && part.rank() == first.rank()) shape[axis] = part.shape()[axis];
-    if (part.dtype() != first.dtype() || part.shape() != shape) {
+    if (part.dtype() != first.dtype() || part.shape() != shape)
       throw invalid("{} and {} cannot be joined on axis {}", type_of(first), type_of(part), axis);
-    }
     ends.push_back((ends.empty() ? 0 : ends.back()) + (stacked ? 1 : shape[axis]));
   }
   if (stacked) shape.insert(shape.begin() + axis, 0);
@@ -182,9 +180,8 @@ Tensor join_parts(std::span<const Tensor> parts, int axis, bool stacked) {
 }
 
 Tensor with_step(const Tensor& tensor, Step step) {
-  if (!is_wide_float(tensor.dtype()) || !is_wide_float(step.result) || step.result == DType::kFloat64) {
+  if (!is_wide_float(tensor.dtype()) || !is_wide_float(step.result) || step.result == DType::kFloat64)
     throw invalid("{} cannot be converted to {}", type_of(tensor), name_of(step.result));
-  }
   return make<Arithmetic>(tensor, step);
 }
 
@@ -200,18 +197,16 @@ Tensor zeros(DType dtype, const Shape& shape) { return literal(dtype, shape, {})
 
 Tensor reshape(const Tensor& tensor, const Shape& shape) {
   if (shape == tensor.shape()) return tensor;
-  if (checked_bytes(tensor.dtype(), shape) != tensor.bytes()) {
+  if (checked_bytes(tensor.dtype(), shape) != tensor.bytes())
     throw invalid("{} cannot be reshaped to {}", type_of(tensor), format_shape(shape));
-  }
   return make<Reshape>(tensor, shape);
 }
 
 Tensor transpose(const Tensor& tensor, std::span<const int> order) {
   Shape shape(tensor.rank());
   std::iota(shape.begin(), shape.end(), 0);
-  if (!std::ranges::is_permutation(order, shape)) {
+  if (!std::ranges::is_permutation(order, shape))
     throw invalid("a transposition of {} must name each axis once", type_of(tensor));
-  }
   if (std::ranges::is_sorted(order)) return tensor;
   std::ranges::transform(order, shape.begin(), [&](int axis) { return tensor.shape()[axis]; });
   return make<Transpose>(tensor, shape, order);
@@ -220,9 +215,8 @@ Tensor transpose(const Tensor& tensor, std::span<const int> order) {
 Tensor slice(const Tensor& tensor, int axis, std::int64_t start, std::int64_t stop) {
   require_axis(tensor, axis, tensor.rank());
   Shape shape = tensor.shape();
-  if (start < 0 || stop < start || stop > shape[axis]) {
+  if (start < 0 || stop < start || stop > shape[axis])
     throw invalid("axis {} of {} has no indices from {} to {}", axis, type_of(tensor), start, stop);
-  }
   if (stop - start == shape[axis]) return tensor;
   shape[axis] = stop - start;
   return make<Slice>(tensor, shape, axis, start);

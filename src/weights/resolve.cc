@@ -98,9 +98,8 @@ ResolvedModel require_model(const Checkpoint& checkpoint, const ModelOptions& op
     recipe_name = file.shown();
   }
   std::shared_ptr<const Recipe> recipe;
-  if (!user_recipe.empty() || !options.recipe.empty()) {
+  if (!user_recipe.empty() || !options.recipe.empty())
     recipe = std::make_shared<const Recipe>(parse_recipe(user_recipe, recipe_name));
-  }
 
   ModelFiles files = checkpoint.files;
   if (!options.config.empty()) {
@@ -141,9 +140,8 @@ ResolvedModel require_model(const Checkpoint& checkpoint, const ModelOptions& op
                          files,
                          std::move(user_recipe),
                          edited ? quantization_of(config) : own_quantization(checkpoint, config)};
-  if (!resolved.user_recipe.empty() && options.recipe.empty()) {
+  if (!resolved.user_recipe.empty() && options.recipe.empty())
     resolved.notes.push_back(fmt::format("used the recipe {}, which the checkpoint carries", recipe->name));
-  }
   if (const std::string type = config["model_type"].plain();
       std::ranges::count(recipe->model_types, type) == 0) {
     resolved.notes.push_back(

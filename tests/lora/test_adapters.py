@@ -35,6 +35,7 @@ PATTERNS = dict(
         "v_proj": 3,
         r"layers\.[02]\.mlp\.up_proj": 20,
         "^o_proj": 5,
+        r".*.*.*.*.*1.*\u006b_proj": 7,
         "^model.layers.1.mlp.gate_proj": 0,
     },
 )

@@ -125,7 +125,8 @@ def test_another_base_alpha_or_quantization_is_refused_unless_allowed(tmp_path, 
     stronger = dict(hf_path=qwen3, lora=dataclasses.replace(PLAIN.rule, alpha=64))
     assert_mentions(error_of(run, PLAIN, folder, 2, **stronger, allow_changed=["base"]), "8.0", "64.0")
     assert_mentions(error_of(run, NF4, folder, 2, hf_path=qwen3), "allow_changed=['quantization']")
-    assert_mentions(error_of(run, PLAIN, folder, 2, allow_changed=["rank"]), "alpha", "'rank'")
+    with pytest.raises(ValueError, match=r"alpha.*'rank'"):
+        run(PLAIN, folder, 2, allow_changed=["rank"])
     assert_mentions(error_of(run, PLAIN, folder, 2, lora=dataclasses.replace(PLAIN.rule, rank=5)), "rank 5")
     assert [step.name for step in folder.iterdir()] == ["1"]
 

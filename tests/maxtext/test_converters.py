@@ -106,7 +106,7 @@ def test_both_converters_merge_an_adapter(tiny, adapter, tmp_path):
     item = cli.convert(adapter, tmp_path / "import")["destination"]
     stock_orbax.save(tmp_path / "model_params", stock_orbax.restore(item))
     line = f"{common} lora.lora_restore_path=model_params base_output_directory=out"
-    assert "pass lora.lora_alpha" in launch(TO_HUGGING_FACE, line, tmp_path, status=2)
+    assert "--lora-alpha is lora.lora_alpha" in launch(TO_HUGGING_FACE, line, tmp_path, status=2)
     launch(TO_HUGGING_FACE, f"{line} lora.lora_rank=4 lora.lora_alpha=8", tmp_path)
     assert cli.imported(tmp_path / "out", tmp_path / "again") == merged
 

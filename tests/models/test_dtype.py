@@ -81,7 +81,9 @@ def test_short_names_of_dtypes(tmp_path, short, name):
 def test_a_users_recipe_keeps_its_pinned_dtype_from_maxtext_to_maxtext(tiny, tmp_path):
     rule = "{hf: 'model.layers.{layer}.gain', maxtext: gain/scale, axes: embed, dtype: float32}"
     recipe = tmp_path / "mine.yaml"
-    recipe.write_text(f"version: 1\nname: mine\ninclude: [qwen3]\ntensors:\n  - {rule}\n")
+    recipe.write_text(
+        f"version: 1\nname: mine\nmodel_types: [qwen3]\ninclude: [qwen3]\ntensors:\n  - {rule}\n"
+    )
     model = tiny("qwen3")
     config = read_config(model)
     gains = {

@@ -81,5 +81,6 @@ def test_fp8_is_rounded_once_to_the_dtype_that_is_asked_for(tiny, tmp_path, dtyp
     cli.convert(tmp_path / "out", tmp_path / "back", "--to", "hf")
     wanted = (codes.astype("f4") * scale).astype(dtype)
     np.testing.assert_array_equal(read_weights(tmp_path / "back")[name], wanted, strict=True)
-    assert read_config(tmp_path / "back")["dtype"] == np.dtype(dtype).name
+    config = read_config(tmp_path / "back")
+    assert config.get("dtype", config.get("torch_dtype")) == np.dtype(dtype).name
     assert cli.report("diff", source, tmp_path / "out", "--atol", 0 if dtype is np.float32 else 0.01)["equal"]

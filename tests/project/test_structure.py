@@ -90,7 +90,7 @@ def test_public_headers_need_only_each_other_and_the_standard_library():
 
 
 def test_the_private_functions_of_a_folder_have_different_names():
-    """In CI a folder is compiled as one file, where two of one name would overload each other without a word."""
+    """In CI a folder is compiled as one file, where two of one name would silently overload each other."""
     names = Counter()
     for file in (*ROOT.glob("src/**/*.cc"), *ROOT.glob("tests/unit/*.cc")):
         private = re.findall(r"(?ms)^namespace \{$(.*?)^\}  // namespace$", file.read_text())

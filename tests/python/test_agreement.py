@@ -95,7 +95,7 @@ def test_an_awkward_tree_is_the_same_through_every_door(tmp_path, seed):
     assert tensorferry.diff(run, tmp_path / "copy", step=1)["equal"]
     assert_same(tensorferry.restore(tmp_path / "copy", blank), state)
     # One file cannot tell x/y from x and y.
-    with pytest.raises(tensorferry.Error, match="x/y|a/b"):
+    with pytest.raises(tensorferry.Error, match=r"x/y|a/b"):
         tensorferry.convert(run, tmp_path / "flat.safetensors")
 
     if item and seed % 4 == 1:
@@ -157,3 +157,119 @@ def restore_beside_damage(index, run):
 
 def test_all_processes_take_the_same_step_of_a_path(tmp_path):
     assert processes.run(2, restore_beside_damage, tmp_path / "run") == [[1] * 4] * 2
+
+
+def tunix_state(value):
+    return dict(w=np.full(3, value), optimizer_state=dict(mu=np.full(3, -value)))
+
+
+def stock_run(folder, steps):
+    """Saves each step's items with Orbax's own manager. A string is an item of JSON."""
+    import orbax.checkpoint as ocp
+
+    def argument(item):
+        return ocp.args.JsonSave(dict(text=item)) if isinstance(item, str) else ocp.args.StandardSave(item)
+
+    with ocp.CheckpointManager(folder) as manager:
+        for step, items in steps.items():
+            manager.save(step, args=ocp.args.Composite(**{name: argument(items[name]) for name in items}))
+    return folder
+
+
+@pytest.mark.parametrize("lost", ["model_params", "optimizer_state"])
+@pytest.mark.parametrize("writer", ["tensorferry", "orbax"])
+def test_a_lost_item_is_damage_to_all(tmp_path, writer, lost):
+    if writer == "orbax":
+        steps = {n: tunix_state(n) for n in (1, 2)}
+        stock_run(
+            tmp_path,
+            {n: dict(optimizer_state=s.pop("optimizer_state"), model_params=s) for n, s in steps.items()},
+        )
+    else:
+        with CheckpointManager(tmp_path, item="model_params") as manager:
+            for step in (1, 2):
+                manager.save(step, tunix_state(step))
+    shutil.rmtree(tmp_path / "2" / lost)
+    assert not tensorferry.check(tmp_path)["ok"]
+    for restored in (
+        tensorferry.restore(tmp_path, tunix_state(0), partial=True),
+        tensorferry.restore(tmp_path, tunix_state(0), partial=True, item="model_params"),
+        CheckpointManager(tmp_path, item="model_params").restore(None, tunix_state(0), partial=True),
+    ):
+        jax.tree.map(np.testing.assert_array_equal, restored, tunix_state(1))
+
+
+def test_a_step_of_two_models_is_checked_compared_and_copied_whole(tmp_path):
+    actor = dict(w=np.ones(3))
+    run = stock_run(tmp_path / "run", {1: dict(actor=actor, critic=dict(w=np.ones(3)), notes="text")})
+    other = stock_run(tmp_path / "other", {1: dict(actor=actor, critic=dict(w=np.zeros(3)), notes="text")})
+    assert tensorferry.check(run)["tensors"] == 2
+    assert [each["name"] for each in tensorferry.diff(run, other)["differing"]] == ["critic/w"]
+    tensorferry.convert(run, tmp_path / "copy", to="orbax")
+    report = tensorferry.diff(run, tmp_path / "copy")
+    assert (report["equal"], report["compared"]) == (True, 2)
+    with pytest.raises(tensorferry.Error, match="several items"):
+        tensorferry.restore(run)
+    (run / "1/notes/metadata").write_text('{"text": "te')
+    assert not tensorferry.check(run)["ok"]
+
+
+def test_a_manager_reads_no_other_item_than_it_was_given(tmp_path):
+    with CheckpointManager(tmp_path, item="actor") as manager:
+        manager.save(1, dict(w=np.ones(3)))
+    with pytest.raises(tensorferry.Error, match="has no item critic"):
+        CheckpointManager(tmp_path, item="critic").restore()
+
+
+def test_an_optimizers_leaf_is_never_a_weight(tmp_path):
+    one, nine = np.ones(2), np.full(2, 9.0)
+    tensorferry.save(tmp_path, dict(params=dict(a=one), optimizer=dict(a=nine, b=nine)))
+    with pytest.raises(tensorferry.MismatchError):
+        tensorferry.restore(tmp_path, dict(params=dict(a=nine, b=one)))
+    np.testing.assert_array_equal(tensorferry.restore(tmp_path, dict(a=nine))["a"], one)
+
+
+def layers(value, scanned):
+    def layer(*shape):
+        return dict(mlp=dict(wo=dict(kernel=np.full(shape, value, np.float32))))
+
+    decoder = dict(layers=layer(3, 2, 4)) if scanned else {f"layers_{n}": layer(3, 4) for n in range(2)}
+    return dict(decoder=decoder, token_embedder=dict(embedding=np.ones((5, 4), np.float32)))
+
+
+def test_diff_sees_all_that_two_states_hold_beside_their_weights(tmp_path):
+    for name, scanned, count in (("a", True, 1), ("b", False, 999)):
+        optimizer = [dict(trace=layers(2, scanned)), dict(count=count)]
+        with CheckpointManager(tmp_path / name, item="model_params") as manager:
+            manager.save(1, layers(1, scanned) | dict(optimizer_state=optimizer))
+        state = dict(params=dict(params=layers(1, scanned)), ema=dict(w=np.full(2, count)))
+        tensorferry.save(tmp_path / f"averaged-{name}", state)
+    for prefix, differing in (("", "optimizer_state/1/count"), ("averaged-", "ema/w")):
+        report = tensorferry.diff(tmp_path / f"{prefix}a", tmp_path / f"{prefix}b")
+        assert [each["name"] for each in report["differing"]] == [differing]
+
+
+def test_a_slash_in_a_key_survives_safetensors(tmp_path):
+    tree = {"a/b": np.arange(3)}
+    tensorferry.save(tmp_path / "tree", tree)
+    tensorferry.convert(tmp_path / "tree", file := tmp_path / "tree.safetensors")
+    assert tensorferry.diff(tmp_path / "tree", file)["equal"]
+    np.testing.assert_array_equal(tensorferry.restore(file, {"a/b": np.zeros(3, int)})["a/b"], tree["a/b"])
+    with pytest.raises(tensorferry.Error, match="no steps"):
+        tensorferry.diff(file, file, step=7)
+
+
+def test_all_that_a_conversion_function_returns_is_restored(tmp_path):
+    def state(value):
+        return dict(params=dict(w=np.full(2, value)), ema=dict(w=np.full(2, 2 * value)), step=500 * value)
+
+    tensorferry.save(tmp_path / "tree", state(0))
+    tensorferry.convert(tmp_path / "tree", file := tmp_path / "tree.safetensors")
+    loaded = tensorferry.load_state(state(0), state_path=file, conversion_fn=lambda _: state(1))
+    jax.tree.map(np.testing.assert_array_equal, loaded.state, state(1))
+
+
+def test_a_counter_is_not_rounded_into_a_float(tmp_path):
+    tensorferry.save(tmp_path, dict(count=2**53 + 1))
+    with pytest.raises(tensorferry.MismatchError, match="count"):
+        tensorferry.restore(tmp_path, dict(count=np.float64(0)))

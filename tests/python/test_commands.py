@@ -38,9 +38,9 @@ def test_a_no_is_an_answer_and_not_an_error(tiny, tmp_path):
 def test_what_cannot_be_done_is_an_error(tiny, tmp_path):
     with pytest.raises(tensorferry.Error, match="absent"):
         tensorferry.inspect(tmp_path / "absent")
-    with pytest.raises(tensorferry.Error, match="sideways"):
+    with pytest.raises(ValueError, match="sideways"):
         tensorferry.convert(tiny("qwen3"), tmp_path / "model", layout="sideways")
-    with pytest.raises((tensorferry.Error, TypeError), match=r"lay.out"):
+    with pytest.raises(TypeError, match=r"lay.out"):
         tensorferry.convert(tiny("qwen3"), tmp_path / "model", lay_out="scanned")
 
 

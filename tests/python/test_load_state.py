@@ -166,7 +166,7 @@ def test_safetensors_with_no_conversion_function_train_no_step(tmp_path, devices
 
 @pytest.mark.parametrize("name", ["no_such_module.convert", "json.no_such_function", "undotted", "math.pi"])
 def test_a_conversion_function_is_imported_before_anything_is_read(tmp_path, name):
-    with pytest.raises(tensorferry.Error) as refusal:
+    with pytest.raises(ValueError, match="conversion_fn") as refusal:
         tensorferry.load_state(dict(w=0), state_path=tmp_path / "absent", conversion_fn=name)
     assert_mentions(refusal.value, "conversion_fn", name)
 

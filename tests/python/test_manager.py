@@ -88,7 +88,7 @@ def test_an_empty_run(tmp_path):
 
 @pytest.mark.parametrize("option", ["max_to_keep", "keep_period", "save_interval_steps", "threads"])
 def test_a_negative_count_is_refused_by_name(tmp_path, option):
-    with pytest.raises(Error, match=option):
+    with pytest.raises(ValueError, match=option):
         CheckpointManager(tmp_path, **{option: -1})
 
 

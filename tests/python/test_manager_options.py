@@ -30,7 +30,7 @@ def test_orbax_reads_steps_without_ocdbt(tmp_path, zarr, file):
 
 
 def test_another_zarr_is_refused_at_once(tmp_path):
-    with pytest.raises(Error, match="zarr is 2 or 3, not 4"):
+    with pytest.raises(ValueError, match="zarr is 2 or 3, not 4"):
         CheckpointManager(tmp_path, zarr=4)
 
 
@@ -92,10 +92,10 @@ manager.save(1, dict(w=numpy.ones(2**20)))
 
 def test_an_error_in_one_process_is_raised_in_all(tmp_path):
     def job(index):
-        with pytest.raises(Error, match="max_to_keep is at least 1"):
+        with pytest.raises(Error if index else ValueError, match="max_to_keep is at least 1"):
             CheckpointManager(tmp_path, max_to_keep=index)
         for faulty in (dict(compress="zip"), dict(local_directory=tmp_path)):
-            with pytest.raises(Error, match=r"zip|are both"):
+            with pytest.raises((Error, ValueError), match=r"zip|are both"):
                 CheckpointManager(tmp_path, **faulty if index else {})
         with CheckpointManager(tmp_path) as manager:
             with pytest.raises(Error, match="w is a object"):
@@ -103,7 +103,7 @@ def test_an_error_in_one_process_is_raised_in_all(tmp_path):
             with pytest.raises(Error, match="process 0 saves step 1, and process 1 step 2"):
                 manager.save(1 + index, dict(w=1))
             manager.save(2, dict(w=2))
-            with pytest.raises((Error, TypeError), match="integer"):
+            with pytest.raises(TypeError if index else Error, match="step is int"):
                 manager.restore("2" if index else 2)
             return manager.all_steps()
 

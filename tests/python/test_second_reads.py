@@ -127,7 +127,7 @@ def test_an_optimizer_item_is_named_only_if_it_is_left(tmp_path):
         assert tensorferry.load_state(tree, manager=manager).notes == []
     assert tensorferry.load_state(tree, state_path=tmp_path).notes == []
     with warnings() as notes:
-        tensorferry.restore(tmp_path)
+        tensorferry.restore(tmp_path, item="model_params")
     assert_mentions(notes, "optimizer_state")
 
 

@@ -241,7 +241,7 @@ def test_only_overwrite_replaces_a_checkpoint(tmp_path):
     ids=["object", "object-array", "huge-integer", "one-name-twice", "abstract", "compress", "memory"],
 )
 def test_what_cannot_be_saved_is_named_and_leaves_nothing(tmp_path, tree, options, named):
-    with pytest.raises(tensorferry.Error) as refusal:
+    with pytest.raises(ValueError if options else tensorferry.Error) as refusal:
         tensorferry.save(tmp_path / "tree", tree, **options)
     assert_mentions(refusal.value, named)
     assert list(tmp_path.iterdir()) == []

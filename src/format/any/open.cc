@@ -97,9 +97,7 @@ Checkpoint open_any(const Location& given, const Selection& selection, orbax::Un
   }
   if (has_selection)
     throw invalid("{} is safetensors, which has no steps or items to choose from", where.shown());
-  if (is_temporary(where) || is_flagged(entry->is_folder ? where : where.parent())) {
-    throw unfinished(where);
-  }
+  if (is_temporary(where) || is_flagged(entry->is_folder ? where : where.parent())) throw unfinished(where);
   return entry->is_folder ? safetensors::open_folder(where) : safetensors::open_file(where);
 }
 

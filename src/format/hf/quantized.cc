@@ -20,9 +20,8 @@ Value block_size(const Value& quantization) {
     const Value groups = quantization["config_groups"];
     return groups.map().empty() ? Value() : groups.map().begin()->second["weights"]["block_structure"];
   }
-  if (!quantization.is_true() || method == "fp8" || method == "fbgemm_fp8" || method == "mxfp4") {
+  if (!quantization.is_true() || method == "fp8" || method == "fbgemm_fp8" || method == "mxfp4")
     return quantization["weight_block_size"];
-  }
   throw advise(
       invalid("its weights are quantised by the quant_method {}, and only FP8 and MXFP4 can be widened",
               printable(method)),

@@ -27,9 +27,8 @@ class Body {
       throw damaged("{} bytes are too few for OCDBT's header", where.length);
     std::array<char, kHeaderBytes> header{};
     file->read(where.offset, std::as_writable_bytes(std::span(header)));
-    if (!std::string_view(header.data(), header.size()).starts_with(magic)) {
+    if (!std::string_view(header.data(), header.size()).starts_with(magic))
       throw damaged("it lacks OCDBT's magic number at byte {}", where.offset);
-    }
     std::int64_t length = 0;
     std::memcpy(&length, &header[4], sizeof length);
     if (length != where.length)
@@ -37,9 +36,8 @@ class Body {
     skip(*crc_stream(file, where.offset, length), length);
     const int version = static_cast<unsigned char>(header[12]);
     const int compression = static_cast<unsigned char>(header[13]);
-    if (version != 0 || compression > 1) {
+    if (version != 0 || compression > 1)
       throw invalid("OCDBT version {} with compression {} is not supported", version, compression);
-    }
     stream_ = file_stream(file, where.offset + kHeaderBytes, length - kHeaderBytes - 4, std::nullopt);
     if (compression == 1) stream_ = zstd_stream(std::move(stream_));
   }
@@ -58,9 +56,8 @@ class Body {
 
   std::int64_t number(std::int64_t limit, std::string_view what) {
     const std::uint64_t value = varint();
-    if (limit < 0 || value > static_cast<std::uint64_t>(limit)) {
+    if (limit < 0 || value > static_cast<std::uint64_t>(limit))
       throw damaged("an OCDBT {} is {}, and the limit is {}", what, value, limit);
-    }
     return static_cast<std::int64_t>(value);
   }
 
@@ -212,9 +209,8 @@ Manifest decode_manifest(const OpenFile& file) {
   const std::uint64_t length = last_of_column(&Body::varint);
   totals.keys.add(last_of_column(&Body::varint));
   if ((offset & length) == std::numeric_limits<std::uint64_t>::max()) return manifest;
-  if (index >= manifest.files.size() || std::max(offset, length) > kMaxOffset) {
+  if (index >= manifest.files.size() || std::max(offset, length) > kMaxOffset)
     throw damaged("the OCDBT manifest's root is malformed");
-  }
   manifest.root = {index, static_cast<std::int64_t>(offset), static_cast<std::int64_t>(length)};
   return manifest;
 }
@@ -222,9 +218,8 @@ Manifest decode_manifest(const OpenFile& file) {
 void decode_node(const OpenFile& file, const Reference& where, int height, Totals& totals,
                  std::vector<DataFile>& files, const std::function<void(const Item&)>& visit) {
   const auto body = std::make_unique<Body>(file, where, kNodeMagic);
-  if (const int found = body->byte(); found != height) {
+  if (const int found = body->byte(); found != height)
     throw damaged("an OCDBT node has the height {} where {} is due", found, height);
-  }
   files = read_files(*body, totals.bytes);
   const std::int64_t count = body->number(kMaxEntries, "entry count");
   if (count == 0) throw damaged("an OCDBT node is empty");

@@ -42,9 +42,8 @@ class Database final : public KeyValues {
     while (!unread.empty()) {
       const Child node = std::move(unread.back());
       unread.pop_back();
-      if (!seen.emplace(node.where.file, node.where.offset).second) {
+      if (!seen.emplace(node.where.file, node.where.offset).second)
         throw damaged("{}: its tree reaches one node twice", manifest_file.shown());
-      }
       const auto first_child = std::ssize(unread);
       read_node(node, unread);
       std::reverse(unread.begin() + first_child, unread.end());

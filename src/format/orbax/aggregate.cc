@@ -110,9 +110,8 @@ class Parser {
   Tensor read_array() {
     expect(Token::kList);
     Shape shape;
-    for (std::int64_t left = expect(Token::kList).number; left > 0 && shape.size() <= kMaxRank; --left) {
+    for (std::int64_t left = expect(Token::kList).number; left > 0 && shape.size() <= kMaxRank; --left)
       shape.push_back(expect(Token::kInt).number);
-    }
     const std::string name = read_text(expect(Token::kString).number);
     const std::optional<DType> dtype = find_dtype(name);
     if (!dtype)

@@ -80,9 +80,8 @@ void require_distinct_names(const Tree& tree, bool ocdbt) {
     if (name.size() > kMaxTensorNameBytes)
       throw invalid("the name {}... has {} bytes, and the limit is {}", printable(name.substr(0, 60)),
                     name.size(), kMaxTensorNameBytes);
-    if (!leaf.path.empty() && (!stays_inside(name) || is_taken)) {
+    if (!leaf.path.empty() && (!stays_inside(name) || is_taken))
       throw invalid("'{}' cannot be the name of an Orbax array", printable(name.substr(0, 200)));
-    }
     if (!ocdbt && leaf.kind != Leaf::Kind::kString) require_folder_name(name);
   }
   // A slash makes folders without OCDBT, and nested objects among the strings.

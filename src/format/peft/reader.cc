@@ -236,9 +236,8 @@ bool is_peft(const Checkpoint& checkpoint) {
 }
 
 Peft::Peft(const Checkpoint& checkpoint) : tensors_(checkpoint.tree) {
-  if (const std::optional<Location> file = config_file(checkpoint)) {
+  if (const std::optional<Location> file = config_file(checkpoint))
     config_ = PeftConfig(read_config(*file), file->shown());
-  }
   for (Leaf& leaf : tensors_) {
     const std::string name = join(leaf.path);
     leaf.path = {{name.substr(name.starts_with(kPeftPrefix) ? kPeftPrefix.size() : 0)}};

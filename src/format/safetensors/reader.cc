@@ -199,9 +199,8 @@ std::set<std::string, std::less<>> shards_by_name(const Location& folder,
   if (dash != std::string::npos) {
     const std::int64_t count =
         parse_index(name.substr(of + 4, name.size() - kSuffix.size() - of - 4)).value_or(0);
-    for (std::int64_t i = 1; i <= std::min(count, std::ssize(files) + 1); ++i) {
+    for (std::int64_t i = 1; i <= std::min(count, std::ssize(files) + 1); ++i)
       shards.insert(fmt::format("{}-{:0{}}{}", name.substr(0, dash), i, of - dash - 1, name.substr(of)));
-    }
   }
   const bool all_present = std::ranges::includes(files, shards);
   if (all_present && shards.size() < files.size()) {

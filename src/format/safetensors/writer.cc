@@ -27,8 +27,7 @@ void require_storable(const Leaf& leaf, const std::string& name) {
 // Splits the leaves into shards. Inside a shard, tensors whose size is a multiple of a page come first, and
 // wider types before narrower ones, which keeps writes and elements aligned.
 std::vector<std::vector<const Leaf*>> assign_shards(const Tree& tree, bool one_file) {
-  std::vector<std::pair<std::string, const Leaf*>> named;
-  for (const Leaf& leaf : tree) named.emplace_back(join(leaf.path), &leaf);
+  auto named = mapped(tree, [](const Leaf& leaf) { return std::pair(join(leaf.path), &leaf); });
   std::ranges::sort(named, natural_less, [](const auto& pair) -> const std::string& { return pair.first; });
   std::vector<std::vector<const Leaf*>> shards(1);
   std::int64_t bytes = 0;

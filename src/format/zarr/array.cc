@@ -56,9 +56,8 @@ class Array final : public Source {
   // Returns the key of the stored value that is the chunk, or of the shard that holds it.
   [[nodiscard]] std::string value_key(std::int64_t chunk) const {
     Shape position = grid().position(chunk);
-    for (std::size_t axis = 0; metadata_.sharded && axis < position.size(); ++axis) {
+    for (std::size_t axis = 0; metadata_.sharded && axis < position.size(); ++axis)
       position[axis] /= metadata_.shard[axis] / grid().cell[axis];
-    }
     return key_of(name(), chunk_key(metadata_, position));
   }
 

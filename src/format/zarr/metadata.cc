@@ -44,9 +44,8 @@ std::array<std::byte, 16> fill_of(element value, DType dtype) {
     const double number = is_word ? std::strtod(&text[1], nullptr) : double(value);
     std::memcpy(fill.data(), &number, sizeof number);
     const auto wide = fill;
-    if (dtype != DType::kFloat64) {
+    if (dtype != DType::kFloat64)
       apply_steps(wide.data(), DType::kFloat64, {{Step::Operation::kNone, dtype, 0}}, fill.data(), 1);
-    }
   } else if (dtype == DType::kBool ? value.is_bool() : dtype <= DType::kUint64 && value.is_int64()) {
     const std::int64_t number = value.is_bool() ? 1 : std::int64_t(value);
     const bool is_signed = dtype > DType::kBool && dtype < DType::kUint2;
@@ -80,9 +79,8 @@ void read_version_2(element root, Metadata& metadata) {
   metadata.key_has_c = false;
   metadata.separator = separator_of(root["dimension_separator"], ".");
   if (std::string_view(root["order"]) != "C") throw unsupported("order", root["order"]);
-  if (element filters = root["filters"]; !filters.is_null() && array(filters).size() > 0) {
+  if (element filters = root["filters"]; !filters.is_null() && array(filters).size() > 0)
     throw unsupported("filter", filters);
-  }
   const element compressor = root["compressor"];
   if (compressor.is_null()) return;
   metadata.zstd = std::string_view(compressor["id"]) == "zstd";
@@ -165,9 +163,8 @@ void validate(const Metadata& metadata) {
   const auto divides = [](std::int64_t part, std::int64_t all) {
     return part > 0 && all > 0 && all % part == 0;
   };
-  if (cell.size() != shape.size() || !std::ranges::equal(cell, outer, divides)) {
+  if (cell.size() != shape.size() || !std::ranges::equal(cell, outer, divides))
     throw damaged("its chunks of {} do not fit its shape {}", format_shape(cell), format_shape(shape));
-  }
   if (metadata.chunks.size() > kMaxChunks)
     throw invalid("it has {}, and the limit is {}", counted(metadata.chunks.size(), "chunk"), kMaxChunks);
 }

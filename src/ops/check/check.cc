@@ -71,9 +71,8 @@ void read_everything(const Tree& leaves, const Resources& resources, CheckReport
   report.bytes += plan.bytes;
   for (const auto& [tensor, problem] : problems)
     report.damaged.push_back({join(leaves[tensor].path), problem});
-  for (const auto& [tensor, specials] : sink.found()) {
+  for (const auto& [tensor, specials] : sink.found())
     report.non_finite.push_back({join(leaves[tensor].path), specials.nan, specials.inf});
-  }
 }
 
 // Returns the damage in a file that opening verifies.

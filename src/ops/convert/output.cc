@@ -104,9 +104,8 @@ std::vector<std::string> loading_arguments(const Converted& converted, const Loc
       (converted.is_adapter ? "lora.lora_restore_path=" : "load_parameters_path=") + full.path};
   append(arguments, converted.maxtext_args);
   if (converted.is_adapter) return arguments;
-  if (converted.files.contains("tokenizer.json") || converted.files.contains("tokenizer_config.json")) {
+  if (converted.files.contains("tokenizer.json") || converted.files.contains("tokenizer_config.json"))
     append(arguments, {"tokenizer_type=huggingface", "tokenizer_path=" + (full / kCarriedFolder).path});
-  }
   return arguments;
 }
 
