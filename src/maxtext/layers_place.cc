@@ -88,7 +88,7 @@ Leaf build(Stack& stacked, const Shape& sizes) {
   const Leaf& first = *stacked.layers.begin()->second;
   if (!first.tensor || sizes.empty()) return {std::move(stacked.path), first.tensor, first.kind, first.text};
 
-  const auto parts = mapped(stacked.layers, [](const auto& layer) { return layer.second->tensor; });
+  auto parts = mapped(stacked.layers, [](const auto& layer) { return layer.second->tensor; });
   const int axis = role_of(first) == Role::kParameter ? 1 : 0;
   for (auto size = sizes.rbegin(); size != sizes.rend(); ++size) {
     std::vector<Tensor> coarser;

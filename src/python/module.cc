@@ -2,6 +2,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+
 #include "cli/perform.h"
 #include "cli/program.h"
 #include "core/error.h"

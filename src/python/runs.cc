@@ -9,6 +9,7 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "core/error.h"
 #include "core/names.h"
 #include "core/stop.h"
 #include "core/text.h"

@@ -1,6 +1,7 @@
 #include "train/confirm.h"
 
 #include "core/error.h"
+#include "format/orbax/steps.h"
 
 namespace tensorferry {
 namespace {

@@ -1,5 +1,7 @@
 #include "weights/export.h"
 
+#include <set>
+
 #include "core/text.h"
 #include "engine/compare.h"
 #include "maxtext/wrapping.h"

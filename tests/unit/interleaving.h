@@ -1,6 +1,7 @@
 // Runs several jobs on one store, one call at a time, in an order that a seed decides.
 #pragma once
 
+#include <algorithm>
 #include <condition_variable>
 #include <mutex>
 #include <thread>

@@ -1,6 +1,7 @@
 // The products of the forward pass. Small whole numbers keep every sum exact, whatever its order.
 #include "kernel/product.h"
 
+#include <algorithm>
 #include <bit>
 
 #include "instruction_sets.h"

@@ -7,6 +7,7 @@
 #include <latch>
 #include <thread>
 
+#include "core/error.h"
 #include "core/parallel.h"
 #include "core/stop.h"
 #include "store/remote/answers.h"

@@ -1,5 +1,7 @@
 #include "ops/check/against.h"
 
+#include <algorithm>
+
 #include "core/error.h"
 #include "format/any/open.h"
 #include "lora/merge.h"

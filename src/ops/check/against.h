@@ -4,6 +4,7 @@
 // check.cc implements check(): it checks that the checkpoint is intact, and calls check_against() to compare
 // it with a model. If a conversion would make it load, fix_command() builds that command for the report.
 #pragma once
+#include "core/names.h"
 #include "format/checkpoint.h"
 #include "tensorferry/check.h"
 

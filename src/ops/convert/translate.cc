@@ -1,5 +1,7 @@
 #include "ops/convert/translate.h"
 
+#include <algorithm>
+
 #include "format/hf/quantized.h"
 #include "lora/convert.h"
 #include "lora/maxtext_factors.h"

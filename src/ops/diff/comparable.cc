@@ -1,5 +1,6 @@
 #include "ops/diff/comparable.h"
 
+#include <algorithm>
 #include <array>
 
 #include "core/error.h"
