@@ -11,6 +11,7 @@ import tensorferry
 from support import cli, processes
 from support.conditions import damage
 from support.saves import save_steps
+from support.worker import in_worker
 from tensorferry import CheckpointManager
 
 KEYS = [
@@ -176,6 +177,7 @@ def stock_run(folder, steps):
     return folder
 
 
+@in_worker
 @pytest.mark.parametrize("lost", ["model_params", "optimizer_state"])
 @pytest.mark.parametrize("writer", ["tensorferry", "orbax"])
 def test_a_lost_item_is_damage_to_all(tmp_path, writer, lost):
@@ -199,6 +201,7 @@ def test_a_lost_item_is_damage_to_all(tmp_path, writer, lost):
         jax.tree.map(np.testing.assert_array_equal, restored, tunix_state(1))
 
 
+@in_worker
 def test_a_step_of_two_models_is_checked_compared_and_copied_whole(tmp_path):
     actor = dict(w=np.ones(3))
     run = stock_run(tmp_path / "run", {1: dict(actor=actor, critic=dict(w=np.ones(3)), notes="text")})

@@ -33,6 +33,7 @@ def save_run(checkpoint, folder):
 MAKERS = {
     "Qwen3-4B": lambda get, to: with_tokenizer(get("tiny"), to),
     "Qwen3-0.6B": lambda get, to: with_tokenizer(get("tiny"), to),
+    "hf-model": lambda get, to: with_tokenizer(get("tiny"), to),
     "Phi-3-mini": lambda get, to: stock_transformers.make_model(to, decoder("phi3", 48, 4, 2, 80, 2)),
     "ckpt": lambda get, to: cli.convert(get("Qwen3-4B"), to),
     "lora": lambda get, to: stock_peft.make_adapter(get("Qwen3-4B"), to, TOKENS),
