@@ -88,7 +88,7 @@ std::optional<std::string> Sidecar::read(const std::string& name, const Location
 }
 
 Extent recorded_file(const Location& file, const Sidecar::File& record) {
-  const Extent found = whole_file(file).value_or(Extent{std::make_shared<FileRef>(file, std::nullopt)});
+  Extent found = whole_file(file).value_or(Extent{std::make_shared<FileRef>(file, std::nullopt)});
   found.require();
   record.require_size(file, found.length);
   return found;

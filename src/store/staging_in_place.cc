@@ -234,9 +234,10 @@ class Attempt final : public Staging::Method {
 
   void remove_leftovers(Stock& stock) {
     stock.announced.drop_uploads(destination);
-    const auto others = std::ranges::partition(stock.leftovers, is_marker, &Entry::name);
-    store_.remove_files(base_.path, std::span(stock.leftovers.begin(), others.begin()));
-    store_.remove_files(base_.path, std::span(others.begin(), others.end()));
+    const auto others = std::partition(stock.leftovers.begin(), stock.leftovers.end(),
+                                       [](const Entry& file) { return is_marker(file.name); });
+    store_.remove_files(base_.path, std::span(stock.leftovers.begin(), others));
+    store_.remove_files(base_.path, std::span(others, stock.leftovers.end()));
     prune(base_, stock.leftovers);
     sync_folders_of(base_, stock.leftovers);
   }

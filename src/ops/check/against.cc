@@ -214,8 +214,8 @@ Checkpoint model_without_data(const ModelOptions& options) {
 
 // Checks whether an adapter fits `base` or, with no base, the model of the request. With a layout it must
 // also be in the form that `lora.lora_restore_path` loads.
-CheckReport adapter_against(std::optional<Checkpoint> base, CheckRequest request) {
-  auto& [adapter, url, layout, model] = request;
+CheckReport adapter_against(std::optional<Checkpoint> base, const CheckRequest& request) {
+  auto [adapter, url, layout, model] = request;
   const std::optional<Layout> stored = layout_of(adapter.tree);
   if (!base) {
     base = model_without_data(model);

@@ -91,13 +91,13 @@ void Journal::save_pending() {
     due_ = now + std::clamp<Clock::duration>((now - start_) / 20, pace_.least_wait, pace_.most_wait);
   }
   // If a store makes only a finished file durable, the results of its units stay pending until then.
-  const auto waiting = std::ranges::partition(
-      results, [&](const UnitResult& each) { return writer_.can_flush(each.record.number); });
-  if (!waiting.empty()) {
+  const auto waiting = std::partition(results.begin(), results.end(), [&](const UnitResult& each) {
+    return writer_.can_flush(each.record.number);
+  });
+  if (waiting != results.end()) {
     const std::scoped_lock lock(mutex_);
-    pending_.insert(pending_.end(), std::make_move_iterator(waiting.begin()),
-                    std::make_move_iterator(waiting.end()));
-    results.erase(waiting.begin(), waiting.end());
+    pending_.insert(pending_.end(), std::make_move_iterator(waiting), std::make_move_iterator(results.end()));
+    results.erase(waiting, results.end());
   }
   if (results.empty()) return;
   writer_.flush();

@@ -1,6 +1,6 @@
 #include "tensorferry/diff.h"
 
-#include <ranges>
+#include <algorithm>
 
 #include "core/error.h"
 #include "core/stop.h"
@@ -44,7 +44,8 @@ void add_other_items(const Checkpoint& a, const Checkpoint& b, const ModelOption
     return a.is_whole_step && b.is_whole_step && item != a.item && item != b.item &&
            orbax::is_item(a.step_folder / item) && orbax::is_item(b.step_folder / item);
   };
-  for (const std::string& item : a.other_items | std::views::filter(is_shared)) {
+  for (const std::string& item : a.other_items) {
+    if (!is_shared(item)) continue;
     Comparable more = make_comparable(
         {.location = a.step_folder / item, .tree = orbax::tree_under_name(a, item), .files = a.files},
         {.location = b.step_folder / item, .tree = orbax::tree_under_name(b, item)}, model);
