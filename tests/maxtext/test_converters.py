@@ -107,6 +107,9 @@ def test_both_converters_merge_an_adapter(tiny, adapter, tmp_path):
     stock_orbax.save(tmp_path / "model_params", stock_orbax.restore(item))
     line = f"{common} lora.lora_restore_path=model_params base_output_directory=out"
     assert "--lora-alpha is lora.lora_alpha" in launch(TO_HUGGING_FACE, line, tmp_path, status=2)
+    for wrong in ("lora.lora_alpha=eight", "lora.lora_alpha=8 weight_dtype=int3"):
+        said = launch(TO_HUGGING_FACE, f"{line} {wrong}", tmp_path, status=2)
+        assert wrong.rpartition("=")[2] in said
     launch(TO_HUGGING_FACE, f"{line} lora.lora_rank=4 lora.lora_alpha=8", tmp_path)
     assert cli.imported(tmp_path / "out", tmp_path / "again") == merged
 

@@ -61,6 +61,13 @@ class _Settings:
             raise Error(f"{key} is true or false, not {value!r}")
         return BOOLEANS[value.lower()]
 
+    def number(self, key: str) -> float | None:
+        value = self.text(key)
+        try:
+            return float(value) if value else None
+        except ValueError:
+            raise Error(f"{key} is a number, not {value!r}") from None
+
 
 def _read_config(file: Path) -> dict[str, str]:
     """Returns what a config file and its parents change in MaxText's base.yml."""
@@ -98,6 +105,8 @@ def run(module: str, args: list[str]) -> None:
         report = tensorferry.convert(**options)
     except Error as error:
         raise Error(error.problem, error.cause, error.fix and f"{error.fix}\n{GLOSSARY}") from error
+    except ValueError as error:
+        raise Error(str(error), fix=GLOSSARY) from error
     for kind in ("note", "warning"):
         for line in report[f"{kind}s"]:
             print(f"{kind}: {line}", file=sys.stderr)
@@ -135,7 +144,7 @@ def _at(source: str, revision: str) -> str:
 
 def _to_hugging_face(settings: _Settings, name: str, original: str, common: dict[str, Any]) -> dict[str, Any]:
     weights = settings.text("load_parameters_path") or settings.text("load_full_state_path")
-    adapter, alpha = settings.text("lora.lora_restore_path"), settings.text("lora.lora_alpha")
+    adapter, alpha = settings.text("lora.lora_restore_path"), settings.number("lora.lora_alpha")
     if not weights and not adapter:
         raise Error("give load_parameters_path, lora.lora_restore_path or both")
     quantize = settings.text("lora.lora_weight_qtype")
@@ -143,7 +152,7 @@ def _to_hugging_face(settings: _Settings, name: str, original: str, common: dict
     options = dict(
         config=original or _published(name, weights or adapter),
         dtype=settings.text("weight_dtype") or None,
-        lora_alpha=alpha if adapter and alpha else None,
+        lora_alpha=alpha if adapter else None,
     )
     if not weights:
         return options | dict(src=adapter, to="peft")

@@ -89,7 +89,7 @@ def save_checkpoint(
 ) -> bool:
     if config is None:  # The utilities pass the tree as it is to be stored, and offer steps that exist.
         return step not in checkpoint_manager.all_steps() and checkpoint_manager.save(
-            step, state, force=force
+            step, state, force=bool(force)
         )
     # MaxText would not save the last step again if only the local folder had it.
     is_last = config.save_checkpoint_on_completion and step == config.steps - 1
@@ -100,7 +100,7 @@ def save_checkpoint(
         iterator=grain_iterator(config, data_iterator),
         metadata=dict(scan_layers=config.scan_layers),
         lora=_lora.record(),
-        force=force or is_last or is_preempted,
+        force=bool(force or is_last or is_preempted),
     )
 
 
