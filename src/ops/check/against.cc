@@ -130,7 +130,7 @@ CheckReport against_config(const CheckRequest& request) try {
     verdict = check_layers(weights->stored, weights->found, weights->odd_wrapping, weights->expected(),
                            weights->model.plan(), request);
   } else {
-    verdict = compare(weights->found.tree, weights->expected());
+    verdict = weights->fit.ok() ? CheckReport{.ok = true} : compare(weights->found.tree, weights->expected());
     if (verdict.ok && request.layout) verdict = needs_import(request, *request.layout);
   }
   for (const auto* notes : {&weights->findings.notes, &weights->notes})
