@@ -234,8 +234,11 @@ std::vector<Entry> files_to_replace(const Destination& destination, const Permis
     refuse_foreign_file(place, *foreign);
   SortedFiles files = sort_files(destination, occupants(destination));
   if (!files.others.empty()) refuse_foreign_file(place, files.others.front().name);
-  // A sidecar whose file has been deleted needs no permission to be replaced.
-  if (!files.own.empty() && entry && !permission.overwrite)
+  // A sidecar whose file has been deleted needs no permission to be replaced. The listing decides, as the
+  // file may have appeared since it was first looked for.
+  const bool is_taken =
+      is_file ? std::ranges::count(files.own, place.name(), &Entry::name) > 0 : !files.own.empty();
+  if (is_taken && !permission.overwrite)
     throw advise(invalid("{} exists", place.shown()), {},
                  fmt::format("{} to replace it", permission.how_to_ask));
   return std::move(files.own);

@@ -72,17 +72,19 @@ class Switch {
   void move_in(const Entry& file) {
     const Location from = staged_ / file.name;
     const Location to = base_ / file.name;
+    // A slow attempt whose folder was resumed may stage a file anew, after the planned one has been moved in.
+    const auto is_as_planned = [&] { return is_same_file(from.stat().value_or(Entry{.size = -1}), file); };
     // A file of the same size is the copy that an interruption has left, as long as the staged one is still
     // there.
     const auto approve = [&](const std::optional<Entry>& found) {
       const Entry* old = find_file(removed_, file.name);
-      if (found && found->size != file.size && (old == nullptr || !is_same_file(*found, *old)))
-        throw TargetIsTaken();
+      if (!found || (old != nullptr && is_same_file(*found, *old))) return;
+      if (found->size != file.size || !is_as_planned()) throw TargetIsTaken();
     };
     try {
       store_.move_file(from.path, to.path, approve);
     } catch (const TargetIsTaken&) {
-      if (!from.stat()) return;
+      if (!is_as_planned()) return;
       // The commit cannot be taken back, so what somebody has put there since gets another name.
       store_.move_file(to.path, (base_ / displaced_name(file.name, id_)).path,
                        [](const std::optional<Entry>&) {});

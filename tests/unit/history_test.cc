@@ -226,7 +226,14 @@ class History {
     const auto next = std::make_shared<Host>(
         root_.store, place_.quirks, [](bool) {}, Mishap::kNone, 0);
     const bool is_file = model_.ends_with(".safetensors");
-    settle(destination_at(on(next, model_), is_file ? Destination::Kind::kFile : Destination::Kind::kFolder));
+    const Destination model =
+        destination_at(on(next, model_), is_file ? Destination::Kind::kFile : Destination::Kind::kFolder);
+    // Where a switch was cut and the bystander has made the folder anew, the error asks to move that away.
+    if (!succeeds([&] { settle(model); })) {
+      ASSERT_FALSE(bystanders_.empty());
+      ASSERT_EQ(root_.store->rename(model.place.path, (root_ / "moved").path), Renamed::kDone);
+      settle(model);
+    }
     // A conversion cannot be what is there if one that began after its end has succeeded.
     std::set<int> possible;
     std::set<int> succeeded;
@@ -300,11 +307,17 @@ class Histories : public testing::TestWithParam<Place> {};
 TEST_P(Histories, LoseNothingAndMixNothing) {
   const std::int64_t only = setting("TENSORFERRY_HISTORY", -1);
   const std::int64_t count = setting("TENSORFERRY_HISTORIES", 200) / std::ssize(places());
-  for (std::int64_t seed = std::max<std::int64_t>(only, 0);
-       seed < (only < 0 ? count : only + 1) && !HasFailure(); ++seed) {
+  for (std::int64_t seed = std::max<std::int64_t>(only, 0); seed < (only < 0 ? count : only + 1); ++seed) {
     SCOPED_TRACE(fmt::format("TENSORFERRY_HISTORY={}", seed));
-    History(GetParam(), seed, only >= 0).run();
+    EXPECT_NO_THROW(History(GetParam(), seed, only >= 0).run());
   }
+}
+
+// In these, a file appears between two looks at the destination, and a slow attempt writes after its commit.
+TEST(RareHistories, LoseNothingAndMixNothing) {
+  History(places()[0], 1482, false).run();
+  History(places()[2], 113, false).run();
+  History(places()[3], 673, false).run();
 }
 
 INSTANTIATE_TEST_SUITE_P(Stores, Histories, testing::ValuesIn(places()), testing::PrintToStringParamName());
