@@ -53,14 +53,18 @@ class Switch {
       const Location aside = base_.parent() / aside_;
       parallel_for(files.size(), requests_in_flight(base_), [&](std::size_t i) {
         const Location file = base_ / files[i].name;
-        // Once the plan has been carried out every target is taken, so a late process cannot move a newer
-        // file.
+        // A late process must not move the file of a newer save, which has the same name.
+        const std::optional<Entry> now = file.stat();
         try {
-          if (!(aside / files[i].name).stat())
+          if (files[i].is_link || (now && is_same_file(*now, files[i])))
             store_.move_file(file.path, (aside / files[i].name).path, refuse_to_replace);
         } catch (const TargetIsTaken&) {
           // Another process has moved it.
         }
+        // Every target ends up taken, even by a stand-in, which stops a process that is held up just before
+        // its move.
+        if (const Location target = aside / files[i].name; !target.stat() && !files[i].is_link)
+          std::ignore = store_.compare_and_swap(target.path, std::nullopt, "This file was gone already.\n");
       });
       sync_folders_of(aside, files);
       sync_above(aside);

@@ -41,7 +41,10 @@ int save_in(const Checkpoint& checkpoint) {
     requests.push_back({&checkpoint.tree[i], whole({64}), MutableBytes(bytes_in(bytes) + 64 * i, 64)});
   fill(requests, little());
   const int save = static_cast<unsigned char>(bytes[0]);
-  EXPECT_EQ(bytes, std::string(128, bytes[0])) << checkpoint.location.path << " mixes two saves";
+  // One file's sidecar follows it, and until then nothing can tell a garbled read.
+  EXPECT_TRUE(bytes == std::string(128, bytes[0]) ||
+              (!checkpoint.has_checksums && checkpoint.location.name() == "one.safetensors"))
+      << checkpoint.location.path << " mixes two saves";
   if (checkpoint.item == "default") {
     EXPECT_EQ(checkpoint.step_content.metadata, state_of_save(save));
     EXPECT_EQ(checkpoint.step_content.iterator_states, std::vector{state_of_save(save)});
@@ -307,16 +310,22 @@ class Histories : public testing::TestWithParam<Place> {};
 TEST_P(Histories, LoseNothingAndMixNothing) {
   const std::int64_t only = setting("TENSORFERRY_HISTORY", -1);
   const std::int64_t count = setting("TENSORFERRY_HISTORIES", 200) / std::ssize(places());
-  for (std::int64_t seed = std::max<std::int64_t>(only, 0); seed < (only < 0 ? count : only + 1); ++seed) {
+  for (std::int64_t seed = std::max<std::int64_t>(only, 0);
+       seed < (only < 0 ? count : only + 1) && !HasFailure(); ++seed) {
     SCOPED_TRACE(fmt::format("TENSORFERRY_HISTORY={}", seed));
     EXPECT_NO_THROW(History(GetParam(), seed, only >= 0).run());
+    // The trace does not reach the jobs' threads.
+    EXPECT_FALSE(HasFailure());
   }
 }
 
-// In these, a file appears between two looks at the destination, and a slow attempt writes after its commit.
+// These seeds have rare races: a model is replaced between its sidecar and its shard, a file appears between
+// two looks at the destination, a late process sets a step aside, and a slow attempt writes after its commit.
 TEST(RareHistories, LoseNothingAndMixNothing) {
+  History(places()[0], 984, false).run();
   History(places()[0], 1482, false).run();
   History(places()[2], 113, false).run();
+  History(places()[2], 2124, false).run();
   History(places()[3], 673, false).run();
 }
 

@@ -258,7 +258,9 @@ Checkpoint open_file(const Location& file) {
   if (file.name() == kIndexFile ||
       (file.name() == kSingleFile && !(folder / sidecar_beside(kSingleFile)).is_file()))
     return open_folder(folder);
+  const std::optional<Entry> before = file.store->traits().is_remote ? std::nullopt : file.stat();
   Checkpoint checkpoint = open_shards(folder, {{file.name()}}, sidecar_for(folder, file.name()), false);
+  if (before) checkpoint.witnesses.push_back({file.path, before->version});
   checkpoint.location = file;
   return checkpoint;
 }
@@ -304,8 +306,10 @@ Checkpoint open_folder(const Location& folder) {
   for (const std::string& shard : shards) {
     if (shard.find('/') != std::string::npos) checkpoint.nested_shards.push_back(folder / shard);
   }
-  // Shards are opened one after the other, and the folder may be replaced between two.
-  if (const auto first = versions.find(*shards.begin()); shards.size() > 1 && first != versions.end())
+  // The sidecar and the shards are opened one after the other, and the folder may be replaced between two. A
+  // bucket's listing binds the sidecar to its shard.
+  const bool may_mix = shards.size() > 1 || !folder.store->traits().is_remote;
+  if (const auto first = versions.find(*shards.begin()); may_mix && first != versions.end())
     checkpoint.witnesses.push_back({(folder / first->first).path, first->second});
   for (const auto& [name, record] : sidecar.files) {
     if (stays_inside(name) && !is_weights_file(name) && !name.starts_with(std::string(kCarriedFolder) + "/"))

@@ -7,6 +7,7 @@
 #include "core/parallel.h"
 #include "core/text.h"
 #include "kernel/checksum.h"
+#include "store/staging_method.h"
 
 namespace tensorferry {
 namespace {
@@ -21,7 +22,8 @@ std::string seal_of(std::string_view text, std::uint32_t seed) {
 }  // namespace
 
 std::optional<std::string> Journal::read_page(const Location& file) const {
-  const std::string page = file.read(kMaxPageBytes);
+  // An attempt that has the journal too removes it when it commits.
+  const std::string page = read_if_present(file, kMaxPageBytes).value_or("");
   std::string text = page.substr(std::min(kSealBytes, page.size()));
   if (!page.starts_with(seal_of(text, seed_))) return std::nullopt;
   return text;
@@ -33,7 +35,7 @@ void Journal::write_page(const std::string& text) {
 
 std::optional<Fingerprint> Journal::read_fingerprint(const Location& folder) try {
   const Location file = folder / "0";
-  const std::optional<std::string> text = file.is_file() ? read_page(file) : std::nullopt;
+  const std::optional<std::string> text = read_page(file);
   if (!text) return std::nullopt;
   const Fingerprint fingerprint = parse_json(*text, file.shown());
   seed_ = crc32c(bytes_of(*text));
