@@ -186,12 +186,11 @@ class Attempt final : public Staging::Method {
 
   void take_flag(const std::string& resumed) {
     const Location file = flag_file(destination);
-    if (store_.traits().renames) {
-      made_the_folder_ = destination.kind == Destination::Kind::kFolder && !destination.place.stat();
-      // tensorferry 0.1 staged a mount point's files in a folder of this name.
-      if (file.is_folder()) store_.remove(file.path);
-    }
+    const bool renames = store_.traits().renames;
+    made_the_folder_ = renames && destination.kind == Destination::Kind::kFolder && !destination.place.stat();
     for (;;) {
+      // A rival that probes for folder renames makes a folder of this name, and so did tensorferry 0.1.
+      if (renames && file.is_folder()) store_.remove(file.path);
       const std::optional<std::string> text = settled_flag(destination);
       if (role == Role::kResumed && text != resumed) throw taken_over(destination);
       if (role == Role::kFresh) {

@@ -325,6 +325,7 @@ TEST(RareHistories, LoseNothingAndMixNothing) {
   History(places()[0], 984, false).run();
   History(places()[0], 1482, false).run();
   History(places()[2], 113, false).run();
+  History(places()[2], 827, false).run();  // A folder appears in the place of the flag.
   History(places()[2], 2124, false).run();
   History(places()[3], 673, false).run();
 }
