@@ -7,6 +7,8 @@ FUZZ_SECONDS ?= 600
 FUZZ_TARGETS ?=
 UNITY ?= OFF
 
+# Without this, ccache passes over whatever uses a precompiled header.
+export CCACHE_SLOPPINESS = pch_defines,time_macros
 configure := cmake -S . -G Ninja --log-level=WARNING -DCMAKE_UNITY_BUILD=$(UNITY)
 ccache = $(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache)
 # The demo and the tests may have different Pythons, and CMake would keep the headers of the first.

@@ -1,4 +1,5 @@
 # Most of a file's compile time goes to the standard and third-party headers, which a folder's files share.
+# Without a unity build, they are precompiled.
 function(unite_folders target)
   set_target_properties(${target} PROPERTIES UNITY_BUILD_MODE GROUP)
   get_target_property(sources ${target} SOURCES)
@@ -10,4 +11,8 @@ function(unite_folders target)
     string(MAKE_C_IDENTIFIER "${folder}" group)
     set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
   endforeach()
+  if(NOT CMAKE_UNITY_BUILD AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    target_precompile_headers(${target} PRIVATE <algorithm> <chrono> <functional> <future> <map> <set> <unordered_map>
+      <variant> <boost/container/small_vector.hpp> <fmt/format.h>)
+  endif()
 endfunction()

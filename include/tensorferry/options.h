@@ -20,11 +20,20 @@ struct Selection {
   bool any_item = false;
 };
 
+// What an operation stops at unless the caller means it. These are the words of `--allow`.
+struct Allowances {
+  bool nan = false;       // NaN or Inf in a model's weights
+  bool base = false;      // an adapter that was trained on other weights
+  bool mismatch = false;  // tensors that are not those of the config, or a config that is not the run's
+  bool inexact = false;   // a model that the output's format or MaxText cannot express
+};
+
 // Says which model a checkpoint holds, where the checkpoint itself does not.
 struct ModelOptions {
   std::string config;  // a config.json, or its folder
   std::string model;   // a MaxText model name; with `config`, the sizes come from the config
   std::string recipe;  // a recipe file, used in place of the built-in ones
+  Allowances allow;
 };
 
 // A LoRA adapter, and what its checkpoint may not have recorded.

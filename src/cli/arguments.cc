@@ -52,7 +52,8 @@ std::string problem_of(const CLI::App& program, const CLI::ParseError& error,
   }
   if (dynamic_cast<const CLI::ArgumentMismatch*>(&error) == nullptr) return printable(error.what());
   for (const CLI::Option* option : command.get_options()) {
-    if (option->count() > 1) return option->get_name() + " is given more than once";
+    if (option->count() > 1 && !option->get_trigger_on_parse())
+      return option->get_name() + " is given more than once";
   }
   return printable(words.back()) + " needs a value";
 }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <map>
 
 #include "core/error.h"
 #include "core/names.h"
@@ -72,13 +73,19 @@ struct Group {
   CLI::App& command;
   const char* heading;
 
+  static void store(const std::string& flag, const Setter& value, const std::string& given) {
+    // An unset shell variable must not be mistaken for an omitted flag.
+    if (given.empty()) throw invalid("{}: its value is empty", flag);
+    if (!value.set(given)) throw invalid("{} takes {}, not '{}'", flag, value.kind, printable(given));
+  }
+
   CLI::Option* add(const std::string& flag, const Setter& value, const char* help) const {
-    const auto set = [flag, value](const std::string& given) {
-      // An unset shell variable must not be mistaken for an omitted flag.
-      if (given.empty()) throw invalid("{}: its value is empty", flag);
-      if (!value.set(given)) throw invalid("{} takes {}, not '{}'", flag, value.kind, printable(given));
-    };
+    const auto set = [flag, value](const std::string& given) { store(flag, value, given); };
     return command.add_option_function<std::string>(flag, set, help)->type_name(value.name)->group(heading);
+  }
+
+  void add_repeatable(const std::string& flag, const Setter& value, const char* help) const {
+    add(flag, value, help)->trigger_on_parse();
   }
 
   void add(const char* flag, bool& field, const char* help) const {
@@ -104,6 +111,19 @@ void add_adapter(CLI::App& command, AdapterOptions& options) {
   group.add("--lora-alpha", real(options.alpha), "The adapter's alpha, where nothing recorded it");
   group.add("--quantize", text("int8|int4|nf4|float8_e4m3fn|none", options.quantize),
             "How QLoRA quantised the base, where nothing recorded it. A tile size follows a colon: nf4:64");
+}
+
+// A command takes those of the words that it has something to stop at.
+void add_allow(const Group& group, Allowances& allow, const std::vector<std::string>& words,
+               const char* help) {
+  const auto set = [&allow, words](int position) {
+    const std::map<std::string, bool*> fields{{"nan", &allow.nan},
+                                              {"base", &allow.base},
+                                              {"mismatch", &allow.mismatch},
+                                              {"inexact", &allow.inexact}};
+    *fields.at(words[position]) = true;
+  };
+  group.add_repeatable("--allow", choice(words, set), help);
 }
 
 void add_output(CLI::App& command, Arguments& arguments) {
@@ -155,6 +175,10 @@ void add_convert(CLI::App& program, Arguments& arguments) {
           "Round the floats [nothing is rounded]");
   own.add("--params-only", options.params_only, "Keep only the weights of a training state");
   own.add("--multimodal", options.multimodal, "Carry the vision tower too");
+  add_allow(
+      own, arguments.model.allow, {"nan", "base", "mismatch", "inexact"},
+      "Go on despite NaN or Inf, another base than the adapter's, tensors that are not the config's, or a "
+      "model that cannot be expressed exactly. It may be repeated");
   own.add("--dry-run", options.dry_run, "Check, state the memory and disk needed, and stop");
   own.add("--overwrite", options.overwrite, "Replace a checkpoint that is at DST");
   own.add("--resume", options.resume, "Go on with a conversion that was stopped or killed");

@@ -165,7 +165,15 @@ std::vector<std::string> BoundRecipe::messages(const std::vector<Remark>& remark
   return texts;
 }
 
+void BoundRecipe::require_unambiguous() const {
+  const std::vector<std::string> conflicts = messages(recipe_->ambiguous);
+  if (conflicts.empty()) return;
+  throw advise(invalid("its config is ambiguous: {}", conflicts.front()), {},
+               "keep one of the two in config.json, with the values that the model was trained with");
+}
+
 void BoundRecipe::check_refusals(const Tree& tree, Naming naming) const {
+  require_unambiguous();
   if (const std::vector<std::string> reasons = messages(recipe_->refuse); !reasons.empty())
     throw invalid("{}", reasons.front());
   const Patterns refused(recipe_->refuse, naming, scope_);

@@ -64,12 +64,16 @@ class BoundRecipe {
   // Returns a rule's Hugging Face name as the chosen forms spell it.
   [[nodiscard]] std::string respelled(std::string name) const;
 
+  // Throws Error if the config spells one setting in two ways that conflict.
+  void require_unambiguous() const;
   // Throws Error if the recipe refuses the config, or a tensor of `tree`.
   void check_refusals(const Tree& tree, Naming naming) const;
   // Removes from `tree` what the recipe leaves out, and returns that.
   [[nodiscard]] std::vector<LeftOut> leave_out(Tree& tree, Naming naming) const;
   [[nodiscard]] std::vector<std::string> notes() const { return messages(recipe_->notes); }
   [[nodiscard]] std::vector<std::string> warnings() const { return messages(recipe_->warnings); }
+  // Returns each way in which MaxText, even under the launcher, would compute another model.
+  [[nodiscard]] std::vector<std::string> inexact() const { return messages(recipe_->inexact); }
   [[nodiscard]] std::vector<Duplicate> duplicates() const;
 
   [[nodiscard]] LayerPlan plan() const;

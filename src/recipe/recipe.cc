@@ -101,9 +101,10 @@ class Loader {
       throw version.error(fmt::format("this is version {} of the language, and this program reads version {}",
                                       printable(version.text()), kRecipeVersion));
     }
-    file.allow_only({"version",  "name",   "summary", "model_types", "include", "defaults", "let",
-                     "indices",  "layers", "choices", "tensors",     "copies",  "refuse",   "leave_out",
-                     "warnings", "notes",  "export",  "arguments",   "forward", "models"});
+    file.allow_only({"version", "name",      "summary",   "model_types", "include", "defaults",
+                     "let",     "indices",   "layers",    "choices",     "tensors", "copies",
+                     "refuse",  "leave_out", "warnings",  "notes",       "export",  "arguments",
+                     "forward", "models",    "ambiguous", "inexact",     "ask"});
     read_members(file, group);
     if (first_time) read_sections(file);
   }
@@ -191,6 +192,9 @@ class Loader {
     }
     read_remarks(recipe_.refuse, file.items("refuse"));
     read_remarks(recipe_.leave_out, file.items("leave_out"));
+    read_remarks(recipe_.ambiguous, file.items("ambiguous"));
+    read_remarks(recipe_.inexact, file.items("inexact"));
+    read_remarks(recipe_.ask, file.items("ask"));
     read_remarks(recipe_.warnings, file.items("warnings"));
     read_remarks(recipe_.notes, file.items("notes"));
     for (const Yaml& edit : file.items("export")) {

@@ -44,7 +44,7 @@ struct Choice {
   std::vector<Form> forms;
 };
 
-// An entry of `refuse`, `leave_out`, `warnings` or `notes`. In a pattern, * stands for any text.
+// An entry of `refuse`, `leave_out`, `inexact` and the like. In a pattern, * stands for any text.
 struct Remark {
   Expression when;
   std::vector<Expression> hf;
@@ -82,7 +82,7 @@ struct Recipe {
   std::vector<Choice> choices;
   std::vector<Rule> rules;
   std::vector<Copy> copies;
-  std::vector<Remark> refuse, leave_out, warnings, notes;
+  std::vector<Remark> refuse, leave_out, ambiguous, inexact, ask, warnings, notes;
   std::vector<Edit> edits;
   std::vector<std::pair<std::string, Expression>> arguments;
   Definitions forward;  // evaluated for each layer

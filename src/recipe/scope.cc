@@ -153,6 +153,7 @@ Value Scope::call(const Expression& expression) {
   if (name == "in") return !position_in(all_of(1), operand(0)).is_null();
   if (name == "find") return position_in(all_of(0), operand(1));
   if (name == "starts_with") return all_of(0).plain().starts_with(all_of(1).plain());
+  if (name == "ends_with") return all_of(0).plain().ends_with(all_of(1).plain());
   if (name == "shape") return shapes_(all_of(0).plain());
   if (name == "len") {
     const Value value = operand(0);
@@ -162,6 +163,11 @@ Value Scope::call(const Expression& expression) {
     bool found = false;
     for_each(kLayer, [&] { found = found || operand(0).is_true(); });
     return found;
+  }
+  if (name == "each_layer") {
+    Value::List values;
+    for_each(kLayer, [&] { values.push_back(all_of(0)); });
+    return values;
   }
   return name == "list" || name == "text" ? build(expression) : arithmetic(expression);
 }

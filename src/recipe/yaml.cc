@@ -4,6 +4,7 @@
 #include <yaml-cpp/yaml.h>
 
 #include <algorithm>
+#include <boost/algorithm/string/replace.hpp>
 #include <map>
 #include <set>
 #include <sstream>
@@ -167,7 +168,8 @@ void require_at_most(std::int64_t count, std::int64_t limit, std::string_view wh
 
 Yaml parse_yaml(std::string_view text, const std::string& file) {
   require_at_most(std::ssize(text), kMaxRecipeBytes, "bytes", file);
-  std::istringstream stream{std::string(text)};
+  // Text that is copied from a web page has no-break spaces, which look like any other.
+  std::istringstream stream{boost::replace_all_copy(std::string(text), "\u00a0", " ")};
   DocumentBuilder builder(file);
   try {
     YAML::Parser parser(stream);

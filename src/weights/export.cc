@@ -1,5 +1,7 @@
 #include "weights/export.h"
 
+#include <fmt/format.h>
+
 #include <set>
 
 #include "core/text.h"
@@ -96,7 +98,6 @@ Converted export_maxtext(const ModelWeights& weights, Layout layout, std::option
                        .write();
   out.layout = layout;
   out.tree = wrap_weights(place_layers(std::move(flat.tree), model.plan(), layout));
-  add_arguments(model, out);
   return out;
 }
 
@@ -129,7 +130,14 @@ Converted export_hf(const ModelWeights& weights, std::optional<DType> dtype) {
   return out;
 }
 
-void add_arguments(const BoundRecipe& model, Converted& out) {
+void add_arguments(const ResolvedModel& resolved, Converted& out) {
+  const BoundRecipe& model = resolved.model;
+  const std::vector<std::string> inexact = model.inexact();
+  if (!inexact.empty() && !resolved.allow.inexact) {
+    throw advise(invalid("MaxText would compute another model: {}", fmt::join(inexact, "; ")), {},
+                 "to convert it all the same, add --allow inexact");
+  }
+  append(out.warnings, inexact);
   out.maxtext_args = model.arguments();
   out.maxtext_args.emplace_back("override_model_config=true");
   append(out.warnings, model.warnings());

@@ -40,8 +40,9 @@ struct Converted : Findings {
 // The weights have MaxText's names, and were loaded with `is_export` and `edits_config`.
 [[nodiscard]] Converted export_hf(const ModelWeights& weights, std::optional<DType> dtype);
 
-// Gives `out` the arguments with which MaxText runs the model, and the recipe's warnings about them.
-void add_arguments(const BoundRecipe& model, Converted& out);
+// Gives `out` the arguments with which MaxText runs the model, and the recipe's warnings about them. Throws
+// Error if they would compute another model, unless that is allowed.
+void add_arguments(const ResolvedModel& resolved, Converted& out);
 
 // Cuts off the rows that a rule's `pad` adds, and returns them as left out.
 std::vector<LeftOut> cut_padding(std::span<const Mapping> mappings, Tree& flat);

@@ -139,7 +139,8 @@ ResolvedModel require_model(const Checkpoint& checkpoint, const ModelOptions& op
                          origin,
                          files,
                          std::move(user_recipe),
-                         edited ? quantization_of(config) : own_quantization(checkpoint, config)};
+                         edited ? quantization_of(config) : own_quantization(checkpoint, config),
+                         options.allow};
   if (!resolved.user_recipe.empty() && options.recipe.empty())
     resolved.notes.push_back(fmt::format("used the recipe {}, which the checkpoint carries", recipe->name));
   if (const std::string type = config["model_type"].plain();

@@ -16,6 +16,7 @@ struct ResolvedModel {
   ModelFiles files;                  // the checkpoint's, and those beside a config.json that was named
   std::string user_recipe;           // the text of a recipe that is not built in
   Value quantization;                // how the weights are quantized, which their own config knows best
+  Allowances allow;
   std::vector<std::string> notes;
 };
 

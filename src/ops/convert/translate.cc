@@ -112,6 +112,7 @@ class Translator {
     out_ = is_maxtext_ ? export_hf(*weights, dtype_)
                        : export_maxtext(*weights, options_.layout.value_or(Layout::kScanned), dtype_,
                                         options_.resources);
+    if (!is_maxtext_) add_arguments(*weights, out_);
   }
 
   // This works for any family. The model is needed only for the report's name and for options that change the
@@ -252,7 +253,7 @@ class Translator {
       if (options_.adapter.path.empty()) out_.config.reset();
       return;
     }
-    add_arguments(weights->model, out_);
+    add_arguments(*weights, out_);
     append(out_.notes, weights->model.notes());
     if (record_.family.empty() && !options_.model.model.empty()) {
       // The model name may have decided what the config cannot, and converting back will not have that name.
