@@ -19,7 +19,7 @@ choices:
 
 let:
   named_rotary: ('pairs' if starts_with(model, 'llama3.1') else 'halves') if model
-  rotary: named_rotary ?? ('pairs' if rope_type == 'llama3' else 'halves')
+  rotary: named_rotary ?? (('pairs' if rope_type == 'llama3' else 'halves') if not is_maxtext)
   interleaved: rotary == 'pairs'
   rope_types: (['default', 'llama3'] if interleaved else ['default', 'linear', 'yarn'])
   query_scale: 1 / sqrt(head_dim)
@@ -28,14 +28,10 @@ refuse:
   - when: recorded and model and rotary != named_rotary
     say: it records the rotary ordering `{rotary}`, but --model {model} has `{named_rotary}`; leave --model out
 
-notes:
-  - when: is_maxtext and not recorded and not model
-    say: >-
-      assumed the rotary ordering `{rotary}`, since the config has {'the' if interleaved else 'no'} llama3
-      scaling. The tensors cannot tell, and the wrong one ruins the model: pass --model with the model_name of
-      the MaxText run (llama3.1-* has `pairs`, every other has `halves`)
-  - when: exporting and rope_type == 'llama3' and not interleaved
-    say: the config has Llama 3's rotary scaling, which MaxText does not apply with the ordering `halves`
+ask:
+  - say: >-
+      pass --model with the model_name of the MaxText run: llama3.1-* has `pairs`, and every other, such as
+      llama3-8b, has `halves`. Or name the original model's folder with --config, to have it measured on the weights
 
 warnings:
   - when: rope_type == 'llama3' and not interleaved

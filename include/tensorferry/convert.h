@@ -40,6 +40,7 @@ struct ConvertOptions {
   Selection selection;
   ModelOptions model;
   Resources resources;
+  std::vector<std::string> drop;  // patterns of the tensors to leave out, in which * stands for any text
 };
 
 // A leaf of the source that the output does not hold.
@@ -78,10 +79,11 @@ struct ConvertReport {
   std::vector<Detour> detours;
   std::vector<Rounded> rounded;  // empty in a dry run, which reads no values
   std::vector<LeftOut> left_out;
-  std::vector<std::string> notes;         // what was found, adapted or assumed
+  std::vector<std::string> notes;         // what was found or adapted
   std::vector<std::string> warnings;      // what the user must know before using the output
-  std::vector<std::string> maxtext_args;  // key=value; they make stock MaxText load the output
+  std::vector<std::string> maxtext_args;  // key=value; they make MaxText run the output
   std::vector<std::string> files;  // the model files that the output holds, such as config.json; sorted
+  std::string dtype;               // the dtype of most of the values
 };
 
 // The entire plan is checked before the first byte is written. When this returns, the output is synced to the

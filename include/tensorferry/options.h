@@ -34,6 +34,7 @@ struct ModelOptions {
   std::string model;   // a MaxText model name; with `config`, the sizes come from the config
   std::string recipe;  // a recipe file, used in place of the built-in ones
   Allowances allow;
+  std::string tokenizer;  // a folder whose tokenizer and chat template replace the model's
 };
 
 // A LoRA adapter, and what its checkpoint may not have recorded.

@@ -95,7 +95,8 @@ def _differences(stored: Record, now: Record) -> Iterable[tuple[str, str]]:
         yield "alpha", f"its alpha is {stored['lora_alpha']!r}, and this run's is {now['lora_alpha']!r}"
     if "lora_weight_qtype" in both and _quantization(stored) != _quantization(now):
         yield "quantization", f"its base was {_quantization(stored)}, and this run's is {_quantization(now)}"
-    old, new = sums_in(stored), sums_in(now)
+    field = "ordered_sums" if sums_in(stored, "ordered_sums") and sums_in(now, "ordered_sums") else "sums"
+    old, new = sums_in(stored, field), sums_in(now, field)
     shared = sorted(old.keys() & new.keys())
     differing = [kind for kind in shared if old[kind] != new[kind]] if shared else sorted(new)
     if old and differing:
@@ -107,9 +108,9 @@ def _differences(stored: Record, now: Record) -> Iterable[tuple[str, str]]:
         )
 
 
-def sums_in(record: Record) -> dict[str, str]:
+def sums_in(record: Record, field: str = "sums") -> dict[str, str]:
     base = record.get("base")
-    sums = base.get("sums") if isinstance(base, dict) else None
+    sums = base.get(field) if isinstance(base, dict) else None
     return sums if isinstance(sums, dict) else {}
 
 

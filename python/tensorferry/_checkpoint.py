@@ -40,6 +40,8 @@ def save(
 ) -> None:
     """Writes `tree` as a checkpoint that stock Orbax reads. It is durable when this returns.
 
+    A `path` that ends in .safetensors gets that one file instead, with `/` between the keys of a name.
+
     Under jax.distributed every process calls it, and each writes its own shards. With `lora`, which
     `load_state` returns, the base weights are left out and that record is stored.
     """

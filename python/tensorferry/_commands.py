@@ -24,21 +24,31 @@ class WithAdapter(Common, total=False):
     adapter: PathLike | None
     lora_alpha: float | None
     quantize: str | None
+    allow: str | Iterable[str] | None
+
+
+def _repeated(name: str, words: str | Iterable[str] | None) -> list[str] | None:
+    listed = [words] if isinstance(words, str) else list(words or ())
+    if not all(isinstance(word, str) for word in listed):
+        raise TypeError(f"{name} is a string or a list of strings")
+    return listed or None
 
 
 def _words(command: str, paths: Iterable[PathLike], options: Mapping[str, Any]) -> list[str]:
     words = [command]
     for name, value in options.items():
         flag = "--" + name.replace("_", "-")
-        text = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
-        # After a bare `=`, the parser would take the next word.
-        words += [flag] if value is True else [f"{flag}={text}"] if text else [flag, ""]
+        for each in value if isinstance(value, list) else [value]:
+            text = os.fspath(each) if isinstance(each, os.PathLike) else str(each)
+            # After a bare `=`, the parser would take the next word.
+            words += [flag] if each is True else [f"{flag}={text}"] if text else [flag, ""]
     return [*words, "--", *map(text_of, paths)]
 
 
 def _run(command: str, arguments: Mapping[str, Any], *positional: str) -> dict[str, Any]:
     """Runs `command` with a function's `arguments`. Those that `positional` does not name become flags."""
     options = {**arguments, **arguments.get("common", {}), "common": None}
+    options |= {name: _repeated(name, options.get(name)) for name in ("allow", "drop")}
     paths = [path for name in positional if (path := options.pop(name)) is not None]
     given = {name: value for name, value in options.items() if value is not None and value is not False}
     if problem := _core.usage_problem(_words(command, paths, given)):
@@ -60,6 +70,8 @@ def convert(
     dtype: str | None = None,
     params_only: bool = False,
     multimodal: bool = False,
+    drop: str | Iterable[str] | None = None,
+    tokenizer: PathLike | None = None,
     compress: str | None = None,
     zarr: int | None = None,
     no_ocdbt: bool = False,
@@ -129,6 +141,7 @@ def generate(
     prompt: str | None = None,
     ids: Iterable[int] | None = None,
     max_tokens: int | None = None,
+    tokenizer: PathLike | None = None,
     **common: Unpack[WithAdapter],
 ) -> dict[str, Any]:
     """Decodes greedily. The new tokens are in `ids`, and after a `prompt` their `text` too."""

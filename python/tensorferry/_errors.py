@@ -1,7 +1,7 @@
 """The package's exceptions and logger."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 logger = logging.getLogger("tensorferry")
 
@@ -58,3 +58,9 @@ def fields_of(error: BaseException, subject: str) -> tuple[str, str, str, str]:
 def report(notes: Iterable[str]) -> None:
     for note in notes:
         logger.warning("%s", note)
+
+
+def report_routine(notes: Collection[str]) -> None:
+    """Logs in one line what was adapted as a matter of course."""
+    if notes:
+        logger.info("%s", "; ".join(notes))

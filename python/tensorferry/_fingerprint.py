@@ -1,37 +1,95 @@
-"""Fingerprints a base model by all its values, independently of its layout, sharding and format."""
+"""Fingerprints a base model by all its values, independently of its layout, sharding and format.
+
+src/lora/fingerprint.cc computes the same sums from files.
+"""
 
 import functools
+import math
+from collections.abc import Iterable
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from tensorferry import _core
-from tensorferry._tree import Path, is_jax
+from tensorferry._arrays import Shape, Type, described
+from tensorferry._options import absolute
+from tensorferry._tree import Leaf, Path, is_jax
 
 
 class Fingerprint:
-    """Keeps one sum for each kind of weight. Values count as bfloat16, so casting to it keeps the sum."""
+    """Keeps two sums for each kind of weight. Values count as bfloat16, so casting to it keeps them.
 
-    def __init__(self) -> None:
-        self._terms: dict[str, list[Any]] = {}
+    Each of `trees` is all the weights of the model, in a form in which some of them will be added.
+    """
+
+    def __init__(self, *trees: Iterable[Leaf]) -> None:
+        self._terms: dict[Path, tuple[str, int, Shape, list[int]]] = {}
+        for tree in trees:
+            arrays = [leaf for leaf in tree if hasattr(leaf.value, "dtype")]
+            types = [(leaf.path, Type("array", "", "bfloat16", tuple(leaf.value.shape))) for leaf in arrays]
+            self._terms |= zip((leaf.path for leaf in arrays), _core.sum_terms(described(types)), strict=True)
+        self._sums: dict[Path, tuple[Any, Any]] = {}
 
     def add(self, path: Path, weight: Any) -> None:
         if hasattr(weight, "dtype"):
-            term = _on_devices()(weight) if is_jax(weight) else _sum(np.atleast_1d(weight))
-            self._terms.setdefault(_core.weight_kind(path), []).append(term)
+            _, axis, layers, multipliers = self._terms[path]
+            how = tuple(range(axis, axis + len(layers))), np.array(multipliers, np.uint32).reshape(layers)
+            is_on_devices = is_jax(weight)
+            self._sums[path] = (
+                _on_devices()(weight, *how) if is_on_devices else _sums(np, np.atleast_1d(weight), *how)
+            )
 
-    def as_text(self) -> dict[str, str]:
-        return {kind: f"{sum(map(int, terms)) % 2**32:08x}" for kind, terms in sorted(self._terms.items())}
+    def as_fields(self) -> dict[str, dict[str, str]]:
+        unordered: dict[str, int] = {}
+        ordered: dict[str, int] = {}
+        for path, totals in self._sums.items():
+            kinds = _core.weight_kind(path), self._terms[path][0]
+            for sums, kind, total in zip((unordered, ordered), kinds, totals, strict=True):
+                sums[kind] = sums.get(kind, 0) + int(total)
+        return {
+            name: {kind: f"{total % 2**32:08x}" for kind, total in sorted(sums.items())}
+            for name, sums in dict(sums=unordered, ordered_sums=ordered).items()
+        }
 
 
-def _sum(weight: Any) -> Any:
-    mixed = weight.astype(ml_dtypes.bfloat16).view(np.uint16).astype(np.uint32) * np.uint32(0x9E3779B1)
-    return ((mixed ^ (mixed >> 15)) * np.uint32(0x85EBCA6B)).sum(dtype=np.uint32)
+def base_record(
+    base: _core.Checkpoint | None, options: _core.ModelOptions, fingerprint: Fingerprint
+) -> dict[str, Any]:
+    """Returns the `base` of an adapter's record. It has a family if our recipe arranged the weights."""
+    path = base and absolute(base.path)
+    model = (
+        _core.Model.of(base, options)
+        if base and (base.is_safetensors or "family" in base.provenance)
+        else None
+    )
+    known = dict(family=model.family, choices=model.hidden_choices()) if model else {}
+    return dict(path=path) | known | fingerprint.as_fields()
+
+
+def _sums(numpy: Any, weight: Any, layer_axes: tuple[int, ...], multipliers: Any) -> tuple[Any, Any]:
+    """Returns the sum that ignores positions, and the one that does not."""
+    golden, second = np.uint32(0x9E3779B1), np.uint32(0x85EBCA6B)
+    value = weight.astype(ml_dtypes.bfloat16).view(np.uint16).astype(np.uint32) * golden
+    value ^= value >> 15
+    own_axes = tuple(axis for axis in range(weight.ndim) if axis not in layer_axes)
+    # The position is built from one range for each axis, so that it is sharded as the weight is.
+    place = numpy.zeros((1,) * weight.ndim, np.uint32)
+    for i, axis in enumerate(own_axes):
+        stride = math.prod(weight.shape[each] for each in own_axes[i + 1 :]) * int(golden) % 2**32
+        steps = numpy.arange(weight.shape[axis], dtype=np.uint32) * np.uint32(stride)
+        place = place + steps.reshape([-1 if each == axis else 1 for each in range(weight.ndim)])
+    place = (place ^ (place >> 15)) * second
+    place = (place ^ (place >> 13)) | np.uint32(1)
+    place = place * numpy.expand_dims(multipliers, own_axes)
+    return (value * second).sum(dtype=np.uint32), (value * place).sum(dtype=np.uint32)
 
 
 @functools.cache
 def _on_devices() -> Any:
     import jax
 
-    return jax.jit(lambda weight: _sum(jax.device_put(weight, jax.memory.Space.Device)))
+    def sums(weight: Any, layer_axes: tuple[int, ...], multipliers: Any) -> tuple[Any, Any]:
+        return _sums(jax.numpy, jax.device_put(weight, jax.memory.Space.Device), layer_axes, multipliers)
+
+    return jax.jit(sums, static_argnums=1)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensorferry import _core
+from tensorferry._arrays import described, type_of
 from tensorferry._tree import Leaf, Path, flatten, is_abstract
 
 
@@ -26,6 +27,19 @@ def training_state(tree: Any) -> list[Leaf]:
     leaves = flatten(tree)[0]
     dropped = recomputed(leaves)
     return [leaf for index, leaf in enumerate(leaves) if index not in dropped]
+
+
+def has_linen_layout(checkpoint: _core.Checkpoint) -> bool:
+    return any(path[:2] == ("params", "params") and path[-1] != "value" for path, *_ in checkpoint.leaves())
+
+
+def as_saved(tree: Any, run_has_linen_layout: bool) -> list[Leaf]:
+    """Returns the leaves as a manager stores them. Stock Orbax finds plain NNX state by its own paths."""
+    leaves = flatten(tree)[0]
+    if not any(leaf.variable for leaf in leaves):
+        return leaves
+    is_maxtexts = described((leaf.path, type_of(leaf)) for leaf in leaves).holds_maxtext_model()
+    return in_linen_layout(training_state(tree)) if is_maxtexts or run_has_linen_layout else leaves
 
 
 def in_linen_layout(leaves: list[Leaf]) -> list[Leaf]:

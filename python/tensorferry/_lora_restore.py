@@ -15,7 +15,7 @@ from tensorferry._adapter import (
     uses_of,
 )
 from tensorferry._errors import FIXES, Error, MismatchError
-from tensorferry._fingerprint import Fingerprint
+from tensorferry._fingerprint import Fingerprint, base_record
 from tensorferry._initial import completed
 from tensorferry._process_group import Channel, on_all_processes
 from tensorferry._quantized import Quantized, quantized_in
@@ -29,7 +29,12 @@ class LoraRestore:
         self._uses = uses_of(self._leaves)
         self._request, self._allowed = request, allowed
         self._values: dict[int, Any] = {}
-        self._sums = Fingerprint()
+        weights = self._indices("weight")
+        quantized = quantized_in(self._leaves, weights)
+        parts = {index for array in quantized for index in array.parts}
+        plain = [self._leaves[index] for index in weights if index not in parts]
+        stored = [self._leaves[index] for index in weights]
+        self._sums = Fingerprint(stored, plain + [array.weight for array in quantized])
         self._summed: set[int] = set()
         self._adapter: _core.Checkpoint | None = None
         self._base: _core.Checkpoint | None = None
@@ -119,7 +124,7 @@ class LoraRestore:
             for index in self._indices("weight"):
                 if index not in self._summed:
                     self._sums.add(self._leaves[index].path, values[index])
-            self.record["base"] = dict(path=self._base and self._base.path, sums=self._sums.as_text())
+            self.record["base"] = base_record(self._base, self._request.model, self._sums)
         if self._adapter:
             self.notes += require_same(self._adapter.path, stored, self.record, self._allowed)
             self.notes += self._unchecked(stored)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import operator
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
@@ -11,7 +12,7 @@ from tensorferry._adapter import adapter_of, with_record
 from tensorferry._candidates import Candidates
 from tensorferry._errors import Error, logger, report
 from tensorferry._exit import finish_with
-from tensorferry._linen import in_linen_layout, training_state
+from tensorferry._linen import as_saved, has_linen_layout
 from tensorferry._options import (
     PathLike,
     Size,
@@ -83,6 +84,7 @@ class CheckpointManager:
         self._preemption = Preemption(self._channel is not None) if save_on_preemption else None
         self._step_before_notice: int | None = None
         self._has_saved = False
+        self._has_linen_layout: bool | None = None
         self._is_closed = False
         finish_with(self, self._run)
 
@@ -125,9 +127,9 @@ class CheckpointManager:
     ) -> bool:
         """Saves `step` if it is due, and returns whether it did. Its arrays may then be changed or donated.
 
-        An error of an earlier save is raised here. An NNX model is stored in the Linen layout, without its
-        caches and intermediates. With `lora`, which `load_state` returns, the base weights are left out and
-        that record is stored.
+        An error of an earlier save is raised here. MaxText's NNX models, and any NNX state in a run that has
+        that layout, are stored in the Linen layout, without caches and intermediates. With `lora`, which
+        `load_state` returns, the base weights are left out and that record is stored.
         """
         self._run.require_own_process()
         if self._is_closed:
@@ -139,17 +141,32 @@ class CheckpointManager:
         if not (force or self.should_save(step)):
             self._run.raise_failure()
             return False
+        if self._has_linen_layout is None:
+            self._look_at_layout()
         with self._on_all_processes():
             check_arguments(CheckpointManager.save, locals())
             if not self._has_saved and (newest := self.latest_step() or 0) > step:
                 logger.warning("%r has step %d, which a resume prefers to %d", self._directory, newest, step)
             self._has_saved = True
-            held = borrow(in_linen_layout(training_state(tree)) if lora is None else adapter_of(tree))
+            held = borrow(as_saved(tree, bool(self._has_linen_layout)) if lora is None else adapter_of(tree))
             beside = metadata_json(with_record(metadata, lora)), _iterator.state_of(iterator)
         try:
             return self._run.save(step, held, *beside, bool(force or is_urgent), is_urgent or self._waits)
         finally:
             report(self._run.take_notes())
+
+    def _look_at_layout(self) -> None:
+        """The processes agree on it, since a step may be in the local folders of only some."""
+        seen = False
+        with self._on_all_processes():
+            for step in reversed(self.all_steps()) if "flax.nnx" in sys.modules else ():
+                try:
+                    seen = has_linen_layout(self._run.peek(step))
+                    break
+                except Error as error:
+                    if error.kind in ("io", "cancelled"):
+                        raise
+        self._has_linen_layout = any(self._channel(b"1" * seen)) if self._channel else seen
 
     def restore(
         self,

@@ -7,6 +7,7 @@ import os
 import types
 import typing
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 from tensorferry import _core
@@ -71,6 +72,10 @@ def checked(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _
 
 def text_of(path: PathLike | None) -> str:
     return "" if path is None else os.fspath(path)
+
+
+def absolute(path: str) -> str:
+    return path if "://" in path else str(Path(path).resolve())
 
 
 def resources(memory: Size | None, threads: int | None) -> _core.Resources:

@@ -126,6 +126,17 @@ void add_allow(const Group& group, Allowances& allow, const std::vector<std::str
   group.add_repeatable("--allow", choice(words, set), help);
 }
 
+void add_tokenizer(const Group& group, ModelOptions& model) {
+  group.add("--tokenizer", text("DIR", model.tokenizer),
+            "A folder whose tokenizer and chat template replace the model's");
+}
+
+void add_allow_to_run(const Group& group, Allowances& allow) {
+  add_allow(group, allow, {"base", "mismatch", "inexact"},
+            "Go on despite another base than the adapter's, tensors that are not the config's, or a run "
+            "whose flags its config cannot express");
+}
+
 void add_output(CLI::App& command, Arguments& arguments) {
   const Group group{command, "Output"};
   group.add("--json", arguments.json, "Print the result as one JSON object");
@@ -179,6 +190,12 @@ void add_convert(CLI::App& program, Arguments& arguments) {
       own, arguments.model.allow, {"nan", "base", "mismatch", "inexact"},
       "Go on despite NaN or Inf, another base than the adapter's, tensors that are not the config's, or a "
       "model that cannot be expressed exactly. It may be repeated");
+  const auto add_pattern = [&options](const std::string& pattern) {
+    return !options.drop.emplace_back(pattern).empty();
+  };
+  own.add_repeatable("--drop", {"PATTERN", "", add_pattern},
+                     "Leave out these tensors, such as 'v_head.*'. It may be repeated");
+  add_tokenizer(own, arguments.model);
   own.add("--dry-run", options.dry_run, "Check, state the memory and disk needed, and stop");
   own.add("--overwrite", options.overwrite, "Replace a checkpoint that is at DST");
   own.add("--resume", options.resume, "Go on with a conversion that was stopped or killed");
@@ -248,6 +265,7 @@ void add_verify(CLI::App& program, Arguments& arguments) {
   own.add("--atol", real(options.atol), "Allow a logit to differ by this much");
   own.add("--max-kl", real(options.max_kl), "Allow a token this KL divergence");
   own.add("--plot", text("FILE", options.plot), "Draw the error by layer, as SVG");
+  add_allow_to_run(own, arguments.model.allow);
   add_adapter(own.command, options.adapter);
   add_shared(own.command, arguments);
 }
@@ -266,6 +284,8 @@ void add_generate(CLI::App& program, Arguments& arguments) {
       ->group(own.heading)
       ->excludes(own.add("--ids", tokens(options.ids), "The prompt as tokens"));
   own.add("--max-tokens", whole(options.max_tokens), "The most new tokens [64]");
+  add_tokenizer(own, arguments.model);
+  add_allow_to_run(own, arguments.model.allow);
   add_adapter(own.command, options.adapter);
   add_shared(own.command, arguments);
   own.command.get_option("--memory")
@@ -310,7 +330,7 @@ std::unique_ptr<CLI::App> define_program(Arguments& arguments) {
   program->footer(
       "Examples:\n"
       "  tensorferry convert hf-model ckpt\n"
-      "  tensorferry convert run/checkpoints served --config hf-model\n"
+      "  tensorferry convert run/checkpoints served\n"
       "  tensorferry verify ckpt --against hf-model\n"
       "  tensorferry convert --help\n\n"
       "Exit status: 0 done or yes, 1 the answer is no, 2 it could not be done.");

@@ -64,21 +64,25 @@ Report perform_with_progress(Arguments arguments) {
 
 template <class Kind>
 std::string notes_of(const Kind& report) {
-  std::string text;
   if constexpr (requires { report.notes; }) {
-    for (const std::string& note : report.notes) text += "note: " + note + "\n";
+    if (!report.notes.empty()) return fmt::format("note: {}\n", fmt::join(report.notes, "; "));
   }
-  return text;
+  return "";
 }
 
 template <class Kind>
 void present(const Kind& report, bool quiet) {
-  show(stdout, (quiet ? "" : notes_of(report)) + render(report));
+  show_labelled(stdout, render(report) + (quiet ? "" : notes_of(report)));
+}
+
+// The arguments come last, to be copied.
+void present(const ConvertReport& report, bool quiet) {
+  show_labelled(stdout, render(report) + (quiet ? "" : notes_of(report)) + render_arguments(report));
 }
 
 // The tokens are the result, and have already been printed.
 void present(const Generation& generation, bool quiet) {
-  if (!quiet) show(stderr, notes_of(generation) + render(generation));
+  if (!quiet) show_labelled(stderr, render(generation) + notes_of(generation));
 }
 
 void present(const RecipeText& recipe, bool /*quiet*/) { show(stdout, recipe.text); }
@@ -123,7 +127,7 @@ int run_program(const std::vector<std::string>& words, const Extension& extend) 
   const Error error = as_error(failure);
   // The terminal has echoed a ^C.
   if (interrupted && terminal_columns(stderr)) std::fputs(kWipeLine, stderr);
-  show(stderr, fmt::format("error: {}\n", error.what()));
+  show_labelled(stderr, fmt::format("error: {}\n", error.what()));
   if (std::ranges::count(words, "--json") > 0)
     std::printf("{\"error\":%s,\"kind\":\"%s\"}\n", json_string(error.what()).c_str(), name_of(error.kind()));
   std::fflush(stdout);

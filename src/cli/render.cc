@@ -10,6 +10,7 @@
 #include "core/lists.h"
 #include "core/names.h"
 #include "core/text.h"
+#include "match/fold.h"
 
 namespace tensorferry::cli {
 namespace {
@@ -72,7 +73,9 @@ std::string left_out_of(const ConvertReport& report) {
   for (const LeftOut& leaf : report.left_out) by_reason[leaf.reason].push_back(leaf.name);
   std::string text;
   for (const auto& [reason, names] : by_reason)
-    text += fmt::format("left out ({}): {}\n{}", names.size(), reason, list_of(names, 5));
+    text += fmt::format(
+        "left out ({}): {}: {}\n", names.size(), reason,
+        listed(mapped(fold_names(names, std::vector<std::string>(names.size())), &Fold::name), 3));
   return text;
 }
 
@@ -105,10 +108,11 @@ std::string render(const InspectReport& report) {
 }
 
 std::string render(const ConvertReport& report) {
-  std::string text = fmt::format("{} {} to {} ({}{})\n{}, {}", report.dry_run ? "would convert" : "converted",
-                                 printable(report.source), printable(report.destination), name_of(report.to),
-                                 model_of(report.family, report.layout), counted(report.tensors, "tensor"),
-                                 format_bytes(report.bytes));
+  std::string text =
+      fmt::format("{} {} to {} ({}{})\n{}, {}{}", report.dry_run ? "would convert" : "converted",
+                  printable(report.source), printable(report.destination), name_of(report.to),
+                  model_of(report.family, report.layout), counted(report.tensors, "tensor"),
+                  report.dtype.empty() ? "" : report.dtype + ", ", format_bytes(report.bytes));
   if (report.dry_run) {
     text += fmt::format("\nneeds {} of memory for buffers, {} of disk and {} of scratch space\n",
                         format_bytes(report.memory_bytes), format_bytes(report.bytes),
@@ -119,10 +123,21 @@ std::string render(const ConvertReport& report) {
   if (!report.files.empty()) text += "model files: " + listed(report.files, report.files.size()) + "\n";
   text += detours_of(report) + left_out_of(report) + rounding_of(report);
   for (const std::string& warning : report.warnings) text += fmt::format("warning: {}\n", warning);
-  if (report.maxtext_args.empty()) return text;
+  return text;
+}
+
+std::string render_arguments(const ConvertReport& report) {
+  if (report.maxtext_args.empty()) return "";
   const auto words =
       mapped(report.maxtext_args, [](const auto& each) { return printable(shell_word(each)); });
-  return text + "\nMaxText's arguments:\n" + wrapped(words, "  ", 2, page_columns(), " \\");
+  const bool needs_launcher = std::ranges::any_of(words, [](const std::string& word) {
+    return fits(word, "tensorferry.*") || fits(word, "'tensorferry.*");
+  });
+  return std::string(needs_launcher ? "\nStock MaxText lacks a part of this model, and rejects the arguments "
+                                      "that begin with `tensorferry.`.\nRun it through the launcher: python "
+                                      "-m tensorferry.maxtext MODULE ARGUMENTS\n"
+                                    : "") +
+         "\nMaxText's arguments:\n" + wrapped(words, "  ", 2, page_columns(), " \\");
 }
 
 std::string render(const CheckReport& report) {

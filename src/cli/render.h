@@ -13,4 +13,6 @@ namespace tensorferry::cli {
 [[nodiscard]] std::string render(const GenerateReport& report);
 [[nodiscard]] std::string render(const std::vector<RecipeInfo>& recipes);
 
+[[nodiscard]] std::string render_arguments(const ConvertReport& report);
+
 }  // namespace tensorferry::cli

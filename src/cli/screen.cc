@@ -4,8 +4,10 @@
 #include <sys/ioctl.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <csignal>
+#include <cstdlib>
 #include <cstring>
 
 #include "core/error.h"
@@ -64,6 +66,34 @@ void show(std::FILE* stream, std::string_view text) {
   const int cause = errno;
   if (cause == EPIPE && std::signal(SIGPIPE, SIG_DFL) != SIG_ERR) std::raise(SIGPIPE);
   throw io_error("cannot write the result to stdout: {}", std::strerror(cause));
+}
+
+void show_labelled(std::FILE* stream, std::string_view text) {
+  constexpr auto kColours = std::to_array<std::pair<std::string_view, const char*>>({{"error:", "1;31"},
+                                                                                     {"damaged:", "1;31"},
+                                                                                     {"warning:", "1;33"},
+                                                                                     {"rounded:", "33"},
+                                                                                     {"likely cause:", "1"},
+                                                                                     {"fix:", "1;36"},
+                                                                                     {"converted", "1;32"},
+                                                                                     {"would convert", "1"},
+                                                                                     {"note:", "2"}});
+  const auto variable = [](const char* name) {
+    const char* value = std::getenv(name);
+    return std::string_view(value == nullptr ? "" : value);
+  };
+  if (!terminal_columns(stream) || !variable("NO_COLOR").empty() || variable("TERM") == "dumb")
+    return show(stream, text);
+  while (!text.empty()) {
+    std::string_view line = text.substr(0, std::min(text.find('\n'), text.size() - 1) + 1);
+    text.remove_prefix(line.size());
+    for (const auto& [label, colour] : kColours) {
+      if (!line.starts_with(label)) continue;
+      std::fputs(fmt::format("\x1b[{}m{}\x1b[0m", colour, label).c_str(), stream);
+      line.remove_prefix(label.size());
+    }
+    show(stream, line);
+  }
 }
 
 }  // namespace tensorferry::cli

@@ -24,4 +24,8 @@ inline constexpr const char* kWipeLine = "\r\x1b[K";
 // SIGPIPE. Throws Error if stdout cannot be written for another reason.
 void show(std::FILE* stream, std::string_view text);
 
+// Works like show(). On a terminal it also colours the labels with which lines begin, such as `error:`,
+// unless NO_COLOR is set.
+void show_labelled(std::FILE* stream, std::string_view text);
+
 }  // namespace tensorferry::cli

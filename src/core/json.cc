@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "core/knowledge.h"
 #include "core/text.h"
 
 namespace tensorferry {
@@ -69,6 +70,7 @@ std::string screen_json(std::string_view text, std::string_view file) {
 }  // namespace
 
 nlohmann::json parse_json(std::string_view text, std::string_view file) try {
+  if (is_lfs_pointer(text)) throw lfs_pointer_error(file);
   const std::string changed = screen_json(text, file);
   if (changed.empty()) return nlohmann::json::parse(text);
   nlohmann::json value = nlohmann::json::parse(changed);

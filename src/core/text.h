@@ -35,6 +35,9 @@ namespace tensorferry {
   return std::ranges::find(words, word) != words.end();
 }
 
+// In `pattern`, * stands for any text.
+[[nodiscard]] bool fits(std::string_view name, std::string_view pattern);
+
 // Keeps empty parts, so that joining them gives `text` back.
 [[nodiscard]] std::vector<std::string> split(std::string_view text, char separator);
 

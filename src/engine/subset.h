@@ -4,7 +4,7 @@
 
 namespace tensorferry {
 
-class Subset final : public Sink {
+class Subset : public Sink {
  public:
   Subset(Sink& all, std::vector<std::int64_t> numbers) : all_(all), numbers_(std::move(numbers)) {}
 

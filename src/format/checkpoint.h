@@ -71,6 +71,8 @@ struct Checkpoint {
   ModelFiles editable_files;  // an export's config, tokenizer and the like, which a user may change
   std::vector<Witness> witnesses;
   std::vector<Location> nested_shards;  // the safetensors files that the index places in folders
+  std::vector<std::string> unstored;    // the tensors that the index lists and no shard holds
+  std::string maker;                    // the `format` in the safetensors metadata
 };
 
 // Calls `open`, which opens a checkpoint at or below `where` from a listing of its own. If that finds damage,

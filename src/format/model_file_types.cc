@@ -110,6 +110,9 @@ constexpr auto kModelFileTypes = std::to_array<ModelFileType>({
     {"hf_quant_config.json quantize_config.json", "quantization quant_method group_size"},
     {"preprocessor_config.json video_preprocessor_config.json processor_config.json",
      "processor_class image_processor_type video_processor_type feature_extractor_type image_processor"},
+    // sentence-transformers keeps each module after the first in a numbered folder.
+    {"modules.json [0-9]_*/config.json [0-9]_*/model.safetensors [0-9]_*/pytorch_model.bin", ""},
+    {"config_sentence_transformers.json sentence_bert_config.json", "__version__ prompts max_seq_length"},
     {"audio_tokenizer_config.json", "audio_tokenizer_class"},
     {"tokenizer.json", kTokenizerKeys},
     {"tokenizer_config.json special_tokens_map.json",

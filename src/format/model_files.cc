@@ -45,7 +45,7 @@ bool has_content_of(std::string_view name, const Location& file) try {
   return false;  // Somebody else's file may not even be readable.
 }
 
-// One listing of a folder and of its chat templates.
+// One listing of a folder, and of the folders in it that hold model files.
 class ModelFolder {
  public:
   explicit ModelFolder(const Location& folder) : folder_(folder), home_(folder) {
@@ -55,6 +55,10 @@ class ModelFolder {
       is_link_ = folder.resolved().path != home_.path;
     }
     add_entries("", is_link_);
+    if (!entries_.contains(kModulesFile))
+      std::erase_if(entries_, [](const auto& each) {
+        return each.first.find('/') != std::string::npos && !each.first.starts_with(kTemplateFolder);
+      });
   }
 
   [[nodiscard]] ModelFiles find() const {
@@ -111,10 +115,11 @@ class ModelFolder {
 
  private:
   void add_entries(const std::string& prefix, bool is_linked) {
-    for (Entry& entry : (prefix.empty() ? folder_ : folder_ / kTemplateFolder).list()) {
+    for (Entry& entry : (prefix.empty() ? folder_ : folder_ / prefix.substr(0, prefix.size() - 1)).list()) {
       entry.is_link = entry.is_link || is_linked;
       const std::string name = prefix + entry.name;
-      if (entry.is_folder && name == kTemplateFolder) add_entries(name + "/", entry.is_link);
+      if (entry.is_folder && (name == kTemplateFolder || is_model_file(name + "/" + kConfigFile)))
+        add_entries(name + "/", entry.is_link);
       if (!entry.is_folder && (prefix.empty() || is_model_file(name)))
         entries_.emplace(name, std::move(entry));
     }
@@ -145,6 +150,12 @@ void ModelFiles::merge(const ModelFiles& other) {
   append(unrelated, other.unrelated);
   std::ranges::sort(unrelated);
   unrelated.erase(std::unique(unrelated.begin(), unrelated.end()), unrelated.end());
+}
+
+std::vector<std::string> ModelFiles::all_names() const {
+  std::vector<std::string> names = unrelated;
+  for (const auto& [name, file] : *this) names.push_back(name);
+  return names;
 }
 
 const RejectedFile* ModelFiles::rejection_of(std::string_view name) const {

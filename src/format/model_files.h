@@ -11,6 +11,7 @@ namespace tensorferry {
 
 inline constexpr const char* kConfigFile = "config.json";
 inline constexpr const char* kAdapterConfigFile = "adapter_config.json";
+inline constexpr const char* kModulesFile = "modules.json";  // it marks a model of sentence-transformers
 inline constexpr const char* kTemplateFolder = "additional_chat_templates";
 
 // Holds the model files of a tree that transformers cannot load, so that nothing takes it for one that it
@@ -33,6 +34,9 @@ struct ModelFiles : std::map<std::string, Location> {
 
   // Adds the files of `other` whose names are new, and all that it skipped.
   void merge(const ModelFiles& other);
+
+  // Returns the names of all files that the search saw.
+  [[nodiscard]] std::vector<std::string> all_names() const;
 
   // Returns why the file `name` was rejected, or null if it was not.
   [[nodiscard]] const RejectedFile* rejection_of(std::string_view name) const;

@@ -62,7 +62,7 @@ std::optional<std::string> merge_any_adapter(Checkpoint& checkpoint, const Conve
 }  // namespace
 
 LoadedNetwork load_network(Checkpoint checkpoint, const ModelOptions& options, const AdapterOptions& adapter,
-                           const Resources& resources, std::int64_t memory) try {
+                           const Resources& resources, std::int64_t memory, const Checkpoint* original) try {
   LoadedNetwork loaded{.path = checkpoint.location.path,
                        .was_rounded = ConversionRecord::read(checkpoint.provenance).rounded};
   if (const auto maxtext = unwrap_weights(checkpoint.tree))
@@ -75,8 +75,13 @@ LoadedNetwork load_network(Checkpoint checkpoint, const ModelOptions& options, c
   loaded.config = resolved.model.config();
 
   // The config's edits take the vocabulary size from an embedding that MaxText has truncated.
-  const auto weights =
-      load_weights(checkpoint, std::move(resolved), {.multimodal = false, .edits_config = true});
+  const auto weights = load_weights(checkpoint, std::move(resolved),
+                                    {.multimodal = false,
+                                     .edits_config = true,
+                                     .measures = true,
+                                     .original = original,
+                                     .resources = resources});
+  require_expressed(weights->record, weights->allow);
   if (weights->naming == Naming::kMaxText && loaded.files.contains(kConfigFile))
     loaded.original_dtype = stated_dtype(loaded.config);
   Tree flat = flat_weights(*weights, std::nullopt, resources).tree;
@@ -89,6 +94,8 @@ LoadedNetwork load_network(Checkpoint checkpoint, const ModelOptions& options, c
   loaded.network = std::make_unique<Network>(weights->model, flat);
   loaded.notes = std::move(checkpoint.notes);
   append(loaded.notes, weights->notes);
+  if (weights->naming == Naming::kMaxText) append(loaded.notes, weights->findings.notes);
+  append(loaded.notes, weights->findings.warnings);
   append(loaded.notes, weights->model.notes());
   append(loaded.notes, survey(tensors_of(flat)));
   return loaded;

@@ -20,10 +20,11 @@ struct LoadedNetwork {
 };
 
 // `memory` is the budget that the network will get. Throws Error unless the checkpoint is complete and has
-// exactly the model's tensors.
+// exactly the model's tensors. `original` is another checkpoint of the model, by which to measure its
+// ordering.
 [[nodiscard]] LoadedNetwork load_network(Checkpoint checkpoint, const ModelOptions& options,
                                          const AdapterOptions& adapter, const Resources& resources,
-                                         std::int64_t memory);
+                                         std::int64_t memory, const Checkpoint* original = nullptr);
 
 // Returns the part of the memory budget that is left for networks.
 [[nodiscard]] std::int64_t network_memory(const Resources& resources);

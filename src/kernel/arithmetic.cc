@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <limits>
 #include <span>
 
 #include "kernel/float_bits.h"
@@ -146,6 +147,31 @@ void run_float8(const std::byte* HWY_RESTRICT codes, float scale, DType dtype, s
     store_half(to, i, to_bfloat16(from_float8_e4m3fn(load<std::uint8_t>(codes, i)) * scale));
 }
 
+template <class Bits>
+HWY_INLINE std::int32_t largest_of(const std::byte* elements, std::size_t count) {
+  Bits largest = 0;
+  for (std::size_t i = 0; i < count; ++i)
+    largest =
+        std::max(largest, static_cast<Bits>(load<Bits>(elements, i) & std::numeric_limits<Bits>::max()));
+  return largest;
+}
+
+std::int32_t run_largest(const std::byte* elements, std::int64_t size, std::size_t count) {
+  if (size == 1) return largest_of<std::int8_t>(elements, count);
+  return size == 2 ? largest_of<std::int16_t>(elements, count) : largest_of<std::int32_t>(elements, count);
+}
+
+std::uint32_t run_sum(const std::byte* elements, std::uint32_t first, std::size_t count) {
+  std::uint32_t sum = 0;
+  std::uint32_t spread = first * 0x9E3779B1U;
+  for (std::size_t i = 0; i < count; ++i, spread += 0x9E3779B1U) {
+    const std::uint32_t value = load<std::uint16_t>(elements, i) * 0x9E3779B1U;
+    const std::uint32_t place = (spread ^ spread >> 15) * 0x85EBCA6BU;
+    sum += (value ^ value >> 15) * ((place ^ place >> 13) | 1);
+  }
+  return sum;
+}
+
 }  // namespace tensorferry::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -154,6 +180,8 @@ namespace tensorferry {
 
 HWY_EXPORT(run_steps);
 HWY_EXPORT(run_float8);
+HWY_EXPORT(run_largest);
+HWY_EXPORT(run_sum);
 
 Loss apply_steps(const std::byte* from, DType dtype, const Steps& steps, std::byte* to, std::int64_t count) {
   return HWY_DYNAMIC_DISPATCH(run_steps)(from, dtype, steps, to, count);
@@ -161,6 +189,14 @@ Loss apply_steps(const std::byte* from, DType dtype, const Steps& steps, std::by
 
 void scale_float8(const std::byte* codes, float scale, DType dtype, std::byte* to, std::int64_t count) {
   HWY_DYNAMIC_DISPATCH(run_float8)(codes, scale, dtype, to, count);
+}
+
+std::int32_t largest_magnitude(const std::byte* elements, std::int64_t size, std::int64_t count) {
+  return HWY_DYNAMIC_DISPATCH(run_largest)(elements, size, count);
+}
+
+std::uint32_t sum_by_position(const std::byte* elements, std::int64_t first, std::int64_t count) {
+  return HWY_DYNAMIC_DISPATCH(run_sum)(elements, static_cast<std::uint32_t>(first), count);
 }
 
 }  // namespace tensorferry

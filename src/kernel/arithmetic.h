@@ -35,4 +35,13 @@ Loss apply_steps(const std::byte* from, DType dtype, const Steps& steps, std::by
 // Writes float32(code) * scale for each float8_e4m3fn code, as `dtype`: bfloat16 or float32.
 void scale_float8(const std::byte* codes, float scale, DType dtype, std::byte* to, std::int64_t count);
 
+// Returns the largest bit pattern, without its sign, of `count` floats of `size` bytes: 1, 2 or 4.
+[[nodiscard]] std::int32_t largest_magnitude(const std::byte* elements, std::int64_t size,
+                                             std::int64_t count);
+
+// Returns the sum of a hash of each 16-bit element times an odd hash of its position, which counts from
+// `first`. A zero adds nothing. python/tensorferry/_fingerprint.py computes the same on devices.
+[[nodiscard]] std::uint32_t sum_by_position(const std::byte* elements, std::int64_t first,
+                                            std::int64_t count);
+
 }  // namespace tensorferry

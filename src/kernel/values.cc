@@ -5,6 +5,7 @@
 #include <cstring>
 #include <limits>
 
+#include "kernel/arithmetic.h"
 #include "kernel/float_bits.h"
 
 namespace tensorferry {
@@ -66,9 +67,12 @@ double integer_value(const std::byte* elements, DType dtype, std::int64_t i) {
 
 template <class Bits>
 Specials count_ieee(Bytes elements, Bits infinity) {
+  constexpr std::int64_t kSize = sizeof(Bits);
+  if (kSize <= 4 && largest_magnitude(elements.data(), kSize, std::ssize(elements) / kSize) < infinity)
+    return {};
   std::int32_t nan = 0;
   std::int32_t inf = 0;
-  for (std::int64_t i = 0; i < std::ssize(elements) / std::int64_t{sizeof(Bits)}; ++i) {
+  for (std::int64_t i = 0; i < std::ssize(elements) / kSize; ++i) {
     const auto size = static_cast<Bits>(load<Bits>(elements.data(), i) & std::numeric_limits<Bits>::max());
     nan += size > infinity ? 1 : 0;
     inf += size == infinity ? 1 : 0;
@@ -114,6 +118,8 @@ Specials count_specials(Bytes elements, DType dtype) {
     return count_ieee<std::int64_t>(elements, std::bit_cast<std::int64_t>(HUGE_VAL));
   Specials specials;
   if (!is_narrow_float(dtype)) return specials;
+  if (dtype == DType::kFloat8E4m3fn && largest_magnitude(elements.data(), 1, std::ssize(elements)) < 0x7f)
+    return specials;
   std::array<std::int64_t, 256> seen{};
   for (const std::byte element : elements) ++seen[std::to_integer<int>(element)];
   for (int bits = 0; bits < 256; ++bits) {

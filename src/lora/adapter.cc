@@ -5,23 +5,27 @@
 #include "format/safetensors/reader.h"
 #include "lora/maxtext_factors.h"
 #include "store/local_store.h"
+#include "weights/ordering.h"
 
 namespace tensorferry::lora {
 namespace {
 
-// A name from a file is followed only to a folder on this machine, and only its config.json is used.
-std::string recorded_base(const Adapter& adapter) {
-  const std::string name = adapter.settings.base();
-  const Location& own = adapter.checkpoint.location;
-  if (name.empty() || own.store != local_store() || printable(name) != name) return "";
-  std::vector<std::string> places{name};
-  if (!name.starts_with('/')) places = {own.resolved().parent().path + "/" + name, "./" + name};
-  for (const std::string& place : places) {
-    const Location folder{local_store(), place};
-    if ((folder / kConfigFile).is_file() || (folder / kCarriedFolder / kConfigFile).is_file()) return place;
+std::vector<Location> places_of_base(const Location& adapter, const std::string& name) {
+  if (name.empty() || adapter.store != local_store() || printable(name) != name) return {};
+  if (name.starts_with('/')) return {{local_store(), name}};
+  return {{local_store(), adapter.resolved().parent().path + "/" + name}, {local_store(), "./" + name}};
+}
+
+std::string base_with_config(const Adapter& adapter) {
+  for (const Location& folder : places_of_base(adapter.checkpoint.location, adapter.settings.base())) {
+    if ((folder / kConfigFile).is_file() || (folder / kCarriedFolder / kConfigFile).is_file())
+      return folder.path;
   }
   return "";
 }
+
+// Stock MaxText's pre-training makes no adapter, whatever its flags say.
+bool is_step_alone(const Tree& tree) { return tree.size() == 1 && join(tree[0].path) == "step"; }
 
 }  // namespace
 
@@ -51,10 +55,10 @@ Adapter::Adapter(Checkpoint source, const AdapterOptions& options)
     : checkpoint(std::move(source)), settings(checkpoint) {
   const Content content = content_of(checkpoint);
   if (content == Content::kNoAdapter) {
-    const bool is_step_alone = checkpoint.tree.size() == 1 && join(checkpoint.tree[0].path) == "step";
-    throw advise(invalid("it holds no LoRA factors"),
-                 is_step_alone ? "stock MaxText's pre-training makes no adapter, and saves only `step`." : "",
-                 is_step_alone ? "train it through `python -m tensorferry.maxtext`" : "");
+    const Error error = invalid("it holds no LoRA factors");
+    if (!is_step_alone(checkpoint.tree)) throw with_known_cause(error, evidence_of(checkpoint));
+    throw advise(error, "stock MaxText's pre-training makes no adapter, and saves only `step`.",
+                 "train it through `python -m tensorferry.maxtext`");
   }
   if (!checkpoint.has_checksums) checkpoint.provenance.clear();
   if (content == Content::kPeft) {
@@ -150,6 +154,14 @@ std::optional<AdapterInfo> info_of(const Checkpoint& checkpoint, std::vector<std
 }
 
 std::string flaw_of(const Checkpoint& checkpoint) {
+  const bool claims_adapter =
+      checkpoint.files.contains(kAdapterConfigFile) ||
+      (is_step_alone(checkpoint.tree) && Settings(checkpoint)["enable_lora"].is_true());
+  const auto is_trained = [](const Leaf& leaf) {
+    return leaf.tensor && leaf.tensor.bytes() > 0 && leaf.tensor.rank() > 0;
+  };
+  if (claims_adapter && std::ranges::none_of(checkpoint.tree, is_trained))
+    return "it is saved as an adapter, and holds no LoRA factors";
   const std::optional<Error> refusal = refusal_of([&] {
     if (content_of(checkpoint) == Content::kNoAdapter) return;
     const Adapter adapter(checkpoint, {});
@@ -161,11 +173,51 @@ std::string flaw_of(const Checkpoint& checkpoint) {
 
 std::string rank_key(const std::string& kernel) { return "lora.rank." + kernel; }
 
+std::optional<Checkpoint> open_recorded_base(const Checkpoint& adapter, const Settings& settings) {
+  for (const Location& place : places_of_base(adapter.location, settings.base())) {
+    if (auto base = probe([&] { return std::optional(open_checkpoint(place)); })) return base;
+  }
+  return std::nullopt;
+}
+
+std::vector<std::string> settle_choices(const Adapter& adapter, ResolvedModel& resolved,
+                                        const Checkpoint* original, const Resources& resources) {
+  BoundRecipe& model = resolved.model;
+  ConversionRecord record = ConversionRecord::read(adapter.checkpoint.provenance);
+  if (const Value base = adapter.settings["base"]; record.family.empty() && base["choices"].is_true()) {
+    record.family = base["family"].plain();
+    for (const auto& [choice, form] : base["choices"].map()) record.choices[choice] = form.plain();
+  }
+  record.apply_to(model);
+  model.check_refusals({}, Naming::kMaxText);
+  if (model.open_choices().empty()) return {};
+
+  const std::optional<Checkpoint> base = open_recorded_base(adapter.checkpoint, adapter.settings);
+  if (base && holds_maxtext_model(base->tree)) {
+    const auto weights = probe([&] {
+      return load_weights(*base, resolved, {.measures = true, .original = original, .resources = resources});
+    });
+    if (weights && weights->model.open_choices().empty()) {
+      model.choose(weights->model.hidden_choices());
+      return {"the ordering of its weights is that of its base " + base->location.shown()};
+    }
+  }
+  if (const std::optional<Checkpoint> named = named_checkpoint(resolved.config_path))
+    model.choose(recorded_forms(*named, model));
+  return {};
+}
+
+void require_settled(const FactorMap& factors, const BoundRecipe& model) {
+  for (const std::string& path : unsettled_paths(model)) {
+    if (factors.contains(path)) throw model.unsettled();
+  }
+}
+
 ResolvedModel model_of(const Adapter& adapter, ModelOptions options) {
   std::vector<std::string> notes;
   Checkpoint described{.files = adapter.checkpoint.files, .provenance = adapter.checkpoint.provenance};
   if (options.config.empty() && options.model.empty() && !described.files.contains(kConfigFile)) {
-    options.config = recorded_base(adapter);
+    options.config = base_with_config(adapter);
     if (options.config.empty()) {
       const std::string base = adapter.settings.base();
       throw advise(
@@ -178,10 +230,18 @@ ResolvedModel model_of(const Adapter& adapter, ModelOptions options) {
     notes.push_back(
         fmt::format("used the config of {}, which the adapter names as its base", printable(options.config)));
   }
-  if (ConversionRecord::read(described.provenance).family.empty() && !options.config.empty())
-    described.provenance = probe([&] { return open_checkpoint(options.config).provenance; });
+  if (ConversionRecord::read(described.provenance).family.empty())
+    described.provenance = named_checkpoint(options.config).value_or(Checkpoint()).provenance;
   ResolvedModel resolved = require_model(described, options);
-  ConversionRecord::read(described.provenance).apply_to(resolved.model);
+  // An import chooses its forms, and an export has to know them.
+  ConversionRecord record = ConversionRecord::read(described.provenance);
+  if (!adapter.peft) {
+    const Forms hidden = resolved.model.hidden_choices();
+    std::erase_if(record.choices, [&](const auto& choice) { return hidden.contains(choice.first); });
+  }
+  if (record.family == resolved.model.recipe().name && adapter.peft) record.apply_to(resolved.model);
+  if (record.family == resolved.model.recipe().name) resolved.model.choose(record.choices);
+  if (!adapter.peft) append(notes, settle_choices(adapter, resolved, nullptr, {}));
   resolved.model.check_refusals({}, Naming::kMaxText);
   resolved.notes.insert(resolved.notes.begin(), notes.begin(), notes.end());
   return resolved;
@@ -198,10 +258,12 @@ std::vector<Mapping> plain_mappings(const BoundRecipe& model, bool all_forms) {
   };
   add(model);
   if (!all_forms) return all;
-  const std::map<std::string, std::string> chosen = model.choices();
+  Forms chosen = model.choices();
+  const Forms hidden = model.hidden_choices();
   for (const Choice& choice : model.recipe().choices) {
     for (const Choice::Form& form : choice.forms) {
-      if (form.name == chosen.at(choice.name) || !form.prefixes.empty()) continue;
+      if (form.name == chosen[choice.name] || !form.prefixes.empty() || hidden.contains(choice.name))
+        continue;
       BoundRecipe other = model;
       other.choose({{choice.name, form.name}});
       refusal_of([&] { add(other); });  // The config's sizes may rule this form out.

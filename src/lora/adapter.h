@@ -1,7 +1,7 @@
 // A LoRA adapter in PEFT's form or in MaxText's. No tensor data is read.
 //
 // An Adapter holds the factors and their Settings (settings.h). convert.h converts it from one form to the
-// other. merge.h adds it to a base model, as a view of each stored array (arrays.h), and differing_kinds()
+// other. merge.h adds it to a base model, as a view of each stored array (arrays.h), and fingerprint.h
 // checks that the base is the one that it was trained on.
 #pragma once
 
@@ -60,6 +60,15 @@ struct Adapter {
 // Returns the key under which an import records the rank that a kernel's factors had before padding.
 [[nodiscard]] std::string rank_key(const std::string& kernel);
 
+// Opens the base that an adapter records. A name from a file is followed only to a folder on this machine.
+[[nodiscard]] std::optional<Checkpoint> open_recorded_base(const Checkpoint& adapter,
+                                                           const Settings& settings);
+
+// Tells `resolved` that the weights have MaxText's names, and gives it the choices that the adapter was
+// trained with, as far as its record, its base or the `original` weights tell them. Returns notes.
+std::vector<std::string> settle_choices(const Adapter& adapter, ResolvedModel& resolved,
+                                        const Checkpoint* original, const Resources& resources);
+
 // Returns the model that `options` name, or else the model of the adapter's own config.json or of its
 // recorded base. The model has the choices with which the adapter or that base was converted.
 [[nodiscard]] ResolvedModel model_of(const Adapter& adapter, ModelOptions options);
@@ -75,12 +84,7 @@ struct Adapter {
 // Throws Error::Kind::kMismatch unless each of MaxText's `factors` fits a kernel of the mappings.
 void require_kernels(const FactorMap& factors, std::span<const Mapping> mappings);
 
-// Checks a base model against the checksums that a training run recorded, one for each kind of weight.
-// Returns the kinds whose checksums differ. Reading all of `weights` would double a merge's time, so this
-// reads only the norms, which tell most models apart, and the smallest `adapted` kind, which reveals an
-// earlier merge.
-[[nodiscard]] std::vector<std::string> differing_kinds(const Tree& weights, const Value& sums,
-                                                       const std::set<std::string>& adapted,
-                                                       Resources resources);
+// Throws Error if one of MaxText's `factors` depends on a choice of `model` that is open.
+void require_settled(const FactorMap& factors, const BoundRecipe& model);
 
 }  // namespace tensorferry::lora

@@ -38,24 +38,6 @@ void quantize(Merge& merge, const Change& change, std::span<const std::size_t> i
   if (tile > 0) merge.groupings[input.back()] = {tile, tiled};
 }
 
-// Where one layer's kernel is in its stored array.
-struct Place {
-  int axis;      // the first layer axis: 1, or 0 under param_scan_axis=0
-  Shape layers;  // the sizes of the layer axes
-  std::int64_t layer;
-};
-
-Place place_of(const Tensor& kernel) {
-  const Shape& shape = source_of(kernel).grid().shape;
-  const bool layers_lead =
-      kernel.shape()[0] == 1 ? shape[0] != 1 : stored_distances(kernel)[0] != strides_of(shape)[0];
-  const int axis = layers_lead ? 0 : 1;
-  const auto layer_axes = [&](const Shape& all) {
-    return Shape(all.begin() + axis, all.end() - kernel.rank() + axis);
-  };
-  return {axis, layer_axes(shape), dot(layer_axes(stored_origin(kernel)), strides_of(layer_axes(shape)))};
-}
-
 // Returns a Merge that has no members yet.
 Merge merge_for(const Change& change, const Place& place, int inputs) {
   Merge merge{.dtype = change.dtype};
@@ -72,6 +54,17 @@ Merge merge_for(const Change& change, const Place& place, int inputs) {
 }
 
 }  // namespace
+
+Place place_of(const Tensor& kernel) {
+  const Shape& shape = source_of(kernel).grid().shape;
+  const bool layers_lead =
+      kernel.shape()[0] == 1 ? shape[0] != 1 : stored_distances(kernel)[0] != strides_of(shape)[0];
+  const int axis = layers_lead ? 0 : 1;
+  const auto layer_axes = [&](const Shape& all) {
+    return Shape(all.begin() + axis, all.end() - kernel.rank() + axis);
+  };
+  return {axis, layer_axes(shape), dot(layer_axes(stored_origin(kernel)), strides_of(layer_axes(shape)))};
+}
 
 Tensor merged_matrix(const Change& change, const Mapping* rule) {
   const Tensor& weight = change.weight;

@@ -14,6 +14,15 @@ struct Change {
   DType kernel_dtype;  // the dtype from which the weight is quantized
 };
 
+// Where one layer's weight is in its stored array.
+struct Place {
+  int axis = 0;  // the first layer axis: 1, or 0 under param_scan_axis=0
+  Shape layers;  // the sizes of the layer axes
+  std::int64_t layer = 0;
+};
+
+[[nodiscard]] Place place_of(const Tensor& kernel);
+
 // Merges into a Hugging Face weight, which is a matrix or a stack of them. `rule` is its mapping, or null.
 [[nodiscard]] Tensor merged_matrix(const Change& change, const Mapping* rule);
 

@@ -5,6 +5,7 @@
 #include "format/peft/writer.h"
 #include "lora/maxtext_factors.h"
 #include "view/views.h"
+#include "weights/tokenizer_files.h"
 
 namespace tensorferry::lora {
 namespace {
@@ -63,9 +64,11 @@ Converted output_with_model(const Adapter& adapter, const ResolvedModel& resolve
   Converted out = output_for(resolved);
   out.files = adapter.checkpoint.files;
   out.config = resolved.config_text;
-  out.provenance =
-      ConversionRecord{.family = out.family, .user_recipe = resolved.user_recipe, .choices = model.choices()}
-          .write();
+  out.provenance = ConversionRecord{.family = out.family,
+                                    .user_recipe = resolved.user_recipe,
+                                    .choices = model.choices(),
+                                    .has_trained_tokenizer = has_tokenizer(out.files)}
+                       .write();
   const std::optional<DType> dtype = adapter.kernel_dtype();
   out.provenance[kKernelDType] = dtype ? name_of(*dtype) : "base";
   return out;
@@ -92,6 +95,29 @@ void choose_loaded_prefix(BoundRecipe& model) {
   if (choice == model.recipe().choices.end()) return;
   const std::string form = model.variable("peft_prefix").plain();
   if (std::ranges::count(choice->forms, form, &Choice::Form::name) > 0) model.choose({{choice->name, form}});
+}
+
+// Returns the name under which transformers loads the adapter's base, or an empty string. A run may record a
+// MaxText checkpoint, which it cannot load.
+std::string base_name(const Adapter& adapter, const ResolvedModel& resolved) {
+  const auto for_transformers = [](const std::string& path) {
+    return path.starts_with("hf://") ? split(path.substr(5), '@').front() : path;
+  };
+  const Value base = adapter.settings["base"];
+  if (base["sums"].is_null() && !adapter.settings.base().empty()) return adapter.settings.base();
+  const Checkpoint named = named_checkpoint(resolved.config_path).value_or(Checkpoint());
+  const Checkpoint recorded = open_recorded_base(adapter.checkpoint, adapter.settings).value_or(Checkpoint());
+  for (const Checkpoint* each : {&named, &recorded}) {
+    if (each->format == Checkpoint::Format::kHuggingFace)
+      return for_transformers(each->location.resolved().path);
+  }
+  if (adapter.settings.base().starts_with("hf://")) return for_transformers(adapter.settings.base());
+  for (const Checkpoint* each : {&named, &recorded, &adapter.checkpoint}) {
+    if (const std::string origin = ConversionRecord::read(each->provenance).origin; !origin.empty())
+      return for_transformers(origin);
+  }
+  const Value stated = resolved.model.config()["_name_or_path"];
+  return stated.text() != nullptr ? *stated.text() : "";
 }
 
 void record(Settings& settings, std::int64_t rank, std::int64_t layers, Converted& out) {
@@ -134,7 +160,8 @@ Converted import_adapter(Adapter adapter, const ConvertOptions& options) {
   const bool is_tied = !shapes.contains(kHead) && shapes.contains(kEmbedding);
   if (is_tied) shapes[kHead] = shapes.at(kEmbedding);
 
-  Changes changes = peft.changes(shapes, adapter.settings.required_alpha(), true);
+  Changes changes =
+      peft.changes({shapes, true, model.config()["model_type"].plain()}, adapter.settings.required_alpha());
   if (is_tied && changes.factors.contains(kHead)) throw cannot_hold(kHead, "adapts the tied head");
   if (!changes.embeddings.empty()) throw cannot_hold(*changes.embeddings.begin(), "adapts the embedding");
   for (const Tensors* whole : {&changes.trained, &changes.saved}) {
@@ -202,6 +229,18 @@ Converted export_adapter(Adapter adapter, const ConvertOptions& options) {
   const std::vector<Mapping> mappings = model.mappings();
   FactorMap flat = adapter.flat_factors(model.plan(), alpha);
   require_kernels(flat, mappings);
+  require_settled(flat, model);
+  const ConversionRecord run = ConversionRecord::read(adapter.checkpoint.provenance);
+  require_expressed(run, resolved.allow);
+  const bool is_overruled =
+      !options.model.config.empty() && resolved.origin == ResolvedModel::Origin::kCarried;
+  if ((run.run_changed || is_overruled) && !resolved.allow.inexact) {
+    throw advise(invalid("its run changed the model's config, and PEFT would put the adapter on a base that "
+                         "has the old one"),
+                 {},
+                 "merge it, which keeps the run's config: tensorferry convert BASE DST --to hf --adapter "
+                 "ADAPTER; or add --allow inexact");
+  }
   FactorMap factors = map_all(mappings, Naming::kMaxText, flat);
 
   const std::int64_t rank = adapter.rank();
@@ -222,13 +261,12 @@ Converted export_adapter(Adapter adapter, const ConvertOptions& options) {
       if (!factors.contains(name)) others.push_back(std::move(name));
     }
   }
-  const bool names_model = !options.model.config.empty() && holds_safetensors(locate(options.model.config)) &&
-                           locate(options.model.config).is_folder();
-  // A run records a MaxText checkpoint as its base, which PEFT cannot load.
-  const std::string base = adapter.settings["base"]["sums"].is_null() ? adapter.settings.base() : "";
-  PeftFiles files =
-      as_peft(factors, rank, alpha, others, !model.config()["text_config"].is_null(),
-              base.empty() && names_model ? locate(options.model.config).resolved().path : base);
+  const bool has_tower = !model.config()["text_config"].is_null();
+  const Value classes = model.config()["architectures"];
+  const bool is_wrapped = has_tower && model.respelled("model.") != "model." && !classes.list().empty();
+  PeftFiles files = as_peft(factors, rank, alpha, others, has_tower,
+                            {base_name(adapter, resolved), is_wrapped ? classes.list().front().plain() : ""});
+
   Converted out = output_with_model(adapter, resolved);
   out.tree = std::move(files.tree);
   cast_all(out.tree, options);

@@ -1,13 +1,19 @@
+#include "lora/fingerprint.h"
+
 #include <fmt/core.h>
 
 #include <algorithm>
 #include <cstring>
 #include <mutex>
 
+#include "core/error.h"
 #include "engine/run.h"
 #include "engine/slab_sink.h"
-#include "lora/adapter.h"
+#include "kernel/arithmetic.h"
+#include "kernel/checksum.h"
+#include "maxtext/layers.h"
 #include "maxtext/paths.h"
+#include "view/lower.h"
 #include "view/views.h"
 
 namespace tensorferry::lora {
@@ -15,36 +21,59 @@ namespace {
 
 constexpr std::int64_t kMostSummedBytes = kGiB;
 
-// Sums as tensorferry/_fingerprint.py does: each value counts as bfloat16, regardless of its position.
+// One weight of the flat form. Without a multiplier, its values count regardless of their position.
+struct Term {
+  std::string kind;
+  std::optional<std::uint32_t> multiplier;
+};
+
+std::uint32_t unordered_sum(Bytes bytes) {
+  std::uint32_t sum = 0;
+  for (std::size_t i = 0; i < bytes.size(); i += 2) {
+    std::uint16_t bits = 0;
+    std::memcpy(&bits, &bytes[i], 2);
+    const std::uint32_t mixed = bits * 0x9E3779B1U;
+    sum += (mixed ^ mixed >> 15) * 0x85EBCA6BU;
+  }
+  return sum;
+}
+
 class SumSink final : public SlabSink {
  public:
-  SumSink(std::vector<Tensor> tensors, std::vector<std::string> kinds)
-      : SlabSink(std::move(tensors), 1), kinds_(std::move(kinds)) {}
+  SumSink(std::vector<Tensor> tensors, std::vector<Term> terms)
+      : SlabSink(std::move(tensors), 1), terms_(std::move(terms)) {}
 
   [[nodiscard]] const std::map<std::string, std::uint32_t>& sums() const { return sums_; }
 
   Bytes encode(std::int64_t number, MutableBytes buffer) override {
     const Segment segment = unit(number).segments.front();
     const Bytes bytes = data_of(segment, buffer);
-    std::uint32_t sum = 0;
-    for (std::size_t i = 0; i < bytes.size(); i += 2) {
-      std::uint16_t bits = 0;
-      std::memcpy(&bits, &bytes[i], 2);
-      const std::uint32_t mixed = bits * 0x9E3779B1U;
-      sum += (mixed ^ mixed >> 15) * 0x85EBCA6BU;
-    }
+    const auto& [kind, multiplier] = terms_[segment.tensor];
+    // A slab is contiguous in its tensor.
+    const std::int64_t first = dot(segment.box.origin, strides_of(tensors()[segment.tensor].shape()));
+    const std::uint32_t sum = multiplier
+                                  ? *multiplier * sum_by_position(bytes.data(), first, std::ssize(bytes) / 2)
+                                  : unordered_sum(bytes);
     const std::scoped_lock lock(mutex_);
-    sums_[kinds_[segment.tensor]] += sum;
+    sums_[kind] += sum;
     return {};
   }
 
  private:
-  std::vector<std::string> kinds_;  // one for each tensor
+  std::vector<Term> terms_;  // one for each tensor
   std::mutex mutex_;
   std::map<std::string, std::uint32_t> sums_;
 };
 
-// `bytes` has the size of each kind.
+// A tower or a prediction head has kinds of its own, since a base may come without it.
+Term ordered_term(const Path& flat_path, bool has_layers) {
+  const Path path = canonical_path(flat_path);
+  const bool is_apart = has_layers && path.size() > 2 && path.front().text != "decoder";
+  return {(is_apart ? path.front().text + ":" : "") + weight_kind(path), crc32c(bytes_of(join(path))) | 1};
+}
+
+// A record with only unordered sums is checked on the norms, which tell most models apart, and on the
+// smallest adapted kind, which reveals an earlier merge. `bytes` has the size of each kind.
 std::set<std::string> kinds_to_read(const std::map<std::string, std::int64_t>& bytes, const Value& sums,
                                     const std::set<std::string>& adapted) {
   // A vision tower or a prediction head that only one side has adds to the same kinds as the layers.
@@ -67,23 +96,63 @@ std::set<std::string> kinds_to_read(const std::map<std::string, std::int64_t>& b
 
 }  // namespace
 
-std::vector<std::string> differing_kinds(const Tree& weights, const Value& sums,
-                                         const std::set<std::string>& adapted, Resources resources) {
-  std::map<std::string, std::int64_t> bytes;
-  for (const Leaf& leaf : weights) bytes[weight_kind(leaf.path)] += leaf.tensor.bytes();
-  const std::set<std::string> wanted = kinds_to_read(bytes, sums, adapted);
-  std::vector<Tensor> tensors;
-  std::vector<std::string> kinds;
-  for (const Leaf& leaf : weights) {
-    std::string kind = weight_kind(leaf.path);
-    if (!wanted.contains(kind) || sums[kind].is_null() || !is_wide_float(leaf.tensor.dtype())) continue;
-    tensors.push_back(cast(leaf.tensor, DType::kBfloat16));
-    kinds.push_back(std::move(kind));
+std::vector<SumTerms> sum_terms(Tree weights) {
+  std::map<const Source*, std::size_t> indices;
+  for (Leaf& leaf : weights) {
+    leaf.tensor = zeros(DType::kBfloat16, leaf.tensor.shape());
+    indices.emplace(&source_of(leaf.tensor), indices.size());
   }
-  SumSink sink(std::move(tensors), std::move(kinds));
+  FlatTree flat = probe([&] { return flatten_layers(weights, std::nullopt); });
+  std::vector<SumTerms> all(weights.size());
+  for (const Leaf& leaf : flat.layout ? flat.tree : weights) {
+    const std::size_t index = indices.at(&source_of(leaf.tensor));
+    const Term term = ordered_term(leaf.path, flat.layout.has_value());
+    SumTerms& terms = all[index];
+    terms.kind = term.kind;
+    if (leaf.tensor.rank() < weights[index].tensor.rank()) terms.place = place_of(leaf.tensor);
+    terms.multipliers.resize(volume(terms.place.layers));
+    terms.multipliers.at(terms.place.layer) = term.multiplier.value_or(1);
+  }
+  return all;
+}
+
+std::vector<std::string> differing_kinds(const Tree& flat, const Value& base, const BaseCheck& check,
+                                         Resources resources) {
+  const bool is_ordered = base["ordered_sums"].is_true();
+  const Value sums = base[is_ordered ? "ordered_sums" : "sums"];
+  const auto term_of = [&](const Path& path) {
+    return is_ordered ? ordered_term(path, true) : Term{weight_kind(path)};
+  };
+  std::map<std::string, std::int64_t> bytes;
+  for (const Leaf& leaf : flat) bytes[term_of(leaf.path).kind] += leaf.tensor.bytes();
+
+  std::vector<std::string> differing;
+  std::set<std::string> wanted;
+  if (is_ordered) {
+    for (const auto& [kind, sum] : sums.map()) {
+      if (!check.reads_little || kind.ends_with("/scale")) wanted.insert(kind);
+      if (!flat.empty() && !bytes.contains(kind) && kind.ends_with("/kernel") &&
+          kind.find(':') == std::string::npos)
+        differing.push_back(kind);
+    }
+    for (const std::string& path : check.skipped) wanted.erase(term_of(parse_path(path)).kind);
+  } else {
+    wanted = kinds_to_read(bytes, sums, check.reads_little ? std::set<std::string>() : check.adapted);
+  }
+
+  std::vector<Tensor> tensors;
+  std::vector<Term> terms;
+  for (const Leaf& leaf : flat) {
+    Term term = term_of(leaf.path);
+    if (!wanted.contains(term.kind) || sums[term.kind].is_null() || !is_wide_float(leaf.tensor.dtype()))
+      continue;
+    tensors.push_back(leaf.tensor.dtype() == DType::kBfloat16 ? leaf.tensor
+                                                              : cast(leaf.tensor, DType::kBfloat16));
+    terms.push_back(std::move(term));
+  }
+  SumSink sink(std::move(tensors), std::move(terms));
   resources.progress = {};
   run(sink, make_plan(sink, resources), resources);
-  std::vector<std::string> differing;
   for (const auto& [kind, sum] : sink.sums()) {
     if (sums[kind] != Value(fmt::format("{:08x}", sum))) differing.push_back(kind);
   }

@@ -3,11 +3,15 @@
 #include "core/text.h"
 #include "engine/compare.h"
 #include "engine/spill.h"
+#include "lora/fingerprint.h"
 #include "lora/merger.h"
 #include "maxtext/paths.h"
 #include "store/scratch.h"
 #include "view/gather.h"
 #include "view/views.h"
+#include "weights/drop.h"
+#include "weights/ordering.h"
+#include "weights/tokenizer_files.h"
 
 namespace tensorferry::lora {
 
@@ -33,6 +37,7 @@ Merged Merger::run() && {
   find_model();
   maxtext_ ? merge_into_maxtext(*maxtext_) : merge_into_hf();
   report();
+  take_trained_files();
   if (config_ != original_config_) out_.config = config_text(config_);
   return std::move(out_);
 }
@@ -49,11 +54,32 @@ void Merger::find_model() {
     config_ = load_config(base_.files.at(kConfigFile));
   }
   original_config_ = config_;
+  take_run_config();
+}
+
+// A run may have changed what the base's config says, such as the rotary base.
+void Merger::take_run_config() {
+  const ConversionRecord run = ConversionRecord::read(adapter_.checkpoint.provenance);
+  const ModelFiles& own = adapter_.checkpoint.files;
+  if (run.run_flags.empty() || !own.contains(kConfigFile) || !resolved_ || options_.model.allow.mismatch)
+    return;
+  const Value trained = load_config(own.at(kConfigFile));
+  if (!computes_same(resolved_->model, trained)) {
+    resolved_->model.set_config(config_ = trained);
+    out_.notes.emplace_back(
+        "the adapter's run computed another model than the base's config describes, so its own config is "
+        "used");
+  }
+  for (const char* key : {"run.flags", "run.inexact", "run.changed"}) base_.provenance.erase(key);
+  base_.provenance.merge(
+      ConversionRecord{.run_flags = run.run_flags, .run_inexact = run.run_inexact}.write());
 }
 
 void Merger::load_base(Checkpoint base, const LoadOptions& options) {
   BoundRecipe& model = resolved_.value().model;
-  model = load_weights(std::move(base), *resolved_, options)->model;
+  const auto weights = load_weights(std::move(base), *resolved_, options);
+  if (options.measures && weights->record.family.empty()) append(out_.notes, weights->findings.notes);
+  model = weights->model;
   mappings_ = plain_mappings(model, true);
   for (const Mapping& mapping : mappings_) {
     for (const std::string& path : mapping.maxtext) rules_.emplace(path, &mapping);
@@ -87,7 +113,7 @@ void Merger::find_embedding(const Shapes& shapes) {
 
 Changes Merger::peft_changes(const Peft& peft, Shapes& shapes) {
   if (is_tied_) shapes[kHead] = shapes.at(embedding_);
-  Changes changes = peft.changes(shapes, alpha_, resolved_.has_value());
+  Changes changes = peft.changes({shapes, resolved_.has_value(), config_["model_type"].plain()}, alpha_);
   unquantized_ = changes.embeddings;
   if (!is_tied_) return changes;
   unquantized_.insert(kHead);
@@ -136,13 +162,9 @@ void Merger::resize_vocabulary(std::int64_t tokens) {
   config_ = with_text_fields(config_, {{"vocab_size", tokens}});
   out_.notes.push_back(
       fmt::format("the adapter has a vocabulary of {}, and so has the output", counted(tokens, "token")));
-  bool has_tokenizer = false;
-  for (const auto& [name, file] : adapter_.checkpoint.files) {
-    if (name != kConfigFile) base_.files[name] = file;
-    has_tokenizer = has_tokenizer || name.starts_with("tokenizer");
-  }
-  if (!has_tokenizer)
-    out_.warnings.emplace_back("the adapter comes with no tokenizer for its new vocabulary");
+  if (!has_tokenizer(adapter_.checkpoint.files) && options_.model.tokenizer.empty())
+    out_.warnings.emplace_back(
+        "the adapter comes with no tokenizer for its new vocabulary: --tokenizer DIR supplies one");
 }
 
 // A weight must not be rounded before a constant is folded into it or out of it.
@@ -183,18 +205,26 @@ Tensor Merger::merged_hf(const std::string& name, const Tensor& tensor, const Fa
   return merged_matrix(change_of(name, tensor, factors, stored), rule_of(name));
 }
 
-// `weights` returns the base's weights before the merge, under MaxText's names.
+// `weights` returns the base's weights before the merge, in the flat form.
 void Merger::check_base(const std::function<Tree()>& weights) {
   const Value recorded = adapter_.settings["base"];
   // A placeholder base that was made from a config has no store and no values.
   if (!recorded["sums"].is_true() || !base_.location.store) return;
-  if (options_.dry_run) adapted_kinds_.clear();
-  const std::vector<std::string> kinds =
-      differing_kinds(weights(), recorded["sums"], adapted_kinds_, options_.resources);
+  BaseCheck check{adapted_kinds_, resolved_ ? unsettled_paths(resolved_->model) : std::set<std::string>(),
+                  options_.dry_run};
+  // Another converter may have rounded otherwise what MaxText folds into a weight.
+  for (const Mapping& mapping : mappings_) {
+    if (mapping.folds() && !maxtext_ && recorded["family"].is_null())
+      check.skipped.insert(mapping.maxtext[0]);
+  }
+  const std::vector<std::string> kinds = differing_kinds(weights(), recorded, check, options_.resources);
   if (kinds.empty()) return;
-  out_.warnings.push_back(
-      fmt::format("the adapter was trained on other weights than these, namely {}: they differ in {}",
-                  printable(recorded["path"].plain()), listed(kinds, 3)));
+  const Error error =
+      mismatch("the adapter was trained on other weights than these, namely {}: they differ in {}",
+               printable(recorded["path"].plain()), listed(kinds, 3));
+  if (!options_.model.allow.base)
+    throw advise(error, {}, "merge it into that base or, if this one is meant, add --allow base");
+  out_.warnings.push_back(error.problem());
 }
 
 void Merger::report() {
@@ -216,22 +246,25 @@ void Merger::report() {
                                    base_.location.shown(), form, fmt::join(result_dtypes_, " and ")));
   if (adapter_.checkpoint.location.path == base_.location.path) return;
   append(out_.left_out, std::move(adapter_.left_out));
-  note_files_left();
 }
 
 // Training often sets a chat template or an end token, and saves the tokenizer beside the adapter.
-void Merger::note_files_left() {
-  for (const RejectedFile& file : adapter_.checkpoint.files.rejected) out_.warnings.push_back(file.message);
-  std::vector<std::string> names;
-  for (const auto& [name, file] : adapter_.checkpoint.files) {
-    const bool is_taken = base_.files.contains(name) && base_.files.at(name).path == file.path;
-    if (name != kConfigFile && !is_taken) names.push_back(name);
+void Merger::take_trained_files() {
+  if (adapter_.checkpoint.location.path == base_.location.path) return;
+  ModelFiles trained = adapter_.checkpoint.files;
+  trained.erase(kConfigFile);
+  trained.unrelated.clear();
+  if (!tokenizer_files(trained).empty()) {
+    base_.provenance.merge(ConversionRecord{.has_trained_tokenizer = true}.write());
+    out_.notes.emplace_back("the tokenizer's files are the adapter's");
   }
-  if (names.empty()) return;
-  out_.notes.push_back(
-      fmt::format("the output has the base's tokenizer and other files. If training changed them, copy in "
-                  "the adapter's: {}",
-                  listed(names)));
+  // The base's licence stays, and so does whatever else says how to load the model.
+  std::erase_if(trained, [&](const auto& file) {
+    return base_.files.contains(file.first) && !is_of_tokenizer(file.first) &&
+           file.first != "generation_config.json" && !file.first.ends_with("processor_config.json");
+  });
+  base_.files = overlaid(std::move(base_.files), std::move(trained));
+  base_.provenance.erase("origin");
 }
 
 Merged merge_adapter(Checkpoint& base, Adapter adapter, const ConvertOptions& options) {
@@ -246,8 +279,10 @@ Merged merge_named(Checkpoint& base, const ConvertOptions& options) {
                  "name the base model first, and the adapter with --adapter");
   }
   return naming("merging " + printable(given.path), [&] {
-    const Checkpoint adapter = open_adapter(given.path);
+    Checkpoint adapter = open_adapter(given.path);
+    const std::vector<LeftOut> dropped = drop_tensors(adapter.tree, options.drop);
     Merged merged = merge_adapter(base, {adapter, given}, options);
+    append(merged.left_out, dropped);
     merged.notes.insert(merged.notes.begin(), adapter.notes.begin(), adapter.notes.end());
     return merged;
   });

@@ -1,15 +1,18 @@
 // Merges into a base that has Hugging Face's names.
 #include "core/text.h"
 #include "format/hf/quantized.h"
+#include "format/hf/wrappers.h"
 #include "lora/merger.h"
 
 namespace tensorferry::lora {
 
 void Merger::merge_into_hf() {
-  const Value quantization = resolved_ ? resolved_->quantization : quantization_of(config_);
+  const Value quantization = resolved_ ? resolved_->quantization : own_quantization(base_, config_);
+  out_.add(remove_wrappers(base_.tree, resolved_.has_value()));
   // QLoRA quantized the base as a trainer loads it, which is in bfloat16.
   out_.add(dequantize_tree(base_.tree, quantization, quantization_ ? std::nullopt : dtype_));
   if (!quantization.is_null()) config_ = without_quantization(config_);
+  std::erase_if(base_.files, [](const auto& file) { return is_known("quantization_files", file.first); });
 
   std::map<std::string, std::size_t> leaves;
   Shapes shapes;
@@ -24,11 +27,9 @@ void Merger::merge_into_hf() {
     weights_[name] = leaf.tensor;
   }
   if (resolved_) {
-    if (!adapter_.peft) {
-      ConversionRecord::read(adapter_.checkpoint.provenance).apply_to(resolved_->model);
-      resolved_->model.check_refusals({}, Naming::kMaxText);
-      append(out_.notes, resolved_->model.notes());
-    }
+    if (!adapter_.peft)
+      append(out_.notes, settle_choices(adapter_, *resolved_, base_.location.store ? &base_ : nullptr,
+                                        options_.resources));
     load_base(base_, {.multimodal = true, .keeps_all = true});
   }
   find_embedding(shapes);
@@ -71,6 +72,8 @@ void Merger::respell(const BoundRecipe& model, FactorMap& factors) {
                                  : adapter_.flat_factors(model.plan(), alpha_);
   if (flat.empty()) return;
   require_kernels(flat, mappings_);
+  // `check` asks only whether the shapes fit, and names no target.
+  if (!options_.dry_run || options_.to) require_settled(flat, model);
   const std::vector<Mapping> own = plain_mappings(model, false);
   const Shapes expected = shapes_of(own);
   for (auto& [name, pair] : map_all(own, Naming::kMaxText, flat)) {

@@ -4,6 +4,7 @@
 #include "lora/merger.h"
 #include "view/lower.h"
 #include "view/views.h"
+#include "weights/ordering.h"
 
 namespace tensorferry::lora {
 namespace {
@@ -33,9 +34,10 @@ void Merger::merge_into_maxtext(Unwrapped& stored) {
   if (resolved_) {
     const bool has_tower = std::ranges::any_of(stored.weights, is_in_tower) && resolved_->model.has_tower();
     load_base({.tree = wrap_weights(stored.weights), .provenance = base_.provenance},
-              {.multimodal = has_tower ? std::optional(true) : std::nullopt});
+              {.multimodal = has_tower ? std::optional(true) : std::nullopt,
+               .measures = true,
+               .resources = options_.resources});
     if (to_ != Target::kHuggingFace) append(out_.notes, resolved_->model.notes());
-    require_same_order(resolved_->model);
   }
   FlatTree flat = flatten_layers(stored.weights, plan);
   if (!plan) plan = flat.plan;
@@ -47,7 +49,9 @@ void Merger::merge_into_maxtext(Unwrapped& stored) {
                                 ? peft_in_maxtext(*adapter_.peft, resolved_->model, whole)
                                 : adapter_.flat_factors(plan, alpha_);
   std::map<const Source*, Tensor> arrays = merged_maxtext(factors);
-  check_base([&] { return stored.weights; });
+  if (resolved_) require_same_order(factors, whole);
+  check_base([&] { return flat.tree; });
+  if (resolved_) record_choices(resolved_->model);
   for (Leaf& leaf : stored.weights) {
     if (const auto found = arrays.find(&source_of(leaf.tensor)); found != arrays.end())
       leaf.tensor = found->second;
@@ -60,14 +64,34 @@ void Merger::merge_into_maxtext(Unwrapped& stored) {
   base_.tree = wrap_weights(std::move(stored.weights));
 }
 
-void Merger::require_same_order(const BoundRecipe& model) const {
+// An adapter that records no ordering was trained on this base, and so has the same.
+void Merger::require_same_order(const FactorMap& factors, const Tree& whole) {
+  BoundRecipe& model = resolved_.value().model;
   const ConversionRecord record = ConversionRecord::read(adapter_.checkpoint.provenance);
-  const std::map<std::string, std::string> choices = model.choices();
-  if (adapter_.peft || !record.choices.contains("rotary") || !choices.contains("rotary")) return;
-  if (record.choices.at("rotary") == choices.at("rotary")) return;
-  throw advise(mismatch("the adapter has the rotary ordering `{}`, and the model `{}`",
-                        printable(record.choices.at("rotary")), choices.at("rotary")),
-               "", "merge the PEFT adapter that it was made from");
+  const bool knows_base = adapter_.settings["base"]["ordered_sums"].is_true() && !options_.model.allow.base;
+  if (!adapter_.peft && knows_base) model.choose(recorded_forms(adapter_.checkpoint, model));
+  const bool has_own_order =
+      adapter_.peft || std::ranges::any_of(model.hidden_choices(), [&](const auto& choice) {
+        return record.choices.contains(choice.first);
+      });
+  if (!has_own_order) return;
+  FactorMap changed = factors;
+  for (const Leaf& leaf : whole) changed[join(leaf.path)];
+  if (!options_.dry_run || options_.to) require_settled(changed, model);
+  for (const auto& [choice, form] : model.hidden_choices()) {
+    const auto own = record.choices.find(choice);
+    if (adapter_.peft || form.empty() || own == record.choices.end() || own->second == form) continue;
+    throw advise(mismatch("the adapter has the {} ordering `{}`, and the model `{}`", printable(choice),
+                          printable(own->second), printable(form)),
+                 "", "merge it into the Hugging Face model, or merge the PEFT adapter that it was made from");
+  }
+}
+
+// What follows the merge could not measure as well, since the weights have changed.
+void Merger::record_choices(const BoundRecipe& model) {
+  if (model.hidden_choices().empty() || !model.open_choices().empty()) return;
+  base_.provenance.merge(
+      ConversionRecord{.family = model.recipe().name, .choices = model.hidden_choices()}.write());
 }
 
 // Returns the factors by flat path, and leaves in `whole` the flat weights that are new.

@@ -27,14 +27,16 @@ class Merger {
   Tensor merged_hf(const std::string& name, const Tensor& tensor, const Factors& factors, DType stored);
   void check_base(const std::function<Tree()>& weights);
   void report();
-  void note_files_left();
+  void take_trained_files();
+  void take_run_config();
 
   void merge_into_hf();
   void respell(const BoundRecipe& model, FactorMap& factors);
   [[nodiscard]] Tree imported_weights(BoundRecipe model) const;
 
   void merge_into_maxtext(Unwrapped& stored);
-  void require_same_order(const BoundRecipe& model) const;
+  void require_same_order(const FactorMap& factors, const Tree& whole);
+  void record_choices(const BoundRecipe& model);
   FactorMap peft_in_maxtext(Peft& peft, const BoundRecipe& model, Tree& whole);
   Tensor tied_head(FactorMap& factors);
   std::map<const Source*, Tensor> merged_maxtext(const FactorMap& factors);

@@ -150,17 +150,31 @@ Finding layer_count(const Case& c) {
 
 Finding shapes(const Case& c) {
   if (c.match.misshapen.empty()) return std::nullopt;
-  const auto is_table = [&](const Match::Pair& pair) {
-    const std::string name = join(c.found[pair.found].path);
-    return containing("embed")(name) || containing("logits_dense")(name) || containing("lm_head")(name);
+  using Pair = Match::Pair;
+  const auto all_are = [&](const auto& test) {
+    return std::ranges::all_of(c.match.misshapen, [&](const Pair& pair) {
+      const Leaf& found = c.found[pair.found];
+      const Tensor& expected = c.expected[pair.expected].tensor;
+      return found.tensor && expected && found.tensor.rank() == expected.rank() &&
+             test(join(found.path), found.tensor.shape(), expected.shape());
+    });
   };
-  std::string cause = "the config is that of another size of the model.";
-  if (std::ranges::all_of(c.match.misshapen, is_table)) {
+  const auto is_transposed = [](const std::string& /*name*/, const Shape& has, const Shape& wants) {
+    return std::ranges::is_permutation(has, wants);
+  };
+  const auto has_other_rows = [](const std::string& name, const Shape& has, const Shape& wants) {
+    const std::size_t width = containing("logits_dense")(name) ? 0 : 1;
+    const bool is_table = width == 0 || containing("embed")(name) || containing("lm_head")(name);
+    return is_table && has.size() == 2 && has[width] == wants[width];
+  };
+  std::string cause;
+  if (all_are(is_transposed)) {
+    cause = "the sizes are the model's in another order, so it was saved transposed.";
+  } else if (all_are(has_other_rows)) {
     cause = "the vocabulary has another size (vocab_size): it was padded, or tokens were added.";
-  } else if (!c.missing.empty() || !c.surplus.empty()) {
-    cause = "it is another model: the names of its tensors differ too.";
-  } else if (c.match.misshapen.size() == 1) {
-    cause = "that tensor was replaced, or saved transposed.";
+  } else if (c.match.misshapen.size() > 1 && c.missing.empty() && c.surplus.empty() &&
+             all_are([](const auto&...) { return true; })) {
+    cause = "the config is that of another size of the model.";
   }
   return Diagnosis{
       fmt::format("it has {} of another shape than the model's", tensors(c.match.misshapen.size())), "",
@@ -171,36 +185,26 @@ Finding nothing_matches(const Case& c) {
   if (!c.match.matched.empty()) return std::nullopt;
   if (c.found.empty()) return Diagnosis{"it holds no tensors"};
   return Diagnosis{fmt::format("nothing matches: it has {}, and the model has {} with other names",
-                               tensors(c.found.size()), c.expected.size()),
-                   "", "it is another model, or another part of the checkpoint (see --item)."};
+                               tensors(c.found.size()), c.expected.size())};
 }
 
 Finding head(const Case& c) {
   if (c.missing.size() + c.surplus.size() != 1) return std::nullopt;
   const std::string& name = c.missing.empty() ? c.surplus.front() : c.missing.front();
   if (!containing("logits_dense")(name) && !containing("lm_head")(name)) return std::nullopt;
-  if (c.missing.empty()) {
-    return Diagnosis{fmt::format("it has an output head, {}, but the model has none", printable(name)), "",
-                     "its head is its own, but the config ties it to the embedding (tie_word_embeddings, "
-                     "logits_via_embedding)."};
-  }
-  return Diagnosis{fmt::format("it lacks the output head, {}", printable(name)), "",
-                   "its head is tied to the embedding, but the config says otherwise (tie_word_embeddings, "
-                   "logits_via_embedding)."};
+  return Diagnosis{fmt::format(
+      "it {} output head, {}, and the model's head is {}tied to the embedding "
+      "(tie_word_embeddings, logits_via_embedding)",
+      c.missing.empty() ? "has an" : "lacks the", printable(name), c.missing.empty() ? "" : "not ")};
 }
 
 Finding other_tensors(const Case& c) {
-  if (c.surplus.empty()) {
-    return Diagnosis{fmt::format("it lacks {} of the model's", tensors(c.missing.size())), "",
-                     "it was saved in part, or the config turns on something that it was trained without."};
-  }
-  if (c.missing.empty()) {
-    return Diagnosis{fmt::format("it has {} for which the model has no place", tensors(c.surplus.size())), "",
-                     "it is a variant of the model that the config does not describe."};
-  }
+  if (c.surplus.empty())
+    return Diagnosis{fmt::format("it lacks {} of the model's", tensors(c.missing.size()))};
+  if (c.missing.empty())
+    return Diagnosis{fmt::format("it has {} for which the model has no place", tensors(c.surplus.size()))};
   return Diagnosis{fmt::format("it lacks {} of the model's, and has {} for which the model has no place",
-                               tensors(c.missing.size()), c.surplus.size()),
-                   "", "it is another family of model, or another variant of this one."};
+                               tensors(c.missing.size()), c.surplus.size())};
 }
 
 std::string section(std::string_view title, std::size_t count, const Names& lines) {

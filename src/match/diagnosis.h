@@ -27,8 +27,8 @@ struct Diagnosis {
 // has it, and the counts.
 [[nodiscard]] std::string contrast(const Tree& found, const Tree& expected, const Match& match);
 
-// Returns the likeliest explanation of a `match` that is not ok(). Bring both trees to one layer layout
-// first, as restoring and converting do.
+// Describes a `match` that is not ok(), with a cause only where the names and shapes show one. Bring both
+// trees to one layer layout first, as restoring and converting do.
 [[nodiscard]] Diagnosis diagnose(const Tree& found, const Tree& expected, const Match& match);
 
 }  // namespace tensorferry

@@ -69,7 +69,7 @@ TENSORFERRY_JSON(AdapterInfo, form, rank, alpha, targets, quantize, base, with_b
 TENSORFERRY_JSON(InspectReport, path, format, step, item, family, layout, parameters, bytes, other, notes)
 TENSORFERRY_JSON(ConvertReport, source, destination, to, layout, family, dry_run, tensors, bytes,
                  memory_bytes, scratch_bytes, seconds, detours, rounded, left_out, notes, warnings,
-                 maxtext_args, files)
+                 maxtext_args, files, dtype)
 TENSORFERRY_JSON(DiffReport, equal, a, b, compared, max_abs, only_in_a, only_in_b, differing, notes)
 TENSORFERRY_JSON(CheckReport, ok, path, tensors, bytes, damaged, non_finite, diagnosis, fix, missing, surplus,
                  misshapen, notes)
@@ -94,7 +94,9 @@ std::string to_json(const InspectReport& report) {
   return text;
 }
 
-std::string to_json(const ConvertReport& report) { return dump_json(with_nulls(report, {"family"})); }
+std::string to_json(const ConvertReport& report) {
+  return dump_json(with_nulls(report, {"family", "dtype"}));
+}
 
 std::string to_json(const DiffReport& report) { return dump_json(report); }
 

@@ -1,4 +1,5 @@
 // Bindings that open, match and read checkpoints.
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -42,13 +43,16 @@ std::optional<Checkpoint> open_if_checkpoint(const std::string& path) {
 
 std::vector<std::string> notes_on(const std::vector<Rounded>& rounded) {
   if (rounded.empty()) return {};
-  Rounded all;
+  std::int64_t values = 0;
   for (const Rounded& tensor : rounded) {
-    all.values += tensor.values;
-    all.overflowed += tensor.overflowed;
+    values += tensor.values;
+    if (tensor.overflowed == 0) continue;
+    throw advise(mismatch("{} has {} that the target's dtype cannot hold, and that would become Inf",
+                          printable(tensor.name), counted(tensor.overflowed, "value")),
+                 {}, "give the target a wider dtype");
   }
-  return {fmt::format("{} rounded, of which {} became infinite, beginning in {}",
-                      counted(all.values, "value"), all.overflowed, printable(rounded.front().name))};
+  return {
+      fmt::format("{} rounded, beginning in {}", counted(values, "value"), printable(rounded.front().name))};
 }
 
 // Each box is a leaf's index, an origin and a shape. Returns the bytes of each, and notes on rounding.
@@ -91,6 +95,7 @@ void bind_checkpoints(nb::module_& module) {
       .def_prop_ro("is_safetensors",
                    [](const Checkpoint& self) { return self.format != Checkpoint::Format::kOrbax; })
       .def_ro("notes", &Checkpoint::notes)
+      .def_ro("provenance", &Checkpoint::provenance)
       .def_prop_ro("metadata", [](const Checkpoint& self) { return self.step_content.metadata; })
       .def_prop_ro("iterator_states",
                    [](const Checkpoint& self) { return self.step_content.iterator_states; })

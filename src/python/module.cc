@@ -98,5 +98,6 @@ NB_MODULE(_core, module) {
   bind_cluster(module);
   bind_trees(module);
   bind_checkpoints(module);
+  bind_models(module);
   bind_runs(module);
 }

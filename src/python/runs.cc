@@ -1,4 +1,5 @@
 // Bindings for saving and for a run's Manager.
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/set.h>
 #include <nanobind/stl/string.h>
@@ -115,6 +116,15 @@ bool save_step(SharedManager& self, std::int64_t step, TreeBuilder& builder, con
   });
 }
 
+void set_model(SharedManager& self, const nb::dict& files, const Provenance& record) {
+  FileContents contents;
+  for (const auto& [name, content] : files) {
+    const auto bytes = nb::cast<nb::bytes>(content);
+    contents.emplace(nb::cast<std::string>(name), std::string(bytes.c_str(), bytes.size()));
+  }
+  self.turn()->set_model(std::move(contents), record);
+}
+
 // Appends a restore's notes to the caller's list, even if the restore fails.
 struct Notes {
   nb::list list;
@@ -177,6 +187,7 @@ void bind_runs(nb::module_& module) {
       .def("is_busy", [](SharedManager& self) { return self.turn()->is_busy(); })
       .def("take_notes", [](SharedManager& self) { return self.turn()->take_notes(); })
       .def("raise_failure", &SharedManager::raise_failure)
+      .def("set_model", set_model)
       .def("save", save_step)
       .def("wait_for_save", waiting(&Manager::wait_for_save))
       .def("drain", waiting(&Manager::drain))

@@ -4,8 +4,10 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "format/any/open.h"
+#include "lora/adapter.h"
 #include "python/bindings.h"
 #include "weights/resolve.h"
+#include "weights/tokenizer_files.h"
 
 namespace tensorferry::python {
 namespace {
@@ -41,10 +43,13 @@ class PackageTokenizer final : public cli::Tokenizer {
 
 std::shared_ptr<cli::Tokenizer> tokenizer_for(const cli::Arguments& arguments) {
   const Checkpoint checkpoint = open_checkpoint(arguments.first, arguments.selection);
-  const ModelFiles files = require_model(checkpoint, arguments.model).files;
+  ModelFiles files = require_model(checkpoint, arguments.model).files;
+  if (const std::string& adapter = arguments.generate.adapter.path;
+      !adapter.empty() && arguments.model.tokenizer.empty())
+    files = overlaid(std::move(files), tokenizer_files(lora::open_adapter(adapter).files));
   if (!files.contains(kTokenizerFile)) {
     throw advise(invalid("{} has no {}, which --prompt needs", checkpoint.location.shown(), kTokenizerFile),
-                 {}, "name the model's folder with --config, or give the tokens with --ids");
+                 {}, "name the model's folder with --tokenizer, or give the tokens with --ids");
   }
   try {
     return std::make_shared<PackageTokenizer>(files.at(kTokenizerFile));

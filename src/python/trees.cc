@@ -9,6 +9,7 @@
 #include "core/text.h"
 #include "maxtext/paths.h"
 #include "maxtext/schemes.h"
+#include "maxtext/wrapping.h"
 #include "python/bindings.h"
 #include "train/restack.h"
 #include "train/sharded_array.h"
@@ -142,6 +143,7 @@ void bind_trees(nb::module_& module) {
       .def("add_leaf", add_leaf)
       .def("set_shards", set_shards)
       .def("uses", [](const TreeBuilder& self) { return use_names(self.tree); })
+      .def("holds_maxtext_model", [](const TreeBuilder& self) { return holds_maxtext_model(self.tree); })
       .def("restack", restack_tree);
 }
 

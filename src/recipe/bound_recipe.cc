@@ -1,32 +1,19 @@
 #include "recipe/bound_recipe.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cmath>
 #include <set>
 
 #include "core/error.h"
+#include "core/lists.h"
 #include "core/model_limits.h"
 #include "core/text.h"
 #include "format/hf/config.h"
 
 namespace tensorferry {
 namespace {
-
-// In `pattern`, * stands for any text.
-bool fits(std::string_view name, std::string_view pattern) {
-  std::size_t star = pattern.find('*');
-  if (star == std::string_view::npos) return name == pattern;
-  if (!name.starts_with(pattern.substr(0, star))) return false;
-  name.remove_prefix(star);
-  while (true) {
-    pattern.remove_prefix(star + 1);
-    star = pattern.find('*');
-    if (star == std::string_view::npos) return name.ends_with(pattern);
-    const std::size_t at = name.find(pattern.substr(0, star));
-    if (at == std::string_view::npos) return false;
-    name.remove_prefix(at + star);
-  }
-}
 
 // The remarks that apply to one naming, ready to be tried on many tensors.
 class Patterns {
@@ -104,13 +91,15 @@ Value BoundRecipe::variable(const std::string& name) const {
 
 const Choice::Form& BoundRecipe::chosen(const Choice& choice) const {
   const std::string& where = recipe_->let.at(choice.name).where;
-  const std::string name = scope_.variable(choice.name, where).plain();
+  const Value value = scope_.variable(choice.name, where);
+  if (value.is_null()) return choice.forms.front();
+  const std::string name = value.plain();
   const auto form = std::ranges::find(choice.forms, name, &Choice::Form::name);
   if (form != choice.forms.end()) return *form;
   throw invalid("{}: `{}` has no form `{}`", where, printable(choice.name), printable(name));
 }
 
-void BoundRecipe::choose(const std::map<std::string, std::string>& forms) {
+void BoundRecipe::choose(const Forms& forms) {
   for (const Choice& choice : recipe_->choices) {
     if (!forms.contains(choice.name)) continue;
     scope_.set(choice.name, forms.at(choice.name));
@@ -118,10 +107,39 @@ void BoundRecipe::choose(const std::map<std::string, std::string>& forms) {
   }
 }
 
-std::map<std::string, std::string> BoundRecipe::choices() const {
-  std::map<std::string, std::string> forms;
+Forms BoundRecipe::choices() const {
+  Forms forms;
   for (const Choice& choice : recipe_->choices) forms[choice.name] = chosen(choice).name;
+  for (const Choice* choice : open_choices()) forms.erase(choice->name);
   return forms;
+}
+
+std::vector<const Choice*> BoundRecipe::open_choices() const {
+  std::vector<const Choice*> open;
+  for (const Choice& choice : recipe_->choices) {
+    if (scope_.variable(choice.name, recipe_->let.at(choice.name).where).is_null()) open.push_back(&choice);
+  }
+  return open;
+}
+
+Forms BoundRecipe::hidden_choices() const {
+  BoundRecipe unrecorded(recipe_, config_);
+  unrecorded.set_maxtext_source(false, false);
+  Forms all = choices();
+  Forms hidden;
+  for (const Choice* choice : unrecorded.open_choices()) hidden[choice->name] = all[choice->name];
+  return hidden;
+}
+
+Error BoundRecipe::unsettled() const {
+  const Choice& choice = *open_choices().at(0);
+  const std::vector<std::string> advice = messages(recipe_->ask);
+  return advise(
+      invalid("nothing records whether its {} ordering is {}, and the wrong one gives another model",
+              printable(choice.name),
+              fmt::join(mapped(choice.forms, [](const Choice::Form& form) { return printable(form.name); }),
+                        " or ")),
+      {}, advice.empty() ? "pass --model with the model_name of the MaxText run" : advice.front());
 }
 
 std::ptrdiff_t BoundRecipe::names_missing() const {
@@ -132,7 +150,9 @@ std::ptrdiff_t BoundRecipe::names_missing() const {
 void BoundRecipe::detect_choices() {
   // Forms are ranked by missing names, so that the usual spelling needs no trials.
   std::ptrdiff_t fewest = names_missing();
+  const Forms settled = choices();
   for (const Choice& choice : recipe_->choices) {
+    if (!settled.contains(choice.name)) continue;
     const Choice::Form& usual = chosen(choice);
     choose({{choice.name, usual.name}});
     for (const Choice::Form& form : choice.forms) {

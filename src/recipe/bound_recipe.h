@@ -12,10 +12,14 @@
 #include "recipe/mapping.h"
 #include "recipe/scope.h"
 #include "tensorferry/convert.h"
+#include "tensorferry/error.h"
 
 namespace tensorferry {
 
 enum class Naming : std::uint8_t { kHuggingFace, kMaxText };
+
+// The form of each choice, by the choice's name.
+using Forms = std::map<std::string, std::string>;
 
 // Its const methods share a cache, so one thread uses it at a time.
 class BoundRecipe {
@@ -41,13 +45,14 @@ class BoundRecipe {
   // Makes `tree` the checkpoint that the recipe's shape() sees, and that tensors() returns.
   void bind_tensors(const Tree& tree);
   // Sets each choice in `forms` to the given form. Throws Error if the choice has no such form.
-  void choose(const std::map<std::string, std::string>& forms);
+  void choose(const Forms& forms);
   // Gives each choice the form under which tensors() lacks the fewest of the model's Hugging Face names.
   void detect_choices();
   // Changes the config as the recipe's `export` says, and returns a note for each change.
   std::vector<std::string> edit_config_for_export();
 
   [[nodiscard]] const Recipe& recipe() const { return *recipe_; }
+  [[nodiscard]] const std::shared_ptr<const Recipe>& shared_recipe() const { return recipe_; }
   [[nodiscard]] const Value& config() const { return config_; }
   [[nodiscard]] const Tensors& tensors() const { return *tensors_; }
   // Returns null for a variable that the recipe does not define.
@@ -59,8 +64,15 @@ class BoundRecipe {
   [[nodiscard]] bool is_multimodal() const { return scope_.variable("multimodal", "").is_true(); }
   // Returns whether the recipe has rules for this model's vision tower.
   [[nodiscard]] bool has_tower() const { return variable("has_tower").is_true(); }
-  // Returns the form of each choice.
-  [[nodiscard]] std::map<std::string, std::string> choices() const;
+  // Returns the form of each choice that is not open. A choice is open while its variable is null, and its
+  // rules are then those of its first form.
+  [[nodiscard]] Forms choices() const;
+  [[nodiscard]] std::vector<const Choice*> open_choices() const;
+  // Returns the forms of those choices that MaxText's tensors do not show, such as the rotary ordering. The
+  // form of an open one is empty.
+  [[nodiscard]] Forms hidden_choices() const;
+  // Returns the error that a choice is open, with the recipe's advice.
+  [[nodiscard]] Error unsettled() const;
   // Returns a rule's Hugging Face name as the chosen forms spell it.
   [[nodiscard]] std::string respelled(std::string name) const;
 

@@ -13,7 +13,8 @@ namespace tensorferry {
 namespace {
 
 constexpr std::string_view kEnding = ".yaml";
-constexpr std::string_view kLayerSchemes = "layers.yaml";  // not a recipe
+
+bool is_recipe_file(std::string_view path) { return !is_among(path, {"layers.yaml", "sources.yaml"}); }
 
 std::mutex parsing;
 // A fork waits for the mutex, so that the child does not inherit it locked.
@@ -47,7 +48,7 @@ Error unknown_model(const std::string& model, std::span<const std::shared_ptr<co
 std::vector<std::string> builtin_names() {
   std::vector<std::string> names;
   for (const auto& [path, text] : embedded_files()) {
-    if (path != kLayerSchemes) names.emplace_back(path.substr(0, path.size() - kEnding.size()));
+    if (is_recipe_file(path)) names.emplace_back(path.substr(0, path.size() - kEnding.size()));
   }
   std::ranges::sort(names);
   return names;
@@ -55,7 +56,7 @@ std::vector<std::string> builtin_names() {
 
 std::optional<std::string_view> builtin_file(const std::string& name) {
   const auto found = embedded_files().find(name + std::string(kEnding));
-  if (found == embedded_files().end() || found->first == kLayerSchemes) return std::nullopt;
+  if (found == embedded_files().end() || !is_recipe_file(found->first)) return std::nullopt;
   return found->second;
 }
 

@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "core/error.h"
+#include "core/knowledge.h"
 #include "core/text.h"
 
 namespace tensorferry {
@@ -20,6 +21,8 @@ FileRef::FileRef(Location origin, std::shared_ptr<const InputFile> held)
 void FileRef::require(std::int64_t offset, std::int64_t length) const {
   constexpr const char* kCause = "a copy or download did not finish.";
   if (size_ < 0) throw advise(damaged("{} is missing", location_.shown()), kCause);
+  const bool is_short = length > size_ - offset || size_ < written_size_.value_or(0);
+  if (is_short && !held_ && holds_lfs_pointer(location_)) throw lfs_pointer_error(location_.shown());
   if (length > size_ - offset) {
     throw advise(damaged("{} is truncated: it has {} bytes, and at least {} are needed", location_.shown(),
                          size_, static_cast<std::uint64_t>(offset) + length),
@@ -49,6 +52,13 @@ std::string Extent::read(std::int64_t limit) const {
   text.resize(length);
   file->open()->read(offset, std::as_writable_bytes(std::span(text)));
   return text;
+}
+
+bool holds_lfs_pointer(const Location& file) {
+  constexpr std::int64_t kLeastPointerBytes = 40;
+  const Entry entry = file.stat().value_or(Entry());
+  return !entry.is_folder && entry.size >= kLeastPointerBytes && entry.size <= kMaxPointerBytes &&
+         is_lfs_pointer(file.read(kMaxPointerBytes));
 }
 
 std::optional<Extent> whole_file(const Location& location) {

@@ -40,4 +40,7 @@ struct Extent {
 // Returns the extent of all of a file, or nullopt if there is no such file.
 [[nodiscard]] std::optional<Extent> whole_file(const Location& location);
 
+// Returns whether `file` is the pointer that Git LFS leaves in place of a file.
+[[nodiscard]] bool holds_lfs_pointer(const Location& file);
+
 }  // namespace tensorferry

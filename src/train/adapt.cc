@@ -27,6 +27,7 @@ class Fitting {
     std::ranges::copy_if(checkpoint_.tree, std::back_inserter(found_),
                          [](const Leaf& leaf) { return leaf.kind <= Leaf::Kind::kString; });
     if (checkpoint_.format != Checkpoint::Format::kOrbax) adopt_keys(found_, target_);
+    require_named_ordering();
     if (!match(found_, target_).ok()) {
       if (needs_import()) import_weights();
       rearrange_layers();
@@ -46,6 +47,24 @@ class Fitting {
   }
 
  private:
+  // The tensors would fit a model of the other ordering, and give wrong logits there.
+  void require_named_ordering() const {
+    const ConversionRecord record = ConversionRecord::read(checkpoint_.provenance);
+    if (options_.model.model.empty() || record.choices.empty() ||
+        checkpoint_.format != Checkpoint::Format::kOrbax)
+      return;
+    const auto named = probe([&] { return model_if_known(checkpoint_, options_.model); });
+    for (const auto& [choice, form] : named ? named->model.hidden_choices() : Forms()) {
+      if (!record.choices.contains(choice) || record.choices.at(choice) == form) continue;
+      throw advise(
+          mismatch("it records the {} ordering `{}`, and the model {} has `{}`", printable(choice),
+                   printable(record.choices.at(choice)), printable(options_.model.model), printable(form)),
+          {},
+          "run it as the model that it was converted for, or load the Hugging Face model, which is reordered "
+          "as it is read");
+    }
+  }
+
   [[nodiscard]] bool needs_import() const {
     const bool names_model = !options_.model.config.empty() || !options_.model.model.empty();
     const bool is_model = checkpoint_.format == Checkpoint::Format::kHuggingFace ||
@@ -154,6 +173,7 @@ Checkpoint with_maxtext_factors(Checkpoint checkpoint, const std::string& base, 
   checkpoint.format = Checkpoint::Format::kOrbax;
   checkpoint.tree = std::move(factors.tree);
   checkpoint.files.clear();
+  checkpoint.provenance.clear();
   checkpoint.step_content.metadata = fmt::format(R"({{"lora":{}}})", factors.provenance.at(lora::kRecord));
   append(checkpoint.notes, std::move(factors.notes));
   append(checkpoint.notes, std::move(factors.warnings));

@@ -8,6 +8,7 @@
 #include "format/orbax/steps.h"
 #include "train/confirm.h"
 #include "train/manager.h"
+#include "weights/record.h"
 
 namespace tensorferry {
 namespace {
@@ -206,6 +207,11 @@ void Manager::copy_to_persistent(std::int64_t step, const std::optional<Checkpoi
   for (const char* local_only : {kRunFolder, kIsDue, kRetention}) snapshot.provenance.erase(local_only);
   Location place;
   group.run_on_all([&] {
+    if (piece && !ConversionRecord::read(piece->provenance).run_flags.empty()) {
+      const auto files = std::make_shared<FileContents>();
+      for (const auto& [name, file] : piece->files) files->emplace(name, file.read(kGiB));
+      snapshot.model_files = files;
+    }
     if (group.rank() == 0) quarantine_existing(step);
     place = persistent_.place_of(step);
   });

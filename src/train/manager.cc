@@ -184,6 +184,8 @@ bool Manager::save(std::int64_t step, Tree tree, const std::string& metadata,
                    const std::string& iterator_state, SaveMode mode) {
   wait_for_save();
   Snapshot snapshot{std::move(tree), {.item = options_.item}, {{kSaveId, agree_on_save(step)}}};
+  snapshot.provenance.insert(model_record_.begin(), model_record_.end());
+  snapshot.model_files = model_files_;
   std::vector<std::string> notes;
   catch_up(notes);
   if (const std::scoped_lock lock(mutex_); !notes.empty()) append(notes_, std::move(notes));

@@ -44,6 +44,12 @@ class Manager {
   Manager(const Manager&) = delete;
   ~Manager();
 
+  // Gives every later step these model files and this record of its model.
+  void set_model(FileContents files, Provenance record) {
+    model_files_ = std::make_shared<const FileContents>(std::move(files));
+    model_record_ = std::move(record);
+  }
+
   [[nodiscard]] bool should_save(std::int64_t step) const;
 
   // Returns once the caller may change its arrays, and finishes in the background. Returns false if `step`
@@ -148,6 +154,8 @@ class Manager {
   std::shared_ptr<ProcessGroup> group_;
   std::shared_ptr<ProcessGroup> copy_group_;
   ProcessGroup alone_;
+  std::shared_ptr<const FileContents> model_files_;
+  Provenance model_record_;
   std::int64_t last_step_ = -1;  // the last step that was saved or restored
   std::string last_id_;          // the id of that save
   bool has_caught_up_ = false;

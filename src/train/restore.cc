@@ -9,6 +9,7 @@
 #include "format/orbax/folders.h"
 #include "format/orbax/reader.h"
 #include "train/confirm.h"
+#include "weights/load.h"
 
 namespace tensorferry {
 namespace {
@@ -37,6 +38,7 @@ void restore_newest(const RestoreSource& source, ProcessGroup& group, const Rest
     const std::vector<std::string> steps = group.all_gather([&] {
       where = locate(source.url);
       checkpoint = open_live(where, source.selection);
+      require_indexed(checkpoint);
       return checkpoint.step ? std::to_string(*checkpoint.step) : "";
     });
     const bool is_last = round == kMostRetirements;

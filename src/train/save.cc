@@ -4,17 +4,57 @@
 #include <numeric>
 
 #include "core/parallel.h"
+#include "core/text.h"
 #include "destination/destination.h"
 #include "engine/run.h"
 #include "engine/subset.h"
 #include "format/orbax/reader.h"
+#include "format/safetensors/reader.h"
+#include "format/safetensors/writer.h"
+#include "lora/settings.h"
 #include "maxtext/layers.h"
 #include "train/sharded_array.h"
+#include "view/lower.h"
 
 namespace tensorferry {
 namespace {
 
 constexpr std::int64_t kEnginePerThread = 32 * kMiB;
+
+void save_safetensors(Tree tree, const std::string& metadata, const Destination& destination,
+                      const Resources& resources) {
+  const auto refuse = [&](const std::string& problem) {
+    return advise(invalid("cannot save {}: {}", destination.place.shown(), problem), {},
+                  "save to a path that does not end in .safetensors, which gives an Orbax checkpoint");
+  };
+  Sidecar sidecar;
+  const Value fields = parse_json(metadata);
+  for (const auto& [key, value] : fields.map()) {
+    if (key != lora::kRecord) throw refuse("safetensors has no place for the metadata " + printable(key));
+    sidecar.model[key] = value.json();
+  }
+  std::erase_if(tree, [](const Leaf& leaf) { return !leaf.tensor && leaf.kind != Leaf::Kind::kString; });
+  for (const Leaf& leaf : tree) {
+    if (!leaf.tensor) throw refuse(printable(leaf.path) + " is a string, and safetensors holds only arrays");
+    const Source& source = source_of(leaf.tensor);
+    for (std::int64_t chunk = 0; leaf.tensor.bytes() > 0 && chunk < source.grid().size(); ++chunk) {
+      if (!source.has(chunk))
+        throw refuse(printable(leaf.path) +
+                     " is sharded across processes, and one process writes a safetensors file");
+    }
+  }
+  const std::unique_ptr<Writer> writer =
+      safetensors::make_writer(tree, destination.place.traits(), destination.place.name());
+  Staging staging(destination);
+  try {
+    writer->begin(staging);
+    run(*writer, make_plan(*writer, resources), resources);
+    writer->finish(std::move(sidecar));
+    staging.commit();
+  } catch (const Error& error) {
+    throw staging.cause_of(error);
+  }
+}
 
 }  // namespace
 
@@ -22,6 +62,8 @@ Save::Save(Snapshot snapshot, const Destination& destination, const OrbaxOptions
            Resources resources, ProcessGroup& group)
     : tree_(std::move(snapshot.tree)),
       provenance_(std::move(snapshot.provenance)),
+      model_files_(std::move(snapshot.model_files)),
+      item_prefix_(snapshot.placement.item_prefix()),
       resources_(std::move(resources)),
       group_(group) {
   orbax::Placement& placement = snapshot.placement;
@@ -111,7 +153,15 @@ void Save::finish() {
     if (!leads_) return;
     for (const std::string& each : records) writer_->add_records(each);
     try {
-      writer_->finish({provenance_});
+      Sidecar sidecar{provenance_};
+      if (model_files_) {
+        for (const auto& [name, content] : *model_files_) {
+          const std::string carried = fmt::format("{}/{}", kCarriedFolder, name);
+          staging_->put(item_prefix_ + carried, content);
+          sidecar.record(carried, content);
+        }
+      }
+      writer_->finish(std::move(sidecar));
       staging_->commit();
     } catch (const Error& error) {
       throw staging_->cause_of(error);
@@ -121,17 +171,23 @@ void Save::finish() {
 
 void save_tree(const Location& given, Tree tree, const std::string& metadata, bool overwrite,
                const OrbaxOptions& options, const Resources& resources, ProcessGroup& group) {
+  const bool is_file = given.path.ends_with(safetensors::kSuffix);
   Snapshot snapshot{std::move(tree)};
   Destination destination;
   group.run_on_all([&] {
-    destination = resolve_destination(given, Destination::Kind::kFolder);
+    destination = resolve_destination(given, is_file ? Destination::Kind::kFile : Destination::Kind::kFolder);
     if (group.rank() == 0) {
       settle(destination);
       destination.replaced = files_to_replace(destination, {overwrite, "pass overwrite=True"});
     }
     snapshot.placement.content.metadata = orbax::with_layout(metadata, layout_of(snapshot.tree));
   });
-  Save(std::move(snapshot), destination, options, resources, group).finish();
+  if (!is_file) return Save(std::move(snapshot), destination, options, resources, group).finish();
+  group.run_on_all([&] {
+    if (options != OrbaxOptions())
+      throw invalid("compress, zarr and ocdbt are for Orbax, and {} is safetensors", given.shown());
+    if (group.rank() == 0) save_safetensors(std::move(snapshot.tree), metadata, destination, resources);
+  });
 }
 
 }  // namespace tensorferry

@@ -13,11 +13,15 @@ inline constexpr const char* kIsDue = "is_due";
 // The key beside it that holds the persistent folder's Retention at the time, as "NEWEST PERIOD".
 inline constexpr const char* kRetention = "retention";
 
+// The content of each file, by its name.
+using FileContents = std::map<std::string, std::string>;
+
 struct Snapshot {
   Tree tree;  // holds stored arrays, whose chunks become the checkpoint's
   orbax::Placement placement;
   Provenance provenance;
   bool is_piece = false;  // processes that take no part in this save hold the rest of the chunks
+  std::shared_ptr<const FileContents> model_files;  // they go into the item, as a conversion puts them
 };
 
 // Every process constructs it, and calls detach() and finish(). Destroying it earlier leaves no checkpoint.
@@ -42,6 +46,8 @@ class Save {
   std::unique_ptr<orbax::SharedWriter> writer_;
   std::vector<std::int64_t> unwritten_;
   Provenance provenance_;
+  std::shared_ptr<const FileContents> model_files_;
+  std::string item_prefix_;
   Resources resources_;
   ProcessGroup& group_;
   bool leads_ = false;
@@ -51,7 +57,7 @@ class Save {
 };
 
 // Saves a checkpoint that is its own step and item, and returns once it is durable. `metadata` is a JSON
-// object.
+// object. A path that ends in .safetensors gets that one file, and not an Orbax checkpoint.
 void save_tree(const Location& given, Tree tree, const std::string& metadata, bool overwrite,
                const OrbaxOptions& options, const Resources& resources, ProcessGroup& group);
 

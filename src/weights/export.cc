@@ -12,12 +12,11 @@
 namespace tensorferry {
 namespace {
 
-void require_fit(const ModelWeights& weights) {
-  if (weights.fit.ok()) return;
-  const bool is_preset = weights.origin == ResolvedModel::Origin::kPreset;
-  throw advise(
-      about("its tensors are not those of its config", weights.misfit()), {},
-      is_preset ? "if it is not of the size that --model names, add --config with its config.json" : "");
+// Returns the key=value of each flag of a run that its config does not express.
+std::vector<std::string> unexpressed_flags(const ConversionRecord& record) {
+  if (record.run_inexact.empty()) return {};
+  const Value flags = parse_json(record.run_inexact);
+  return mapped(flags.list(), [](const Value& flag) { return printable(flag.plain()); });
 }
 
 void require_true_duplicates(const ModelWeights& weights, const Resources& resources) {
@@ -61,6 +60,22 @@ void add_notes(const BoundRecipe& model, std::string folding, Converted& out) {
 
 }  // namespace
 
+void require_fit(const ModelWeights& weights, const Resources& resources) {
+  if (weights.fit.ok()) return require_true_duplicates(weights, resources);
+  const bool is_preset = weights.origin == ResolvedModel::Origin::kPreset;
+  throw advise(
+      about("its tensors are not those of its config", weights.misfit()), {},
+      is_preset ? "if it is not of the size that --model names, add --config with its config.json" : "");
+}
+
+void require_expressed(const ConversionRecord& record, const Allowances& allow) {
+  if (record.run_inexact.empty() || allow.inexact) return;
+  throw advise(
+      invalid("it was trained with {}, which its config.json cannot express, so this would be another model",
+              fmt::join(unexpressed_flags(record), " ")),
+      {}, "to go on all the same, add --allow inexact");
+}
+
 Converted output_for(const ResolvedModel& resolved) {
   Converted out;
   out.family = resolved.model.recipe().name;
@@ -71,11 +86,10 @@ Converted output_for(const ResolvedModel& resolved) {
 }
 
 Mapped flat_weights(const ModelWeights& weights, std::optional<DType> dtype, const Resources& resources) {
-  require_fit(weights);
+  require_fit(weights, resources);
+  if (!weights.model.open_choices().empty()) throw weights.model.unsettled();
   if (weights.naming == Naming::kMaxText) return {weights.found.tree};
-  Mapped mapped = to_maxtext(weights.mappings, weights.model.tensors(), dtype);
-  require_true_duplicates(weights, resources);
-  return mapped;
+  return to_maxtext(weights.mappings, weights.model.tensors(), dtype);
 }
 
 Converted export_maxtext(const ModelWeights& weights, Layout layout, std::optional<DType> dtype,
@@ -94,7 +108,8 @@ Converted export_maxtext(const ModelWeights& weights, Layout layout, std::option
                                     .complete = out.left_out.size() == weights.duplicates.size(),
                                     .had_copies = !weights.duplicates.empty(),
                                     .dtype = is_upcast ? DType::kBfloat16 : flat.source_dtype,
-                                    .odd_dtypes = std::move(flat.odd_dtypes)}
+                                    .odd_dtypes = std::move(flat.odd_dtypes),
+                                    .has_trained_tokenizer = weights.record.has_trained_tokenizer}
                        .write();
   out.layout = layout;
   out.tree = wrap_weights(place_layers(std::move(flat.tree), model.plan(), layout));
@@ -104,12 +119,11 @@ Converted export_maxtext(const ModelWeights& weights, Layout layout, std::option
 Converted export_hf(const ModelWeights& weights, std::optional<DType> dtype) {
   const BoundRecipe& model = weights.model;
   Tree flat = flat_weights(weights, dtype, {}).tree;
+  require_expressed(weights.record, weights.allow);
+
   Converted out = output_for(weights);
-  if (weights.origin == ResolvedModel::Origin::kPreset) {
-    out.notes.emplace_back(
-        "config.json is that of MaxText's preset, and --model brings no tokenizer: copy one in, or pass "
-        "the original model's folder with --config");
-  }
+  if (weights.origin == ResolvedModel::Origin::kPreset)
+    out.notes.emplace_back("config.json is that of MaxText's preset");
   out.add(weights.findings);
   append(out.notes, weights.found.notes);
   append(out.notes, weights.config_edits);
@@ -130,15 +144,22 @@ Converted export_hf(const ModelWeights& weights, std::optional<DType> dtype) {
   return out;
 }
 
-void add_arguments(const ResolvedModel& resolved, Converted& out) {
-  const BoundRecipe& model = resolved.model;
+void add_arguments(const ModelWeights& weights, Converted& out) {
+  const BoundRecipe& model = weights.model;
   const std::vector<std::string> inexact = model.inexact();
-  if (!inexact.empty() && !resolved.allow.inexact) {
+  if (!inexact.empty() && !weights.allow.inexact && weights.record.run_flags.empty()) {
     throw advise(invalid("MaxText would compute another model: {}", fmt::join(inexact, "; ")), {},
                  "to convert it all the same, add --allow inexact");
   }
-  append(out.warnings, inexact);
+  if (weights.record.run_flags.empty()) append(out.warnings, inexact);
   out.maxtext_args = model.arguments();
+  for (const std::string& flag : unexpressed_flags(weights.record)) {
+    if (flag.find('=') >= flag.find(' '))
+      continue;  // This says in words what the launcher could not make exact.
+    const std::string key = flag.substr(0, flag.find('=') + 1);
+    std::erase_if(out.maxtext_args, [&](const std::string& other) { return other.starts_with(key); });
+    out.maxtext_args.push_back(flag);
+  }
   out.maxtext_args.emplace_back("override_model_config=true");
   append(out.warnings, model.warnings());
 }
@@ -158,17 +179,17 @@ std::vector<LeftOut> cut_padding(std::span<const Mapping> mappings, Tree& flat) 
   return cut;
 }
 
-void restate_config(const std::string& text, Value config, DType dtype, std::optional<DType> came_with,
-                    Converted& out) {
+void restate_config(const std::string& text, Value config, std::optional<DType> dtype,
+                    std::optional<DType> came_with, Converted& out) {
+  std::erase_if(out.files, [](const auto& file) { return is_known("quantization_files", file.first); });
   if (!quantization_of(config).is_null()) {
     config = without_quantization(config);
-    out.notes.emplace_back("config.json has no quantization_config now, since the weights are not packed");
+    out.notes.emplace_back("config.json has no quantization_config now");
   }
   const std::optional<DType> stated = stated_dtype(config);
-  if (stated && stated != dtype && came_with != dtype) {
-    config = with_dtype(config, dtype);
-    out.notes.push_back(
-        fmt::format("config.json now states the dtype {}, which the weights have", name_of(dtype)));
+  if (dtype && stated && stated != dtype && came_with != dtype) {
+    config = with_dtype(config, *dtype);
+    out.notes.push_back(fmt::format("config.json now states the dtype {}", name_of(*dtype)));
   }
   out.config = config == parse_config(text, "the config") ? text : config_text(config);
 }

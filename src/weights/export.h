@@ -16,6 +16,7 @@ struct Converted : Findings {
   std::optional<std::string> config;  // the text of config.json, where it is not that of `files`
   std::string adapter_config;         // the text of adapter_config.json, for PEFT
   bool is_adapter = false;            // the tree is what `lora.lora_restore_path` loads
+  bool must_be_finite = false;        // the tree is a model to be used, so NaN and Inf stop the writing
   Provenance provenance;
   std::vector<std::string> maxtext_args;  // all but the paths of the weights and of the tokenizer
 
@@ -40,17 +41,29 @@ struct Converted : Findings {
 // The weights have MaxText's names, and were loaded with `is_export` and `edits_config`.
 [[nodiscard]] Converted export_hf(const ModelWeights& weights, std::optional<DType> dtype);
 
+// Exports a checkpoint that has Hugging Face's names already, of any family. `out` has its config and its
+// files, and gets its tree. Quantized weights stay so only if no dtype is given and transformers loads them.
+void reexport_hf(Checkpoint source, const std::optional<ResolvedModel>& resolved,
+                 const ConvertOptions& options, Converted& out);
+
+// Throws Error unless the weights fit their model, and a tied head that is stored equals the embedding.
+void require_fit(const ModelWeights& weights, const Resources& resources);
+
+// Throws Error if a run's flags computed what its config cannot express, unless that is allowed.
+void require_expressed(const ConversionRecord& record, const Allowances& allow);
+
 // Gives `out` the arguments with which MaxText runs the model, and the recipe's warnings about them. Throws
 // Error if they would compute another model, unless that is allowed.
-void add_arguments(const ResolvedModel& resolved, Converted& out);
+void add_arguments(const ModelWeights& weights, Converted& out);
 
 // Cuts off the rows that a rule's `pad` adds, and returns them as left out.
 std::vector<LeftOut> cut_padding(std::span<const Mapping> mappings, Tree& flat);
 
-// Sets `out.config` to `config`, updated to describe dequantized weights of `dtype`. `came_with` is the dtype
+// Sets `out.config` to `config`, updated to describe dequantized weights of `dtype`, and removes the files
+// that call them quantized. With no `dtype` the config keeps its own. `came_with` is the dtype
 // of the weights that the config was found with. `text` is kept, byte for byte, if nothing changes.
-void restate_config(const std::string& text, Value config, DType dtype, std::optional<DType> came_with,
-                    Converted& out);
+void restate_config(const std::string& text, Value config, std::optional<DType> dtype,
+                    std::optional<DType> came_with, Converted& out);
 
 // Applies --dtype to a tree that keeps its names.
 // Returns the dtype that --dtype names. Throws Error for one that it does not take.

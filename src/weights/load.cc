@@ -1,9 +1,13 @@
 #include "weights/load.h"
 
+#include <algorithm>
+
 #include "core/text.h"
 #include "format/hf/quantized.h"
+#include "format/hf/wrappers.h"
 #include "match/diagnosis.h"
 #include "maxtext/wrapping.h"
+#include "weights/ordering.h"
 
 namespace tensorferry {
 namespace {
@@ -37,6 +41,7 @@ void import_hf(Tree stored, const LoadOptions& options, ModelWeights& weights) {
   BoundRecipe& model = weights.model;
   Tree& tree = weights.found.tree = std::move(stored);
   const std::int64_t count = std::ssize(tree);
+  weights.findings.add(remove_wrappers(tree, true));
   model.set_multimodal(options.multimodal.value_or(false));
   model.choose(options.choices);
   apply_recipe(tree, options, weights);
@@ -45,7 +50,11 @@ void import_hf(Tree stored, const LoadOptions& options, ModelWeights& weights) {
     throw mismatch("it has only {}, but its config has {}", counted(count, "tensor"),
                    counted(layers, "layer"));
   model.bind_tensors({});  // This frees the names before the next index of them is made.
-  weights.findings.add(dequantize_tree(tree, weights.quantization, options.dtype));
+  try {
+    weights.findings.add(dequantize_tree(tree, weights.quantization, options.dtype));
+  } catch (const Error& error) {
+    throw with_known_cause(error, {.maker = weights.maker});
+  }
   model.bind_tensors(tree);
   model.detect_choices();
   if (!options.keeps_all) set_duplicates_aside(weights);
@@ -68,6 +77,41 @@ void import_maxtext(Unwrapped unwrapped, const LoadOptions& options, ModelWeight
   if (options.edits_config) weights.config_edits = model.edit_config_for_export();
 }
 
+void leave_out_misfits(ModelWeights& weights) {
+  const Tensors& found = weights.model.tensors();
+  std::vector<std::string> lacking;
+  std::erase_if(weights.mappings, [&](const Mapping& mapping) {
+    const std::size_t before = lacking.size();
+    const auto expect = weights.naming == Naming::kMaxText ? expected_maxtext : expected_hf;
+    for (const Leaf& leaf : expect({&mapping, 1}, DType::kFloat32)) {
+      if (!found.contains(join(leaf.path))) lacking.push_back(join(leaf.path));
+    }
+    return lacking.size() > before;
+  });
+  if (!lacking.empty())
+    weights.findings.warnings.push_back("the output lacks what the source lacks of the model: " +
+                                        listed(lacking, 3));
+  Tree& tree = weights.found.tree;
+  const std::vector<std::size_t> surplus = match(tree, weights.expected()).surplus;
+  for (const std::size_t i : surplus) {
+    weights.findings.left_out.push_back({join(tree[i].path), "the model has no place for it"});
+    tree[i].path.clear();
+  }
+  std::erase_if(tree, [](const Leaf& leaf) { return leaf.path.empty(); });
+  weights.fit = match(tree, weights.expected());
+}
+
+// Returns the option that leaves out all of `names`, if they are one module or a few tensors.
+std::string drop_option(const std::vector<std::string>& names) {
+  const std::string module = names.front().substr(0, names.front().find('.') + 1);
+  const bool is_module =
+      !module.empty() && !is_among(module, {"model.", "language_model.", "layers."}) &&
+      std::ranges::all_of(names, [&](const std::string& name) { return name.starts_with(module); });
+  return "--drop " + (is_module                              ? printable(shell_word(module + "*"))
+                      : names.size() == 1 && !module.empty() ? printable(shell_word(names.front()))
+                                                             : "PATTERN");
+}
+
 }  // namespace
 
 Tree ModelWeights::expected() const {
@@ -75,12 +119,21 @@ Tree ModelWeights::expected() const {
   return naming == Naming::kMaxText ? expected_maxtext(mappings, dtype) : expected_hf(mappings, dtype);
 }
 
-Error ModelWeights::misfit() const { return diagnose(found.tree, expected(), fit).error(); }
+Error ModelWeights::misfit() const {
+  const Tree wanted = expected();
+  Evidence evidence{&found.tree, maker, files.all_names()};
+  for (const std::size_t i : fit.missing) evidence.missing.push_back(join(wanted[i].path));
+  for (const std::size_t i : fit.surplus) evidence.surplus.push_back(join(found.tree[i].path));
+  const Error error = with_known_cause(diagnose(found.tree, wanted, fit).error(), evidence);
+  if (fit.matched.empty() || !fit.missing.empty() || !fit.misshapen.empty()) return error;
+  return advise(error, {}, "if the model does not need that, convert with " + drop_option(evidence.surplus));
+}
 
 std::shared_ptr<const ModelWeights> load_weights(Checkpoint checkpoint, ResolvedModel resolved,
                                                  const LoadOptions& options) {
   const auto weights = std::make_shared<ModelWeights>(ModelWeights{std::move(resolved)});
   weights->record = ConversionRecord::read(checkpoint.provenance);
+  weights->maker = checkpoint.maker;
   if (std::optional<Unwrapped> maxtext = unwrap_weights(checkpoint.tree)) {
     import_maxtext(std::move(*maxtext), options, *weights);
   } else {
@@ -88,7 +141,31 @@ std::shared_ptr<const ModelWeights> load_weights(Checkpoint checkpoint, Resolved
   }
   weights->mappings = weights->model.mappings();
   weights->fit = match(weights->found.tree, weights->expected());
+  if (options.measures && weights->fit.misshapen.empty() && !weights->model.open_choices().empty()) {
+    settle_choices(*weights, options.original, options.resources);
+    weights->mappings = weights->model.mappings();
+  }
+  if (weights->allow.mismatch && !options.keeps_all && !weights->fit.ok() && !weights->fit.matched.empty())
+    leave_out_misfits(*weights);
   return weights;
+}
+
+void require_indexed(const Checkpoint& checkpoint) {
+  if (checkpoint.unstored.empty()) return;
+  const auto weights = probe([&] { return load_weights(checkpoint, require_model(checkpoint, {})); });
+  for (const std::string& name : checkpoint.unstored) {
+    // What a recipe leaves out, such as a tower, is still a part of the model to transformers.
+    Tree alone{{{{name}}}};
+    const bool is_harmless =
+        weights
+            ? weights->fit.missing.empty() && weights->model.leave_out(alone, Naming::kHuggingFace).empty()
+            : is_known("heads", name) && checkpoint.files.contains(kConfigFile) &&
+                  load_config(checkpoint.files.at(kConfigFile))["tie_word_embeddings"] != false;
+    if (is_harmless) continue;
+    throw advise(damaged("{} lacks {}, which its index lists", checkpoint.location.shown(),
+                         listed(checkpoint.unstored, 3)),
+                 "the shards and the index come from different saves.");
+  }
 }
 
 std::vector<std::string> not_compared(const std::vector<LeftOut>& left_out, const std::string& side) {

@@ -19,13 +19,17 @@ struct LoadOptions {
   // The dtype that the caller will cast to, so that dequantizing does not round before it.
   std::optional<DType> dtype;
   // The forms to prefer where Hugging Face's names show none, such as those of the other side of a diff.
-  std::map<std::string, std::string> choices;
+  Forms choices;
   // For MaxText's names: the config is edited to match the weights, as for a truncated vocabulary.
   bool edits_config = false;
   // For MaxText's names: the recipe's `exporting` is true.
   bool is_export = false;
   // No tensor is refused or left out, since the caller keeps them all under their own names.
   bool keeps_all = false;
+  // For MaxText's names: a choice that no record settles is measured, if the original weights are at hand.
+  bool measures = false;
+  const Checkpoint* original = nullptr;  // they may be these, or those beside the config
+  Resources resources;
 };
 
 struct ModelWeights : ResolvedModel {
@@ -39,16 +43,21 @@ struct ModelWeights : ResolvedModel {
   Match fit;  // `found` against expected(); `check` and `diff` report it, and the rest require it
   Findings findings;
   std::vector<std::string> config_edits;  // a note for each edit
+  std::string maker;                      // see Checkpoint
 
   [[nodiscard]] Tree expected() const;
   // Returns the diagnosis of `fit`, which is not ok(), as an Error of the kind kMismatch.
   [[nodiscard]] Error misfit() const;
 };
 
-// Reads no tensor data. Throws Error if the recipe refuses the checkpoint, or its layers cannot be told
-// apart.
+// Reads no tensor data, unless it `measures`. Under --allow mismatch, it leaves out the tensors and the
+// mappings that have no counterpart. Throws Error if the recipe refuses the checkpoint, or its layers cannot
+// be told apart.
 [[nodiscard]] std::shared_ptr<const ModelWeights> load_weights(Checkpoint checkpoint, ResolvedModel resolved,
                                                                const LoadOptions& options = {});
+
+// Throws Error if the index lists a tensor that no shard holds, unless the model does without it.
+void require_indexed(const Checkpoint& checkpoint);
 
 // Returns one note for each reason in `left_out`. `side` names the checkpoint, where there are two.
 [[nodiscard]] std::vector<std::string> not_compared(const std::vector<LeftOut>& left_out,

@@ -5,7 +5,10 @@
 #include "core/model_limits.h"
 #include "core/text.h"
 #include "format/any/open.h"
+#include "format/sidecar.h"
 #include "recipe/catalog.h"
+#include "store/extent.h"
+#include "weights/tokenizer_files.h"
 
 namespace tensorferry {
 namespace {
@@ -40,14 +43,48 @@ ModelFiles named_files(const Location& named) {
   return files;
 }
 
-Value own_quantization(const Checkpoint& checkpoint, const Value& config) {
-  if (!checkpoint.files.contains(kConfigFile)) return quantization_of(config);
-  // The checkpoint's own config.json may be broken, which is one reason to name another.
-  const Value own = quantization_of(probe([&] { return load_config(checkpoint.files.at(kConfigFile)); }));
-  return own.is_null() ? quantization_of(config) : own;
+// A run's steps know which model was trained, and a config of its base does not.
+bool keeps_run_config(const Checkpoint& checkpoint, const std::shared_ptr<const Recipe>& recipe,
+                      const Value& named) {
+  if (ConversionRecord::read(checkpoint.provenance).run_flags.empty() ||
+      !checkpoint.files.contains(kConfigFile))
+    return false;
+  return !computes_same(BoundRecipe(recipe, named), load_config(checkpoint.files.at(kConfigFile)));
 }
 
 }  // namespace
+
+std::optional<Checkpoint> named_checkpoint(const std::string& path) {
+  if (path.empty()) return std::nullopt;
+  Location where = locate(path);
+  if (where.name() == kConfigFile) where = where.parent();
+  if (where.name() == kCarriedFolder && (where.parent() / kSidecarFile).is_file()) where = where.parent();
+  if (!where.is_folder()) return std::nullopt;
+  return probe([&] { return std::optional(open_checkpoint(where)); });
+}
+
+Value own_quantization(const Checkpoint& checkpoint, const Value& config) {
+  // The checkpoint's own config.json may be broken, which is one reason to name another.
+  for (const char* name : {kConfigFile, "hf_quant_config.json"}) {
+    if (!checkpoint.files.contains(name)) continue;
+    const Value own = quantization_of(probe([&] { return load_config(checkpoint.files.at(name)); }));
+    if (!own.is_null()) return own;
+  }
+  return quantization_of(config);
+}
+
+bool computes_same(const BoundRecipe& model, const Value& config) {
+  const BoundRecipe own(model.shared_recipe(), model.config());
+  BoundRecipe other(model.shared_recipe(), config);
+  return probe([&] {
+    other.choose(own.hidden_choices());
+    return own.arguments() == other.arguments() && own.inexact() == other.inexact();
+  });
+}
+
+Evidence evidence_of(const Checkpoint& checkpoint) {
+  return {&checkpoint.tree, checkpoint.maker, checkpoint.files.all_names()};
+}
 
 Error no_config(const Checkpoint& checkpoint) {
   if (const RejectedFile* config = checkpoint.files.rejection_of(kConfigFile))
@@ -58,9 +95,11 @@ Error no_config(const Checkpoint& checkpoint) {
     return advise(invalid("one file is read without the config.json and the shards beside it"), "",
                   fmt::format("give the folder {}, or name the config with --config", file.parent().shown()));
   }
-  return advise(invalid("it has no config.json, so nothing says which model it is"), "",
-                "pass --config with the model's config.json or its folder, or --model with its MaxText name "
-                "(`tensorferry recipes` lists them)");
+  return with_known_cause(
+      advise(invalid("it has no config.json, so nothing says which model it is"), "",
+             "pass --config with the model's config.json or its folder, or --model with its MaxText name "
+             "(`tensorferry recipes` lists them)"),
+      evidence_of(checkpoint));
 }
 
 Error failure(std::string_view verb, const Location& checkpoint, const Error& error) {
@@ -68,7 +107,6 @@ Error failure(std::string_view verb, const Location& checkpoint, const Error& er
 }
 
 std::vector<std::string> flaws_of(const ModelFiles& files) {
-  constexpr std::int64_t kMostPointerBytes = 200;
   std::vector<std::string> flaws;
   for (const RejectedFile& file : files.rejected) {
     if (file.is_damage) flaws.push_back(file.message);
@@ -78,8 +116,7 @@ std::vector<std::string> flaws_of(const ModelFiles& files) {
     const std::optional<Error> flaw = refusal_of([&] {
       if (entry.first == kConfigFile) {
         std::ignore = load_config(file);
-      } else if (file.stat().value_or(Entry()).size <= kMostPointerBytes &&
-                 file.read(kMostPointerBytes).starts_with("version https://git-lfs")) {
+      } else if (holds_lfs_pointer(file)) {
         throw invalid("{} is a Git LFS pointer: fetch the file with `git lfs pull`", file.shown());
       }
     });
@@ -90,7 +127,8 @@ std::vector<std::string> flaws_of(const ModelFiles& files) {
 
 ResolvedModel require_model(const Checkpoint& checkpoint, const ModelOptions& options, Prefer prefer,
                             const std::optional<std::string>& edited) {
-  std::string user_recipe = ConversionRecord::read(checkpoint.provenance).user_recipe;
+  const ConversionRecord record = ConversionRecord::read(checkpoint.provenance);
+  std::string user_recipe = record.user_recipe;
   std::string recipe_name = "the recipe that the checkpoint carries";
   if (!options.recipe.empty()) {
     const Location file = locate(options.recipe);
@@ -103,12 +141,13 @@ ResolvedModel require_model(const Checkpoint& checkpoint, const ModelOptions& op
 
   ModelFiles files = checkpoint.files;
   if (!options.config.empty()) {
-    files = named_files(locate(options.config));
-    files.merge(checkpoint.files);
+    files = overlaid(checkpoint.files, named_files(locate(options.config)));
+    if (record.has_trained_tokenizer) files = overlaid(std::move(files), tokenizer_files(checkpoint.files));
   } else if (prefer == Prefer::kNamed && !options.model.empty()) {
     files.erase(kConfigFile);
   }
 
+  files = with_named_tokenizer(std::move(files), options.tokenizer);
   Value config;
   std::string text;
   const auto file = files.find(kConfigFile);
@@ -127,20 +166,33 @@ ResolvedModel require_model(const Checkpoint& checkpoint, const ModelOptions& op
     throw no_config(checkpoint);
   }
 
+  const bool is_overruled = !options.config.empty() && prefer == Prefer::kCarried &&
+                            !options.allow.mismatch && keeps_run_config(checkpoint, recipe, config);
+  if (is_overruled) {
+    file->second = checkpoint.files.at(kConfigFile);
+    config = parse_config(text = read_config(file->second), file->second.shown());
+    recipe = user_recipe.empty() ? builtin_recipe(config, file->second, options.model) : recipe;
+  }
   if (edited) config = parse_config(text = *edited, kConfigFile);
 
   using enum ResolvedModel::Origin;
-  const auto origin = !options.config.empty() ? kNamed
-                      : file == files.end()   ? kPreset
-                      : edited                ? kEdited
-                                              : kCarried;
+  const auto origin = !options.config.empty() && !is_overruled ? kNamed
+                      : file == files.end()                    ? kPreset
+                      : edited                                 ? kEdited
+                                                               : kCarried;
   ResolvedModel resolved{BoundRecipe(recipe, config, options.model),
                          std::move(text),
                          origin,
                          files,
                          std::move(user_recipe),
                          edited ? quantization_of(config) : own_quantization(checkpoint, config),
-                         options.allow};
+                         options.allow,
+                         options.config};
+  if (is_overruled) {
+    resolved.notes.push_back(
+        fmt::format("the run computed another model than {} describes, so its own config is used",
+                    printable(options.config)));
+  }
   if (!resolved.user_recipe.empty() && options.recipe.empty())
     resolved.notes.push_back(fmt::format("used the recipe {}, which the checkpoint carries", recipe->name));
   if (const std::string type = config["model_type"].plain();

@@ -1,6 +1,7 @@
 // Works out which model a checkpoint holds, from its config, its record and the user's options.
 #pragma once
 #include "core/error.h"
+#include "core/knowledge.h"
 #include "format/hf/config.h"
 #include "weights/record.h"
 
@@ -17,6 +18,7 @@ struct ResolvedModel {
   std::string user_recipe;           // the text of a recipe that is not built in
   Value quantization;                // how the weights are quantized, which their own config knows best
   Allowances allow;
+  std::string config_path;  // as --config gives it
   std::vector<std::string> notes;
 };
 
@@ -34,6 +36,19 @@ enum class Prefer : std::uint8_t { kCarried, kNamed };
 [[nodiscard]] std::optional<ResolvedModel> model_if_known(const Checkpoint& checkpoint,
                                                           const ModelOptions& options,
                                                           const std::optional<std::string>& edited = {});
+
+// Returns the checkpoint whose config is at `path`, or nullopt if there is only a config.
+[[nodiscard]] std::optional<Checkpoint> named_checkpoint(const std::string& path);
+
+// Returns how the weights of `checkpoint` are quantized, which its own files know better than `config`.
+[[nodiscard]] Value own_quantization(const Checkpoint& checkpoint, const Value& config);
+
+// Returns whether `config` describes a model that computes what `model` does, as far as MaxText's arguments
+// tell.
+[[nodiscard]] bool computes_same(const BoundRecipe& model, const Value& config);
+
+// Returns what is known of the files of `checkpoint`, to find the cause of an error.
+[[nodiscard]] Evidence evidence_of(const Checkpoint& checkpoint);
 
 // Returns how the layers of that model are arranged.
 [[nodiscard]] std::optional<LayerPlan> plan_of(const std::optional<ResolvedModel>& resolved);

@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 import tensorferry
 from tensorferry._errors import Error
-from tensorferry.maxtext import _sources
+from tensorferry.maxtext import _allow, _sources
 
 TO_MAXTEXT = "maxtext.checkpoint_conversion.to_maxtext"
 CONVERTERS = (TO_MAXTEXT, "maxtext.checkpoint_conversion.to_huggingface")
@@ -22,7 +22,7 @@ SWITCHES = ("--override_model_architecture", "--nooverride_model_architecture", 
 # The advice of `convert` names its own flags.
 GLOSSARY = (
     "Here --config is --hf_model_path, --model is model_name, --lora-alpha is lora.lora_alpha, and "
-    "--quantize is lora.lora_weight_qtype."
+    f"--quantize is lora.lora_weight_qtype. The words of --allow go into the variable {_allow.VARIABLE}."
 )
 BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
@@ -96,6 +96,7 @@ def run(module: str, args: list[str]) -> None:
         model=_sources.known_model(name),
         multimodal=settings.boolean("use_multimodal", False),
         overwrite=settings.boolean("overwrite", False),
+        allow=sorted(_allow.words() - {"model"}),
     )
     convert = _to_maxtext if module == TO_MAXTEXT else _to_hugging_face
     options |= convert(settings, name, original, options)

@@ -5,11 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from tensorferry._errors import Error
-from tensorferry.maxtext import _sources
-from tensorferry.maxtext._patch import replace
-
-# This is an environment variable, because MaxText refuses flags that it does not know.
-ALLOW = "TENSORFERRY_LORA_ALLOW"
+from tensorferry.maxtext import _allow, _record
+from tensorferry.maxtext._arithmetic import OWN, dotted, parsed
+from tensorferry.maxtext._patch import find, replace
 
 PATHWAYS = "under Pathways the shards are not in this process"
 REPLICATOR = "it needs the replicator service; enable_emergency_checkpoint keeps a local tier without one"
@@ -36,10 +34,15 @@ REFUSED = {
 }
 
 _configs: list[Any] = []
+_given: set[str] = set()
 
 
 def install() -> None:
     replace("maxtext.configs.pyconfig", _prepare_for_pydantic, _initialize_pydantic)
+
+
+def has_config() -> bool:
+    return bool(_configs)
 
 
 def current_config() -> Any:
@@ -49,20 +52,37 @@ def current_config() -> Any:
 
 
 def _initialize_pydantic(stock: Any, argv: Any, config_class: Any, kwargs: dict[str, Any]) -> Any:
+    _allow.words()
+    _given.clear()
+    _given.update(_given_flags(argv, kwargs))
     _configs[:] = [stock(argv, config_class, **kwargs)]
-    _sources.warn_of_other_settings(_configs[0])
     return _configs[0]
+
+
+def _given_flags(argv: Any, kwargs: dict[str, Any]) -> set[str]:
+    """Returns the flags that the user has set, as opposed to base.yml and the model's own file."""
+    pyconfig = find("maxtext.configs.pyconfig")
+    file, arguments = pyconfig._resolve_or_infer_config(argv, **kwargs)
+    in_files = pyconfig._get_child_yaml_keys(file)
+    if OWN in in_files:
+        in_files |= dotted({OWN: pyconfig._load_config(file)[OWN]}).keys()
+    in_variables = {name[2:].lower() for name in os.environ if name.startswith("M_")}
+    return {*parsed(arguments), *dotted(kwargs), *in_files, *in_variables}
 
 
 def _prepare_for_pydantic(stock: Any, raw_keys: Any, config_class: Any) -> Any:
     """Runs after files, arguments and variables are merged, and before any service has started."""
-    flags = stock(raw_keys, config_class)
-    refuse(_unmet(flags))
-    return flags
+    refuse(_unmet(raw_keys))
+    _record.complete(raw_keys, _given)
+    return stock(raw_keys, config_class)
 
 
 def _unmet(flags: Mapping[str, Any]) -> dict[str, str]:
-    unmet = {f"{flag}={flags[flag]}": reason for flag, reason in REFUSED.items() if flags.get(flag)}
+    unmet = {
+        f"{flag}={flags[flag]}": reason
+        for flag, reason in REFUSED.items()
+        if str(flags.get(flag) or "none").lower() != "none"
+    }
     factor = flags.get("expansion_factor_real_data", -1)
     if flags.get("dataset_type") == "grain" and float(factor) not in (-1, 1):
         unmet[f"expansion_factor_real_data={factor}"] = REFUSED["grain_use_elastic_iterator"]

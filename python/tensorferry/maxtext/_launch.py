@@ -5,15 +5,15 @@ import runpy
 import sys
 
 from tensorferry._errors import FIXES, Error
-from tensorferry.maxtext import _converters, _flags, _patch, _sources
+from tensorferry.maxtext import _allow, _converters, _flags, _patch, _sources
 
 FINE_TUNING = "maxtext.trainers.post_train.sft.train_sft"
+NOT_RESUMING = ("maxtext.inference.decode", "maxtext.utils.generate_param_only_checkpoint")
 ENTRY_POINTS = (
     "maxtext.trainers.pre_train.train",
     FINE_TUNING,
     "maxtext.trainers.post_train.sft.train_sft_native",
-    "maxtext.inference.decode",
-    "maxtext.utils.generate_param_only_checkpoint",
+    *NOT_RESUMING,
     "maxtext.utils.standalone_checkpointer",
 )
 USAGE = "\n  ".join(
@@ -27,7 +27,7 @@ USAGE = "\n  ".join(
 # The package's fixes name its keywords, and here people have MaxText's flags.
 FLAG_FIXES = dict(
     partial="give the flags of the model that the checkpoint holds",
-    allow=f"start it as it was trained, or, if the change is meant, run with {_flags.ALLOW}={{words}}",
+    allow=f"start it as it was trained, or, if that is meant, run with {_allow.LORA_VARIABLE}={{words}}",
     new_adapter="to train a new adapter on these weights, pass them as load_parameters_path, in a run with a "
     "folder of its own",
     base="pass the base as load_parameters_path",
@@ -63,6 +63,8 @@ def _run(module: str, args: list[str]) -> None:
     if not is_maxtexts and not _exists(module):
         raise Error(f"there is no module {module!r}\n\n{USAGE}")
     patch_maxtext(with_tunix=module == FINE_TUNING or (not is_maxtexts and _exists("tunix")))
+    _sources.entry_point.resumes = module not in NOT_RESUMING
+    _sources.entry_point.fine_tunes = module == FINE_TUNING
     sys.argv = [module, *args, *_sources.model_flags(args)]
     runpy.run_module(module, run_name="__main__", alter_sys=True)
 

@@ -1,8 +1,6 @@
 """Patches how MaxText makes, loads and saves the adapter when lora.enable_lora is set."""
 
 import functools
-import os
-import re
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -12,15 +10,14 @@ from flax import linen, nnx
 
 import tensorferry
 from tensorferry import Loaded, _core
-from tensorferry._adapter import CHANGES, Record, record_in, uses_of
+from tensorferry._adapter import Record, record_in, uses_of
 from tensorferry._errors import Error
-from tensorferry._fingerprint import Fingerprint
+from tensorferry._fingerprint import Fingerprint, base_record
 from tensorferry._options import model_options
 from tensorferry._quantized import FIELDS
 from tensorferry._tree import flatten
-from tensorferry.maxtext import _sources
+from tensorferry.maxtext import _allow, _sources
 from tensorferry.maxtext._adapted import Adapted
-from tensorferry.maxtext._flags import ALLOW
 from tensorferry.maxtext._patch import find, replace
 
 UTILS = "maxtext.utils.lora_utils"
@@ -49,12 +46,9 @@ def load_state(target: Any, config: Any, **keywords: Any) -> Loaded:
         return tensorferry.load_state(target, **keywords)
     if not _record:
         raise Error("lora.enable_lora is set, but only pre-training and fine-tuning make an adapter")
-    allowed = re.findall(r"[^,\s]+", os.environ.get(ALLOW, ""))
-    if not set(allowed) <= set(CHANGES):
-        raise Error(f"{ALLOW} is a list from {','.join(CHANGES)}, not {os.environ[ALLOW]!r}")
     adapter = str(config.lora.lora_restore_path)
     loaded = tensorferry.load_state(
-        target, adapter_path=adapter, lora=_record, allow_changed=allowed, **keywords
+        target, adapter_path=adapter, lora=_record, allow_changed=_allow.lora_changes(), **keywords
     )
     _record.update(loaded.lora or {})
     return loaded
@@ -157,16 +151,19 @@ def apply_lora_to_model(model: Any, mesh: Any, mt_config: Any) -> Any:
     if not mt_config.lora.enable_lora:
         return model
     _begin(mt_config)
-    _record["base"] = dict(path=str(mt_config.load_parameters_path) or None, sums=_sums_of(model))
+    source = _sources.of(mt_config)
+    base = _sources.opened(source.get("weights_path", ""))
+    _record["base"] = base_record(base, model_options(None, source["model"], None), _fingerprint_of(model))
     return Adapted(model, mesh, mt_config, _record).made_from(model)
 
 
-def _sums_of(model: Any) -> dict[str, str]:
-    leaves, sums = flatten(nnx.state(model))[0], Fingerprint()
-    for leaf, use in zip(leaves, uses_of(leaves), strict=True):
-        if use == "weight":
-            sums.add(leaf.path, leaf.value)
-    return sums.as_text()
+def _fingerprint_of(model: Any) -> Fingerprint:
+    leaves = flatten(nnx.state(model))[0]
+    weights = [leaf for leaf, use in zip(leaves, uses_of(leaves), strict=True) if use == "weight"]
+    fingerprint = Fingerprint(weights)
+    for leaf in weights:
+        fingerprint.add(leaf.path, leaf.value)
+    return fingerprint
 
 
 def restore_lora_from_path(model: Any, mt_config: Any) -> Any:

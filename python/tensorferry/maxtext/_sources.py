@@ -2,17 +2,27 @@
 
 import contextlib
 import importlib
-import json
-import math
 import os
 import re
-import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import tensorferry
 from tensorferry import _core
 from tensorferry._errors import Error, logger
+from tensorferry._options import model_options
+from tensorferry.maxtext._arithmetic import STRUCTURE, turns_pairs
+
+
+@dataclass
+class EntryPoint:
+    resumes: bool = True  # it goes on from the run's own steps, if there are any
+    fine_tunes: bool = False
+
+
+entry_point = EntryPoint()
 
 
 def hub_name(model_name: str) -> str:
@@ -36,69 +46,101 @@ def known_model(model_name: str) -> str | None:
     return name if any(name in recipe["models"] for recipe in tensorferry.recipes()["recipes"]) else None
 
 
-def is_safetensors(path: str) -> bool:
-    """Returns False for a non-checkpoint, which a later restore reports. A failure to read raises."""
-    checkpoint = _core.open_if_checkpoint(path) if path else None
-    return checkpoint is not None and checkpoint.is_safetensors
+def opened(path: str) -> _core.Checkpoint | None:
+    """Returns None for a non-checkpoint, which a later restore reports. A failure to read raises."""
+    return _core.open_if_checkpoint(path) if path else None
+
+
+def _weights_path(flags: Mapping[str, Any]) -> str:
+    weights, state = (str(flags.get(key) or "") for key in ("load_parameters_path", "load_full_state_path"))
+    use_token(flags.get("hf_access_token"))
+    if flags.get("source_checkpoint_layout") == "safetensors_dynamic":
+        return hugging_face(weights or state or hub_name(flags.get("model_name", "default")))
+    return weights
+
+
+def newest_step(flags: Mapping[str, Any]) -> _core.Checkpoint | None:
+    """Returns the newest step of the run, if the entry point resumes from it and it records its model."""
+    name = flags.get("run_name") or os.environ.get("JOBSET_NAME")
+    if not (entry_point.resumes and name) or str(flags.get("enable_checkpointing")).lower() == "false":
+        return None
+    run = f"{str(flags.get('base_output_directory') or 'maxtext_output').rstrip('/')}/{name}/checkpoints"
+    step = opened(run)
+    return step if step and "run.flags" in step.provenance else None
+
+
+def first_checkpoint(flags: Mapping[str, Any]) -> _core.Checkpoint | None:
+    """Returns the checkpoint that says which model the run starts from."""
+    if step := newest_step(flags):
+        return step
+    lora = flags.get("lora")
+    adapter = opened(
+        str(
+            (
+                lora.get("lora_restore_path")
+                if isinstance(lora, Mapping)
+                else flags.get("lora.lora_restore_path")
+            )
+            or ""
+        )
+    )
+    if adapter and "run.flags" in adapter.provenance:
+        return adapter
+    return opened(_weights_path(flags) or str(flags.get("load_full_state_path") or ""))
+
+
+def ordering_name(flags: Mapping[str, Any]) -> str:
+    """Returns a model name that stands for the rotary ordering of these flags."""
+    name = known_model(str(flags["model_name"])) or ""
+    if turns_pairs(flags):
+        return name if name.startswith("llama3.1") else "llama3.1-8b"
+    return name if name.startswith(("llama2", "llama3")) else "llama2-7b"
+
+
+def _name_for(checkpoint: _core.Checkpoint, flags: Mapping[str, Any]) -> str | None:
+    """Returns the `model` to load `checkpoint` as. Its sizes come from its own config.json."""
+    model = _core.Model.of(checkpoint, model_options(None, None, None))
+    if model and model.hidden_choices():
+        return ordering_name(flags)
+    return known_model(flags["model_name"]) if checkpoint.is_safetensors else None
+
+
+def model_in(checkpoint: _core.Checkpoint, flags: Mapping[str, Any]) -> _core.Model | None:
+    """Returns None unless the checkpoint has a config."""
+    model = _core.Model.of(checkpoint, model_options(None, None, None))
+    if not model or not model.hidden_choices():
+        return model
+    return _core.Model.of(checkpoint, model_options(None, ordering_name(flags), None))
 
 
 def of(config: Any) -> dict[str, Any]:
     """Returns the keywords of `load_state` that name what a new run starts from."""
-    weights, state = str(config.load_parameters_path or ""), str(config.load_full_state_path or "")
-    use_token(config.hf_access_token)
-    if config.source_checkpoint_layout == "safetensors_dynamic":
-        weights = hugging_face(weights or state or hub_name(config.model_name))
-    if not weights:
-        return dict(state_path=state)
-    # The name settles a Llama's rotary ordering. The sizes come from the folder's config.json.
-    model = known_model(config.model_name) if is_safetensors(weights) else None
-    return dict(weights_path=weights, model=model)
-
-
-def _flags_of(folder: str) -> dict[str, str]:
-    """Returns the flags that run a Hugging Face model, except those that name a path."""
-    with tempfile.TemporaryDirectory() as nowhere:
-        words = tensorferry.convert(folder, nowhere, to="maxtext", dry_run=True)["maxtext_args"]
-    flags = dict(word.split("=", 1) for word in words)
-    return {key: flags[key] for key in flags if key != "scan_layers" and not key.endswith("_path")}
+    flags = config.get_keys()
+    weights, state = _weights_path(flags), str(config.load_full_state_path or "")
+    checkpoint = opened(weights or state)
+    model = (
+        _name_for(checkpoint, flags) if checkpoint and (weights or not checkpoint.is_safetensors) else None
+    )
+    return dict(weights_path=weights, model=model) if weights else dict(state_path=state, model=model)
 
 
 def model_flags(args: list[str]) -> list[str]:
-    """Returns the model's flags, for a command line that names a Hugging Face folder but no model."""
+    """Returns the model's flags, for a command line that names no model, but a checkpoint with a config."""
     given = {name[2:].lower(): value for name, value in os.environ.items() if name.startswith("M_")}
     given |= dict(arg.split("=", 1) for arg in args if "=" in arg)
     files = {arg.rsplit("/", 1)[-1] for arg in args if arg.endswith((".yml", ".yaml")) and "=" not in arg}
     if given.keys() & {"model_name", "decoder_block"} or files - {"base.yml", "sft.yml"}:
         return []
-    use_token(given.get("hf_access_token"))
-    folder = given.get("load_parameters_path", "")
-    if not is_safetensors(folder):
+    checkpoint = first_checkpoint(given)
+    model = checkpoint and _core.Model.of(checkpoint, model_options(None, None, None))
+    if not checkpoint or not model:
         return []
-    flags = _flags_of(folder)
-    if kind := flags.pop("tokenizer_type", None):
-        # transformers opens a folder or a repository's name, and no URL.
-        place = re.sub(r"^hf://([\w.-]+/[\w.-]+)$", r"\1", folder)
-        if "://" not in place and "tokenizer_path" not in given and given.get("tokenizer_type", kind) == kind:
-            flags |= dict(tokenizer_type=kind, tokenizer_path=place)
-    added = [f"{key}={value}" for key, value in flags.items() if key not in given]
-    logger.warning("the model is taken from the config.json of %r: %s", folder, " ".join(added))
-    return added
-
-
-def warn_of_other_settings(config: Any) -> None:
-    """Weights of the right shapes load, even if they were trained with another rotary base or window."""
-    try:
-        folder = of(config).get("weights_path", "")
-        flags = _flags_of(folder) if is_safetensors(folder) else {}
-    except Error as error:
-        if error.kind in ("io", "cancelled"):
-            raise
-        return  # The restore says what is wrong, if it comes to that.
-    for key, text in flags.items():
-        value: Any = getattr(config, key, None)
-        with contextlib.suppress(ValueError):
-            is_setting = isinstance(value, int | float) and key != "override_model_config"
-            if is_setting and not math.isclose(value, float(json.loads(text)), rel_tol=1e-6):
-                logger.warning(
-                    "the run has %s=%s, but the config.json of %r means %s", key, value, folder, text
-                )
+    if "" in model.hidden_choices().values():
+        raise Error(
+            f"nothing records the rotary ordering of {checkpoint.path!r}, and the wrong one ruins it",
+            fix="give the model_name of the run that saved it",
+        )
+    # _record.py supplies the other flags, once it knows which of them the user has given.
+    words = [word for word in model.arguments() if word.split("=")[0] in STRUCTURE - given.keys()]
+    logger.info("the model is taken from the config.json of %r: %s", checkpoint.path, " ".join(words))
+    return [*words, *["override_model_config=true"] * ("override_model_config" not in given)]

@@ -5,6 +5,7 @@ from typing import Any
 
 from tensorferry._iterator import Resumable
 from tensorferry._manager import CheckpointManager
+from tensorferry.maxtext import _record
 
 
 class Steps(CheckpointManager):
@@ -31,7 +32,9 @@ def steps_of(config: Any, **options: Any) -> Steps:
         memory=min([half_the_host, *(limit * 10**9 for limit in limits if limit)]),
         **storage(config.checkpoint_storage_use_ocdbt, config.checkpoint_storage_use_zarr3),
     )
-    return Steps(str(config.checkpoint_dir), **usual | options)
+    steps = Steps(str(config.checkpoint_dir), **usual | options)
+    _record.attach(steps, config, resumes=True)
+    return steps
 
 
 def grain_iterator(config: Any, iterator: Any) -> Resumable | None:

@@ -8,7 +8,7 @@ from flax import linen
 
 from tensorferry._initial import initialised
 from tensorferry._load import Conversion, imported
-from tensorferry.maxtext import _lora, _sources
+from tensorferry.maxtext import _flags, _lora, _record, _sources
 from tensorferry.maxtext._patch import find, replace
 from tensorferry.maxtext._steps import Steps, grain_iterator, steps_of, storage
 
@@ -62,7 +62,7 @@ def create_orbax_checkpoint_manager(
 ) -> Steps | None:
     if not enable_checkpointing:
         return None
-    return Steps(
+    steps = Steps(
         str(checkpoint_dir),
         item="items",
         asynchronous=use_async,
@@ -70,6 +70,9 @@ def create_orbax_checkpoint_manager(
         max_to_keep=max_num_checkpoints_to_keep,
         **storage(use_ocdbt, use_zarr3),
     )
+    if _flags.has_config():
+        _record.attach(steps, _flags.current_config(), resumes=False)
+    return steps
 
 
 def latest_step(checkpoint_manager: Steps) -> int | None:

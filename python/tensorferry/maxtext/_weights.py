@@ -45,6 +45,10 @@ def from_pretrained(
             "  tensorferry convert BASE MERGED --to maxtext --adapter ADAPTER",
         )
     source = _sources.of(config)
+    # Tunix restores the run's step only after the model is made. A full step needs no base for that.
+    is_full_tuning = _sources.entry_point.fine_tunes and not config.lora.enable_lora
+    if is_full_tuning and _core.is_run(str(config.checkpoint_dir)) and config.enable_checkpointing:
+        source = dict(weights_path=str(config.checkpoint_dir))
     how = mesh, devices, model_mode, rng_key
     if "weights_path" not in source:
         return stock(config, *how, wrap_with_tunix_adapter, tokenizer_pad_id, quant_mode_str=quant_mode_str)

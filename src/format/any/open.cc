@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/knowledge.h"
 #include "core/text.h"
 #include "format/orbax/reader.h"
 #include "format/safetensors/reader.h"
@@ -101,14 +102,36 @@ Checkpoint open_any(const Location& given, const Selection& selection, orbax::Un
   return entry->is_folder ? safetensors::open_folder(where) : safetensors::open_file(where);
 }
 
+// Adds what the names and the sizes of a folder's files show to the error of opening it.
+Error explained_by_files(const Error& error, const Location& where) {
+  if (!is_about_input(error) || !where.is_folder()) return error;
+  Evidence evidence;
+  const bool is_damage = error.kind() == Error::Kind::kDamaged && !where.store->traits().is_remote;
+  for (const Entry& entry : is_damage ? where.list_files() : where.list()) {
+    evidence.files.push_back(entry.name);
+    const bool may_matter = is_damage && !entry.name.starts_with('.') && !is_model_file(entry.name);
+    if (!may_matter || entry.size > kMaxPointerBytes || !holds_lfs_pointer(where / entry.name)) continue;
+    const Error pointer = lfs_pointer_error((where / entry.name).shown());
+    if (error.fix() != pointer.fix())
+      return {error.kind(), error.problem(), pointer.problem() + ".", pointer.fix()};
+  }
+  return with_known_cause(error, evidence);
+}
+
+Checkpoint open_explained(const Location& where, const Selection& selection, orbax::Unmarked unmarked) try {
+  return open_confirmed(where, [&] { return open_any(where, selection, unmarked); });
+} catch (const Error& error) {
+  throw explained_by_files(error, where);
+}
+
 }  // namespace
 
 Checkpoint open_checkpoint(const Location& where, const Selection& selection) {
-  return open_confirmed(where, [&] { return open_any(where, selection, orbax::Unmarked::kRefuse); });
+  return open_explained(where, selection, orbax::Unmarked::kRefuse);
 }
 
 Checkpoint open_to_check(const Location& where, const Selection& selection) {
-  return open_confirmed(where, [&] { return open_any(where, selection, orbax::Unmarked::kOpen); });
+  return open_explained(where, selection, orbax::Unmarked::kOpen);
 }
 
 bool holds_safetensors(const Location& where) {

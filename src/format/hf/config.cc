@@ -3,6 +3,7 @@
 #include <array>
 
 #include "core/error.h"
+#include "core/knowledge.h"
 #include "core/model_limits.h"
 #include "core/text.h"
 
@@ -10,7 +11,6 @@ namespace tensorferry {
 namespace {
 
 constexpr const char* kText = "text_config";
-constexpr const char* kQuantization = "quantization_config";
 constexpr std::array kDTypeFields{"dtype", "torch_dtype"};
 
 bool is_composite(const Value& config) { return config[kText].is_true() || config[kText] == Value::Map(); }
@@ -67,13 +67,22 @@ Value text_model_alone(const Value& config) {
 }
 
 Value quantization_of(const Value& config) {
-  return config[kQuantization].is_null() ? config[kText][kQuantization] : config[kQuantization];
+  for (const Value& field : known("quantization_fields")) {
+    for (const Value& part : {config, config[kText]}) {
+      if (Value found = part[field.plain()]; !found.map().empty()) return found;
+    }
+  }
+  return {};
 }
 
 Value without_quantization(const Value& config) {
   Value::Map fields = config.map();
-  if (!config[kQuantization].is_null()) fields.erase(kQuantization);
-  if (is_composite(config)) fields[kText] = without_quantization(config[kText]);
+  std::erase_if(fields, [](const auto& field) {
+    return is_known("quantization_fields", field.first) && !field.second.is_null();
+  });
+  for (auto& [key, value] : fields) {
+    if (key.ends_with("_config") && !value.map().empty()) value = without_quantization(value);
+  }
   return fields;
 }
 

@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "core/error.h"
+#include "core/knowledge.h"
 #include "core/text.h"
 #include "view/views.h"
 
@@ -12,20 +13,34 @@ namespace tensorferry {
 namespace {
 
 constexpr std::string_view kBlocks = "_blocks";
+const std::string kNoName;
 
 // Returns the rows and columns that one FP8 scale covers, or null if the config does not say.
 Value block_size(const Value& quantization) {
-  const std::string method = quantization["quant_method"].plain();
-  if (method == "compressed-tensors" && quantization["format"] == "float-quantized") {
+  const Value method = quantization["quant_method"];
+  const Value format = quantization["format"];
+  const Value algorithm = quantization["quant_algo"];
+  const bool is_rotated = quantization["transform_config"].is_true();
+  if (method == "compressed-tensors" && !is_rotated &&
+      is_among(format.plain(), {"float-quantized", "naive-quantized", "dense"})) {
     const Value groups = quantization["config_groups"];
     return groups.map().empty() ? Value() : groups.map().begin()->second["weights"]["block_structure"];
   }
-  if (!quantization.is_true() || method == "fp8" || method == "fbgemm_fp8" || method == "mxfp4")
+  if (!quantization.is_true() || is_among(method.plain(), {"fp8", "fbgemm_fp8", "mxfp4"}))
     return quantization["weight_block_size"];
+  // ModelOpt names an algorithm, which is null if only the KV cache is quantized.
+  const bool is_modelopt =
+      method == "modelopt" || (method.is_null() && quantization.map().contains("quant_algo"));
+  if (is_modelopt &&
+      (algorithm.is_null() || is_among(algorithm.plain(), {"FP8", "FP8_PER_CHANNEL_PER_TOKEN"})))
+    return {};
+  const std::string how = is_modelopt        ? "as " + algorithm.plain()
+                          : method.is_null() ? "as its config says in " + quantization.json().substr(0, 100)
+                          : is_rotated       ? "with a transform_config"
+                                             : "by the quant_method " + method.plain();
   throw advise(
-      invalid("its weights are quantised by the quant_method {}, and only FP8 and MXFP4 can be widened",
-              printable(method)),
-      "", "use the unquantised model");
+      invalid("its weights are quantized {}, and only FP8 and MXFP4 can be dequantized", printable(how)), "",
+      "use the unquantized model");
 }
 
 Tensor from_fp8(const Tensor& weight, const Tensor& scales, const Value& block, DType dtype) {
@@ -111,17 +126,25 @@ Findings dequantize_tree(Tree& tree, const Value& quantization, std::optional<DT
 
   for (std::size_t i = 0; i < tree.size(); ++i) {
     if (used[i]) continue;
-    if (!counts.empty() && is_quantization_scale(tree[i].path) &&
-        tree[i].path.back().text.ends_with(".input_scale")) {
-      result.left_out.push_back({join(tree[i].path), "a scale for quantised activations"});
+    const std::string& name = tree[i].path.empty() ? kNoName : tree[i].path.back().text;
+    const bool is_weight =
+        tree[i].tensor && is_wide_float(tree[i].tensor.dtype()) && name.ends_with(".weight");
+    if (!is_weight && is_known("packed_weights", name)) {
+      throw advise(invalid("it is quantized in a way that cannot be undone here: it has {}, and no FP8 "
+                           "weight of that name",
+                           printable(name)),
+                   "", "use the unquantized model");
+    }
+    if (!is_weight && (!counts.empty() || quantization.is_true()) && is_known("serving_scales", name)) {
+      result.left_out.push_back({join(tree[i].path), "a scale for quantized activations or the KV cache"});
     } else {
       kept.push_back(std::move(tree[i]));
     }
   }
   tree = std::move(kept);
   for (const auto& [format, count] : counts) {
-    result.notes.push_back(fmt::format("{} widened from {} to {}, scales applied", counted(count, "weight"),
-                                       format, name_of(format == "FP8" ? dtype : DType::kBfloat16)));
+    result.notes.push_back(fmt::format("{} dequantized from {} to {}", counted(count, "weight"), format,
+                                       name_of(format == "FP8" ? dtype : DType::kBfloat16)));
   }
   return result;
 }
@@ -137,9 +160,16 @@ std::optional<DType> precision_of(const Tree& tree) {
   return precision;
 }
 
+bool has_packed_weights(const Tree& tree) {
+  return std::ranges::any_of(tree, [](const Leaf& leaf) {
+    return leaf.tensor && (is_quantization_scale(leaf.path) || is_known("packed_weights", join(leaf.path)));
+  });
+}
+
 bool is_quantization_scale(const Path& path) {
   if (path.empty()) return false;
   const std::string& name = path.back().text;
+  if (name.ends_with("_scale") && is_known("serving_scales", name)) return true;
   return std::ranges::any_of(
       std::initializer_list<std::string_view>{"_scale_inv", "weight_scale", "proj_scale", "input_scale",
                                               "_scales", ".scales", "weight_scale_2", "absmax", "quant_map"},

@@ -15,6 +15,8 @@ Findings dequantize_tree(Tree& tree, const Value& quantization, std::optional<DT
 // Returns the dtype to ask dequantize_tree() for, if its result is to be compared with `tree` or put into it.
 [[nodiscard]] std::optional<DType> precision_of(const Tree& tree);
 
+[[nodiscard]] bool has_packed_weights(const Tree& tree);
+
 // Returns whether `path` names a tensor that scales a quantized weight, in this or any other common method.
 [[nodiscard]] bool is_quantization_scale(const Path& path);
 

@@ -8,6 +8,7 @@
 #include <set>
 
 #include "core/error.h"
+#include "core/knowledge.h"
 #include "core/model_limits.h"
 #include "core/text.h"
 #include "format/hf/config.h"
@@ -26,18 +27,16 @@ void require_plain_lora(const Value& config) {
   if (const Value type = config["peft_type"]; !type.is_null() && type != Value("LORA"))
     throw advise(invalid("its peft_type is {}, and only LORA is known", printable(type.plain())), "",
                  way_out);
-  // Fields like these switch on variants of LoRA, including variants that are newer than this list.
   for (const auto& [key, value] : config.map()) {
-    const bool is_variant = key.starts_with("use_") || key.ends_with("_config") ||
-                            is_among(key, {"lora_bias", "layer_replication", "alora_invocation_tokens",
-                                           "trainable_token_indices"});
-    const bool only_trains =
-        is_among(key, {"use_rslora", "eva_config", "loftq_config", "corda_config", "astra_config",
-                       "lora_ga_config", "velora_config", "megatron_config", "runtime_config"});
-    if (!is_variant || only_trains || !value.is_true()) continue;
-    throw advise(invalid("its config has {}{}, and then its change is more than the product of two factors",
-                         printable(key), key == "use_dora" ? " (DoRA)" : ""),
-                 "", way_out);
+    // A zero may be a factor, where false, null and what is empty only switch something off.
+    const bool is_set = value.is_true() || (value.number() && !value.is_bool());
+    if (!is_set || is_known("adapter_fields", key)) continue;
+    throw advise(
+        invalid("its config has {}{}, which may make its change more than the product of two factors",
+                printable(key), key == "use_dora" ? " (DoRA)" : ""),
+        "",
+        fmt::format("{}; or, if the field has no effect on that, remove it from adapter_config.json",
+                    way_out));
   }
   const Value start = config["init_lora_weights"];
   if (start.text() != nullptr && !is_among(*start.text(), {"gaussian", "eva", "orthogonal"})) {
@@ -167,9 +166,31 @@ PeftConfig::PeftConfig(const std::string& text, const std::string& file) : field
   alphas_ = patterns("alpha_pattern");
 }
 
-double PeftConfig::rank_of(const std::string& module) const {
-  const double usual = fields_["r"].number().value_or(0);
-  return ranks_ ? ranks_->value_for(module).value_or(usual) : usual;
+std::optional<double> PeftConfig::own_rank_of(const std::string& module) const {
+  return ranks_ ? ranks_->value_for(module) : std::nullopt;
+}
+
+bool PeftConfig::groups_by_expert(const std::string& parameter) const {
+  constexpr const char* kLayout = "lora_B_layout";
+  constexpr const char* kRecord = "unsloth_fused_expert_lora";
+  const Value mapping = fields_["auto_mapping"];
+  const Value record = fields_[kRecord].is_null() ? mapping[kRecord] : fields_[kRecord];
+  if (const Value first = record["lora_A_layout"]; !first.is_null() && first != "grouped_by_expert")
+    throw invalid("its lora_A_layout is {}, and only grouped_by_expert is known", printable(first.plain()));
+  for (const Value& layout :
+       {record["parameters"][parameter][kLayout], record[kLayout], fields_[kLayout], mapping[kLayout]}) {
+    if (layout == "grouped_by_expert" || layout == "rank_major") return layout == "grouped_by_expert";
+    if (!layout.is_null())
+      throw invalid("its {} is {}, and only rank_major and grouped_by_expert are known", kLayout,
+                    printable(layout.plain()));
+  }
+  if (!mapping["unsloth_fixed"].is_true() && !fields_["unsloth_fixed"].is_true()) return false;
+  throw advise(
+      invalid("Unsloth saved it with no {}, and has ordered the factors of fused experts in two ways",
+              kLayout),
+      "",
+      "add \"lora_B_layout\": \"grouped_by_expert\" to adapter_config.json if Unsloth's own expert kernels "
+      "trained it before September 2026, and \"rank_major\" otherwise");
 }
 
 std::optional<double> PeftConfig::own_alpha_of(const std::string& module) const {

@@ -23,10 +23,13 @@ class PeftConfig {
   [[nodiscard]] const Value& fields() const { return fields_; }
   [[nodiscard]] Value operator[](std::string_view key) const { return fields_[key]; }
 
-  // Returns a module's rank from `rank_pattern`, or else `r`. Returns 0 if neither gives one.
-  [[nodiscard]] double rank_of(const std::string& module) const;
-  // Returns a module's alpha from `alpha_pattern`, or nullopt if no pattern matches.
+  // These return a module's value from `rank_pattern` or `alpha_pattern`, or nullopt if no pattern matches.
+  [[nodiscard]] std::optional<double> own_rank_of(const std::string& module) const;
   [[nodiscard]] std::optional<double> own_alpha_of(const std::string& module) const;
+
+  // Returns whether lora_B of the fused experts `parameter` has each expert's columns together, as Unsloth
+  // could train it, and not PEFT's order. Throws Error if that is not known.
+  [[nodiscard]] bool groups_by_expert(const std::string& parameter) const;
 
  private:
   class Patterns;

@@ -4,9 +4,11 @@
 #include <boost/algorithm/string/erase.hpp>
 #include <cmath>
 
+#include "core/knowledge.h"
 #include "core/model_limits.h"
 #include "core/text.h"
 #include "format/hf/config.h"
+#include "format/hf/wrappers.h"
 #include "view/views.h"
 
 namespace tensorferry::lora {
@@ -71,14 +73,16 @@ std::map<std::string, Pair> pairs_of(const Tree& tree, Tree* others = nullptr) {
 // Finds the weight that each pair adapts, whether it is transposed, and the pair's scale.
 class Peft::Resolver {
  public:
-  Resolver(const Peft& peft, const Shapes& shapes, double alpha)
-      : peft_(peft), shapes_(shapes), alpha_(alpha) {}
+  Resolver(const Peft& peft, const BaseModel& base, double alpha)
+      : peft_(peft), base_(base), shapes_(base.shapes), alpha_(alpha) {}
 
-  Changes run(bool has_recipe) && {
+  Changes run() && {
+    const bool has_recipe = base_.has_recipe;
     Tree others;
     const std::map<std::string, Pair> pairs = pairs_of(peft_.tensors_, &others);
     for (const Leaf& leaf : others) add_weight(leaf);
     for (const auto& [module, pair] : pairs) add_pair(module, pair);
+    for (const auto& [name, members] : experts_) add_experts(name, members);
     // A square matrix does not show whether it is transposed, so it follows the others of its kind.
     std::array<std::set<bool>, 2> seen;
     for (const Found& found : found_) {
@@ -89,6 +93,7 @@ class Peft::Resolver {
     for (const Found& found : found_) {
       bool is_flipped = found.is_embedding || (!found.is_stack() && flips);
       if (found.is_stack() && found.fits && found.fits_flipped) {
+        if (seen[1].empty() && is_known("transposed_experts", base_.type)) seen[1].insert(true);
         if (seen[1].size() != 1)
           throw invalid("{} adapts square matrices of experts, and nothing tells which way round",
                         printable(found.source));
@@ -127,8 +132,13 @@ class Peft::Resolver {
   }
 
   static Error unmatched(const std::string& source) {
-    return advise(mismatch("the model has no weight for {}", printable(source)),
-                  "the adapter was trained on another model, or with a head for another task.");
+    const Error error = mismatch("the model has no weight for {}", printable(source));
+    if (source.starts_with("v_head."))
+      return advise(error, "it has TRL's value head.", "leave that out with --drop 'v_head.*'");
+    if (!is_known("task_heads", source)) return error;
+    return advise(error, "the adapter was trained with a head for another task, such as classification.",
+                  "load the base with that task's class, such as AutoModelForSequenceClassification with the "
+                  "adapter's num_labels, save it, and merge into that folder");
   }
 
   void add_weight(const Leaf& leaf) {
@@ -161,7 +171,40 @@ class Peft::Resolver {
       if (Found found = found_for(pair, parameter); found.fits || found.fits_flipped)
         return add(found, parameter);
     }
-    throw unmatched(pair.name);
+    // Unsloth gives each of a stack's experts a module: `down_projs.3` for `down_proj`.
+    const std::string list = module.substr(0, module.rfind('.'));
+    const auto stack =
+        list.ends_with('s') ? shapes_.find(plain_name(list.substr(0, list.size() - 1))) : shapes_.end();
+    const std::optional<std::int64_t> number = parse_index(last_key(module));
+    if (stack == shapes_.end() || stack->second.size() != 3 || !number || *number >= stack->second[0])
+      throw unmatched(pair.name);
+    Found member{.source = pair.name, .factors = {pair.b, transpose(pair.a, {{1, 0}})}, .fits = true};
+    scale(member, module);
+    experts_[stack->first].emplace(*number, std::move(member));
+  }
+
+  // Stacks the factors of single experts. Those that have none get zeros.
+  void add_experts(const std::string& name, const std::map<std::int64_t, Found>& members) {
+    Found found = members.begin()->second;
+    const Factors first = found.factors;
+    found.name = name;
+    found.shape = shapes_.at(name);
+    std::vector<Tensor> rows(found.shape[0], zeros(DType::kFloat32, first.rows.shape()));
+    std::vector<Tensor> columns(found.shape[0], zeros(DType::kFloat32, first.columns.shape()));
+    for (const auto& [number, member] : members) {
+      const Factors& own = member.factors;
+      if (own.rows.shape() != first.rows.shape() || own.columns.shape() != first.columns.shape() ||
+          own.scale != first.scale)
+        throw invalid("{} differs in shape or scale from {}, and the model holds them in one tensor",
+                      printable(member.source), printable(found.source));
+      rows[number] = cast(own.rows, DType::kFloat32);
+      columns[number] = cast(own.columns, DType::kFloat32);
+    }
+    found.factors = {stack(rows, 0), stack(columns, 0), first.scale};
+    const Shape change{found.shape[0], first.rows.shape()[0], first.columns.shape()[0]};
+    found.fits = found.shape == change;
+    found.fits_flipped = found.shape == Shape{change[0], change[2], change[1]};
+    found_.push_back(std::move(found));
   }
 
   [[nodiscard]] Found found_for(const Pair& pair, const std::string& weight) const {
@@ -175,7 +218,9 @@ class Peft::Resolver {
     if (found.is_stack() && matrix[0] > 0 && pair.a.shape()[0] % matrix[0] == 0) {
       const std::int64_t experts = matrix[0];
       const std::int64_t rank = pair.a.shape()[0] / experts;
-      found.factors = {transpose(reshape(pair.b, {out, rank, experts}), {{2, 0, 1}}),
+      found.factors = {peft_.config_.groups_by_expert(last_key(weight))
+                           ? transpose(reshape(pair.b, {out, experts, rank}), {{1, 0, 2}})
+                           : transpose(reshape(pair.b, {out, rank, experts}), {{2, 0, 1}}),
                        transpose(reshape(pair.a, {experts, rank, in}), {{0, 2, 1}})};
       matrix.erase(matrix.begin());
     }
@@ -184,34 +229,44 @@ class Peft::Resolver {
     return found;
   }
 
-  // `key` is what the patterns are matched against.
   void add(Found found, const std::string& key) {
+    scale(found, key);
+    found_.push_back(std::move(found));
+  }
+
+  // `key` is what the patterns are matched against. They may have been written for its name with wrappers.
+  void scale(Found& found, const std::string& key) const {
+    const PeftConfig& config = peft_.config_;
+    const std::string wrapped = peft_.wrapped_.contains(key) ? peft_.wrapped_.at(key) : key;
     const auto rank = static_cast<double>(found.factors.rank());
-    const double stated = peft_.config_.rank_of(key);
+    const double stated = config.own_rank_of(key).value_or(
+        config.own_rank_of(wrapped).value_or(config["r"].number().value_or(0)));
     if (stated != 0 && stated != rank && (found.fits || found.fits_flipped)) {
       throw mismatch("{} has the rank {}, but {} gives it {}", printable(found.source), rank,
                      kAdapterConfigFile, stated);
     }
     const double divisor = peft_.config_["use_rslora"].is_true() ? std::sqrt(rank) : rank;
-    const double alpha = peft_.config_.own_alpha_of(key).value_or(alpha_);
+    const double alpha = config.own_alpha_of(key).value_or(config.own_alpha_of(wrapped).value_or(alpha_));
     // Scales get divided by each other, so a module that is switched off has zeros for a factor instead.
     if (alpha == 0) found.factors.rows = zeros(found.factors.rows.dtype(), found.factors.rows.shape());
     found.factors.scale = (alpha == 0 ? alpha_ : alpha) / divisor;
-    found_.push_back(std::move(found));
   }
 
   const Peft& peft_;
+  const BaseModel& base_;
   const Shapes& shapes_;
   double alpha_;
   std::vector<Found> found_;
+  std::map<std::string, std::map<std::int64_t, Found>>
+      experts_;  // by the stack's name and the expert's number
   Changes changes_;
 };
 
 std::string plain_name(std::string_view name) {
   std::string plain;
-  for (const std::string& key : split(name, '.')) {
-    const bool wraps = is_among(key, {"model", "language_model", "_orig_mod"}) ||
-                       (key == "vision_model" && plain == "vision_tower.");
+  for (const std::string& key : split(without_wrappers(name, true), '.')) {
+    const bool wraps =
+        is_among(key, {"model", "language_model"}) || (key == "vision_model" && plain == "vision_tower.");
     if (!wraps) plain += key + ".";
   }
   return plain.substr(0, plain.size() - (plain.empty() ? 0 : 1));
@@ -239,8 +294,17 @@ Peft::Peft(const Checkpoint& checkpoint) : tensors_(checkpoint.tree) {
   if (const std::optional<Location> file = config_file(checkpoint))
     config_ = PeftConfig(read_config(*file), file->shown());
   for (Leaf& leaf : tensors_) {
-    const std::string name = join(leaf.path);
-    leaf.path = {{name.substr(name.starts_with(kPeftPrefix) ? kPeftPrefix.size() : 0)}};
+    const auto in_model = [](const std::string& saved) {
+      const std::size_t at = saved.find(kPeftPrefix);
+      return at == std::string::npos || !without_wrappers(saved, true).starts_with(kPeftPrefix)
+                 ? saved
+                 : saved.substr(at + kPeftPrefix.size());
+    };
+    const std::string saved = in_model(join(leaf.path));
+    const std::string name = in_model(without_wrappers(join(leaf.path), true));
+    leaf.path = {{name}};
+    if (name != saved)
+      wrapped_[name.substr(0, name.rfind(".lora_"))] = saved.substr(0, saved.rfind(".lora_"));
     if (rank_ == 0 && leaf.tensor && leaf.tensor.rank() == 2 && name.find(".lora_A") != std::string::npos)
       rank_ = leaf.tensor.shape()[0];
   }
@@ -259,8 +323,8 @@ std::set<std::string> Peft::targets() const {
 
 void Peft::require_pairs() const { pairs_of(tensors_); }
 
-Changes Peft::changes(const Shapes& shapes, double alpha, bool has_recipe) const {
-  return Resolver(*this, shapes, alpha).run(has_recipe);
+Changes Peft::changes(const BaseModel& base, double alpha) const {
+  return Resolver(*this, base, alpha).run();
 }
 
 }  // namespace tensorferry::lora

@@ -46,6 +46,13 @@ struct Changes {
   Tensors saved;                     // full weights of the model itself, which stay tied if they were
 };
 
+// What an adapter is resolved against.
+struct BaseModel {
+  const Shapes& shapes;
+  bool has_recipe = false;  // such a model stores no plain weight as [in, out], but any other may
+  std::string type;         // the config's model_type
+};
+
 class Peft {
  public:
   // Reads the config. Throws Error for anything but plain LoRA.
@@ -60,16 +67,17 @@ class Peft {
 
   // Throws Error unless the factors come in pairs that agree in their rank.
   void require_pairs() const;
-  // Returns what the adapter does to a model with `shapes`. Throws Error::Kind::kMismatch for a tensor that
-  // the model has no place for. A model that a recipe covers stores no weights as [in, out], but any other
-  // model may.
-  [[nodiscard]] Changes changes(const Shapes& shapes, double alpha, bool has_recipe) const;
+  // Returns what the adapter does to `base`. Throws Error::Kind::kMismatch for a tensor that the model has no
+  // place for.
+  [[nodiscard]] Changes changes(const BaseModel& base, double alpha) const;
 
  private:
   class Resolver;
 
   PeftConfig config_;
   Tree tensors_;
+  std::map<std::string, std::string>
+      wrapped_;  // the modules whose saved names have wrappers, with those names
   std::int64_t rank_ = 0;
 };
 

@@ -17,7 +17,7 @@ double tidy(double value) {
 }
 
 PeftFiles as_peft(const FactorMap& factors, std::int64_t rank, double alpha,
-                  std::span<const std::string> others, bool has_tower, const std::string& base) {
+                  std::span<const std::string> others, bool has_tower, const PeftBase& base) {
   const auto number = [](double value) {
     return value == std::floor(value) && std::abs(value) < 1e15 ? Value(static_cast<std::int64_t>(value))
                                                                 : Value(value);
@@ -41,9 +41,12 @@ PeftFiles as_peft(const FactorMap& factors, std::int64_t rank, double alpha,
     ranks[module] = pair.rank();
     alphas[module] = number(tidy(alpha / static_cast<double>(rank) * static_cast<double>(pair.rank())));
   }
+  // With a task, AutoPeftModel would load the text model alone, whose modules have other names.
+  const Value::Map owner{{"base_model_class", base.owner}, {"parent_library", "transformers"}};
   files.config = Value(Value::Map{{"peft_type", "LORA"},
-                                  {"task_type", "CAUSAL_LM"},
-                                  {"base_model_name_or_path", base.empty() ? Value() : Value(base)},
+                                  {"task_type", base.owner.empty() ? Value("CAUSAL_LM") : Value()},
+                                  {"auto_mapping", base.owner.empty() ? Value() : Value(owner)},
+                                  {"base_model_name_or_path", base.name.empty() ? Value() : Value(base.name)},
                                   {"r", rank},
                                   {"lora_alpha", number(alpha)},
                                   {"rank_pattern", ranks},

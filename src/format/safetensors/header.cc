@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "core/json.h"
+#include "core/knowledge.h"
 #include "core/path.h"
 #include "store/store.h"
 
@@ -64,10 +65,7 @@ void TensorQuota::add(std::string_view name) {
 
 std::int64_t head_size(std::string_view start, std::int64_t file_size) {
   if (file_size == 0) throw advise(damaged("it is empty"), kUnfinished);
-  if (start.starts_with("version https://git-lfs")) {
-    throw advise(damaged("it is a Git LFS pointer of {} bytes, not the weights", file_size),
-                 "the repository was cloned without Git LFS.", "git lfs install && git lfs pull");
-  }
+  if (is_lfs_pointer(start)) throw lfs_pointer_error("it");
   if (std::ssize(start) <= kLengthBytes) throw truncated(file_size, kLengthBytes + 2);
   std::uint64_t length = 0;
   std::memcpy(&length, start.data(), sizeof length);
@@ -87,7 +85,7 @@ std::int64_t head_size(std::string_view start, std::int64_t file_size) {
   return size;
 }
 
-std::vector<TensorEntry> decode_head(const std::string& head, std::int64_t file_size) {
+std::vector<TensorEntry> decode_head(const std::string& head, std::int64_t file_size, std::string* maker) {
   std::vector<TensorEntry> entries;
   try {
     simdjson::ondemand::parser parser;
@@ -96,7 +94,11 @@ std::vector<TensorEntry> decode_head(const std::string& head, std::int64_t file_
     TensorQuota quota;
     for (auto field : document.get_object()) {
       const std::string_view name = field.unescaped_key();
-      if (name == "__metadata__") continue;
+      if (name == "__metadata__") {
+        std::string_view format;
+        if (maker != nullptr && field.value()["format"].get(format) == simdjson::SUCCESS) *maker = format;
+        continue;
+      }
       quota.add(name);
       entries.push_back(read_entry(name, field.value()));
     }

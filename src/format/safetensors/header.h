@@ -35,8 +35,9 @@ class TensorQuota {
 [[nodiscard]] std::int64_t head_size(std::string_view start, std::int64_t file_size);
 
 // Returns the entries in the order of their data, and checks that the data fills the file. `head` needs spare
-// capacity of kReadSlack bytes.
-[[nodiscard]] std::vector<TensorEntry> decode_head(const std::string& head, std::int64_t file_size);
+// capacity of kReadSlack bytes. `maker` gets the `format` of the metadata.
+[[nodiscard]] std::vector<TensorEntry> decode_head(const std::string& head, std::int64_t file_size,
+                                                   std::string* maker = nullptr);
 
 // Returns whether `head` has the padding that encode_head() gives it.
 [[nodiscard]] bool has_our_padding(std::string_view head);

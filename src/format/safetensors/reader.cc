@@ -9,6 +9,7 @@
 
 #include "core/error.h"
 #include "core/json.h"
+#include "core/knowledge.h"
 #include "core/parallel.h"
 #include "core/text.h"
 #include "format/flat_array.h"
@@ -31,6 +32,7 @@ struct Shard {
   std::vector<TensorEntry> entries;
   std::uint32_t head_crc = 0;
   bool is_ours = false;  // false if another tool wrote it
+  std::string maker;
   const Sidecar::File* record = nullptr;
 };
 
@@ -49,25 +51,31 @@ Shard read_shard(const Location& folder, const std::string& name, const Sidecar&
   file->require(0, 0);
   const std::int64_t size = file->open()->entry().size;
   std::string head;
+  std::string maker;
   std::vector<TensorEntry> entries;
   try {
     const std::string start = Extent{file, 0, std::min<std::int64_t>(size, 32)}.read(32);
     head = Extent{file, 0, head_size(start, size)}.read(kLengthBytes + kMaxJsonBytes);
-    entries = decode_head(head, size);
+    entries = decode_head(head, size, &maker);
   } catch (const Error& error) {
     // A file that we recorded was valid when we wrote it, so it has been damaged.
     const bool is_damage = record != nullptr && error.kind() == Error::Kind::kInvalid;
     throw about(location.shown(), is_damage ? with_kind(Error::Kind::kDamaged, error) : error);
   }
   const bool is_ours = has_our_padding(head) || (record != nullptr && record->head_size == std::ssize(head));
-  return {
-      {file, std::ssize(head), size - std::ssize(head)}, std::move(entries), crc32c(bytes_of(head)), is_ours};
+  return {{file, std::ssize(head), size - std::ssize(head)},
+          std::move(entries),
+          crc32c(bytes_of(head)),
+          is_ours,
+          maker};
 }
 
 std::vector<std::string> recorded_shards(const Sidecar& sidecar) {
   std::vector<std::string> names;
   for (const auto& [name, record] : sidecar.files) {
-    if (name.ends_with(kSuffix) && stays_inside(name)) names.push_back(name);
+    if (name.ends_with(kSuffix) && stays_inside(name) && !is_model_file(name) &&
+        !name.starts_with(std::string(kCarriedFolder) + "/"))
+      names.push_back(name);
   }
   return names;
 }
@@ -143,7 +151,7 @@ void add_places(const Shard& shard, std::vector<Place>& places) {
 }
 
 Leaf leaf_at(const Place& place) {
-  const auto& [data, entries, head_crc, is_ours, record] = *place.shard;
+  const auto& [data, entries, head_crc, is_ours, maker, record] = *place.shard;
   const TensorEntry& entry = entries[place.entry];
   const Grid slabs = slabs_of(*place.shard, place.entry);
   std::span<const std::uint32_t> crcs;
@@ -177,16 +185,34 @@ ShardIndex read_index(const Location& file) {
   return index;
 }
 
-// Throws Error if a tensor of the index is in no shard. Both lists are sorted by name.
-void require_listed(const Location& folder, const ShardIndex& index, const std::vector<Place>& places) {
+// Returns the tensors of the index that are in no shard. Both lists are sorted by name.
+std::vector<std::string> unstored_of(const ShardIndex& index, const std::vector<Place>& places) {
+  std::vector<std::string> unstored;
   auto place = places.begin();
   for (const auto& [name, shard] : index.tensors) {
     while (place != places.end() && natural_less(place->name, name)) ++place;
-    if (place != places.end() && place->name == name) continue;
-    throw advise(
-        damaged("{} lacks {}, which the index places there", (folder / *shard).shown(), printable(name)),
-        "the shards and the index come from different saves.");
+    if ((place == places.end() || place->name != name) && !is_known("rebuilt_tensors", name))
+      unstored.push_back(name);
   }
+  return unstored;
+}
+
+// Returns whether two places hold one tensor. Throws Error if they hold different ones under one name.
+bool is_repeated(const Place& a, const Place& b) {
+  if (a.name != b.name) return false;
+  const TensorEntry& first = a.shard->entries[a.entry];
+  const TensorEntry& second = b.shard->entries[b.entry];
+  bool is_same = a.shard != b.shard && first.dtype == second.dtype && first.shape == second.shape;
+  for (std::int64_t done = 0; is_same && done < first.length; done += 8 * kMiB) {
+    const auto piece = [&](const Extent& data, const TensorEntry& entry) {
+      return Extent{data.file, data.offset + entry.offset + done, std::min(8 * kMiB, entry.length - done)}
+          .read(kGiB);
+    };
+    is_same = piece(a.shard->data, first) == piece(b.shard->data, second);
+  }
+  if (is_same) return true;
+  throw damaged("{} is stored twice, and differently: in {} and in {}", printable(a.name),
+                a.shard->data.file->location().shown(), b.shard->data.file->location().shown());
 }
 
 // With no index, names such as model-00002-of-00003.safetensors still tell all the shards.
@@ -209,6 +235,20 @@ std::set<std::string, std::less<>> shards_by_name(const Location& folder,
         "give the path of one of them");
   }
   return shards;
+}
+
+// An index is stale if none of its shards is there, and a whole series of others is.
+void require_current(const Location& file, const ShardIndex& index, const std::vector<std::string>& files) {
+  const auto is_there = [&](const std::string& shard) { return (file.parent() / shard).is_file(); };
+  if (files.empty() || std::ranges::includes(files, index.shards) ||
+      std::ranges::any_of(index.shards, is_there))
+    return;
+  const auto series = probe([&] { return shards_by_name(file.parent(), files); });
+  if (!std::ranges::equal(series, files) || files.front().find("-of-") == std::string::npos) return;
+  throw advise(damaged("{} names {}, and the folder has {}", file.shown(), printable(*index.shards.begin()),
+                       listed(files, 2)),
+               "the index is left from another save.",
+               "delete the index: the names of the shards are enough");
 }
 
 Checkpoint open_shards(const Location& folder, ShardIndex index, const Sidecar& sidecar, bool is_whole) {
@@ -238,12 +278,12 @@ Checkpoint open_shards(const Location& folder, ShardIndex index, const Sidecar& 
   std::ranges::stable_sort(places, natural_less, &Place::name);
   std::ranges::stable_sort(index.tensors, natural_less,
                            [](const auto& tensor) { return std::string_view(tensor.first); });
-  if (const auto twice = std::ranges::adjacent_find(places, {}, &Place::name); twice != places.end()) {
-    throw damaged("{} is stored twice: in {} and in {}", printable(twice->name),
-                  twice[0].shard->data.file->location().shown(),
-                  twice[1].shard->data.file->location().shown());
-  }
-  require_listed(folder, index, places);
+  places.erase(std::unique(places.begin(), places.end(), is_repeated), places.end());
+  checkpoint.maker = shards.front().maker;
+  checkpoint.unstored = unstored_of(index, places);
+  if (!checkpoint.unstored.empty())
+    checkpoint.notes.push_back("its index lists tensors that no shard holds: " +
+                               listed(checkpoint.unstored, 3));
   checkpoint.tree.reserve(places.size());
   std::ranges::transform(places, std::back_inserter(checkpoint.tree), leaf_at);
   return checkpoint;
@@ -287,7 +327,9 @@ Checkpoint open_folder(const Location& folder) {
   try {
     ShardIndex index;
     if (has_index) {
-      index = read_index(folder / (indexes.size() == 1 ? indexes.front() : kIndexFile));
+      const Location file = folder / (indexes.size() == 1 ? indexes.front() : kIndexFile);
+      index = read_index(file);
+      require_current(file, index, files);
     } else if (is_single) {
       index.shards = {kSingleFile};
     } else {
@@ -312,7 +354,8 @@ Checkpoint open_folder(const Location& folder) {
   if (const auto first = versions.find(*shards.begin()); may_mix && first != versions.end())
     checkpoint.witnesses.push_back({(folder / first->first).path, first->second});
   for (const auto& [name, record] : sidecar.files) {
-    if (stays_inside(name) && !is_weights_file(name) && !name.starts_with(std::string(kCarriedFolder) + "/"))
+    if (stays_inside(name) && (!is_weights_file(name) || is_model_file(name)) &&
+        !name.starts_with(std::string(kCarriedFolder) + "/"))
       checkpoint.editable_files[name] = verified_file(folder / name, record);
   }
 

@@ -130,7 +130,9 @@ CheckReport against_config(const CheckRequest& request) try {
     verdict = check_layers(weights->stored, weights->found, weights->odd_wrapping, weights->expected(),
                            weights->model.plan(), request);
   } else {
-    verdict = weights->fit.ok() ? CheckReport{.ok = true} : compare(weights->found.tree, weights->expected());
+    verdict = weights->fit.ok() ? CheckReport{.ok = true}
+                                : verdict_of(weights->found.tree, weights->expected(), weights->fit);
+    if (!verdict.ok) verdict.diagnosis = weights->misfit().what();
     if (verdict.ok && request.layout) verdict = needs_import(request, *request.layout);
   }
   for (const auto* notes : {&weights->findings.notes, &weights->notes})
@@ -222,17 +224,16 @@ CheckReport adapter_against(std::optional<Checkpoint> base, const CheckRequest& 
   } else if (!layout && stored) {
     layout = layout_of(base->tree);
   }
-  lora::Merged merged;
   try {
     // Only the shapes matter here.
     lora::Adapter factors(adapter, {.quantize = "none"});
     if (!factors.settings.alpha()) factors.settings.set("lora_alpha", 1.0);
-    merged = lora::merge_adapter(*base, std::move(factors), {.dry_run = true, .model = model});
+    lora::merge_adapter(*base, std::move(factors), {.dry_run = true, .model = model});
   } catch (const Error& error) {
     if (error.kind() != Error::Kind::kMismatch) throw;
     return {.diagnosis = error.what()};
   }
-  if (!merged.warnings.empty()) return {.diagnosis = merged.warnings.front()};
+
   CheckReport verdict;
   const auto is_wrapped = [](const Leaf& leaf) {
     return is_factor(leaf) && leaf.path.front().text == "params";

@@ -129,6 +129,18 @@ void check_other_item(const Checkpoint& checkpoint, const std::string& item, con
   report.notes.push_back(fmt::format("the item {} was not checked: {}", printable(item), first_line(error)));
 }
 
+// Returns why intact files hold nothing that could be loaded, or an empty string.
+std::string uselessness_of(const Checkpoint& checkpoint) {
+  if (checkpoint.format == Checkpoint::Format::kOrbax) return "";
+  if (checkpoint.tree.empty()) return "it holds no tensors";
+  const std::optional<KnownCause> known = known_cause(evidence_of(checkpoint));
+  const bool claims_model =
+      checkpoint.files.contains(kConfigFile) || checkpoint.files.contains(kAdapterConfigFile);
+  return known && known->is_unusable && claims_model
+             ? advise(mismatch("it holds no usable weights"), known->cause, known->fix).what()
+             : "";
+}
+
 }  // namespace
 
 CheckReport check(const std::string& checkpoint, const CheckOptions& options) {
@@ -145,11 +157,13 @@ CheckReport check(const std::string& checkpoint, const CheckOptions& options) {
   try {
     opened = options.against.empty() ? open_to_check(locate(checkpoint), selection)
                                      : open_checkpoint(checkpoint, selection);
+    require_indexed(opened);
   } catch (const Error& error) {
     if (error.kind() != Error::Kind::kDamaged) throw;
     return {.path = checkpoint, .damaged = {{"", error.what()}}};
   }
-  report.diagnosis = lora::flaw_of(opened);
+  report.diagnosis = uselessness_of(opened);
+  if (report.diagnosis.empty()) report.diagnosis = lora::flaw_of(opened);
   if (report.diagnosis.empty() && !against.empty())
     report = check_against(opened, checkpoint, against, options.layout, options.model);
   report.path = opened.location.path;

@@ -5,8 +5,8 @@
 
 #include "core/json.h"
 #include "engine/run.h"
-#include "engine/subset.h"
 #include "format/any/open.h"
+#include "ops/convert/checked_units.h"
 
 namespace tensorferry {
 namespace {
@@ -51,7 +51,7 @@ void dispatch(const Conversion& conversion, const Fingerprint& fingerprint, cons
   conversion.writer().open_to_guests();
   nlohmann::json job_spec{{"fingerprint", fingerprint}, {"staging", attempt_name}};
   // The run may have a newer step by the time that a worker looks.
-  if (conversion.step) job_spec["step"] = *conversion.step;
+  if (const auto step = conversion.options.selection.step) job_spec["step"] = *step;
   const std::unique_ptr<Cluster, decltype([](Cluster* running) { running->stop(); })> stopper(&cluster);
   const std::vector<Task> tasks = partition(units, plan, std::max(cluster.connect(), 1));
   cluster.start(dump_json(job_spec), tasks);
@@ -63,12 +63,12 @@ void dispatch(const Conversion& conversion, const Fingerprint& fingerprint, cons
   }
 }
 
-Worker::Worker(const Location& source, const Location& destination, const ConvertOptions& options,
+Worker::Worker(const Location& source, const Location& destination, ConvertOptions options,
                const std::string& job_spec) {
   const nlohmann::json driver = parse_json(job_spec, "the driver's ticket");
-  Selection selection = options.selection;
-  if (driver.contains("step")) selection.step = driver["step"];
-  conversion_.emplace(open_checkpoint(source, selection), destination, options);
+  if (driver.contains("step")) options.selection.step = driver["step"];
+  Checkpoint checkpoint = open_source(source, options);
+  conversion_.emplace(std::move(checkpoint), destination, options);
   if (const std::string change = difference(driver.at("fingerprint"), conversion_->fingerprint());
       !change.empty()) {
     throw advise(invalid("this worker would not write what the driver has planned: {}", change),
@@ -81,7 +81,7 @@ Worker::Worker(const Location& source, const Location& destination, const Conver
 std::string Worker::write(const Task& task) {
   Writer& writer = conversion_->writer();
   const Resources& resources = conversion_->options.resources;
-  Subset units(writer, task);
+  CheckedUnits units(*conversion_, task);
   std::vector<UnitResult> results(task.size());
   run(units, make_plan(units, resources), resources, {}, [&](std::int64_t place, const Losses& losses) {
     results[place] = {writer.record(task[place]), losses};

@@ -32,7 +32,7 @@ void dispatch(const Conversion& conversion, const Fingerprint& fingerprint, cons
 class Worker {
  public:
   // Takes the driver's arguments. Throws Error unless they give the same conversion on this machine.
-  Worker(const Location& source, const Location& destination, const ConvertOptions& options,
+  Worker(const Location& source, const Location& destination, ConvertOptions options,
          const std::string& job_spec);
 
   // Writes the task's units, and returns their encoded results once the data is durable.

@@ -99,7 +99,7 @@ Destination::Kind kind_for(const Location& destination, const ConvertOptions& op
 
 Conversion::Conversion(Checkpoint source, const Location& given, const ConvertOptions& options)
     : destination(resolve_destination(given, kind_for(given, options))),
-      step(source.step),
+
       options(options),
       source_(source.location),
       is_orbax_source_(source.format == Checkpoint::Format::kOrbax) {
@@ -131,6 +131,7 @@ Fingerprint Conversion::fingerprint() const {
                   {"--zarr", std::to_string(options.orbax.zarr)},
                   {"--no-ocdbt", flag(!options.orbax.ocdbt)},
                   {"--model", options.model.model},
+                  {"--allow nan", flag(options.model.allow.nan)},
                   {"--lora-alpha", adapter.alpha ? fmt::to_string(*adapter.alpha) : ""},
                   {"--quantize", adapter.quantize},
                   {"--adapter", ""},

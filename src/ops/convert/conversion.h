@@ -17,9 +17,9 @@ class Conversion {
   [[nodiscard]] Writer& writer() const { return *output.writer; }
   [[nodiscard]] Fingerprint fingerprint() const;
 
-  Destination destination;                 // replaces nothing until the caller has checked the existing files
-  const std::optional<std::int64_t> step;  // the source's step
-  ConvertOptions options;                  // with the target and the scratch folder resolved
+  Destination destination;  // replaces nothing until the caller has checked the existing files
+
+  ConvertOptions options;  // with the target and the scratch folder resolved
   Converted converted;
   Output output;
 

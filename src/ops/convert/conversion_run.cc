@@ -1,7 +1,7 @@
 #include "core/text.h"
 #include "engine/rounded.h"
 #include "engine/run.h"
-#include "engine/subset.h"
+#include "ops/convert/checked_units.h"
 #include "ops/convert/convert.h"
 
 namespace tensorferry {
@@ -72,6 +72,11 @@ class ConversionRun {
       if (tensor >= losses_.size())
         throw damaged("a record of unit {} names no tensor", result.record.number);
       losses_[tensor] += loss;
+      if (loss.overflowed > 0 && !conversion_.options.model.allow.nan) {
+        throw advise(invalid("{} has values that are too large for {}, and would become Inf",
+                             printable(writer_.names()[tensor]), name_of(writer_.tensors()[tensor].dtype())),
+                     {}, "choose a wider --dtype, or add --allow nan");
+      }
     }
   }
 
@@ -85,7 +90,7 @@ class ConversionRun {
     for (std::int64_t number = 0; number < writer_.unit_count(); ++number) {
       if (!writer_.is_written(number)) left.push_back(number);
     }
-    Subset units(writer_, left);
+    CheckedUnits units(conversion_, left);
     if (units.unit_count() < writer_.unit_count()) plan = make_plan(units, resources);
     if (cluster == nullptr) {
       tensorferry::run(units, plan, resources, {}, [&](std::int64_t place, const Losses& losses) {

@@ -26,6 +26,8 @@ void require_inputs_spared(const Conversion& conversion, const Input& source) {
     inputs.push_back({"config", locate(path), config_in(locate(path))});
   if (const std::string& path = options.model.recipe; !path.empty())
     inputs.push_back({"recipe", locate(path), locate(path)});
+  if (const std::string& path = options.model.tokenizer; !path.empty())
+    inputs.push_back({"tokenizer", locate(path), locate(path)});
   for (const Input& input : inputs)
     require_spared(conversion.destination, is_orbax(conversion.converted.to), input);
   // The model's files may come from yet another place, such as the base that an adapter names.
@@ -83,6 +85,11 @@ void describe(const Conversion& conversion, const Plan& plan, ConvertReport& rep
   report.family = converted.family;
   report.tensors = std::ssize(conversion.writer().tensors());
   report.bytes = plan.bytes;
+  std::map<DType, std::int64_t> values;
+  for (const Tensor& tensor : conversion.writer().tensors()) values[tensor.dtype()] += volume(tensor.shape());
+  if (!values.empty())
+    report.dtype =
+        name_of(std::ranges::max_element(values, {}, [](const auto& each) { return each.second; })->first);
   report.memory_bytes = plan.memory_bytes();
   report.scratch_bytes = plan.scratch_bytes;
   report.detours = plan.detours;
@@ -94,13 +101,14 @@ void describe(const Conversion& conversion, const Plan& plan, ConvertReport& rep
 
 }  // namespace
 
-ConvertReport convert(const Location& source, const Location& destination, const ConvertOptions& options,
+ConvertReport convert(const Location& source, const Location& destination, ConvertOptions options,
                       Cluster* cluster, const Journal::Pace& pace) {
   const StopScope stop(options.resources.cancel);
   const Stopwatch watch;
-  Checkpoint checkpoint =
-      open_checkpoint(source, {options.selection.step, options.selection.item, keeps_step(options)});
-  const Input input{"source", source, checkpoint.location, checkpoint.nested_shards};
+  const std::string named_adapter = options.adapter.path;
+  Checkpoint checkpoint = open_source(source, options);
+  const Input input{"source", options.adapter.path == named_adapter ? source : checkpoint.location,
+                    checkpoint.location, checkpoint.nested_shards};
   ConvertReport report{.source = checkpoint.location.path,
                        .dry_run = options.dry_run,
                        .notes = std::exchange(checkpoint.notes, {})};

@@ -11,7 +11,7 @@
 
 namespace tensorferry {
 
-ConvertReport convert(const Location& source, const Location& destination, const ConvertOptions& options,
+ConvertReport convert(const Location& source, const Location& destination, ConvertOptions options,
                       Cluster* cluster = nullptr, const Journal::Pace& pace = {});
 
 // Makes one attempt at writing the output, afresh or from an earlier attempt's journal. Adds to the report's

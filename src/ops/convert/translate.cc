@@ -2,10 +2,14 @@
 
 #include <algorithm>
 
+#include "format/any/open.h"
 #include "format/hf/quantized.h"
 #include "lora/convert.h"
 #include "lora/maxtext_factors.h"
 #include "lora/merge.h"
+#include "store/extent.h"
+#include "weights/drop.h"
+#include "weights/tokenizer_files.h"
 
 namespace tensorferry {
 namespace {
@@ -26,14 +30,19 @@ class Translator {
         is_maxtext_(holds_maxtext_model(source_.tree)),
         content_(lora::content_of(source_)),
         to_(options.to.value_or(default_target(is_maxtext_, options))) {
-    if (content_ == Content::kFactors && to_ == Target::kHuggingFace) to_ = Target::kPeft;
+    if (content_ == Content::kFactors && !options.to && to_ == Target::kHuggingFace) to_ = Target::kPeft;
     options_.to = to_;
   }
 
   Converted run() && {
     const bool rounds =
         !options_.adapter.path.empty() || (dtype_ && dtype_ != DType::kFloat32) || record_.rounded;
+    if (!options_.model.allow.mismatch) require_indexed(source_);
+    const std::vector<LeftOut> dropped = drop_tensors(source_.tree, options_.drop);
+    if (options_.adapter.path.empty()) require_dropped(dropped, options_.drop);
     merge_adapter();
+    append(merged_.left_out, dropped);
+    require_dropped(merged_.left_out, options_.drop);
     if (to_ == Target::kHuggingFace && options_.layout)
       merged_.notes.emplace_back("--layout has no effect on a Hugging Face model");
     if (to_ == Target::kPeft) {
@@ -46,6 +55,10 @@ class Translator {
       keep_names();
     }
     out_.to = to_;
+    out_.files = with_named_tokenizer(std::move(out_.files), options_.model.tokenizer);
+    out_.must_be_finite =
+        to_ == Target::kHuggingFace || to_ == Target::kPeft || !options_.adapter.path.empty();
+    if (to_ == Target::kHuggingFace || to_ == Target::kPeft) require_loadable_files();
     if (to_ == Target::kMaxText && out_.layout)
       out_.maxtext_args.push_back(fmt::format("scan_layers={}", out_.layout == Layout::kScanned));
     out_.provenance.merge(ConversionRecord{.rounded = rounds}.write());
@@ -56,6 +69,15 @@ class Translator {
 
  private:
   using Content = lora::Content;
+
+  void require_loadable_files() {
+    for (const auto& [name, file] : out_.files) {
+      if (!options_.model.allow.mismatch && holds_lfs_pointer(file))
+        throw advise(lfs_pointer_error(file.shown()), {}, "or, to carry it as it is, add --allow mismatch");
+    }
+    if (to_ == Target::kHuggingFace && !has_tokenizer(out_.files))
+      out_.notes.emplace_back("the output has no tokenizer: --tokenizer DIR adds one");
+  }
 
   // Merges the adapter that is named, or one that an export would otherwise drop.
   void merge_adapter() {
@@ -72,6 +94,11 @@ class Translator {
           invalid("it is a PEFT adapter, not a model"), "",
           "convert it with --to maxtext, or merge it: tensorferry convert BASE DST --adapter ADAPTER");
     }
+    if (!is_named && content_ == Content::kFactors && to_ == Target::kHuggingFace) {
+      throw advise(invalid("it is an adapter, and --to hf writes a whole model"), "",
+                   "merge it into its base: tensorferry convert BASE DST --to hf --adapter ADAPTER; or "
+                   "export it alone with --to peft");
+    }
     if (content_ == Content::kNoAdapter && !is_named && (has_settings || to_ == Target::kPeft)) {
       throw advise(invalid("it holds no LoRA factors, which --to peft, --lora-alpha and --quantize are for"),
                    "", "to merge an adapter into it, name that with --adapter");
@@ -82,10 +109,14 @@ class Translator {
     if (is_maxtext_ && to_ == Target::kHuggingFace)
       std::erase_if(source_.tree, [](const Leaf& leaf) { return leaf.path == Path{{"step"}}; });
     content_ = Content::kNoAdapter;
+    record_ = ConversionRecord::read(source_.provenance);
   }
 
   [[nodiscard]] LoadOptions load_options() const {
-    return {.multimodal = options_.multimodal ? std::optional(true) : std::nullopt, .dtype = dtype_};
+    return {.multimodal = options_.multimodal ? std::optional(true) : std::nullopt,
+            .dtype = dtype_,
+            .measures = true,
+            .resources = options_.resources};
   }
 
   // Converts the weights from Hugging Face's names to MaxText's, or back.
@@ -99,6 +130,9 @@ class Translator {
       throw advise(invalid("it holds no model's weights under MaxText's or Hugging Face's names"), "",
                    "keep the tree as it is with --to orbax or --to safetensors");
     }
+    const bool is_original =
+        source_.format == Checkpoint::Format::kHuggingFace && options_.adapter.path.empty();
+    const std::string origin = is_original ? source_.location.resolved().path : "";
     LoadOptions how = load_options();
     how.is_export = how.edits_config = is_maxtext_;
     std::shared_ptr<const ModelWeights> weights;
@@ -113,6 +147,7 @@ class Translator {
                        : export_maxtext(*weights, options_.layout.value_or(Layout::kScanned), dtype_,
                                         options_.resources);
     if (!is_maxtext_) add_arguments(*weights, out_);
+    out_.provenance.merge(ConversionRecord{.origin = origin}.write());
   }
 
   // This works for any family. The model is needed only for the report's name and for options that change the
@@ -134,7 +169,11 @@ class Translator {
     const bool is_changed = options_.layout || dtype_ || options_.params_only || !adapter.path.empty() ||
                             adapter.alpha || !adapter.quantize.empty();
     if (!is_changed && (to_ == Target::kOrbax || to_ == Target::kSafetensors)) return copy_plainly();
-    is_maxtext_ ? rearrange_maxtext() : change_other_tree();
+    if (to_ != Target::kHuggingFace) return is_maxtext_ ? rearrange_maxtext() : change_other_tree();
+    if (!out_.config && !out_.files.contains(kConfigFile))
+      throw advise(no_config(source_), {}, "or copy the tensors with --to safetensors");
+    require_expressed(record_, options_.model.allow);
+    reexport_hf(std::move(source_), resolved_, options_, out_);
   }
 
   void copy_plainly() {
@@ -147,35 +186,22 @@ class Translator {
   }
 
   void change_other_tree() {
-    const bool for_hf = to_ == Target::kHuggingFace;
     const bool has_config = out_.config || out_.files.contains(kConfigFile);
-    if (for_hf && !has_config)
-      throw advise(no_config(source_), {}, "or copy the tensors with --to safetensors");
     const bool lacks_layers = options_.layout && !layout_of(source_.tree);
-    if (!for_hf && (lacks_layers || (options_.params_only && !has_config && content_ != Content::kPeft))) {
+    if (lacks_layers || (options_.params_only && !has_config && content_ != Content::kPeft)) {
       throw invalid("{} is for a MaxText model, and this tree has no `decoder` with layers",
                     lacks_layers ? "--layout" : "--params-only");
-    }
-    // A mismatch is not an error: transformers loads a model with another head, though no recipe has it.
-    const auto weights = probe(
-        [&] { return for_hf && resolved_ ? load_weights(source_, *resolved_, load_options()) : nullptr; });
-    if (weights && !weights->fit.ok()) {
-      out_.warnings.push_back(fmt::format(
-          "its tensors are not those of its config: {}; `check --against` with the config lists them",
-          first_line(weights->misfit())));
     }
     out_.tree = std::move(source_.tree);
     // An optimizer's state has layers, though it holds no model.
     if (options_.layout) change_layout(plan_of(resolved_));
     if (!dtype_) return;
-    if (!for_hf && std::ranges::any_of(out_.tree, is_quantization_scale, &Leaf::path)) {
+    if (std::ranges::any_of(out_.tree, is_quantization_scale, &Leaf::path)) {
       out_.notes.emplace_back(
-          "packed weights and their scales stay as they are; --to hf with --dtype widens them");
+          "packed weights and their scales stay as they are; --to hf with --dtype dequantizes them");
     } else if (has_config) {
       const std::string text = out_.config ? *out_.config : read_config(out_.files.at(kConfigFile));
-      const Value config = parse_config(text, kConfigFile);
-      if (for_hf) out_.add(dequantize_tree(out_.tree, quantization_of(config), dtype_));
-      restate_config(text, config, *dtype_, std::nullopt, out_);
+      restate_config(text, parse_config(text, kConfigFile), dtype_, std::nullopt, out_);
     }
     cast_tree(out_.tree, *dtype_, resolved_);
   }
@@ -247,6 +273,7 @@ class Translator {
     std::optional<Error> refusal =
         refusal_of([&] { weights = load_weights(source_, *resolved_, load_options()); });
     if (weights && !weights->fit.ok()) refusal = about("the weights differ from it", weights->misfit());
+    if (!refusal && !weights->model.open_choices().empty()) refusal = weights->model.unsettled();
     if (refusal) {
       out_.warnings.push_back("MaxText's arguments cannot be taken from the config: " + first_line(*refusal));
       out_.files = source_.files;
@@ -255,8 +282,10 @@ class Translator {
     }
     add_arguments(*weights, out_);
     append(out_.notes, weights->model.notes());
-    if (record_.family.empty() && !options_.model.model.empty()) {
-      // The model name may have decided what the config cannot, and converting back will not have that name.
+    if (record_.family.empty() &&
+        (!options_.model.model.empty() || !weights->model.hidden_choices().empty())) {
+      // A name or a measurement may have decided what the config cannot, and converting back will have
+      // neither.
       record_.family = out_.family;
       record_.multimodal = options_.multimodal;
       record_.choices = weights->model.choices();
@@ -279,6 +308,27 @@ class Translator {
 
 Converted translate(Checkpoint source, const ConvertOptions& options) {
   return trying_to("convert", source.location, [&] { return Translator(std::move(source), options).run(); });
+}
+
+Checkpoint open_source(const Location& source, ConvertOptions& options) {
+  Checkpoint checkpoint =
+      open_checkpoint(source, {options.selection.step, options.selection.item, keeps_step(options)});
+  options.selection.step = checkpoint.step;
+  // PEFT would put the adapter on a base that has its own config, and not the run's.
+  const bool needs_model = options.to ? options.to == Target::kHuggingFace
+                                      : default_target(true, options) == Target::kHuggingFace &&
+                                            ConversionRecord::read(checkpoint.provenance).run_changed;
+  if (!needs_model || !options.adapter.path.empty() ||
+      lora::content_of(checkpoint) != lora::Content::kFactors)
+    return checkpoint;
+  const lora::Settings settings(checkpoint);
+  std::optional<Checkpoint> base = lora::open_recorded_base(checkpoint, settings);
+  // Only the sums can tell that the folder of that name still holds the base.
+  if (!base || !settings["base"]["sums"].is_true()) return checkpoint;
+  options.to = Target::kHuggingFace;
+  options.adapter.path = checkpoint.location.path;
+  base->notes = std::move(checkpoint.notes);
+  return std::move(*base);
 }
 
 }  // namespace tensorferry

@@ -9,6 +9,11 @@ namespace tensorferry {
 // Error, which starts with "cannot convert", if a tensor is missing, unexpected or of the wrong shape.
 [[nodiscard]] Converted translate(Checkpoint source, const ConvertOptions& options);
 
+// Opens the source of a conversion, and sets the step in `options`. If the source is a run's adapter which
+// makes sense only as a whole model, this returns the base that it records, and names the adapter in
+// `options`.
+[[nodiscard]] Checkpoint open_source(const Location& source, ConvertOptions& options);
+
 // Calls translate(), and accounts for the rest of the source's step. `--to orbax` keeps the metadata, and the
 // other items too unless the options or the path select one tree. Whatever is dropped is listed in
 // `left_out`.

@@ -4,9 +4,12 @@
 #include <array>
 
 #include "core/error.h"
+#include "core/text.h"
 #include "format/hf/quantized.h"
+#include "format/hf/wrappers.h"
 #include "lora/adapter.h"
 #include "maxtext/paths.h"
+#include "weights/ordering.h"
 
 namespace tensorferry {
 namespace {
@@ -23,6 +26,19 @@ bool is_state(const Tree& tree) {
            return uses[&leaf - tree.data()] == Use::kOther && leaf.tensor && leaf.tensor.rank() > 0 &&
                   role_of(leaf) == Role::kParameter;
          });
+}
+
+// Returns the hidden choices of `a` for which `b` records another form. The same bits are then another model.
+Forms other_ordering(const Checkpoint& a, const Checkpoint& b) {
+  const Forms ours = ConversionRecord::read(a.provenance).choices;
+  const Forms theirs = ConversionRecord::read(b.provenance).choices;
+  const std::optional<ResolvedModel> resolved = ours == theirs ? std::nullopt : model_if_known(b, {});
+  Forms forms;
+  for (const auto& [choice, unused] : resolved ? resolved->model.hidden_choices() : Forms()) {
+    if (ours.contains(choice) && theirs.contains(choice) && ours.at(choice) != theirs.at(choice))
+      forms[choice] = ours.at(choice);
+  }
+  return forms;
 }
 
 class Comparer {
@@ -59,7 +75,9 @@ class Comparer {
     const auto& [first, second] = models;
     const bool is_whole =
         !first || !second ||
-        (is_state(sides_[0].tree) && is_state(sides_[1].tree) && first->odd_wrapping == second->odd_wrapping);
+        (is_state(sides_[0].tree) && is_state(sides_[1].tree) &&
+         first->odd_wrapping == second->odd_wrapping && other_ordering(sides_[0], sides_[1]).empty());
+    const Checkpoint stored = sides_[1];
     for (std::size_t i = 0; i < 2; ++i) {
       Checkpoint& side = sides_.at(i);
       if (const std::optional<Unwrapped>& model = models.at(i); model && !is_whole) {
@@ -68,7 +86,20 @@ class Comparer {
       }
       side.tree = flatten_layers(std::move(side.tree), known).tree;
     }
+    if (const Forms forms = other_ordering(sides_[0], sides_[1]); !forms.empty() && !is_whole)
+      reorder_second(stored, forms);
     notes_.emplace_back("they are compared layer by layer");
+  }
+
+  void reorder_second(const Checkpoint& stored, const Forms& forms) {
+    trying_to("compare", stored.location, [&] {
+      const auto weights = load_weights(stored, require_model(stored, {}));
+      require_fit(*weights, {});
+      sides_[1].tree = reordered(std::move(sides_[1].tree), weights->model, forms);
+    });
+    for (const auto& [choice, form] : forms)
+      notes_.push_back(fmt::format("their {} orderings differ, so both are compared as `{}`",
+                                   printable(choice), printable(form)));
   }
 
   // Converts a side with Hugging Face's names to MaxText's flat form.
@@ -90,7 +121,14 @@ class Comparer {
         hf.files.contains(kConfigFile)
             ? require_model(hf, {.model = options_.model, .recipe = options_.recipe})
             : require_model(maxtext, options_);
-    const auto theirs = load_weights(maxtext, resolved);
+    ResolvedModel described = resolved;
+    described.config_path = options_.config;
+    const auto theirs = load_weights(maxtext, described, {.measures = true, .original = &hf});
+    if (!theirs->model.open_choices().empty())
+      throw failure("compare", maxtext.location, theirs->model.unsettled());
+    for (const std::string& note : theirs->findings.notes) {
+      if (theirs->record.family.empty()) notes_.push_back(note);
+    }
     maxtext.tree = theirs->found.tree;
     note_left_out(maxtext, theirs->findings.left_out);
     const BoundRecipe& model = theirs->model;
@@ -112,8 +150,9 @@ class Comparer {
     std::vector<std::shared_ptr<const ModelWeights>> models;
     for (std::size_t i = 0; i < 2; ++i) {
       Checkpoint& side = sides_.at(i);
-      const Findings found = dequantize_tree(
-          side.tree, quantization_of(load_config(side.files.at(kConfigFile))), precisions.at(i));
+      Findings found = remove_wrappers(side.tree, false);
+      found.add(dequantize_tree(side.tree, own_quantization(side, load_config(side.files.at(kConfigFile))),
+                                precisions.at(i)));
       append(notes_, found.notes);
       note_left_out(side, found.left_out);
       if (auto resolved = model_if_known(side, {.recipe = options_.recipe}))
@@ -140,7 +179,17 @@ Comparable make_comparable(Checkpoint a, Checkpoint b, const ModelOptions& model
     return lora::content_of(side) != lora::Content::kNoAdapter;
   };
   Comparable settings = has_adapter(a) && has_adapter(b) ? align_adapters(a, b, model) : Comparable();
-  const bool stays = same_names(a.tree, b.tree) || lora::is_peft(a) || lora::is_peft(b);
+  const Forms forms =
+      holds_maxtext_model(a.tree) && holds_maxtext_model(b.tree) ? other_ordering(a, b) : Forms();
+  const bool are_adapters = has_adapter(a) || has_adapter(b);
+  for (const auto& [choice, form] : are_adapters ? forms : Forms()) {
+    settings.a.push_back({{{choice}}, {}, Leaf::Kind::kString, form});
+    settings.b.push_back(
+        {{{choice}}, {}, Leaf::Kind::kString, ConversionRecord::read(b.provenance).choices.at(choice)});
+  }
+  if (are_adapters && !forms.empty()) b.provenance.clear();
+  const bool stays =
+      (same_names(a.tree, b.tree) && (forms.empty() || are_adapters)) || lora::is_peft(a) || lora::is_peft(b);
   Comparable result = stays ? Comparable{std::move(a.tree), std::move(b.tree)}
                             : Comparer(std::move(a), std::move(b), model).run();
   append(result.a, std::move(settings.a));

@@ -89,14 +89,15 @@ VerifyReport verify(const std::string& checkpoint, const VerifyOptions& options)
 
   Checkpoint opened = open_checkpoint(checkpoint, options.selection);
   std::optional<LoadedNetwork> other;
+  std::optional<Checkpoint> second;
   if (!options.against.empty()) {
-    Checkpoint second = open_checkpoint(options.against);
-    share_config(opened, second);
+    share_config(opened, second.emplace(open_checkpoint(options.against)));
     memory /= 2;
-    other = load_network(std::move(second), options.model, {}, resources, memory);
+    other = load_network(*second, options.model, {}, resources, memory, &opened);
   }
-  const LoadedNetwork loaded =
-      load_network(std::move(opened), options.model, options.adapter, resources, memory);
+  const LoadedNetwork loaded = load_network(std::move(opened), options.model, options.adapter, resources,
+                                            memory, second ? &*second : nullptr);
+  second.reset();
   Network& network = *loaded.network;
   std::unique_ptr<Reference> reference;
   if (other) {

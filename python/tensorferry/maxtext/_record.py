@@ -1,0 +1,157 @@
+"""Works out which model a run computes, and records that in each of its steps.
+
+The flags that the user gave decide. The others follow the loaded model: that of the run's newest step,
+or else that of its first weights. The config is then edited to say what the flags say.
+"""
+
+import json
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import tensorferry
+from tensorferry import _core
+from tensorferry._errors import DamagedError, Error, MismatchError, logger
+from tensorferry._manager import CheckpointManager
+from tensorferry._options import absolute, model_options
+from tensorferry.maxtext import _allow, _config, _sources, _tokenizer
+from tensorferry.maxtext._arithmetic import (
+    STRUCTURE,
+    Flags,
+    deciding,
+    differences,
+    dotted,
+    flags_for,
+    parsed,
+    text_of,
+)
+
+# A step inherits these entries of the record of its first weights.
+INHERITED = ("origin", "had_copies", "run.changed")
+
+
+@dataclass
+class _Run:
+    flags: Flags = field(default_factory=dict)
+    given: Collection[str] = ()
+    record: dict[str, str] = field(default_factory=dict)
+    config: str | None = None
+    files: dict[str, bytes] = field(default_factory=dict)
+
+
+_run = _Run()
+
+
+def complete(raw_keys: dict[str, Any], given: Collection[str]) -> None:
+    """Corrects those of MaxText's `raw_keys` that contradict the loaded model, and were not `given`."""
+    global _run
+    flags = dotted(raw_keys)
+    source = _sources.first_checkpoint(flags)
+    loaded = source and _sources.model_in(source, flags)
+    inherited = source.provenance if source else {}
+    record = {key: value for key, value in inherited.items() if key in INHERITED or key.startswith("choice.")}
+    if source and loaded and source.is_safetensors:
+        record["origin"] = absolute(source.path)
+
+    # A run goes on with what it was given before, also where no config can say that.
+    earlier = parsed(flag for flag in json.loads(inherited.get("run.inexact", "[]")) if " " not in flag)
+    changes = {key: value for key, value in earlier.items() if key not in given and key not in STRUCTURE}
+    model = loaded or _preset(flags)
+    inexact: list[str] = []
+    if model:
+        model = _config.following(model, flags | changes, {*given, *STRUCTURE, *earlier} if loaded else None)
+        inexact = _require_exact(model) if loaded else []
+        meant = flags_for(model.arguments())
+        # One flag can give others an effect, as `rope_type` does.
+        while loaded and (
+            keys := set(differences(meant, flags | changes)) - {*given, *STRUCTURE, *earlier, *changes}
+        ):
+            changes |= {key: meant.get(key) for key in keys}
+        now = flags | changes
+        inexact += [f"{key}={text_of(now.get(key))}" for key in differences(meant, now)]
+        record |= {f"choice.{name}": form for name, form in model.hidden_choices().items() if form}
+        record |= dict(family=model.family, recipe=model.user_recipe)
+        record["multimodal"] = "true" if flags.get("use_multimodal") else ""
+        if loaded and differences(flags_for(loaded.arguments()), meant):
+            record["run.changed"] = "true"
+    if changes and source:
+        words = " ".join(f"{key}={text_of(value)}" for key, value in sorted(changes.items()))
+        logger.info("these flags are taken from the model in %r: %s", source.path, words)
+
+    files = loaded.files() if loaded else {}
+    if source:
+        changes |= _tokenizer.flags_for(files, source, flags, given)
+    for key, value in changes.items():
+        _assign(raw_keys, key, value)
+    flags = dotted(raw_keys)
+    record["run.flags"] = json.dumps({key: flags[key] for key in sorted(deciding(flags)) if key in flags})
+    record["run.inexact"] = json.dumps(inexact) if inexact else ""
+    _run = _Run(flags, given, {k: v for k, v in record.items() if v}, model.config if model else None, files)
+
+
+def _assign(raw_keys: dict[str, Any], key: str, value: Any) -> None:
+    *groups, name = key.split(".")
+    for group in groups:
+        raw_keys = raw_keys.setdefault(group, {})
+    raw_keys[name] = value
+
+
+def _require_exact(model: _core.Model) -> list[str]:
+    if (reasons := model.inexact()) and "inexact" not in _allow.words():
+        raise Error(
+            f"MaxText would compute another model: {'; '.join(reasons)}",
+            fix=f"to run it all the same, set {_allow.VARIABLE}=inexact",
+        )
+    return [f"an approximation ({reason})" for reason in reasons]
+
+
+def _preset(flags: Flags) -> _core.Model | None:
+    """Returns the nearest built-in model, for a run whose first weights bring no config."""
+    names = [_sources.known_model(str(flags["model_name"]))]
+    for recipe in tensorferry.recipes()["recipes"] if names == [None] else ():
+        if (
+            recipe["models"]
+            and flags_for([f"model_name={recipe['models'][0]}"])["decoder_block"] == flags["decoder_block"]
+        ):
+            names.append(recipe["models"][0])
+    name = next(filter(None, names), None)
+    model = _core.Model.named(model_options(None, name, None)) if name else None
+    if not model or not model.hidden_choices():
+        return model
+    ordered = _core.Model.named(model_options(None, _sources.ordering_name(flags), None))
+    return ordered and ordered.with_config(model.config)
+
+
+def attach(manager: CheckpointManager, config: Any, resumes: bool) -> None:
+    """Has every step of `manager` carry the model. Raises if the run's steps hold another one."""
+    if not _run.record:
+        return
+    if resumes:
+        _require_same_model(manager)
+    files = _tokenizer.as_trained(_run.files, config, _run.given)
+    record = _run.record | ({"trained_tokenizer": "true"} if any(map(_core.is_of_tokenizer, files)) else {})
+    if _run.config:
+        files["config.json"] = _run.config.encode()
+    manager._run.set_model(files, record)
+
+
+def _require_same_model(manager: CheckpointManager) -> None:
+    for step in reversed(manager.all_steps()):
+        try:
+            checkpoint = manager._run.peek(step)
+        except DamagedError:
+            continue
+        stored = json.loads(checkpoint.provenance.get("run.flags", "{}"))
+        # The restore names a tensor of the wrong shape, and no variable allows that.
+        keys = set(differences(stored, _run.flags)) - (STRUCTURE - {"model_name"}) if stored else set()
+        lines = "".join(
+            f"\n  {key} was {text_of(stored.get(key))}, and is {text_of(_run.flags.get(key))}"
+            for key in sorted(keys | ({"model_name"} if "rope_type" in keys else set()))
+            if stored.get(key) != _run.flags.get(key)
+        )
+        if keys and "model" not in _allow.words():
+            raise MismatchError(
+                f"these flags compute another model than the one in {checkpoint.path!r}:\n{lines}",
+                fix=f"start it as it was trained, or, if that is meant, run with {_allow.VARIABLE}=model",
+            )
+        return

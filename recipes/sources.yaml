@@ -1,0 +1,86 @@
+# What tensorferry knows of the files that other tools save. In a pattern, * stands for any text.
+
+# Keys that torch.compile, FSDP and activation checkpointing put into a tensor's name, at any depth.
+wrappers: [_orig_mod, _fsdp_wrapped_module, _checkpoint_wrapped_module, _fpw_module, _orig_module]
+# The key of DDP and DeepSpeed. A model that no recipe covers may have a module of that name further in.
+outer_wrappers: [module]
+
+# Scales with which a server quantizes activations and the KV cache. They are no part of the weights.
+serving_scales: ["*.input_scale", "*.input_scale_ub", "*.activation_scale", "*.output_scale", "*.q_scale",
+                 "*.k_scale", "*.v_scale", "*.kv_scale", "*.prob_scale", "*.k_zero_point", "*.v_zero_point",
+                 "*.input_zero_point", "*.qscale_act", "*.kv_fake_quantizer.qscale_act"]
+# Tensors that show a weight to be quantized still.
+packed_weights: ["*.qweight", "*.weight_packed", "*.weight_scale", "*.weight_scale_inv", "*.weight_scale_2",
+                 "*.weight.absmax", "*.SCB", "*.qzeros"]
+# The fields and the files that call a model quantized.
+quantization_fields: [quantization_config, compression_config, quantization]
+quantization_files: [hf_quant_config.json, quantize_config.json]
+
+# What an index may list though no shard holds it, since transformers makes it again.
+rebuilt_tensors: ["*.inv_freq", "*.position_ids", "*.masked_bias", "*._extra_state"]
+heads: ["*lm_head.weight"]
+# The classes that have one of those heads, and the tensors that other classes have in its place.
+generating_classes: ["*ForCausalLM", "*ForConditionalGeneration", "*LMHeadModel"]
+task_heads: ["score.*", "classifier.*", "qa_outputs.*"]
+
+vocabularies: [tokenizer.json, "tokenizer.model*", "tokenizer.*.json", "vocab*", tekken.json, "*.model",
+               "*.tiktoken", "*.spm"]
+tokenizer_settings: [tokenizer_config.json, special_tokens_map.json, added_tokens.json, merges.txt,
+                     "tokenization*.py"]
+chat_templates: ["chat_template.*", "additional_chat_templates/*"]
+
+# The fields of adapter_config.json that tensorferry follows, or that leave a trained adapter's arithmetic alone.
+# Any other field is refused if it is set.
+adapter_fields: [peft_type, task_type, auto_mapping, base_model_name_or_path, revision, inference_mode, r,
+                 target_modules, target_parameters, exclude_modules, lora_alpha, lora_dropout, fan_in_fan_out, bias,
+                 use_rslora, modules_to_save, init_lora_weights, layers_to_transform, layers_pattern, rank_pattern,
+                 alpha_pattern, ensure_weight_tying, megatron_config, megatron_core, runtime_config,
+                 qalora_group_size, loftq_config, eva_config, corda_config, astra_config, lora_ga_config,
+                 velora_config, merge_weights, lora_B_layout, unsloth_fused_expert_lora, unsloth_fixed,
+                 lorap_lr_ratio, lorap_emb_lr, loraplus_lr_ratio, lora_dtype, "*_version", "_*", "*_name",
+                 "*_name_or_path", comment, description, notes, author, license, tags]
+# The model types whose stacks of experts are [expert, in, out] to PEFT.
+transposed_experts: [gpt_oss, aria, aria_text]
+
+# Why files do not open, or do not fit their config. The first entry with all of its evidence names the cause.
+#   files, tensors   some file of the folder, or some tensor, fits one of the patterns
+#   shape            that tensor is `empty` ([0]) or `flat` (one axis)
+#   maker            the `format` in the safetensors metadata
+#   missing, surplus there are such tensors, and each fits one of the patterns
+# `unusable` files hold no model whatever the config says, and fail `check`.
+causes:
+  - tensors: ["*.weight"]
+    shape: empty
+    unusable: true
+    cause: its tensors are empty, as DeepSpeed ZeRO-3 saves them when it has not gathered the weights.
+    fix: save with stage3_gather_16bit_weights_on_model_save, or run zero_to_fp32.py on the DeepSpeed checkpoint
+  - tensors: ["*flat_param*", "*embed_tokens.weight", "*_proj.weight", "*.lora_A.*", "*.lora_B.*"]
+    shape: flat
+    unusable: true
+    cause: a weight is one flat buffer, as FSDP holds the parameters of a wrapped module.
+    fix: save the model with FSDP's FULL_STATE_DICT, or through the trainer's save_model
+  - tensors: ["*.lora_a", "*.lora_b"]
+    cause: it is an adapter in MLX's own form.
+    fix: merge it with `mlx_lm.fuse --dequantize`, and convert the model that this saves
+  - maker: [mlx]
+    cause: MLX saved it, and MLX has its own names, axes and quantization.
+    fix: use the Hugging Face model that it was converted from
+  - tensors: [tok_embeddings.weight, "layers.*.attention.wq.weight"]
+    cause: it has the names of Mistral's and Meta's own files (consolidated.safetensors, params.json).
+    fix: use the repository's model*.safetensors and config.json, or make them with transformers' conversion script
+  - files: ["*.distcp", "shard-*-model-*.safetensors"]
+    cause: it is a PyTorch distributed checkpoint (DCP), which holds each process's pieces of the tensors.
+    fix: join them first, as `accelerate merge-weights` or PyTorch's consolidate_safetensors_files does
+  - files: ["*_model_states.pt", zero_to_fp32.py]
+    cause: it is a DeepSpeed checkpoint, which holds each process's pieces as pickles.
+    fix: run its zero_to_fp32.py with --safe_serialization
+  - {surplus: ["v_head.*"], cause: "it has a value head, as TRL adds for reinforcement learning."}
+  - {surplus: ["score.*", "classifier.*"], cause: "it is a classifier or a reward model, with a head for that task."}
+  - missing: ["*lm_head.weight"]
+    tensors: [embed_tokens.weight]
+    cause: it is a base model without a head, as AutoModel saves it and as embedding models are published.
+    fix: to convert the rest, add --allow mismatch. Tying the head would invent one
+  - missing: ["*lm_head.weight"]
+    files: [modules.json]
+    cause: it is an embedding model, which has no head.
+    fix: to convert the rest, add --allow mismatch. Tying the head would invent one
