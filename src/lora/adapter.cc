@@ -62,7 +62,9 @@ Adapter::Adapter(Checkpoint source, const AdapterOptions& options)
   }
   if (!checkpoint.has_checksums) checkpoint.provenance.clear();
   if (content == Content::kPeft) {
-    const Value& config = peft.emplace(checkpoint).config();
+    if (const auto refusal = refusal_of([&] { peft.emplace(checkpoint); }))
+      throw with_known_cause(*refusal, evidence_of(checkpoint));
+    const Value& config = peft.value().config();
     settings.set("lora_alpha", config["lora_alpha"]);
     if (const Value base = config["base_model_name_or_path"]; settings.base().empty() && base.is_true())
       settings.set("base", Value::Map{{"path", base}});

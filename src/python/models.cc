@@ -58,8 +58,8 @@ void bind_models(nb::module_& module) {
       .def_prop_ro("family", [](const ResolvedModel& self) { return self.model.recipe().name; })
       .def("hidden_choices", [](const ResolvedModel& self) { return self.model.hidden_choices(); })
       .def("arguments", [](const ResolvedModel& self) { return self.model.arguments(); })
-      .def("inexact", [](const ResolvedModel& self) { return self.model.inexact(); })
-      .def("files", [](const ResolvedModel& self) { return contents_of(self.files); });
+      .def("inexact", [](const ResolvedModel& self) { return self.model.inexact(); });
+module.def("model_files", [](const Checkpoint& checkpoint) { return contents_of(checkpoint.files); });
   module.def("is_of_tokenizer", is_of_tokenizer);
   module.def("tokenizer_files", [](const std::string& folder) {
     return contents_of(interruptibly([&] { return tokenizer_files(find_model_files(locate(folder))); }));

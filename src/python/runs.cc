@@ -18,6 +18,7 @@
 #include "python/shared_manager.h"
 #include "store/any/locate.h"
 #include "train/restore.h"
+#include "format/orbax/folders.h"
 
 namespace tensorferry::python {
 namespace {
@@ -199,7 +200,15 @@ void bind_runs(nb::module_& module) {
   module.def("restore", restore_path, any, optional, any, any, any, optional, any, any);
   module.def("is_run",
              [](const std::string& path) { return interruptibly([&] { return is_run(locate(path)); }); });
-  module.def("fail_at_exit", fail_at_exit);
+  module.def("steps_in", [](const std::string& path) {
+return interruptibly([&] {
+std::set<std::int64_t> steps;
+const Location run = locate(path);
+if (is_run(run)) steps = Tier(orbax::run_in(run)).steps();
+return steps;
+});
+});
+module.def("fail_at_exit", fail_at_exit);
 }
 
 }  // namespace tensorferry::python

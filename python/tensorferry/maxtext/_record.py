@@ -78,7 +78,7 @@ def complete(raw_keys: dict[str, Any], given: Collection[str]) -> None:
         words = " ".join(f"{key}={text_of(value)}" for key, value in sorted(changes.items()))
         logger.info("these flags are taken from the model in %r: %s", source.path, words)
 
-    files = loaded.files() if loaded else {}
+    files = _core.model_files(source) if source else {}
     if source:
         changes |= _tokenizer.flags_for(files, source, flags, given)
     for key, value in changes.items():

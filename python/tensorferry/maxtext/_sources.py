@@ -60,13 +60,23 @@ def _weights_path(flags: Mapping[str, Any]) -> str:
 
 
 def newest_step(flags: Mapping[str, Any]) -> _core.Checkpoint | None:
-    """Returns the newest step of the run, if the entry point resumes from it and it records its model."""
+    """Returns the newest readable step, if the entry point resumes from it and it records its model."""
     name = flags.get("run_name") or os.environ.get("JOBSET_NAME")
     if not (entry_point.resumes and name) or str(flags.get("enable_checkpointing")).lower() == "false":
         return None
     run = f"{str(flags.get('base_output_directory') or 'maxtext_output').rstrip('/')}/{name}/checkpoints"
-    step = opened(run)
-    return step if step and "run.flags" in step.provenance else None
+    for number in sorted(_core.steps_in(run), reverse=True):
+        try:
+            step = _core.Checkpoint(run, number, "")
+            if "run.flags" not in step.provenance:
+                return None
+            _core.model_files(step)  # This verifies them.
+        except Error as error:
+            if error.kind in ("io", "cancelled"):
+                raise
+        else:
+            return step
+    return None
 
 
 def first_checkpoint(flags: Mapping[str, Any]) -> _core.Checkpoint | None:
