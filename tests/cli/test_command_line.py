@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pty
+import re
 import shlex
 import signal
 import subprocess
@@ -150,6 +151,22 @@ def test_a_terminal_shows_progress_unless_quiet(tmp_path, quiet):
     assert "MaxText's arguments" in shown
 
 
+def test_the_result_comes_first_and_notes_take_one_line(tiny, tmp_path, monkeypatch):
+    lines = cli.run(
+        "convert", tiny("gemma2"), tmp_path / "a", "--to", "hf", "--dtype", "float32"
+    ).stdout.splitlines()
+    assert lines[0].startswith("converted ")
+    assert re.fullmatch(r"\d+ tensors, float32, [\d.]+ KiB in [\d.]+ s", lines[1])
+    assert [line.split(":")[0] for line in lines[2:]] == ["model files", "note"]
+    assert lines[3].count("; ") == 1
+
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    assert on_terminal("inspect", tmp_path / "nothing").startswith("\x1b[1;31merror:\x1b[0m ")
+    monkeypatch.setenv("NO_COLOR", "1")
+    assert on_terminal("inspect", tmp_path / "nothing").startswith("error: ")
+
+
 @pytest.mark.parametrize("columns", [64, 80])
 def test_output_fits_a_terminal_and_loses_nothing(tiny, tmp_path, monkeypatch, columns):
     monkeypatch.chdir(tmp_path)
@@ -164,6 +181,7 @@ def test_output_fits_a_terminal_and_loses_nothing(tiny, tmp_path, monkeypatch, c
     assert names == [tensor["name"] for tensor in cli.report("inspect", "ckpt")["tensors"]]
 
     words = ("check", "ckpt", "--against", "ckpt", "--layout", "unscanned")
+    monkeypatch.setenv("NO_COLOR", "1")
     shown, piped = on_terminal(*words, columns=columns), cli.run(*words, status=1).stdout
     assert shown.splitlines() == piped.splitlines()
 

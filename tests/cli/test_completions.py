@@ -64,7 +64,7 @@ def tab(prefix, tmp_path_factory):
         ("--v", "ersion "),
         ("convert che", "ckpoints/"),
         ("convert checkpoints my", r"\ run/"),
-        ("convert a b --dr", "y-run "),
+        ("convert a b --dry", "-run "),
         ("convert gs://a/b c --to ma", "xtext "),
         ("convert a b --layout=un", "scanned "),
         ("convert a b --recipe=mi", "ne.yaml "),

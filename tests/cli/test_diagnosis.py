@@ -208,15 +208,14 @@ def test_a_model_with_hugging_face_s_names_in_orbax_stands_for_its_config(tiny, 
     assert cli.report("check", tmp_path / "maxtext", "--against", tmp_path / "copy")["ok"]
 
 
-def test_json_lists_each_misfit_with_its_shapes_and_a_copy_warns_of_them(tiny, tmp_path):
+def test_json_lists_each_misfit_with_its_shapes_and_an_export_stops_at_them(tiny, tmp_path):
     weights = read_weights(tiny("qwen3"))
     weights["stowaway"] = weights.pop("model.norm.weight")
     write_model(tmp_path / "model", read_config(tiny("qwen3")), weights)
     report = cli.report("check", tmp_path / "model", "--against", tiny("qwen3"), status=1)
     assert report["missing"] == [dict(name="model.norm.weight", shape=None, expected=[48])]
     assert report["surplus"] == [dict(name="stowaway", shape=[48], expected=None)]
-    (warning,) = cli.convert(tmp_path / "model", tmp_path / "copy", "--to", "hf")["warnings"]
-    assert "not those of its config" in warning
+    assert "not those of its config" in cli.refusal(tmp_path / "model", tmp_path / "copy", "--to", "hf")
 
 
 @pytest.mark.parametrize(

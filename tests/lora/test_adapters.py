@@ -26,6 +26,7 @@ from support.weights import (
     read_weights,
     write_weights,
 )
+from tensorferry import _tree
 from tensorferry._fingerprint import Fingerprint
 
 PATTERNS = dict(
@@ -149,7 +150,7 @@ def test_every_way_of_a_family_gives_the_logits_of_peft(tiny, tmp_path, family):
     # Without our record of the names that it came with, as from a training run.
     for sidecar in (here / "adapter").rglob("tensorferry.json"):
         sidecar.unlink()
-    cli.convert(here / "adapter", here / "export")
+    cli.convert(here / "adapter", here / "export", "--config", here / "base" if "llama" in family else base)
     np.testing.assert_allclose(stock_peft.logits(base, here / "export", TOKENS), wanted, rtol=0, atol=2e-4)
 
 
@@ -301,13 +302,14 @@ def test_alpha_is_recorded_or_asked_for_and_never_guessed(plain, unrecorded, tmp
     assert "--adapter" in cli.refusal(base, tmp_path / "output", "--lora-alpha", "8")
 
 
-def test_a_trainers_folder_keeps_its_scale_and_its_tokenizer_is_pointed_out(plain, tmp_path):
+def test_a_trainers_folder_keeps_its_scale_and_its_chat_template(plain, tmp_path):
     base = plain[0]
     peft = changed(plain[1], tmp_path / "peft", use_rslora=True)
     shutil.copy(base / "config.json", peft)
     (peft / "chat_template.jinja").write_text("{{ messages }}")
     notes = merge(base, tmp_path / "merged", peft)["notes"]
-    assert_mentions(notes, "alpha 8, use_rslora", "the adapter's: chat_template.jinja")
+    assert_mentions(notes, "alpha 8, use_rslora")
+    assert (tmp_path / "merged/chat_template.jinja").read_text() == "{{ messages }}"
     for to in ("orbax", "safetensors"):
         cli.convert(peft, tmp_path / to, "--to", to)
         merge(base, tmp_path / f"from-{to}", tmp_path / to)
@@ -352,15 +354,17 @@ def test_an_export_that_meets_factors_merges_them_exports_them_or_stops(plain, u
     assert cli.digests(tmp_path / "alone") == cli.digests(unrecorded)
 
 
-def test_a_merge_warns_of_a_base_other_than_the_recorded_one(plain, tmp_path):
+def test_a_record_with_only_unordered_sums_still_tells_another_base(plain, tmp_path):
     base, peft, _ = plain
     scanned = cli.convert(base, tmp_path / "scanned")["destination"]
-    sums = Fingerprint()
-    for name, weight in flatten(stock_orbax.restore(scanned)["params"]).items():
-        sums.add(tuple(name.split("/")), weight)
+    weights = _tree.flatten(stock_orbax.restore(scanned)["params"])[0]
+    fingerprint = Fingerprint(weights)
+    for leaf in weights:
+        fingerprint.add(leaf.path, leaf.value)
+    sums = fingerprint.as_fields()["sums"]
     factors = stock_orbax.restore(cli.convert(peft, tmp_path / "import")["destination"])
     adapter = tmp_path / "adapter"
-    tensorferry.save(adapter, factors, metadata=dict(lora=dict(lora_alpha=8, base=dict(sums=sums.as_text()))))
+    tensorferry.save(adapter, factors, metadata=dict(lora=dict(lora_alpha=8, base=dict(sums=sums))))
     cli.run("check", adapter, "--against", base / "config.json")
 
     norm = "model.layers.1.input_layernorm.weight"
@@ -372,10 +376,8 @@ def test_a_merge_warns_of_a_base_other_than_the_recorded_one(plain, tmp_path):
     for to, source in dict(hf=base, maxtext=scanned).items():
         once, twice = tmp_path / f"once-{to}", tmp_path / f"twice-{to}"
         assert cli.convert(source, once, "--adapter", adapter, "--to", to)["warnings"] == []
-        assert_mentions(cli.convert(once, twice, "--adapter", adapter)["warnings"], "differ in key/kernel")
-        assert_mentions(
-            cli.report("generate", once, "--adapter", adapter, "--ids", "1")["notes"], "key/kernel"
-        )
+        assert "differ in key/kernel" in cli.refusal(once, twice, "--adapter", adapter)
+        assert "key/kernel" in cli.error("generate", once, "--adapter", adapter, "--ids", "1")
 
 
 def test_inspect_check_and_diff_know_an_adapter(tiny, plain, unrecorded, tmp_path):

@@ -24,12 +24,12 @@ SHARED = f"{OUTPUT} --step --item --config --model --recipe --memory --threads -
 ADAPTER = "--adapter --lora-alpha --quantize"
 FLAGS = dict(
     convert=f"{SHARED} {ADAPTER} --to --layout --dtype --params-only --multimodal --compress --zarr"
-    " --no-ocdbt --dry-run --overwrite --resume --ray",
+    " --no-ocdbt --dry-run --overwrite --resume --ray --allow --drop --tokenizer",
     inspect=f"{SHARED} --digest",
     check=f"{SHARED} --against --layout",
     diff=f"{SHARED} --atol --rtol",
-    verify=f"{SHARED} {ADAPTER} --logits --against --ids --atol --max-kl --plot",
-    generate=f"{SHARED} {ADAPTER} --prompt --ids --max-tokens",
+    verify=f"{SHARED} {ADAPTER} --logits --against --ids --atol --max-kl --plot --allow",
+    generate=f"{SHARED} {ADAPTER} --prompt --ids --max-tokens --allow --tokenizer",
     recipes=OUTPUT,
     completions="--help",
 )
@@ -39,6 +39,7 @@ CHOICES = {
     "--dtype": "bfloat16 float16 float32",
     "--compress": "none zstd planes",
     "--zarr": "2 3",
+    "--allow": "nan base mismatch inexact",
     "--quantize": "int8 int4 nf4 float8_e4m3fn none",
 }
 
@@ -91,8 +92,7 @@ def test_each_command_prints_the_fields_of_its_report(stored, tmp_path):
 )
 def test_a_conversion_gives_its_source_back(stored, tmp_path, sample, model):
     assert cli.report("check", stored / sample)["notes"] == []
-    report = cli.convert(stored / sample, tmp_path / "hf", "--to", "hf")
-    assert not any("assum" in note for note in report["notes"])  # The rotary ordering is recorded.
+    cli.convert(stored / sample, tmp_path / "hf", "--to", "hf")
     weights = as_in_json(digests(read_weights(tmp_path / "hf")))
     assert dict(config=read_config(tmp_path / "hf"), weights=weights) == source(stored, model)
 

@@ -123,7 +123,8 @@ int main() {
                 .notes = {"n"},
                 .warnings = {"w"},
                 .maxtext_args = {"k=v"},
-                .files = {"config.json"}});
+                .files = {"config.json"},
+.dtype = "bfloat16"});
   const std::vector<std::int64_t> sizes{2, 3};
   print<CheckReport, std::string, CheckOptions>(
       check, {.ok = true,

@@ -56,7 +56,13 @@ FIELDS = dict(
     use_qk_norm="use_qk_norm",
     temperature_tuning="attn_temperature_tuning",
     local_rope_max_timescale="rope_local_base_freq",
-)
+) | {
+    f"{OWN}.expert_groups.count": "n_group",
+    f"{OWN}.expert_groups.kept": "topk_group",
+    f"{OWN}.norm_epsilon": "rms_norm_eps",
+    f"{OWN}.logit_cap": "final_logit_softcapping",
+    **{f"{OWN}.{name}": name for name in ("norm_topk_prob", "swiglu_alpha", "attn_scale", "floor_scale")},
+}
 NULL_FOR_ZERO = ("attn_logit_softcapping", "final_logit_softcapping", "q_lora_rank")
 LISTS_BY_LAYER = ("layer_types", "no_rope_layers")
 SCALING = YARN | {"rope_type", "rope_use_scale", "rope_linear_scaling_factor"}
@@ -117,9 +123,7 @@ def _edits(key: str, flags: Flags) -> Iterator[Callable[[Fields], None]]:
     if key in SCALING:
         yield lambda fields: _set_scaling(fields, flags)
     if key.startswith(f"{OWN}.rope."):
-        yield lambda fields: _set_rope_field(fields, key.removeprefix(f"{OWN}.rope."), value)
-    if key == f"{OWN}.sliding_window":
-        yield lambda fields: _set(fields, "sliding_window", value)
+        yield lambda fields: _set_launcher_scaling(fields, flags)
 
 
 def _set(fields: Fields, name: str, value: Any) -> None:
@@ -146,12 +150,16 @@ def _set_theta(fields: Fields, theta: float, kinds: list[str]) -> None:
             fields["rope_scaling"]["rope_theta"] = float(theta)
 
 
-def _set_rope_field(fields: Fields, name: str, value: Any) -> None:
-    if name in ("theta", "rope_theta") and value is not None:
-        return _set_theta(fields, value, ["full_attention"])
-    for rope in (_rope_of(fields), fields.get("rope_scaling")):
-        if rope:
-            rope[name] = value
+def _set_launcher_scaling(fields: Fields, flags: Flags) -> None:
+    """The launcher's arguments for the rotary embedding have the names of transformers' fields."""
+    prefix = f"{OWN}.rope."
+    given = {key.removeprefix(prefix): value for key, value in flags.items() if key.startswith(prefix)}
+    rope = _rope_of(fields) or fields.get("rope_scaling") or {}
+    rope |= {name: value for name, value in given.items() if value is not None}
+    if not _rope_of(fields):
+        fields["rope_scaling"] = rope
+    if given.get("rope_theta"):
+        _set_theta(fields, given["rope_theta"], ["full_attention"])
 
 
 def _set_scaling(fields: Fields, flags: Flags) -> None:

@@ -1,0 +1,140 @@
+"""A step that the launcher saves records its model, and exports with no flag as the model that was trained."""
+
+import functools
+import os
+import shutil
+
+import maxtext.trainers.post_train.sft.train_sft  # noqa: F401  Imported once, for all children.
+import numpy as np
+import pytest
+from flax import nnx
+
+from support import cli, launched, stock_maxtext, stock_transformers
+from support.launched import SFT, TRAIN, sized
+from support.stock_maxtext import FLOAT32
+from support.weights import edited, read_config
+
+IDS = [list(range(5, 89, 7))]
+TEMPLATE = "<<{{ messages[0].content }}>>"
+LORA = {"lora.enable_lora": True, "lora.lora_rank": 4, "lora.lora_alpha": 8}
+full = pytest.mark.full
+
+
+def keep_last_logits(file):
+    """In the child: has fine-tuning write the logits of the model that it saves last."""
+    from tensorferry.maxtext import _tunix
+
+    def save(self, step, model, *args, stock=_tunix.CheckpointManager.save, **keywords):
+        if keywords.get("force"):
+            ids, positions = np.asarray(IDS), np.arange(len(IDS[0]))[None]
+            np.save(
+                file,
+                nnx.jit(lambda model: model(ids, positions, np.ones_like(ids), enable_dropout=False))(model),
+            )
+        return stock(self, step, model, *args, **keywords)
+
+    _tunix.CheckpointManager.save = save
+
+
+def tuned(base, folder, **flags):
+    """Fine-tunes with another rotary base and chat template, exports, and checks the export's logits."""
+    (folder / "template.jinja").write_text(TEMPLATE)
+    flags |= FLOAT32 | dict(
+        rope_max_timescale=777, chat_template_path=folder / "template.jinja", use_sft=False
+    )
+    before = functools.partial(keep_last_logits, folder / "logits.npy")
+    run = launched.run(SFT, folder, before=before, steps=2, load_parameters_path=base, **flags)
+    cli.convert(run.checkpoints, folder / "out", *["--dtype", "float32"] * ("lora.lora_rank" in flags))
+    assert (folder / "out/chat_template.jinja").read_text() == TEMPLATE
+    exported, own = stock_transformers.logits(folder / "out", IDS), np.load(folder / "logits.npy")
+    print("largest difference of a logit:", np.abs(exported - own).max())
+    np.testing.assert_allclose(exported, own, atol=1e-3)
+    return run
+
+
+def case(ordering, adapter, marks=full):
+    return pytest.param(ordering, adapter, marks=marks, id=f"{ordering}-{'lora' if adapter else 'whole'}")
+
+
+ORDERINGS = dict(halves={}, pairs=dict(rope_type="llama3.1"))
+CASES = [case("halves", {}), case("pairs", {}), case("halves", LORA), case("pairs", LORA)]
+
+
+@pytest.mark.parametrize(("ordering", "adapter"), [*CASES[:3], case("pairs", LORA, ())])
+def test_an_export_gives_the_runs_own_logits(tiny, tmp_path, ordering, adapter):
+    base = tiny("llama2")
+    run = tuned(base, tmp_path, **ORDERINGS[ordering] | adapter)
+    assert np.abs(stock_transformers.logits(base, IDS) - np.load(tmp_path / "logits.npy")).max() > 0.1
+    # The base's config does not undo what the run changed.
+    words = (
+        [base, tmp_path / "again", "--adapter", run.checkpoints]
+        if adapter
+        else [run.checkpoints, tmp_path / "again"]
+    )
+    cli.convert(*words, "--to", "hf", "--config", base)
+    assert read_config(tmp_path / "again")["rope_theta"] == 777
+    assert (tmp_path / "again/chat_template.jinja").read_text() == TEMPLATE
+    if adapter:
+        assert "changed the model's config" in cli.refusal(run.checkpoints, tmp_path / "peft", "--to", "peft")
+
+
+@full
+@pytest.mark.parametrize(("ordering", "adapter"), CASES)
+def test_smollm2(smollm2, tmp_path, ordering, adapter):
+    tuned(smollm2, tmp_path, learning_rate=1e-4, **ORDERINGS[ordering] | adapter)
+    assert (tmp_path / "out/tokenizer.json").read_bytes() == (smollm2 / "tokenizer.json").read_bytes()
+    assert stock_transformers.chat(tmp_path / "out", "Hello").startswith("<<Hello>>")
+    shutil.rmtree(tmp_path)
+
+
+def allowing(words):
+    return functools.partial(os.environ.update, TENSORFERRY_ALLOW=words)
+
+
+@pytest.mark.parametrize("entry", [TRAIN, pytest.param(SFT, marks=full)])
+def test_a_resume_needs_no_base_and_keeps_its_model(tiny, tmp_path, entry):
+    base = edited(tiny("qwen3"), tmp_path / "base")
+    run = functools.partial(
+        launched.run, entry, tmp_path, load_parameters_path=base, use_sft=False, **FLOAT32
+    )
+    run(steps=1, rope_max_timescale=777)
+    shutil.rmtree(base)
+    refused = run(steps=2, rope_max_timescale=999, status=2)
+    assert "rope_max_timescale was 777, and is 999" in refused.log
+    assert "TENSORFERRY_ALLOW=model" in refused.log
+    resumed = run(steps=2)
+    assert len(resumed.losses) == 1
+    cli.convert(resumed.checkpoints, tmp_path / "out")
+    assert read_config(tmp_path / "out")["rope_theta"] == 777
+
+
+@full
+def test_a_longer_context_is_allowed_and_recorded(tiny, tmp_path):
+    run = functools.partial(launched.run, TRAIN, tmp_path, load_parameters_path=tiny("qwen3"), **FLOAT32)
+    run(steps=1)
+    yarn = dict(rope_type="yarn", rope_factor=4, original_max_position_embeddings=8)
+    steps = run(steps=2, before=allowing("model"), **yarn).checkpoints
+    cli.convert(steps, tmp_path / "out")
+    assert read_config(tmp_path / "out")["rope_scaling"]["factor"] == 4
+    arguments = cli.convert(steps, tmp_path / "weights", "--params-only")["maxtext_args"]
+    own = stock_maxtext.logits(arguments, IDS, rope_interleave=False, rope_attention_scaling=False, **yarn)
+    np.testing.assert_allclose(stock_transformers.logits(tmp_path / "out", IDS), own, atol=1e-4)
+
+
+@full
+def test_flags_that_were_not_given_follow_the_loaded_model(tiny, tmp_path):
+    base = tiny("llama2", rope_theta=321.0, rms_norm_eps=1e-3)
+    sizes = sized("llama3.1-8b", 48, 6, 2, 8, 72, 3) | dict(vocab_size=read_config(base)["vocab_size"])
+    run = launched.run(TRAIN, tmp_path, steps=1, load_parameters_path=base, **sizes)
+    cli.convert(run.checkpoints, tmp_path / "out")
+    assert read_config(tmp_path / "out") == read_config(base)
+
+
+def test_a_run_from_scratch_exports_and_what_no_config_says_stops_it(tmp_path):
+    flags = sized("llama3.1-8b") | FLOAT32 | dict(final_logits_soft_cap=0.0, attn_logits_soft_cap=1e4)
+    run = launched.run(TRAIN, tmp_path, steps=1, **flags)
+    assert "trained with attn_logits_soft_cap=10000" in cli.refusal(run.checkpoints, tmp_path / "out")
+    cli.convert(run.checkpoints, tmp_path / "out", "--allow", "inexact")
+    words = [f"{key}={value}" for key, value in (flags | dict(override_model_config=True)).items()]
+    own = stock_maxtext.logits(words, IDS, load_parameters_path=run.checkpoints / "0/items")
+    np.testing.assert_allclose(stock_transformers.logits(tmp_path / "out", IDS), own, atol=1e-4)
