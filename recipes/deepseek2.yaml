@@ -20,20 +20,24 @@ defaults:
   scoring_func: softmax
   norm_topk_prob: false
 
-warnings:
-  - when: config.topk_method != 'greedy' and config.topk_group != config.n_group
-    say: no MaxText argument gives DeepSeek V2 the topk_method {config.topk_method}, so other experts are chosen
-      and the logits will differ
-  - when: config.norm_topk_prob or config.scoring_func != 'softmax'
-    say: MaxText, like transformers, routes DeepSeek V2 by a softmax that it does not renormalise, whatever
-      norm_topk_prob and scoring_func say
+let:
+  grouped: config.topk_method == 'group_limited_greedy' and config.topk_group != config.n_group
+
+# DeepSeek's own code heeds these fields, and transformers does not.
+inexact:
+  - when: not config.topk_method in ['greedy', 'group_limited_greedy'] or config.scoring_func != 'softmax'
+    say: it has no {config.topk_method} routing by {config.scoring_func} for DeepSeek V2
+  - when: config.norm_topk_prob
+    say: like transformers, it ignores DeepSeek V2's norm_topk_prob, which DeepSeek's own code applies
 
 arguments:
   model_name: 'deepseek2-16b'
+  tensorferry.expert_groups.count: config.n_group if grouped
+  tensorferry.expert_groups.kept: config.topk_group if grouped
 
 forward:
   renormalize: false
-  groups: config.n_group if config.topk_method == 'group_limited_greedy'
+  groups: config.n_group if grouped
 
 models:
   deepseek2-16b:

@@ -1,7 +1,7 @@
 version: 1
 name: deepseek3
-summary: DeepSeek V3 and R1
-model_types: [deepseek_v3]
+summary: DeepSeek V3 and R1, and Kimi K2
+model_types: [deepseek_v3, kimi_k2]
 include: [blocks/deepseek]
 
 defaults:
@@ -41,10 +41,10 @@ leave_out:
     hf: model.layers.{layers}.*
     say: the multi-token-prediction layer, which the text model has no place for
 
-warnings:
-  - when: not config.norm_topk_prob or config.scoring_func != 'sigmoid' or config.topk_method != 'noaux_tc'
-    say: MaxText routes DeepSeek V3 by biased sigmoids that it makes sum to 1, and no argument gives this
-      config's norm_topk_prob, scoring_func or topk_method
+# DeepSeek's own code heeds these fields, and transformers does not.
+inexact:
+  - when: config.scoring_func != 'sigmoid' or config.topk_method != 'noaux_tc'
+    say: it has no {config.topk_method} routing by {config.scoring_func} for DeepSeek V3
 
 export:
   - when: config.num_nextn_predict_layers and not complete
@@ -56,6 +56,7 @@ arguments:
   rope_interleave: config.rope_interleave ?? false
   n_routing_groups: config.n_group if grouped
   topk_routing_group: config.topk_group if grouped
+  tensorferry.norm_topk_prob: false if not config.norm_topk_prob
 
 forward:
   rotary: ('pairs' if config.rope_interleave else 'halves')
@@ -75,3 +76,18 @@ models:
                    original_max_position_embeddings: 4096}
     bos_token_id: 0
     eos_token_id: 1
+  kimi-k2-1t:
+    like: deepseek3-671b
+    vocab_size: 163840
+    num_attention_heads: 64
+    num_key_value_heads: 64
+    first_k_dense_replace: 1
+    n_routed_experts: 384
+    n_group: 1
+    topk_group: 1
+    routed_scaling_factor: 2.827
+    max_position_embeddings: 131072
+    rope_theta: 50000.0
+    rope_scaling: {factor: 32.0, beta_fast: 1.0}
+    bos_token_id: 163584
+    eos_token_id: 163585

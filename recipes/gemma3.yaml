@@ -19,9 +19,11 @@ let:
   stored_rows: shape('params/token_embedder/embedding')[0] ?? vocab
   # MaxText takes the scale of the scores from the model's name.
   scales_by_width: config.query_pre_attn_scalar != head_dim and config.query_pre_attn_scalar == embed // heads
+  has_local_rope: true
+  maxtext_has_local_rope: local_type == 'default'
   local_theta: local_rope.rope_theta ?? config.rope_local_base_freq
-  sliding: config.layer_types[layer] == 'sliding_attention' if config.layer_types
-    else (layer + 1) % (config.sliding_window_pattern ?? cycle) != 0
+  slides_by_pattern: (layer + 1) % (config.sliding_window_pattern ?? cycle) != 0
+  sliding: config.layer_types[layer] == 'sliding_attention' if config.layer_types else slides_by_pattern
 
 layers:
   scheme: cycle
@@ -39,15 +41,15 @@ leave_out:
     hf: ["*vision_tower.*", "*multi_modal_projector.*"]
     say: the vision tower, which the text model has no place for; --multimodal carries it
 
-warnings:
-  - when: config.query_pre_attn_scalar != head_dim and not scales_by_width
-    say: >-
-      no MaxText argument gives a query_pre_attn_scalar of {config.query_pre_attn_scalar}, only {head_dim} or
-      {embed // heads}, so the logits will differ
-  - when: not config.layer_types and (config.sliding_window_pattern ?? cycle) != cycle
-    say: MaxText makes every sixth layer global, and no argument gives another sliding_window_pattern
-  - when: (local_rope.rope_type ?? local_rope.type ?? 'default') != 'default'
-    say: no MaxText argument scales the rotary embedding of sliding layers, so the logits will differ
+ambiguous:
+  - when: config.layer_types and config.sliding_window_pattern and any_layer(sliding != slides_by_pattern)
+    say: sliding_window_pattern is {config.sliding_window_pattern}, and layer_types has another pattern
+  - when: (written.rope_local_base_freq ?? local_theta) != local_theta
+    say: rope_local_base_freq is {written.rope_local_base_freq}, and rope_parameters has {local_theta}
+
+inexact:
+  - when: is_wrapped and config.final_logit_softcapping
+    say: it applies final_logit_softcapping, which the multimodal class of transformers ignores
 
 export:
   - when: has_tower and not multimodal
@@ -61,12 +63,12 @@ export:
 arguments:
   model_name: ('gemma3-27b' if scales_by_width else 'gemma3-4b')
   local_rope_max_timescale: round(local_theta)
-  rope_linear_scaling_factor: rope.factor if rope_type == 'linear' else 1
+  rope_linear_scaling_factor: rope.factor if rope_type == 'linear' and maxtext_has_rope else 1
+  tensorferry.query_scale: sqrt(head_dim / config.query_pre_attn_scalar)
+    if config.query_pre_attn_scalar != head_dim and not scales_by_width
 
 forward:
   score_scale: 1 / sqrt(config.query_pre_attn_scalar)
-  rope: local_rope if sliding else rope
-  rope_theta: local_theta if sliding else theta
 
 models:
   gemma3-4b:

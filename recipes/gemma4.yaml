@@ -28,8 +28,11 @@ let:
   global_kv_heads: (by_layer[cycle - 1].num_key_value_heads if by_layer != null
     else config.num_global_key_value_heads if config.attention_k_eq_v) ?? kv_heads
   layer_fields: (by_layer[layer].head_dim != null) + (by_layer[layer].num_key_value_heads != null)
-  rope_types: (['proportional', 'default'] if rotated_share == 1 else ['proportional'])
-  rotates_part: true
+  rope_types: ['proportional', 'default']
+  rotates_part: rope_type == 'proportional'
+  maxtext_rotates_part: true
+  has_local_rope: true
+  maxtext_has_local_rope: local_type == 'default'
 
 layers:
   scheme: blocks
@@ -68,15 +71,12 @@ refuse:
       that share keys and values (num_kv_shared_layers), and no recipe covers that architecture
   - when: config.layer_types and any_layer(config.layer_types[layer] != layer_type)
     say: MaxText makes every sixth layer global and no other, and its layer_types say otherwise
+  - when: exporting and layers % cycle
+    say: transformers makes the last layer global, and the last of its {layers} layers slides
 
-notes:
+inexact:
   - when: layers % cycle
-    say: transformers makes the last layer global and MaxText does not, so with {layers} layers only MaxText
-      loads this model
-
-warnings:
-  - when: (rope.factor ?? 1) != 1 or (local_rope.rope_type ?? 'default') != 'default'
-    say: no MaxText argument scales Gemma 4's rotary embedding, so the logits will differ
+    say: the last of its {layers} layers slides, and transformers makes the last layer global
 
 export:
   - when: outer.vision_config or outer.audio_config
@@ -90,8 +90,8 @@ arguments:
   global_num_kv_heads: global_kv_heads
   share_kv_projections: config.attention_k_eq_v ?? false
   global_rope_max_timescale: round(theta)
-  global_rope_proportion: rotated_share
-  local_rope_max_timescale: round(local_rope.rope_theta ?? 10000)
+  global_rope_proportion: rotated_share if rotates_part else 1
+  local_rope_max_timescale: round(local_theta)
   num_experts: experts if sparse
   num_experts_per_tok: config.top_k_experts if sparse
   base_moe_mlp_dim: expert_mlp if sparse
@@ -99,9 +99,6 @@ arguments:
 forward:
   score_scale: 1
   value_norm: true
-  rope: local_rope if sliding else rope
-  rope_theta: local_rope.rope_theta ?? 10000 if sliding else theta
-  rotated_share: local_rope.partial_rotary_factor if sliding else rotated_share
   mlp: ('mlp/moe_block/shared_experts' if sparse else 'mlp')
   shared_post_norm: ('mlp/post_feedforward_layernorm_1' if sparse)
   experts: ('mlp/moe_block/MoeBlock_0' if sparse)

@@ -28,6 +28,7 @@ let:
   qkv_bias: config.attention_bias ?? false
   activation: 'silu' # transformers ignores hidden_act here
   layer_type: ('full_attention' if layer % 2 else 'sliding_attention')
+  window: config.sliding_window ?? config.max_position_embeddings if sliding
 
 layers:
   scheme: cycle
@@ -54,9 +55,9 @@ tensors:
       - {hf: experts.down_proj, maxtext: wo, axes: experts mlp embed}
       - {hf: experts.down_proj_bias, maxtext: wo_bias, axes: experts embed}
 
-warnings:
-  - when: (config.swiglu_alpha ?? 1.702) != 1.702
-    say: no MaxText argument gives a swiglu_alpha other than 1.702, so the logits will differ
+ambiguous:
+  - when: (config.experts_per_token ?? config.num_experts_per_tok) != config.num_experts_per_tok
+    say: experts_per_token is {config.experts_per_token}, and num_experts_per_tok is {config.num_experts_per_tok}
 
 arguments:
   model_name: 'gpt-oss-20b'
@@ -68,10 +69,10 @@ arguments:
   num_experts_per_tok: config.num_experts_per_tok
   sliding_window_size: config.sliding_window ?? config.max_position_embeddings
   attention_bias: qkv_bias
+  tensorferry.swiglu_alpha: config.swiglu_alpha if config.swiglu_alpha != 1.702
 
 forward:
   attention: 'GptOssAttention'
-  window: config.sliding_window if sliding
   mlp: null
   experts: 'GptOssMlp'
   swiglu_limit: config.swiglu_limit

@@ -34,16 +34,12 @@ notes:
       assumed the rotary ordering `{rotary}`, since the config has {'the' if interleaved else 'no'} llama3
       scaling. The tensors cannot tell, and the wrong one ruins the model: pass --model with the model_name of
       the MaxText run (llama3.1-* has `pairs`, every other has `halves`)
-  - when: exporting and rope_type == 'llama3' and not interleaved
-    say: the config has Llama 3's rotary scaling, which MaxText does not apply with the ordering `halves`
-
-warnings:
-  - when: rope_type == 'llama3' and not interleaved
-    say: MaxText has Llama 3's rotary scaling only for the models llama3.1-*; for Llama 3.3 use llama3.1-70b
+  - when: exporting and not recorded and rope_type == 'llama3' and not interleaved
+    say: the config has Llama 3's rotary scaling, which stock MaxText does not apply with the ordering `halves`
 
 arguments:
   model_name: ('llama3.1-8b' if interleaved)
-  rope_use_scale: rope_type == 'llama3' if interleaved
+  rope_use_scale: rope_type == 'llama3' and maxtext_has_rope if interleaved
 
 models:
   llama2-7b: {architectures: [LlamaForCausalLM], rms_norm_eps: 1e-5, max_position_embeddings: 4096,
@@ -67,4 +63,4 @@ models:
                   num_attention_heads: 128}
   llama3.1-8b-Instruct: {like: llama3.1-8b, eos_token_id: [128001, 128008, 128009]}
   llama3.1-70b-Instruct: {like: llama3.1-70b, eos_token_id: [128001, 128008, 128009]}
-  llama3.3-70b: {like: llama3.1-70b-Instruct}
+  llama3.3-70b: {like: llama3.1-70b-Instruct, rope_scaling: null} # MaxText runs it with no scaling

@@ -26,6 +26,7 @@ defaults:
 
 let:
   prefix: ('language_model_first' if outer.text_config else 'plain')
+  peft_prefix: ('language_model_first' if is_wrapped and outer.architectures else 'plain')
   experts: config.num_local_experts
   expert_mlp: config.intermediate_size
   mlp: config.intermediate_size_mlp
@@ -85,14 +86,11 @@ refuse:
   - when: config.moe_layers != null and any_layer((layer in config.moe_layers) != sparse)
     say: its moe_layers do not follow interleave_moe_layer_step, as MaxText's do
 
-warnings:
+inexact:
   - when: config.num_experts_per_tok != 1
-    say: MaxText runs Llama 4 only with one expert a token, and will refuse this num_experts_per_tok
+    say: it runs Llama 4 only with one expert a token, not {config.num_experts_per_tok}
   - when: config.no_rope_layers and any_layer(config.no_rope_layers[layer] != has_rope)
-    say: no MaxText argument gives this config's pattern of no_rope_layers, so the logits will differ
-  - when: config.attn_temperature_tuning and [config.floor_scale ?? 8192, config.attn_scale ?? 0.1] != [8192, 0.1]
-    say: MaxText's temperature tuning is fixed at a floor_scale of 8192 and an attn_scale of 0.1, so the logits
-      will differ
+    say: its layers without rotary embedding come at one interval, and the config's no_rope_layers do not
 
 export:
   - when: outer.vision_config and not complete
@@ -102,7 +100,7 @@ export:
 
 arguments:
   model_name: 'llama4-17b-16e'
-  rope_use_scale: rope_type == 'llama3'
+  rope_use_scale: rope_type == 'llama3' and maxtext_has_rope
   base_moe_mlp_dim: expert_mlp
   base_mlp_dim: mlp if step > 1 else expert_mlp
   num_experts: experts
@@ -113,6 +111,8 @@ arguments:
   chunk_attn_window_size: config.attention_chunk_size ?? config.max_position_embeddings
   use_qk_norm: config.use_qk_norm ?? false
   temperature_tuning: true if config.attn_temperature_tuning else false
+  tensorferry.attn_scale: config.attn_scale if config.attn_temperature_tuning and config.attn_scale != 0.1
+  tensorferry.floor_scale: config.floor_scale if config.attn_temperature_tuning and config.floor_scale != 8192
 
 forward:
   rotary: ('pairs' if rotates)

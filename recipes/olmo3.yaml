@@ -19,7 +19,8 @@ defaults:
 let:
   qkv_bias: config.attention_bias ?? false
   layer_type: ('full_attention' if layer % 4 == 3 else 'sliding_attention')
-  local_theta: local_rope.rope_theta ?? config.rope_theta
+  window: config.sliding_window ?? config.max_position_embeddings if sliding
+  has_local_rope: true
 
 layers:
   scheme: cycle
@@ -35,28 +36,21 @@ tensors:
       - {hf: post_attention_layernorm.weight, maxtext: post_self_attention_layer_norm/scale, axes: embed}
       - {hf: post_feedforward_layernorm.weight, maxtext: post_mlp_layer_norm/scale, axes: embed}
 
-warnings:
-  - when: local_rope != rope and [rope_type, local_rope.rope_type ?? local_rope.type ?? 'default'] !=
-      ['default', 'default']
+ambiguous:
+  - when: local_rope.rope_theta == null and config.rope_theta != 500000
     say: >-
-      MaxText scales the rotary embedding of every layer alike, and no argument changes that. This config has
-      one scaling for global layers and another, or none, for sliding ones, so the logits will differ from
-      transformers'
+      rope_theta is {config.rope_theta}, which transformers 4 gives to the sliding layers too, and
+      rope_parameters has none for them, so transformers 5 gives them 500000
 
 arguments:
   model_name: ('olmo3-7b' if yarn else 'olmo3-7b-pt')
   sliding_window_size: config.sliding_window ?? config.max_position_embeddings
-  local_rope_max_timescale: round(local_theta) if local_theta != theta
   attention_bias: qkv_bias
 
 forward:
   attention_norm: null
   attention: 'attention'
   attention_post_norm: 'post_self_attention_layer_norm'
-  window: config.sliding_window if sliding
-  rope: local_rope if sliding else rope
-  rope_theta: local_theta if sliding else theta
-  rope_original_length: (local_rope.original_max_position_embeddings if sliding) ?? original_length
   mlp_norm: null
   mlp_post_norm: 'post_mlp_layer_norm'
 

@@ -18,7 +18,7 @@ defaults:
 let:
   head_norms: true
   mlp: expert_mlp
-  first_sliding_layer: 0
+  window: config.sliding_window if config.use_sliding_window
 
 tensors:
   - hf: model.layers.{layer}
@@ -31,13 +31,9 @@ refuse:
   - when: config.decoder_sparse_step != 1 or config.mlp_only_layers
     say: its config has dense layers (decoder_sparse_step, mlp_only_layers), and MaxText's Qwen3-MoE has none
 
-warnings:
-  - when: not config.norm_topk_prob
-    say: MaxText always makes the chosen experts' weights sum to 1, and norm_topk_prob is false, so the logits
-      will differ
-
 arguments:
   model_name: 'qwen3-30b-a3b'
+  tensorferry.norm_topk_prob: false if not config.norm_topk_prob
 
 forward:
   mlp: null

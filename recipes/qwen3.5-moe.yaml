@@ -25,6 +25,7 @@ defaults:
 
 let:
   prefix: ('language_model_inside' if outer.text_config else 'plain')
+  peft_prefix: ('language_model_inside' if is_wrapped and outer.architectures else 'plain')
   expert_form: 'fused'
   mlp: expert_mlp
   cycle: (find(config.layer_types, 'full_attention') ?? (config.full_attention_interval ?? 4) - 1) + 1
@@ -40,6 +41,7 @@ let:
   taps: config.linear_conv_kernel_dim
   rope_types: ['default']
   rotates_part: true
+  maxtext_rotates_part: true
   # Text has one position on all three axes, so any sections that cover the frequencies are right.
   sections: rope.mrope_section ?? [11, 11, 10]
   frequencies: head_dim * rotated_share // 2
@@ -86,7 +88,7 @@ tensors:
       - {hf: dt_bias, maxtext: dt_bias, axes: value_heads}
 
 leave_out:
-  - hf: [model.visual.*, visual.*]
+  - hf: [model.visual.*, model.language_model.visual.*, visual.*]
     say: the vision tower, which the text model has no place for
   - hf: mtp.*
     say: the multi-token-prediction layer, which the text model has no place for
@@ -97,9 +99,13 @@ refuse:
   - when: config.layer_types and any_layer(config.layer_types[layer] != layer_type)
     say: its layer_types do not repeat in blocks that end in full attention, as MaxText's layers do
 
-warnings:
+ambiguous:
+  - when: config.layer_types and (config.full_attention_interval ?? cycle) != cycle
+    say: full_attention_interval is {config.full_attention_interval}, and layer_types has an interval of {cycle}
+
+inexact:
   - when: not activation in ['silu', 'swish']
-    say: MaxText's delta net uses SiLU whatever the arguments, not {activation}
+    say: its delta net has SiLU, not {activation}
 
 export:
   - when: config.mtp_num_hidden_layers and not complete

@@ -153,3 +153,6 @@ def save(
     channel: _Channel | None,
     /,
 ) -> None: ...
+def rotary_frequencies(
+    scaling: str, size: int, theta: float, share: float, original_length: float, truncates: bool, /
+) -> tuple[list[float], float]: ...

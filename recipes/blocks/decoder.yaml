@@ -8,6 +8,7 @@ defaults:
   tie_word_embeddings: false
 
 let:
+  written: outer.text_config ?? outer # `config` without the defaults
   layers: config.num_hidden_layers
   embed: config.hidden_size
   vocab: config.vocab_size
@@ -17,7 +18,12 @@ let:
   head_dim: config.head_dim ?? embed // heads
   tied: outer.tie_word_embeddings ?? config.tie_word_embeddings ?? false
   activation: config.hidden_act
-  tanh_gelu: activation in ['gelu_pytorch_tanh', 'gelu_new', 'gelu_fast']
+  tanh_gelu: activation in ['gelu_pytorch_tanh', 'gelu_new', 'gelu_fast', 'gelu_accurate', 'gelu_python_tanh']
+  # Its name in jax.nn, where `gelu` is the tanh form.
+  maxtext_activation: ('gelu' if tanh_gelu or activation in ['gelu', 'gelu_python']
+    else 'silu' if activation == 'swish' else 'hard_swish' if activation == 'hardswish'
+    else activation if activation in ['silu', 'relu', 'relu6', 'leaky_relu', 'mish', 'sigmoid', 'tanh'])
+  epsilon: config.rms_norm_eps
   embedding_scale: 1
   embedding_rows: null # of MaxText's table, where it is padded
   norm_offset: 0
@@ -25,12 +31,19 @@ let:
   layer_fields: 0 # how many fields of a layer's per_layer_config the recipe follows
   qkv_bias: false
   has_tower: false # whether the recipe has rules for one
-  # The form of `prefix` under which transformers holds the text model, and PEFT names its modules.
-  peft_prefix: ('language_model_inside' if outer.text_config and not (outer.model_type in ['llama4', 'qwen3_5_moe'])
-    else 'plain')
+  # Whether the class that the config names holds the text model as one part among others.
+  is_wrapped: outer.text_config and not ends_with(outer.architectures[0] ?? '', 'ForCausalLM')
+  # The form of `prefix` under which that class holds the text model, and PEFT names its modules.
+  peft_prefix: ('language_model_inside' if is_wrapped else 'plain')
   query_scale: 1 # where MaxText leaves the scores unscaled, the scale is in the query
   interleaved: false # whether MaxText turns neighbouring entries of a head, and transformers its two halves
   sliding: (config.layer_types[layer] ?? layer_type) == 'sliding_attention'
+  window: null # how many tokens each token of a layer sees, itself included; null for all
+  sliding_layers: each_layer(1 if window else 0)
+  window_size: each_layer(window)[find(sliding_layers, 1)]
+  # A window that is longer than the model's context hides nothing.
+  launcher_windows: any_layer(not window if layer_type == 'sliding_attention'
+    else window and (window <= (config.max_position_embeddings ?? window) or has_local_rope))
   bidirectional: config.use_bidirectional_attention in [true, 'all'] or config.is_causal == false
 
 indices:
@@ -87,17 +100,26 @@ refuse:
   - maxtext: [AqtDotGeneral*, "*/AqtDotGeneral*", "*/qvalue"]
     say: its weights are quantised for serving; export the checkpoint that they were made from
 
-warnings:
-  - when: not (tanh_gelu or activation in ['silu', 'swish', 'relu'])
-    say: no MaxText argument gives the activation {activation}, so the logits will differ
-  - when: config.layer_types and any_layer(config.layer_types[layer] != layer_type)
-    say: no MaxText argument gives this config's pattern of layer_types, so some layers will attend differently
+ambiguous:
+  - when: (written.num_experts ?? written.num_local_experts) != (written.num_local_experts ?? written.num_experts)
+    say: num_experts is {written.num_experts}, and num_local_experts is {written.num_local_experts}
+
+inexact:
+  - when: not maxtext_activation
+    say: it lacks the activation {activation}
+  - when: config.layer_types and any_layer(config.layer_types[layer] != ('sliding_attention' if window
+      else 'full_attention' if layer_type == 'sliding_attention' else layer_type))
+    say: this family's layers cannot attend as the config's layer_types say
+  - when: window_size and any_layer(window and window != window_size)
+    say: it has one size for all sliding windows, and the config has several
   - when: bidirectional
-    say: the config asks for bidirectional attention, and MaxText's is causal
+    say: its attention is causal, and the config's is bidirectional
   - when: any_layer(len(config.per_layer_config[layer]) > layer_fields)
-    say: no MaxText argument gives the fields that per_layer_config sets for single layers
-  - when: config.attention_dropout or config.router_jitter_noise
-    say: the arguments leave out attention_dropout and router_jitter_noise, which matter only in training
+    say: it lacks the fields that per_layer_config sets for single layers
+
+notes:
+  - when: not is_maxtext and (config.attention_dropout or config.router_jitter_noise)
+    say: MaxText trains without the config's attention_dropout and router_jitter_noise
 
 arguments:
   base_emb_dim: embed
@@ -108,20 +130,23 @@ arguments:
   base_num_decoder_layers: layers
   vocab_size: embedding_rows ?? vocab
   mlp_activations:
-    - ('gelu' if starts_with(activation, 'gelu') else 'relu' if activation == 'relu' else 'silu')
+    - maxtext_activation ?? 'silu'
     - 'linear'
-  normalization_layer_epsilon: config.rms_norm_eps
+  normalization_layer_epsilon: epsilon
   logits_via_embedding: tied
   normalize_embedding_logits: embedding_scale != 1
+  sliding_window_size: window_size if launcher_windows
+  tensorferry.sliding_layers: (sliding_layers if 0 in sliding_layers else 'all') if launcher_windows
 
 forward:
   unsupported: ('bidirectional attention' if bidirectional)
-  epsilon: config.rms_norm_eps
+  epsilon: epsilon
   activation: ('gelu_tanh' if tanh_gelu else 'silu' if activation == 'swish' else activation)
   logit_scale: 1 / embedding_scale if tied
   attention_norm: 'pre_self_attention_layer_norm'
   attention: 'self_attention'
   score_scale: 1 / sqrt(head_dim) / query_scale
+  window: window
   rotary: ('pairs' if interleaved else 'halves')
   mlp_norm: 'post_self_attention_layer_norm'
   mlp: 'mlp'

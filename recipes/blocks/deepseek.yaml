@@ -56,9 +56,11 @@ refuse:
   - when: (config.moe_layer_freq ?? 1) != 1
     say: its moe_layer_freq is not 1, and in MaxText every layer after the dense ones has experts
 
-warnings:
-  - when: config.rms_norm_eps != 1e-6
-    say: the norms of the latents have an epsilon of 1e-6 in transformers, and {config.rms_norm_eps} in MaxText
+ambiguous:
+  - when: (written.n_routed_experts ?? experts) != experts
+    say: >-
+      n_routed_experts is {written.n_routed_experts}, and
+      {'num_local_experts' if config.num_local_experts else 'num_experts'} is {experts}
 
 # MaxText's latent attention turns pairs only under YaRN, which with a factor of 1 changes nothing else.
 arguments:
@@ -76,6 +78,9 @@ arguments:
   rope_factor: max(round(rope_factor), 1) if yarn else 1
   rope_interleave: true
   mscale: rope.mscale_all_dim ?? 0 if yarn
+  tensorferry.query_scale: score_gain * score_gain if not yarn and score_gain != 1
+  # transformers gives the norms of the latents an epsilon of 1e-6, and MaxText that of the other norms.
+  tensorferry.latent_epsilon: 1e-6 if epsilon > 1e-5
 
 forward:
   attention_kind: 'latent'

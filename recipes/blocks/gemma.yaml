@@ -21,6 +21,7 @@ let:
   cycle: 6
   is_global: layer % cycle == cycle - 1
   layer_type: ('full_attention' if is_global else 'sliding_attention')
+  window: config.sliding_window ?? config.max_position_embeddings if sliding
 
 tensors:
   - hf: model.layers.{layer}
@@ -33,20 +34,16 @@ tensors:
       - {hf: pre_feedforward_layernorm.weight, maxtext: pre_ffw_norm/scale, axes: embed, offset: norm_offset}
       - {hf: post_feedforward_layernorm.weight, maxtext: post_ffw_norm/scale, axes: embed, offset: norm_offset}
 
-warnings:
-  - when: config.rms_norm_eps != 1e-6
-    say: MaxText's Gemma layers have a norm epsilon of 1e-6 whatever the arguments, not {config.rms_norm_eps}
-  - when: config.final_logit_softcapping and not tied
-    say: MaxText caps the logits only of a tied head, so final_logit_softcapping will not apply
-
 arguments:
   sliding_window_size: config.sliding_window ?? config.max_position_embeddings
   final_logits_soft_cap: config.final_logit_softcapping ?? 0
+  # MaxText fixes the epsilon of Gemma's layers, and caps the logits only of a tied head.
+  tensorferry.norm_epsilon: epsilon if epsilon != 1e-6
+  tensorferry.logit_cap: config.final_logit_softcapping if config.final_logit_softcapping and not tied
 
 forward:
   logit_cap: config.final_logit_softcapping
   attention_norm: 'pre_self_attention_norm'
   attention_post_norm: 'post_self_attention_norm'
-  window: config.sliding_window if sliding
   mlp_norm: 'pre_ffw_norm'
   mlp_post_norm: 'post_ffw_norm'

@@ -68,12 +68,13 @@ refuse:
   - when: multimodal and has_tower and (vision.vision_use_head ?? true)
     say: its vision tower has a pooling head (vision_use_head), which MaxText's lacks
 
-warnings:
+inexact:
   - when: multimodal and (outer.mm_tokens_per_image ?? 256) != 256
-    say: MaxText makes 256 tokens of an image, and no argument gives {outer.mm_tokens_per_image}
-  - when: multimodal and ((vision.layer_norm_eps ?? 1e-6) != config.rms_norm_eps or
-      (vision.hidden_act ?? 'gelu_pytorch_tanh') != 'gelu_pytorch_tanh')
-    say: no MaxText argument gives the vision tower its own hidden_act or layer_norm_eps
+    say: it makes 256 tokens of an image, not {outer.mm_tokens_per_image}
+  - when: multimodal and not (vision.hidden_act ?? 'gelu') in ['gelu', 'gelu_pytorch_tanh', 'gelu_new', 'gelu_fast']
+    say: its vision tower has GELU, not {vision.hidden_act}
+  - when: multimodal and abs((vision.layer_norm_eps ?? 1e-6) - epsilon) > 1e-5
+    say: its vision tower has the text model's epsilon of {epsilon}, not {vision.layer_norm_eps ?? 1e-6}
 
 arguments:
   use_multimodal: true if multimodal

@@ -10,11 +10,5 @@ defaults:
   num_key_value_heads: 8
   max_position_embeddings: 131072
 
-warnings:
-  - when: config.sliding_window and config.sliding_window < config.max_position_embeddings
-    say: >-
-      no MaxText argument gives this model its sliding_window of {config.sliding_window}: the logits will
-      differ past that many tokens
-
-forward:
+let:
   window: config.sliding_window

@@ -13,12 +13,9 @@ defaults:
   sliding_window: 4096
 
 let:
-  first_sliding_layer: config.max_window_layers ?? 28
-
-warnings:
-  - when: config.use_sliding_window and not config.layer_types and first_sliding_layer < layers
-    say: no MaxText argument gives this model its sliding window, so the logits will differ on longer inputs
-
-forward:
   window: config.sliding_window if config.use_sliding_window and
-    (sliding if config.layer_types else layer >= first_sliding_layer)
+    (sliding if config.layer_types else layer >= (config.max_window_layers ?? 28))
+
+ambiguous:
+  - when: not config.use_sliding_window and 'sliding_attention' in config.layer_types
+    say: layer_types has sliding layers, and use_sliding_window is false

@@ -83,6 +83,7 @@ class GroupedAttention final : public Attention {
         is_gated_(builder.flag("output_gate")),
         growth_(builder.number("query_growth")),
         growth_length_(std::max<std::int64_t>(builder.count("query_growth_length"), 1)),
+        growth_start_(builder.flag("query_growth_from_zero") ? 0 : 1),
         query_(builder.matrix(module + "/query", width)),
         key_(builder.matrix(module + "/key", width)),
         value_(builder.has(module + "/value/kernel") ? builder.matrix(module + "/value", width) : nullptr) {
@@ -114,7 +115,7 @@ class GroupedAttention final : public Attention {
     queries = placed(std::move(queries), query_norm_, pass);
     keys = placed(std::move(keys), key_norm_, pass);
     for (std::int64_t row = 0; growth_ != 0 && row < x.count; ++row) {
-      const std::int64_t lengths = (pass.positions[row] + 1) / growth_length_;
+      const std::int64_t lengths = (pass.positions[row] + growth_start_) / growth_length_;
       scale(queries[row], static_cast<float>(1 + growth_ * std::log1p(lengths)));
     }
     Rows mixed = attend(queries, keys, values, pass);
@@ -132,6 +133,7 @@ class GroupedAttention final : public Attention {
   bool is_gated_;
   double growth_;
   std::int64_t growth_length_;
+  std::int64_t growth_start_;  // the number that the growth gives the first position
   const Matrix* query_;
   const Matrix* key_;
   const Matrix* value_;  // null where the keys serve as values too

@@ -30,6 +30,11 @@ struct Scaling {
   }
 };
 
+std::string type_of(const Value& fields) {
+  const Value named = fields[fields["rope_type"].is_null() ? "type" : "rope_type"];
+  return named.is_null() ? "default" : named.plain();
+}
+
 void scale_by_wavelength(std::span<float> frequencies, const Scaling& scaling) {
   const double low = scaling.get("low_freq_factor", 1);
   const double high = scaling.get("high_freq_factor", 4);
@@ -58,50 +63,60 @@ double scale_as_yarn(std::span<float> frequencies, const Scaling& scaling, bool 
 
 }  // namespace
 
-Rotary::Rotary(Builder& builder, std::int64_t start, std::int64_t size) : start_(start) {
-  if (!builder.flag("rotary")) return;
-  is_interleaved_ = builder.choice("rotary", {"halves", "pairs"}) == 1;
-  const Value fields = builder.value("rope");
-  const Value named = fields[fields["rope_type"].is_null() ? "type" : "rope_type"];
-  const std::string type = named.is_null() ? "default" : named.plain();
-  const double length = builder.number("rope_length");
-  const double original = builder.number("rope_original_length", length);
-  const Scaling scaling{fields, builder.number("rope_theta", 10000), original,
-                        fields["factor"].number().value_or(type == "yarn" ? length / original : 1)};
+RotaryFrequencies rotary_frequencies(const RotarySettings& settings, std::int64_t size) {
+  const Value& fields = settings.scaling;
+  const std::string type = type_of(fields);
+  const double absent_factor = type == "yarn" ? settings.length / settings.original_length : 1;
+  const Scaling scaling{fields, settings.theta, settings.original_length,
+                        fields["factor"].number().value_or(absent_factor)};
 
   // The `proportional` type spaces its frequencies over the whole head, and zeroes those past its fraction.
-  const double share = std::clamp(builder.number("rotated_share", 1), 0.0, 1.0);
+  const double share = std::clamp(settings.share, 0.0, 1.0);
   const auto turned = static_cast<std::int64_t>(static_cast<double>(size) * share);
   const std::int64_t spread = type == "proportional" ? size : turned;
-  frequencies_.resize(spread / 2);
+  RotaryFrequencies result;
+  result.values.resize(spread / 2);
   for (std::int64_t i = 0; i < turned / 2; ++i) {
     // This computes in float32, as training did.
-    frequencies_[i] = 1 / std::pow(static_cast<float>(scaling.theta),
-                                   static_cast<float>(2 * i) / static_cast<float>(spread));
+    result.values[i] = 1 / std::pow(static_cast<float>(scaling.theta),
+                                    static_cast<float>(2 * i) / static_cast<float>(spread));
   }
 
   if (type == "linear" || type == "proportional") {
-    for (float& frequency : frequencies_) scaling.stretch(frequency, 1);
+    for (float& frequency : result.values) scaling.stretch(frequency, 1);
   } else if (type == "llama3") {
-    scale_by_wavelength(frequencies_, scaling);
+    scale_by_wavelength(result.values, scaling);
   } else if (type == "yarn") {
-    gain_ = static_cast<float>(scale_as_yarn(frequencies_, scaling, builder.flag("rope_truncate")));
-  } else if (type == "dynamic") {
-    longest_ = static_cast<std::int64_t>(length);
-  } else if (type != "default") {
+    result.gain = static_cast<float>(scale_as_yarn(result.values, scaling, settings.truncates));
+  } else if (type != "default" && type != "dynamic") {
     throw invalid("the forward pass has no rotary embedding of the type {}", printable(type));
   }
+  return result;
+}
+
+Rotary::Rotary(Builder& builder, std::int64_t start, std::int64_t size) : start_(start) {
+  if (!builder.flag("rotary")) return;
+  is_interleaved_ = builder.choice("rotary", {"halves", "pairs"}) == 1;
+  const double length = builder.number("rope_length");
+  const RotarySettings settings{.scaling = builder.value("rope"),
+                                .theta = builder.number("rope_theta", 10000),
+                                .share = builder.number("rotated_share", 1),
+                                .length = length,
+                                .original_length = builder.number("rope_original_length", length),
+                                .truncates = builder.flag("rope_truncate")};
+  frequencies_ = rotary_frequencies(settings, size);
+  if (type_of(settings.scaling) == "dynamic") longest_ = static_cast<std::int64_t>(length);
 }
 
 void Rotary::apply(Rows& x, std::int64_t head_size, Pass& pass) const {
   if (longest_ > 0 && std::ranges::max(pass.positions) >= longest_)
     throw invalid("the forward pass follows a dynamic rotary embedding only up to {} tokens", longest_);
-  const std::int64_t half = std::ssize(frequencies_);
+  const std::int64_t half = std::ssize(frequencies_.values);
   pass.for_each(x.count, [&](std::int64_t row) {
     for (std::int64_t i = 0; i < half; ++i) {
-      const float angle = static_cast<float>(pass.positions[row]) * frequencies_[i];
-      const float cos = gain_ * std::cos(angle);
-      const float sin = gain_ * std::sin(angle);
+      const float angle = static_cast<float>(pass.positions[row]) * frequencies_.values[i];
+      const float cos = frequencies_.gain * std::cos(angle);
+      const float sin = frequencies_.gain * std::sin(angle);
       for (std::int64_t at = start_ + (is_interleaved_ ? 2 * i : i); at < x.width; at += head_size) {
         float& a = x[row][at];
         float& b = x[row][at + (is_interleaved_ ? 1 : half)];

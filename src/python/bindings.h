@@ -48,5 +48,6 @@ void bind_cluster(nb::module_& module);
 void bind_trees(nb::module_& module);
 void bind_checkpoints(nb::module_& module);
 void bind_runs(nb::module_& module);
+void bind_rotary(nb::module_& module);
 
 }  // namespace tensorferry::python

@@ -99,4 +99,5 @@ NB_MODULE(_core, module) {
   bind_trees(module);
   bind_checkpoints(module);
   bind_runs(module);
+  bind_rotary(module);
 }

@@ -11,7 +11,8 @@ inline constexpr std::array kForwardKeys{
     "attention_norm", "attention_post_norm", "mlp_norm", "mlp_post_norm", "layer_scale",
     // Attention.
     "attention", "attention_kind", "score_scale", "score_cap", "window", "chunk", "output_gate", "value_norm",
-    "rotated_norm", "query_growth", "query_growth_length", "latent_epsilon", "key_heads",
+    "rotated_norm", "query_growth", "query_growth_length", "query_growth_from_zero", "latent_epsilon",
+    "key_heads",
     // The rotary embedding.
     "rotary", "rope", "rope_theta", "rope_length", "rope_original_length", "rope_truncate", "rotated_share",
     // The MLP and the experts.

@@ -5,7 +5,7 @@ import runpy
 import sys
 
 from tensorferry._errors import FIXES, Error
-from tensorferry.maxtext import _converters, _flags, _patch, _sources
+from tensorferry.maxtext import _converters, _exact, _flags, _patch, _sources
 
 FINE_TUNING = "maxtext.trainers.post_train.sft.train_sft"
 ENTRY_POINTS = (
@@ -80,6 +80,7 @@ def patch_maxtext(with_tunix: bool) -> None:
     FIXES.update(FLAG_FIXES)
     from tensorferry.maxtext import _lora, _training, _weights
 
+    _exact.install()
     _flags.install()
     _training.install()
     _weights.install()

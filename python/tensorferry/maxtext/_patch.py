@@ -4,6 +4,7 @@ import functools
 import importlib.metadata
 import inspect
 import pkgutil
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -48,6 +49,7 @@ def replace(owner: str, *functions: Callable[..., Any]) -> None:
     """Replaces the function of the same name in the module or class `owner` with each of `functions`.
 
     A replacement takes any of the original's parameters by name. A parameter `stock` gets the original.
+    A parameter `proceed` gets a function that makes the original call, with its keywords changing arguments.
     """
     for function in functions:
         setattr(find(owner), function.__name__, _patched(f"{owner}.{function.__name__}", function))
@@ -57,13 +59,21 @@ def _patched(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     stock = find(name)
     signature = inspect.signature(stock)
     wanted = inspect.signature(function).parameters
-    if lacking := sorted(wanted.keys() - signature.parameters.keys() - {"stock"}):
+    if lacking := sorted(wanted.keys() - signature.parameters.keys() - {"stock", "proceed"}):
         raise _unfit(f"the launcher needs {name} to take {', '.join(lacking)}")
 
     @functools.wraps(stock)
     def call(*args: Any, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs)
         given.apply_defaults()
-        return function(**{key: stock if key == "stock" else given.arguments[key] for key in wanted})
+
+        def proceed(**changes: Any) -> Any:
+            if lacking := sorted(changes.keys() - signature.parameters.keys()):
+                raise _unfit(f"the launcher needs {name} to take {', '.join(lacking)}")
+            changed = inspect.BoundArguments(signature, OrderedDict(given.arguments | changes))
+            return stock(*changed.args, **changed.kwargs)
+
+        offered = given.arguments | {"stock": stock, "proceed": proceed}
+        return function(**{key: offered[key] for key in wanted})
 
     return call

@@ -1,0 +1,180 @@
+"""Takes the arguments `tensorferry.*` out of MaxText's, and patches in the arithmetic that they ask for.
+
+Stock MaxText rejects them, so a command line that has one computes its model or stops. docs/models.md
+explains each, and the recipes print them.
+"""
+
+import copy
+import difflib
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from tensorferry._errors import Error
+from tensorferry.maxtext._patch import replace
+
+ROOT = "tensorferry"
+
+
+class Kind(NamedTuple):
+    wording: str
+    fits: Callable[[Any], bool]
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and math.isfinite(value)
+
+
+def _is_pattern(value: Any) -> bool:
+    return value == "all" or (isinstance(value, list) and all(item in (0, 1) for item in value))
+
+
+ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional", "dynamic")
+FLAG = Kind("true or false", lambda value: isinstance(value, bool))
+FALSE = Kind("false, or be left out", lambda value: value is False)
+NUMBER = Kind("a number", _is_number)
+POSITIVE = Kind("a number above 0", lambda value: _is_number(value) and value > 0)
+COUNT = Kind("a whole number above 0", lambda value: type(value) is int and value > 0)
+ROPE_FIELDS = dict(
+    rope_type=Kind(f"one of {', '.join(ROPE_TYPES)}", lambda value: value in ROPE_TYPES),
+    rope_theta=POSITIVE,
+    factor=POSITIVE,
+    original_max_position_embeddings=POSITIVE,
+    low_freq_factor=POSITIVE,
+    high_freq_factor=POSITIVE,
+    beta_fast=POSITIVE,
+    beta_slow=POSITIVE,
+    attention_factor=POSITIVE,
+    mscale=NUMBER,
+    mscale_all_dim=NUMBER,
+    truncate=FLAG,
+    partial_rotary_factor=Kind("a fraction of 1", lambda value: _is_number(value) and 0 < value <= 1),
+)
+
+
+class Setting(NamedTuple):
+    """One argument, or a group of them."""
+
+    kind: Kind | Mapping[str, Kind]
+    blocks: tuple[str, ...]  # the values of decoder_block whose layers the patch reaches
+    bypassed_by: tuple[str, ...] = ()  # the flags under which MaxText takes a path that the patch is not on
+    required: tuple[str, ...] = ()  # the members that a group cannot do without
+
+
+UNIFORM = ("llama2", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
+WINDOWED = (*UNIFORM, "gemma2", "gemma3", "gpt_oss", "olmo3")
+GEMMA = ("gemma2", "gemma3", "gemma4")
+DECODERS = (*WINDOWED, "gemma4", "deepseek", "llama4", "qwen3_5")
+OTHER_MODEL_CODE = ("use_m3_model", "use_batch_split_schedule")
+FUSED_QKV = ("use_fused_qkv_kernel",)
+FUSED_EXPERTS = ("te_moe_block", "moe_use_fused_gmm3d")
+SETTINGS = dict(
+    rope=Setting(ROPE_FIELDS, DECODERS, FUSED_QKV, ("rope_type",)),
+    local_rope=Setting(ROPE_FIELDS, (*WINDOWED, "gemma4"), FUSED_QKV, ("rope_type",)),
+    sliding_layers=Setting(
+        Kind("all, or a list of 0 and 1", _is_pattern), WINDOWED, ("use_ragged_attention",)
+    ),
+    query_scale=Setting(POSITIVE, DECODERS),
+    query_growth=Setting(dict(beta=NUMBER, length=COUNT), UNIFORM, required=("beta", "length")),
+    attn_scale=Setting(NUMBER, ("llama4",)),
+    floor_scale=Setting(POSITIVE, ("llama4",)),
+    norm_epsilon=Setting(POSITIVE, GEMMA),
+    latent_epsilon=Setting(POSITIVE, ("deepseek",)),
+    logit_cap=Setting(POSITIVE, DECODERS, ("logits_via_embedding",)),
+    expert_groups=Setting(dict(count=COUNT, kept=COUNT), ("deepseek",), FUSED_EXPERTS, ("count", "kept")),
+    norm_topk_prob=Setting(FALSE, ("deepseek", "mixtral", "qwen3_moe"), FUSED_EXPERTS),
+    swiglu_alpha=Setting(POSITIVE, ("gpt_oss",), FUSED_EXPERTS),
+)
+KINDS = {
+    f"{ROOT}.{name}{member}": kind
+    for name, setting in SETTINGS.items()
+    for member, kind in (
+        [("", setting.kind)]
+        if isinstance(setting.kind, Kind)
+        else [(f".{member}", kind) for member, kind in setting.kind.items()]
+    )
+}
+
+_taken: list[dict[str, Any]] = []
+
+
+def install() -> None:
+    replace("maxtext.configs.pyconfig", _prepare_for_pydantic)
+
+
+def given() -> dict[str, Any]:
+    """Returns this process's launcher-only arguments by their full names. It is empty until there is a config."""
+    return copy.deepcopy(_taken[0]) if _taken else {}
+
+
+def _prepare_for_pydantic(stock: Any, raw_keys: Any, config_class: Any) -> Any:
+    """A patch that is installed later may add defaults to `raw_keys` under their full dotted names."""
+    defaults = {key: raw_keys.pop(key) for key in list(raw_keys) if key.startswith(f"{ROOT}.")}
+    named = defaults | _flattened(ROOT, raw_keys.pop(ROOT, None))
+    arguments = {name: value for name, value in named.items() if value is not None}
+    flags = stock(raw_keys, config_class)
+    settings = _settings(arguments)
+    for key in settings:
+        _require_effect(key, flags)
+    if not _taken:
+        _taken.append(arguments)
+        _patch_model(settings)
+    elif arguments != _taken[0]:
+        raise Error(
+            f"this process has already made a config with other arguments {ROOT}.*, and they hold for all its "
+            "models",
+            fix="run each model in a process of its own",
+        )
+    return flags
+
+
+def _flattened(name: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        return {name: value}
+    return {path: leaf for key in value for path, leaf in _flattened(f"{name}.{key}", value[key]).items()}
+
+
+def _settings(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Checks the arguments, and returns them by their keys in SETTINGS. A group is a dict."""
+    settings: dict[str, Any] = {}
+    for name, value in arguments.items():
+        if name not in KINDS:
+            near = difflib.get_close_matches(name, KINDS, n=1, cutoff=0.8)
+            fix = (
+                f"did you mean {near[0]}?" if near else "use the arguments that `tensorferry convert` prints"
+            )
+            raise Error(f"the launcher has no argument {name}", fix=fix)
+        if not KINDS[name].fits(value):
+            raise Error(f"{name} is {value!r}, and must be {KINDS[name].wording}")
+        key, _, member = name.removeprefix(f"{ROOT}.").partition(".")
+        settings[key] = {**settings.get(key, {}), member: value} if member else value
+    for key, value in settings.items():
+        if lacking := [member for member in SETTINGS[key].required if member not in value]:
+            raise Error(f"the arguments {ROOT}.{key}.* lack {ROOT}.{key}.{lacking[0]}")
+    return settings
+
+
+def _require_effect(key: str, flags: Mapping[str, Any]) -> None:
+    culprits = [flag for flag in (*OTHER_MODEL_CODE, *SETTINGS[key].bypassed_by) if flags.get(flag)]
+    if flags["decoder_block"] not in SETTINGS[key].blocks:
+        culprits.append("decoder_block")
+    if flags["attention"].startswith("vllm"):
+        culprits.append("attention")
+    if culprits:
+        named = " and ".join(f"{flag}={flags[flag]}" for flag in culprits)
+        raise Error(
+            f"with {named}, MaxText would ignore {ROOT}.{key} and compute another model",
+            fix=f"run without {named}",
+        )
+
+
+def _patch_model(settings: Mapping[str, Any]) -> None:
+    if not settings:
+        return
+    from tensorferry.maxtext import _exact_layers, _exact_rotary, _exact_windows
+
+    if "rope" in settings or "local_rope" in settings:
+        _exact_rotary.install(settings.get("rope"), settings.get("local_rope"))
+    if "sliding_layers" in settings:
+        _exact_windows.install(settings["sliding_layers"])
+    _exact_layers.install(settings)
