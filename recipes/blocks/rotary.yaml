@@ -8,7 +8,8 @@ defaults:
 let:
   saved_rope: config.rope_parameters.full_attention ?? config.rope_parameters
   rope: config.rope_scaling or saved_rope
-  rope_type: rope.rope_type ?? rope.type ?? 'default'
+  # Older configs call LongRoPE `su` or `yarn`.
+  rope_type: ('longrope' if rope.long_factor else rope.rope_type ?? rope.type ?? 'default')
   rope_types: ['default', 'linear', 'yarn'] # those that MaxText has for the family
   theta: rope.rope_theta ?? saved_rope.rope_theta ?? config.rope_theta
   rotated_share: rope.partial_rotary_factor ?? config.partial_rotary_factor ?? 1

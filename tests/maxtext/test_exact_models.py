@@ -1,6 +1,7 @@
 """The printed arguments compute the model of transformers under the launcher, and stop stock MaxText."""
 
 import functools
+import re
 
 import jax
 import numpy as np
@@ -10,9 +11,9 @@ from maxtext.inference.maxengine import maxengine
 
 from support import cli, launched, stock_maxtext, stock_transformers
 from support.conditions import full
-from support.families import FAMILIES, TOKENS
+from support.families import FAMILIES, TOKENS, decoder
 from support.forked import forked
-from support.launcher_models import EDITED, LONG, MODELS, PUBLISHED, changed
+from support.launcher_models import LONG, MODELS, changed
 from tensorferry.maxtext import _exact
 from tensorferry.maxtext._launch import patch_maxtext
 
@@ -84,17 +85,48 @@ def test_without_the_launchers_arguments_it_is_another_model(models, tmp_path, n
     assert gap(logits, stock_transformers.logits(models(name), LONG)) > 10 * TOLERANCE
 
 
-@pytest.mark.parametrize("name", [*PUBLISHED, *map(full, EDITED)])
+@pytest.mark.parametrize("name", [name if name in (*QUICK, "ministral3") else full(name) for name in MODELS])
 def test_our_forward_pass_meets_them_too(models, tmp_path, name):
     reference = stock_transformers.record(models(name), tmp_path / "logits.safetensors", [LONG[0][:200]])
     cli.convert(models(name), tmp_path / "maxtext")
     cli.run("verify", tmp_path / "maxtext", "--logits", reference)
 
 
+@pytest.mark.full
 def test_llama_3_scaling_holds_under_the_other_ordering(models, tmp_path):
     args = arguments(models("llama3.2"), tmp_path, "--model", "llama3.3-70b")
     assert not any(arg.startswith("model_name=llama3.1") for arg in args)
     assert gap(launcher_logits(args, LONG), stock_transformers.logits(models("llama3.2"), LONG)) < TOLERANCE
+
+
+@pytest.mark.full
+def test_the_manuals_recipe_for_phi_3_has_its_window_and_turns_part_of_a_head(tmp_path):
+    page = (cli.ROOT / "docs/recipes.md").read_text()
+    (tmp_path / "phi3.yaml").write_text(re.search(r"(?s)# phi3.yaml\n(.*?)```", page)[1])
+    config = decoder("phi3", 64, 4, 2, 80, 2, sliding_window=7, partial_rotary_factor=0.75)
+    model = stock_transformers.make_model(tmp_path / "hf", config)
+    args = arguments(model, tmp_path, "--recipe", tmp_path / "phi3.yaml")
+    assert gap(launcher_logits(args, LONG), stock_transformers.logits(model, LONG)) < TOLERANCE
+    reference = stock_transformers.record(model, tmp_path / "logits.safetensors", TOKENS)
+    cli.run("verify", tmp_path / "maxtext", "--logits", reference)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("deepseek2-236b", dict(sparse_matmul=True)),
+        ("qwen3-moe-unnormalized", dict(sparse_matmul=True)),
+        ("gpt-oss-alpha", dict(sparse_matmul=True)),
+        ("llama3.2", dict(shard_mode="explicit", devices=2)),
+        ("ministral", dict(shard_mode="explicit", devices=2)),
+        ("ministral3", dict(shard_mode="explicit", devices=2)),
+    ],
+)
+def test_the_patches_hold_on_maxtexts_other_paths(models, tmp_path, name, flags):
+    ids = TOKENS * flags.get("devices", 1)
+    logits = launcher_logits(arguments(models(name), tmp_path), ids, **flags)
+    assert gap(logits, stock_transformers.logits(models(name), ids)) < TOLERANCE
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -128,9 +160,13 @@ def test_what_counts_as_exact_runs_in_stock_maxtext(tmp_path, config, tolerance)
 def decoded_logits(args, prompt, count):
     """The logits of each step of MaxText's greedy decoding, and the tokens that it chose."""
     launch()
-    lengths = dict(max_prefill_predict_length=16, max_target_length=32)
+    # Without JetStream, MaxText returns the tokens in a stand-in that JAX does not know.
+    jax.tree_util.register_pytree_node(
+        maxengine.engine_api.ResultTokens, lambda _: ((), None), lambda *_: None
+    )
+    flags = dict(max_prefill_predict_length=16, max_target_length=32, mla_naive_kvcache=False)
     engine = maxengine.MaxEngine(
-        pyconfig.initialize(stock_maxtext.command_line(args, **stock_maxtext.FLOAT32 | lengths))
+        pyconfig.initialize(stock_maxtext.command_line(args, **stock_maxtext.FLOAT32 | flags))
     )
     key = jax.random.PRNGKey(0)
     params = engine.load_params(key)
@@ -174,6 +210,19 @@ def test_windows_that_alternate_train_alike_in_both_layouts_and_resume(models, g
     assert launched.run(launched.TRAIN, tmp_path / "stock", steps=1, **stock).losses[0] != pytest.approx(
         first.losses[0], abs=1e-3
     )
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("entry", [launched.TRAIN, launched.SFT], ids=["train", "sft"])
+def test_lora_adapts_scanned_layers_whose_windows_alternate(models, grain, tmp_path, entry):
+    flags = stock_maxtext.parse(arguments(models("ministral"), tmp_path)) | grain | stock_maxtext.FLOAT32
+    flags |= dict(use_sft=False, steps=3)
+    lora = {"lora.enable_lora": True, "lora.lora_rank": 4, "lora.lora_alpha": 8}
+    adapted = launched.run(entry, tmp_path / "adapted", **flags | lora)
+    frozen = launched.run(entry, tmp_path / "frozen", **flags | dict(scan_layers=False, learning_rate=0))
+    losses, unchanged = list(adapted.losses.values()), list(frozen.losses.values())
+    assert losses[0] == pytest.approx(unchanged[0], abs=1e-4)
+    assert losses[-1] != pytest.approx(unchanged[-1], abs=1e-4)
 
 
 @forked

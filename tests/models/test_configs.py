@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from support import cli, stock_maxtext, stock_transformers
-from support.families import FAMILIES, LLAMA3_SCALING, TOKENS
+from support.families import FAMILIES, TOKENS
 from support.weights import assert_same_weights, edited, read_config, read_weights, write_model
 
 
@@ -67,20 +67,12 @@ def test_gemma_3_under_old_and_new_prefixes(tiny, tmp_path, flags):
     )
 
 
-@pytest.mark.parametrize(
-    ("family", "config", "word"),
-    [
-        ("mistral", dict(sliding_window=4096), "window"),
-        ("qwen2.5", dict(use_sliding_window=True, max_window_layers=1), "window"),
-        ("llama3.1", dict(rope_scaling=LLAMA3_SCALING | dict(factor=32.0)), "factor"),
-    ],
-)
-def test_what_no_arguments_express_is_said_plainly(tiny, tmp_path, family, config, word):
-    model = edited(tiny(family), tmp_path / "hf", **config)
-    (warning,) = cli.convert(model, tmp_path / "maxtext", "--dry-run")["warnings"]
-    assert word in warning
-    done = cli.run("convert", model, tmp_path / "maxtext")
-    assert warning in done.stdout + done.stderr
+def test_the_warnings_of_a_user_s_recipe_are_given_with_the_arguments(tiny, tmp_path):
+    recipe = dict(version=1, name="mine", model_types=["qwen3"], include=["qwen3"])
+    recipe["warnings"] = [dict(when="layers == 3", say="mind the {layers} layers")]
+    (tmp_path / "mine.yaml").write_text(json.dumps(recipe))
+    report = cli.convert(tiny("qwen3"), tmp_path / "maxtext", "--recipe", tmp_path / "mine.yaml")
+    assert report["warnings"] == ["mind the 3 layers"]
 
 
 def test_an_unknown_family_is_refused_by_name(tiny, tmp_path):

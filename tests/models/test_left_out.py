@@ -72,6 +72,7 @@ def test_a_model_without_a_head_must_be_marked_tied(tiny, tmp_path):
         ("gemma4", "model.vision_tower.std_scale", {}),
         ("llama4", "vision_model.class_embedding", {}),
         ("qwen3.5-moe", "model.visual.pos_embed.weight", {}),
+        ("qwen3.5-moe", "model.language_model.visual.pos_embed.weight", {}),
         ("qwen3.5-moe", "mtp.fc.weight", {}),
     ],
 )

@@ -1,4 +1,4 @@
-"""Tiny configs that stock MaxText cannot compute. Their rotary settings are those of the published models."""
+"""Tiny configs beyond those of FAMILIES, most of which MaxText computes only under the launcher."""
 
 import numpy as np
 
@@ -42,6 +42,14 @@ def by_kind(full, sliding):
     return dict(full_attention=full, sliding_attention=sliding)
 
 
+PIXTRAL = dict(model_type="pixtral", hidden_size=16, intermediate_size=24, num_hidden_layers=1)
+PIXTRAL |= dict(num_attention_heads=2, head_dim=8, image_size=28, patch_size=14)
+MISTRAL_SMALL = dict(
+    architectures=["Mistral3ForConditionalGeneration"],
+    model_type="mistral3",
+    text_config=decoder("mistral", 48, 4, 2, 56, 2, head_dim=16, rope_theta=1e9, sliding_window=None),
+    vision_config=PIXTRAL,
+)
 LLAMA3_2 = llama3(head_dim=64, num_hidden_layers=2, tie_word_embeddings=True)
 LLAMA3_2["rope_scaling"] = LLAMA3_SCALING | dict(factor=32.0)
 SCOUT = LLAMA3_SCALING | dict(factor=16.0, high_freq_factor=1.0)
@@ -60,7 +68,12 @@ PUBLISHED = {
     "qwen2-window": changed("qwen2.5", use_sliding_window=True, max_window_layers=1),
     "olmo3": olmo3(),
     "deepseek2-236b": changed("deepseek2", routed_scaling_factor=16.0, num_hidden_layers=3, **GROUPS),
-    "qwen3.5-yarn": changed("qwen3.5-moe", rope_parameters=QWEN3_5_ROPE | yarn(4.0, 512)),
+    "qwen3.5-yarn": changed(
+        "qwen3.5-moe",
+        num_hidden_layers=4,
+        layer_types=cycle(4, 4, "linear_attention"),
+        rope_parameters=QWEN3_5_ROPE | yarn(4.0, 512),
+    ),
 }
 
 # These reach every other argument, and the same ones by other ways.

@@ -53,7 +53,7 @@ def logits(args, ids, **flags):
     config = pyconfig.initialize(command_line(args, **FLOAT32 | flags))
     model = model_creation_utils.from_pretrained(config, maxtext_utils.get_mesh_from_config(config))
     ids = np.asarray(ids, np.int32)
-    positions = np.arange(ids.shape[1], dtype=np.int32)[None]
+    positions = np.indices(ids.shape, np.int32)[1]
     with linen.logical_axis_rules(config.logical_axis_rules):
         forward = nnx.jit(lambda model: model(ids, positions, np.ones_like(ids), enable_dropout=False))
         return np.asarray(forward(model))

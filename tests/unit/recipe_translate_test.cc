@@ -76,11 +76,10 @@ TEST_F(Translate, EveryNamedModelGoesThereAndBack) {
       SCOPED_TRACE(name);
       const Checkpoint source = model(name);
       const Converted there = translate(source, {});
-      EXPECT_EQ(there.warnings.size(), name == "deepseek2-236b" ? 1 : 0);
+      EXPECT_THAT(there.warnings, IsEmpty());
       Checkpoint bare = saved(there);
       bare.files.clear();
-      const Converted back =
-          translate(bare, {.model = {.model = name == "llama3.3-70b" ? "llama3.1-70b" : name}});
+      const Converted back = translate(bare, {.model = {.model = name}});
       EXPECT_EQ(back.tree.size(), source.tree.size());
       // Gemma 3's config promises a tower, so its text model is exported alone.
       if (recipe.name != "gemma3") {
@@ -143,20 +142,21 @@ TEST_F(Translate, TheRotaryOrderingIsRecordedOrStated) {
   EXPECT_THAT(translate(there, {}).notes, Contains(HasSubstr("assumed the rotary ordering `pairs`")));
 }
 
-TEST_F(Translate, WhatMaxTextCannotExpressIsAWarning) {
+TEST_F(Translate, WhatMaxTextCannotExpressIsAnArgumentOfTheLauncher) {
   const std::vector<std::array<const char*, 3>> cases = {
-      {"llama3.1-8b", R"({"rope_scaling": {"factor": 32.0}})", "fixed at factor 8"},
-      {"llama2-7b", R"({"rope_scaling": {"type": "dynamic", "factor": 2.0}})", "dynamic"},
-      {"llama2-7b", R"({"hidden_act": "gelu"})", "activation"},
-      {"mistral-7b", R"({"sliding_window": 4096})", "sliding_window"},
-      {"qwen2.5-7b", R"({"use_sliding_window": true, "max_window_layers": 3})", "sliding window"},
-      {"qwen3-0.6b", R"({"layer_types": ["sliding_attention"]})", "layer_types"},
-      {"qwen3-30b-a3b", R"({"norm_topk_prob": false})", "norm_topk_prob"},
-      {"olmo3-7b-pt", R"({"rope_scaling": {"rope_type": "yarn", "factor": 8.0}})", "every layer alike"},
-      {"gemma3-4b", R"({"text_config": {"query_pre_attn_scalar": 7}})", "query_pre_attn_scalar"},
+      {"llama3.1-8b", R"({"rope_scaling": {"factor": 32.0}})", "rope.factor=32"},
+      {"llama2-7b", R"({"rope_scaling": {"type": "dynamic", "factor": 2.0}})", "rope.rope_type=dynamic"},
+      {"mistral-7b", R"({"sliding_window": 4096})", "sliding_layers=all"},
+      {"qwen3-30b-a3b", R"({"norm_topk_prob": false})", "norm_topk_prob=false"},
+      {"olmo3-7b-pt", R"({"rope_scaling": {"rope_type": "yarn", "factor": 8.0}})",
+       "local_rope.rope_type=default"},
+      {"gemma3-4b", R"({"text_config": {"query_pre_attn_scalar": 64}})", "query_scale=2"},
+      {"deepseek2-236b", R"({"n_group": 8})", "expert_groups.kept=3"},
   };
-  for (const auto& [name, changes, warning] : cases) {
-    EXPECT_THAT(translate(model(name, changes), {}).warnings, Contains(HasSubstr(warning))) << changes;
+  for (const auto& [name, changes, argument] : cases) {
+    const Converted there = translate(model(name, changes), {});
+    EXPECT_THAT(there.maxtext_args, Contains(std::string("tensorferry.") + argument)) << changes;
+    EXPECT_THAT(there.warnings, IsEmpty());
   }
 }
 

@@ -103,7 +103,7 @@ def install() -> None:
 
 
 def given() -> dict[str, Any]:
-    """Returns this process's launcher-only arguments by their full names. It is empty until there is a config."""
+    """Returns this process's launcher-only arguments by their full names; none until there is a config."""
     return copy.deepcopy(_taken[0]) if _taken else {}
 
 
@@ -121,8 +121,7 @@ def _prepare_for_pydantic(stock: Any, raw_keys: Any, config_class: Any) -> Any:
         _patch_model(settings)
     elif arguments != _taken[0]:
         raise Error(
-            f"this process has already made a config with other arguments {ROOT}.*, and they hold for all its "
-            "models",
+            f"this process already has a config with other arguments {ROOT}.*, which hold for all its models",
             fix="run each model in a process of its own",
         )
     return flags

@@ -37,14 +37,14 @@ def install(settings: Mapping[str, Any]) -> None:
 
 
 def _construct_with(owner: str, arguments: Mapping[str, Any]) -> None:
-    def __init__(proceed: Any) -> None:  # noqa: N807
+    def __init__(proceed: Any) -> None:
         proceed(**arguments)
 
     replace(owner, __init__)
 
 
 def _scale_queries(scale: float, growth: Mapping[str, float] | None) -> None:
-    def __call__(self: Any, query: Any, inputs_positions: Any, proceed: Any) -> Any:  # noqa: N807
+    def __call__(self: Any, query: Any, inputs_positions: Any, proceed: Any) -> Any:
         if self.attention_type == AttentionType.FULL:  # That is an encoder's.
             return proceed()
         scaled = query.astype(jnp.float32) * scale
@@ -71,7 +71,7 @@ def _limit_groups(count: int, kept: int) -> None:
             raise Error("tensorferry.expert_groups needs routed_score_func=softmax, and no forced routing")
         if self.num_experts % count or kept > count:
             raise Error(
-                f"tensorferry.expert_groups cannot keep {kept} of {count} groups of {self.num_experts} experts"
+                f"tensorferry.expert_groups: {self.num_experts} experts have no {kept} of {count} groups"
             )
         # With that score function, what MaxText calls logits are probabilities.
         groups = gate_logits.reshape(*gate_logits.shape[:-1], count, -1)
@@ -83,7 +83,7 @@ def _limit_groups(count: int, kept: int) -> None:
 
 
 def _keep_scores() -> None:
-    """MaxText makes the chosen experts' weights sum to 1. Multiplying by the sum of their scores undoes that."""
+    """MaxText makes the chosen experts' weights sum to 1. The sum of their scores undoes that."""
 
     def get_topk(self: Any, gate_logits: Any, pre_bias_logits: Any, proceed: Any) -> Any:
         function = self.config.routed_score_func

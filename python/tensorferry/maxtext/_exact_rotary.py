@@ -1,4 +1,4 @@
-"""Gives MaxText's attention the rotary frequencies of our forward pass, in the ordering of its own embedding."""
+"""Gives MaxText's attention the rotary frequencies of our forward pass, in its own ordering."""
 
 import json
 from collections.abc import Mapping
@@ -49,7 +49,7 @@ class Rotary(nnx.Module):  # type: ignore[misc]
 
 
 def install(rope: Rope | None, local_rope: Rope | None) -> None:
-    """`local_rope` holds for sliding layers, and `rope` for all others. A layer with neither is left alone."""
+    """`local_rope` holds for sliding layers, and `rope` for all others. Without one, MaxText's own holds."""
 
     def init_rotary_embedding(self: Any, proceed: Any) -> Any:
         own = proceed()

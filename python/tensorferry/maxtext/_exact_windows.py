@@ -40,7 +40,7 @@ def install(pattern: str | Sequence[int]) -> None:
     replace(DECODER, _init_decoder_layers, _run_layers_sequentially)
 
 
-def __init__(config: Any, attention_type: Any, proceed: Any) -> None:  # noqa: N807
+def __init__(config: Any, attention_type: Any, proceed: Any) -> None:
     if attention_type == AttentionType.FULL:  # That is an encoder's.
         proceed()
         return
@@ -136,7 +136,7 @@ def apply_rotary_embedding(self: Any, inputs: Any, inputs_positions: Any, procee
     )
 
 
-def __call__(self: Any, model_mode: str, proceed: Any) -> Any:  # noqa: N807
+def __call__(self: Any, model_mode: str, proceed: Any) -> Any:
     is_decoding = (
         model_mode == MODEL_MODE_AUTOREGRESSIVE and self.attention_type == AttentionType.LOCAL_SLIDING
     )
