@@ -49,5 +49,6 @@ void bind_trees(nb::module_& module);
 void bind_checkpoints(nb::module_& module);
 void bind_models(nb::module_& module);
 void bind_runs(nb::module_& module);
+void bind_rotary(nb::module_& module);
 
 }  // namespace tensorferry::python

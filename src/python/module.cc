@@ -100,4 +100,5 @@ NB_MODULE(_core, module) {
   bind_checkpoints(module);
   bind_models(module);
   bind_runs(module);
+  bind_rotary(module);
 }

@@ -19,6 +19,7 @@
 #include "store/any/locate.h"
 #include "train/restore.h"
 #include "format/orbax/folders.h"
+#include "train/confirm.h"
 
 namespace tensorferry::python {
 namespace {
@@ -204,7 +205,7 @@ void bind_runs(nb::module_& module) {
 return interruptibly([&] {
 std::set<std::int64_t> steps;
 const Location run = locate(path);
-if (is_run(run)) steps = Tier(orbax::run_in(run)).steps();
+if (is_run(run)) steps = confirmed_steps(Tier(orbax::run_in(run)));
 return steps;
 });
 });

@@ -1,4 +1,4 @@
-"""A step that the launcher saves records its model, and exports with no flag as the model that was trained."""
+"""A step of the launcher records its model, and exports with no flag as the model that was trained."""
 
 import functools
 import os
