@@ -31,6 +31,7 @@ let:
   rope_types: ['proportional', 'default']
   rotates_part: rope_type == 'proportional'
   maxtext_rotates_part: true
+  written_theta: null # no release of transformers reads Gemma 4's rope_theta
   has_local_rope: true
   maxtext_has_local_rope: local_type == 'default'
 

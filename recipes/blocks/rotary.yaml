@@ -49,6 +49,7 @@ let:
   launcher_local_rope: has_local_rope and local_type in launcher_types and
     (not maxtext_has_rope or not maxtext_has_local_rope or local_theta % 1)
 
+  written_theta: written.rope_theta
   written_rope: written.rope_parameters.full_attention ?? written.rope_parameters
   written_type: written_rope.rope_type ?? written_rope.type ?? 'default'
 
@@ -63,9 +64,9 @@ ambiguous:
     say: >-
       rope_parameters has a rope_theta of {written_rope.rope_theta}, but with rope_scaling beside it the base
       is {rope.rope_theta ?? config.rope_theta}
-  - when: written.rope_theta != null and (config.rope_scaling or written_rope) and written.rope_theta != theta
+  - when: written_theta != null and (config.rope_scaling or written_rope) and written_theta != theta
     say: >-
-      rope_theta is {written.rope_theta}, which transformers 4 reads, and
+      rope_theta is {written_theta}, which transformers 4 reads, and
       {'rope_scaling' if config.rope_scaling else 'rope_parameters'} has {theta}, which transformers 5 reads
   - when: rope.rope_type != null and rope.type != null and rope.rope_type != rope.type
     say: the rotary scaling has the type {rope.type} and the rope_type {rope.rope_type}

@@ -108,7 +108,12 @@ VARIANTS = {
     "global yarn": ("olmo3", dict(rope_parameters=None, **yarn(32, 8.0, rope_type="yarn"))),
     "other pattern": (
         "gemma3",
-        dict(layer_types=cycle(14, 3), query_pre_attn_scalar=20, tie_word_embeddings=False),
+        dict(
+            layer_types=cycle(14, 3),
+            sliding_window_pattern=3,
+            query_pre_attn_scalar=20,
+            tie_word_embeddings=False,
+        ),
     ),
     "greedy groups": (
         "deepseek2",
@@ -130,7 +135,7 @@ def test_other_sizes_windows_and_rotary_scalings(tmp_path, variant):
     model = stock_transformers.make_model(tmp_path / "hf", FAMILIES[family] | changes)
     ids = np.random.default_rng(0).integers(3, 100, (2, 101)).tolist()
     reference = stock_transformers.record(model, tmp_path / "ref.safetensors", ids)
-    cli.convert(model, tmp_path / "maxtext")
+    cli.convert(model, tmp_path / "maxtext", "--allow", "inexact")
     report = verdict(tmp_path / "maxtext", "--logits", reference)
     assert report["max_abs"] < 2e-4
     assert report["tokens"] == 202
