@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, Self, TypeAlias
 
 from tensorferry import _core, _iterator
-from tensorferry._errors import report, report_routine
+from tensorferry._errors import Routine, report
 from tensorferry._process_group import Channel, is_alone
 
 Read: TypeAlias = Callable[[_core.Checkpoint, bool], tuple[dict[int, Any], list[str]]]
@@ -18,7 +18,6 @@ class Candidates:
     values: dict[int, Any]
     checkpoint: _core.Checkpoint | None
     _last_notes: list[str]
-    _routine: list[str]
 
     def __init__(self, read: Read, iterator: _iterator.Resumable | None, channel: Channel | None) -> None:
         self.notes: list[str] = []
@@ -50,20 +49,14 @@ class Candidates:
         self._forget()
         place = (self._channel.rank, self._channel.size) if self._channel else (0, 1)
         state, notes = _iterator.own_state(checkpoint, self._iterator, weights_only, *place)
-        self._last_notes = checkpoint.notes
+        self._last_notes = checkpoint.restore_notes()
         self.values, adaptations = self._read(checkpoint, weights_only)
         self.checkpoint, self._iterator_state = checkpoint, state
-        self._routine = checkpoint.restore_notes()[len(self._last_notes) :] + adaptations
-        # Only an iterator that the caller passed is a loss if it is not restored.
-        (self._last_notes if self._iterator is not None and not weights_only else self._routine).extend(notes)
-
-    def add_routine(self, notes: list[str]) -> None:
-        self._routine += notes
+        self._last_notes += adaptations + (list(map(Routine, notes)) if weights_only else notes)
 
     def _forget(self) -> None:
         """Drops the last candidate, which may have worked here but failed in another process."""
         self.values, self.checkpoint, self._iterator_state, self._last_notes = {}, None, "", []
-        self._routine = []
 
     def __enter__(self) -> Self:
         return self
@@ -73,5 +66,3 @@ class Candidates:
         if kind is None:
             _iterator.resume(self._iterator, self._iterator_state)
         report(self.notes)
-        report_routine(self._routine)
-        self.notes += self._routine

@@ -1,7 +1,7 @@
 """The package's exceptions and logger."""
 
 import logging
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 logger = logging.getLogger("tensorferry")
 
@@ -55,12 +55,14 @@ def fields_of(error: BaseException, subject: str) -> tuple[str, str, str, str]:
     return own.kind, f"{subject}: {own.problem}", own.cause, own.fix
 
 
-def report(notes: Iterable[str]) -> None:
+class Routine(str):
+    """A note on an adaptation that is a matter of course."""
+
+
+def report(notes: Collection[str]) -> None:
+    """Logs the routine notes in one line, and each of the others as a warning."""
     for note in notes:
-        logger.warning("%s", note)
-
-
-def report_routine(notes: Collection[str]) -> None:
-    """Logs in one line what was adapted as a matter of course."""
-    if notes:
-        logger.info("%s", "; ".join(notes))
+        if not isinstance(note, Routine):
+            logger.warning("%s", note)
+    if routine := [note for note in notes if isinstance(note, Routine)]:
+        logger.info("%s", "; ".join(routine))

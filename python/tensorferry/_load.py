@@ -123,7 +123,7 @@ def load_state(
             if not checkpoint:
                 source, checkpoint = base_source, opened
         state = lora_restore.finish() if lora_restore else request.tree_of(candidates.values)
-        candidates.add_routine(lora_restore.notes if lora_restore else [])
+        candidates.notes += lora_restore.notes if lora_restore else []
     path = checkpoint.path if checkpoint else None
     logger.info("the state's source is %s (%s)", source, path)
     return Loaded(

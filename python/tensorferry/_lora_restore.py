@@ -14,7 +14,7 @@ from tensorferry._adapter import (
     sums_in,
     uses_of,
 )
-from tensorferry._errors import FIXES, Error, MismatchError
+from tensorferry._errors import FIXES, Error, MismatchError, Routine
 from tensorferry._fingerprint import Fingerprint, base_record
 from tensorferry._initial import completed
 from tensorferry._process_group import Channel, on_all_processes
@@ -105,7 +105,7 @@ class LoraRestore:
         self._adapter = self._adapter or (checkpoint if brings_adapter else None)
         self.notes += checkpoint.restore_notes() + restoring.notes
         if quantized:
-            self.notes.append(f"quantised as they were read ({len(quantized)}): {', '.join(kinds)}")
+            self.notes.append(Routine(f"quantised as they were read ({len(quantized)}): {', '.join(kinds)}"))
         return checkpoint
 
     def finish(self) -> Any:

@@ -166,7 +166,7 @@ class CheckpointManager:
                 except Error as error:
                     if error.kind in ("io", "cancelled"):
                         raise
-        self._has_linen_layout = any(self._channel(b"1" * seen)) if self._channel else seen
+        self._has_linen_layout = b"1" in self._channel(b"%d" % seen) if self._channel else seen
 
     def restore(
         self,

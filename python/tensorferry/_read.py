@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tensorferry import _core, _devices
 from tensorferry._arrays import Shape, origin_of
-from tensorferry._errors import MismatchError
+from tensorferry._errors import MismatchError, Routine
 from tensorferry._tree import name_of
 
 
@@ -66,7 +66,7 @@ class Reader:
         requests, self._requests, self._staged_bytes = self._requests, [], 0
         boxes = [(each.leaf, origin, each.shape) for each in requests for origin in each.origins]
         buffers, notes = self._checkpoint.read(boxes, self._resources)
-        self.notes += notes
+        self.notes += map(Routine, notes)
         buffers.reverse()
         for index, dtype, origins, shape, deliver in requests:
             arrays = {origin: self._typed(index, dtype, shape, buffers.pop()) for origin in origins}

@@ -9,7 +9,7 @@ import numpy as np
 from tensorferry import _core
 from tensorferry._arrays import NUMBERS, Type, described, type_of
 from tensorferry._devices import sharding_of
-from tensorferry._errors import FIXES
+from tensorferry._errors import FIXES, Routine
 from tensorferry._initial import Init, completed, require_defaults
 from tensorferry._linen import in_adapter_layout, in_linen_layout, recomputed
 from tensorferry._read import Reader
@@ -61,16 +61,16 @@ class Restoring:
         self._leaves = [leaves[index] for index in wanted]
         self._types = [type_of(leaf) for leaf in self._leaves]
         target = described(zip(_paths_as_saved(self._leaves, checkpoint), self._types, strict=True))
-        adapted = checkpoint.adapted(
+        adapted, warnings = checkpoint.adapted(
             target, request.partial, weights_only, FIXES["partial"], request.model, request.resources
         )
         self._reader = Reader(adapted, request.resources)
         self.notes = self._reader.notes
-        self.notes += adapted.notes
+        self.notes += [*warnings, *map(Routine, adapted.notes)]
         if lacking:
             first = name_of(leaves[min(lacking)].path)
             self.notes.append(
-                f"caches and intermediates, left as initialised ({len(lacking)}), from {first} on"
+                Routine(f"caches and intermediates, left as initialised ({len(lacking)}), from {first} on")
             )
         # This maps each leaf that the checkpoint has to its index in the reader.
         self.present = {index: i for i, index in enumerate(wanted) if self._reader.leaves[i][1] != "None"}

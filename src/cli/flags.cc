@@ -330,7 +330,7 @@ std::unique_ptr<CLI::App> define_program(Arguments& arguments) {
   program->footer(
       "Examples:\n"
       "  tensorferry convert hf-model ckpt\n"
-      "  tensorferry convert run/checkpoints served\n"
+      "  tensorferry convert run/checkpoints served --config hf-model\n"
       "  tensorferry verify ckpt --against hf-model\n"
       "  tensorferry convert --help\n\n"
       "Exit status: 0 done or yes, 1 the answer is no, 2 it could not be done.");

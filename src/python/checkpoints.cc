@@ -28,13 +28,17 @@ nb::list leaves_of(const Checkpoint& self) {
   return leaves;
 }
 
-Checkpoint adapted(const Checkpoint& self, const TreeBuilder& target, bool partial, bool weights_only,
-                   const std::string& how_to_ask, const ModelOptions& model, Resources resources) {
+// Returns the adapted checkpoint, whose notes are routine, and the warnings.
+nb::tuple adapted(const Checkpoint& self, const TreeBuilder& target, bool partial, bool weights_only,
+                  const std::string& how_to_ask, const ModelOptions& model, Resources resources) {
   Adapted result;
   interruptibly(resources, [&] {
     result = adapt(self, target.tree, {{partial, weights_only, how_to_ask}, model, resources});
   });
-  return {.location = self.location, .tree = std::move(result.leaves), .notes = std::move(result.notes)};
+  return nb::make_tuple(
+      Checkpoint{
+          .location = self.location, .tree = std::move(result.leaves), .notes = std::move(result.notes)},
+      result.warnings);
 }
 
 std::optional<Checkpoint> open_if_checkpoint(const std::string& path) {

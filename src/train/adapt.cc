@@ -18,6 +18,14 @@ namespace {
 
 bool is_integer(DType dtype) { return dtype > DType::kBool && dtype <= DType::kUint64; }
 
+std::vector<std::string> notes_from(const NamesByNote& listed_names) {
+  return mapped(listed_names, [](const auto& entry) {
+    const std::vector<std::string>& names = entry.second;
+    const auto folded = mapped(fold_names(names, std::vector<std::string>(names.size())), &Fold::name);
+    return fmt::format("{} ({}): {}", entry.first, names.size(), listed(folded, 40));
+  });
+}
+
 class Fitting {
  public:
   Fitting(const Checkpoint& checkpoint, const Tree& target, const AdaptOptions& options)
@@ -38,11 +46,9 @@ class Fitting {
       out_.leaves.push_back(partner ? retyped(found_[*partner], target_[i])
                                     : Leaf{target_[i].path, {}, Leaf::Kind::kNone});
     }
-    append(out_.notes, survey(tensors_of(out_.leaves)));
-    for (const auto& [what, names] : listed_) {
-      const auto folded = mapped(fold_names(names, std::vector<std::string>(names.size())), &Fold::name);
-      out_.notes.push_back(fmt::format("{} ({}): {}", what, names.size(), listed(folded, 40)));
-    }
+    append(out_.warnings, survey(tensors_of(out_.leaves)));
+    append(out_.notes, notes_from(listed_.routine));
+    append(out_.warnings, notes_from(listed_.notable));
     return std::move(out_);
   }
 
@@ -83,8 +89,9 @@ class Fitting {
     out_.notes.push_back(
         fmt::format("Hugging Face's names are mapped to MaxText's by the recipe {}", converted.family));
     append(out_.notes, std::move(converted.notes));
-    append(out_.notes, std::move(converted.warnings));
-    for (const LeftOut& leaf : converted.left_out) listed_["left out, " + leaf.reason].push_back(leaf.name);
+    append(out_.warnings, std::move(converted.warnings));
+    for (const LeftOut& leaf : converted.left_out)
+      listed_.routine["left out, " + leaf.reason].push_back(leaf.name);
   }
 
   // Converts the layers to the target's layout. The trees are first compared layer by layer, so that an extra
@@ -95,7 +102,7 @@ class Fitting {
     FlatTree theirs = probe([&] { return flatten_layers(found_, known); });
     const FlatTree ours = probe([&] { return flatten_layers(target_, known); });
     if (!theirs.layout || !ours.layout) return;
-    NamesByNote listed_later;
+    Ledger listed_later;
     const Partners partners = reconcile(theirs.tree, ours.tree, leniency_, listed_later);
     append(out_.notes, std::move(theirs.notes));
     if (theirs.layout != ours.layout) {
@@ -138,10 +145,13 @@ class Fitting {
     if (!is_float && !(is_integer(from) && is_integer(to)) && leaf.tensor.rank() > 0)
       throw conflict(format_type(from, leaf.tensor.shape()), format_type(to, leaf.tensor.shape()));
     if (is_float && to != DType::kFloat64) leaf.tensor = cast(leaf.tensor, to);
-    // A Python number has no fixed dtype, and a counter either keeps its value or is refused.
+    // JAX may narrow 64 bits without having been asked to. A Python number has no fixed dtype, and a counter
+    // either keeps its value or is refused.
     const bool is_counter = is_integer(from) && is_integer(to) && leaf.tensor.rank() == 0;
     if (leaf.kind != Leaf::Kind::kScalar && wanted.kind != Leaf::Kind::kScalar && !is_counter)
-      listed_[fmt::format("cast from {} to {}", name_of(from), name_of(to))].push_back(join(leaf.path));
+      (size_of(from) > 4 ? listed_.notable
+                         : listed_.routine)[fmt::format("cast from {} to {}", name_of(from), name_of(to))]
+          .push_back(join(leaf.path));
     return leaf;
   }
 
@@ -151,7 +161,7 @@ class Fitting {
   Leniency leniency_;
   bool respelled_ = false;
   Tree found_;
-  NamesByNote listed_;
+  Ledger listed_;
   Adapted out_;
 };
 

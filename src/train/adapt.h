@@ -16,7 +16,8 @@ struct Adapted {
   // value. A dtype differs from the target's only where the caller must convert a number and check that it
   // can.
   Tree leaves;
-  std::vector<std::string> notes;  // a note for each adaptation
+  std::vector<std::string> notes;     // a note for each routine adaptation
+  std::vector<std::string> warnings;  // what is left as it was, or left behind, though it may matter
 };
 
 // `target` has only tensors, which need no data, and strings. No tensor data is read. Throws Error, with one

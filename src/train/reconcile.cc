@@ -20,7 +20,7 @@ Match match_state(const Tree& found, const Tree& wanted) {
   return match(found, wanted, {unboxed, canonical_path});
 }
 
-Partners reconcile(const Tree& found, const Tree& wanted, const Leniency& leniency, NamesByNote& ledger) {
+Partners reconcile(const Tree& found, const Tree& wanted, const Leniency& leniency, Ledger& ledger) {
   const std::vector<Use> found_uses = classify(found);
   const std::vector<Use> wanted_uses = classify(wanted);
   Match pairs = match_state(found, wanted);
@@ -38,17 +38,19 @@ Partners reconcile(const Tree& found, const Tree& wanted, const Leniency& lenien
       partner.reset();
       // The step and the optimizer are expected to start afresh, but a copy of the weights deserves a note.
       if (wanted_uses[i] == Use::kOther && canonical_path(wanted[i].path) != Path{{"step"}})
-        ledger["beside the weights, and left as initialised"].push_back(join(wanted[i].path));
+        ledger.notable["beside the weights, and left as initialised"].push_back(join(wanted[i].path));
     } else if (partner) {
       is_used[*partner] = true;
       has.push_back({wanted[i].path, found[*partner].tensor});
       needs.push_back(wanted[i]);
     } else if (wanted_uses[i] == Use::kRandom) {
-      ledger["RNG state that the checkpoint lacks, left at its default"].push_back(join(wanted[i].path));
+      ledger.routine["RNG state that the checkpoint lacks, left at its default"].push_back(
+          join(wanted[i].path));
     } else if (leniency.weights_only && is_statistic(wanted[i]) && !has_statistics) {
-      ledger["statistics that the checkpoint lacks, left as initialised"].push_back(join(wanted[i].path));
+      ledger.routine["statistics that the checkpoint lacks, left as initialised"].push_back(
+          join(wanted[i].path));
     } else if (leniency.partial) {
-      ledger["absent from the checkpoint, and left as initialised"].push_back(join(wanted[i].path));
+      ledger.notable["absent from the checkpoint, and left as initialised"].push_back(join(wanted[i].path));
     } else {
       needs.push_back(wanted[i]);
     }
@@ -61,7 +63,8 @@ Partners reconcile(const Tree& found, const Tree& wanted, const Leniency& lenien
     if (matters && !may_skip) {
       has.push_back(found[i]);
     } else {
-      ledger["in the checkpoint, and not restored"].push_back(join(found[i].path));
+      (matters ? ledger.notable : ledger.routine)["in the checkpoint, and not restored"].push_back(
+          join(found[i].path));
     }
   }
   // Where nothing fits at all, the diagnosis needs to see what was wanted.

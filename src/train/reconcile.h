@@ -13,6 +13,11 @@ using Partners = std::vector<std::optional<std::size_t>>;
 // Groups the names of leaves by what happened to them.
 using NamesByNote = std::map<std::string, std::vector<std::string>>;
 
+struct Ledger {
+  NamesByNote routine;
+  NamesByNote notable;  // a part of the model or of the training state is not restored
+};
+
 // Matches by path, and then by the spellings of NNX, Linen and MaxText's trainers.
 [[nodiscard]] Match match_state(const Tree& found, const Tree& wanted);
 
@@ -24,6 +29,6 @@ struct Leniency {
 
 // Pairs the leaves. Throws Error with one diagnosis if a shape differs or a required leaf is unpaired.
 [[nodiscard]] Partners reconcile(const Tree& found, const Tree& wanted, const Leniency& leniency,
-                                 NamesByNote& ledger);
+                                 Ledger& ledger);
 
 }  // namespace tensorferry

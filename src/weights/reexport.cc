@@ -26,6 +26,12 @@ void require_flat_names(const Checkpoint& source) {
                {}, "keep the tree as it is with --to orbax or --to safetensors");
 }
 
+bool has_codes(const Tree& tree) {
+  return std::ranges::any_of(tree, [](const Leaf& leaf) {
+    return leaf.tensor && leaf.tensor.rank() > 1 && !is_wide_float(leaf.tensor.dtype());
+  });
+}
+
 // A classifier or an embedding model has its own head, or none, in the place of the recipe's.
 bool differs_only_by_task(const ModelWeights& weights) {
   const Value classes = weights.model.config()["architectures"];
@@ -46,6 +52,7 @@ std::shared_ptr<const ModelWeights> checked_weights(const Checkpoint& source, Re
                                                     const Resources& resources, Converted& out) {
   resolved.model.require_unambiguous();
   resolved.allow = {};
+  if (!has_codes(source.tree) && !has_packed_weights(source.tree)) resolved.quantization = {};
   std::shared_ptr<const ModelWeights> weights;
   const std::optional<Error> refusal = refusal_of([&] { weights = load_weights(source, resolved); });
   if (refusal && refusal->kind() != Error::Kind::kInvalid) throw Error(*refusal);
@@ -108,14 +115,12 @@ void reexport_hf(Checkpoint source, const std::optional<ResolvedModel>& resolved
 
   const Value method = quantization_of(config)["quant_method"];
   const bool is_loadable = method.is_true() && method != "modelopt";
-  const bool has_codes = std::ranges::any_of(source.tree, [](const Leaf& leaf) {
-    return leaf.tensor && leaf.tensor.rank() > 1 && !is_wide_float(leaf.tensor.dtype());
-  });
   const Value quantization = resolved ? resolved->quantization : own_quantization(source, config);
   out.tree = std::move(source.tree);
-  if (!dtype && is_loadable && has_codes) return;
+  if (!dtype && is_loadable && has_codes(out.tree)) return;
   try {
-    if (has_codes || has_packed_weights(out.tree)) out.add(dequantize_tree(out.tree, quantization, dtype));
+    if (has_codes(out.tree) || has_packed_weights(out.tree))
+      out.add(dequantize_tree(out.tree, quantization, dtype));
   } catch (const Error& error) {
     throw advise(with_known_cause(error, {.maker = source.maker}), {},
                  "or copy the tensors as they are with --to safetensors");

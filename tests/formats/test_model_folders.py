@@ -95,7 +95,7 @@ def test_a_bad_shard_has_its_own_diagnosis(sharded, tmp_path, harm, diagnosis):
 
 def test_an_index_that_promises_a_tensor_in_vain(sharded):
     edit_index(sharded, lambda where: where.update({"model.ghost.weight": SHARD}))
-    assert "model.ghost.weight" in cli.error("inspect", sharded)
+    assert "model.ghost.weight" in cli.report("inspect", sharded)["notes"][0]
 
 
 def test_escape_sequences_in_names_never_reach_the_terminal(tiny, tmp_path):

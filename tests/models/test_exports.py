@@ -230,7 +230,8 @@ def test_the_tensors_show_a_cause(model, tmp_path, change, cause, is_usable):
 def test_the_files_show_a_cause(model, tmp_path):
     headless = edited(model, tmp_path / "headless", renamed(lambda name: name[6:]), tie_word_embeddings=False)
     mlx = edited(model, tmp_path / "mlx", quantization=dict(bits=4, group_size=32))
-    write_weights(mlx / "model.safetensors", read_weights(model), dict(format="mlx"))
+    packed = {"model.layers.0.self_attn.q_proj.weight": np.zeros((56, 6), "u4")}
+    write_weights(mlx / "model.safetensors", read_weights(model) | packed, dict(format="mlx"))
     stale = edited(model, tmp_path / "stale", shards=2)
     (stale / INDEX).write_text((stale / INDEX).read_text().replace("-of-00002", "-of-00005"))
     pointer = edited(model, tmp_path / "pointer")

@@ -9,7 +9,7 @@ from flax import nnx
 
 import tensorferry
 from support import cli, stock_orbax
-from support.conditions import assert_mentions, devices_of_kind, each_device_kind, warnings
+from support.conditions import assert_mentions, devices_of_kind, each_device_kind, logged
 from support.flax_qwen3 import LAYERS
 from support.training import INITS, Job, each_mesh, fresh, shapes, weights
 from support.trees import abstract, bits, mesh_of, on_host, sharded_on
@@ -41,7 +41,7 @@ def converted(tiny, tmp_path):
 def test_a_restore_gives_what_convert_gives(converted, source, layout, note, device_kind):
     expected = stock_orbax.read(converted[layout] / "0/items")["params"]
     target = sharded_on(mesh_of(4), expected)
-    with warnings() as notes, devices_of_kind(device_kind):
+    with logged() as notes, devices_of_kind(device_kind):
         restored = tensorferry.restore(converted[source], target)
     assert (bits(restored), abstract(restored)) == (bits(expected), target)
     assert_mentions(notes, note)
@@ -91,7 +91,7 @@ def test_too_few_or_too_many_layers_need_a_partial_restore(converted, layout, la
     assert_mentions(refusal.value, odd_layer, "partial")
 
     stored = flatten(stock_orbax.read(converted["unscanned"] / "0/items")["params"]["params"])
-    with warnings() as notes:
+    with logged() as notes:
         restored = tensorferry.restore(converted[layout], target, partial=True)
     assert bits(flatten(restored)) == bits({name: stored.get(name, x) for name, x in flatten(target).items()})
     assert_mentions(notes, odd_layer)
@@ -107,7 +107,7 @@ def test_what_a_partial_restore_lacks_comes_from_init_and_is_sharded(tmp_path, d
     restore = functools.partial(tensorferry.restore, tmp_path / "weights", target, partial=True)
     with pytest.raises(tensorferry.Error, match="init"):
         restore()
-    with warnings() as notes:
+    with logged() as notes:
         restored = restore(init=INITS["nnx"])
     assert abstract(restored) == target
     assert bits(flatten(weights(restored))) == bits(flatten(weights(fresh("nnx", 1))) | stored)
@@ -125,7 +125,7 @@ def test_a_partial_restore_still_refuses_another_shape_or_nothing_in_common(tmp_
 def test_a_change_of_dtype_rounds_to_nearest_and_is_reported(tmp_path):
     values = np.random.default_rng(0).normal(size=1000).astype(np.float32)
     tensorferry.save(tmp_path / "tree", dict(w=values))
-    with warnings() as notes:
+    with logged() as notes:
         restored = tensorferry.restore(tmp_path / "tree", dict(w=np.zeros(1000, BF16)))
     assert bits(restored) == bits(dict(w=values.astype(BF16)))
     assert_mentions(notes, "float32", "bfloat16")

@@ -24,7 +24,8 @@ def test_the_fields_make_up_the_message_and_survive_a_pickle(tmp_path):
     for each in (error, pickle.loads(pickle.dumps(error))):
         assert (type(each), each.kind) == (tensorferry.MismatchError, "mismatch")
         assert "partial=True" in each.fix
-        assert str(each) == f"{each.problem}\n\nlikely cause: {each.cause}\n\nfix: {each.fix}"
+        assert str(each) == f"{each.problem}\n\nfix: {each.fix}"
+    assert str(tensorferry.Error("a", "b", "c")) == "a\n\nlikely cause: b\n\nfix: c"
 
 
 def test_json_tells_the_kind(tmp_path):

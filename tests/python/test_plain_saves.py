@@ -67,12 +67,12 @@ def test_a_safetensors_path_gets_that_format(tmp_path):
 
 
 def test_routine_adaptations_are_one_line_of_info(tmp_path, caplog):
-    tensorferry.save(tmp_path / "tree", dict(w=np.float32([0.1, 1e6]), extra=np.ones(2)))
+    tensorferry.save(tmp_path / "tree", dict(w=np.float32([0.1, 1e6])))
     with caplog.at_level(logging.INFO, "tensorferry"):
-        tensorferry.restore(tmp_path / "tree", dict(w=np.zeros(2, BF16)), partial=True)
+        tensorferry.restore(tmp_path / "tree", dict(w=np.zeros(2, BF16)))
     (record,) = caplog.records
     assert record.levelname == "INFO"
     assert "cast from float32 to bfloat16" in record.message
-    assert "extra" in record.message
+    assert "2 values rounded" in record.message
     with pytest.raises(tensorferry.MismatchError, match="w has 1 value that the target's dtype cannot hold"):
-        tensorferry.restore(tmp_path / "tree", dict(w=np.zeros(2, np.float16)), partial=True)
+        tensorferry.restore(tmp_path / "tree", dict(w=np.zeros(2, np.float16)))

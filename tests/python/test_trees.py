@@ -16,7 +16,14 @@ from jax.sharding import AxisType
 
 import tensorferry
 from support import arrays, stock_orbax
-from support.conditions import assert_mentions, damage, devices_of_kind, each_device_kind, files, warnings
+from support.conditions import (
+    assert_mentions,
+    damage,
+    devices_of_kind,
+    each_device_kind,
+    files,
+    logged,
+)
 from support.forked import forked
 from support.trees import abstract, bits, mesh_of, sharding
 from support.worker import in_worker
@@ -157,15 +164,17 @@ def test_nnx_objects_go_on_with_the_next_dropout_mask(tmp_path, through, target_
 
 def decoder(seed):
     cache, sown = nnx.Cache(jnp.full(3, seed)), nnx.Intermediate(jnp.full(2, seed))
-    return nnx.Dict(w=nnx.Param(jnp.full(2, seed)), cache=cache, sown=sown)
+    return nnx.Dict(
+        decoder=nnx.Dict(decoder_norm=nnx.Dict(scale=nnx.Param(jnp.full(2, seed)))), cache=cache, sown=sown
+    )
 
 
 @in_worker
-def test_a_run_leaves_a_models_caches_and_intermediates_out(tmp_path):
-    with tensorferry.CheckpointManager(tmp_path / "run") as manager, warnings() as notes:
+def test_a_run_leaves_a_maxtext_models_caches_and_intermediates_out(tmp_path):
+    with tensorferry.CheckpointManager(tmp_path / "run") as manager, logged() as notes:
         manager.save(1, decoder(1))
         restored = manager.restore(1, nnx.eval_shape(lambda: decoder(2)), init=lambda: decoder(3))
-        assert [restored.w[0], restored.cache[0], restored.sown[0]] == [1, 3, 3]
+        assert [restored.decoder.decoder_norm.scale[0], restored.cache[0], restored.sown[0]] == [1, 3, 3]
         assert_mentions(notes, "caches and intermediates", "(2)")
         assert list(stock_orbax.read(tmp_path / "run/1/default")) == ["params"]
         manager.save(2, nnx.state(decoder(4), nnx.Cache))  # On its own, a cache is what is meant.

@@ -24,16 +24,22 @@ def devices_of_kind(device_kind):
 
 
 @contextlib.contextmanager
-def warnings():
-    """Yields the list of the warnings that the package logs."""
+def logged(level=logging.INFO):
+    """Yields the list of what the package logs at that level or above."""
     messages, logger = [], logging.getLogger("tensorferry")
-    handler = logging.Handler(logging.WARNING)
+    handler, before = logging.Handler(level), logger.level
     handler.emit = lambda record: messages.append(record.getMessage())
     logger.addHandler(handler)
+    logger.setLevel(level)
     try:
         yield messages
     finally:
         logger.removeHandler(handler)
+        logger.setLevel(before)
+
+
+def warnings():
+    return logged(logging.WARNING)
 
 
 def assert_mentions(said, *words):

@@ -78,8 +78,8 @@ TEST(Diagnosis, NamesAMissingWeightWithItsType) {
   EXPECT_THAT(
       diagnosis(without(model(3), "layers_1/mlp/wi_1")),
       AllOf(HasSubstr("it lacks 1 tensor"), HasSubstr("decoder/layers_1/mlp/wi_1/kernel  bfloat16[8, 4]")));
-  EXPECT_THAT(diagnosis(without(model(3), "logits_dense")), HasSubstr("its head is tied"));
-  EXPECT_THAT(diagnosis(model(3), without(model(3), "logits_dense")), HasSubstr("its head is its own"));
+  EXPECT_THAT(diagnosis(without(model(3), "logits_dense")), HasSubstr("the model's head is not tied"));
+  EXPECT_THAT(diagnosis(model(3), without(model(3), "logits_dense")), HasSubstr("the model's head is tied"));
 }
 
 TEST(Diagnosis, GivesBothShapes) {

@@ -134,12 +134,12 @@ TEST_F(Translate, AStoredHeadOfATiedModelMustBeACopy) {
   EXPECT_THAT([&] { return translate(source, {}); }, ThrowsMessage<Error>(HasSubstr("tie_word_embeddings")));
 }
 
-TEST_F(Translate, TheRotaryOrderingIsRecordedOrStated) {
+TEST_F(Translate, TheRotaryOrderingIsRecordedOrAskedFor) {
   Checkpoint there = saved(translate(model("llama3.1-8b"), {}));
-  EXPECT_THAT(translate(there, {}).notes, Not(Contains(HasSubstr("assumed"))));
+  EXPECT_EQ(translate(there, {}).to, Target::kHuggingFace);
   EXPECT_THROW(static_cast<void>(translate(there, {.model = {.model = "llama3-8b"}})), Error);
   there.provenance.clear();
-  EXPECT_THAT(translate(there, {}).notes, Contains(HasSubstr("assumed the rotary ordering `pairs`")));
+  EXPECT_THAT([&] { return translate(there, {}); }, ThrowsMessage<Error>(HasSubstr("pass --model")));
 }
 
 TEST_F(Translate, WhatMaxTextCannotExpressIsAnArgumentOfTheLauncher) {

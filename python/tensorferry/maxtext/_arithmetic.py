@@ -81,7 +81,7 @@ def flags_for(arguments: Iterable[str]) -> Flags:
 
 
 def turns_pairs(flags: Mapping[str, Any]) -> bool:
-    return any(str(flags.get(key)).startswith("llama3.1") for key in ("model_name", "rope_type"))
+    return any(text_of(flags.get(key)).startswith("llama3.1") for key in ("model_name", "rope_type"))
 
 
 def deciding(flags: Mapping[str, Any]) -> Flags:

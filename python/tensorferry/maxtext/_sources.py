@@ -15,6 +15,15 @@ from tensorferry._errors import Error, logger
 from tensorferry._options import model_options
 from tensorferry.maxtext._arithmetic import STRUCTURE, turns_pairs
 
+SOURCE_FLAGS = (
+    "load_parameters_path",
+    "load_full_state_path",
+    "source_checkpoint_layout",
+    "hf_access_token",
+    "model_name",
+    "rope_type",
+)
+
 
 @dataclass
 class EntryPoint:
@@ -125,7 +134,7 @@ def model_in(checkpoint: _core.Checkpoint, flags: Mapping[str, Any]) -> _core.Mo
 
 def of(config: Any) -> dict[str, Any]:
     """Returns the keywords of `load_state` that name what a new run starts from."""
-    flags = config.get_keys()
+    flags = {key: getattr(config, key) for key in SOURCE_FLAGS}
     weights, state = _weights_path(flags), str(config.load_full_state_path or "")
     checkpoint = opened(weights or state)
     model = (
