@@ -26,6 +26,7 @@ std::optional<ResolvedModel> model_in(const Checkpoint& checkpoint, const ModelO
 
 ResolvedModel with_config(ResolvedModel resolved, const std::string& text) {
   resolved.model.set_config(parse_config(resolved.config_text = text, kConfigFile));
+  resolved.model.require_unambiguous();
   return resolved;
 }
 
@@ -59,7 +60,7 @@ void bind_models(nb::module_& module) {
       .def("hidden_choices", [](const ResolvedModel& self) { return self.model.hidden_choices(); })
       .def("arguments", [](const ResolvedModel& self) { return self.model.arguments(); })
       .def("inexact", [](const ResolvedModel& self) { return self.model.inexact(); });
-module.def("model_files", [](const Checkpoint& checkpoint) { return contents_of(checkpoint.files); });
+  module.def("model_files", [](const Checkpoint& checkpoint) { return contents_of(checkpoint.files); });
   module.def("is_of_tokenizer", is_of_tokenizer);
   module.def("tokenizer_files", [](const std::string& folder) {
     return contents_of(interruptibly([&] { return tokenizer_files(find_model_files(locate(folder))); }));

@@ -226,24 +226,18 @@ def test_lora_adapts_scanned_layers_whose_windows_alternate(models, grain, tmp_p
 
 
 @forked
-def taken(*command_lines, defaults=()):
+def taken(*command_lines):
     """What the launcher has taken once it has made a config of each line."""
     launch()
-    ours = pyconfig._prepare_for_pydantic
-    pyconfig._prepare_for_pydantic = lambda raw_keys, **rest: ours(raw_keys | dict(defaults), **rest)
     for line in command_lines:
         pyconfig.initialize(stock_maxtext.command_line(line.split()))
-    return _exact.given()
+    return _exact._taken[0]
 
 
-def test_the_arguments_are_known_by_their_full_names_and_override_defaults():
+def test_the_arguments_are_known_by_their_full_names():
     line = "tensorferry.rope.factor=32 tensorferry.query_scale=null tensorferry.sliding_layers=[0,1]"
-    defaults = {
-        "tensorferry.rope.factor": 8,
-        "tensorferry.rope.rope_type": "linear",
-        "tensorferry.query_scale": 2,
-    }
-    assert taken(line, line, defaults=defaults) == {
+    line += " tensorferry.rope.rope_type=linear"
+    assert taken(line, line) == {
         "tensorferry.rope.factor": 32,
         "tensorferry.rope.rope_type": "linear",
         "tensorferry.sliding_layers": [0, 1],

@@ -1,6 +1,7 @@
 """A step of the launcher records its model, and exports with no flag as the model that was trained."""
 
 import functools
+import json
 import os
 import shutil
 
@@ -15,7 +16,7 @@ from support.stock_maxtext import FLOAT32
 from support.weights import edited, read_config
 
 IDS = [list(range(5, 89, 7))]
-TEMPLATE = "<<{{ messages[0].content }}>>"
+TEMPLATE = "{% for turn in messages %}<<{{ turn.content }}>>{% endfor %}"
 LORA = {"lora.enable_lora": True, "lora.lora_rank": 4, "lora.lora_alpha": 8}
 full = pytest.mark.full
 
@@ -38,10 +39,7 @@ def keep_last_logits(file):
 
 def tuned(base, folder, **flags):
     """Fine-tunes with another rotary base and chat template, exports, and checks the export's logits."""
-    (folder / "template.jinja").write_text(TEMPLATE)
-    flags |= FLOAT32 | dict(
-        rope_max_timescale=777, chat_template_path=folder / "template.jinja", use_sft=False
-    )
+    flags |= FLOAT32 | dict(rope_max_timescale=777)
     before = functools.partial(keep_last_logits, folder / "logits.npy")
     run = launched.run(SFT, folder, before=before, steps=2, load_parameters_path=base, **flags)
     cli.convert(run.checkpoints, folder / "out", *["--dtype", "float32"] * ("lora.lora_rank" in flags))
@@ -61,9 +59,9 @@ CASES = [case("halves", {}), case("pairs", {}), case("halves", LORA), case("pair
 
 
 @pytest.mark.parametrize(("ordering", "adapter"), [*CASES[:3], case("pairs", LORA, ())])
-def test_an_export_gives_the_runs_own_logits(tiny, tmp_path, ordering, adapter):
-    base = tiny("llama2")
-    run = tuned(base, tmp_path, **ORDERINGS[ordering] | adapter)
+def test_an_export_gives_the_runs_own_logits(tiny, grain, tmp_path, ordering, adapter):
+    base, data = tiny("llama2"), grain | dict(use_sft=False, chat_template=f"'{TEMPLATE}'")
+    run = tuned(base, tmp_path, **ORDERINGS[ordering] | adapter | data)
     assert np.abs(stock_transformers.logits(base, IDS) - np.load(tmp_path / "logits.npy")).max() > 0.1
     # The base's config does not undo what the run changed.
     words = (
@@ -81,7 +79,16 @@ def test_an_export_gives_the_runs_own_logits(tiny, tmp_path, ordering, adapter):
 @full
 @pytest.mark.parametrize(("ordering", "adapter"), CASES)
 def test_smollm2(smollm2, tmp_path, ordering, adapter):
-    tuned(smollm2, tmp_path, learning_rate=1e-4, **ORDERINGS[ordering] | adapter)
+    turns = [dict(role="user", content="Who rows?"), dict(role="assistant", content="The ferryman.")]
+    (tmp_path / "chats.json").write_text((json.dumps(dict(messages=turns)) + "\n") * 64)
+    (tmp_path / "template.jinja").write_text(TEMPLATE)
+    data = dict(
+        dataset_type="hf", hf_path="json", hf_train_files=tmp_path / "chats.json", train_split="train"
+    )
+    data |= dict(
+        train_data_columns="[messages]", chat_template_path=tmp_path / "template.jinja", eval_interval=-1
+    )
+    tuned(smollm2, tmp_path, learning_rate=1e-4, **ORDERINGS[ordering] | adapter | data)
     assert (tmp_path / "out/tokenizer.json").read_bytes() == (smollm2 / "tokenizer.json").read_bytes()
     assert stock_transformers.chat(tmp_path / "out", "Hello").startswith("<<Hello>>")
     shutil.rmtree(tmp_path)
@@ -92,10 +99,10 @@ def allowing(words):
 
 
 @pytest.mark.parametrize("entry", [TRAIN, pytest.param(SFT, marks=full)])
-def test_a_resume_needs_no_base_and_keeps_its_model(tiny, tmp_path, entry):
+def test_a_resume_needs_no_base_and_keeps_its_model(tiny, grain, tmp_path, entry):
     base = edited(tiny("qwen3"), tmp_path / "base")
     run = functools.partial(
-        launched.run, entry, tmp_path, load_parameters_path=base, use_sft=False, **FLOAT32
+        launched.run, entry, tmp_path, load_parameters_path=base, use_sft=False, **FLOAT32 | grain
     )
     run(steps=1, rope_max_timescale=777)
     shutil.rmtree(base)
@@ -138,3 +145,16 @@ def test_a_run_from_scratch_exports_and_what_no_config_says_stops_it(tmp_path):
     words = [f"{key}={value}" for key, value in (flags | dict(override_model_config=True)).items()]
     own = stock_maxtext.logits(words, IDS, load_parameters_path=run.checkpoints / "0/items")
     np.testing.assert_allclose(stock_transformers.logits(tmp_path / "out", IDS), own, atol=1e-4)
+
+
+@full
+@pytest.mark.parametrize(
+    "family", ["olmo3", "gemma3", "gpt-oss", "deepseek3", "llama4", "qwen3.5-moe", "gemma4"]
+)
+def test_another_rotary_base_is_recorded_in_each_spelling(tiny, tmp_path, family):
+    theta = {"global_rope_max_timescale" if family == "gemma4" else "rope_max_timescale": 777}
+    run = launched.run(TRAIN, tmp_path, steps=1, load_parameters_path=tiny(family), **FLOAT32 | theta)
+    cli.convert(run.checkpoints, tmp_path / "out")
+    arguments = cli.convert(tmp_path / "out", tmp_path / "back")["maxtext_args"]
+    assert "{}={}".format(*theta.popitem()) in arguments
+    assert stock_transformers.logits(tmp_path / "out", IDS).shape[:2] == (1, len(IDS[0]))

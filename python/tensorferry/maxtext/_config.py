@@ -113,11 +113,9 @@ def _edits(key: str, flags: Flags) -> Iterator[Callable[[Fields], None]]:
             fields, "hidden_act", {"gelu": "gelu_pytorch_tanh"}.get(flags[key][0], flags[key][0])
         )
     if key in ("rope_max_timescale", "global_rope_max_timescale"):
-        yield lambda fields: _set_theta(
-            fields,
-            flags[key],
-            ["full_attention", "sliding_attention"][: 1 + (flags["local_rope_max_timescale"] <= 0)],
-        )
+        kinds = ["full_attention", *["sliding_attention"] * (flags["local_rope_max_timescale"] <= 0)]
+        yield lambda fields: _set_theta(fields, flags[key], kinds)
+        yield lambda fields: _set_theta(_split_by_kind(fields), flags[key], kinds)
     if key == "local_rope_max_timescale":
         yield lambda fields: _set_theta(fields, flags[key], ["sliding_attention"])
     if key in SCALING:
@@ -137,6 +135,15 @@ def _rope_of(fields: Fields, kind: str = "full_attention") -> Fields | None:
     """Returns the settings of that kind of layer, as transformers 5 spells them."""
     saved: Fields = fields.get("rope_parameters") or {}
     return saved.get(kind) or (saved if kind == "full_attention" and saved else None)
+
+
+def _split_by_kind(fields: Fields) -> Fields:
+    """Respells flat settings, whose base transformers 5 may not give to the sliding layers."""
+    if not fields.get("rope_parameters"):
+        plain = dict(rope_type="default", rope_theta=fields.pop("rope_theta", None))
+        scaled = plain | (fields.pop("rope_scaling", None) or {})
+        fields["rope_parameters"] = dict(full_attention=scaled, sliding_attention=plain)
+    return fields
 
 
 def _set_theta(fields: Fields, theta: float, kinds: list[str]) -> None:

@@ -4,16 +4,14 @@ Stock MaxText rejects them, so a command line that has one computes its model or
 explains each, and the recipes print them.
 """
 
-import copy
 import difflib
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from tensorferry._errors import Error
+from tensorferry.maxtext._arithmetic import OWN, dotted
 from tensorferry.maxtext._patch import replace
-
-ROOT = "tensorferry"
 
 
 class Kind(NamedTuple):
@@ -86,7 +84,7 @@ SETTINGS = dict(
     swiglu_alpha=Setting(POSITIVE, ("gpt_oss",), FUSED_EXPERTS),
 )
 KINDS = {
-    f"{ROOT}.{name}{member}": kind
+    f"{OWN}.{name}{member}": kind
     for name, setting in SETTINGS.items()
     for member, kind in (
         [("", setting.kind)]
@@ -102,15 +100,8 @@ def install() -> None:
     replace("maxtext.configs.pyconfig", _prepare_for_pydantic)
 
 
-def given() -> dict[str, Any]:
-    """Returns this process's launcher-only arguments by their full names; none until there is a config."""
-    return copy.deepcopy(_taken[0]) if _taken else {}
-
-
 def _prepare_for_pydantic(stock: Any, raw_keys: Any, config_class: Any) -> Any:
-    """A patch that is installed later may add defaults to `raw_keys` under their full dotted names."""
-    defaults = {key: raw_keys.pop(key) for key in list(raw_keys) if key.startswith(f"{ROOT}.")}
-    named = defaults | _flattened(ROOT, raw_keys.pop(ROOT, None))
+    named = dotted({OWN: raw_keys.pop(OWN, None)})
     arguments = {name: value for name, value in named.items() if value is not None}
     flags = stock(raw_keys, config_class)
     settings = _settings(arguments)
@@ -121,16 +112,10 @@ def _prepare_for_pydantic(stock: Any, raw_keys: Any, config_class: Any) -> Any:
         _patch_model(settings)
     elif arguments != _taken[0]:
         raise Error(
-            f"this process already has a config with other arguments {ROOT}.*, which hold for all its models",
+            f"this process already has a config with other arguments {OWN}.*, which hold for all its models",
             fix="run each model in a process of its own",
         )
     return flags
-
-
-def _flattened(name: str, value: Any) -> dict[str, Any]:
-    if not isinstance(value, Mapping):
-        return {name: value}
-    return {path: leaf for key in value for path, leaf in _flattened(f"{name}.{key}", value[key]).items()}
 
 
 def _settings(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -145,11 +130,11 @@ def _settings(arguments: Mapping[str, Any]) -> dict[str, Any]:
             raise Error(f"the launcher has no argument {name}", fix=fix)
         if not KINDS[name].fits(value):
             raise Error(f"{name} is {value!r}, and must be {KINDS[name].wording}")
-        key, _, member = name.removeprefix(f"{ROOT}.").partition(".")
+        key, _, member = name.removeprefix(f"{OWN}.").partition(".")
         settings[key] = {**settings.get(key, {}), member: value} if member else value
     for key, value in settings.items():
         if lacking := [member for member in SETTINGS[key].required if member not in value]:
-            raise Error(f"the arguments {ROOT}.{key}.* lack {ROOT}.{key}.{lacking[0]}")
+            raise Error(f"the arguments {OWN}.{key}.* lack {OWN}.{key}.{lacking[0]}")
     return settings
 
 
@@ -162,7 +147,7 @@ def _require_effect(key: str, flags: Mapping[str, Any]) -> None:
     if culprits:
         named = " and ".join(f"{flag}={flags[flag]}" for flag in culprits)
         raise Error(
-            f"with {named}, MaxText would ignore {ROOT}.{key} and compute another model",
+            f"with {named}, MaxText would ignore {OWN}.{key} and compute another model",
             fix=f"run without {named}",
         )
 
