@@ -13,7 +13,7 @@ from flax import nnx
 from support import cli, launched, stock_maxtext, stock_transformers
 from support.launched import SFT, TRAIN, sized
 from support.stock_maxtext import FLOAT32
-from support.weights import edited, read_config
+from support.weights import BF16, edited, read_config
 
 IDS = [list(range(5, 89, 7))]
 TEMPLATE = "{% for turn in messages %}<<{{ turn.content }}>>{% endfor %}"
@@ -37,14 +37,25 @@ def keep_last_logits(file):
     _tunix.CheckpointManager.save = save
 
 
+def logits_of(export):
+    """MaxText rounds a tied head to bfloat16 in any run, so transformers is given such a head."""
+
+    def with_rounded_head(weights):
+        weights["lm_head.weight"] = weights["model.embed_tokens.weight"].astype(BF16).astype("f4")
+
+    if read_config(export).get("tie_word_embeddings"):
+        export = edited(export, export.parent / "untied", with_rounded_head, tie_word_embeddings=False)
+    return stock_transformers.logits(export, IDS)
+
+
 def tuned(base, folder, **flags):
     """Fine-tunes with another rotary base and chat template, exports, and checks the export's logits."""
     flags |= FLOAT32 | dict(rope_max_timescale=777)
     before = functools.partial(keep_last_logits, folder / "logits.npy")
-    run = launched.run(SFT, folder, before=before, steps=2, load_parameters_path=base, **flags)
+    run = launched.run(SFT, folder, before=before, steps=3, load_parameters_path=base, **flags)
     cli.convert(run.checkpoints, folder / "out", *["--dtype", "float32"] * ("lora.lora_rank" in flags))
     assert (folder / "out/chat_template.jinja").read_text() == TEMPLATE
-    exported, own = stock_transformers.logits(folder / "out", IDS), np.load(folder / "logits.npy")
+    exported, own = logits_of(folder / "out"), np.load(folder / "logits.npy")
     print("largest difference of a logit:", np.abs(exported - own).max())
     np.testing.assert_allclose(exported, own, atol=1e-3)
     return run
@@ -125,7 +136,7 @@ def test_a_longer_context_is_allowed_and_recorded(tiny, tmp_path):
     assert read_config(tmp_path / "out")["rope_scaling"]["factor"] == 4
     arguments = cli.convert(steps, tmp_path / "weights", "--params-only")["maxtext_args"]
     own = stock_maxtext.logits(arguments, IDS, rope_interleave=False, rope_attention_scaling=False, **yarn)
-    np.testing.assert_allclose(stock_transformers.logits(tmp_path / "out", IDS), own, atol=1e-4)
+    np.testing.assert_allclose(logits_of(tmp_path / "out"), own, atol=1e-4)
 
 
 @full
@@ -133,7 +144,7 @@ def test_flags_that_were_not_given_follow_the_loaded_model(tiny, tmp_path):
     base = tiny("llama2", rope_theta=321.0, rms_norm_eps=1e-3)
     sizes = sized("llama3.1-8b", 48, 6, 2, 8, 72, 3) | dict(vocab_size=read_config(base)["vocab_size"])
     run = launched.run(TRAIN, tmp_path, steps=1, load_parameters_path=base, **sizes)
-    cli.convert(run.checkpoints, tmp_path / "out")
+    cli.convert(run.checkpoints, tmp_path / "out", "--dtype", "bfloat16")
     assert read_config(tmp_path / "out") == read_config(base)
 
 
@@ -144,7 +155,7 @@ def test_a_run_from_scratch_exports_and_what_no_config_says_stops_it(tmp_path):
     cli.convert(run.checkpoints, tmp_path / "out", "--allow", "inexact")
     words = [f"{key}={value}" for key, value in (flags | dict(override_model_config=True)).items()]
     own = stock_maxtext.logits(words, IDS, load_parameters_path=run.checkpoints / "0/items")
-    np.testing.assert_allclose(stock_transformers.logits(tmp_path / "out", IDS), own, atol=1e-4)
+    np.testing.assert_allclose(logits_of(tmp_path / "out"), own, atol=1e-4)
 
 
 @full

@@ -46,6 +46,9 @@ OTHERS = _names("""
 """)
 
 
+DECIDING = STRUCTURE | YARN | ROUTING | OTHERS
+
+
 def dotted(keys: Mapping[str, Any], prefix: str = "") -> Flags:
     """Spells out the launcher's arguments, which MaxText's parser has nested."""
     flags: Flags = {}
@@ -84,13 +87,13 @@ def turns_pairs(flags: Mapping[str, Any]) -> bool:
     return any(text_of(flags.get(key)).startswith("llama3.1") for key in ("model_name", "rope_type"))
 
 
+def is_listed(key: str) -> bool:
+    return key in DECIDING or key.startswith(f"{OWN}.")
+
+
 def deciding(flags: Mapping[str, Any]) -> Flags:
     """Returns the flags that have an effect on the model, with one spelling for each effect."""
-    kept = {
-        key: value
-        for key, value in flags.items()
-        if key in STRUCTURE | YARN | ROUTING | OTHERS or key.startswith(f"{OWN}.")
-    }
+    kept = {key: value for key, value in flags.items() if is_listed(key)}
     idle = {"inhomogeneous_layer_cycle_interval"} if kept.get("decoder_block") != "qwen3_5" else set()
     if turns_pairs(flags):
         kept["rope_type"] = "llama3.1"

@@ -22,6 +22,7 @@ from tensorferry.maxtext._arithmetic import (
     differences,
     dotted,
     flags_for,
+    is_listed,
     parsed,
     text_of,
 )
@@ -67,6 +68,12 @@ def complete(raw_keys: dict[str, Any], given: Collection[str]) -> None:
             keys := set(differences(meant, flags | changes)) - {*given, *STRUCTURE, *earlier, *changes}
         ):
             changes |= {key: meant.get(key) for key in keys}
+        others = parsed(model.arguments()).items() if loaded else ()
+        changes |= {
+            key: value
+            for key, value in others
+            if not (is_listed(key) or key in given or flags.get(key) == value)
+        }
         now = flags | changes
         inexact += [f"{key}={text_of(now.get(key))}" for key in differences(meant, now)]
         record |= {f"choice.{name}": form for name, form in model.hidden_choices().items() if form}
