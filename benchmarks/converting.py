@@ -26,6 +26,17 @@ def on_tmpfs(bench: Bench) -> Iterator[Row]:
         yield from both_ways("0.6B", in_memory, ", tmpfs")
 
 
+def scan_for_nan(bench: Bench) -> Iterator[Row]:
+    """On tmpfs no disk hides the processor's work."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        in_memory = Bench(Inputs(bench.inputs.program, Path(folder)), 5 * bench.repeats)
+        for where, each in (("", Bench(bench.inputs, in_memory.repeats)), (", tmpfs", in_memory)):
+            maxtext = each.inputs.converted("0.6B")
+            unscanned = "with --allow nan", each.convert(maxtext, "--allow", "nan")
+            yield each.versus(f"0.6B to Hugging Face{where}", each.convert(maxtext), *unscanned, 1.03)
+            remove(maxtext)
+
+
 def against_maxtext(bench: Bench) -> Iterator[Row]:
     """On the way back both sides read a checkpoint in the form that MaxText writes."""
     hf, frames = bench.inputs.hf("0.6B"), bench.inputs.in_zstd_frames("0.6B")
@@ -116,6 +127,7 @@ def tenfold(large: str, small: str, label: str, bench: Bench) -> Iterator[Row]:
 GROUPS: Groups = {
     "0.6B": partial(both_ways, "0.6B"),
     "0.6B-tmpfs": on_tmpfs,
+    "0.6B-nan": scan_for_nan,
     "0.6B-maxtext": against_maxtext,
     "0.6B-memory": partial(in_little_memory, "0.6B"),
     "4B": partial(both_ways, "4B"),

@@ -47,7 +47,10 @@ class Candidates:
 
     def _try(self, checkpoint: _core.Checkpoint, weights_only: bool = False) -> None:
         self._forget()
-        place = (self._channel.rank, self._channel.size) if self._channel else (0, 1)
+        place = (
+            _iterator.data_index(self._iterator, self._channel),
+            self._channel.size if self._channel else 1,
+        )
         state, notes = _iterator.own_state(checkpoint, self._iterator, weights_only, *place)
         self._last_notes = checkpoint.restore_notes()
         self.values, adaptations = self._read(checkpoint, weights_only)

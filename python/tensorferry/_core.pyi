@@ -126,7 +126,15 @@ class Run:
     def set_model(self, files: dict[str, bytes], record: dict[str, str], /) -> None: ...
     def should_save(self, step: int, /) -> bool: ...
     def save(
-        self, step: int, tree: Tree, metadata: str, iterator_state: str, force: bool, waits: bool, /
+        self,
+        step: int,
+        tree: Tree,
+        metadata: str,
+        iterator_state: str,
+        data_index: int,
+        force: bool,
+        waits: bool,
+        /,
     ) -> bool: ...
     def wait_for_save(self) -> None: ...
     def drain(self) -> None: ...

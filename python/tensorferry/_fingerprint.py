@@ -16,6 +16,8 @@ from tensorferry._arrays import Shape, Type, described
 from tensorferry._options import absolute
 from tensorferry._tree import Leaf, Path, is_jax
 
+HOST_SLAB_VALUES = 1 << 18
+
 
 class Fingerprint:
     """Keeps two sums for each kind of weight. Values count as bfloat16, so casting to it keeps them.
@@ -35,10 +37,7 @@ class Fingerprint:
         if hasattr(weight, "dtype"):
             _, axis, layers, multipliers = self._terms[path]
             how = tuple(range(axis, axis + len(layers))), np.array(multipliers, np.uint32).reshape(layers)
-            is_on_devices = is_jax(weight)
-            self._sums[path] = (
-                _on_devices()(weight, *how) if is_on_devices else _sums(np, np.atleast_1d(weight), *how)
-            )
+            self._sums[path] = (_on_devices() if is_jax(weight) else _on_host)(weight, *how)
 
     def as_fields(self) -> dict[str, dict[str, str]]:
         unordered: dict[str, int] = {}
@@ -67,14 +66,16 @@ def base_record(
     return dict(path=path) | known | fingerprint.as_fields()
 
 
-def _sums(numpy: Any, weight: Any, layer_axes: tuple[int, ...], multipliers: Any) -> tuple[Any, Any]:
-    """Returns the sum that ignores positions, and the one that does not."""
+def _sums(
+    numpy: Any, weight: Any, layer_axes: tuple[int, ...], multipliers: Any, first: int = 0
+) -> tuple[Any, Any]:
+    """Returns the sum that ignores positions, and the one that does not. Positions count from `first`."""
     golden, second = np.uint32(0x9E3779B1), np.uint32(0x85EBCA6B)
     value = weight.astype(ml_dtypes.bfloat16).view(np.uint16).astype(np.uint32) * golden
     value ^= value >> 15
     own_axes = tuple(axis for axis in range(weight.ndim) if axis not in layer_axes)
     # The position is built from one range for each axis, so that it is sharded as the weight is.
-    place = numpy.zeros((1,) * weight.ndim, np.uint32)
+    place = numpy.full((1,) * weight.ndim, np.uint32(first * int(golden) % 2**32))
     for i, axis in enumerate(own_axes):
         stride = math.prod(weight.shape[each] for each in own_axes[i + 1 :]) * int(golden) % 2**32
         steps = numpy.arange(weight.shape[axis], dtype=np.uint32) * np.uint32(stride)
@@ -83,6 +84,19 @@ def _sums(numpy: Any, weight: Any, layer_axes: tuple[int, ...], multipliers: Any
     place = (place ^ (place >> 13)) | np.uint32(1)
     place = place * numpy.expand_dims(multipliers, own_axes)
     return (value * second).sum(dtype=np.uint32), (value * place).sum(dtype=np.uint32)
+
+
+def _on_host(weight: Any, layer_axes: tuple[int, ...], multipliers: Any) -> tuple[Any, Any]:
+    """Goes through a few rows of one layer at a time, so that NumPy's temporaries stay small."""
+    layers = np.moveaxis(np.atleast_1d(weight), layer_axes, range(len(layer_axes)))
+    totals = np.zeros(2, np.uint64)
+    for index in np.ndindex(multipliers.shape):
+        layer = layers[index]
+        width = max(math.prod(layer.shape[1:]), 1)
+        rows = max(HOST_SLAB_VALUES // width, 1)
+        for row in range(0, len(layer), rows):
+            totals += np.array(_sums(np, layer[row : row + rows], (), multipliers[index], row * width))
+    return totals[0], totals[1]
 
 
 @functools.cache

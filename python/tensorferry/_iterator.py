@@ -1,11 +1,13 @@
 """The state of a data iterator, stored as MaxText stores Grain's."""
 
 import json
+import sys
 from typing import Any, Protocol, runtime_checkable
 
 from tensorferry import _core
 from tensorferry._errors import DamagedError, Error
 from tensorferry._options import as_json
+from tensorferry._process_group import Channel
 
 
 @runtime_checkable
@@ -27,6 +29,13 @@ def state_of(iterator: Stateful | None) -> str:
         return json.dumps(json.loads(state) if isinstance(state, bytes) else state, default=as_json)
     except (TypeError, ValueError) as error:
         raise Error(f"the iterator's state cannot be stored as JSON: {error}") from error
+
+
+def data_index(iterator: Stateful | None, channel: Channel | None) -> int:
+    """Returns the number by which a job deals out its data. On TPUs it is not the id in jax.distributed."""
+    if channel is None:
+        return 0
+    return channel.rank if iterator is None else int(sys.modules["jax"].process_index())
 
 
 def own_state(

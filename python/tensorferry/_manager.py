@@ -149,7 +149,11 @@ class CheckpointManager:
                 logger.warning("%r has step %d, which a resume prefers to %d", self._directory, newest, step)
             self._has_saved = True
             held = borrow(as_saved(tree, bool(self._has_linen_layout)) if lora is None else adapter_of(tree))
-            beside = metadata_json(with_record(metadata, lora)), _iterator.state_of(iterator)
+            beside = (
+                metadata_json(with_record(metadata, lora)),
+                _iterator.state_of(iterator),
+                _iterator.data_index(iterator, self._channel),
+            )
         try:
             return self._run.save(step, held, *beside, bool(force or is_urgent), is_urgent or self._waits)
         finally:

@@ -14,12 +14,12 @@
 #include "core/names.h"
 #include "core/stop.h"
 #include "core/text.h"
+#include "format/orbax/folders.h"
 #include "python/bindings.h"
 #include "python/shared_manager.h"
 #include "store/any/locate.h"
-#include "train/restore.h"
-#include "format/orbax/folders.h"
 #include "train/confirm.h"
+#include "train/restore.h"
 
 namespace tensorferry::python {
 namespace {
@@ -111,10 +111,10 @@ void make_run(SharedManager* self, const std::string& folder, const ManagerOptio
 }
 
 bool save_step(SharedManager& self, std::int64_t step, TreeBuilder& builder, const std::string& metadata,
-               const std::string& iterator, bool force, bool waits) {
+               const std::string& iterator, int data_index, bool force, bool waits) {
   Interruptible call;
   return self.run(call, [&](Manager& manager) {
-    return manager.save(step, std::move(builder.tree), metadata, iterator, {force, waits});
+    return manager.save(step, std::move(builder.tree), metadata, iterator, {force, waits, data_index});
   });
 }
 
@@ -202,14 +202,14 @@ void bind_runs(nb::module_& module) {
   module.def("is_run",
              [](const std::string& path) { return interruptibly([&] { return is_run(locate(path)); }); });
   module.def("steps_in", [](const std::string& path) {
-return interruptibly([&] {
-std::set<std::int64_t> steps;
-const Location run = locate(path);
-if (is_run(run)) steps = confirmed_steps(Tier(orbax::run_in(run)));
-return steps;
-});
-});
-module.def("fail_at_exit", fail_at_exit);
+    return interruptibly([&] {
+      std::set<std::int64_t> steps;
+      const Location run = locate(path);
+      if (is_run(run)) steps = confirmed_steps(Tier(orbax::run_in(run)));
+      return steps;
+    });
+  });
+  module.def("fail_at_exit", fail_at_exit);
 }
 
 }  // namespace tensorferry::python

@@ -33,7 +33,7 @@ std::string holdings(const Tree& tree, const std::string& version) {
 }  // namespace
 
 orbax::ChunkOwnership assign_chunks(const Tree& tree, const std::string& version, bool is_piece,
-                                    ProcessGroup& group) {
+                                    const std::set<std::string>& host_local, ProcessGroup& group) {
   const std::vector<std::string> all = group.all_gather([&] { return holdings(tree, version); });
   std::vector<int> present;
   for (int rank = 0; rank < group.size(); ++rank) {
@@ -52,9 +52,9 @@ orbax::ChunkOwnership assign_chunks(const Tree& tree, const std::string& version
     std::vector<int> holders;
     for (std::size_t i = 0; i < tree.size(); ++i) {
       if (!tree[i].tensor) continue;
-      // Replicas of large arrays share the work. Small ones, which may differ between hosts, come from the
-      // first.
-      const std::size_t turn = tree[i].tensor.bytes() >= kMiB ? i : 0;
+      const bool is_shared =
+          tree[i].tensor.bytes() >= kLeastSharedBytes && !host_local.contains(join(tree[i].path));
+      const std::size_t turn = is_shared ? i : 0;
       for (std::int64_t left = source_of(tree[i].tensor).grid().size(); left > 0; --left, ++bit) {
         holders.clear();
         std::ranges::copy_if(present, std::back_inserter(holders),

@@ -196,11 +196,16 @@ bool Manager::save(std::int64_t step, Tree tree, const std::string& metadata,
     if (pending_copies().contains(step)) copy_now();
     const bool is_kept = mode.force || step % options_.interval == 0;
     StepContent& content = snapshot.placement.content;
-    content.iterator_states = group_->all_gather([&] {
+    const std::vector<std::string> numbered = group_->all_gather([&] {
       content.metadata = orbax::with_layout(metadata, layout_of(snapshot.tree));
       if (is_kept && group_->rank() == 0) quarantine_existing(step);
-      return iterator_state;
+      return fmt::format("{} {}", mode.data_index.value_or(group_->rank()), iterator_state);
     });
+    content.iterator_states.resize(numbered.size());
+    for (const std::string& each : numbered) {
+      const std::size_t space = each.find(' ');
+      content.iterator_states.at(parse_index(each.substr(0, space)).value()) = each.substr(space + 1);
+    }
     if (std::ranges::all_of(content.iterator_states, &std::string::empty)) content.iterator_states.clear();
     if (std::ranges::any_of(content.iterator_states, &std::string::empty))
       throw invalid("only some of the processes passed an iterator");

@@ -26,8 +26,9 @@ struct ManagerOptions {
 };
 
 struct SaveMode {
-  bool force = false;  // the step goes to the persistent folder, whatever its number
-  bool waits = false;  // the save is durable when the call returns
+  bool force = false;             // the step goes to the persistent folder, whatever its number
+  bool waits = false;             // the save is durable when the call returns
+  std::optional<int> data_index;  // the number of this process's share of the data, if that is not its rank
 };
 
 // Restores the caller's state from a checkpoint. If it throws Error::Kind::kDamaged, the manager retries that

@@ -1,8 +1,10 @@
 #include "train/save.h"
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 #include <numeric>
 
+#include "core/json.h"
 #include "core/parallel.h"
 #include "core/text.h"
 #include "destination/destination.h"
@@ -20,6 +22,21 @@ namespace tensorferry {
 namespace {
 
 constexpr std::int64_t kEnginePerThread = 32 * kMiB;
+
+// Returns the large leaves that are no global arrays. A piece records them, for its copy to the run's folder.
+std::set<std::string> host_local_leaves(const Tree& tree, bool is_piece, Provenance& provenance) {
+  constexpr const char* kKey = "host_local";
+  std::set<std::string> names;
+  if (const auto recorded = provenance.extract(kKey))
+    names = parse_json(recorded.mapped(), kKey).get<std::set<std::string>>();
+  for (const Leaf& leaf : tree) {
+    if (!leaf.tensor || leaf.tensor.bytes() < kLeastSharedBytes) continue;
+    const auto* array = dynamic_cast<const ShardedArraySource*>(&source_of(leaf.tensor));
+    if (array != nullptr && array->is_local()) names.insert(join(leaf.path));
+  }
+  if (is_piece && !names.empty()) provenance[kKey] = dump_json(names);
+  return names;
+}
 
 void save_safetensors(Tree tree, const std::string& metadata, const Destination& destination,
                       const Resources& resources) {
@@ -76,7 +93,8 @@ Save::Save(Snapshot snapshot, const Destination& destination, const OrbaxOptions
     placement.other_trees.push_back({orbax::kOptimizerItem, std::move(optimizer), provenance_});
 
   const std::string id = provenance_.contains(kSaveId) ? provenance_.at(kSaveId) : "";
-  const orbax::ChunkOwnership ownership = assign_chunks(leaves, id, snapshot.is_piece, group);
+  const orbax::ChunkOwnership ownership = assign_chunks(
+      leaves, id, snapshot.is_piece, host_local_leaves(leaves, snapshot.is_piece, provenance_), group);
   leads_ = ownership.leader == ownership.rank;
 
   const std::vector<std::string> tickets = group.all_gather([&] {

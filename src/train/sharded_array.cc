@@ -77,7 +77,8 @@ ShardedArraySource::ShardedArraySource(std::string name, DType dtype, const Grid
                                        bool is_local)
     : Source(std::move(name), dtype, tiles_within(dtype, shards, is_local), Access::kChecksummed),
       shards_(shards),
-      needs_copy_(needs_copy) {}
+      needs_copy_(needs_copy),
+      is_local_(is_local) {}
 
 void ShardedArraySource::add_shard(const Shape& origin, const std::byte* data, std::shared_ptr<void> owner) {
   add_shard(origin, [this, data, owner = std::move(owner)](const Box& box, std::byte* out) {

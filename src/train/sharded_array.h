@@ -2,6 +2,7 @@
 #pragma once
 #include <functional>
 #include <map>
+#include <set>
 #include <unordered_map>
 
 #include "core/process_group.h"
@@ -26,6 +27,7 @@ class ShardedArraySource final : public Source {
   void add_shard(const Shape& origin, Fetch fetch);
 
   [[nodiscard]] bool needs_copy() const { return needs_copy_; }
+  [[nodiscard]] bool is_local() const { return is_local_; }
   // Returns a task that copies a chunk to `place`, from where it is read once the task has run. Tasks may run
   // concurrently with each other, but nothing may run concurrently with this call.
   [[nodiscard]] std::function<void()> stage(std::int64_t chunk, std::byte* place) const;
@@ -40,14 +42,19 @@ class ShardedArraySource final : public Source {
 
   Grid shards_;
   bool needs_copy_;
+  bool is_local_;
   std::map<std::int64_t, Fetch> fetches_;
   mutable std::unordered_map<std::int64_t, const std::byte*> staged_;
 };
 
+// Replicas share the writing of an array of this size or more. A smaller one comes from the first.
+inline constexpr std::int64_t kLeastSharedBytes = kMiB;
+
 // Every tensor of `tree` is a stored array. A process that holds none of the tree passes an empty one. Throws
 // Error, on all processes, if their trees or `version`s differ, or if a chunk is held by none, unless the
-// tree `is_piece`.
+// tree `is_piece`. The leaves `host_local` may differ between the processes, and all come from the first.
 [[nodiscard]] orbax::ChunkOwnership assign_chunks(const Tree& tree, const std::string& version, bool is_piece,
+                                                  const std::set<std::string>& host_local,
                                                   ProcessGroup& group);
 
 }  // namespace tensorferry

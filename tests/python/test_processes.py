@@ -4,6 +4,7 @@ import contextlib
 import faulthandler
 import shutil
 import signal
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -191,3 +192,29 @@ def test_a_preemption_of_one_process_makes_all_save_the_same_step(tmp_path):
     first, second = processes.run(2, job)
     assert first == second == (first[0], first[0])
     assert first[0] >= 3
+
+
+@pytest.mark.parametrize("tiers", [1, 2])
+def test_arrays_that_differ_between_processes_all_come_from_the_first(tmp_path, tiers):
+    def job(index):
+        local = tmp_path / f"local{index}" if tiers == 2 else None
+        with CheckpointManager(tmp_path / "run", local_directory=local) as manager:
+            manager.save(1, {name: np.full(1 << 18, index, "f4") for name in "abcd"})
+
+    processes.run(2, job)
+    assert not any(array.any() for array in tensorferry.restore(tmp_path / "run").values())
+
+
+def test_an_iterator_follows_the_process_index(tmp_path):
+    def job(index, is_swapped):
+        jax.process_index = lambda: 1 - index if is_swapped else index
+        seen = []
+        position = SimpleNamespace(get_state=jax.process_index, set_state=seen.append)
+        with CheckpointManager(tmp_path) as manager:
+            tensorferry.load_state(dict(w=np.zeros(3)), manager=manager, iterator=position)
+            manager.save((manager.latest_step() or 0) + 1, dict(w=np.ones(3)), iterator=position)
+        return seen
+
+    assert processes.run(2, job, False) == [[], []]
+    assert processes.run(2, job, True) == [[1], [0]]
+    assert processes.run(2, job, False) == [[0], [1]]
