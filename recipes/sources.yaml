@@ -2,8 +2,8 @@
 
 # Keys that torch.compile, FSDP and activation checkpointing put into a tensor's name, at any depth.
 wrappers: [_orig_mod, _fsdp_wrapped_module, _checkpoint_wrapped_module, _fpw_module, _orig_module]
-# The key of DDP and DeepSpeed. A model that no recipe covers may have a module of that name further in.
-outer_wrappers: [module]
+# The keys of DDP, DeepSpeed and TRL. A model that no recipe covers may have a module of that name further in.
+outer_wrappers: [module, pretrained_model]
 
 # Scales with which a server quantizes activations and the KV cache. They are no part of the weights.
 serving_scales: ["*.input_scale", "*.input_scale_ub", "*.activation_scale", "*.output_scale", "*.q_scale",
@@ -19,8 +19,12 @@ quantization_files: [hf_quant_config.json, quantize_config.json]
 # What an index may list though no shard holds it, since transformers makes it again.
 rebuilt_tensors: ["*.inv_freq", "*.position_ids", "*.masked_bias", "*._extra_state"]
 heads: ["*lm_head.weight"]
-# The classes that have one of those heads, and the tensors that other classes have in its place.
-generating_classes: ["*ForCausalLM", "*ForConditionalGeneration", "*LMHeadModel"]
+# The classes that have no such head, and those that have one of `task_heads` in its place.
+headless_classes: ["*Model"]
+generating_classes: ["*LMHeadModel", "*CausalLM*"]
+task_classes: ["*ForSequenceClassification", "*ForTokenClassification", "*ForQuestionAnswering"]
+# The classes that need the weights of the towers that their config has.
+multimodal_classes: ["*ForConditionalGeneration"]
 task_heads: ["score.*", "classifier.*", "qa_outputs.*"]
 
 vocabularies: [tokenizer.json, "tokenizer.model*", "tokenizer.*.json", "vocab*", tekken.json, "*.model",
@@ -37,8 +41,9 @@ adapter_fields: [peft_type, task_type, auto_mapping, base_model_name_or_path, re
                  alpha_pattern, ensure_weight_tying, megatron_config, megatron_core, runtime_config,
                  qalora_group_size, loftq_config, eva_config, corda_config, astra_config, lora_ga_config,
                  velora_config, merge_weights, lora_B_layout, unsloth_fused_expert_lora, unsloth_fixed,
-                 lorap_lr_ratio, lorap_emb_lr, loraplus_lr_ratio, lora_dtype, "*_version", "_*", "*_name",
-                 "*_name_or_path", comment, description, notes, author, license, tags]
+                 lorap_lr_ratio, lorap_emb_lr, loraplus_lr_ratio, lora_dtype, "*_version", _commit_hash,
+                 _custom_modules, model_name, run_name, adapter_name, "*_name_or_path", comment,
+                 description, notes, author, license, tags]
 # The model types whose stacks of experts are [expert, in, out] to PEFT.
 transposed_experts: [gpt_oss, aria, aria_text]
 

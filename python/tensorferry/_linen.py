@@ -38,7 +38,11 @@ def as_saved(tree: Any, run_has_linen_layout: bool) -> list[Leaf]:
     leaves = flatten(tree)[0]
     if not any(leaf.variable for leaf in leaves):
         return leaves
-    is_maxtexts = described((leaf.path, type_of(leaf)) for leaf in leaves).holds_maxtext_model()
+    # Many a model has a `decoder` with `layers`.
+    is_maxtexts = any({"token_embedder", "decoder_norm"} & set(leaf.path) for leaf in leaves)
+    is_maxtexts = (
+        is_maxtexts and described((leaf.path, type_of(leaf)) for leaf in leaves).holds_maxtext_model()
+    )
     return in_linen_layout(training_state(tree)) if is_maxtexts or run_has_linen_layout else leaves
 
 

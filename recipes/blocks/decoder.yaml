@@ -35,6 +35,10 @@ let:
   is_wrapped: outer.text_config and not ends_with(outer.architectures[0] ?? '', 'ForCausalLM')
   # The form of `prefix` under which that class holds the text model, and PEFT names its modules.
   peft_prefix: ('language_model_inside' if is_wrapped else 'plain')
+  # The form that an export takes instead, where the config's class would not find its weights under `prefix`.
+  export_prefix: peft_prefix if (prefix in ['language_model_first', 'language_model_inside'] and not outer.text_config)
+    or (is_wrapped and outer.architectures and prefix != peft_prefix and prefix != 'headless' and
+    not (prefix == 'language_model_first' and outer.model_type in ['gemma3', 'mistral3']))
   query_scale: 1 # where MaxText leaves the scores unscaled, the scale is in the query
   interleaved: false # whether MaxText turns neighbouring entries of a head, and transformers its two halves
   sliding: (config.layer_types[layer] ?? layer_type) == 'sliding_attention'

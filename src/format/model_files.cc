@@ -86,6 +86,11 @@ class ModelFolder {
         if (unclaimed.erase(named) > 0) pending.push_back(named);
       }
     }
+    for (const std::string& name : entries_.contains(kModulesFile) ? strays_ : std::vector<std::string>())
+      files.rejected.push_back({name,
+                                fmt::format("{} is left behind, and a module may need it. Copy it yourself",
+                                            (folder_ / name).shown()),
+                                false});
     if (!is_link_) files.unrelated.assign(unclaimed.begin(), unclaimed.end());
     return files;
   }
@@ -120,6 +125,9 @@ class ModelFolder {
       const std::string name = prefix + entry.name;
       if (entry.is_folder && (name == kTemplateFolder || is_model_file(name + "/" + kConfigFile)))
         add_entries(name + "/", entry.is_link);
+      const bool is_in_module = !prefix.empty() && !prefix.starts_with(kTemplateFolder);
+      if (is_in_module && !entry.name.starts_with('.') && (entry.is_folder || !is_model_file(name)))
+        strays_.push_back(name);
       if (!entry.is_folder && (prefix.empty() || is_model_file(name)))
         entries_.emplace(name, std::move(entry));
     }
@@ -137,6 +145,7 @@ class ModelFolder {
   Location folder_;
   Location home_;  // where the files really are unless a link leads elsewhere
   bool is_link_ = false;
+  std::vector<std::string> strays_;       // what else lies in the folders of sentence-transformers' modules
   std::map<std::string, Entry> entries_;  // `is_link` is also set for the files of a linked folder
 };
 

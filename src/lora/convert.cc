@@ -4,6 +4,7 @@
 #include "format/any/open.h"
 #include "format/peft/writer.h"
 #include "lora/maxtext_factors.h"
+#include "lora/merge.h"
 #include "view/views.h"
 #include "weights/tokenizer_files.h"
 
@@ -99,23 +100,35 @@ void choose_loaded_prefix(BoundRecipe& model) {
 
 // Returns the name under which transformers loads the adapter's base, or an empty string. A run may record a
 // MaxText checkpoint, which it cannot load.
-std::string base_name(const Adapter& adapter, const ResolvedModel& resolved) {
+std::string base_name(const Adapter& adapter, const ResolvedModel& resolved, const ConvertOptions& options) {
   const auto for_transformers = [](const std::string& path) {
     return path.starts_with("hf://") ? split(path.substr(5), '@').front() : path;
   };
-  const Value base = adapter.settings["base"];
-  if (base["sums"].is_null() && !adapter.settings.base().empty()) return adapter.settings.base();
+  const bool has_sums = adapter.settings["base"]["sums"].is_true();
+  const std::string path = adapter.settings.base();
+  if (!path.empty() && (!has_sums || path.starts_with("hf://"))) return for_transformers(path);
+  const auto name_of_model = [&](const Checkpoint& model) {
+    const bool is_original = model.format == Checkpoint::Format::kHuggingFace;
+    return for_transformers(is_original ? model.location.resolved().path
+                                        : ConversionRecord::read(model.provenance).origin);
+  };
+  // --config is often the model that a chain of runs began with, and only the sums tell if it is this one's
+  // base.
   const Checkpoint named = named_checkpoint(resolved.config_path).value_or(Checkpoint());
+  const auto is_base = [&](Checkpoint model) {
+    Adapter plain = adapter;
+    plain.settings.complete({.quantize = "none"});
+    const ConvertOptions check{.dry_run = model.location.store->traits().is_remote,
+                               .model = {.model = options.model.model},
+                               .resources = options.resources};
+    return !refusal_of([&] { merge_adapter(model, std::move(plain), check); });
+  };
+  if (!name_of_model(named).empty() && (!has_sums || is_base(named))) return name_of_model(named);
   const Checkpoint recorded = open_recorded_base(adapter.checkpoint, adapter.settings).value_or(Checkpoint());
-  for (const Checkpoint* each : {&named, &recorded}) {
-    if (each->format == Checkpoint::Format::kHuggingFace)
-      return for_transformers(each->location.resolved().path);
+  for (const Checkpoint* each : {&recorded, &adapter.checkpoint}) {
+    if (!name_of_model(*each).empty()) return name_of_model(*each);
   }
-  if (adapter.settings.base().starts_with("hf://")) return for_transformers(adapter.settings.base());
-  for (const Checkpoint* each : {&named, &recorded, &adapter.checkpoint}) {
-    if (const std::string origin = ConversionRecord::read(each->provenance).origin; !origin.empty())
-      return for_transformers(origin);
-  }
+  if (has_sums) return "";
   const Value stated = resolved.model.config()["_name_or_path"];
   return stated.text() != nullptr ? *stated.text() : "";
 }
@@ -261,16 +274,23 @@ Converted export_adapter(Adapter adapter, const ConvertOptions& options) {
       if (!factors.contains(name)) others.push_back(std::move(name));
     }
   }
+  const std::string base = base_name(adapter, resolved, options);
   const bool has_tower = !model.config()["text_config"].is_null();
   const Value classes = model.config()["architectures"];
   const bool is_wrapped = has_tower && model.respelled("model.") != "model." && !classes.list().empty();
   PeftFiles files = as_peft(factors, rank, alpha, others, has_tower,
-                            {base_name(adapter, resolved), is_wrapped ? classes.list().front().plain() : ""});
+                            {base, is_wrapped ? classes.list().front().plain() : ""});
 
   Converted out = output_with_model(adapter, resolved);
   out.tree = std::move(files.tree);
   cast_all(out.tree, options);
   out.adapter_config = std::move(files.config);
+  if (base.empty()) {
+    out.notes.push_back("no Hugging Face model is known to be its base" +
+                        (adapter.settings.base().empty()
+                             ? ""
+                             : ": export " + printable(adapter.settings.base()) + " to have one"));
+  }
   adapter.settings.set("lora_rank", rank);
   out.provenance[kRecord] = adapter.settings.json();
   append(out.left_out, std::move(adapter.left_out));

@@ -131,8 +131,7 @@ std::vector<std::string> differing_kinds(const Tree& flat, const Value& base, co
   if (is_ordered) {
     for (const auto& [kind, sum] : sums.map()) {
       if (!check.reads_little || kind.ends_with("/scale")) wanted.insert(kind);
-      if (!flat.empty() && !bytes.contains(kind) && kind.ends_with("/kernel") &&
-          kind.find(':') == std::string::npos)
+      if (!bytes.contains(kind) && kind.ends_with("/kernel") && kind.find(':') == std::string::npos)
         differing.push_back(kind);
     }
     for (const std::string& path : check.skipped) wanted.erase(term_of(parse_path(path)).kind);

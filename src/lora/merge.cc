@@ -61,10 +61,10 @@ void Merger::find_model() {
 void Merger::take_run_config() {
   const ConversionRecord run = ConversionRecord::read(adapter_.checkpoint.provenance);
   const ModelFiles& own = adapter_.checkpoint.files;
-  if (run.run_flags.empty() || !own.contains(kConfigFile) || !resolved_ || options_.model.allow.mismatch)
-    return;
+  if (run.run_flags.empty() || !own.contains(kConfigFile) || !resolved_) return;
   const Value trained = load_config(own.at(kConfigFile));
-  if (!computes_same(resolved_->model, trained)) {
+  const bool is_overruled = options_.model.allow.mismatch && !options_.model.config.empty();
+  if (!is_overruled && !computes_same(resolved_->model, trained)) {
     resolved_->model.set_config(config_ = trained);
     out_.notes.emplace_back(
         "the adapter's run computed another model than the base's config describes, so its own config is "
@@ -256,12 +256,14 @@ void Merger::take_trained_files() {
   trained.unrelated.clear();
   if (!tokenizer_files(trained).empty()) {
     base_.provenance.merge(ConversionRecord{.has_trained_tokenizer = true}.write());
-    out_.notes.emplace_back("the tokenizer's files are the adapter's");
+    out_.notes.emplace_back(has_tokenizer(trained)
+                                ? "the tokenizer and its chat template, if any, are the adapter's"
+                                : "the adapter's files replace those of the base's tokenizer");
   }
   // The base's licence stays, and so does whatever else says how to load the model.
   std::erase_if(trained, [&](const auto& file) {
     return base_.files.contains(file.first) && !is_of_tokenizer(file.first) &&
-           file.first != "generation_config.json" && !file.first.ends_with("processor_config.json");
+           file.first != kGenerationConfigFile && !file.first.ends_with("processor_config.json");
   });
   base_.files = overlaid(std::move(base_.files), std::move(trained));
   base_.provenance.erase("origin");

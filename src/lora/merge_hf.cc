@@ -86,15 +86,17 @@ void Merger::respell(const BoundRecipe& model, FactorMap& factors) {
   }
 }
 
-// Returns the text model as MaxText would hold it, or an empty tree if the base does not match its config.
+// Returns the text model as MaxText would hold it, without the weights that do not match its config.
 Tree Merger::imported_weights(BoundRecipe model) const {
   model.set_multimodal(false);
-  const std::vector<Mapping> mappings = plain_mappings(model, false);
-  for (const auto& [name, shape] : shapes_of(mappings)) {
-    if (!weights_.contains(name) || weights_.at(name).shape() != shape ||
-        !is_wide_float(weights_.at(name).dtype()))
-      return {};
-  }
+  std::vector<Mapping> mappings = plain_mappings(model, false);
+  std::erase_if(mappings, [&](const Mapping& mapping) {
+    return std::ranges::any_of(shapes_of({&mapping, 1}), [&](const auto& expected) {
+      const auto found = weights_.find(expected.first);
+      return found == weights_.end() || found->second.shape() != expected.second ||
+             !is_wide_float(found->second.dtype());
+    });
+  });
   return to_maxtext(mappings, weights_, std::nullopt).tree;
 }
 

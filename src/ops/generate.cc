@@ -12,6 +12,7 @@
 #include "format/hf/config.h"
 #include "forward/loaded_network.h"
 #include "store/machine.h"
+#include "weights/tokenizer_files.h"
 
 namespace tensorferry {
 namespace {
@@ -22,7 +23,7 @@ constexpr std::int64_t kPromptPiece = 192;
 
 // As in transformers, the generation config overrides the model's.
 Value::List stop_tokens(const LoadedNetwork& loaded) {
-  const auto file = loaded.files.find("generation_config.json");
+  const auto file = loaded.files.find(kGenerationConfigFile);
   const Value generation = file == loaded.files.end() ? Value() : load_config(file->second);
   for (const Value& config : {generation, loaded.config, loaded.config["text_config"]}) {
     const Value stops = config["eos_token_id"];

@@ -316,4 +316,10 @@ std::vector<std::string> BoundRecipe::edit_config_for_export() {
   return notes;
 }
 
+bool BoundRecipe::choose_export_prefix() {
+  const Value form = variable("export_prefix");
+  if (form.is_true()) choose({{"prefix", form.plain()}});
+  return form.is_true();
+}
+
 }  // namespace tensorferry

@@ -50,6 +50,8 @@ class BoundRecipe {
   void detect_choices();
   // Changes the config as the recipe's `export` says, and returns a note for each change.
   std::vector<std::string> edit_config_for_export();
+  // Gives `prefix` the form `export_prefix`, if that is set. Returns whether it was.
+  bool choose_export_prefix();
 
   [[nodiscard]] const Recipe& recipe() const { return *recipe_; }
   [[nodiscard]] const std::shared_ptr<const Recipe>& shared_recipe() const { return recipe_; }

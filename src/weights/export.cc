@@ -70,10 +70,10 @@ void require_fit(const ModelWeights& weights, const Resources& resources) {
 
 void require_expressed(const ConversionRecord& record, const Allowances& allow) {
   if (record.run_inexact.empty() || allow.inexact) return;
-  throw advise(
-      invalid("it was trained with {}, which its config.json cannot express, so this would be another model",
-              fmt::join(unexpressed_flags(record), " ")),
-      {}, "to go on all the same, add --allow inexact");
+  throw advise(invalid("the run that trained it had {}, which its config.json cannot express, so this would "
+                       "be another model",
+                       fmt::join(unexpressed_flags(record), " ")),
+               {}, "to go on all the same, add --allow inexact");
 }
 
 Converted output_for(const ResolvedModel& resolved) {
@@ -109,7 +109,9 @@ Converted export_maxtext(const ModelWeights& weights, Layout layout, std::option
                                     .had_copies = !weights.duplicates.empty(),
                                     .dtype = is_upcast ? DType::kBfloat16 : flat.source_dtype,
                                     .odd_dtypes = std::move(flat.odd_dtypes),
-                                    .has_trained_tokenizer = weights.record.has_trained_tokenizer}
+                                    .has_trained_tokenizer = weights.record.has_trained_tokenizer,
+                                    .run_flags = weights.record.run_flags,
+                                    .run_inexact = weights.record.run_inexact}
                        .write();
   out.layout = layout;
   out.tree = wrap_weights(place_layers(std::move(flat.tree), model.plan(), layout));
@@ -137,8 +139,18 @@ Converted export_hf(const ModelWeights& weights, std::optional<DType> dtype) {
   }
   append(out.left_out, cut_padding(weights.mappings, flat));
   add_notes(model, folding_note(weights.mappings, flat, true), out);
+  // MaxText has no head for another task, so the export is a language model.
+  Value config = model.config();
+  if (const Value classes = config["architectures"];
+      !classes.list().empty() && is_known("task_classes", classes.list().front().plain())) {
+    const std::string name = classes.list().front().plain();
+    config = config.merged(
+        Value::Map{{"architectures", Value::List{name.substr(0, name.rfind("For")) + "ForCausalLM"}}});
+    out.notes.push_back(
+        fmt::format("config.json no longer names {}, whose head the model lacks", printable(name)));
+  }
   const bool is_own_config = weights.origin <= ResolvedModel::Origin::kEdited;
-  restate_config(weights.config_text, model.config(), dtype.value_or(mapped.source_dtype),
+  restate_config(weights.config_text, config, dtype.value_or(mapped.source_dtype),
                  is_own_config ? weights.record.dtype : std::nullopt, out);
   out.provenance = ConversionRecord{.user_recipe = weights.user_recipe}.write();
   return out;

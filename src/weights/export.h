@@ -12,11 +12,12 @@ struct Converted : Findings {
   Tree tree;
   std::optional<Layout> layout;
   std::string family;
-  ModelFiles files;                   // to be carried as they are
-  std::optional<std::string> config;  // the text of config.json, where it is not that of `files`
-  std::string adapter_config;         // the text of adapter_config.json, for PEFT
-  bool is_adapter = false;            // the tree is what `lora.lora_restore_path` loads
-  bool must_be_finite = false;        // the tree is a model to be used, so NaN and Inf stop the writing
+  ModelFiles files;                              // to be carried as they are
+  std::optional<std::string> config;             // the text of config.json, where it is not that of `files`
+  std::optional<std::string> generation_config;  // the same for generation_config.json
+  std::string adapter_config;                    // the text of adapter_config.json, for PEFT
+  bool is_adapter = false;                       // the tree is what `lora.lora_restore_path` loads
+  bool must_be_finite = false;  // the tree is a model to be used, so NaN and Inf stop the writing
   Provenance provenance;
   std::vector<std::string> maxtext_args;  // all but the paths of the weights and of the tokenizer
 

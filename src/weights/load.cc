@@ -75,6 +75,7 @@ void import_maxtext(Unwrapped unwrapped, const LoadOptions& options, ModelWeight
     throw with_kind(Error::Kind::kMismatch, *refusal);
   model.bind_tensors(weights.found.tree);
   if (options.edits_config) weights.config_edits = model.edit_config_for_export();
+  if (options.is_export) model.choose_export_prefix();
 }
 
 void leave_out_misfits(ModelWeights& weights) {
@@ -144,6 +145,9 @@ std::shared_ptr<const ModelWeights> load_weights(Checkpoint checkpoint, Resolved
   if (options.measures && weights->fit.misshapen.empty() && !weights->model.open_choices().empty()) {
     settle_choices(*weights, options.original, options.resources);
     weights->mappings = weights->model.mappings();
+  } else if (options.measures && weights->naming == Naming::kMaxText && weights->record.family.empty() &&
+             weights->fit.ok() && !weights->allow.mismatch) {
+    require_resemblance(*weights, options.original, options.resources);
   }
   if (weights->allow.mismatch && !options.keeps_all && !weights->fit.ok() && !weights->fit.matched.empty())
     leave_out_misfits(*weights);

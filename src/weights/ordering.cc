@@ -180,4 +180,24 @@ void settle_choices(ModelWeights& weights, const Checkpoint* original, const Res
     take(recorded_forms(*named, model), "recorded in", *named);
 }
 
+void require_resemblance(const ModelWeights& weights, const Checkpoint* original,
+                         const Resources& resources) {
+  const Forms named = weights.model.hidden_choices();
+  if (named.empty()) return;
+  const std::optional<Checkpoint> other =
+      original != nullptr ? *original : named_checkpoint(weights.config_path);
+  if (!other) return;
+  ModelWeights unnamed = weights;
+  unnamed.model = BoundRecipe(weights.model.shared_recipe(), weights.model.config());
+  unnamed.model.set_maxtext_source(false, false);
+  for (const auto& [choice, form] : measured_forms(unnamed, *other, resources)) {
+    if (form == named.at(choice)) continue;
+    throw advise(
+        mismatch("--model gives the {} ordering `{}`, but the weights resemble those of {} under `{}`",
+                 printable(choice), printable(named.at(choice)), other->location.shown(), printable(form)),
+        {},
+        "leave --model out, or, if the run really computed with the wrong ordering, add --allow mismatch");
+  }
+}
+
 }  // namespace tensorferry

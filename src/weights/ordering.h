@@ -26,4 +26,7 @@ namespace tensorferry {
 // model that --config names. Failing that, it takes the record of the latter. The weights fit their model.
 void settle_choices(ModelWeights& weights, const Checkpoint* original, const Resources& resources);
 
+// Throws Error if --model has settled a choice against what such a measurement shows.
+void require_resemblance(const ModelWeights& weights, const Checkpoint* original, const Resources& resources);
+
 }  // namespace tensorferry

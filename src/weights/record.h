@@ -9,7 +9,7 @@ namespace tensorferry {
 struct ConversionRecord {
   std::string family;
   std::string user_recipe;
-  std::string origin;  // the Hugging Face model whose weights these are, or were before training
+  std::string origin;  // the Hugging Face model whose weights these are, or that is an adapter's base
   Forms choices;
   bool multimodal = false;
   bool complete = false;       // no weight of the source was left out

@@ -32,12 +32,16 @@ bool has_codes(const Tree& tree) {
   });
 }
 
+std::string class_of(const BoundRecipe& model) {
+  const Value classes = model.config()["architectures"];
+  return classes.list().empty() ? "" : classes.list().front().plain();
+}
+
 // A classifier or an embedding model has its own head, or none, in the place of the recipe's.
 bool differs_only_by_task(const ModelWeights& weights) {
-  const Value classes = weights.model.config()["architectures"];
-  const bool generates =
-      classes.list().empty() || is_known("generating_classes", classes.list().front().plain());
-  if (generates && !weights.files.contains(kModulesFile)) return false;
+  const std::string name = class_of(weights.model);
+  const bool is_headless = is_known("headless_classes", name) && !is_known("generating_classes", name);
+  if (!is_headless && !is_known("task_classes", name) && !weights.files.contains(kModulesFile)) return false;
   const Tree expected = weights.expected();
   return weights.fit.misshapen.empty() &&
          std::ranges::all_of(weights.fit.missing,
@@ -47,25 +51,94 @@ bool differs_only_by_task(const ModelWeights& weights) {
          });
 }
 
-// Returns the weights if they fit their recipe, or null if no recipe can say that they do not.
+// Throws Error unless the tree has the task's head or the tower that the config's class needs.
+void require_parts_of_class(const ModelWeights& weights) {
+  const std::string name = class_of(weights.model);
+  const Value width = weights.model.variable("embed");
+  const auto is_head = [&](const Leaf& leaf) {
+    return leaf.tensor && leaf.tensor.rank() == 2 && Value(leaf.tensor.shape()[1]) == width &&
+           is_known("task_heads", join(leaf.path));
+  };
+  if (is_known("task_classes", name) && std::ranges::none_of(weights.found.tree, is_head))
+    throw mismatch("its config names {}, and it has no head for that task with {} inputs", printable(name),
+                   width.plain());
+  const auto is_of_tower = [](const LeftOut& leaf) { return fits(leaf.name, "*vis*"); };
+  if (is_known("multimodal_classes", name) && weights.model.config()["vision_config"].is_true() &&
+      !weights.model.is_multimodal() && std::ranges::none_of(weights.findings.left_out, is_of_tower))
+    throw mismatch("its config names {}, and it has no weights of the vision tower", printable(name));
+}
+
+// Checks what can be checked of a model that the recipe refuses, or whose quantization is not known. Tensors
+// that the recipe does not know may stand in for those that it misses, but not for a whole layer.
+void check_roughly(Checkpoint source, ResolvedModel resolved, const Resources& resources) {
+  const std::size_t unknown = std::erase_if(source.tree, [](const Leaf& leaf) {
+    return !leaf.tensor || !is_wide_float(leaf.tensor.dtype()) || has_packed_weights({leaf});
+  });
+  resolved.quantization = {};
+  const auto weights =
+      probe([&] { return load_weights(std::move(source), std::move(resolved), {.keeps_all = true}); });
+  if (!weights || weights->fit.ok() || differs_only_by_task(*weights)) return;
+  std::map<std::string, bool> is_there;  // by the flat form's layer, or module outside the layers
+  for (const Mapping& mapping : weights->mappings) {
+    const Path path = parse_path(mapping.maxtext[0]);
+    const std::string part =
+        path.size() > 2 ? join({path.begin() + 1, path.begin() + 3}) : mapping.maxtext[0];
+    is_there[part] |=
+        weights->model.tensors().contains(mapping.hf_name(0, 0)) || (unknown > 0 && path.size() < 5);
+  }
+  const bool lacks_part = std::ranges::any_of(is_there, [](const auto& part) { return !part.second; });
+  const bool has_misfits = !weights->fit.missing.empty() || !weights->fit.misshapen.empty();
+  if (lacks_part || (has_misfits && unknown == 0 && weights->fit.surplus.empty()))
+    require_fit(*weights, resources);
+}
+
+// Returns the weights if they fit their recipe, or null if the recipe does not describe them.
 std::shared_ptr<const ModelWeights> checked_weights(const Checkpoint& source, ResolvedModel resolved,
                                                     const Resources& resources, Converted& out) {
   resolved.model.require_unambiguous();
   resolved.allow = {};
   if (!has_codes(source.tree) && !has_packed_weights(source.tree)) resolved.quantization = {};
+  const bool needs_tower =
+      resolved.model.has_tower() && is_known("multimodal_classes", class_of(resolved.model));
   std::shared_ptr<const ModelWeights> weights;
-  const std::optional<Error> refusal = refusal_of([&] { weights = load_weights(source, resolved); });
+  const std::optional<Error> refusal =
+      refusal_of([&] { weights = load_weights(source, resolved, {.multimodal = needs_tower}); });
   if (refusal && refusal->kind() != Error::Kind::kInvalid) throw Error(*refusal);
   if (refusal) {
     // The recipe refuses what MaxText lacks, and transformers may well have it.
-    weights = probe([&] { return load_weights(source, resolved, {.keeps_all = true}); });
-    if (weights && (weights->fit.matched.empty() || !weights->fit.misshapen.empty()))
-      require_fit(*weights, resources);
-    out.notes.push_back("its tensors are not checked against its config, since " + first_line(*refusal));
+    check_roughly(source, resolved, resources);
+    out.notes.push_back("its tensors are checked only roughly against its config, since " +
+                        first_line(*refusal));
     return nullptr;
   }
   if (weights->fit.ok() || !differs_only_by_task(*weights)) require_fit(*weights, resources);
+  require_parts_of_class(*weights);
+  for (const Leaf& leaf : weights->found.tree) {
+    if (leaf.tensor && !is_wide_float(leaf.tensor.dtype()) &&
+        !quantization_of(weights->model.config())["quant_method"].is_true())
+      throw mismatch("{} is {}, and nothing says how it is quantized", printable(leaf.path),
+                     name_of(leaf.tensor.dtype()));
+  }
   return weights;
+}
+
+// Gives the text model the prefix under which the config's class looks for it.
+void rename_for_class(const ModelWeights& weights, Converted& out) {
+  BoundRecipe before = weights.model;
+  before.set_exporting();
+  BoundRecipe after = before;
+  if (!after.choose_export_prefix()) return;
+  const Tree old = expected_hf(before.mappings(), DType::kFloat32);
+  const Tree wanted = expected_hf(after.mappings(), DType::kFloat32);
+  std::map<Path, Path> names;
+  for (std::size_t i = 0; i < old.size(); ++i) names[old[i].path] = wanted[i].path;
+  for (std::size_t i = 0; i < before.duplicates().size(); ++i)
+    names[{{before.duplicates()[i].name}}] = {{after.duplicates()[i].name}};
+  for (Leaf& leaf : out.tree) {
+    if (const auto found = names.find(leaf.path); found != names.end()) leaf.path = found->second;
+  }
+  out.notes.push_back(fmt::format("names such as {} are spelled {}, as the config's class loads them",
+                                  printable(old[0].path), printable(wanted[0].path)));
 }
 
 // Gives the tensors the only form that transformers loads, where the recipe reads several.
@@ -117,7 +190,8 @@ void reexport_hf(Checkpoint source, const std::optional<ResolvedModel>& resolved
   const bool is_loadable = method.is_true() && method != "modelopt";
   const Value quantization = resolved ? resolved->quantization : own_quantization(source, config);
   out.tree = std::move(source.tree);
-  if (!dtype && is_loadable && has_codes(out.tree)) return;
+  const bool needs_renaming = weights && weights->model.variable("export_prefix").is_true();
+  if (!dtype && is_loadable && has_codes(out.tree) && !needs_renaming) return;
   try {
     if (has_codes(out.tree) || has_packed_weights(out.tree))
       out.add(dequantize_tree(out.tree, quantization, dtype));
@@ -125,7 +199,10 @@ void reexport_hf(Checkpoint source, const std::optional<ResolvedModel>& resolved
     throw advise(with_known_cause(error, {.maker = source.maker}), {},
                  "or copy the tensors as they are with --to safetensors");
   }
-  if (weights) respell_for_export(*weights, out);
+  if (weights) {
+    respell_for_export(*weights, out);
+    rename_for_class(*weights, out);
+  }
   restate_config(text, config, dtype, std::nullopt, out);
   if (dtype) cast_tree(out.tree, *dtype, resolved);
 }

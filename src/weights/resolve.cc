@@ -5,6 +5,7 @@
 #include "core/model_limits.h"
 #include "core/text.h"
 #include "format/any/open.h"
+#include "format/orbax/steps.h"
 #include "format/sidecar.h"
 #include "recipe/catalog.h"
 #include "store/extent.h"
@@ -50,6 +51,26 @@ bool keeps_run_config(const Checkpoint& checkpoint, const std::shared_ptr<const 
       !checkpoint.files.contains(kConfigFile))
     return false;
   return !computes_same(BoundRecipe(recipe, named), load_config(checkpoint.files.at(kConfigFile)));
+}
+
+// Stock MaxText may have continued a run whose earlier steps record their model.
+void require_config_of_run(const Checkpoint& checkpoint, const std::shared_ptr<const Recipe>& recipe,
+                           const Value& named) {
+  if (!checkpoint.step || !checkpoint.provenance.empty() || checkpoint.files.contains(kConfigFile)) return;
+  const auto steps = orbax::list_steps(checkpoint.step_folder.parent()).finished;
+  for (auto step = std::make_reverse_iterator(steps.lower_bound(*checkpoint.step)); step != steps.rend();
+       ++step) {
+    const auto is_ours = [&](const Entry& item) {
+      return item.is_folder && (step->second / item.name / kSidecarFile).is_file();
+    };
+    if (std::ranges::none_of(step->second.list(), is_ours)) continue;
+    const Checkpoint earlier = probe([&] { return open_checkpoint(step->second); });
+    if (!probe([&] { return keeps_run_config(earlier, recipe, named); })) return;
+    throw advise(mismatch("step {} of its run records another model than --config describes", step->first),
+                 {},
+                 fmt::format("pass --config {}, or, if the model has changed since, add --allow mismatch",
+                             printable(shell_word(step->second.path))));
+  }
 }
 
 }  // namespace
@@ -166,8 +187,9 @@ ResolvedModel require_model(const Checkpoint& checkpoint, const ModelOptions& op
     throw no_config(checkpoint);
   }
 
-  const bool is_overruled = !options.config.empty() && prefer == Prefer::kCarried &&
-                            !options.allow.mismatch && keeps_run_config(checkpoint, recipe, config);
+  const bool defers_to_run = !options.config.empty() && prefer == Prefer::kCarried && !options.allow.mismatch;
+  if (defers_to_run) require_config_of_run(checkpoint, recipe, config);
+  const bool is_overruled = defers_to_run && keeps_run_config(checkpoint, recipe, config);
   if (is_overruled) {
     file->second = checkpoint.files.at(kConfigFile);
     config = parse_config(text = read_config(file->second), file->second.shown());

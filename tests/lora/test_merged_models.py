@@ -184,3 +184,33 @@ def test_check_fails_an_adapter_with_no_values(tmp_path, shape):
     stem = "model.layers.0.self_attn.q_proj.lora_"
     tensors = {stem + end: noise(*shape) for end in ("A.weight", "B.weight")} if shape else {}
     assert cli.report("check", peft_folder(tmp_path / "lora", tensors), status=1)["diagnosis"]
+
+
+def test_a_peft_export_names_only_a_base_that_the_sums_confirm(tiny, tmp_path):
+    base = edited(tiny("qwen3"), tmp_path / "base", one_value_changed)
+    run, _ = adapter_run(base, tmp_path)
+    moved = base.rename(tmp_path / "moved")
+    for name, config in ((None, tiny("qwen3")), (str(moved), moved)):
+        cli.convert(run, tmp_path / "peft", "--config", config, "--overwrite")
+        assert (
+            json.loads((tmp_path / "peft/adapter_config.json").read_text())["base_model_name_or_path"] == name
+        )
+
+
+def test_a_base_that_lacks_a_weight_is_checked_too(tiny, tmp_path):
+    run, _ = adapter_run(tiny("llama2"), tmp_path)
+    other = edited(
+        tiny("llama2"), tmp_path / "other", lambda all: (all.pop("lm_head.weight"), rows_swapped(all))
+    )
+    assert "query/kernel" in cli.refusal(other, tmp_path / "out", "--adapter", run, "--to", "safetensors")
+
+
+@pytest.mark.parametrize(
+    "field", [dict(modules_to_save=["norm"]), dict(layers_to_transform=[1]), dict(_scaling=4)]
+)
+def test_a_config_that_the_factors_do_not_bear_out_is_refused(tiny, tmp_path, field):
+    stem = "model.layers.0.self_attn.q_proj.lora_"
+    adapter = peft_folder(
+        tmp_path / "lora", {stem + "A.weight": noise(2, 48), stem + "B.weight": noise(56, 2)}, **field
+    )
+    assert next(iter(field)) in cli.refusal(tiny("qwen3"), tmp_path / "out", "--adapter", adapter)

@@ -4,13 +4,17 @@ import functools
 import json
 import os
 import shutil
+from pathlib import Path
+from types import SimpleNamespace
 
-import maxtext.trainers.post_train.sft.train_sft  # noqa: F401  Imported once, for all children.
+import maxtext.trainers.post_train.sft.train_sft
 import numpy as np
 import pytest
 from flax import nnx
 
 from support import cli, launched, stock_maxtext, stock_transformers
+from support.families import LLAMA3_SCALING
+from support.forked import forked
 from support.launched import SFT, TRAIN, sized
 from support.stock_maxtext import FLOAT32
 from support.weights import BF16, edited, read_config
@@ -84,6 +88,9 @@ def test_an_export_gives_the_runs_own_logits(tiny, grain, tmp_path, ordering, ad
     assert read_config(tmp_path / "again")["rope_theta"] == 777
     assert (tmp_path / "again/chat_template.jinja").read_text() == TEMPLATE
     if adapter:
+        cli.convert(base, tmp_path / "maxtext", "--adapter", run.checkpoints, "--allow", "mismatch")
+        cli.convert(tmp_path / "maxtext", tmp_path / "later", "--config", base)
+        assert read_config(tmp_path / "later")["rope_theta"] == 777
         assert "changed the model's config" in cli.refusal(run.checkpoints, tmp_path / "peft", "--to", "peft")
 
 
@@ -151,7 +158,7 @@ def test_flags_that_were_not_given_follow_the_loaded_model(tiny, tmp_path):
 def test_a_run_from_scratch_exports_and_what_no_config_says_stops_it(tmp_path):
     flags = sized("llama3.1-8b") | FLOAT32 | dict(final_logits_soft_cap=0.0, attn_logits_soft_cap=1e4)
     run = launched.run(TRAIN, tmp_path, steps=1, **flags)
-    assert "trained with attn_logits_soft_cap=10000" in cli.refusal(run.checkpoints, tmp_path / "out")
+    assert "had attn_logits_soft_cap=10000" in cli.refusal(run.checkpoints, tmp_path / "out")
     cli.convert(run.checkpoints, tmp_path / "out", "--allow", "inexact")
     words = [f"{key}={value}" for key, value in (flags | dict(override_model_config=True)).items()]
     own = stock_maxtext.logits(words, IDS, load_parameters_path=run.checkpoints / "0/items")
@@ -169,3 +176,48 @@ def test_another_rotary_base_is_recorded_in_each_spelling(tiny, tmp_path, family
     arguments = cli.convert(tmp_path / "out", tmp_path / "back")["maxtext_args"]
     assert "{}={}".format(*theta.popitem()) in arguments
     assert stock_transformers.logits(tmp_path / "out", IDS).shape[:2] == (1, len(IDS[0]))
+
+
+@full
+def test_a_step_of_stock_maxtext_does_not_undo_the_record(tiny, tmp_path):
+    flags = launched.flags_of(cli.convert(tiny("qwen3"), tmp_path / "base")) | dict(rope_max_timescale=777)
+    launched.run(TRAIN, tmp_path, steps=1, **flags)
+    steps = launched.run(TRAIN, tmp_path, ours=False, steps=2, **flags).checkpoints
+    assert "step 0 of its run records another model" in cli.refusal(
+        steps, tmp_path / "out", "--config", tiny("qwen3")
+    )
+    launched.run(TRAIN, tmp_path, steps=3, **flags | dict(rope_max_timescale=None))
+    cli.convert(steps, tmp_path / "out")
+    assert read_config(tmp_path / "out")["rope_theta"] == 777
+
+
+@full
+def test_a_rotary_flag_either_acts_or_stops_the_run(tiny, tmp_path):
+    base = tiny("llama3.1", rope_scaling=LLAMA3_SCALING | dict(factor=32.0))
+    run = functools.partial(launched.run, TRAIN, tmp_path, steps=1, load_parameters_path=base)
+    assert "MaxText would ignore rope_type=yarn" in run(rope_type="yarn", status=2).log
+    cli.convert(run(**{"tensorferry.rope": "null", "rope_use_scale": False}).checkpoints, tmp_path / "out")
+    assert read_config(tmp_path / "out")["rope_scaling"] is None
+
+
+@forked
+def recorded_encoding(name, folder):
+    """Returns a text's ids from the files that a run with the tokenizer `name` records, and MaxText's."""
+    import transformers
+    from maxtext.input_pipeline.tokenizer import build_tokenizer
+
+    from tensorferry.maxtext import _tokenizer
+
+    path, text = str(Path(maxtext.__file__).parent / "assets/tokenizers" / name), "Who rows the ferry?"
+    flags = dict(tokenizer_path=path, tokenizer_type="sentencepiece", dataset_type="grain", add_bos=True)
+    config = SimpleNamespace(**flags, tokenize_train_data=True, chat_template="")
+    for file, content in _tokenizer.as_trained({"vocab.json": b"{}"}, config, ()).items():
+        (folder / file).write_bytes(content)
+    own = build_tokenizer(path, "sentencepiece", True, False, None).encode(text)
+    return transformers.AutoTokenizer.from_pretrained(folder).encode(text), own
+
+
+@pytest.mark.parametrize("name", ["tokenizer.llama2", pytest.param("tokenizer.gemma", marks=full)])
+def test_a_sentencepiece_file_is_recorded_as_a_tokenizer_of_transformers(tmp_path, name):
+    recorded, own = recorded_encoding(name, tmp_path)
+    assert recorded == own

@@ -248,3 +248,53 @@ def test_the_files_show_a_cause(model, tmp_path):
 def test_without_evidence_no_cause_is_named(model, tmp_path):
     source = edited(model, tmp_path / "source", renamed(lambda name: name.replace("q_norm", "odd")))
     assert "likely cause" not in cli.refusal(source, tmp_path / "out")
+
+
+@pytest.mark.parametrize("route", ["hf", "maxtext"])
+def test_names_follow_the_class_of_the_config(model, tmp_path, route):
+    source = edited(model, tmp_path / "source", renamed(lambda name: "language_model." + name))
+    cli.convert(source, tmp_path / "first", "--to", route)
+    cli.convert(tmp_path / "first", tmp_path / "out", "--to", "hf")
+    assert_same_weights(tmp_path / "out", model)
+
+
+def without(part):
+    return lambda weights: [weights.pop(name) for name in list(weights) if part in name]
+
+
+@pytest.mark.parametrize(
+    ("family", "change", "fields", "problem"),
+    [
+        ("llama2", without("layers.2."), dict(attention_bias=True), "layers"),
+        ("qwen3", None, dict(architectures=["Qwen3ForSequenceClassification"]), "no head for that task"),
+        (
+            "llama2",
+            without("lm_head"),
+            dict(architectures=["LlamaForCausalLMWithValueHead"]),
+            "lacks the output head",
+        ),
+        ("gemma3-vision", without("vision_tower"), {}, "vision_tower"),
+        ("qwen3", lambda weights: weights.update({"model.norm.weight": np.ones(48, "u1")}), {}, "is uint8"),
+    ],
+)
+def test_what_transformers_would_leave_random_stops(tiny, tmp_path, family, change, fields, problem):
+    source = edited(tiny(family), tmp_path / "source", change, **fields)
+    assert problem in cli.refusal(source, tmp_path / "out", "--to", "hf")
+
+
+def test_a_variant_that_maxtext_lacks_is_exported(tiny, tmp_path):
+    assert cli.convert(tiny("llama2", attention_bias=True), tmp_path / "out", "--to", "hf")["warnings"] == []
+    assert_same_weights(tmp_path / "out", tiny("llama2", attention_bias=True))
+
+
+def test_an_export_stops_at_the_end_token_of_its_new_tokenizer(model, tmp_path):
+    (tmp_path / "new").mkdir()
+    added = [dict(id=2, content="</s>"), dict(id=7, content="<|end|>")]
+    (tmp_path / "new/tokenizer.json").write_text(json.dumps(dict(added_tokens=added)))
+    (tmp_path / "new/tokenizer_config.json").write_text(json.dumps(dict(eos_token="<|end|>")))
+    source = edited(model, tmp_path / "source")
+    (source / "generation_config.json").write_text(json.dumps(dict(eos_token_id=2, top_k=5)))
+    cli.convert(source, tmp_path / "out", "--to", "hf", "--tokenizer", tmp_path / "new")
+    assert json.loads((tmp_path / "out/generation_config.json").read_text()) == dict(
+        eos_token_id=[7, 2], top_k=5
+    )

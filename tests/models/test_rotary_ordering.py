@@ -43,6 +43,8 @@ def test_it_is_measured_on_weights_that_training_has_moved_far(base, tmp_path, o
     report = cli.convert(run, tmp_path / "out", "--config", base)
     assert f"the rotary ordering is `{ordering}`, as measured against {base}" in report["notes"]
     assert_same_weights(tmp_path / "out", tuned)
+    (other,) = (name for form, name in NAMES.items() if form != ordering)
+    assert "but the weights resemble" in cli.refusal(run, tmp_path / "no", "--config", base, "--model", other)
     assert cli.report("diff", run, tuned)["equal"]
     assert cli.report("verify", run, "--against", tuned)["ok"]
     assert cli.report("verify", tuned, "--against", run)["ok"]
@@ -86,7 +88,18 @@ def test_diff_follows_the_records_of_two_conversions(base, tmp_path):
     assert cli.report("diff", tmp_path / "halves", tmp_path / "pairs")["equal"]
     # The same bits under the other record are another model.
     copy = rewrite.save(tmp_path / "copy", rewrite.leaves(tmp_path / "pairs/0/items"))
-    cli.convert(copy, tmp_path / "wrong", "--to", "maxtext", "--config", base, "--model", NAMES["halves"])
+    cli.convert(
+        copy,
+        tmp_path / "wrong",
+        "--to",
+        "maxtext",
+        "--config",
+        base,
+        "--model",
+        NAMES["halves"],
+        "--allow",
+        "mismatch",
+    )
     differing = cli.report("diff", tmp_path / "wrong", tmp_path / "pairs", status=1)["differing"]
     assert {each["name"].split("/")[-2] for each in differing} == {"query", "key"}
 

@@ -40,7 +40,10 @@ OTHERS = _names("""
     normalization_layer_epsilon mlp_activations mlp_activations_limit normalize_embedding_logits
     attention_type attention_sink sliding_window_size chunk_attn_window_size attn_logits_soft_cap
     final_logits_soft_cap use_qk_norm use_qk_norm_in_gdn use_post_attn_norm use_post_ffw_norm
-    nope_layer_interval temperature_tuning use_untrainable_positional_embedding rope_type rope_use_scale
+    nope_layer_interval temperature_tuning use_untrainable_positional_embedding moba moba_chunk_size
+    moba_topk use_indexer indexer_topk indexer_rope_interleave qk_norm_with_scale v_norm_with_scale
+    num_kv_shared_layers first_num_hash_layers compress_ratios compressed_rope_max_timescale rope_pairwise
+    mhc_expansion_rate engram_layers trainable_position_size rope_type rope_use_scale
     rope_linear_scaling_factor rope_min_timescale rope_max_timescale local_rope_max_timescale
     global_rope_max_timescale global_rope_proportion local_rope_proportion partial_rotary_factor
 """)
@@ -108,6 +111,10 @@ def deciding(flags: Mapping[str, Any]) -> Flags:
         idle |= YARN
     if kept.get("num_experts", 1) <= 1:
         idle |= ROUTING | {"base_moe_mlp_dim"}
+    if kept.get("decoder_block") in ("qwen3_moe", "mixtral"):
+        idle.add("norm_topk_prob")  # Their softmax comes after the choice of experts.
+    if not kept.get("moba"):
+        idle |= {"moba_chunk_size", "moba_topk"}
     if not kept.get("logits_via_embedding"):
         idle.add("normalize_embedding_logits")
     if kept.get("decoder_block") == "mistral":

@@ -5,6 +5,7 @@ The recipes map a config to flags, and are the judge: an edit is kept only if it
 
 import copy
 import json
+import math
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeAlias
 
@@ -102,6 +103,17 @@ def following(model: _core.Model, flags: Flags, fixed: Collection[str] | None) -
     return model
 
 
+def long_enough(model: _core.Model, flags: Flags) -> _core.Model:
+    """Raises max_position_embeddings to the run's length, unless the arithmetic depends on it."""
+    config = json.loads(model.config)
+    fields = config.get("text_config") or config
+    if fields.get("max_position_embeddings", math.inf) >= flags["max_target_length"]:
+        return model
+    fields["max_position_embeddings"] = flags["max_target_length"]
+    longer = model.with_config(json.dumps(config, indent=2) + "\n")
+    return model if differences(flags_for(model.arguments()), flags_for(longer.arguments())) else longer
+
+
 def _edits(key: str, flags: Flags) -> Iterator[Callable[[Fields], None]]:
     value = flags.get(key)
     for name in FIELDS.get(key, "").split():
@@ -122,6 +134,10 @@ def _edits(key: str, flags: Flags) -> Iterator[Callable[[Fields], None]]:
         yield lambda fields: _set_scaling(fields, flags)
     if key.startswith(f"{OWN}.rope."):
         yield lambda fields: _set_launcher_scaling(fields, flags)
+        yield lambda fields: _set_scaling(fields, flags)
+    if key == f"{OWN}.sliding_layers" and value is None:
+        yield lambda fields: _set(fields, "sliding_window", None)
+        yield lambda fields: _set(fields, "use_sliding_window", False)
 
 
 def _set(fields: Fields, name: str, value: Any) -> None:

@@ -16,6 +16,7 @@ from tensorferry._manager import CheckpointManager
 from tensorferry._options import absolute, model_options
 from tensorferry.maxtext import _allow, _config, _sources, _tokenizer
 from tensorferry.maxtext._arithmetic import (
+    OWN,
     STRUCTURE,
     Flags,
     deciding,
@@ -25,10 +26,11 @@ from tensorferry.maxtext._arithmetic import (
     is_listed,
     parsed,
     text_of,
+    turns_pairs,
 )
 
 # A step inherits these entries of the record of its first weights.
-INHERITED = ("origin", "had_copies", "run.changed")
+INHERITED = ("had_copies", "run.changed")
 
 
 @dataclass
@@ -47,20 +49,26 @@ def complete(raw_keys: dict[str, Any], given: Collection[str]) -> None:
     """Corrects those of MaxText's `raw_keys` that contradict the loaded model, and were not `given`."""
     global _run
     flags = dotted(raw_keys)
+    _require_rotary_effect(flags, given)
     source = _sources.first_checkpoint(flags)
     loaded = source and _sources.model_in(source, flags)
     inherited = source.provenance if source else {}
     record = {key: value for key, value in inherited.items() if key in INHERITED or key.startswith("choice.")}
-    if source and loaded and source.is_safetensors:
-        record["origin"] = absolute(source.path)
+    # Only an adapter leaves the weights of the original as they are.
+    if source and (flags.get("lora") or {}).get("enable_lora"):
+        record["origin"] = absolute(source.path) if source.is_safetensors else inherited.get("origin", "")
 
     # A run goes on with what it was given before, also where no config can say that.
     earlier = parsed(flag for flag in json.loads(inherited.get("run.inexact", "[]")) if " " not in flag)
     changes = {key: value for key, value in earlier.items() if key not in given and key not in STRUCTURE}
     model = loaded or _preset(flags)
+    # A group that the user has set to null stands for all its members.
+    members = parsed(model.arguments()) if model else {}
+    given = {*given, *(key for key in members if key.rpartition(".")[0] in given)}
     inexact: list[str] = []
     if model:
         model = _config.following(model, flags | changes, {*given, *STRUCTURE, *earlier} if loaded else None)
+        model = _config.long_enough(model, flags)
         inexact = _require_exact(model) if loaded else []
         meant = flags_for(model.arguments())
         # One flag can give others an effect, as `rope_type` does.
@@ -99,8 +107,19 @@ def complete(raw_keys: dict[str, Any], given: Collection[str]) -> None:
 def _assign(raw_keys: dict[str, Any], key: str, value: Any) -> None:
     *groups, name = key.split(".")
     for group in groups:
-        raw_keys = raw_keys.setdefault(group, {})
+        raw_keys[group] = raw_keys.get(group) or {}
+        raw_keys = raw_keys[group]
     raw_keys[name] = value
+
+
+def _require_rotary_effect(flags: Flags, given: Collection[str]) -> None:
+    plain = dict(rope_type=("default", "llama3.1"), rope_linear_scaling_factor=(1,))
+    for key in plain.keys() & given if turns_pairs(flags) else ():
+        if flags[key] not in plain[key]:
+            raise Error(
+                f"MaxText would ignore {key}={flags[key]}: it lacks that for Llama 3.1's rotary ordering",
+                fix=f"use the launcher's arguments, such as {OWN}.rope.rope_type=yarn {OWN}.rope.factor=4",
+            )
 
 
 def _require_exact(model: _core.Model) -> list[str]:
@@ -148,9 +167,10 @@ def _require_same_model(manager: CheckpointManager) -> None:
             checkpoint = manager._run.peek(step)
         except DamagedError:
             continue
-        stored = json.loads(checkpoint.provenance.get("run.flags", "{}"))
+        if not (stored := json.loads(checkpoint.provenance.get("run.flags", "{}"))):
+            continue
         # The restore names a tensor of the wrong shape, and no variable allows that.
-        keys = set(differences(stored, _run.flags)) - (STRUCTURE - {"model_name"}) if stored else set()
+        keys = set(differences(stored, _run.flags)) - (STRUCTURE - {"model_name"})
         lines = "".join(
             f"\n  {key} was {text_of(stored.get(key))}, and is {text_of(_run.flags.get(key))}"
             for key in sorted(keys | ({"model_name"} if "rope_type" in keys else set()))

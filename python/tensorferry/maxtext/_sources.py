@@ -69,7 +69,7 @@ def _weights_path(flags: Mapping[str, Any]) -> str:
 
 
 def newest_step(flags: Mapping[str, Any]) -> _core.Checkpoint | None:
-    """Returns the newest readable step, if the entry point resumes from it and it records its model."""
+    """Returns the newest readable step, of those that record their model, if the entry point resumes."""
     name = flags.get("run_name") or os.environ.get("JOBSET_NAME")
     if not (entry_point.resumes and name) or str(flags.get("enable_checkpointing")).lower() == "false":
         return None
@@ -78,7 +78,7 @@ def newest_step(flags: Mapping[str, Any]) -> _core.Checkpoint | None:
         try:
             step = _core.Checkpoint(run, number, "")
             if "run.flags" not in step.provenance:
-                return None
+                continue  # Stock MaxText saved it.
             _core.model_files(step)  # This verifies them.
         except Error as error:
             if error.kind in ("io", "cancelled"):

@@ -1,17 +1,19 @@
 """Gives a run the tokenizer of its model, and finds the tokenizer and chat template that it trains with."""
 
+import contextlib
 import json
-import re
 import tempfile
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from tensorferry import _core
+from tensorferry._errors import logger
 from tensorferry.maxtext._arithmetic import Flags
 from tensorferry.maxtext._patch import find
 
 CONFIG, TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
+PROBE = "The ferry's 1,024 crossings:\n\tdef row(oars): return \u6e21\u3057\u8239 + \u00dcberfahrt"
 # Each is removed at exit.
 _copies: list[tempfile.TemporaryDirectory[str]] = []
 
@@ -34,22 +36,16 @@ def flags_for(
     if not source.is_safetensors or "://" in place:
         _copies.append(tempfile.TemporaryDirectory())
         place = _copies[-1].name
-        for name, content in (own | {name: files[name] for name in files.keys() & {"config.json"}}).items():
-            Path(place, name).parent.mkdir(exist_ok=True)
-            Path(place, name).write_bytes(content)
+        _write(own | {name: files[name] for name in files.keys() & {"config.json"}}, place)
     return dict(tokenizer_type="huggingface", tokenizer_path=place)
 
 
 def as_trained(files: dict[str, bytes], config: Any, given: Collection[str]) -> dict[str, bytes]:
     """Returns the model's `files` with the tokenizer and the template of the run."""
     tokenizes = config.dataset_type != "synthetic" and (config.tokenize_train_data or config.use_sft)
-    used = (
-        _files_at(str(config.tokenizer_path), config, tokenizes)
-        if tokenizes or "tokenizer_path" in given
-        else {}
-    )
-    if used and not (len(used) == 1 and set(used.values()) <= set(files.values())):
-        files = {name: content for name, content in files.items() if not _core.is_of_tokenizer(name)} | used
+    own = {name: content for name, content in files.items() if _core.is_of_tokenizer(name)}
+    if tokenizes or "tokenizer_path" in given:
+        files = {name: files[name] for name in files.keys() - own.keys()} | _used(own, config, tokenizes)
     if not (template := _template(config)):
         return dict(files)
     files = {name: content for name, content in files.items() if "chat_template" not in name}
@@ -59,19 +55,54 @@ def as_trained(files: dict[str, bytes], config: Any, given: Collection[str]) -> 
     return files | {TEMPLATE: template.encode()}
 
 
-def _files_at(path: str, config: Any, tokenizes: bool) -> dict[str, bytes]:
+def _used(own: dict[str, bytes], config: Any, tokenizes: bool) -> dict[str, bytes]:
+    """Returns the files with which transformers tokenizes as the run does. They may be the model's `own`."""
+    path = str(config.tokenizer_path)
     if Path(path).is_dir():
-        return _core.tokenizer_files(path)
+        return _core.tokenizer_files(path) or own
     if not tokenizes:
-        return {}
-    if Path(path).is_file() or "://" in path:
-        name = "tokenizer.json" if path.endswith(".json") else "tokenizer.model"
-        return {name: find("etils.epath.Path")(path).read_bytes()}
-    if not re.fullmatch(r"[\w.-]+(/[\w.-]+)?", path):
-        return {}  # MaxText reports it.
-    tokenizer = find("transformers.AutoTokenizer").from_pretrained(
-        path, token=config.hf_access_token, trust_remote_code=config.tokenizer_trust_remote_code
+        return own
+    if config.tokenizer_type == "huggingface" or config.dataset_type == "hf":
+        load = find("transformers.AutoTokenizer").from_pretrained
+        return _saved(
+            load(path, token=config.hf_access_token, trust_remote_code=config.tokenizer_trust_remote_code)
+        )
+    # MaxText's own file says nothing of special tokens or a template, so it is matched with a set that does.
+    build = find("maxtext.input_pipeline.tokenizer.build_tokenizer")
+    expected = build(path, config.tokenizer_type, False, False, None).encode(PROBE)
+    for files in (
+        own,
+        *(_sentencepiece_sets(path, config) if config.tokenizer_type == "sentencepiece" else ()),
+    ):
+        with tempfile.TemporaryDirectory() as folder, contextlib.suppress(OSError, ValueError, ImportError):
+            _write(files, folder)
+            tokenizer = find("transformers.AutoTokenizer").from_pretrained(folder)
+            if tokenizer.encode(PROBE, add_special_tokens=False) == list(expected):
+                return files if files is own else _saved(tokenizer)
+    logger.warning("the steps hold no tokenizer, since transformers has none that equals %r", path)
+    return {}
+
+
+def _sentencepiece_sets(path: str, config: Any) -> Iterator[dict[str, bytes]]:
+    """Yields a model of SentencePiece with the settings of each class that transformers reads one with."""
+    content = find("etils.epath.Path")(path).read_bytes()
+    model = find("sentencepiece.SentencePieceProcessor")(model_proto=content)
+    ids = dict(
+        bos_token=model.bos_id(), eos_token=model.eos_id(), unk_token=model.unk_id(), pad_token=model.pad_id()
     )
+    settings = {name: model.id_to_piece(number) for name, number in ids.items() if number >= 0}
+    for name in ("LlamaTokenizer", "GemmaTokenizer"):
+        fields = settings | dict(tokenizer_class=name, add_bos_token=config.add_bos, add_eos_token=False)
+        yield {"tokenizer.model": content, CONFIG: json.dumps(fields).encode()}
+
+
+def _write(files: dict[str, bytes], folder: str) -> None:
+    for name, content in files.items():
+        Path(folder, name).parent.mkdir(exist_ok=True)
+        Path(folder, name).write_bytes(content)
+
+
+def _saved(tokenizer: Any) -> dict[str, bytes]:
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
         return _core.tokenizer_files(folder)

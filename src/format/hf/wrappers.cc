@@ -11,7 +11,7 @@ namespace tensorferry {
 std::string without_wrappers(std::string_view name, bool is_bold) {
   // Most names have no wrapper, and a tree may have 100,000.
   if (!name.starts_with('_') && name.find("._") == std::string_view::npos &&
-      name.find("module") == std::string_view::npos)
+      name.find("module") == std::string_view::npos && !name.starts_with("pretrained"))
     return std::string(name);
   std::string plain;
   for (const std::string& key : split(name, '.')) {

@@ -81,8 +81,12 @@ class Peft::Resolver {
     Tree others;
     const std::map<std::string, Pair> pairs = pairs_of(peft_.tensors_, &others);
     for (const Leaf& leaf : others) add_weight(leaf);
-    for (const auto& [module, pair] : pairs) add_pair(module, pair);
+    for (const auto& [module, pair] : pairs) {
+      if (!peft_.config_["target_parameters"].is_true()) require_transformed(module);
+      add_pair(module, pair);
+    }
     for (const auto& [name, members] : experts_) add_experts(name, members);
+    require_saved_modules(others);
     // A square matrix does not show whether it is transposed, so it follows the others of its kind.
     std::array<std::set<bool>, 2> seen;
     for (const Found& found : found_) {
@@ -139,6 +143,39 @@ class Peft::Resolver {
     return advise(error, "the adapter was trained with a head for another task, such as classification.",
                   "load the base with that task's class, such as AutoModelForSequenceClassification with the "
                   "adapter's num_labels, save it, and merge into that folder");
+  }
+
+  // PEFT lists modules that a model may lack, and stores only one of two that are tied.
+  void require_saved_modules(const Tree& saved) const {
+    const Value modules = peft_.config_["modules_to_save"];
+    for (const Value& module : saved.empty() ? modules.list() : Value::List()) {
+      const auto is_its = [pattern = "*." + module.plain() + ".*"](const auto& weight) {
+        return fits("." + weight.first, pattern);
+      };
+      if (std::ranges::any_of(shapes_, is_its))
+        throw mismatch("its modules_to_save lists {}, and its file does not hold that",
+                       printable(module.plain()));
+    }
+  }
+
+  // PEFT would ignore factors in any other layer.
+  void require_transformed(const std::string& module) const {
+    const Value layers = peft_.config_["layers_to_transform"];
+    if (layers.is_null() || layers == Value::List() || peft_.config_["target_modules"].text() != nullptr)
+      return;
+    for (const std::string& key : split(module, '.')) {
+      const std::optional<std::int64_t> layer = parse_index(key);
+      if (!layer) continue;
+      const Value targets = peft_.config_["target_modules"];
+      const auto names_it = [&](const Value& target) {
+        return plain_name(target.plain()) == plain_name(module);
+      };
+      if (layers == Value(*layer) || std::ranges::count(layers.list(), Value(*layer)) > 0 ||
+          std::ranges::any_of(targets.list(), names_it))
+        return;
+      throw invalid("it has factors for {}, and its layers_to_transform are {}", printable(module),
+                    printable(layers.json()));
+    }
   }
 
   void add_weight(const Leaf& leaf) {

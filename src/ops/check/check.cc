@@ -134,6 +134,13 @@ std::string uselessness_of(const Checkpoint& checkpoint) {
   if (checkpoint.format == Checkpoint::Format::kOrbax) return "";
   if (checkpoint.tree.empty()) return "it holds no tensors";
   const std::optional<KnownCause> known = known_cause(evidence_of(checkpoint));
+  const auto is_matrix = [](const Leaf& leaf) {
+    return leaf.tensor && leaf.tensor.rank() > 1 && !is_known("task_heads", join(leaf.path)) &&
+           !join(leaf.path).starts_with("v_head.");
+  };
+  if (!known && checkpoint.format == Checkpoint::Format::kHuggingFace &&
+      std::ranges::none_of(checkpoint.tree, is_matrix) && model_if_known(checkpoint, {}))
+    return "it holds none of its model's matrices";
   const bool claims_model =
       checkpoint.files.contains(kConfigFile) || checkpoint.files.contains(kAdapterConfigFile);
   return known && known->is_unusable && claims_model

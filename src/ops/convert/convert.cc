@@ -8,6 +8,7 @@
 #include "destination/destination.h"
 #include "engine/run.h"
 #include "format/any/open.h"
+#include "weights/tokenizer_files.h"
 
 namespace tensorferry {
 namespace {
@@ -65,6 +66,7 @@ void describe_files(const Converted& converted, ConvertReport& report) {
   std::set<std::string> names;
   for (const auto& [name, file] : files) names.insert(name);
   if (converted.config) names.insert(kConfigFile);
+  if (converted.generation_config) names.insert(kGenerationConfigFile);
   if (converted.to == Target::kPeft) names.insert(kAdapterConfigFile);
   report.files.assign(names.begin(), names.end());
   append(report.warnings, flaws_of(files));

@@ -4,6 +4,7 @@
 #include "format/any/open.h"
 #include "format/orbax/reader.h"
 #include "ops/convert/conversion.h"
+#include "weights/tokenizer_files.h"
 
 namespace tensorferry {
 namespace {
@@ -15,6 +16,7 @@ bool has_the_files(const Converted& wanted, const Checkpoint& found) {
   if (wanted.to == Target::kPeft)
     return (found.location / kAdapterConfigFile).read(kGiB) == wanted.adapter_config;
   if (wanted.config && !holds(kConfigFile, *wanted.config)) return false;
+  if (wanted.generation_config && !holds(kGenerationConfigFile, *wanted.generation_config)) return false;
   return std::ranges::all_of(wanted.files, [&](const auto& file) {
     return (file.first == kConfigFile && wanted.config) || holds(file.first, file.second.read(kGiB));
   });

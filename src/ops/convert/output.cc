@@ -11,6 +11,7 @@
 #include "format/safetensors/writer.h"
 #include "kernel/checksum.h"
 #include "lora/settings.h"
+#include "weights/tokenizer_files.h"
 
 namespace tensorferry {
 namespace {
@@ -122,6 +123,7 @@ Sidecar carry_files(const Converted& converted, const Output& output, Staging& s
   // Beside an adapter, the base's config would make transformers take the folder for a full model.
   const std::string folder = converted.to == Target::kPeft ? std::string(kCarriedFolder) + "/" : prefix;
   if (converted.config) put(folder + kConfigFile, *converted.config);
+  if (converted.generation_config) put(folder + kGenerationConfigFile, *converted.generation_config);
 
   struct Copy {
     const Location* source;

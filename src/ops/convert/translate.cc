@@ -58,7 +58,7 @@ class Translator {
     out_.files = with_named_tokenizer(std::move(out_.files), options_.model.tokenizer);
     out_.must_be_finite =
         to_ == Target::kHuggingFace || to_ == Target::kPeft || !options_.adapter.path.empty();
-    if (to_ == Target::kHuggingFace || to_ == Target::kPeft) require_loadable_files();
+    if (to_ == Target::kHuggingFace || to_ == Target::kPeft) complete_files();
     if (to_ == Target::kMaxText && out_.layout)
       out_.maxtext_args.push_back(fmt::format("scan_layers={}", out_.layout == Layout::kScanned));
     out_.provenance.merge(ConversionRecord{.rounded = rounds}.write());
@@ -70,13 +70,20 @@ class Translator {
  private:
   using Content = lora::Content;
 
-  void require_loadable_files() {
+  void complete_files() {
     for (const auto& [name, file] : out_.files) {
       if (!options_.model.allow.mismatch && holds_lfs_pointer(file))
         throw advise(lfs_pointer_error(file.shown()), {}, "or, to carry it as it is, add --allow mismatch");
     }
-    if (to_ == Target::kHuggingFace && !has_tokenizer(out_.files))
+    if (to_ != Target::kHuggingFace) return;
+    if (!has_tokenizer(out_.files))
       out_.notes.emplace_back("the output has no tokenizer: --tokenizer DIR adds one");
+    if (!record_.has_trained_tokenizer && options_.model.tokenizer.empty()) return;
+    const std::string config = out_.config ? *out_.config : read_config(out_.files.at(kConfigFile));
+    out_.generation_config = stopping_at_end_token(out_.files, parse_config(config, kConfigFile));
+    if (!out_.generation_config) return;
+    out_.files.erase(kGenerationConfigFile);
+    out_.notes.emplace_back("generation_config.json now also stops at the tokenizer's end token");
   }
 
   // Merges the adapter that is named, or one that an export would otherwise drop.
