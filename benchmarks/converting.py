@@ -27,13 +27,15 @@ def on_tmpfs(bench: Bench) -> Iterator[Row]:
 
 
 def scan_for_nan(bench: Bench) -> Iterator[Row]:
-    """On tmpfs no disk hides the processor's work."""
+    """The cost is near the noise, so this takes five times the runs. On tmpfs no disk hides it."""
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         in_memory = Bench(Inputs(bench.inputs.program, Path(folder)), 5 * bench.repeats)
         for where, each in (("", Bench(bench.inputs, in_memory.repeats)), (", tmpfs", in_memory)):
             maxtext = each.inputs.converted("0.6B")
             unscanned = "with --allow nan", each.convert(maxtext, "--allow", "nan")
-            yield each.versus(f"0.6B to Hugging Face{where}", each.convert(maxtext), *unscanned, 1.03)
+            yield each.versus(
+                f"0.6B to Hugging Face, scanned for NaN{where}", each.convert(maxtext), *unscanned, 1.03
+            )
             remove(maxtext)
 
 

@@ -193,7 +193,7 @@ def test_a_step_of_stock_maxtext_does_not_undo_the_record(tiny, tmp_path):
 
 @full
 def test_a_rotary_flag_either_acts_or_stops_the_run(tiny, tmp_path):
-    base = tiny("llama3.1", rope_scaling=LLAMA3_SCALING | dict(factor=32.0))
+    base = edited(tiny("llama3.1"), tmp_path / "base", rope_scaling=LLAMA3_SCALING | dict(factor=32.0))
     run = functools.partial(launched.run, TRAIN, tmp_path, steps=1, load_parameters_path=base)
     assert "MaxText would ignore rope_type=yarn" in run(rope_type="yarn", status=2).log
     cli.convert(run(**{"tensorferry.rope": "null", "rope_use_scale": False}).checkpoints, tmp_path / "out")

@@ -1,6 +1,7 @@
 """What a new run starts from, and the sources that must stop it before its first step."""
 
 import functools
+import json
 import os
 import shutil
 import sys
@@ -127,13 +128,13 @@ def test_a_folder_that_stands_for_the_model_brings_its_tokenizer(tiny, grain, tm
 
 
 @pytest.mark.full
-def test_a_gated_model_loads_from_the_hub_and_another_setting_is_pointed_out(tiny, imported, hub, tmp_path):
+def test_a_gated_model_loads_from_the_hub_and_a_given_flag_decides(tiny, imported, hub, tmp_path):
     hub.revisions["main"], hub.token = tiny("qwen3"), "secret"
-    flags = imported("qwen3", "scanned") | NO_SAVES
+    flags = imported("qwen3", "scanned")
     flags |= dict(load_parameters_path=hub.URL, hf_access_token="secret", rope_max_timescale=123)
     ours = run(TRAIN, tmp_path, steps=1, before=lambda: os.environ.pop("HF_HUB_OFFLINE"), **flags)
     assert list(ours.losses) == [0]
-    assert ours.log.count("the run has") == ours.log.count("the run has rope_max_timescale=123") > 0
+    assert json.loads((ours.checkpoints / "0/items/huggingface/config.json").read_text())["rope_theta"] == 123
 
 
 def stopped(folder, **flags):

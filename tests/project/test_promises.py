@@ -180,3 +180,12 @@ def test_an_unfinished_conversion_is_known_by_its_journal(stored):
     cli.run(*command)
     assert cli.digests(stored / "unfinished") == cli.digests(stored / "maxtext")
     assert not list(stored.glob("*-tmp"))
+
+
+@pytest.mark.parametrize("stored", ["0.2.0"], indirect=True)
+def test_the_records_of_a_model_and_of_a_base_mean_what_they_meant(stored, tmp_path):
+    cli.convert(stored / "launcher-run", tmp_path / "trained", "--config", stored / "safetensors")
+    assert read_config(tmp_path / "trained")["rope_theta"] == 777
+    run = stored / "ordered-adapter-run"
+    cli.convert(stored / "safetensors", tmp_path / "merged", "--adapter", run, "--to", "hf")
+    assert "differ in query/kernel" in cli.refusal(tmp_path / "merged", tmp_path / "twice", "--adapter", run)

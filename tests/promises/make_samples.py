@@ -98,11 +98,23 @@ def load_for_tuning(samples, **sources):
     return tensorferry.load_state(nest(weights), lora=rule, **sources)
 
 
-def adapter_run(samples):
+def adapter_run(samples, name="adapter-run"):
     """It records its base by sums, which a later release must work out alike."""
     loaded = load_for_tuning(samples, weights_path=samples / "maxtext")
-    with tensorferry.CheckpointManager(samples / "adapter-run") as manager:
+    with tensorferry.CheckpointManager(samples / name) as manager:
         manager.save(1, loaded.state, lora=loaded.lora)
+
+
+def launcher_run(samples):
+    """It records its model, which has another rotary base than the one that it started from."""
+    from support import launched
+
+    with tempfile.TemporaryDirectory() as scratch:
+        flags = dict(load_parameters_path=samples / "maxtext", rope_max_timescale=777, opt_type="sgd")
+        shutil.copytree(
+            launched.run(launched.TRAIN, Path(scratch), steps=1, **flags).checkpoints,
+            samples / "launcher-run",
+        )
 
 
 def make(to):
@@ -120,6 +132,8 @@ def make(to):
     run(to / "run")
     run_of_two_items(to / "two-items")
     adapter_run(to)
+    adapter_run(to, "ordered-adapter-run")
+    launcher_run(to)
     # As on a disk that fills up after the weights, and before their metadata.
     cli.error("convert", "llama", to / "unfinished", "--resume", under=("prlimit", "--fsize=3000"))
 
