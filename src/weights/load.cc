@@ -125,7 +125,7 @@ Error ModelWeights::misfit() const {
   Evidence evidence{&found.tree, maker, files.all_names()};
   for (const std::size_t i : fit.missing) evidence.missing.push_back(join(wanted[i].path));
   for (const std::size_t i : fit.surplus) evidence.surplus.push_back(join(found.tree[i].path));
-  const Error error = with_known_cause(diagnose(found.tree, wanted, fit).error(), evidence);
+  Error error = with_known_cause(diagnose(found.tree, wanted, fit).error(), evidence);
   if (fit.matched.empty() || !fit.missing.empty() || !fit.misshapen.empty()) return error;
   return advise(error, {}, "if the model does not need that, convert with " + drop_option(evidence.surplus));
 }

@@ -88,7 +88,7 @@ Value own_quantization(const Checkpoint& checkpoint, const Value& config) {
   // The checkpoint's own config.json may be broken, which is one reason to name another.
   for (const char* name : {kConfigFile, "hf_quant_config.json"}) {
     if (!checkpoint.files.contains(name)) continue;
-    const Value own = quantization_of(probe([&] { return load_config(checkpoint.files.at(name)); }));
+    Value own = quantization_of(probe([&] { return load_config(checkpoint.files.at(name)); }));
     if (!own.is_null()) return own;
   }
   return quantization_of(config);

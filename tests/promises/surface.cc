@@ -124,7 +124,7 @@ int main() {
                 .warnings = {"w"},
                 .maxtext_args = {"k=v"},
                 .files = {"config.json"},
-.dtype = "bfloat16"});
+                .dtype = "bfloat16"});
   const std::vector<std::int64_t> sizes{2, 3};
   print<CheckReport, std::string, CheckOptions>(
       check, {.ok = true,

@@ -136,7 +136,7 @@ class Peft::Resolver {
   }
 
   static Error unmatched(const std::string& source) {
-    const Error error = mismatch("the model has no weight for {}", printable(source));
+    Error error = mismatch("the model has no weight for {}", printable(source));
     if (source.starts_with("v_head."))
       return advise(error, "it has TRL's value head.", "leave that out with --drop 'v_head.*'");
     if (!is_known("task_heads", source)) return error;

@@ -72,8 +72,9 @@ class ConversionRun {
       if (tensor >= losses_.size())
         throw damaged("a record of unit {} names no tensor", result.record.number);
       losses_[tensor] += loss;
-      const bool is_model = conversion_.converted.must_be_finite || conversion_.converted.to == Target::kMaxText;
-if (loss.overflowed > 0 && is_model && !conversion_.options.model.allow.nan) {
+      const bool is_model =
+          conversion_.converted.must_be_finite || conversion_.converted.to == Target::kMaxText;
+      if (loss.overflowed > 0 && is_model && !conversion_.options.model.allow.nan) {
         throw advise(invalid("{} has values that are too large for {}, and would become Inf",
                              printable(writer_.names()[tensor]), name_of(writer_.tensors()[tensor].dtype())),
                      {}, "choose a wider --dtype, or add --allow nan");
