@@ -27,6 +27,13 @@ task_classes: ["*ForSequenceClassification", "*ForTokenClassification", "*ForQue
 multimodal_classes: ["*ForConditionalGeneration"]
 task_heads: ["score.*", "classifier.*", "qa_outputs.*"]
 
+# Fields of a config that no recipe follows, each with a tensor that the model then has.
+tensors_of_fields:
+  - {field: attention_bias, tensor: "*.self_attn.*.bias"}
+  - {field: mlp_bias, tensor: "*.mlp.*_proj.bias"}
+  - {field: mlp_only_layers, tensor: "*.mlp.down_proj.*"}
+value_heads: ["v_head.*"]
+
 vocabularies: [tokenizer.json, "tokenizer.model*", "tokenizer.*.json", "vocab*", tekken.json, "*.model",
                "*.tiktoken", "*.spm"]
 tokenizer_settings: [tokenizer_config.json, special_tokens_map.json, added_tokens.json, merges.txt,

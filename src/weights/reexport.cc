@@ -55,13 +55,16 @@ bool differs_only_by_task(const ModelWeights& weights) {
 void require_parts_of_class(const ModelWeights& weights) {
   const std::string name = class_of(weights.model);
   const Value width = weights.model.variable("embed");
+  const Value& config = weights.model.config();
+  const std::int64_t labels = config["id2label"].is_true() ? std::ssize(config["id2label"].map())
+                                                           : config["num_labels"].integer().value_or(2);
   const auto is_head = [&](const Leaf& leaf) {
-    return leaf.tensor && leaf.tensor.rank() == 2 && Value(leaf.tensor.shape()[1]) == width &&
-           is_known("task_heads", join(leaf.path));
+    return leaf.tensor && leaf.tensor.rank() == 2 && leaf.tensor.shape()[0] == labels &&
+           Value(leaf.tensor.shape()[1]) == width && is_known("task_heads", join(leaf.path));
   };
   if (is_known("task_classes", name) && std::ranges::none_of(weights.found.tree, is_head))
-    throw mismatch("its config names {}, and it has no head for that task with {} inputs", printable(name),
-                   width.plain());
+    throw mismatch("its config names {}, and it has no head for that task of the shape [{}, {}]",
+                   printable(name), labels, width.plain());
   const auto is_of_tower = [](const LeftOut& leaf) { return fits(leaf.name, "*vis*"); };
   if (is_known("multimodal_classes", name) && weights.model.config()["vision_config"].is_true() &&
       !weights.model.is_multimodal() && std::ranges::none_of(weights.findings.left_out, is_of_tower))
@@ -71,6 +74,15 @@ void require_parts_of_class(const ModelWeights& weights) {
 // Checks what can be checked of a model that the recipe refuses, or whose quantization is not known. Tensors
 // that the recipe does not know may stand in for those that it misses, but not for a whole layer.
 void check_roughly(Checkpoint source, ResolvedModel resolved, const Resources& resources) {
+  const Value fields = text_fields(resolved.model.config(), {});
+  for (const Value& entry : known("tensors_of_fields")) {
+    const auto is_its = [pattern = entry["tensor"].plain()](const Leaf& leaf) {
+      return fits("." + join(leaf.path), pattern);
+    };
+    if (fields[entry["field"].plain()].is_true() && std::ranges::none_of(source.tree, is_its))
+      throw mismatch("its config has {}, and it has no tensor such as {}", entry["field"].plain(),
+                     entry["tensor"].plain());
+  }
   const std::size_t unknown = std::erase_if(source.tree, [](const Leaf& leaf) {
     return !leaf.tensor || !is_wide_float(leaf.tensor.dtype()) || has_packed_weights({leaf});
   });
@@ -88,7 +100,14 @@ void check_roughly(Checkpoint source, ResolvedModel resolved, const Resources& r
   }
   const bool lacks_part = std::ranges::any_of(is_there, [](const auto& part) { return !part.second; });
   const bool has_misfits = !weights->fit.missing.empty() || !weights->fit.misshapen.empty();
-  if (lacks_part || (has_misfits && unknown == 0 && weights->fit.surplus.empty()))
+  const std::string next_layer = fmt::format("*layers.{}.*", weights->model.plan().layers);
+  const bool has_strays = std::ranges::any_of(weights->fit.surplus, [&](std::size_t i) {
+    const std::string name = join(weights->found.tree[i].path);
+    Tree alone{weights->found.tree[i]};
+    return is_known("value_heads", name) ||
+           (fits(name, next_layer) && weights->model.leave_out(alone, Naming::kHuggingFace).empty());
+  });
+  if (lacks_part || has_strays || (has_misfits && unknown == 0 && weights->fit.surplus.empty()))
     require_fit(*weights, resources);
 }
 

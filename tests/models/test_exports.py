@@ -265,7 +265,9 @@ def without(part):
 @pytest.mark.parametrize(
     ("family", "change", "fields", "problem"),
     [
-        ("llama2", without("layers.2."), dict(attention_bias=True), "layers"),
+        ("llama2", None, dict(attention_bias=True), "its config has attention_bias"),
+        ("gemma2", None, dict(num_hidden_layers=7), "lacks"),
+        ("gemma2", None, dict(num_hidden_layers=3), "layers"),
         ("qwen3", None, dict(architectures=["Qwen3ForSequenceClassification"]), "no head for that task"),
         (
             "llama2",

@@ -137,7 +137,7 @@ class Peft::Resolver {
 
   static Error unmatched(const std::string& source) {
     Error error = mismatch("the model has no weight for {}", printable(source));
-    if (source.starts_with("v_head."))
+    if (is_known("value_heads", source))
       return advise(error, "it has TRL's value head.", "leave that out with --drop 'v_head.*'");
     if (!is_known("task_heads", source)) return error;
     return advise(error, "the adapter was trained with a head for another task, such as classification.",

@@ -136,7 +136,7 @@ std::string uselessness_of(const Checkpoint& checkpoint) {
   const std::optional<KnownCause> known = known_cause(evidence_of(checkpoint));
   const auto is_matrix = [](const Leaf& leaf) {
     return leaf.tensor && leaf.tensor.rank() > 1 && !is_known("task_heads", join(leaf.path)) &&
-           !join(leaf.path).starts_with("v_head.");
+           !is_known("value_heads", join(leaf.path));
   };
   if (!known && checkpoint.format == Checkpoint::Format::kHuggingFace &&
       std::ranges::none_of(checkpoint.tree, is_matrix) && model_if_known(checkpoint, {}))
