@@ -266,7 +266,7 @@ def without(part):
     ("family", "change", "fields", "problem"),
     [
         ("llama2", None, dict(attention_bias=True), "its config has attention_bias"),
-        ("gemma2", None, dict(num_hidden_layers=7), "lacks"),
+        ("gemma2", None, dict(num_hidden_layers=7), "layers"),
         ("gemma2", None, dict(num_hidden_layers=3), "layers"),
         ("qwen3", None, dict(architectures=["Qwen3ForSequenceClassification"]), "no head for that task"),
         (
