@@ -368,7 +368,7 @@ TEST_F(Jobs, ALocalFolderBelongsToOneRunUntilItIsEmptied) {
 
 TEST_F(Jobs, OneTierMayLieInTheOtherButNotInThePlaceOfAStep) {
   for (const char* local_folder : {"/run/7", "/run/7/fast", "/run/checkpoints"})
-    EXPECT_THROW(job(local_folder), Error);
+    EXPECT_THROW(static_cast<void>(job(local_folder)), Error);
   for (const char* folder : {"/fast/7", "/fast/process-0"}) {
     EXPECT_THROW(Manager({disk_, folder}, options_on(disk_, "/fast"), std::make_shared<ProcessGroup>(),
                          std::make_shared<ProcessGroup>()),

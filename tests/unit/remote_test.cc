@@ -4,6 +4,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <csignal>
 #include <latch>
 #include <thread>
 
@@ -187,11 +188,12 @@ TEST(ForkGuard, MakesAForkWaitAndIsFreeInTheChild) {
   if (child == 0) {
     ::alarm(120);
     const ForkGuard guard;
-    ::_exit(is_inside ? 1 : 0);
+    // ThreadSanitizer cannot follow a lock or a thread across a fork, and would change an exit status.
+    ::raise(is_inside ? SIGABRT : SIGKILL);
   }
   int status = -1;
   ::waitpid(child, &status, 0);
-  EXPECT_EQ(status, 0);
+  EXPECT_EQ(status, SIGKILL);
 }
 
 }  // namespace
