@@ -227,4 +227,6 @@ def test_a_broken_model_file_is_damage_and_is_not_carried_in_silence(tiny, tmp_p
     (tmp_path / "model" / name).write_text(content)
     (damage,) = cli.report("check", tmp_path / "model", status=1)["damaged"]
     assert name in damage["problem"]
-    assert cli.convert(tmp_path / "model", tmp_path / "copy", "--to", "hf")["warnings"] == [damage["problem"]]
+    assert name in cli.refusal(tmp_path / "model", tmp_path / "copy", "--to", "hf")
+    copied = cli.convert(tmp_path / "model", tmp_path / "copy", "--to", "safetensors")
+    assert copied["warnings"] == [damage["problem"]]

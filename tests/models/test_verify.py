@@ -155,7 +155,15 @@ def test_maxtexts_own_tree_and_its_export_pass_and_the_other_ordering_fails(tiny
 
     other = "llama2-7b" if family == "llama3.1" else "llama3.1-8b"
     for ordering, ok in ((name, True), (other, False)):
-        cli.convert(stock, tmp_path / ordering, "--config", model, "--model", ordering)
+        cli.convert(
+            stock,
+            tmp_path / ordering,
+            "--config",
+            model,
+            "--model",
+            ordering,
+            *["--allow", "mismatch"] * (not ok),
+        )
         assert verdict(tmp_path / ordering, "--logits", reference, ok=ok)["first_bad_layer"] == (
             None if ok else 0
         )

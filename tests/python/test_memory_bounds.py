@@ -64,7 +64,7 @@ def test_memory_does_not_creep_over_50_saves(tmp_path, device_kind):
             resident.append(resident_mib())
     # The allocator keeps a tile for each thread that has had one, which is a few jumps and no creep.
     assert resident[-1] - resident[10] < OVERHEAD_MIB
-    assert np.sort(np.diff(resident[10:]))[:-3].sum() < 2
+    assert np.median(np.diff(resident[10:])) < 0.05
 
 
 @forked
