@@ -207,9 +207,8 @@ def test_windows_that_alternate_train_alike_in_both_layouts_and_resume(models, g
     assert first.losses | resumed.losses == pytest.approx(unscanned.losses, abs=1e-4)
     assert not any("slides" in name for name in cli.digests(resumed.checkpoints / "3"))
     stock = {key: value for key, value in flags.items() if not key.startswith("tensorferry.")}
-    assert launched.run(launched.TRAIN, tmp_path / "stock", steps=1, **stock).losses[0] != pytest.approx(
-        first.losses[0], abs=1e-3
-    )
+    without = launched.run(launched.TRAIN, tmp_path / "stock", ours=False, steps=1, **stock)
+    assert without.losses[0] != pytest.approx(first.losses[0], abs=1e-3)
 
 
 @pytest.mark.full
