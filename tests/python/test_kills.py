@@ -66,6 +66,9 @@ def test_kills(tmp_path, kills, tiers):
         acknowledged += acknowledged_before_a_kill(state, options, rng)
         for view in (persistent, options)[:tiers]:
             with CheckpointManager(**view) as manager:
+                # The first restore copies a step that the kill left local, and retention follows that copy.
+                manager.restore(None, state)
+                manager.wait_until_finished()
                 steps = manager.all_steps()
                 assert steps[-1] >= acknowledged[-1]
                 assert len(steps) >= 2
