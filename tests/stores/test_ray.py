@@ -90,10 +90,11 @@ def test_workers_write_one_output_in_a_bucket(bucket, midsize, tmp_path, to):
 @pytest.mark.full
 def test_damage_that_a_worker_finds_stops_it_and_leaves_nothing(ray, midsize, tmp_path):
     cli.convert(midsize, tmp_path / "source")
-    with (tmp_path / "source/0/items/d/000001").open("r+b") as file:
+    (damaged,) = (tmp_path / "source/0/items/d").glob("*000001")
+    with damaged.open("r+b") as file:
         file.write(b"damage")
     with spread(ray, tmp_path / "source", tmp_path / "out") as driver:
-        assert_mentions(driver.communicate()[1], "Ray worker", "d/000001", "checksum")
+        assert_mentions(driver.communicate()[1], "Ray worker", damaged.name, "checksum")
         assert driver.returncode == 2
     assert list(tmp_path.iterdir()) == [tmp_path / "source"]
 
