@@ -18,13 +18,21 @@ std::optional<Entry> link_at(const Location& place) {
   return Entry{.name = place.name(), .is_link = true};
 }
 
-void remove_step(const Location& place) {
+// Returns whether `place` is only a numbered folder into which checkpoints were saved one by one.
+// The name `default` is Orbax's for a step's tree, so whoever saves under that name means a step.
+bool holds_separate_checkpoints(const Location& place) {
+  return !(place / orbax::kStepFile).is_file() && !orbax::is_item(place) &&
+         !orbax::is_item(place / "default") && orbax::origin_of(place) == orbax::StepOrigin::kNoManager;
+}
+
+void remove_step(const Location& place, bool is_retention) {
   if (const std::optional<Entry> link = link_at(place)) {
     place.store->remove_files(place.parent().path, std::span(&*link, 1));
     return;
   }
   Destination step = destination_at(place);
   try {
+    if (is_retention && holds_separate_checkpoints(place)) return;
     SortedFiles files = sort_step_files(step, occupants(step));
     step.replaced = std::move(files.own);
     const auto is_of_a_tree = [&](const Entry& file) { return orbax::is_item((place / file.name).parent()); };
@@ -120,7 +128,7 @@ void Tier::set_aside_if_unmarked(std::int64_t step) const {
   }
 }
 
-void Tier::remove(std::int64_t step) const { remove_step(place_of(step)); }
+void Tier::remove(std::int64_t step) const { remove_step(place_of(step), /*is_retention=*/false); }
 
 void Tier::retire(std::int64_t durable, const Retention& retention, const std::set<std::int64_t>& spared,
                   std::optional<std::int64_t> in_use) const {
@@ -140,7 +148,7 @@ void Tier::retire(std::int64_t durable, const Retention& retention, const std::s
     const auto& [number, place] = *step;
     if (number > durable || spared.contains(number) || number == possible_copy_) continue;
     if (++seen <= retention.newest || (retention.period > 0 && number % retention.period == 0)) continue;
-    if (number != in_use) remove_step(place);
+    if (number != in_use) remove_step(place, /*is_retention=*/true);
   }
 }
 

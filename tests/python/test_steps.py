@@ -75,6 +75,13 @@ def test_retention_removes_a_step_and_not_what_was_put_into_it(tmp_path, writer)
     assert CheckpointManager(tmp_path).all_steps() == [4]
 
 
+def test_retention_spares_a_checkpoint_that_was_saved_into_a_numbered_folder(tmp_path):
+    saved(tmp_path / "2024/model", 99)
+    save_steps(tmp_path, [3000, 3001], max_to_keep=1)
+    assert names(tmp_path) == ["2024", "3001"]
+    assert value_at(tmp_path / "2024/model") == 99
+
+
 def test_retention_clears_this_runs_leftovers_only(tmp_path):
     others = ["best_1.orbax-checkpoint-tmp", "export.orbax-checkpoint-tmp", "9.orbax-checkpoint-tmp"]
     crafted.write(
