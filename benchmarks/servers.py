@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import math
 import os
 import random
 import socket
@@ -22,6 +23,7 @@ from unittest import mock
 TOOLS = Path(__file__).resolve().parents[1] / ".venv-servers/bin"
 S3_KEYS = dict(AWS_ACCESS_KEY_ID="loopback-key", AWS_SECRET_ACCESS_KEY="loopback-secret")
 PIECE_BYTES = 1 << 20
+SHAPED_PIECE_BYTES = 1 << 17
 START_SECONDS = 120
 
 # The emulator serves one request at a time, so the others must be able to queue. It also gives the size of a
@@ -210,6 +212,7 @@ class Server(ThreadingHTTPServer):
 class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
+    piece_bytes = PIECE_BYTES
 
     def serve(self) -> None:
         raise NotImplementedError
@@ -225,7 +228,7 @@ class Handler(BaseHTTPRequestHandler):
     def body(self) -> Iterator[bytes]:
         left = int(self.headers.get("Content-Length", 0))
         while left:
-            piece = self.rfile.read(min(left, PIECE_BYTES))
+            piece = self.rfile.read(min(left, self.piece_bytes))
             if not piece:
                 raise ConnectionResetError
             left -= len(piece)
@@ -254,12 +257,45 @@ Fault = int | tuple[int, bytes, dict[str, str]] | Literal["reset", "lose", "cut"
 FAULTS: Sequence[Fault] = (429, 500, 503, "reset", "lose", "cut")
 
 
-class Proxy(Server):
-    """Forwards to `upstream` after `delay` seconds, unless `fault(request)` gives one."""
+@dataclass(frozen=True)
+class Link:
+    """A network's latency in seconds, and its rates in bytes a second. Each direction has these rates."""
 
-    def __init__(self, upstream: str, delay: float = 0) -> None:
+    delay: float
+    connection_rate: float
+    total_rate: float
+
+
+SLOW_LINK = Link(delay=0.04, connection_rate=5e6, total_rate=60e6)
+
+
+class Meter:
+    """Counts the bytes that pass one point, and says when they may."""
+
+    # A thread that wakes this late still gets the full rate.
+    SLACK_SECONDS = 0.02
+
+    def __init__(self) -> None:
+        self.bytes, self.free_at, self.lock = 0, 0.0, threading.Lock()
+
+    def book(self, count: int, rate: float) -> float:
+        """Returns the time by which `count` more bytes have passed."""
+        with self.lock:
+            self.bytes += count
+            self.free_at = max(self.free_at, time.monotonic() - self.SLACK_SECONDS) + count / rate
+            return self.free_at
+
+
+class Proxy(Server):
+    """Forwards to `upstream` after `delay` seconds and over `link`, unless `fault(request)` gives one.
+
+    `uploaded.bytes` and `downloaded.bytes` count the bodies. They, `delay` and `link` may be set at any time.
+    """
+
+    def __init__(self, upstream: str, delay: float = 0, link: Link | None = None) -> None:
         super().__init__(Forwarder)
-        self.upstream, self.delay = upstream.removeprefix("http://"), delay
+        self.upstream, self.delay, self.link = upstream.removeprefix("http://"), delay, link
+        self.uploaded, self.downloaded = Meter(), Meter()
         self.fault: Callable[[Request], Fault | None] = lambda _: None
         self.requests: list[Request] = []
         self.faults: list[Fault] = []
@@ -273,15 +309,30 @@ class Forwarder(Handler):
     server: Proxy
 
     def handle(self) -> None:
+        self.meter = Meter()
         with contextlib.closing(http.client.HTTPConnection(self.server.upstream)) as self.upstream:
             super().handle()
 
+    def carry(self, piece: bytes, direction: Meter) -> bytes:
+        """Returns `piece` once it has crossed the link."""
+        link = self.server.link
+        due = direction.book(len(piece), link.total_rate if link else math.inf)
+        if link:
+            due = max(due, self.meter.book(len(piece), link.connection_rate))
+            time.sleep(max(due - time.monotonic(), 0))
+        return piece
+
+    def body(self) -> Iterator[bytes]:
+        return (self.carry(piece, self.server.uploaded) for piece in super().body())
+
     def serve(self) -> None:
+        link = self.server.link
+        self.piece_bytes = SHAPED_PIECE_BYTES if link else PIECE_BYTES
         request = Request(
             self.command, self.path, {name.lower(): text for name, text in self.headers.items()}
         )
         self.server.requests.append(request)
-        time.sleep(self.server.delay)
+        time.sleep(self.server.delay + (link.delay if link else 0))
         if fault := self.server.fault(request):
             self.server.faults.append(fault)
         if isinstance(fault, int | tuple):
@@ -308,9 +359,9 @@ class Forwarder(Handler):
         for name in ("Connection", "Transfer-Encoding"):
             headers.pop(name, None)
         left = left // 2 if cut else left
-        self.reply(answer.status, whole[:left], headers)
-        while not whole and (piece := answer.read(min(left, PIECE_BYTES))):
-            self.wfile.write(piece)
+        self.reply(answer.status, self.carry(whole[:left], self.server.downloaded), headers)
+        while not whole and (piece := answer.read(min(left, self.piece_bytes))):
+            self.wfile.write(self.carry(piece, self.server.downloaded))
             left -= len(piece)
         answer.close()
         if cut:
