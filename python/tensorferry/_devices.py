@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import math
+import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,7 +18,17 @@ from tensorferry._tree import is_abstract, is_jax
 
 
 def shares_host_memory(device: Any) -> bool:
-    return bool(device.platform == "cpu")
+    """With TENSORFERRY_FORCE_DEVICE_COPIES=1 none does, so that a CPU rehearses an accelerator's path."""
+    return device.platform == "cpu" and os.environ.get("TENSORFERRY_FORCE_DEVICE_COPIES", "") in ("", "0")
+
+
+def single_device_sharding(device: Any, memory_kind: str | None = None) -> Any:
+    import jax
+
+    # JAX 0.12.1 deprecates the class for a function that earlier releases lack.
+    names = vars(jax.sharding)
+    make = names.get("make_single_device_sharding") or names["SingleDeviceSharding"]
+    return make(device, memory_kind=memory_kind)
 
 
 def sharding_of(like: Any) -> Any:
@@ -83,7 +94,7 @@ def _updater() -> Any:
 def put_whole(array: NDArray[Any], device: Any, memory_kind: str | None) -> Any:
     import jax
 
-    place = device and jax.sharding.SingleDeviceSharding(device, memory_kind=memory_kind)
+    place = device and single_device_sharding(device, memory_kind)
     return jax.device_put(array, place, may_alias=False).block_until_ready()
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import resource
 import signal
 from unittest import mock
@@ -20,7 +21,7 @@ def devices_of_kind(device_kind):
     """With "accelerator", arrays are copied to and from the host as if it could not reach their memory."""
     if device_kind == "cpu":
         return contextlib.nullcontext()
-    return mock.patch("tensorferry._devices.shares_host_memory", lambda device: False)
+    return mock.patch.dict(os.environ, TENSORFERRY_FORCE_DEVICE_COPIES="1")
 
 
 @contextlib.contextmanager
