@@ -4,6 +4,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "core/box.h"
 #include "core/dtype.h"
@@ -15,6 +16,8 @@ using MutableBytes = std::span<std::byte>;
 
 // Over a network, transferring this many bytes takes about as long as the latency of a request.
 inline constexpr std::int64_t kRemoteRunBytes = kMiB;
+
+struct Extent;  // see store/extent.h
 
 // Reads the decoded bytes of one chunk, laid out in C order over the grid's full cell shape.
 class ChunkReader {
@@ -53,6 +56,12 @@ class Source {
   // Returns whether each read waits for a network, so that reads should be long and many should be in flight.
   [[nodiscard]] virtual bool is_remote() const { return false; }
 
+  // Appends the ranges of remote files that a reader of `chunk` reads to give `length` decoded bytes from
+  // `offset` on, in the order in which it reads them. The engine downloads them ahead, joined with their
+  // neighbors, and the reader finds them in memory. What is left out costs requests of its own, and no more.
+  virtual void locate(std::int64_t /*chunk*/, std::int64_t /*offset*/, std::int64_t /*length*/,
+                      std::vector<Extent>& /*out*/) const {}
+
   // Returns false for a chunk that only another process has.
   [[nodiscard]] virtual bool has(std::int64_t /*chunk*/) const { return true; }
 
@@ -66,5 +75,8 @@ class Source {
   DType dtype_;
   Access access_;
 };
+
+// A stored array and the number of one of its chunks.
+using ChunkId = std::pair<const Source*, std::int64_t>;
 
 }  // namespace tensorferry

@@ -1,5 +1,7 @@
 #include "engine/fill.h"
 
+#include <algorithm>
+
 #include "core/error.h"
 #include "engine/rounded.h"
 #include "engine/run.h"
@@ -17,6 +19,11 @@ Tensor cut_out(const Request& request) {
     throw invalid("{} has no box of the shape {}", printable(request.leaf->path), format_shape(box.shape));
   for (int axis = 0; axis < tensor.rank(); ++axis)
     tensor = slice(tensor, axis, box.origin[axis], box.origin[axis] + box.shape[axis]);
+  return tensor;
+}
+
+Tensor cut_out_for_buffer(const Request& request) {
+  Tensor tensor = cut_out(request);
   if (tensor.bytes() != std::ssize(request.buffer))
     throw invalid("a buffer for {} has the wrong size", printable(request.leaf->path));
   return tensor;
@@ -43,9 +50,22 @@ class BufferSink final : public SlabSink {
 }  // namespace
 
 std::vector<Rounded> fill(const std::vector<Request>& requests, const Resources& resources) {
-  BufferSink sink(mapped(requests, cut_out), requests);
+  BufferSink sink(mapped(requests, cut_out_for_buffer), requests);
   const std::vector<Loss> losses = run(sink, make_plan(sink, resources), resources);
   return rounded_of(sink.tensors(), losses, [&](std::size_t i) { return join(requests[i].leaf->path); });
+}
+
+std::vector<ChunkId> chunks_to_fill(const std::vector<Request>& requests) {
+  std::vector<ChunkId> chunks;
+  Transfers transfers;
+  for (const Request& request : requests) {
+    transfers.clear();
+    lower(cut_out(request), whole(request.box.shape), request.box.shape, 0, transfers);
+    for (const Transfer& transfer : transfers) chunks.emplace_back(transfer.source, transfer.chunk);
+  }
+  std::ranges::sort(chunks);
+  chunks.erase(std::unique(chunks.begin(), chunks.end()), chunks.end());
+  return chunks;
 }
 
 void read_through(const Tree& tree, const Resources& resources) {

@@ -16,6 +16,10 @@ struct Request {
 // Returns the tensors whose values were rounded on the way. If it throws, the buffers hold nothing of use.
 std::vector<Rounded> fill(const std::vector<Request>& requests, const Resources& resources);
 
+// Returns the stored chunks that fill() would read, sorted and without repeats. It reads nothing, and ignores
+// the requests' buffers.
+[[nodiscard]] std::vector<ChunkId> chunks_to_fill(const std::vector<Request>& requests);
+
 // Reads all of `tree` and discards the data. Throws Error if it is damaged.
 void read_through(const Tree& tree, const Resources& resources);
 

@@ -13,8 +13,6 @@
 
 namespace tensorferry {
 
-using ChunkId = std::pair<const Source*, std::int64_t>;
-
 struct Batch {
   std::size_t first;  // its units are order[first] to order[first + count - 1]
   std::size_t count;
