@@ -13,11 +13,12 @@ namespace tensorferry {
 enum class Target { kMaxText, kHuggingFace, kOrbax, kSafetensors, kPeft };
 
 // kPlanes compresses each byte position of the elements separately, which suits floating-point weights.
-enum class Compression { kNone, kZstd, kPlanes };
+// kAuto is kPlanes in a bucket, where bytes are time, and kNone anywhere else.
+enum class Compression { kNone, kZstd, kPlanes, kAuto };
 
 // Says how Orbax output is stored. Every form has a checksum on each chunk that stock Orbax verifies.
 struct OrbaxOptions {
-  Compression compression = Compression::kNone;
+  Compression compression = Compression::kAuto;
   int zarr = 3;
   bool ocdbt = true;
 

@@ -32,7 +32,7 @@ def save(
     overwrite: bool = False,
     metadata: Mapping[str, Any] | None = None,
     lora: Mapping[str, Any] | None = None,
-    compress: str = "none",
+    compress: str | None = None,
     zarr: int = 3,
     ocdbt: bool = True,
     memory: Size | None = None,

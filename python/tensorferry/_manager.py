@@ -55,7 +55,7 @@ class CheckpointManager:
         asynchronous: bool = True,
         save_on_preemption: bool = False,
         item: str | None = None,
-        compress: str = "none",
+        compress: str | None = None,
         zarr: int = 3,
         ocdbt: bool = True,
         memory: Size | None = None,

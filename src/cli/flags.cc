@@ -203,7 +203,7 @@ void add_convert(CLI::App& program, Arguments& arguments) {
   OrbaxOptions& orbax = options.orbax;
   const Group form{own.command, "Orbax output"};
   form.add("--compress", enumeration<Compression>(orbax.compression, kCompressionNames),
-           "planes is the smallest for weights [none]");
+           "planes is the smallest for weights [planes in a bucket, else none]");
   form.add("--zarr", choice({"2", "3"}, [&orbax](int position) { orbax.zarr = 2 + position; }),
            "The version of zarr [3]");
   own.command

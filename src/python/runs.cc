@@ -67,17 +67,19 @@ auto waiting(Result (Manager::*method)(Args...)) {
   };
 }
 
-OrbaxOptions orbax_options(const std::string& compress, int zarr, bool ocdbt) {
+OrbaxOptions orbax_options(const std::optional<std::string>& compress, int zarr, bool ocdbt) {
   if (zarr != 2 && zarr != 3) throw std::invalid_argument(fmt::format("zarr is 2 or 3, not {}", zarr));
-  const auto* name = std::ranges::find(kCompressionNames, compress);
+  if (!compress) return {Compression::kAuto, zarr, ocdbt};
+  const auto* name = std::ranges::find(kCompressionNames, *compress);
   if (name == kCompressionNames.end())
     throw std::invalid_argument(
-        fmt::format("compress is 'none', 'zstd' or 'planes', not '{}'", printable(compress)));
+        fmt::format("compress is 'none', 'zstd' or 'planes', not '{}'", printable(*compress)));
   return {static_cast<Compression>(name - kCompressionNames.begin()), zarr, ocdbt};
 }
 
 void save_one(const std::string& path, TreeBuilder& builder, bool overwrite, const std::string& metadata,
-              const std::string& compress, int zarr, bool ocdbt, Resources resources, nb::handle channel) {
+              const std::optional<std::string>& compress, int zarr, bool ocdbt, Resources resources,
+              nb::handle channel) {
   const std::shared_ptr<ProcessGroup> group = group_from(channel);
   interruptibly(resources, [&] {
     save_tree(locate(path), std::move(builder.tree), metadata, overwrite,
@@ -87,7 +89,7 @@ void save_one(const std::string& path, TreeBuilder& builder, bool overwrite, con
 
 void make_options(ManagerOptions* self, std::int64_t interval, std::int64_t keep, std::int64_t period,
                   const std::string& local_folder, std::int64_t local_interval, std::int64_t local_keep,
-                  const std::string& item, const std::string& compress, int zarr, bool ocdbt,
+                  const std::string& item, const std::optional<std::string>& compress, int zarr, bool ocdbt,
                   const Resources& resources) {
   if (!item.empty() && (!stays_inside(item) || item.find('/') != std::string::npos || item == "iter"))
     throw std::invalid_argument(fmt::format("'{}' cannot be the name of an item", printable(item)));
@@ -178,8 +180,9 @@ void fail_at_exit() {
 void bind_runs(nb::module_& module) {
   const auto any = nb::arg();
   const auto optional = nb::arg().none();
-  module.def("save", save_one, any, any, any, any, any, any, any, any, optional);
-  nb::class_<ManagerOptions>(module, "RunOptions").def("__init__", make_options);
+  module.def("save", save_one, any, any, any, any, optional, any, any, any, optional);
+  nb::class_<ManagerOptions>(module, "RunOptions")
+      .def("__init__", make_options, any, any, any, any, any, any, any, optional, any, any, any);
   nb::class_<SharedManager>(module, "Run")
       .def("__init__", make_run, any, any, optional, optional)
       .def_prop_ro("is_inherited", &SharedManager::is_inherited)

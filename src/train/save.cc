@@ -202,7 +202,7 @@ void save_tree(const Location& given, Tree tree, const std::string& metadata, bo
   });
   if (!is_file) return Save(std::move(snapshot), destination, options, resources, group).finish();
   group.run_on_all([&] {
-    if (options != OrbaxOptions())
+    if (orbax::needs_orbax(options))
       throw invalid("compress, zarr and ocdbt are for Orbax, and {} is safetensors", given.shown());
     if (group.rank() == 0) save_safetensors(std::move(snapshot.tree), metadata, destination, resources);
   });

@@ -8,6 +8,7 @@ import threading
 import numpy as np
 import pytest
 
+import tensorferry
 from support import cli, stock_orbax, weights
 
 MARKER = "commit_success.txt"
@@ -77,6 +78,23 @@ def test_we_read_what_stock_orbax_wrote(s3, model, tmp_path, ocdbt):
     stock_orbax.save(tmp_path / "item", weights.read_weights(model), use_ocdbt=ocdbt, use_zarr3=True)
     (tmp_path / "item" / MARKER).touch()
     assert cli.digests(s3.upload(tmp_path / "item", "item")) == digests_of(model)
+
+
+@pytest.mark.parametrize(("compress", "has_planes"), [(None, True), ("none", False)])
+def test_byte_planes_are_the_default_in_a_bucket_and_not_on_a_disk(s3, tmp_path, compress, has_planes):
+    state = dict(w=np.ones(1 << 20, np.float32))
+    local = tmp_path / "local"
+    with tensorferry.CheckpointManager(s3 / "run", local_directory=local, compress=compress) as manager:
+        manager.save(1, state)
+    tensorferry.save(s3 / "saved", state, compress=compress)
+    tensorferry.convert(s3 / "saved", s3 / "converted", to="orbax", compress=compress)
+
+    def is_small(folder):
+        return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()) < state["w"].nbytes
+
+    assert not is_small(local)
+    for name in ("run", "saved", "converted"):
+        assert is_small(s3.download(name, tmp_path / name)) == has_planes
 
 
 def test_every_command_takes_a_url(bucket, tiny, tmp_path):

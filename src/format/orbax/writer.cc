@@ -31,7 +31,7 @@ class StepWriter final : public SharedWriter {
       : SharedWriter(traits),
         options_(options),
         placement_(std::move(placement)),
-        encoder_(options.zarr, options.compression),
+        encoder_(options.zarr, compression_in(traits, options)),
         rank_(ownership.rank),
         ranks_(ownership.size) {
     add_item(placement_.item, tree, ownership);
@@ -369,6 +369,15 @@ class StepWriter final : public SharedWriter {
 };
 
 }  // namespace
+
+Compression compression_in(const Store::Traits& traits, const OrbaxOptions& options) {
+  if (options.compression != Compression::kAuto) return options.compression;
+  return traits.is_remote ? Compression::kPlanes : Compression::kNone;
+}
+
+bool needs_orbax(const OrbaxOptions& options) {
+  return options != OrbaxOptions() && options != OrbaxOptions{Compression::kNone};
+}
 
 std::unique_ptr<SharedWriter> make_writer(const Tree& tree, const Store::Traits& traits,
                                           const OrbaxOptions& options, Placement placement,

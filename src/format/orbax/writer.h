@@ -27,6 +27,12 @@ class SharedWriter : public Writer {
   using Writer::Writer;
 };
 
+// Returns the compression that `options` come to in a store with these traits. It is never kAuto.
+[[nodiscard]] Compression compression_in(const Store::Traits& traits, const OrbaxOptions& options);
+
+// Returns whether `options` ask for something that only Orbax output can have.
+[[nodiscard]] bool needs_orbax(const OrbaxOptions& options);
+
 // `tree` must outlive the writer.
 [[nodiscard]] std::unique_ptr<SharedWriter> make_writer(const Tree& tree, const Store::Traits& traits,
                                                         const OrbaxOptions& options, Placement placement,

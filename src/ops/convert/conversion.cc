@@ -9,6 +9,7 @@
 #include "core/text.h"
 #include "destination/destination.h"
 #include "format/any/open.h"
+#include "format/orbax/writer.h"
 #include "format/safetensors/reader.h"
 #include "store/local_store.h"
 #include "store/scratch.h"
@@ -119,6 +120,9 @@ Fingerprint Conversion::fingerprint() const {
   const auto flag = [](bool is_given) { return is_given ? "given" : ""; };
   const auto name = [](const auto& names, auto value) { return names.at(static_cast<std::size_t>(value)); };
   const AdapterOptions& adapter = options.adapter;
+  const Compression compression =
+      is_orbax(converted.to) ? orbax::compression_in(destination.place.store->traits(), options.orbax)
+                             : Compression::kNone;
   Fingerprint all{{"tensorferry's version", TENSORFERRY_VERSION},
                   {"the source", source_.resolved().path},
                   {kSourceFiles, stamp(source_, is_orbax_source_, destination.place)},
@@ -127,7 +131,7 @@ Fingerprint Conversion::fingerprint() const {
                   {"--dtype", options.dtype},
                   {"--params-only", flag(options.params_only)},
                   {"--multimodal", flag(options.multimodal)},
-                  {"--compress", name(kCompressionNames, options.orbax.compression)},
+                  {"--compress", name(kCompressionNames, compression)},
                   {"--zarr", std::to_string(options.orbax.zarr)},
                   {"--no-ocdbt", flag(!options.orbax.ocdbt)},
                   {"--model", options.model.model},

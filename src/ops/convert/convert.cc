@@ -8,6 +8,7 @@
 #include "destination/destination.h"
 #include "engine/run.h"
 #include "format/any/open.h"
+#include "format/orbax/writer.h"
 #include "weights/tokenizer_files.h"
 
 namespace tensorferry {
@@ -50,7 +51,9 @@ void require_space(const Conversion& conversion, bool is_dispatched, ConvertRepo
   const ConvertOptions& options = conversion.options;
   // The compressed size is not known beforehand, and this attempt reuses the space of an earlier one.
   const Location& place = conversion.destination.place;
-  const bool is_known = options.orbax.compression == Compression::kNone && !place.store->traits().is_remote &&
+  const Store::Traits traits = place.store->traits();
+  const bool is_known = !traits.is_remote &&
+                        orbax::compression_in(traits, options.orbax) == Compression::kNone &&
                         !Staging::find_earlier(conversion.destination);
   for (const std::string& lack : {lack_of_space(place, is_known ? report.bytes : 0, "the output"),
                                   lack_of_space(locate(options.resources.scratch),

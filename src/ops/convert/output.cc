@@ -33,7 +33,7 @@ Output orbax_output(const Converted& converted, const Location& destination, con
 
 Output safetensors_output(Converted& converted, const Location& destination, bool is_file,
                           const OrbaxOptions& options) {
-  if (options != OrbaxOptions())
+  if (orbax::needs_orbax(options))
     throw invalid("--compress, --zarr and --no-ocdbt are for Orbax output, and this is safetensors");
   if (converted.to == Target::kPeft) {
     if (is_file) throw invalid("a PEFT adapter is a folder, since its config lies beside its weights");

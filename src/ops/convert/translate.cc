@@ -4,6 +4,7 @@
 
 #include "format/any/open.h"
 #include "format/hf/quantized.h"
+#include "format/orbax/writer.h"
 #include "lora/convert.h"
 #include "lora/maxtext_factors.h"
 #include "lora/merge.h"
@@ -16,7 +17,7 @@ namespace {
 
 // An option that does not apply to a Hugging Face model implies that a MaxText checkpoint stays one.
 Target default_target(bool is_maxtext, const ConvertOptions& options) {
-  const bool stays = options.layout || options.params_only || options.orbax != OrbaxOptions();
+  const bool stays = options.layout || options.params_only || orbax::needs_orbax(options.orbax);
   return is_maxtext && !stays ? Target::kHuggingFace : Target::kMaxText;
 }
 
