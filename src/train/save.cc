@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <numeric>
 
+#include "core/error.h"
 #include "core/json.h"
 #include "core/parallel.h"
 #include "core/text.h"

@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "destination/own_files.h"
+#include "format/file_names.h"
 #include "format/orbax/reader.h"
 
 namespace tensorferry {
