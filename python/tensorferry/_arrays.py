@@ -40,11 +40,17 @@ def type_of(leaf: Leaf) -> Type:
         # An abstract array may claim 64 bits that JAX, as it is configured, would silently truncate.
         if dtype.itemsize > 4 and is_abstract(value):
             dtype = sys.modules["jax"].dtypes.canonicalize_dtype(dtype)
-        return Type("array", "", _name(dtype), tuple(value.shape))
+        return _array_type(dtype, tuple(value.shape))
     if not is_jax(value):
         raise Error(f"{name_of(leaf.path)} is a {type(value).__name__}: convert it to a NumPy or JAX array")
     key = _key_type(dtype)
     return key._replace(shape=(*value.shape, *key.shape))
+
+
+@functools.lru_cache(maxsize=1024)
+def _array_type(dtype: np.dtype[Any], shape: Shape) -> Type:
+    """Lets the many leaves of one type share one object."""
+    return Type("array", "", dtype.name, shape)
 
 
 @functools.cache

@@ -12,7 +12,6 @@ from tensorferry._errors import Error
 
 # An integer is a position in a list or tuple. Every other key is a string, a dict's integer keys too.
 Path: TypeAlias = tuple[str | int, ...]
-Build: TypeAlias = Callable[[Iterator[Any]], Any]
 
 PLAIN = (np.ndarray, np.generic, bool, int, float, complex, str)
 EMPTY: dict[str, Callable[[], Any]] = {"None": lambda: None, "dict": dict, "list": list, "tuple": tuple}
@@ -34,8 +33,9 @@ def name_of(path: Path) -> str:
 def flatten(tree: Any) -> tuple[list[Leaf], Callable[[Iterable[Any]], Any]]:
     """Returns the leaves, and a function that rebuilds the tree from a value for each non-empty leaf."""
     leaves: list[Leaf] = []
-    build = _visit(tree, (), leaves)
-    return leaves, lambda values: build(iter(values))
+    _visit(tree, (), leaves)
+    # The tree is walked a second time, since a record of each node would take more memory than its leaves.
+    return leaves, lambda values: _rebuilt(tree, iter(values))
 
 
 def flatten_values(tree: Any) -> tuple[list[Leaf], Callable[[Iterable[Any]], Any]]:
@@ -54,20 +54,28 @@ def is_jax(value: Any) -> bool:
     return jax is not None and isinstance(value, (jax.ShapeDtypeStruct, jax.Array))
 
 
-def _visit(node: Any, path: Path, leaves: list[Leaf]) -> Build:
+def _visit(node: Any, path: Path, leaves: list[Leaf]) -> None:
     is_leaf = isinstance(node, PLAIN) or is_jax(node)
     if not is_leaf and _is_nnx(node):
-        return _visit_nnx(node, path, leaves)
-    parts = None if is_leaf else _children(node)
-    if parts is None:
+        _visit_nnx(node, path, leaves)
+    elif is_leaf or (parts := _children(node)) is None:
         leaves.append(Leaf(path, node))
-        return next
-    children, assemble = parts
-    if not children:
+    elif not parts[0]:
         kind = "dict" if isinstance(node, Mapping) else type(node).__name__
         leaves.append(Leaf(path, None, kind if kind in EMPTY else "None"))
-    builds = [_visit(child, (*path, key), leaves) for key, child in children]
-    return lambda values: assemble([build(values) for build in builds])
+    else:
+        for key, child in parts[0]:
+            _visit(child, (*path, key), leaves)
+
+
+def _rebuilt(node: Any, values: Iterator[Any]) -> Any:
+    is_leaf = isinstance(node, PLAIN) or is_jax(node)
+    if not is_leaf and _is_nnx(node):
+        return _rebuilt_nnx(node, values)
+    if is_leaf or (parts := _children(node)) is None:
+        return next(values)
+    children, assemble = parts
+    return assemble([_rebuilt(child, values) for _, child in children])
 
 
 def _children(node: Any) -> tuple[list[tuple[str | int, Any]], Callable[[list[Any]], Any]] | None:
@@ -102,22 +110,28 @@ def _is_nnx(node: Any) -> bool:
     return nnx is not None and isinstance(node, nnx.State | nnx.Pytree)
 
 
-def _visit_nnx(node: Any, path: Path, leaves: list[Leaf]) -> Build:
-    from flax import nnx
-
-    graph, state = (None, node) if isinstance(node, nnx.State) else nnx.split(node)
-    builds = []
-    for keys, variable in nnx.to_flat_state(state):
+def _visit_nnx(node: Any, path: Path, leaves: list[Leaf]) -> None:
+    for keys, variable in _split(node)[1]:
         first = len(leaves)
-        builds.append((keys, _visit(variable, (*path, *map(str, keys)), leaves)))
+        _visit(variable, (*path, *map(str, keys)), leaves)
         for leaf in leaves[first:]:
             leaf.variable, leaf.raw_path = type(variable), (*path, *keys)
 
-    def build(values: Iterator[Any]) -> Any:
-        filled = nnx.from_flat_state([(keys, each(values)) for keys, each in builds])
-        return filled if graph is None else nnx.merge(graph, filled)
 
-    return build
+def _rebuilt_nnx(node: Any, values: Iterator[Any]) -> Any:
+    from flax import nnx
+
+    graph, variables = _split(node)
+    filled = nnx.from_flat_state([(keys, _rebuilt(variable, values)) for keys, variable in variables])
+    return filled if graph is None else nnx.merge(graph, filled)
+
+
+def _split(node: Any) -> tuple[Any, Any]:
+    """Returns an NNX object's graph, or None if it is only state, and its variables with their keys."""
+    from flax import nnx
+
+    graph, state = (None, node) if isinstance(node, nnx.State) else nnx.split(node)
+    return graph, nnx.to_flat_state(state)
 
 
 def nest(leaves: Iterable[tuple[Path, Any]]) -> Any:
