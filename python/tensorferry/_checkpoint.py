@@ -8,6 +8,7 @@ from tensorferry import _core
 from tensorferry._adapter import adapter_of, with_record
 from tensorferry._candidates import Candidates
 from tensorferry._errors import report
+from tensorferry._exchange import has_replicas
 from tensorferry._lazy import LazyArray
 from tensorferry._options import (
     PathLike,
@@ -81,9 +82,12 @@ def restore(
     request = RestoreRequest(
         target, partial, init, model_options(config, model, recipe), resources(memory, threads)
     )
-    # A step has to be agreed on only where all processes read parts of the same arrays.
-    is_shared = step is None and spans_job(request.leaves) and _core.is_run(text_of(path))
-    with Candidates(request.read, None, new_channel() if is_shared else None) as candidates:
+    # Processes that hold parts of the same arrays communicate to divide the reading, or to agree on a step.
+    if spans_job(request.leaves) and (
+        has_replicas(request.leaves) or (step is None and _core.is_run(text_of(path)))
+    ):
+        request.channel = new_channel()
+    with Candidates(request.read, None, request.channel) as candidates:
         candidates.from_path(text_of(path), request.wants_optimizer, step, item or "")
         return request.tree_of(candidates.values)
 

@@ -1,4 +1,4 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, Protocol, TypeAlias
 
 import numpy as np
@@ -80,6 +80,15 @@ class Checkpoint:
     def read(
         self, boxes: list[tuple[int, _Shape, _Shape]], resources: Resources, /
     ) -> tuple[list[memoryview], list[str]]: ...
+    def read_windows(
+        self,
+        windows: Iterator[tuple[list[tuple[int, _Shape, _Shape]], bool]],
+        deliver: Callable[[list[memoryview]], None],
+        reserved_bytes: int,
+        resources: Resources,
+        /,
+    ) -> list[str]: ...
+    def chunking(self, index: int, /) -> tuple[_Shape | None, _Shape, tuple[int, int] | None]: ...
 
 class Model:
     @staticmethod

@@ -2,9 +2,8 @@
 
 import contextlib
 import functools
-import itertools
-import math
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -42,8 +41,44 @@ def sharding_of(like: Any) -> Any:
             return None
         if mesh.empty:
             raise Error("the target is sharded over an abstract mesh: restore it inside jax.set_mesh(mesh)")
-        return jax.sharding.NamedSharding(mesh, sharding.spec)
+        return jax.sharding.NamedSharding(mesh, sharding.spec, memory_kind=sharding.memory_kind)
     return sharding if is_abstract(like) or like.committed else None
+
+
+def layout_of(like: Any, sharding: Any) -> Any:
+    """Returns the layout that the target's shards have on a device, or None if it is the default one."""
+    if sharding is None or not isinstance(like.dtype, np.dtype):
+        return None
+    if not is_abstract(like) and (like.is_deleted() or not sharding.addressable_devices):
+        return None
+    layout = like.format.layout
+    return layout if layout and layout != _default_layout(sharding, like.shape, like.dtype) else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _default_layout(sharding: Any, shape: Shape, dtype: Any) -> Any:
+    import jax
+    from jax.experimental.layout import Layout
+
+    device = next(iter(sharding.addressable_devices or sharding.device_set))
+    try:
+        return Layout.from_pjrt_layout(
+            device.client.get_default_layout(dtype, sharding.shard_shape(shape), device)
+        )
+    except jax.errors.JaxRuntimeError:
+        return None  # The backend does not say, so every layout is asked for.
+
+
+def with_layout(sharding: Any, layout: Any) -> Any:
+    """Returns the place that `jax.device_put` and `jax.jit` take for both."""
+    from jax.experimental.layout import Format
+
+    return sharding if layout is None else Format(layout, sharding)
+
+
+def place_of(like: Any) -> Any:
+    sharding = sharding_of(like)
+    return with_layout(sharding, layout_of(like, sharding))
 
 
 @contextlib.contextmanager
@@ -66,41 +101,57 @@ def fetcher(shard: Any) -> Callable[[Shape, Shape], NDArray[np.uint8]]:
     return fetch
 
 
-def windows(shape: Shape, elements: int) -> Iterator[tuple[Shape, Shape]]:
-    """Yields contiguous boxes of at most `elements` that cover `shape`."""
-    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= elements)
-    inner = shape[axis + 1 :]
-    rows = elements // math.prod(inner)
-    for outer in itertools.product(*map(range, shape[:axis])):
-        for start in range(0, shape[axis], rows):
-            yield (*outer, start, *[0] * len(inner)), (*[1] * axis, min(rows, shape[axis] - start), *inner)
+def bits_of(dtype: Any) -> int:
+    """Returns the width of an element on a device, where types narrower than a byte are packed."""
+    digits = re.search(r"\d+", np.dtype(dtype).name)
+    return int(digits[0]) if digits else 8
 
 
-def zeros(shape: Shape, dtype: str, device: Any) -> Any:
-    """Allocates on `device`. Given only `device=`, JAX would allocate on the default one and copy."""
+def as_bits(array: Any) -> Any:
+    """Views numbers as unsigned integers, which XLA moves unchanged. It may widen a float and alter a NaN."""
     import jax
 
-    with jax.default_device(device):
-        return jax.numpy.zeros(shape, dtype, device=device)
+    if array.dtype.kind in "bc":
+        return array
+    return jax.lax.bitcast_convert_type(array, np.dtype(f"uint{bits_of(array.dtype)}"))
 
 
-@functools.cache
-def _updater() -> Any:
+def from_bits(bits: Any, dtype: Any) -> Any:
     import jax
 
-    return jax.jit(jax.lax.dynamic_update_slice, donate_argnums=0)
+    return bits if bits.dtype == dtype else jax.lax.bitcast_convert_type(bits, dtype)
 
 
-def put_whole(array: NDArray[Any], device: Any, memory_kind: str | None) -> Any:
+def zeros(shape: Shape, dtype: str, place: Any) -> Any:
+    """Allocates an array whose bits are all zero. `place` is a sharding, a format or None."""
+    return _jitted(_zero_bits, place, static_argnums=(0, 1))(shape, dtype)
+
+
+def put_window(shard: Any, window: NDArray[Any], origin: Shape, place: Any) -> Any:
+    """Starts to write `window` into `shard`, which is at `place` and is donated, and returns the result."""
     import jax
 
-    place = device and single_device_sharding(device, memory_kind)
-    return jax.device_put(array, place, may_alias=False).block_until_ready()
+    on_device = jax.device_put((window, np.array(origin)), place and shard.sharding)
+    return _jitted(_updated, place, donate_argnums=0)(shard, *on_device)
 
 
-def put_window(shard: Any, window: NDArray[Any], origin: Shape) -> Any:
-    """Writes `window` into `shard` in place on its device, and returns the result."""
+@functools.lru_cache(maxsize=1024)
+def _jitted(function: Callable[..., Any], place: Any, **options: Any) -> Any:
     import jax
 
-    device = shard.sharding if shard.committed else None
-    return _updater()(shard, jax.device_put(window, device, may_alias=False), origin).block_until_ready()
+    return jax.jit(function, out_shardings=place, **options)
+
+
+def _zero_bits(shape: Shape, dtype: str) -> Any:
+    import jax
+
+    bits = jax.eval_shape(as_bits, jax.ShapeDtypeStruct(shape, dtype))
+    return from_bits(jax.numpy.zeros(shape, bits.dtype), np.dtype(dtype))
+
+
+def _updated(shard: Any, window: Any, origin: Any) -> Any:
+    import jax
+
+    return from_bits(
+        jax.lax.dynamic_update_slice(as_bits(shard), as_bits(window), tuple(origin)), shard.dtype
+    )

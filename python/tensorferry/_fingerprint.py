@@ -12,7 +12,8 @@ import ml_dtypes
 import numpy as np
 
 from tensorferry import _core
-from tensorferry._arrays import Shape, Type, described
+from tensorferry._arrays import Shape, Type, described, slices_of
+from tensorferry._boxes import slabs
 from tensorferry._options import absolute
 from tensorferry._tree import Leaf, Path, is_jax
 
@@ -66,10 +67,10 @@ def base_record(
     return dict(path=path) | known | fingerprint.as_fields()
 
 
-def _sums(
+def _addends(
     numpy: Any, weight: Any, layer_axes: tuple[int, ...], multipliers: Any, first: int = 0
 ) -> tuple[Any, Any]:
-    """Returns the sum that ignores positions, and the one that does not. Positions count from `first`."""
+    """Returns the addends of the unordered and of the ordered sum. Positions count from `first`."""
     golden, second = np.uint32(0x9E3779B1), np.uint32(0x85EBCA6B)
     value = weight.astype(ml_dtypes.bfloat16).view(np.uint16).astype(np.uint32) * golden
     value ^= value >> 15
@@ -83,7 +84,7 @@ def _sums(
     place = (place ^ (place >> 15)) * second
     place = (place ^ (place >> 13)) | np.uint32(1)
     place = place * numpy.expand_dims(multipliers, own_axes)
-    return (value * second).sum(dtype=np.uint32), (value * place).sum(dtype=np.uint32)
+    return value * second, value * place
 
 
 def _on_host(weight: Any, layer_axes: tuple[int, ...], multipliers: Any) -> tuple[Any, Any]:
@@ -92,10 +93,11 @@ def _on_host(weight: Any, layer_axes: tuple[int, ...], multipliers: Any) -> tupl
     totals = np.zeros(2, np.uint64)
     for index in np.ndindex(multipliers.shape):
         layer = layers[index]
-        width = max(math.prod(layer.shape[1:]), 1)
-        rows = max(HOST_SLAB_VALUES // width, 1)
-        for row in range(0, len(layer), rows):
-            totals += np.array(_sums(np, layer[row : row + rows], (), multipliers[index], row * width))
+        first = 0
+        for slab in slabs(layer.shape, HOST_SLAB_VALUES):
+            addends = _addends(np, layer[slices_of(*slab)], (), multipliers[index], first)
+            totals += np.array([each.sum(dtype=np.uint32) for each in addends])
+            first += slab.size
     return totals[0], totals[1]
 
 
@@ -104,6 +106,12 @@ def _on_devices() -> Any:
     import jax
 
     def sums(weight: Any, layer_axes: tuple[int, ...], multipliers: Any) -> tuple[Any, Any]:
-        return _sums(jax.numpy, jax.device_put(weight, jax.memory.Space.Device), layer_axes, multipliers)
+        addends = _addends(
+            jax.numpy, jax.device_put(weight, jax.memory.Space.Device), layer_axes, multipliers
+        )
+        # XLA fuses one reduction of both with all that leads to it. For two, the CPU would store the addends.
+        zeros, axes = (np.uint32(0), np.uint32(0)), range(weight.ndim)
+        unordered, ordered = jax.lax.reduce(addends, zeros, lambda a, b: (a[0] + b[0], a[1] + b[1]), axes)
+        return unordered, ordered
 
     return jax.jit(sums, static_argnums=1)

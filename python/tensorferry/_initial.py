@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 from tensorferry._arrays import described, type_of
-from tensorferry._devices import sharding_of
+from tensorferry._devices import place_of
 from tensorferry._errors import Error
 from tensorferry._tree import Leaf, flatten, flatten_values, is_abstract, name_of
 
@@ -35,7 +35,7 @@ def completed(leaves: list[Leaf], restored: dict[int, Any], init: Init | None) -
         return [made[leaves[index].path] for index in abstract]
 
     # Under jit only the requested leaves are computed, and they are created already sharded.
-    made = jax.jit(make, out_shardings=[sharding_of(values[index]) for index in abstract])()
+    made = jax.jit(make, out_shardings=[place_of(values[index]) for index in abstract])()
     for index, value in zip(abstract, made, strict=True):
         values[index] = value
     return values

@@ -79,7 +79,7 @@ def load_state(
             raise ValueError(f"allow_changed is a list from {list(CHANGES)}, not {allow_changed!r}")
         convert = imported(conversion_fn, "conversion_fn", ValueError)
         request = RestoreRequest(
-            target, partial, init, model_options(config, model, recipe), resources(memory, threads)
+            target, partial, init, model_options(config, model, recipe), resources(memory, threads), channel
         )
         has_adapter = "factor" in uses_of(request.leaves)
         lora_restore = LoraRestore(request, lora, allow_changed) if has_adapter else None

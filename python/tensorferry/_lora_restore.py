@@ -76,7 +76,7 @@ class LoraRestore:
         return {chosen[i]: value for i, value in restoring.read(restoring.present).items()}, restoring.notes
 
     def take_adapter(self, checkpoint: _core.Checkpoint, values: dict[int, Any]) -> None:
-        self._adapter, self._values = checkpoint, values
+        self._adapter, self._values = checkpoint, self._request.exchanged(values)
 
     def take_base(self, path: str, channel: Channel | None) -> _core.Checkpoint:
         """Reads weights to quantize one kind at a time, so the whole model is never held unquantized."""
@@ -90,7 +90,8 @@ class LoraRestore:
             leaves = [self._leaves[index] for index in plain] + [array.weight for array in quantized]
             restoring = Restoring(checkpoint, leaves, self._request, weights_only=True)
             needed = [i for i in restoring.present if i < len(plain) and plain[i] not in self._values]
-            self._values |= {plain[i]: value for i, value in restoring.read(needed).items()}
+            values = restoring.read(needed)
+        self._values |= {plain[i]: value for i, value in self._request.exchanged(values).items()}
         kinds: dict[str, dict[int, Quantized]] = {}
         for i in restoring.present:
             if i >= len(plain):
@@ -99,6 +100,7 @@ class LoraRestore:
             # The processes compute together, so none may go on if another could not read.
             with on_all_processes(channel):
                 weights = restoring.read(list(arrays))
+            weights = self._request.exchanged(weights)
             for i, array in arrays.items():
                 self._quantize(array, weights.pop(i))
         self._base = checkpoint

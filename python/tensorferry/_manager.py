@@ -185,7 +185,9 @@ class CheckpointManager:
         whole, which `latest_step` gives from then on."""
         with self._on_all_processes():
             check_arguments(CheckpointManager.restore, locals())
-            request = RestoreRequest(target, partial, init, model_options(None, None, None), self._resources)
+            request = RestoreRequest(
+                target, partial, init, model_options(None, None, None), self._resources, self._channel
+            )
         with Candidates(request.read, iterator, self._channel) as candidates:
             if not candidates.from_run(self._run, step):
                 raise Error(f"{self._directory!r} has no step to restore")

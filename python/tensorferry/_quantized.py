@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tensorferry import _core
-from tensorferry._devices import sharding_of
+from tensorferry._devices import place_of, sharding_of
 from tensorferry._tree import Leaf, Path
 
 FIELDS = ("qvalue", "scale", "zero_point")
@@ -29,7 +29,7 @@ class Quantized:
         calibration = _calibrate()(weight, qtype, scale.shape, method)
         # Under jit, the division by a constant in here would become a multiply, which rounds differently.
         scales = qarray.compute_scale_zero_point(calibration, qtype)
-        shardings = tuple(sharding_of(part) for part in self.parts.values())
+        shardings = tuple(place_of(part) for part in self.parts.values())
         return dict(zip(self.parts, _convert(qtype, shardings)(weight, *scales), strict=True))
 
 

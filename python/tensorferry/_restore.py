@@ -1,17 +1,20 @@
 """Restores an opened checkpoint into the caller's tree. Every restore goes through here."""
 
+import functools
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from tensorferry import _core
 from tensorferry._arrays import NUMBERS, Type, described, type_of
-from tensorferry._devices import sharding_of
+from tensorferry._devices import layout_of, sharding_of
 from tensorferry._errors import FIXES, Routine
+from tensorferry._exchange import Incomplete, exchanged
 from tensorferry._initial import Init, completed, require_defaults
 from tensorferry._linen import in_adapter_layout, in_linen_layout, recomputed
+from tensorferry._process_group import Channel
 from tensorferry._read import Reader
 from tensorferry._tree import EMPTY, Leaf, Path, flatten_values, is_jax, name_of, nest
 
@@ -25,6 +28,7 @@ class RestoreRequest:
     init: Init | None
     model: _core.ModelOptions
     resources: _core.Resources
+    channel: Channel | None = None  # with one, replicas in several processes divide the reading
 
     def __post_init__(self) -> None:
         self.leaves, self.build = flatten_values(self.target)
@@ -44,7 +48,12 @@ class RestoreRequest:
 
     def tree_of(self, values: dict[int, Any]) -> Any:
         """Builds the tree. This may compute on all devices, so the processes agree on a checkpoint first."""
+        values = self.exchanged(values)
         return values[0] if self.target is None else self.build(completed(self.leaves, values, self.init))
+
+    def exchanged(self, values: dict[int, Any]) -> dict[int, Any]:
+        """Completes what `Restoring.read` returned. All processes call it, once that has worked in all."""
+        return exchanged(values, self.channel, self.resources.budget)
 
 
 class Restoring:
@@ -64,7 +73,7 @@ class Restoring:
         adapted, warnings = checkpoint.adapted(
             target, request.partial, weights_only, FIXES["partial"], request.model, request.resources
         )
-        self._reader = Reader(adapted, request.resources)
+        self._reader = Reader(adapted, request.resources, shares=request.channel is not None)
         self.notes = self._reader.notes
         self.notes += [*warnings, *map(Routine, adapted.notes)]
         if lacking:
@@ -76,6 +85,7 @@ class Restoring:
         self.present = {index: i for i, index in enumerate(wanted) if self._reader.leaves[i][1] != "None"}
 
     def read(self, indices: Iterable[int]) -> dict[int, Any]:
+        """Runs no collective. The values are complete only after `RestoreRequest.exchanged`."""
         places = {index: self.present[index] for index in indices}
         for place in places.values():
             self._request(place, self._leaves[place].value, self._types[place])
@@ -84,7 +94,8 @@ class Restoring:
 
     def _request(self, place: int, like: Any, kind: Type) -> None:
         if is_jax(like):
-            self._reader.on_devices(place, kind.dtype, sharding_of(like))
+            sharding = sharding_of(like)
+            self._reader.on_devices(place, kind.dtype, sharding, layout_of(like, sharding))
         elif kind.dtype:
             # A counter that starts as Python's 0 is often an array by the time it is saved, and the reverse.
             self._reader.on_host(
@@ -97,6 +108,8 @@ class Restoring:
             return self._reader.leaves[place][2]
         if kind.kind == "scalar":
             return array.item() if type(self._leaves[place].value) in NUMBERS else array[()]
+        if kind.kind == "key" and isinstance(array, Incomplete):
+            return replace(array, wrap=functools.partial(_key, generator=kind.text))
         return _key(array, kind.text) if kind.kind == "key" else array
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import tensorferry
 from benchmarks.resident import Growth, resident_mib
+from support import processes
 from support.conditions import devices_of_kind, each_device_kind, full
 from support.forked import forked
 from support.trees import abstract, mesh_of, sharding
@@ -91,3 +92,75 @@ def test_a_shard_whose_length_has_no_handy_divisor(tmp_path, shape):
         assert np.array_equal(tensorferry.restore(tmp_path / "tree")["w"], values)
 
     measure(devices=2)
+
+
+def warm_peak_mib(job):
+    """Returns how far resident memory rises during the second run of `job`."""
+    jax.block_until_ready(job())
+    growth = Growth()
+    result = jax.block_until_ready(job())
+    return growth.peak_mib(), result
+
+
+@forked
+@pytest.mark.parametrize(
+    ("stored", "wanted"), [("bfloat16", "float64"), ("int64", "int32"), ("int8", "int4")]
+)
+@pytest.mark.parametrize("is_on_device", [False, True])
+def test_a_cast_that_numpy_makes(tmp_path, stored, wanted, is_on_device):
+    shape = (128 * 2**20 // max(np.dtype(stored).itemsize, np.dtype(wanted).itemsize) // 4096, 4096)
+    tensorferry.save(tmp_path / "tree", [np.full(shape, 3, stored)])
+    target = [(jax.ShapeDtypeStruct if is_on_device else np.empty)(shape, wanted)]
+    with jax.enable_x64():
+        peak, (restored,) = warm_peak_mib(
+            lambda: tensorferry.restore(tmp_path / "tree", target, memory="16MiB")
+        )
+    assert peak <= restored.nbytes / 2**20 + 16 + OVERHEAD_MIB
+    assert restored.dtype == wanted
+    assert (np.asarray(restored) == 3).all()
+
+
+@forked
+def test_an_integer_that_does_not_fit_is_found_in_the_last_window(tmp_path):
+    values = np.zeros(2**20, np.int64)
+    values[-1] = 2**31
+    tensorferry.save(tmp_path / "tree", [values])
+    with pytest.raises(tensorferry.MismatchError, match="values that int32 cannot hold"):
+        tensorferry.restore(tmp_path / "tree", [np.empty(2**20, np.int32)], memory="4MiB")
+
+
+@forked
+@pytest.mark.parametrize("make", [np.empty, jax.ShapeDtypeStruct])
+@pytest.mark.parametrize("shape", [(4096, 8192), (2, 2**24)])
+def test_the_fingerprint_of_a_base(tmp_path, make, shape):
+    tensorferry.save(tmp_path / "base", dict(params=dict(d=dict(kernel=np.ones(shape, "bfloat16")))))
+    factors = dict(kernel_lora_a=np.ones((8, 2), "float32"), kernel_lora_b=np.ones((2, 8), "float32"))
+    target = dict(params=dict(d=dict(kernel=make(shape, "bfloat16")) | factors))
+    sources = dict(weights_path=tmp_path / "base", lora=dict(lora_rank=2, lora_alpha=2.0))
+    peak, record = warm_peak_mib(lambda: tensorferry.load_state(target, **sources, memory="16MiB").lora)
+    assert record["base"]["ordered_sums"]
+    assert peak <= 64 + 16 + OVERHEAD_MIB
+
+
+@forked
+def test_a_slice_with_steps(tmp_path):
+    values = np.arange(2**25, dtype=np.int32).reshape(8192, 4096)
+    tensorferry.save(tmp_path / "tree", [values])
+    peak, part = warm_peak_mib(lambda: tensorferry.open(tmp_path / "tree")[0][::100, ::-500])
+    np.testing.assert_array_equal(part, values[::100, ::-500])
+    assert peak <= OVERHEAD_MIB
+
+
+@each_device_kind
+def test_replicas_that_exchange_an_array_larger_than_the_budget(tmp_path, device_kind):
+    tree = [np.ones((6144, 4096), np.float32), *np.ones((32, 512, 512), np.float32)]
+    tensorferry.save(tmp_path / "tree", tree)
+
+    def measure(index):
+        target = [
+            jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding(mesh_of(2))) for leaf in tree
+        ]
+        with devices_of_kind(device_kind):
+            return warm_peak_mib(lambda: tensorferry.restore(tmp_path / "tree", target, memory="32MiB"))[0]
+
+    assert max(processes.run(2, measure)) <= 128 + 32 + OVERHEAD_MIB

@@ -66,3 +66,12 @@ def small_tree():
     layers = dict(kernel=values((24, 3, 4, 6), np.float32), scale=values((24, 3), BF16))
     params = dict(embedding=values((56, 24), BF16), layers=layers, bias=values((7,), np.float32))
     return dict(params=params, step=values((), np.int32))
+
+
+def bit_patterns(shape, dtype):
+    """Random bits, among which a float has NaNs with payloads, subnormals and both zeros."""
+    dtype, rng = np.dtype(dtype), np.random.default_rng([*shape, *dtype.encode()])
+    limit = dict(bool=2, int2=4, int4=16, float4_e2m1fn=16).get(dtype.name, 256)
+    array = rng.integers(0, limit, (*shape, dtype.itemsize), np.uint8).view(dtype).reshape(shape)
+    array.reshape(-1)[:1] = -0.0 if "float" in dtype.name and "e8m0" not in dtype.name else 1
+    return array

@@ -5,6 +5,7 @@ import logging
 import os
 import resource
 import signal
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -81,3 +82,32 @@ def damage(folder, how):
         # Zeros may be padding, which nothing reads.
         data[next(i for i in range(middle, len(data)) if data[i])] ^= 0x10
         path.write_bytes(data)
+
+
+@contextlib.contextmanager
+def bytes_read():
+    """Yields a function that says how many bytes the process has read from files since the block began."""
+
+    def total():
+        return int(Path("/proc/self/io").read_text().split()[1])
+
+    before = total()
+    yield lambda: total() - before
+
+
+@contextlib.contextmanager
+def compilations():
+    """Yields a list that gets an entry for each program that JAX compiles."""
+    import jax
+
+    events = []
+
+    def listen(event, *_, **__):
+        if event.endswith("backend_compile_duration"):
+            events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield events
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
