@@ -37,6 +37,8 @@ class Sink {
   // Returns how many threads call write(). Zero means that write() never waits for a device, and the
   // computing threads call it.
   [[nodiscard]] virtual int writers() const { return 0; }
+  // Returns whether write() waits for a network. Then the number of writes in flight follows the link.
+  [[nodiscard]] virtual bool is_remote() const { return false; }
   // Returns whether write() must get the units one by one, in their order. That requires one writer.
   [[nodiscard]] virtual bool is_ordered() const { return false; }
 

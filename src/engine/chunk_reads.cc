@@ -1,6 +1,7 @@
 #include "engine/chunk_reads.h"
 
 #include <algorithm>
+#include <map>
 
 namespace tensorferry {
 namespace {
@@ -15,15 +16,12 @@ std::int64_t bytes_taken(const ChunkRead& chunk_read) {
 }
 
 // Returns the read key for a chunk that must be read in full. `spare` is how many bytes the unit may still
-// waste. Over a network each chunk costs a request too. A unit in the caller's memory takes no room in a
-// batch, so it shares every read that it can.
-std::optional<std::int64_t> key_in_whole_chunk(const Unit& unit, const ChunkRead& chunk_read,
-                                               std::int64_t& spare) {
+// waste. Over a network each chunk costs a request too.
+std::optional<std::int64_t> key_in_whole_chunk(const ChunkRead& chunk_read, std::int64_t& spare) {
   const std::int64_t taken = bytes_taken(chunk_read);
   const std::int64_t waste =
       volume(chunk_read.source->grid().box(chunk_read.chunk).shape) * size_of(chunk_read.source->dtype()) -
       taken;
-  if (waste > 0 && unit.memory != nullptr) return 0;
   if (16 * waste <= taken) return std::nullopt;
   if (chunk_read.source->is_remote() || waste > spare) return 0;
   spare -= waste;
@@ -98,11 +96,35 @@ std::vector<ChunkRead> reads_of(const Sink& sink, const Unit& unit, const Spille
     const bool is_whole = is_read_whole(chunk_read.source, spilled);
     const bool is_remote = is_downloaded(chunk_read.source, spilled);
     chunk_read.read_key =
-        is_whole ? key_in_whole_chunk(unit, chunk_read, spare) : key_in_random_chunk(chunk_read, is_remote);
+        is_whole ? key_in_whole_chunk(chunk_read, spare) : key_in_random_chunk(chunk_read, is_remote);
     if (!is_whole && chunk_read.read_key && is_remote) split_last_by_key(chunk_reads);
     first = last;
   }
   return chunk_reads;
+}
+
+std::vector<BatchRead> reads_of_batch(
+    const Sink& sink, std::span<const std::uint32_t> units, const Spilled& spilled,
+    const std::function<std::byte*(std::uint32_t number, const Unit& unit)>& buffer_of) {
+  std::vector<BatchRead> reads;
+  std::map<std::pair<ChunkId, std::int64_t>, std::size_t> shared;
+  Transfers transfers;
+  for (std::size_t place = 0; place < units.size(); ++place) {
+    const Unit unit = sink.unit(units[place]);
+    std::byte* buffer = buffer_of ? buffer_of(units[place], unit) : nullptr;
+    for (const ChunkRead& chunk_read : reads_of(sink, unit, spilled, transfers)) {
+      const ChunkId chunk(chunk_read.source, chunk_read.chunk);
+      const std::optional<std::int64_t> read_key =
+          is_read_whole(chunk_read.source, spilled) ? 0 : chunk_read.read_key;
+      const std::size_t index =
+          read_key ? shared.try_emplace({chunk, *read_key}, reads.size()).first->second : reads.size();
+      if (index == reads.size()) reads.emplace_back();
+      reads[index].units.push_back(place);
+      for (Transfer& transfer : chunk_read.transfers)
+        reads[index].transfers.emplace_back(std::move(transfer)).buffer = buffer;
+    }
+  }
+  return reads;
 }
 
 }  // namespace tensorferry

@@ -1,5 +1,6 @@
 // Works out which chunks a unit reads, and which of those reads it should share with other units.
 #pragma once
+#include <functional>
 #include <optional>
 #include <unordered_set>
 
@@ -33,5 +34,17 @@ struct ChunkRead {
 // tensors.
 [[nodiscard]] std::vector<ChunkRead> reads_of(const Sink& sink, const Unit& unit, const Spilled& spilled,
                                               Transfers& transfers);
+
+// The transfers of a batch's units out of one chunk, as far as one read serves them.
+struct BatchRead {
+  Transfers transfers;
+  std::vector<std::size_t> units;  // the places in the batch of the units that wait for it
+};
+
+// Returns the reads of the batch with these units, the same ones at each call. `buffer_of` is called for each
+// unit in turn, and says where its transfers go.
+[[nodiscard]] std::vector<BatchRead> reads_of_batch(
+    const Sink& sink, std::span<const std::uint32_t> units, const Spilled& spilled,
+    const std::function<std::byte*(std::uint32_t number, const Unit& unit)>& buffer_of = {});
 
 }  // namespace tensorferry

@@ -7,6 +7,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "engine/concurrency.h"
 #include "store/store.h"
 
 namespace tensorferry {
@@ -17,11 +18,12 @@ constexpr double kMostDecodes = 3;
 constexpr double kMostChecksummedReads = 16;
 constexpr double kMostDownloads = 2;
 
-constexpr int kRemoteReads = 32;
-constexpr std::int64_t kReaderWindowBytes = kMiB;
-// These cover a reader thread's stack and connection buffers, without and with zstd's state.
-constexpr std::int64_t kReaderOverhead = kMiB;
-constexpr std::int64_t kDecodingReaderOverhead = 4 * kMiB;
+// This holds a long range for each of the most connections.
+constexpr std::int64_t kMostDownloadBytes = 8 * kGiB;
+// The arena has space for this many more units if the source is remote, since its data arrives in many
+// places.
+constexpr int kRemoteUnits = 32;
+constexpr std::int64_t kUsualUnitBytes = 8 * kMiB;
 
 // Bounds the size of the plan itself. It is enough for 100 TB.
 constexpr std::int64_t kMaxUnits = 1 << 25;
@@ -31,21 +33,20 @@ double most_passes(const Source& source) {
   return source.access() == Source::Access::kCompressed ? kMostDecodes : kMostChecksummedReads;
 }
 
-// Adds reader threads if a source is remote. They get up to a quarter of the memory for buffers.
-void add_readers(const Sink& sink, Plan& plan) {
-  std::int64_t overhead = 0;
-  for (const Tensor& tensor : sink.tensors()) {
-    for (const Source* source : sources_of(tensor)) {
-      if (!source->is_remote()) continue;
-      const bool decodes = source->access() == Source::Access::kCompressed;
-      overhead = std::max(overhead, decodes ? kDecodingReaderOverhead : kReaderOverhead);
-    }
-  }
-  if (overhead == 0 || plan.budget.threads >= kRemoteReads) return;
-  plan.reader_window_bytes = std::min(plan.budget.window_bytes, kReaderWindowBytes);
-  const std::int64_t each = plan.reader_window_bytes + overhead;
-  plan.readers = static_cast<int>(std::min<std::int64_t>(plan.budget.buffer_bytes / 4 / each, kRemoteReads));
-  plan.budget.buffer_bytes -= plan.readers * each;
+// Returns the most writes in flight. Those beyond the sink's own number are paid for out of `budget`.
+int reserve_writers(const Sink& sink, Budget& budget) {
+  if (!sink.is_remote() || sink.is_ordered()) return sink.writers();
+  const std::int64_t affordable =
+      std::min<std::int64_t>(budget.buffer_bytes / (2 * kUsualUnitBytes), kMostRequests);
+  const int writers = std::max(sink.writers(), static_cast<int>(affordable));
+  budget.buffer_bytes -= (writers - sink.writers()) * kConnectionBytes;
+  return writers;
+}
+
+bool reads_remote(const Sink& sink) {
+  return std::ranges::any_of(sink.tensors(), [](const Tensor& tensor) {
+    return std::ranges::any_of(sources_of(tensor), &Source::is_remote);
+  });
 }
 
 // Links units to their shared reads. A shared read is a chunk and a read key, so one read serves all its
@@ -185,7 +186,7 @@ class Batcher {
 void schedule_spills(const Graph& graph, bool in_order, Plan& plan) {
   using Chunk = std::pair<std::uint32_t, std::int64_t>;
   const auto for_each_spilled = [&](const Batch& batch, const auto& visit) {
-    for (const std::uint32_t unit : std::span(plan.order).subspan(batch.first, batch.count)) {
+    for (const std::uint32_t unit : plan.units_of(batch)) {
       for (const std::uint32_t read_key : graph.shared_reads_of(unit)) {
         const Graph::Link& link = graph.links[read_key];
         if (plan.spilled.contains(graph.sources[link.source])) visit(Chunk(link.source, link.chunk));
@@ -242,6 +243,23 @@ bool try_batches(const Sink& sink, Plan& plan) {
   return true;
 }
 
+Plan plan_batches(const Sink& sink, const Budget& budget, std::int64_t download_bytes) {
+  Plan plan{budget};
+  plan.download_bytes = std::min(download_bytes, kMostDownloadBytes);
+  plan.budget.buffer_bytes -= plan.download_bytes;
+  while (!try_batches(sink, plan)) {
+  }
+  return plan;
+}
+
+// Downloads get half of the memory for buffers, or a quarter if the batches are short of it.
+Plan plan_remote_batches(const Sink& sink, const Budget& budget) {
+  Plan plan = plan_batches(sink, budget, budget.buffer_bytes / 2);
+  const auto is_long = [](const Detour& detour) { return detour.via_scratch || detour.passes > 1.5; };
+  return std::ranges::any_of(plan.detours, is_long) ? plan_batches(sink, budget, budget.buffer_bytes / 4)
+                                                    : plan;
+}
+
 }  // namespace
 
 std::int64_t payload_of(const Sink& sink, const Unit& unit) {
@@ -256,16 +274,17 @@ std::int64_t footprint_of(const Unit& unit) {
 }
 
 std::int64_t Plan::memory_bytes() const {
-  return arena_bytes + budget.threads * budget.window_bytes + readers * reader_window_bytes;
+  return arena_bytes + budget.threads * budget.window_bytes + download_bytes;
 }
 
 Plan make_plan(const Sink& sink, const Resources& resources) {
   if (sink.unit_count() > kMaxUnits)
     throw invalid("the output has {}, and the limit is {}", counted(sink.unit_count(), "unit"), kMaxUnits);
-  Plan plan{budget_of(resources)};
-  add_readers(sink, plan);
-  while (!try_batches(sink, plan)) {
-  }
+  Budget budget = budget_of(resources);
+  const int writers = reserve_writers(sink, budget);
+  const bool is_remote = reads_remote(sink);
+  Plan plan = is_remote ? plan_remote_batches(sink, budget) : plan_batches(sink, budget, 0);
+  plan.writers = writers;
   std::int64_t largest = 0;
   std::int64_t all = 0;
   for (const Batch& batch : plan.batches) {
@@ -273,8 +292,8 @@ Plan make_plan(const Sink& sink, const Resources& resources) {
     all += batch.bytes;
   }
   // Enough to keep the threads and the store busy. More would only push the work out of the caches.
-  const std::int64_t useful =
-      std::max(3 * largest, (plan.budget.threads + plan.readers + sink.writers()) * 8 * kMiB);
+  const std::int64_t useful = std::max(
+      3 * largest, (plan.budget.threads + (is_remote ? kRemoteUnits : 0) + writers) * kUsualUnitBytes);
   plan.arena_bytes = std::max(largest, std::min({useful, all, plan.budget.buffer_bytes}));
   return plan;
 }

@@ -1,6 +1,6 @@
 // The planner groups a sink's units into batches that share their reads, within the memory budget.
 //
-//   1. It divides the memory between threads, remote readers and buffers (budget.h).
+//   1. It divides the memory between threads, downloads and buffers (budget.h).
 //   2. It lowers each unit to reads of chunks, and links the units that should share a read (chunk_reads.h).
 //   3. It grows batches along those links while they fit. A chunk is read once for each batch that uses it.
 //   4. If an array would be read too many times, it marks the array as spilled and goes back to step 2. Such
@@ -26,12 +26,15 @@ struct Plan {
   std::vector<Batch> batches;
   Spilled spilled;
   std::vector<Detour> detours;
-  std::int64_t bytes = 0;  // bytes of tensor data
-  int readers = 0;         // further threads, which keep reads from a remote store in flight
-  std::int64_t reader_window_bytes = 0;
+  std::int64_t bytes = 0;           // bytes of tensor data
+  std::int64_t download_bytes = 0;  // the memory for what is on its way from a remote store
+  int writers = 0;                  // the most writes in flight
   std::int64_t arena_bytes = 0;
   std::int64_t scratch_bytes = 0;
 
+  [[nodiscard]] std::span<const std::uint32_t> units_of(const Batch& batch) const {
+    return std::span(order).subspan(batch.first, batch.count);
+  }
   [[nodiscard]] std::int64_t memory_bytes() const;
 };
 

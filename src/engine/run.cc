@@ -5,12 +5,14 @@
 #include <condition_variable>
 #include <deque>
 #include <list>
+#include <set>
 #include <thread>
 
 #include "core/error.h"
 #include "core/stop.h"
 #include "core/text.h"
 #include "engine/arena.h"
+#include "engine/downloads.h"
 #include "engine/spill.h"
 #include "store/machine.h"
 #include "view/gather.h"
@@ -49,8 +51,9 @@ struct Slot {
 
 struct Read {
   Transfers transfers;
-  std::shared_ptr<Spill> spill;
   std::vector<std::size_t> slots;  // the slots that wait for this read
+  std::shared_ptr<Spill> spill;
+  DownloadPlan::Wait wait;
 };
 
 // A batch in flight. A unit is encoded only after all its own reads have passed their checksums.
@@ -63,6 +66,11 @@ struct BatchInFlight {
 };
 using BatchesInFlight = std::list<BatchInFlight>;
 
+DownloadPlan plan_stoppably(const Sink& sink, const Plan& plan, const Resources& resources) {
+  const StopScope on_cancel(resources.cancel);
+  return plan_downloads(sink, plan);
+}
+
 class Executor {
  public:
   Executor(Sink& sink, const Plan& plan, const Resources& resources, const DamageHandler& on_damage,
@@ -72,22 +80,28 @@ class Executor {
         resources_(resources),
         on_damage_(on_damage),
         on_written_(on_written),
+        download_plan_(plan_stoppably(sink, plan, resources)),
         arena_(plan.arena_bytes),
+        write_limit_(plan.budget.threads, plan.writers),
+        is_started_(plan.batches.size()),
+        stages_(download_plan_.reads.size()),
         losses_(sink.tensors().size()) {}
 
   std::vector<Loss> run() {
     {
       std::vector<std::jthread> threads;
       guarded([&] {
+        if (!download_plan_.reads.empty()) start_downloads();
         const auto most = static_cast<int>(plan_.order.size());
-        for (int i = 0; i < std::min(sink_.writers(), most); ++i)
+        for (int i = 0; i < std::min(plan_.writers, most); ++i)
           threads.emplace_back([this] { guarded([&] { serve_writes(); }); });
-        for (int i = 0; i < plan_.readers; ++i)
+        for (int i = 0; i < download_plan_.readers; ++i)
           threads.emplace_back([this] { guarded([&] { serve_reads(); }); });
         for (int i = 0; i < plan_.budget.threads; ++i)
           threads.emplace_back([this] { guarded([&] { compute(); }); });
       });
     }
+    downloads_.reset();
     if (failure_) std::rethrow_exception(failure_);
     return std::move(losses_);
   }
@@ -99,6 +113,9 @@ class Executor {
     BatchesInFlight::iterator running;
     std::size_t index;  // the index of a read or a slot
   };
+
+  // Says how far one of the download plan's reads has come.
+  enum class Stage : std::uint8_t { kDownloading, kReady, kDone };
 
   template <class Work>
   void guarded(Work work) {
@@ -112,7 +129,17 @@ class Executor {
       has_failed_ = true;
     }
     can_compute_.notify_all();
+    can_read_.notify_all();
     can_write_.notify_all();
+  }
+
+  void start_downloads() {
+    const Downloads::Hooks hooks{[this](const std::function<void()>& work) { guarded(work); },
+                                 [this](std::uint32_t read) {
+                                   const Lock lock(mutex_);
+                                   advance(read, Stage::kReady);
+                                 }};
+    downloads_.emplace(download_plan_, plan_, hooks);
   }
 
   [[nodiscard]] bool is_over() const {
@@ -124,8 +151,6 @@ class Executor {
     // A caller's thread may flush subnormals to zero, and new threads inherit that.
     std::fesetenv(FE_DFL_ENV);
     const Arena window(plan_.budget.window_bytes);
-    // A thread that waits for a network cannot encode.
-    const bool reads = plan_.readers <= plan_.budget.threads;
     for (Lock lock(mutex_); !is_over();) {
       throw_if_cancelled(resources_.cancel);
       // Writes into memory take turns in the kernel, so one thread keeps them going and the rest compute.
@@ -134,22 +159,25 @@ class Executor {
         write(lock);
       } else if (!to_encode_.empty()) {
         encode(pop(to_encode_), lock);
-      } else if (reads && !to_read_.empty()) {
+      } else if (!to_read_.empty()) {
         read(pop(to_read_), window.all(), lock);
-      } else if (!reads || !start_batch(lock)) {
+      } else if (download_plan_.needs_more_readers && !to_read_slowly_.empty()) {
+        read(pop(to_read_slowly_), window.all(), lock);
+      } else if (!start_batch(lock)) {
         can_write ? write(lock) : can_compute_.wait(lock);
       }
     }
   }
 
+  // A thread that waits for a network cannot encode, so such reads have threads of their own.
   void serve_reads() {
     std::fesetenv(FE_DFL_ENV);
-    const Arena window(plan_.reader_window_bytes);
+    const Arena window(download_plan_.reader_window_bytes);
     for (Lock lock(mutex_); !is_over();) {
-      if (!to_read_.empty()) {
-        read(pop(to_read_), window.all(), lock);
+      if (!to_read_slowly_.empty()) {
+        read(pop(to_read_slowly_), window.all(), lock);
       } else if (!start_batch(lock)) {
-        can_compute_.wait(lock);
+        can_read_.wait(lock);
       }
     }
   }
@@ -160,34 +188,52 @@ class Executor {
     return task;
   }
 
+  // Returns the batch to start next, as an index into the download plan's. One that downloads starts when its
+  // first data is there. Out of turn, it starts only if it will then wait for no other batch's buffers.
+  [[nodiscard]] std::optional<std::size_t> choose_batch() const {
+    using Order = DownloadPlan::Order;
+    for (const std::size_t place : with_data_) {
+      if (place == next_batch_ || download_plan_.order == Order::kAny) return place;
+      if (download_plan_.order == Order::kStrict) break;
+      const DownloadPlan::Batch& batch = download_plan_.batches[place];
+      if ((!batch.follows || is_started_[place - 1]) && downloads_->is_admitted(batch.last_group))
+        return place;
+    }
+    if (next_batch_ == plan_.batches.size() || !to_read_slowly_.empty()) return std::nullopt;
+    const bool downloads = download_plan_.batches[next_batch_].last_group != DownloadPlan::kNone;
+    return downloads ? std::nullopt : std::optional(next_batch_);
+  }
+
   bool start_batch(Lock& lock) {
     // A spilled chunk is shared through a table, which batches must enter and leave in their order.
-    if (next_batch_ == plan_.batches.size() || (starting_ > 0 && !plan_.spilled.empty())) return false;
-    const Batch& batch = plan_.batches[next_batch_];
+    const std::optional<std::size_t> place =
+        starting_ > 0 && !plan_.spilled.empty() ? std::nullopt : choose_batch();
+    if (!place) return false;
+    const DownloadPlan::Batch& downloaded = download_plan_.batches[*place];
+    const Batch& batch = plan_.batches[downloaded.number];
     std::byte* memory = arena_.take(batch.bytes);
     if (memory == nullptr) return false;
-    ++next_batch_;
+    with_data_.erase(*place);
+    is_started_[*place] = true;
+    while (next_batch_ < is_started_.size() && is_started_[next_batch_]) ++next_batch_;
     ++starting_;
     const auto running = in_flight_.insert(in_flight_.end(), {&batch, memory});
     lock.unlock();
-    lay_out(*running);
+    lay_out(*running, downloaded);
     lock.lock();
     --starting_;
-    for (std::size_t i = 0; i < running->reads.size(); ++i) to_read_.push_back({running, i});
+    for (std::size_t i = 0; i < running->reads.size(); ++i) queue_read({running, i});
     for (std::size_t i = 0; i < running->slots.size(); ++i) {
       if (running->slots[i].reads_left == 0) to_encode_.push_back({running, i});
     }
     can_compute_.notify_all();
+    can_read_.notify_one();
     return true;
   }
 
-  void lay_out(BatchInFlight& running) {
-    std::map<std::pair<ChunkId, std::int64_t>, std::size_t> shared;
-    Transfers transfers;
+  void lay_out(BatchInFlight& running, const DownloadPlan::Batch& downloaded) {
     std::byte* unused = running.memory;
-    for (const std::uint32_t number :
-         std::span(plan_.order).subspan(running.batch->first, running.batch->count)) {
-      const Unit unit = sink_.unit(number);
+    const auto add_slot = [&](std::uint32_t number, const Unit& unit) {
       std::byte* buffer = unit.memory != nullptr ? unit.memory : unused;
       running.slots.push_back({number, MutableBytes(buffer, unit.bytes), payload_of(sink_, unit)});
       for (const Segment& segment : unit.segments) {
@@ -195,23 +241,44 @@ class Executor {
         std::fill_n(buffer + segment.offset,
                     volume(segment.layout) * size_of(sink_.tensors()[segment.tensor].dtype()), std::byte{0});
       }
-      for (const ChunkRead& chunk_read : reads_of(sink_, unit, plan_.spilled, transfers)) {
-        const ChunkId chunk(chunk_read.source, chunk_read.chunk);
-        const std::optional<std::int64_t> read_key =
-            is_read_whole(chunk_read.source, plan_.spilled) ? 0 : chunk_read.read_key;
-        const std::size_t index =
-            read_key ? shared.try_emplace({chunk, *read_key}, running.reads.size()).first->second
-                     : running.reads.size();
-        if (index == running.reads.size()) running.reads.push_back({{}, spill_of(chunk)});
-        running.reads[index].slots.push_back(running.slots.size() - 1);
-        ++running.slots.back().reads_left;
-        for (Transfer& transfer : chunk_read.transfers)
-          running.reads[index].transfers.emplace_back(std::move(transfer)).buffer = buffer;
-      }
       unused += footprint_of(unit);
+      return buffer;
+    };
+    for (BatchRead& read : reads_of_batch(sink_, plan_.units_of(*running.batch), plan_.spilled, add_slot)) {
+      for (const std::size_t slot : read.units) ++running.slots[slot].reads_left;
+      const ChunkId chunk(read.transfers.front().source, read.transfers.front().chunk);
+      const DownloadPlan::Wait wait =
+          downloaded.waits.empty() ? DownloadPlan::Wait() : downloaded.waits[running.reads.size()];
+      running.reads.push_back({std::move(read.transfers), std::move(read.units), spill_of(chunk), wait});
     }
     for (const ChunkId& chunk : running.batch->last_uses) spills_.erase(chunk);
     running.slots_left = running.slots.size();
+  }
+
+  // Puts a read into the queue of the threads that should run it, or aside until its data is there.
+  void queue_read(const Task& task) {
+    const Read& read = task.running->reads[task.index];
+    const auto [awaited, is_follower] = read.wait;
+    bool is_slow = download_plan_.readers > 0 && read.transfers.front().source->is_remote();
+    if (awaited != DownloadPlan::kNone) {
+      if (stages_[awaited] < (is_follower ? Stage::kDone : Stage::kReady))
+        return awaiting_[awaited].push_back(task);
+      is_slow = is_slow && !is_follower &&
+                download_plan_.groups[download_plan_.reads[awaited].group].joining.is_streamed;
+    }
+    (is_slow ? to_read_slowly_ : to_read_).push_back(task);
+    if (is_slow) can_read_.notify_one();
+  }
+
+  void advance(std::uint32_t read, Stage stage) {
+    stages_[read] = stage;
+    const std::size_t batch = download_plan_.reads[read].batch;
+    if (!is_started_[batch]) with_data_.insert(batch);
+    if (stage == Stage::kReady) can_compute_.notify_one();
+    const auto waiting = awaiting_.extract(read);
+    if (waiting.empty()) return;
+    for (const Task& task : waiting.mapped()) queue_read(task);
+    if (stage == Stage::kDone) can_compute_.notify_all();
   }
 
   std::shared_ptr<Spill> spill_of(const ChunkId& chunk) {
@@ -221,15 +288,23 @@ class Executor {
     return spill;
   }
 
+  static bool is_downloaded_ahead(const Read& read) {
+    return read.wait.read != DownloadPlan::kNone && !read.wait.is_follower;
+  }
+
   // Performs `read`. Returns the Error if the chunk is damaged and on_damage_ is set, and otherwise throws
   // it.
-  std::optional<Error> fetch(Read& read, MutableBytes window) const {
+  std::optional<Error> fetch(Read& read, MutableBytes window) {
     const ChunkId chunk(read.transfers.front().source, read.transfers.front().chunk);
     const auto decode = [&] {
       return std::make_unique<StoppableReader>(chunk.first->open(chunk.second), resources_.cancel);
     };
+    bool is_downloaded = is_downloaded_ahead(read);
     try {
       with_second_read([&] {
+        // The second read goes to the store.
+        std::optional<Downloads::Scope> scope;
+        if (std::exchange(is_downloaded, false)) scope.emplace(*downloads_, read.wait.read);
         for (Transfer& transfer : read.transfers) transfer.loss = {};
         // A spill keeps a chunk only once it has passed its checksum.
         const std::unique_ptr<ChunkReader> reader =
@@ -256,6 +331,7 @@ class Executor {
     const std::optional<Error> damage = fetch(read, window);
     read.spill.reset();
     lock.lock();
+    if (is_downloaded_ahead(read)) advance(read.wait.read, Stage::kDone);
     for (const Transfer& transfer : read.transfers) {
       losses_[transfer.tag] += transfer.loss;
       if (on_written_ && transfer.loss.values > 0)
@@ -282,9 +358,12 @@ class Executor {
 
   void serve_writes() {
     for (Lock lock(mutex_); !is_over();) {
-      if (to_write_.empty() || (sink_.is_ordered() && to_write_.begin()->first != units_done_)) {
+      if (to_write_.empty() || (sink_.is_ordered() && to_write_.begin()->first != units_done_) ||
+          (sink_.is_remote() && writing_ >= write_limit_.value())) {
         can_write_.wait(lock);
       } else {
+        // The limit may have risen.
+        if (sink_.is_remote() && to_write_.size() > 1) can_write_.notify_one();
         write(lock);
       }
     }
@@ -296,10 +375,13 @@ class Executor {
     const Slot& slot = task.running->slots[task.index];
     ++writing_;
     lock.unlock();
+    const auto start = ConcurrencyLimit::Clock::now();
     if (!slot.dropped) sink_.write(slot.number, slot.encoded);
+    const auto end = ConcurrencyLimit::Clock::now();
     if (!slot.dropped && on_written_) on_written_(slot.number, slot.losses);
     lock.lock();
     --writing_;
+    if (sink_.is_remote()) write_limit_.count(std::ssize(slot.encoded), /*is_request=*/true, start, end);
     ++units_done_;
     bytes_done_ += slot.payload;
     if (resources_.progress) resources_.progress(bytes_done_, plan_.bytes);
@@ -307,6 +389,7 @@ class Executor {
     arena_.give_back(task.running->memory);
     in_flight_.erase(task.running);
     can_compute_.notify_all();
+    can_read_.notify_one();
   }
 
   Sink& sink_;
@@ -314,6 +397,8 @@ class Executor {
   const Resources& resources_;
   const DamageHandler& on_damage_;
   const UnitHandler& on_written_;
+  const DownloadPlan download_plan_;
+  std::optional<Downloads> downloads_;
   std::map<ChunkId, std::shared_ptr<Spill>> spills_;
 
   std::atomic<bool> has_failed_ = false;
@@ -321,13 +406,20 @@ class Executor {
   // Guards all members below.
   std::mutex mutex_;
   std::condition_variable can_compute_;
+  std::condition_variable can_read_;
   std::condition_variable can_write_;
   Arena arena_;
-  std::size_t next_batch_ = 0;
+  ConcurrencyLimit write_limit_;  // applies if the sink is remote
+  std::vector<bool> is_started_;
+  std::size_t next_batch_ = 0;       // the first that has not started
+  std::set<std::size_t> with_data_;  // those that have not started, and have a read that is ready
+  std::vector<Stage> stages_;
+  std::map<std::uint32_t, std::vector<Task>> awaiting_;  // keyed by the downloaded read that they wait for
   int starting_ = 0;
   int writing_ = 0;
   BatchesInFlight in_flight_;
   std::deque<Task> to_read_;
+  std::deque<Task> to_read_slowly_;  // reads that wait for the network as they go
   std::deque<Task> to_encode_;
   std::map<std::size_t, Task> to_write_;  // keyed by position in the plan's order
   std::size_t units_done_ = 0;
@@ -340,7 +432,7 @@ class Executor {
 
 std::vector<Loss> run(Sink& sink, const Plan& plan, const Resources& resources,
                       const DamageHandler& on_damage, const UnitHandler& on_written) {
-  if (!plan.spilled.empty()) allow_many_open_files();
+  if (!plan.spilled.empty() || plan.download_bytes > 0) allow_many_open_files();
   return Executor(sink, plan, resources, on_damage, on_written).run();
 }
 

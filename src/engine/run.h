@@ -6,6 +6,9 @@
 // A batch starts once the Arena has space for its buffers, and queues a task for each read of a chunk. A unit
 // is encoded once all its reads have passed their checksums, and is then written. The batch frees its buffers
 // after its last write. A thread prefers a later stage to an earlier one, which keeps few buffers in use.
+//
+// Remote data is downloaded ahead (downloads.h). A batch then starts, and a read is queued, when its data has
+// arrived.
 #pragma once
 #include <map>
 

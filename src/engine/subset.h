@@ -12,6 +12,7 @@ class Subset : public Sink {
   [[nodiscard]] std::int64_t unit_count() const override { return std::ssize(numbers_); }
   [[nodiscard]] Unit unit(std::int64_t number) const override { return all_.unit(numbers_[number]); }
   [[nodiscard]] int writers() const override { return all_.writers(); }
+  [[nodiscard]] bool is_remote() const override { return all_.is_remote(); }
   Bytes encode(std::int64_t number, MutableBytes buffer) override {
     return all_.encode(numbers_[number], buffer);
   }

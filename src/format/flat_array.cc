@@ -15,16 +15,26 @@ class FlatArray final : public Source {
 
   [[nodiscard]] std::unique_ptr<ChunkReader> open(std::int64_t chunk) const override {
     if (crcs_.empty()) return plain_reader(bytes_.file->open(), bytes_.offset);
-    const Box slab = grid().box(chunk);
-    const std::int64_t start = bytes_.offset + dot(slab.origin, strides_of(grid().shape, size_of(dtype())));
-    const std::int64_t length = volume(slab.shape) * size_of(dtype());
-    return stream_reader(file_stream(bytes_.file->open(), start, length, crcs_[chunk]), length,
-                         bytes_.file->location());
+    const Extent slab = slab_of(chunk);
+    return stream_reader(file_stream(slab.file->open(), slab.offset, slab.length, crcs_[chunk]), slab.length,
+                         slab.file->location());
+  }
+
+  void locate(std::int64_t chunk, std::int64_t offset, std::int64_t length,
+              std::vector<Extent>& out) const override {
+    if (is_remote())
+      out.push_back(crcs_.empty() ? Extent{bytes_.file, bytes_.offset + offset, length} : slab_of(chunk));
   }
 
   [[nodiscard]] bool is_remote() const override { return bytes_.file->is_remote(); }
 
  private:
+  [[nodiscard]] Extent slab_of(std::int64_t chunk) const {
+    const Box slab = grid().box(chunk);
+    return {bytes_.file, bytes_.offset + dot(slab.origin, strides_of(grid().shape, size_of(dtype()))),
+            volume(slab.shape) * size_of(dtype())};
+  }
+
   Extent bytes_;
   std::vector<std::uint32_t> crcs_;
 };

@@ -26,6 +26,7 @@ class Writer : public Sink {
   [[nodiscard]] const std::vector<std::string>& names() const { return names_; }
   [[nodiscard]] std::int64_t unit_count() const final { return std::ssize(places_); }
   [[nodiscard]] int writers() const final { return traits_.concurrency; }
+  [[nodiscard]] bool is_remote() const final { return traits_.is_remote; }
 
   // Call before the first unit is written.
   void begin(Staging& staging);

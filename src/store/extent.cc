@@ -1,12 +1,22 @@
 #include "store/extent.h"
 
 #include <limits>
+#include <utility>
 
 #include "core/error.h"
 #include "core/knowledge.h"
 #include "core/text.h"
 
 namespace tensorferry {
+namespace {
+
+thread_local PrefetchScope* innermost_prefetch = nullptr;
+
+}  // namespace
+
+PrefetchScope::PrefetchScope() : outer_(std::exchange(innermost_prefetch, this)) {}
+
+PrefetchScope::~PrefetchScope() { innermost_prefetch = outer_; }
 
 FileRef::FileRef(Location location, const std::optional<Entry>& seen,
                  std::optional<std::int64_t> written_size)
@@ -36,6 +46,12 @@ void FileRef::require(std::int64_t offset, std::int64_t length) const {
 }
 
 std::shared_ptr<const InputFile> FileRef::open() const {
+  std::shared_ptr<const InputFile> prefetched =
+      innermost_prefetch ? innermost_prefetch->open(*this) : nullptr;
+  return prefetched ? prefetched : open_in_store();
+}
+
+std::shared_ptr<const InputFile> FileRef::open_in_store() const {
   if (held_) return held_;
   require(0, 0);
   return location_.store->open_unchanged(location_.path, {.size = size_, .version = version_});

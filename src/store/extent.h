@@ -1,6 +1,8 @@
 // An Extent is a byte range of a FileRef, which is a file that is opened only while it is read, since a
 // checkpoint may have more files than a process may hold open.
 #pragma once
+#include <tuple>
+
 #include "store/store.h"
 
 namespace tensorferry {
@@ -15,10 +17,20 @@ class FileRef {
 
   [[nodiscard]] const Location& location() const { return location_; }
   [[nodiscard]] bool is_remote() const { return !held_ && location_.store->traits().is_remote; }
+  [[nodiscard]] bool has(std::int64_t offset, std::int64_t length) const {
+    return size_ >= 0 && length <= size_ - offset && size_ == written_size_.value_or(size_);
+  }
   // Throws Error unless the file has this range.
   void require(std::int64_t offset, std::int64_t length) const;
-  // Throws Error if the file has changed since it was seen.
+  // Throws Error if the file has changed since it was seen. Within a PrefetchScope, it is opened through
+  // that.
   [[nodiscard]] std::shared_ptr<const InputFile> open() const;
+  // Works like open(), but passes over any PrefetchScope.
+  [[nodiscard]] std::shared_ptr<const InputFile> open_in_store() const;
+
+  // Two references with the same identity give the same bytes.
+  using Identity = std::tuple<const Store*, std::string_view, std::uint64_t>;
+  [[nodiscard]] Identity identity() const { return {location_.store.get(), location_.path, version_}; }
 
  private:
   Location location_;
@@ -26,6 +38,21 @@ class FileRef {
   std::int64_t size_ = -1;
   std::uint64_t version_ = 0;
   std::optional<std::int64_t> written_size_;
+};
+
+// While a PrefetchScope lives, it opens the FileRefs of the thread that made it. So a reader of a chunk finds
+// the bytes that were downloaded for it, however many arrays and decoders lie in between.
+class PrefetchScope {
+ public:
+  PrefetchScope();
+  PrefetchScope(const PrefetchScope&) = delete;
+  virtual ~PrefetchScope();
+
+  // The result must not outlive this scope. Returns null if the scope holds nothing of `file`.
+  [[nodiscard]] virtual std::shared_ptr<const InputFile> open(const FileRef& file) = 0;
+
+ private:
+  PrefetchScope* outer_;
 };
 
 struct Extent {

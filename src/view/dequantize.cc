@@ -12,10 +12,25 @@
 namespace tensorferry {
 namespace {
 
+// Elements of a tensor, counted in C order.
+struct Elements {
+  std::int64_t first = 0;
+  std::int64_t end = 0;
+};
+
+Tensor flattened(const Tensor& tensor) { return reshape(tensor, {volume(tensor.shape())}); }
+
+void locate_elements(const Tensor& tensor, const Elements& elements, std::vector<Extent>& out) {
+  const Shape count{elements.end - elements.first};
+  Transfers transfers;
+  lower(flattened(tensor), {{elements.first}, count}, count, 0, transfers);
+  for (const Transfer& transfer : transfers) locate_transfers({&transfer, 1}, out);
+}
+
 // Reads the elements of a tensor in C order, a range at a time.
 class Cursor {
  public:
-  Cursor(const Tensor& tensor, std::int64_t read_ahead) : flat_(reshape(tensor, {volume(tensor.shape())})) {
+  Cursor(const Tensor& tensor, std::int64_t read_ahead) : flat_(flattened(tensor)) {
     // A checksummed chunk is read in full however little is wanted, and a request is slow, so read further
     // ahead.
     const Source& source = source_of(tensor);
@@ -23,11 +38,14 @@ class Cursor {
     read_ahead_ = (is_random ? read_ahead : 512 * kKiB) / size_of(tensor.dtype());
   }
 
+  // Reading ahead stops at `end`, since only the elements before it have been downloaded.
+  void stop_at(std::int64_t end) { end_ = end; }
+
   const std::byte* at(std::int64_t first, std::int64_t count) {
     const std::int64_t size = size_of(flat_.dtype());
     if (first < first_ || first + count > first_ + count_) {
       first_ = first;
-      count_ = std::min(std::max(count, read_ahead_), flat_.shape()[0] - first);
+      count_ = std::max(count, std::min(read_ahead_, end_ - first));
       held_.resize(std::max<std::size_t>(held_.size(), count_ * size));
       read_box(flat_, {{first_}, {count_}}, held_.data());
     }
@@ -36,6 +54,7 @@ class Cursor {
 
  private:
   Tensor flat_;
+  std::int64_t end_ = flat_.shape()[0];
   std::int64_t read_ahead_ = 0;
   std::int64_t first_ = 0;
   std::int64_t count_ = 0;
@@ -46,11 +65,24 @@ class Cursor {
 using Dequantize = std::function<void(Cursor& codes, Cursor& scales, std::int64_t first, std::int64_t count,
                                       std::byte* out)>;
 
+// Returns the codes and the scales that these values are made of.
+using InputsOf = std::function<std::pair<Elements, Elements>(const Elements& values)>;
+
 class DequantizingReader final : public ChunkReader {
  public:
   DequantizingReader(const Tensor& codes, const Tensor& scales, std::int64_t size,
-                     const Dequantize& dequantize)
-      : codes_(codes, 0), scales_(scales, 16 * kKiB), size_(size), dequantize_(dequantize) {}
+                     const Dequantize& dequantize, const InputsOf& inputs_of)
+      : codes_(codes, 0),
+        scales_(scales, 16 * kKiB),
+        size_(size),
+        dequantize_(dequantize),
+        inputs_of_(inputs_of) {}
+
+  void expect(std::int64_t offset, std::int64_t length) override {
+    const auto [codes, scales] = inputs_of_({offset / size_, (offset + length) / size_});
+    codes_.stop_at(codes.end);
+    scales_.stop_at(scales.end);
+  }
 
   void read(std::int64_t offset, MutableBytes out) override {
     for (std::int64_t done = 0; done < std::ssize(out); done += kWindowBytes) {
@@ -64,19 +96,30 @@ class DequantizingReader final : public ChunkReader {
   Cursor scales_;
   std::int64_t size_;  // bytes per value
   const Dequantize& dequantize_;
+  const InputsOf& inputs_of_;
 };
 
 class DequantizedSource final : public Source {
  public:
   DequantizedSource(DType dtype, const Shape& shape, const Tensor& codes, Tensor scales,
-                    Dequantize dequantize)
+                    Dequantize dequantize, InputsOf inputs_of)
       : Source(source_of(codes).name(), dtype, one_cell(shape), Access::kRandom),
         codes_(codes),
         scales_(std::move(scales)),
-        dequantize_(std::move(dequantize)) {}
+        dequantize_(std::move(dequantize)),
+        inputs_of_(std::move(inputs_of)) {}
 
   [[nodiscard]] std::unique_ptr<ChunkReader> open(std::int64_t /*chunk*/) const override {
-    return std::make_unique<DequantizingReader>(codes_, scales_, size_of(dtype()), dequantize_);
+    return std::make_unique<DequantizingReader>(codes_, scales_, size_of(dtype()), dequantize_, inputs_of_);
+  }
+
+  void locate(std::int64_t /*chunk*/, std::int64_t offset, std::int64_t length,
+              std::vector<Extent>& out) const override {
+    const std::int64_t size = size_of(dtype());
+    const auto [codes, scales] = inputs_of_({offset / size, (offset + length) / size});
+    // The reader takes turns between the two. If it is streamed, only what comes last can stay in reach.
+    locate_elements(scales_, scales, out);
+    locate_elements(codes_, codes, out);
   }
 
   [[nodiscard]] bool is_remote() const override { return sources_of(codes_).front()->is_remote(); }
@@ -93,6 +136,7 @@ class DequantizedSource final : public Source {
   Tensor codes_;
   Tensor scales_;
   Dequantize dequantize_;
+  InputsOf inputs_of_;
 };
 
 constexpr std::int64_t kMxBlock = 32;
@@ -109,6 +153,11 @@ MxTable make_mx_table() {
     }
   }
   return table;
+}
+
+std::pair<Elements, Elements> mx_inputs_of(const Elements& values) {
+  const Elements blocks{values.first / kMxBlock, ceil_div(values.end, kMxBlock)};
+  return {{blocks.first * kMxBlock / 2, blocks.end * kMxBlock / 2}, blocks};
 }
 
 void dequantize_mx_values(Cursor& codes, Cursor& scales, std::int64_t first, std::int64_t count,
@@ -152,13 +201,19 @@ Tensor dequantize_fp8(const Tensor& weight, const Tensor& scales, std::int64_t b
                   format_type(weight.dtype(), weight.shape()), block_rows, block_columns,
                   format_type(DType::kFloat32, grid), format_type(scales.dtype(), scales.shape()));
   }
+  const auto first_scale = [=](std::int64_t line) {
+    return (line / rows * down + line % rows / block_rows) * across;
+  };
+  const auto inputs_of = [=](const Elements& values) {
+    return std::pair(values, Elements{first_scale(values.first / columns),
+                                      first_scale((values.end - 1) / columns) + across});
+  };
   const auto dequantize = [=](Cursor& codes, Cursor& factors, std::int64_t first, std::int64_t count,
                               std::byte* out) {
     const std::byte* from = codes.at(first, count);
     for (std::int64_t done = 0; done < count;) {
       const std::int64_t line = (first + done) / columns;
-      const std::byte* line_scales =
-          factors.at((line / rows * down + line % rows / block_rows) * across, across);
+      const std::byte* line_scales = factors.at(first_scale(line), across);
       std::int64_t column = (first + done) % columns;
       for (std::int64_t block = column / block_columns; column < columns && done < count; ++block) {
         float scale = 0;
@@ -172,7 +227,7 @@ Tensor dequantize_fp8(const Tensor& weight, const Tensor& scales, std::int64_t b
     }
   };
   return stored(std::make_shared<DequantizedSource>(dtype, weight.shape(), weight,
-                                                    cast(scales, DType::kFloat32), dequantize));
+                                                    cast(scales, DType::kFloat32), dequantize, inputs_of));
 }
 
 Tensor dequantize_mxfp4(const Tensor& blocks, const Tensor& scales) {
@@ -186,8 +241,8 @@ Tensor dequantize_mxfp4(const Tensor& blocks, const Tensor& scales) {
   }
   shape.pop_back();
   shape.back() *= kMxBlock;
-  return stored(
-      std::make_shared<DequantizedSource>(DType::kBfloat16, shape, blocks, scales, dequantize_mx_values));
+  return stored(std::make_shared<DequantizedSource>(DType::kBfloat16, shape, blocks, scales,
+                                                    dequantize_mx_values, mx_inputs_of));
 }
 
 }  // namespace tensorferry

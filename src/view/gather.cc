@@ -39,16 +39,26 @@ Box box_to_read(std::span<const Transfer> transfers, const Shape& strides) {
   return box;
 }
 
+// Cuts `hull` into stretches, inside which no gap is worth a second request.
+struct Stretches {
+  Stretches(const Box& hull, const Shape& strides, std::int64_t size)
+      : grid{hull.shape, Shape(strides.size(), 1)}, bytes(size) {
+    for (std::size_t axis = strides.size(); axis-- > 0;) {
+      if (hull.shape[axis] > 1 && strides[axis] - bytes > kRemoteRunBytes) break;
+      bytes += (hull.shape[axis] - 1) * strides[axis];
+      grid.cell[axis] = hull.shape[axis];
+    }
+  }
+
+  Grid grid;
+  std::int64_t bytes;  // from the start of a stretch to its end
+};
+
 // Reads a box from its front to its back, and tells the reader of each range before it begins.
 class HullReader {
  public:
   HullReader(ChunkReader& reader, const Box& hull, const Shape& strides, std::int64_t size)
-      : reader_(reader), stretch_(size) {
-    for (std::size_t axis = strides.size(); axis-- > 0;) {
-      if (hull.shape[axis] > 1 && strides[axis] - stretch_ > kRemoteRunBytes) break;
-      stretch_ += (hull.shape[axis] - 1) * strides[axis];
-    }
-  }
+      : reader_(reader), stretch_(Stretches(hull, strides, size).bytes) {}
 
   void read(std::int64_t offset, MutableBytes out) {
     if (offset >= end_) {
@@ -172,6 +182,20 @@ void gather(std::span<Transfer> transfers, ChunkReader& reader, MutableBytes win
     }
   }
   reader.finish();
+}
+
+void locate_transfers(std::span<const Transfer> transfers, std::vector<Extent>& out) {
+  const Source& source = *transfers.front().source;
+  const std::int64_t chunk = transfers.front().chunk;
+  if (source.access() != Source::Access::kRandom) return source.locate(chunk, 0, source.chunk_bytes(), out);
+  const std::int64_t size = size_of(source.dtype());
+  const Shape strides = strides_of(source.grid().cell, size);
+  const Box hull = box_to_read(transfers, strides);
+  const Stretches stretches(hull, strides, size);
+  for (std::int64_t number = 0, count = stretches.grid.size(); number < count; ++number) {
+    const std::int64_t offset = dot(hull.origin, strides) + dot(stretches.grid.box(number).origin, strides);
+    source.locate(chunk, offset, stretches.bytes, out);
+  }
 }
 
 void read_box(const Tensor& tensor, const Box& box, std::byte* out) {

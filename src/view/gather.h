@@ -15,6 +15,10 @@ inline constexpr std::int64_t kWindowBytes = 256 * kKiB;
 // `window` is at least kWindowBytes long, and only as much of it is touched as helps.
 void gather(std::span<Transfer> transfers, ChunkReader& reader, MutableBytes window);
 
+// Appends the ranges of remote files that gather() reads for `transfers`, with the gaps that are not worth a
+// second request. See Source::locate().
+void locate_transfers(std::span<const Transfer> transfers, std::vector<Extent>& out);
+
 // These read on the calling thread and outside any budget, so they are for small amounts.
 void read_box(const Tensor& tensor, const Box& box, std::byte* out);
 [[nodiscard]] std::vector<std::byte> read_tensor(const Tensor& tensor);

@@ -139,6 +139,12 @@ class Merged final : public Source {
   }
 
   [[nodiscard]] bool is_remote() const override { return base_.is_remote(); }
+  void locate(std::int64_t chunk, std::int64_t offset, std::int64_t length,
+              std::vector<Extent>& out) const override {
+    const std::int64_t from_size = size_of(format_.from);
+    const std::int64_t to_size = size_of(format_.to);
+    base_.locate(chunk, offset / to_size * from_size, length / to_size * from_size, out);
+  }
   [[nodiscard]] bool has(std::int64_t chunk) const override { return base_.has(chunk); }
 
   [[nodiscard]] std::int64_t survey() const override {

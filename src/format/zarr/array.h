@@ -16,9 +16,10 @@ namespace tensorferry::zarr {
 using Checksums = std::vector<std::optional<std::uint32_t>>;
 
 // Returns the array that is stored under `name`. With `complete`, every chunk was stored, so an absent one is
-// damage and not the fill value. `crcs` is empty if none were recorded.
+// damage and not the fill value. `crcs` is empty if none were recorded. `is_intact` says that a survey would
+// find nothing.
 [[nodiscard]] std::shared_ptr<const Source> open_array(std::shared_ptr<const KeyValues> values,
                                                        std::string name, Metadata metadata, bool complete,
-                                                       Checksums crcs = {});
+                                                       Checksums crcs = {}, bool is_intact = false);
 
 }  // namespace tensorferry::zarr
