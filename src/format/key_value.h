@@ -10,6 +10,8 @@ class KeyValues {
   virtual ~KeyValues() = default;
   [[nodiscard]] virtual std::optional<Extent> find(const std::string& key) const = 0;
   [[nodiscard]] virtual bool is_remote() const { return false; }
+  // Returns the number of values, if it is known that the file of each is there and long enough.
+  [[nodiscard]] virtual std::optional<std::int64_t> intact_count() const { return std::nullopt; }
 };
 
 // Each key is a file below the folder. The files are listed once, so one that is removed or replaced later

@@ -22,7 +22,7 @@ Checkpoint open_live(const Location& where, const Selection& selection) {
   std::string earlier;
   for (int opening = 1;; ++opening) {
     try {
-      return open_checkpoint(where, selection);
+      return open_to_restore(where, selection);
     } catch (const Error& error) {
       if (error.kind() == Error::Kind::kCancelled || error.what() == earlier || opening == kMostOpenings)
         throw;

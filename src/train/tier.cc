@@ -7,6 +7,7 @@
 #include "destination/own_files.h"
 #include "format/file_names.h"
 #include "format/orbax/reader.h"
+#include "store/lazy_snapshot.h"
 
 namespace tensorferry {
 namespace {
@@ -171,7 +172,7 @@ Checkpoint open_step(const Location& step, const std::string& item, const std::v
     return *found;
   };
   const auto items = mapped(more, [&](const Location& other) { return find(other).item; });
-  return open_confirmed(step, [&] { return orbax::open_item(find(step.snapshot(true)), items); });
+  return open_confirmed(step, [&] { return orbax::open_item(find(lazy_snapshot(step)), items); });
 }
 
 }  // namespace tensorferry

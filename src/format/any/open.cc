@@ -8,10 +8,13 @@
 #include "format/orbax/reader.h"
 #include "format/safetensors/reader.h"
 #include "format/sidecar.h"
+#include "store/lazy_snapshot.h"
 #include "store/staging.h"
 
 namespace tensorferry {
 namespace {
+
+enum class Purpose : std::uint8_t { kAny, kCheck, kRestore };
 
 bool has_file(const std::vector<Entry>& entries, bool (*matches)(std::string_view)) {
   return std::ranges::any_of(entries,
@@ -77,20 +80,22 @@ std::optional<Location> main_snapshot(const Location& folder) {
   return std::nullopt;
 }
 
-Checkpoint open_any(const Location& given, const Selection& selection, orbax::Unmarked unmarked) {
+Checkpoint open_any(const Location& given, const Selection& selection, Purpose purpose) {
   const Location where = given.snapshot(false);
   const std::optional<Entry> entry = where.stat();
   if (!entry) throw absent(where);
   if (entry->name == kConfigFile || entry->name == orbax::kTreeFile)
-    return open_any(where.parent(), selection, unmarked);
+    return open_any(where.parent(), selection, purpose);
   if (const std::optional<Location> snapshot = entry->is_folder ? main_snapshot(where) : std::nullopt)
-    return open_any(*snapshot, selection, unmarked);
+    return open_any(*snapshot, selection, purpose);
   const std::vector<Entry> entries = entry->is_folder ? where.list() : std::vector<Entry>();
   const bool has_selection = selection.step || !selection.item.empty();
   if (entry->is_folder &&
       (has_selection || !has_file(entries, safetensors::is_weights_file) || orbax::is_item(where))) {
+    const auto unmarked = purpose == Purpose::kCheck ? orbax::Unmarked::kOpen : orbax::Unmarked::kRefuse;
     if (std::optional<orbax::Found> found = orbax::find_item(where, selection, unmarked)) {
       found->is_chosen = !selection.item.empty() || found->item.path == where.path;
+      if (purpose == Purpose::kRestore) found->step_folder = lazy_snapshot(found->step_folder);
       return orbax::open_item(*found);
     }
     if (is_flagged(where) || is_temporary(where)) throw unfinished(where);
@@ -118,8 +123,8 @@ Error explained_by_files(const Error& error, const Location& where) {
   return with_known_cause(error, evidence);
 }
 
-Checkpoint open_explained(const Location& where, const Selection& selection, orbax::Unmarked unmarked) try {
-  return open_confirmed(where, [&] { return open_any(where, selection, unmarked); });
+Checkpoint open_explained(const Location& where, const Selection& selection, Purpose purpose) try {
+  return open_confirmed(where, [&] { return open_any(where, selection, purpose); });
 } catch (const Error& error) {
   throw explained_by_files(error, where);
 }
@@ -127,11 +132,15 @@ Checkpoint open_explained(const Location& where, const Selection& selection, orb
 }  // namespace
 
 Checkpoint open_checkpoint(const Location& where, const Selection& selection) {
-  return open_explained(where, selection, orbax::Unmarked::kRefuse);
+  return open_explained(where, selection, Purpose::kAny);
 }
 
 Checkpoint open_to_check(const Location& where, const Selection& selection) {
-  return open_explained(where, selection, orbax::Unmarked::kOpen);
+  return open_explained(where, selection, Purpose::kCheck);
+}
+
+Checkpoint open_to_restore(const Location& where, const Selection& selection) {
+  return open_explained(where, selection, Purpose::kRestore);
 }
 
 bool holds_safetensors(const Location& where) {

@@ -18,6 +18,10 @@ namespace tensorferry {
 // caller that reads all of the data.
 [[nodiscard]] Checkpoint open_to_check(const Location& where, const Selection& selection);
 
+// Works like open_checkpoint(), but does not list a great many data files in a bucket. One that is absent or
+// truncated is then found only when it is read.
+[[nodiscard]] Checkpoint open_to_restore(const Location& where, const Selection& selection);
+
 // Returns whether `where` is a file, or a folder of safetensors files.
 [[nodiscard]] bool holds_safetensors(const Location& where);
 

@@ -12,6 +12,9 @@
 
 namespace tensorferry::ocdbt {
 
+// Our data files and index files are in this folder of a database.
+inline constexpr const char* kDataFolder = "d";
+
 // Reads the entire tree of the last version. Inline values past `inline_memory` bytes go to a temporary file.
 // The files must be those that `sidecar` lists, with their sizes.
 [[nodiscard]] std::shared_ptr<const KeyValues> open_database(const Location& folder,

@@ -42,7 +42,12 @@ class Body {
     if (compression == 1) stream_ = zstd_stream(std::move(stream_));
   }
 
-  std::uint8_t byte() { return static_cast<std::uint8_t>(some(1).front()); }
+  std::uint8_t byte() {
+    if (unread_.empty()) refill();
+    const char first = unread_.front();
+    unread_.remove_prefix(1);
+    return static_cast<std::uint8_t>(first);
+  }
 
   std::uint64_t varint() {
     std::uint64_t value = 0;
@@ -72,12 +77,14 @@ class Body {
   }
 
  private:
+  void refill() {
+    unread_ = {buffer_.data(),
+               static_cast<std::size_t>(stream_->read_some(std::as_writable_bytes(std::span(buffer_))))};
+    if (unread_.empty()) throw damaged("an OCDBT node ends too soon");
+  }
+
   std::string_view some(std::size_t most) {
-    if (unread_.empty()) {
-      unread_ = {buffer_.data(),
-                 static_cast<std::size_t>(stream_->read_some(std::as_writable_bytes(std::span(buffer_))))};
-      if (unread_.empty()) throw damaged("an OCDBT node ends too soon");
-    }
+    if (unread_.empty()) refill();
     const std::string_view taken = unread_.substr(0, most);
     unread_.remove_prefix(taken.size());
     return taken;

@@ -33,6 +33,12 @@ ChunkChecksums::ChunkChecksums(const Sidecar& sidecar, Location file, std::size_
   if (entries_.size() != arrays) throw misfit();
 }
 
+std::int64_t ChunkChecksums::count() const {
+  std::size_t digits = 0;
+  for (const std::string_view entry : entries_) digits += entry.size();
+  return static_cast<std::int64_t>(digits / kCrcDigits);
+}
+
 bool ChunkChecksums::has_metadata(std::size_t array, std::string_view metadata) const {
   return word(array, 0) == crc32c(bytes_of(metadata));
 }

@@ -18,6 +18,8 @@ class ChunkChecksums {
   // entries.
   ChunkChecksums(const Sidecar& sidecar, Location file, std::size_t arrays);
 
+  // Returns the number of arrays and chunks, counting those that a local piece lacks.
+  [[nodiscard]] std::int64_t count() const;
   [[nodiscard]] bool has_metadata(std::size_t array, std::string_view metadata) const;
   // Fills in the entries of `crcs` that are not set. Throws Error unless the array has that many chunks.
   void fill(std::size_t array, zarr::Checksums& crcs) const;

@@ -17,6 +17,7 @@
 #include "format/verified_file.h"
 #include "format/zarr/array.h"
 #include "kernel/checksum.h"
+#include "store/lazy_snapshot.h"
 #include "store/machine.h"
 #include "view/views.h"
 
@@ -33,6 +34,7 @@ class ItemReader {
   [[nodiscard]] const Sidecar& sidecar() const { return pieces_.front().sidecar; }
 
   Tree read() {
+    if (item_.store->traits().is_remote && sidecar().is_complete()) read_ahead();
     if (std::optional<TreeMetadata> metadata = decode(kTreeFile, decode_tree)) {
       metadata_ = std::move(*metadata);
       take_values();
@@ -42,8 +44,7 @@ class ItemReader {
       throw damaged("{} is missing", (item_ / kTreeFile).shown());
     }
     // Only stock Orbax needs this file, so it is just verified.
-    if (sidecar().find(kShardingFile) != nullptr)
-      std::ignore = sidecar().read(kShardingFile, item_ / kShardingFile, kMaxTreeFileBytes);
+    if (sidecar().find(kShardingFile) != nullptr) std::ignore = take_text(kShardingFile);
     open_arrays();
     return std::move(metadata_.leaves);
   }
@@ -56,11 +57,33 @@ class ItemReader {
     std::optional<ChunkChecksums> checksums;
   };
 
-  // Returns nullopt if the item has no such file.
+  // Reads the files that the sidecar lists all at once, since each costs a round trip. What is damaged is
+  // left out, and is reported when its turn comes.
+  void read_ahead() {
+    const std::array names{kTreeFile, kStringsFile, kArrayMetadataFile, kShardingFile};
+    std::array<std::optional<std::string>, names.size()> texts;
+    parallel_for(names.size() + 1, names.size() + 1, [&](std::size_t i) {
+      if (i < names.size()) {
+        texts[i] = probe([&] { return sidecar().read(names[i], item_ / names[i], kMaxTreeFileBytes); });
+      } else if (sidecar().find(ocdbt::kManifestFile) != nullptr) {
+        database_ = probe([&] { return open_database(std::ranges::count(sidecar().chunks, ',') + 1); });
+      }
+    });
+    for (std::size_t i = 0; i < names.size(); ++i) {
+      if (texts[i]) texts_[names[i]] = std::move(*texts[i]);
+    }
+  }
+
+  // These two return nullopt if the item has no such file.
+  std::optional<std::string> take_text(const std::string& name) {
+    auto text = texts_.extract(name);
+    return text ? std::move(text.mapped()) : sidecar().read(name, item_ / name, kMaxTreeFileBytes);
+  }
+
   template <class Value>
-  std::optional<Value> decode(const std::string& name, Value (*decode_text)(const std::string&)) const {
+  std::optional<Value> decode(const std::string& name, Value (*decode_text)(const std::string&)) {
     const Location file = item_ / name;
-    const std::optional<std::string> text = sidecar().read(name, file, kMaxTreeFileBytes);
+    const std::optional<std::string> text = take_text(name);
     return naming(file.shown(), [&] { return text ? std::optional(decode_text(*text)) : std::nullopt; });
   }
 
@@ -126,17 +149,23 @@ class ItemReader {
       if (sidecar().is_complete())
         piece.checksums.emplace(piece.sidecar, piece.folder / kSidecarFile, arrays.size());
     }
-    if (is_ocdbt) {
-      const std::int64_t inline_memory = 4 * kMiB + std::ssize(arrays) * kKiB / 2;
-      database_ = joined([&](const Piece& piece) {
-        return ocdbt::open_database(piece.folder, inline_memory, piece.sidecar);
-      });
-    }
+    if (!is_ocdbt) database_ = nullptr;
+    if (is_ocdbt && !database_) database_ = open_database(std::ssize(arrays));
+    // The sidecar has a checksum for each key. If the index has as many keys, and each lies inside its file,
+    // then no array has to look for its chunks until it reads them.
+    is_intact_ = database_ && pieces_.size() == 1 && pieces_.front().checksums &&
+                 database_->intact_count() == pieces_.front().checksums->count();
     // Without OCDBT, each array's metadata is a file of its own.
     const int threads = std::max(std::min(usable_processors(), static_cast<int>(arrays.size() / 1024 + 1)),
                                  requests_in_flight(item_));
     parallel_for(arrays.size(), threads,
                  [&](std::size_t i) { arrays[i]->second->tensor = open_array(arrays[i]->first, i); });
+  }
+
+  [[nodiscard]] std::shared_ptr<const KeyValues> open_database(std::int64_t arrays) const {
+    const std::int64_t inline_memory = 4 * kMiB + std::min(arrays, kMaxLeaves) * kKiB / 2;
+    return joined(
+        [&](const Piece& piece) { return ocdbt::open_database(piece.folder, inline_memory, piece.sidecar); });
   }
 
   template <class Open>
@@ -158,7 +187,7 @@ class ItemReader {
       if (piece.checksums) piece.checksums->fill(number, crcs);
     }
     return stored(zarr::open_array(std::move(values), name, std::move(metadata), metadata_.stores_every_chunk,
-                                   std::move(crcs)));
+                                   std::move(crcs), is_intact_));
   } catch (const Error& error) {
     throw about(printable(name), error);
   }
@@ -188,6 +217,8 @@ class ItemReader {
   std::deque<Piece> pieces_;  // the item comes first
   TreeMetadata metadata_;
   std::shared_ptr<const KeyValues> database_;  // null without OCDBT
+  std::map<std::string, std::string> texts_;   // the files that were read ahead
+  bool is_intact_ = false;
 };
 
 // A replacement changes the item's metadata, and a removal from a bucket takes the step's marker first.
@@ -222,10 +253,29 @@ ModelFiles model_files_of(const Sidecar& sidecar, Checkpoint& checkpoint) {
   return theirs;
 }
 
+// Spares a lazy snapshot the listing of the item's data files. Their names are those of one save alone, and
+// each chunk has a checksum, so their versions need not be known.
+void assume_data_files(const Checkpoint& checkpoint, const Sidecar& sidecar) {
+  const std::shared_ptr<Store> live = checkpoint.location.store->live();
+  if (!live || !sidecar.is_complete() || sidecar.find(ocdbt::kManifestFile) == nullptr) return;
+  const std::string prefix = std::string(ocdbt::kDataFolder) + "/";
+  std::map<std::string, std::int64_t> sizes;
+  for (const auto& [name, file] : sidecar.files) {
+    if (!name.starts_with(prefix)) continue;
+    if (name.find('/', prefix.size()) != std::string::npos) return;
+    sizes[name.substr(prefix.size())] = file.size;
+  }
+  assume_files(checkpoint.location / ocdbt::kDataFolder, sizes,
+               [item = Location{live, checkpoint.location.path}, witnesses = checkpoint.witnesses] {
+                 require_unchanged(item, witnesses);
+               });
+}
+
 // Reads the item that `checkpoint` has as its location, and then calls `read_rest` with the item's sidecar.
 void read_item(Checkpoint& checkpoint, const std::vector<Location>& others,
                const std::function<void(const Sidecar&)>& read_rest) try {
   ItemReader reader(checkpoint.location, others);
+  assume_data_files(checkpoint, reader.sidecar());
   checkpoint.tree = reader.read();
   checkpoint.provenance = reader.sidecar().model;
   checkpoint.has_checksums = !reader.sidecar().files.empty();

@@ -7,6 +7,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "store/lazy_snapshot.h"
 
 namespace tensorferry::remote {
 namespace {
@@ -80,9 +81,10 @@ class Stretch final : public InputFile {
     const bool fits =
         is_whole ? parse_index(response.header("content-length")).value_or(entry().size) == entry().size
                  : response.header("content-range") == fmt::format("bytes {}/{}", range, entry().size);
-    if (!fits || (!tag.empty() && version_of(bare_tag(tag)) != entry().version))
+    const bool has_version = entry().version != kAnyVersion;
+    if (!fits || (has_version && !tag.empty() && version_of(bare_tag(tag)) != entry().version))
       throw Error(Error::Kind::kIo, "it changed while it was being read");
-    is_unvouched_ = is_unvouched_ || (tag.empty() && !download_.version_header.empty());
+    is_unvouched_ = is_unvouched_ || (has_version && tag.empty() && !download_.version_header.empty());
     position_ = is_whole ? 0 : offset;
     answer_end_ = end;
     return answer;
