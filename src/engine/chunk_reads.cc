@@ -16,12 +16,15 @@ std::int64_t bytes_taken(const ChunkRead& chunk_read) {
 }
 
 // Returns the read key for a chunk that must be read in full. `spare` is how many bytes the unit may still
-// waste. Over a network each chunk costs a request too.
-std::optional<std::int64_t> key_in_whole_chunk(const ChunkRead& chunk_read, std::int64_t& spare) {
+// waste. Over a network each chunk costs a request too. A unit in the caller's memory takes no room in a
+// batch, so it shares every read that it can.
+std::optional<std::int64_t> key_in_whole_chunk(const Unit& unit, const ChunkRead& chunk_read,
+                                               std::int64_t& spare) {
   const std::int64_t taken = bytes_taken(chunk_read);
   const std::int64_t waste =
       volume(chunk_read.source->grid().box(chunk_read.chunk).shape) * size_of(chunk_read.source->dtype()) -
       taken;
+  if (waste > 0 && unit.memory != nullptr) return 0;
   if (16 * waste <= taken) return std::nullopt;
   if (chunk_read.source->is_remote() || waste > spare) return 0;
   spare -= waste;
@@ -96,7 +99,7 @@ std::vector<ChunkRead> reads_of(const Sink& sink, const Unit& unit, const Spille
     const bool is_whole = is_read_whole(chunk_read.source, spilled);
     const bool is_remote = is_downloaded(chunk_read.source, spilled);
     chunk_read.read_key =
-        is_whole ? key_in_whole_chunk(chunk_read, spare) : key_in_random_chunk(chunk_read, is_remote);
+        is_whole ? key_in_whole_chunk(unit, chunk_read, spare) : key_in_random_chunk(chunk_read, is_remote);
     if (!is_whole && chunk_read.read_key && is_remote) split_last_by_key(chunk_reads);
     first = last;
   }

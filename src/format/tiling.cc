@@ -83,6 +83,13 @@ Grid tiles_for(const Tensor& tensor) {
   return grid;
 }
 
+Shape chunk_shape_in(const Tensor& tensor) {
+  Shape shape(tensor.rank(), 1);
+  for (std::size_t axis = 0; axis < shape.size() && tensor.bytes() > 0; ++axis)
+    shape[axis] = first_seam(tensor, axis);
+  return shape;
+}
+
 Grid slabs_for(const Tensor& tensor) {
   const std::int64_t element = size_of(tensor.dtype());
   Grid grid{tensor.shape(), slab_shape(tensor.shape(), kMaxSlabBytes / element)};

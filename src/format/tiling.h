@@ -11,4 +11,7 @@ namespace tensorferry {
 // Returns contiguous slabs of 4 MiB, or at most 8. Where they can, they end where a chunk of the source ends.
 [[nodiscard]] Grid slabs_for(const Tensor& tensor);
 
+// Returns the shape of the part of `tensor`, from its origin on, that comes from one stored chunk.
+[[nodiscard]] Shape chunk_shape_in(const Tensor& tensor);
+
 }  // namespace tensorferry

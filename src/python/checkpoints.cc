@@ -1,39 +1,47 @@
 // Bindings that open, match and read checkpoints.
+#include <malloc.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "core/error.h"
-#include "core/text.h"
-#include "engine/fill.h"
 #include "engine/run.h"
 #include "format/any/open.h"
 #include "python/bindings.h"
-#include "python/buffers.h"
 #include "python/interruptible.h"
+#include "python/reading.h"
 #include "train/adapt.h"
 #include "train/restore.h"
 
 namespace tensorferry::python {
 namespace {
 
+// Leaves share their equal keys, names and shapes, which would otherwise be most of the list's memory.
 nb::list leaves_of(const Checkpoint& self) {
+  const nb::object known = nb::dict().attr("setdefault");
+  const auto shared = [&](const nb::object& value) { return known(value, value); };
   nb::list leaves;
   for (const Leaf& leaf : self.tree) {
+    nb::list keys;
+    for (const nb::handle key : path_tuple(leaf.path)) keys.append(shared(nb::borrow(key)));
     const std::string dtype(leaf.tensor ? name_of(leaf.tensor.dtype()) : "");
-    leaves.append(nb::make_tuple(path_tuple(leaf.path), kind_name(leaf.kind), leaf.text, dtype,
-                                 shape_tuple(leaf.tensor ? leaf.tensor.shape() : Shape())));
+    leaves.append(nb::make_tuple(nb::tuple(keys), shared(nb::str(kind_name(leaf.kind))), leaf.text,
+                                 shared(nb::cast(dtype)),
+                                 shared(shape_tuple(leaf.tensor ? leaf.tensor.shape() : Shape()))));
   }
   return leaves;
 }
 
-// Returns the adapted checkpoint, whose notes are routine, and the warnings.
-nb::tuple adapted(const Checkpoint& self, const TreeBuilder& target, bool partial, bool weights_only,
+// Returns the adapted checkpoint, whose notes are routine, and the warnings. It leaves `target` empty.
+nb::tuple adapted(const Checkpoint& self, TreeBuilder& target, bool partial, bool weights_only,
                   const std::string& how_to_ask, const ModelOptions& model, Resources resources) {
   Adapted result;
   interruptibly(resources, [&] {
-    result = adapt(self, target.tree, {{partial, weights_only, how_to_ask}, model, resources});
+    result =
+        adapt(self, std::exchange(target.tree, {}), {{partial, weights_only, how_to_ask}, model, resources});
+    // glibc would keep the memory of the trees that were just freed, where Python cannot use it.
+    if (constexpr std::size_t kManyLeaves = 10'000; self.tree.size() >= kManyLeaves) ::malloc_trim(0);
   });
   return nb::make_tuple(
       Checkpoint{
@@ -43,36 +51,6 @@ nb::tuple adapted(const Checkpoint& self, const TreeBuilder& target, bool partia
 
 std::optional<Checkpoint> open_if_checkpoint(const std::string& path) {
   return interruptibly([&] { return unless_damaged([&] { return std::optional(open_checkpoint(path)); }); });
-}
-
-std::vector<std::string> notes_on(const std::vector<Rounded>& rounded) {
-  if (rounded.empty()) return {};
-  std::int64_t values = 0;
-  for (const Rounded& tensor : rounded) {
-    values += tensor.values;
-    if (tensor.overflowed == 0) continue;
-    throw advise(mismatch("{} has {} that the target's dtype cannot hold, and that would become Inf",
-                          printable(tensor.name), counted(tensor.overflowed, "value")),
-                 {}, "give the target a wider dtype");
-  }
-  return {
-      fmt::format("{} rounded, beginning in {}", counted(values, "value"), printable(rounded.front().name))};
-}
-
-// Each box is a leaf's index, an origin and a shape. Returns the bytes of each, and notes on rounding.
-nb::tuple read_boxes(const Checkpoint& self, const nb::list& boxes, Resources resources) {
-  std::vector<Request> requests;
-  std::vector<std::int64_t> sizes;
-  for (const nb::handle box : boxes) {
-    const Leaf& leaf = self.tree.at(nb::cast<std::size_t>(box[0]));
-    requests.push_back({&leaf, {shape_from(box[1]), shape_from(box[2])}, {}});
-    sizes.push_back(volume(requests.back().box.shape) * size_of(leaf.tensor.dtype()));
-  }
-  const Buffers buffers = allocate_buffers(sizes);
-  for (std::size_t i = 0; i < requests.size(); ++i) requests[i].buffer = buffers.bytes[i];
-  std::vector<Rounded> rounded;
-  interruptibly(resources, [&] { rounded = fill(requests, resources); });
-  return nb::make_tuple(buffers.views, notes_on(rounded));
 }
 
 }  // namespace
@@ -115,7 +93,9 @@ void bind_checkpoints(nb::module_& module) {
              return interruptibly([&] { return with_maxtext_factors(self, base, layout, model); });
            })
       .def("adapted", adapted)
-      .def("read", read_boxes);
+      .def("chunking", chunking_of)
+      .def("read", read_boxes)
+      .def("read_windows", read_windows);
 }
 
 }  // namespace tensorferry::python

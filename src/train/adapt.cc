@@ -32,6 +32,7 @@ class Fitting {
       : checkpoint_(checkpoint), target_(target), options_(options), leniency_(options.leniency) {}
 
   Adapted run() && {
+    found_.reserve(checkpoint_.tree.size());
     std::ranges::copy_if(checkpoint_.tree, std::back_inserter(found_),
                          [](const Leaf& leaf) { return leaf.kind <= Leaf::Kind::kString; });
     if (checkpoint_.format != Checkpoint::Format::kOrbax) adopt_keys(found_, target_);
@@ -41,9 +42,10 @@ class Fitting {
       rearrange_layers();
     }
     const Partners partners = reconcile(found_, target_, leniency_, listed_);
+    out_.leaves.reserve(target_.size());
     for (std::size_t i = 0; i < target_.size(); ++i) {
       const std::optional<std::size_t> partner = partners[i];
-      out_.leaves.push_back(partner ? retyped(found_[*partner], target_[i])
+      out_.leaves.push_back(partner ? retyped(std::move(found_[*partner]), target_[i])
                                     : Leaf{target_[i].path, {}, Leaf::Kind::kNone});
     }
     append(out_.warnings, survey(tensors_of(out_.leaves)));

@@ -24,9 +24,11 @@ Partners reconcile(const Tree& found, const Tree& wanted, const Leniency& lenien
   const std::vector<Use> found_uses = classify(found);
   const std::vector<Use> wanted_uses = classify(wanted);
   Match pairs = match_state(found, wanted);
+  const bool is_exact = pairs.ok() && !leniency.weights_only;
   append(pairs.matched, pairs.misshapen);
   Partners partners(wanted.size());
   for (const Match::Pair& pair : pairs.matched) partners[pair.expected] = pair.found;
+  if (is_exact) return partners;
   const bool has_statistics = std::ranges::any_of(found, is_statistic);
   // These hold the leaves that must match, with each pair under one path.
   Tree has;
