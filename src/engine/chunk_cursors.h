@@ -13,7 +13,8 @@ namespace tensorferry {
 // decode it once. Any other order gives the same data, and opens the chunk again. One thread uses it.
 class ChunkCursors {
  public:
-  ChunkCursors();
+  // The downloads of remote chunks stay within `resources`.
+  explicit ChunkCursors(const Resources& resources);
   ~ChunkCursors();
 
   // Works like the free function fill(), but on the calling thread. The buffers may be trusted only after
@@ -26,6 +27,7 @@ class ChunkCursors {
  private:
   class Cursor;
 
+  std::int64_t download_bytes_;
   std::map<ChunkId, std::unique_ptr<Cursor>> open_;
 };
 

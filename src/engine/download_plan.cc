@@ -34,6 +34,7 @@ constexpr std::int64_t kDecodingReaderBytes = 4 * kMiB;
 constexpr int kUsualReaders = 32;
 constexpr int kLocatingThreads = 8;
 
+using Pieces = boost::container::small_vector<Piece, 1>;
 using Position = std::pair<std::uint32_t, std::int64_t>;
 
 Position position_of(const Piece& piece) { return {piece.file, piece.offset}; }
@@ -43,25 +44,12 @@ struct Located {
   std::uint32_t batch;  // an index into Plan::batches
   std::uint32_t index;  // its place among the batch's reads
   ChunkId chunk;
-  boost::container::small_vector<Piece, 1> pieces;
+  Pieces pieces;
   bool is_streamed = false;
 };
 
-// Returns the ranges that a read needs, in their order. A chunk that is damaged has none, and its read says
-// so.
-std::vector<Extent> extents_of(const BatchRead& read, const Spilled& spilled) {
-  const Source& source = *read.transfers.front().source;
-  const std::int64_t chunk = read.transfers.front().chunk;
-  return probe([&] {
-    std::vector<Extent> extents;
-    if (spilled.contains(&source)) {
-      source.locate(chunk, 0, source.chunk_bytes(), extents);
-    } else {
-      locate_transfers(read.transfers, extents);
-    }
-    std::erase_if(extents, [](const Extent& extent) { return extent.length <= 0; });
-    return extents;
-  });
+void locate_chunk(const ChunkId& chunk, std::vector<Extent>& extents) {
+  chunk.first->locate(chunk.second, 0, chunk.first->chunk_bytes(), extents);
 }
 
 // Makes one piece of those that follow each other and touch.
@@ -79,20 +67,41 @@ void merge_touching(Located& read) {
 
 class DownloadPlanner {
  public:
-  DownloadPlanner(const Sink& sink, const Plan& plan) : sink_(sink), plan_(plan) {
+  explicit DownloadPlanner(const Plan& plan) : plan_(plan) {
+    out_.threads = plan.budget.threads;
+    out_.arena_bytes = plan.arena_bytes;
     out_.block_bytes = plan.download_bytes >= 128 * kMiB ? kMiB : 256 * kKiB;
-    std::int64_t all_batches = 0;
-    for (std::size_t number = 0; number < plan.batches.size(); ++number) {
-      out_.batches.push_back({number});
-      all_batches += plan.batches[number].bytes;
-    }
-    if (plan.spilled.empty() && !sink.is_ordered())
-      out_.order = all_batches <= plan.arena_bytes ? Order::kAny : Order::kByGroup;
   }
 
-  DownloadPlan take() {
+  DownloadPlan plan_sink(const Sink& sink) {
+    std::int64_t all_batches = 0;
+    for (std::size_t number = 0; number < plan_.batches.size(); ++number) {
+      out_.batches.push_back({number});
+      all_batches += plan_.batches[number].bytes;
+    }
+    if (plan_.spilled.empty() && !sink.is_ordered())
+      out_.order = all_batches <= plan_.arena_bytes ? Order::kAny : Order::kByGroup;
     if (plan_.download_bytes < kLeastDownloadBytes) return std::move(out_);
-    locate_reads();
+    locate_reads(sink);
+    return plan_located();
+  }
+
+  DownloadPlan plan_chunk(const ChunkId& chunk) {
+    if (plan_.download_bytes < kLeastDownloadBytes) return std::move(out_);
+    out_.order = Order::kAny;
+    out_.batches.push_back({0, {{}}});
+    Located read{0, 0, chunk, pieces_of([&](std::vector<Extent>& extents) { locate_chunk(chunk, extents); }),
+                 true};
+    out_.files = files_;
+    add(std::move(read));
+    return plan_located();
+  }
+
+ private:
+  using Order = DownloadPlan::Order;
+  static constexpr std::uint32_t kNone = DownloadPlan::kNone;
+
+  DownloadPlan plan_located() {
     share_memory();
     sort_reads();
     if (out_.reads.empty()) return std::move(out_);
@@ -101,14 +110,10 @@ class DownloadPlanner {
     return std::move(out_);
   }
 
- private:
-  using Order = DownloadPlan::Order;
-  static constexpr std::uint32_t kNone = DownloadPlan::kNone;
-
-  void locate_reads() {
+  void locate_reads(const Sink& sink) {
     std::vector<std::vector<Located>> found(plan_.batches.size());
     parallel_for(found.size(), kLocatingThreads,
-                 [&](std::size_t batch) { found[batch] = locate_batch(batch); });
+                 [&](std::size_t batch) { found[batch] = locate_batch(sink, batch); });
     // The files are numbered in the order of their use, whichever thread came to them first.
     std::vector<std::uint32_t> renumbered(files_.size(), kNone);
     std::map<ChunkId, std::size_t> first_uses;
@@ -128,26 +133,39 @@ class DownloadPlanner {
           }
           piece.file = renumbered[piece.file];
         }
-        classify(read);
-        if (!read.pieces.empty()) located_.push_back(std::move(read));
+        add(std::move(read));
       }
     }
   }
 
-  std::vector<Located> locate_batch(std::uint32_t number) {
+  std::vector<Located> locate_batch(const Sink& sink, std::uint32_t number) {
     StopScope::throw_if_stopped();
     const std::vector<BatchRead> reads =
-        reads_of_batch(sink_, plan_.units_of(plan_.batches[number]), plan_.spilled);
+        reads_of_batch(sink, plan_.units_of(plan_.batches[number]), plan_.spilled);
     out_.batches[number].waits.resize(reads.size());
     std::vector<Located> located;
     for (std::uint32_t index = 0; index < reads.size(); ++index) {
       const Transfer& first = reads[index].transfers.front();
       if (!first.source->is_remote()) continue;
-      Located& read = located.emplace_back(Located{number, index, {first.source, first.chunk}});
-      for (const Extent& extent : extents_of(reads[index], plan_.spilled))
-        read.pieces.push_back({number_of(extent.file), 0, extent.offset, extent.length});
+      const ChunkId chunk(first.source, first.chunk);
+      const auto locate = [&](std::vector<Extent>& extents) {
+        plan_.spilled.contains(first.source) ? locate_chunk(chunk, extents)
+                                             : locate_transfers(reads[index].transfers, extents);
+      };
+      located.push_back({number, index, chunk, pieces_of(locate)});
     }
     return located;
+  }
+
+  // A chunk that is damaged has no pieces, and its read says so.
+  Pieces pieces_of(const std::function<void(std::vector<Extent>&)>& locate) {
+    std::vector<Extent> extents;
+    if (refusal_of([&] { locate(extents); })) return {};
+    Pieces pieces;
+    for (const Extent& extent : extents) {
+      if (extent.length > 0) pieces.push_back({number_of(extent.file), 0, extent.offset, extent.length});
+    }
+    return pieces;
   }
 
   std::uint32_t number_of(const std::shared_ptr<const FileRef>& file) {
@@ -158,13 +176,14 @@ class DownloadPlanner {
   }
 
   // A read is streamed if it is too large to wait in memory until all of it is there.
-  void classify(Located& read) {
+  void add(Located read) {
     std::int64_t blocks = 0;
     for (const Piece& piece : read.pieces) {
       blocks += ceil_div(piece.length, out_.block_bytes);
       all_bytes_ += piece.length;
     }
-    read.is_streamed = blocks * out_.block_bytes > std::min(kRangeBytes, plan_.download_bytes / 8);
+    read.is_streamed =
+        read.is_streamed || blocks * out_.block_bytes > std::min(kRangeBytes, plan_.download_bytes / 8);
     if (read.is_streamed || read.pieces.empty()) {
       ++waiting_reads_;
       decodes_ = decodes_ || read.chunk.first->access() == Source::Access::kCompressed;
@@ -172,6 +191,7 @@ class DownloadPlanner {
     if (read.pieces.empty()) return;
     if (!read.is_streamed) std::ranges::sort(read.pieces, {}, position_of);
     merge_touching(read);
+    located_.push_back(std::move(read));
   }
 
   void share_memory() {
@@ -361,7 +381,6 @@ class DownloadPlanner {
     }
   }
 
-  const Sink& sink_;
   const Plan& plan_;
   DownloadPlan out_;
 
@@ -393,6 +412,14 @@ std::span<const Piece> DownloadPlan::pieces_of(const Group& group) const {
                                    (next < reads.size() ? reads[next].first_piece : pieces.size()) - first);
 }
 
-DownloadPlan plan_downloads(const Sink& sink, const Plan& plan) { return DownloadPlanner(sink, plan).take(); }
+DownloadPlan plan_downloads(const Sink& sink, const Plan& plan) {
+  return DownloadPlanner(plan).plan_sink(sink);
+}
+
+DownloadPlan plan_download(const ChunkId& chunk, std::int64_t memory) {
+  Plan plan{{.threads = 1}};
+  plan.download_bytes = memory;
+  return DownloadPlanner(plan).plan_chunk(chunk);
+}
 
 }  // namespace tensorferry

@@ -57,6 +57,9 @@ struct DownloadPlan {
   std::vector<Read> reads;    // those that have pieces
   std::vector<Group> groups;
 
+  int threads = 1;  // these two are the Plan's
+  std::int64_t arena_bytes = 0;
+
   // These share Plan::download_bytes.
   std::int64_t block_bytes = 0;
   std::int64_t blocks = 0;
@@ -71,5 +74,9 @@ struct DownloadPlan {
 
 // Reads no tensor data, but may read the indexes of zarr shards.
 [[nodiscard]] DownloadPlan plan_downloads(const Sink& sink, const Plan& plan);
+
+// Returns the plan of one streamed read of all of `chunk`, within `memory`. It has no reads if the chunk is
+// not remote, or if the memory is too little.
+[[nodiscard]] DownloadPlan plan_download(const ChunkId& chunk, std::int64_t memory);
 
 }  // namespace tensorferry

@@ -72,18 +72,17 @@ struct Downloads::Group {
   std::condition_variable arrival;
 };
 
-Downloads::Downloads(const DownloadPlan& downloads, const Plan& plan, Hooks hooks)
+Downloads::Downloads(const DownloadPlan& downloads, Hooks hooks)
     : plan_(downloads),
-      arena_bytes_(plan.arena_bytes),
-      most_streamed_(downloads.readers + (downloads.needs_more_readers ? plan.budget.threads : 0)),
       hooks_(std::move(hooks)),
       memory_(downloads.blocks * downloads.block_bytes),
-      limit_(plan.budget.threads, downloads.connections),
+      limit_(downloads.threads, downloads.connections),
       unreserved_blocks_(downloads.blocks) {
   for (std::int64_t block = plan_.blocks; block-- > 0;)
     free_memory_.push_back(&memory_.all()[block * plan_.block_bytes]);
   for (const DownloadPlan::Group& group : plan_.groups) unstarted_ranges_ += group.ranges;
   const Lock lock(mutex_);
+  std::ignore = admit();
   wake_thread();
 }
 
@@ -107,7 +106,7 @@ void Downloads::wake_thread() {
   threads_.emplace_back([this] { hooks_.run_thread([&] { serve(); }); });
 }
 
-void Downloads::serve() {
+void Downloads::serve() try {
   for (Lock lock(mutex_); !is_over_;) {
     const std::optional<Job> job = take_job();
     if (!job) {
@@ -122,6 +121,10 @@ void Downloads::serve() {
     --job->group->threads;
     retire_if_done(*job->group);
   }
+} catch (...) {
+  const Lock lock(mutex_);
+  if (!failure_) failure_ = std::current_exception();
+  throw;
 }
 
 // A new group is the cheapest way to one more connection, since it needs no memory for looking ahead.
@@ -148,8 +151,9 @@ bool Downloads::admit() {
   if (admitted_ == plan_.groups.size()) return false;
   const DownloadPlan::Group& next = plan_.groups[admitted_];
   // A group whose reads could not run yet would only take memory from those that can.
-  const bool could_run = (next.arena_bytes == 0 || arena_in_use_ < arena_bytes_) &&
-                         (!next.joining.is_streamed || streamed_ < most_streamed_);
+  const bool could_run = (next.arena_bytes == 0 || arena_in_use_ < plan_.arena_bytes) &&
+                         (!next.joining.is_streamed ||
+                          streamed_ < plan_.readers + (plan_.needs_more_readers ? plan_.threads : 0));
   if (!could_run || next.blocks > unreserved_blocks_ || std::ssize(downloading_) >= limit()) return false;
   unreserved_blocks_ -= next.blocks;
   arena_in_use_ += next.arena_bytes;
@@ -270,15 +274,15 @@ void Downloads::retire_if_done(Group& group) {
   has_work_.notify_one();
 }
 
-class Downloads::Scope::File final : public InputFile {
+class Downloads::Lease::File final : public InputFile {
  public:
-  File(Scope& scope, std::uint32_t number) : scope_(scope), number_(number) {}
+  File(Lease& lease, std::uint32_t number) : lease_(lease), number_(number) {}
 
   [[nodiscard]] const Entry& entry() const override { return stored().entry(); }
 
   void read(std::int64_t offset, MutableBytes out) const override {
     while (!out.empty()) {
-      const Bytes held = scope_.bytes_at(number_, offset);
+      const Bytes held = lease_.bytes_at(number_, offset);
       if (held.empty()) return stored().read(offset, out);
       const std::size_t count = std::min(held.size(), out.size());
       std::copy_n(held.begin(), count, out.begin());
@@ -288,48 +292,48 @@ class Downloads::Scope::File final : public InputFile {
   }
 
   [[nodiscard]] std::unique_ptr<InputFile> stream(std::int64_t offset, std::int64_t length) const override {
-    return scope_.find(number_, offset) == scope_.uses_.end() ? stored().stream(offset, length) : nullptr;
+    return lease_.find(number_, offset) == lease_.uses_.end() ? stored().stream(offset, length) : nullptr;
   }
 
  private:
   [[nodiscard]] const InputFile& stored() const {
-    if (!stored_) stored_ = scope_.downloads_.plan_.files[number_]->open_in_store();
+    if (!stored_) stored_ = lease_.downloads_.plan_.files[number_]->open_in_store();
     return *stored_;
   }
 
-  Scope& scope_;
+  Lease& lease_;
   std::uint32_t number_;
   mutable std::shared_ptr<const InputFile> stored_;
 };
 
-Downloads::Scope::Scope(Downloads& downloads, std::uint32_t read) : downloads_(downloads) {
+Downloads::Lease::Lease(Downloads& downloads, std::uint32_t read) : downloads_(downloads) {
   const Lock lock(downloads.mutex_);
   group_ = downloads.groups_.at(downloads.plan_.reads[read].group).get();
   uses_ = std::ranges::equal_range(group_->layout.uses, read, {},
                                    [](const Ranges::Use& use) { return use.piece.read; });
 }
 
-Downloads::Scope::~Scope() {
+Downloads::Lease::~Lease() {
   const Lock lock(downloads_.mutex_);
   downloads_.release(*group_, uses_);
   --group_->reads_left;
   downloads_.retire_if_done(*group_);
 }
 
-std::shared_ptr<const InputFile> Downloads::Scope::open(const FileRef& file) {
+std::shared_ptr<const InputFile> Downloads::Lease::open(const FileRef& file) {
   const auto use = std::ranges::find(uses_, file.identity(), [&](const Ranges::Use& other) {
     return downloads_.plan_.files[other.piece.file]->identity();
   });
   return use == uses_.end() ? nullptr : std::make_shared<File>(*this, use->piece.file);
 }
 
-std::span<const Ranges::Use>::iterator Downloads::Scope::find(std::uint32_t file, std::int64_t offset) const {
+std::span<const Ranges::Use>::iterator Downloads::Lease::find(std::uint32_t file, std::int64_t offset) const {
   return std::ranges::find_if(uses_, [&](const Ranges::Use& use) {
     return use.piece.file == file && use.piece.offset <= offset && offset < use.piece.end();
   });
 }
 
-Bytes Downloads::Scope::bytes_at(std::uint32_t file, std::int64_t offset) {
+Bytes Downloads::Lease::bytes_at(std::uint32_t file, std::int64_t offset) {
   const auto use = find(file, offset);
   if (use == uses_.end()) return {};
   const Group::Block& block = group_->blocks[use->block];
@@ -340,8 +344,10 @@ Bytes Downloads::Scope::bytes_at(std::uint32_t file, std::int64_t offset) {
     downloads_.release(*group_, {uses_.begin(), use});
     uses_ = {use, uses_.end()};
     has_arrived_ = false;
-    while (!group_->arrival.wait_for(lock, kStopCheck, [&] { return block.has_arrived; }))
+    while (!group_->arrival.wait_for(lock, kStopCheck, [&] { return block.has_arrived; })) {
       StopScope::throw_if_stopped();
+      if (downloads_.failure_) std::rethrow_exception(downloads_.failure_);
+    }
     has_arrived_ = true;
   }
   if (block.failure) std::rethrow_exception(block.failure);

@@ -31,21 +31,24 @@ class Downloads {
   };
 
   // Starts the downloads. `downloads` must outlive this object.
-  Downloads(const DownloadPlan& downloads, const Plan& plan, Hooks hooks);
+  Downloads(const DownloadPlan& downloads, Hooks hooks);
   Downloads(const Downloads&) = delete;
   // Waits for the blocks that are on their way, unless their threads have been stopped.
   ~Downloads();
 
   [[nodiscard]] bool is_admitted(std::uint32_t group) const { return group < admitted_; }
 
-  // Serves the reads of this thread from the blocks of `read`, which is ready, and frees them at its end. A
-  // failed download is thrown where its bytes are read. Other bytes come from the store.
-  class Scope final : public PrefetchScope {
+  // Holds the blocks of one read, which is ready or else is the first and streamed, and frees them at its
+  // end. One thread uses it.
+  class Lease {
    public:
-    Scope(Downloads& downloads, std::uint32_t read);
-    ~Scope() override;
+    Lease(Downloads& downloads, std::uint32_t read);
+    Lease(const Lease&) = delete;
+    ~Lease();
 
-    [[nodiscard]] std::shared_ptr<const InputFile> open(const FileRef& file) override;
+    // See PrefetchScope::open(). A failed download is thrown where its bytes are read, and bytes that were
+    // not planned come from the store.
+    [[nodiscard]] std::shared_ptr<const InputFile> open(const FileRef& file);
 
    private:
     class File;
@@ -58,6 +61,18 @@ class Downloads {
     Group* group_;
     std::span<const Ranges::Use> uses_;  // those that still hold their blocks
     bool has_arrived_ = false;           // the first of them is known to be there
+  };
+
+  // Has the files that this thread opens read from a lease.
+  class Scope final : public PrefetchScope {
+   public:
+    explicit Scope(Lease& lease) : lease_(lease) {}
+    [[nodiscard]] std::shared_ptr<const InputFile> open(const FileRef& file) override {
+      return lease_.open(file);
+    }
+
+   private:
+    Lease& lease_;
   };
 
  private:
@@ -81,8 +96,6 @@ class Downloads {
   [[nodiscard]] int limit() const;
 
   const DownloadPlan& plan_;
-  const std::int64_t arena_bytes_;
-  const int most_streamed_;
   const Hooks hooks_;
   const Arena memory_;
   std::atomic<std::uint32_t> admitted_ = 0;
@@ -101,6 +114,7 @@ class Downloads {
   int busy_threads_ = 0;
   int open_requests_ = 0;
   bool is_over_ = false;
+  std::exception_ptr failure_;  // what has ended a thread
   std::vector<std::jthread> threads_;
 };
 

@@ -139,7 +139,7 @@ class Executor {
                                    const Lock lock(mutex_);
                                    advance(read, Stage::kReady);
                                  }};
-    downloads_.emplace(download_plan_, plan_, hooks);
+    downloads_.emplace(download_plan_, hooks);
   }
 
   [[nodiscard]] bool is_over() const {
@@ -303,8 +303,9 @@ class Executor {
     try {
       with_second_read([&] {
         // The second read goes to the store.
+        std::optional<Downloads::Lease> lease;
         std::optional<Downloads::Scope> scope;
-        if (std::exchange(is_downloaded, false)) scope.emplace(*downloads_, read.wait.read);
+        if (std::exchange(is_downloaded, false)) scope.emplace(lease.emplace(*downloads_, read.wait.read));
         for (Transfer& transfer : read.transfers) transfer.loss = {};
         // A spill keeps a chunk only once it has passed its checksum.
         const std::unique_ptr<ChunkReader> reader =

@@ -99,7 +99,7 @@ std::vector<std::string> read_windows(const Checkpoint& self, const nb::object& 
   };
   std::vector<Rounded> rounded;
   call.run([&] {
-    ChunkCursors cursors;
+    ChunkCursors cursors(resources);
     for (call.call_back(advance); reading; call.call_back(advance)) {
       std::future<void> delivery;
       if (filled) delivery = std::async(std::launch::async, [&] { call.call_back(hand_over); });

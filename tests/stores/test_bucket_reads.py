@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import os
 import threading
 import urllib.parse
 
@@ -105,24 +106,47 @@ def stock_chunks(path, tree, chunk_bytes):
     return path
 
 
-def test_a_large_foreign_chunk_comes_over_many_connections_within_the_budget(s3, tmp_path):
-    tree = dict(w=noise(8192, 8192))
-    url = s3.upload(stock_chunks(tmp_path / "stock", tree, 128 * MIB), "stock")
-    arrivals, all_here = itertools.count(), threading.Barrier(4, timeout=60)
+def require_overlap(bucket, count):
+    """Holds the next long downloads until `count` of them are in flight. Returns the barrier."""
+    arrivals, all_here = itertools.count(), threading.Barrier(count, timeout=60)
 
     def hold(request):
         first, _, last = request.headers.get("range", "bytes=0-0").removeprefix("bytes=").partition("-")
-        if int(last) - int(first) > MIB and next(arrivals) < all_here.parties:
+        if int(last) - int(first) > MIB and next(arrivals) < count:
             all_here.wait()
 
-    s3.proxy.fault = hold
-    assert weights.digests(tensorferry.restore(url, memory=64 * MIB)) == weights.digests(tree)
-    assert not all_here.broken
-    assert fetched_twice(ranges_of(s3)) == 0
-    # Under this budget the chunk goes through a scratch file.
-    assert cli.peak_mib("convert", url, tmp_path / "out.safetensors", "--memory", "48MiB") < 48 + 32
-    assert fetched_twice(ranges_of(s3)) == 0
-    assert weights.digests(weights.read_weights(tmp_path / "out.safetensors")) == weights.digests(tree)
+    bucket.proxy.fault = hold
+    return all_here
+
+
+@forked
+def digests_through_windows(url, shape, **environment):
+    os.environ.update(environment, TENSORFERRY_FORCE_DEVICE_COPIES="1")
+    sharding = jax.sharding.NamedSharding(jax.make_mesh((1,), ("x",)), jax.sharding.PartitionSpec())
+    target = dict(w=jax.ShapeDtypeStruct(shape, weights.BF16, sharding=sharding))
+    return weights.digests(jax.device_get(tensorferry.restore(url, target, memory=128 * MIB)))
+
+
+def test_a_large_foreign_chunk_comes_once_over_many_connections_within_the_budget(s3, tmp_path):
+    tree = dict(w=noise(8192, 8192))
+    url, out = (
+        s3.upload(stock_chunks(tmp_path / "stock", tree, 128 * MIB), "stock"),
+        tmp_path / "out.safetensors",
+    )
+
+    def through_scratch():
+        assert cli.peak_mib("convert", url, out, "--memory", "96MiB") < 96 + 32
+        return weights.digests(weights.read_weights(out))
+
+    for read in (
+        lambda: weights.digests(tensorferry.restore(url, memory=64 * MIB)),
+        lambda: digests_through_windows(url, tree["w"].shape, **s3.environment),
+        through_scratch,
+    ):
+        barrier = require_overlap(s3, 4)
+        assert read() == weights.digests(tree)
+        assert not barrier.broken
+        assert fetched_twice(ranges_of(s3)) == 0
 
 
 def test_a_shards_index_costs_no_request_of_its_own(s3, tmp_path):
