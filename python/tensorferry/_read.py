@@ -144,8 +144,9 @@ class Reader:
         return delivery.values
 
     def _packed(self, steps: Iterable[_Step]) -> Iterator[list[_Step]]:
+        """The first window is half full, so that two which are downloaded at once do not end together."""
         window: list[_Step] = []
-        staged = boxes = 0
+        staged, boxes = self._window_bytes // 2, 0
         for step in steps:
             is_full = staged + step.staged_bytes > self._window_bytes or boxes >= MOST_BOXES
             if window and (is_full or step.is_streamed or window[0].is_streamed):
@@ -174,7 +175,7 @@ class Reader:
         if staged <= self._window_bytes:
             yield _Step(group, pieces, staged)
             return
-        elements = max(self._window_bytes // element_bytes, 1)
+        elements = max(self._window_bytes // 2 // element_bytes, 1)
         parts = (part for box in group.boxes for part in windowed(box, group.chunking, elements))
         for number, (part, is_streamed) in enumerate(parts):
             pieces = _in_shards([part], placement)

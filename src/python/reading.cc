@@ -8,6 +8,7 @@
 #include <numeric>
 
 #include "core/error.h"
+#include "core/stop.h"
 #include "core/text.h"
 #include "engine/budget.h"
 #include "engine/chunk_cursors.h"
@@ -32,6 +33,12 @@ std::vector<std::string> notes_on(const std::vector<Rounded>& rounded) {
   }
   return {
       fmt::format("{} rounded, beginning in {}", counted(values, "value"), printable(rounded.front().name))};
+}
+
+bool is_remote(const Tree& tree) {
+  return std::ranges::any_of(tree, [](const Leaf& leaf) {
+    return leaf.tensor && std::ranges::any_of(sources_of(leaf.tensor), &Source::is_remote);
+  });
 }
 
 // Boxes with a new buffer for each. It is made and destroyed with the GIL.
@@ -84,30 +91,56 @@ std::vector<std::string> read_windows(const Checkpoint& self, const nb::object& 
                                       const nb::callable& deliver, std::int64_t reserved_bytes,
                                       Resources resources) {
   Interruptible call;
-  resources.memory = budget_of(resources).memory_bytes - reserved_bytes;
+  const Budget budget = budget_of(resources);
+  resources.memory = budget.memory_bytes - reserved_bytes;
   resources.cancel = call.cancel();
-  std::optional<Window> reading;
-  std::optional<Window> filled;
+  // Towards its end a window has too few requests left to fill a link, so two are downloaded at once.
+  const bool reads_both = reserved_bytes > 0 && is_remote(self.tree);
+  Resources each = resources;
+  if (reads_both) {
+    each.memory /= 2;
+    each.threads = (budget.threads + 1) / 2;
+  }
+
+  std::unique_ptr<Window> newer;
+  std::unique_ptr<Window> older;
   const std::function<void()> advance = [&] {
-    filled = std::exchange(reading, std::nullopt);
+    older = std::move(newer);
     const nb::object next = nb::builtins()["next"](windows, nb::none());
-    if (!next.is_none()) reading.emplace(self, next[0]).is_streamed = nb::cast<bool>(next[1]);
+    if (next.is_none()) return;
+    newer = std::make_unique<Window>(self, next[0]);
+    newer->is_streamed = nb::cast<bool>(next[1]);
   };
   const std::function<void()> hand_over = [&] {
-    if (filled) deliver(filled->buffers.views);
-    filled.reset();
+    if (older) deliver(older->buffers.views);
+    older.reset();
   };
   std::vector<Rounded> rounded;
   call.run([&] {
+    const StopScope::Context context = StopScope::current();
     ChunkCursors cursors(resources);
-    for (call.call_back(advance); reading; call.call_back(advance)) {
-      std::future<void> delivery;
-      if (filled) delivery = std::async(std::launch::async, [&] { call.call_back(hand_over); });
-      if (!reading->is_streamed) cursors.finish();
-      append(rounded,
-             reading->is_streamed ? cursors.fill(reading->requests) : fill(reading->requests, resources));
-      if (delivery.valid()) delivery.get();
+    std::future<std::vector<Rounded>> older_read;
+    const auto await_older = [&] {
+      if (older_read.valid()) append(rounded, older_read.get());
+    };
+    for (call.call_back(advance); newer; call.call_back(advance)) {
+      if (newer->is_streamed || !reads_both) await_older();
+      if (newer->is_streamed) {
+        std::future<void> delivery = std::async(std::launch::async, [&] { call.call_back(hand_over); });
+        append(rounded, cursors.fill(newer->requests));
+        delivery.get();
+        continue;
+      }
+      cursors.finish();
+      auto newer_read = std::async(std::launch::async, [&, &requests = newer->requests] {
+        StopScope::inherit(context);
+        return fill(requests, each);
+      });
+      await_older();
+      call.call_back(hand_over);
+      older_read = std::move(newer_read);
     }
+    await_older();
     cursors.finish();
   });
   hand_over();

@@ -14,8 +14,9 @@ namespace tensorferry::python {
 
 // Reads one window after another, and returns notes on rounding. `windows` yields a list of boxes, and
 // whether they are a part of a chunk that the next window continues. `deliver` is given the bytes of each box
-// of a window, on the caller's thread, while the next window is read. The engine leaves `reserved_bytes` of
-// the budget to the windows. If this throws, nothing that was delivered may be trusted.
+// of a window, on the caller's thread, while the next window is read. No more than two exist at once. The
+// engine leaves `reserved_bytes` of the budget to the windows. If this throws, nothing that was delivered may
+// be trusted.
 [[nodiscard]] std::vector<std::string> read_windows(const Checkpoint& self, const nb::object& windows,
                                                     const nb::callable& deliver, std::int64_t reserved_bytes,
                                                     Resources resources);

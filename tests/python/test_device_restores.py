@@ -1,5 +1,6 @@
 """Restores that copy to the devices: their windows, the order of their copies, and the target's layout."""
 
+import itertools
 import multiprocessing
 import threading
 import time
@@ -42,7 +43,7 @@ def test_the_environment_forces_copies(monkeypatch):
 
 
 def test_a_window_is_read_while_the_one_before_is_copied(s3):
-    """The first copy does not end until the store has sent the second window, and the third has to wait."""
+    """The first window, which is half full, is held until the store has sent the second. The third waits."""
     window = 8 << 20
     tree = list(arrays.bit_patterns((16, 1024, 512), "float32"))
 
@@ -67,7 +68,7 @@ def test_a_window_is_read_while_the_one_before_is_copied(s3):
     def watch():
         ours.recv()
         deadline = time.monotonic() + 30
-        while s3.proxy.downloaded.bytes < 2 * window and time.monotonic() < deadline:
+        while s3.proxy.downloaded.bytes < 1.5 * window and time.monotonic() < deadline:
             time.sleep(0.01)
         time.sleep(0.2)
         sent.append(s3.proxy.downloaded.bytes)
@@ -77,7 +78,7 @@ def test_a_window_is_read_while_the_one_before_is_copied(s3):
     watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()
     restore(theirs)
-    assert 2 * window <= sent[0] < 2.5 * window
+    assert 1.5 * window <= sent[0] < 1.7 * window
 
 
 def test_all_copies_of_a_window_start_before_one_is_awaited(tmp_path):
@@ -97,7 +98,7 @@ def test_all_copies_of_a_window_start_before_one_is_awaited(tmp_path):
                 tmp_path / "tree", like(tree, sharding(mesh_of(4), "x")), memory="16MiB"
             )
         assert_same_bits(restored, tree)
-        assert "".join(events) == ("p" * 16 + "w" * 16) * 2
+        assert "".join(events) == "".join("p" * copies + "w" * copies for copies in (8, 16, 8))
         assert not compiled
 
     restore(devices=4)
@@ -207,3 +208,26 @@ def test_slices_with_steps_span_windows(tmp_path, name):
     ):
         np.testing.assert_array_equal(lazy[index], values[index], strict=True)
     np.testing.assert_array_equal(np.asarray(lazy, np.float64), values.astype(np.float64), strict=True)
+
+
+def test_a_remote_chunk_of_many_windows_comes_once_and_over_many_connections(s3, tmp_path):
+    tree = dict(w=arrays.bit_patterns((4096, 6144), "float32"))
+    forked(stock_orbax.write)(tmp_path / "stock", tree)
+    url = s3.upload(tmp_path / "stock", "stock")
+    arrivals, all_here = itertools.count(), threading.Barrier(3, timeout=60)
+
+    def hold(request):
+        first, _, last = request.headers.get("range", "bytes=0-0").removeprefix("bytes=").partition("-")
+        if int(last) - int(first) > 2**18 and next(arrivals) < all_here.parties:
+            all_here.wait()
+
+    @forked
+    def restore():
+        with devices_of_kind("accelerator"):
+            restored = tensorferry.restore(url, like(tree, sharding(mesh_of(2), None, "x")), memory="128MiB")
+        assert_same_bits(restored, tree)
+
+    s3.proxy.fault = hold
+    restore(devices=2)
+    assert not all_here.broken
+    assert s3.proxy.downloaded.bytes < 1.01 * tree["w"].nbytes

@@ -20,7 +20,8 @@ from support.conditions import (
     full,
 )
 from support.forked import forked
-from support.trees import mesh_of, sharding
+from support.lora_job import Setup, traced_init
+from support.trees import bits, mesh_of, sharding
 from tensorferry import CheckpointManager, _exchange, _replicas
 from tensorferry._boxes import Box, Chunking, cell_count
 from tensorferry._replicas import ReplicatedArray, Shards, boxes_to_read
@@ -260,3 +261,24 @@ def test_a_mesh_of_some_of_the_processes(tmp_path):
         return round(count / tree["w"].nbytes, 1)
 
     assert processes.run(3, restore) == [0.5, 0.5, 0]
+
+
+@pytest.mark.parametrize("qtype", [full(None), "nf4"])
+def test_a_hugging_face_base_and_its_adapter_are_exchanged(tmp_path, tiny, qtype):
+    """The base is summed and quantised only once it is complete, so all is as in a single process."""
+    qwen3, setup = tiny("qwen3"), Setup(qtype=qtype, tile=2 if qtype else None)
+
+    def load(_):
+        target = like(jax.eval_shape(traced_init(setup)), sharding(mesh_of(jax.device_count())))
+        with (
+            mock.patch.object(_replicas, "TINY_BYTES", 0),
+            mock.patch.object(_exchange, "_exchange", wraps=_exchange._exchange) as exchange,
+            CheckpointManager(tmp_path) as manager,
+        ):
+            sources = dict(manager=manager, hf_path=qwen3, lora=setup.rule, init=traced_init(setup))
+            loaded = tensorferry.load_state(target, **sources)
+            manager.save(1, loaded.state, lora=loaded.lora)
+        return bits(loaded.state), loaded.lora, exchange.call_count
+
+    state, record, _ = forked(load)(0)
+    assert processes.run(2, load) == [(state, record, 4 if qtype else 2)] * 2
