@@ -82,6 +82,17 @@ def described(leaves: Iterable[tuple[Path, Type]]) -> _core.Tree:
     return tree
 
 
+def described_compactly(leaves: Iterable[tuple[Path, Type]]) -> _core.Tree:
+    """Works like `described` in half the memory. The leaves of one type cannot be told apart in a view."""
+    tree, first = _core.Tree(), dict[Type, int]()
+    for index, (path, kind) in enumerate(leaves):
+        if first.setdefault(kind, index) == index:
+            tree.add_leaf(path, *kind)
+        else:
+            tree.add_leaf_like(path, first[kind])
+    return tree
+
+
 def bytes_of(array: NDArray[Any]) -> NDArray[np.uint8]:
     """Shares the memory of an array that is in C order and little-endian, and copies any other."""
     return np.ascontiguousarray(array, array.dtype.newbyteorder("<")).reshape(-1).view(np.uint8)

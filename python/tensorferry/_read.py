@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorferry import _core, _devices
-from tensorferry._arrays import Shape
+from tensorferry._arrays import Shape, Type
 from tensorferry._assembly import DeviceAssembly, DevicePlacement, HostAssembly, Placement
 from tensorferry._boxes import Box, Chunking, joined, windowed
 from tensorferry._errors import MismatchError, Routine
@@ -25,12 +25,14 @@ from tensorferry._windows import Window, read_windows
 
 # The engine's plan takes memory for each box.
 MOST_BOXES = 4096
+# Small leaves of one type go in groups of up to this many elements, which saves time and memory for each.
+SMALL_GROUP_ELEMENTS = 1024
 CHECKED_AT_ONCE = 1 << 16
 
 
 @dataclass(slots=True)
 class _Group:
-    """Leaves that are read together, since they have the same chunks, as the layers of a stacked array do."""
+    """Leaves that are read together, since they share their chunks as stacked layers do, or are small."""
 
     leaves: list[int]
     placement: Placement
@@ -60,7 +62,9 @@ class Reader:
     def __init__(
         self, checkpoint: _core.Checkpoint, resources: _core.Resources, shares: bool = False
     ) -> None:
-        self.leaves = checkpoint.leaves()
+        # The paths are left out, so that the leaves of one type share one object.
+        shared = functools.cache(Type)
+        self.types = [shared(*leaf[1:]) for leaf in checkpoint.leaves()]
         self.notes: list[str] = []
         self._checkpoint, self._resources, self._shares = checkpoint, resources, shares
         self._window_bytes = resources.budget // 4
@@ -69,11 +73,11 @@ class Reader:
         self._on_devices = functools.cache(DevicePlacement)
 
     def on_host(self, index: int, dtype: str) -> None:
-        self._requests[index] = self._on_host(self.leaves[index][4], dtype)
+        self._requests[index] = self._on_host(self.types[index].shape, dtype)
 
     def on_devices(self, index: int, dtype: str, sharding: Any, layout: Any = None) -> None:
         """Requests a leaf on devices. With no sharding, it goes to the default device, uncommitted."""
-        self._requests[index] = self._on_devices(self.leaves[index][4], dtype, sharding, layout)
+        self._requests[index] = self._on_devices(self.types[index].shape, dtype, sharding, layout)
 
     def take(self) -> dict[int, Any]:
         """Returns the leaves that were requested since the last call, keyed by index."""
@@ -93,15 +97,17 @@ class Reader:
             return chunking, joined(placement.holders, placement.shard_shape, chunking)
 
         groups: list[_Group] = []
-        by_chunk: dict[object, _Group] = {}
+        open_groups: dict[object, _Group] = {}
         for index, placement in requests.items():
             cell, axes, first_chunk = self._checkpoint.chunking(index)
-            if sharer := by_chunk.get((first_chunk, placement)):
-                sharer.leaves.append(index)
-                continue
-            groups.append(_Group([index], placement, *plan(placement, cell, axes)))
-            if first_chunk:
-                by_chunk[first_chunk, placement] = groups[-1]
+            key = first_chunk, placement, cell, axes
+            if (group := open_groups.get(key)) is None:
+                groups.append(group := _Group([], placement, *plan(placement, cell, axes)))
+            group.leaves.append(index)
+            if first_chunk or (len(group.leaves) + 1) * math.prod(placement.shape) <= SMALL_GROUP_ELEMENTS:
+                open_groups[key] = group
+            else:
+                open_groups.pop(key, None)
         return groups
 
     def _divide(self, groups: list[_Group]) -> None:
@@ -114,22 +120,23 @@ class Reader:
                 arrays.append(
                     ReplicatedArray(where.shape, self._stored_bytes(group), group.chunking, replicas.shards)
                 )
-                paths = [self.leaves[index][0] for index in group.leaves]
-                description.append((paths, where.dtype, arrays[-1][:3], replicas.digest))
+                description.append((group.leaves, where.dtype, arrays[-1][:3], replicas.digest))
         if not arrays:
             return
         import jax
 
+        leaves = self._checkpoint.leaves()
+        paths = [leaves[index][0] for group in replicated for index in group.leaves]
         shares = zip(replicated, boxes_to_read(arrays, jax.process_index()), strict=True)
         divided = [(group, boxes) for group, boxes in shares if boxes is not None]
         requests = {index: group.placement for group, _ in divided for index in group.leaves}
-        division = Division(digest_of(description), functools.partial(self._take, requests, False))
+        division = Division(digest_of((description, paths)), functools.partial(self._take, requests, False))
         for group, boxes in divided:
             group.boxes, group.division = boxes, division
 
     @_devices.outside_mesh()
     def _read(self, groups: list[_Group]) -> dict[int, Any]:
-        delivery = _Delivery(self.leaves)
+        delivery = _Delivery(self._checkpoint, self.types)
 
         def windows() -> Iterator[Window]:
             delivery.clear()
@@ -186,11 +193,11 @@ class Reader:
         return group.placement.adopts and group.division is None and not self._is_cast(group)
 
     def _is_cast(self, group: _Group) -> bool:
-        return any(self.leaves[index][3] != group.placement.dtype for index in group.leaves)
+        return any(self.types[index].dtype != group.placement.dtype for index in group.leaves)
 
     def _stored_bytes(self, group: _Group) -> int:
         """Returns the bytes that are read for one element of all the group's leaves."""
-        return sum(np.dtype(self.leaves[index][3]).itemsize for index in group.leaves)
+        return sum(np.dtype(self.types[index].dtype).itemsize for index in group.leaves)
 
 
 def _in_shards(boxes: list[Box], placement: Placement) -> list[tuple[Shape, Box]]:
@@ -202,9 +209,9 @@ def _in_shards(boxes: list[Box], placement: Placement) -> list[tuple[Shape, Box]
 class _Delivery:
     """Takes the windows as they have been read, and builds the leaves' values."""
 
-    def __init__(self, leaves: list[tuple[Any, ...]]) -> None:
+    def __init__(self, checkpoint: _core.Checkpoint, types: list[Type]) -> None:
         self.values: dict[int, Any] = {}
-        self._leaves = leaves
+        self._checkpoint, self._types = checkpoint, types
         self._unfinished: dict[int, HostAssembly | DeviceAssembly] = {}
 
     def clear(self) -> None:
@@ -252,7 +259,7 @@ class _Delivery:
 
     def _typed(self, index: int, dtype: str, shape: Shape, buffer: memoryview) -> NDArray[Any]:
         """The extension casts between the floats of up to 32 bits. What is cast here must keep its values."""
-        path, _, _, stored, _ = self._leaves[index]
+        stored = self._types[index].dtype
         array: NDArray[Any] = np.ndarray(shape, stored, buffer)
         if stored == dtype:
             return array
@@ -261,5 +268,6 @@ class _Delivery:
             old, new = (each.reshape(-1)[start : start + CHECKED_AT_ONCE] for each in (array, converted))
             # NumPy compares an integer with a float as floats, so the way back is tried too.
             if not all(np.array_equal(each, old, True) for each in (new, new.astype(stored))):
-                raise MismatchError(f"{name_of(path)} is {stored}, with values that {dtype} cannot hold")
+                name = name_of(self._checkpoint.leaves()[index][0])
+                raise MismatchError(f"{name} is {stored}, with values that {dtype} cannot hold")
         return converted

@@ -1,14 +1,14 @@
 """Restores an opened checkpoint into the caller's tree. Every restore goes through here."""
 
+import bisect
 import functools
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from tensorferry import _core
-from tensorferry._arrays import NUMBERS, Type, described, type_of
+from tensorferry._arrays import NUMBERS, Type, described_compactly, type_of
 from tensorferry._devices import layout_of, sharding_of
 from tensorferry._errors import FIXES, Routine
 from tensorferry._exchange import Incomplete, exchanged
@@ -43,7 +43,7 @@ class RestoreRequest:
             return {0: nest(as_stored(checkpoint, self.resources))}, notes
         restoring = Restoring(checkpoint, self.leaves, self, weights_only)
         if self.init is None:
-            require_defaults(leaf for i, leaf in enumerate(self.leaves) if i not in restoring.present)
+            require_defaults(self.leaves[index] for index in restoring.absent)
         return restoring.read(restoring.present), restoring.notes
 
     def tree_of(self, values: dict[int, Any]) -> Any:
@@ -69,7 +69,7 @@ class Restoring:
         wanted = [index for index in range(len(leaves)) if index not in lacking]
         self._leaves = [leaves[index] for index in wanted]
         self._types = [type_of(leaf) for leaf in self._leaves]
-        target = described(zip(_paths_as_saved(self._leaves, checkpoint), self._types, strict=True))
+        target = described_compactly(zip(_paths_as_saved(self._leaves, checkpoint), self._types, strict=True))
         adapted, warnings = checkpoint.adapted(
             target, request.partial, weights_only, FIXES["partial"], request.model, request.resources
         )
@@ -81,16 +81,23 @@ class Restoring:
             self.notes.append(
                 Routine(f"caches and intermediates, left as initialised ({len(lacking)}), from {first} on")
             )
-        # This maps each leaf that the checkpoint has to its index in the reader.
-        self.present = {index: i for i, index in enumerate(wanted) if self._reader.leaves[i][1] != "None"}
+        self._wanted = wanted  # A leaf's place in this list is its index in the reader.
+        unpaired = {
+            index for index, found in zip(wanted, self._reader.types, strict=True) if found.kind == "None"
+        }
+        # These are indices of `leaves`, by whether the checkpoint has them.
+        self.present = [index for index in wanted if index not in unpaired]
+        self.absent = sorted(lacking | unpaired)
 
-    def read(self, indices: Iterable[int]) -> dict[int, Any]:
+    def read(self, indices: list[int]) -> dict[int, Any]:
         """Runs no collective. The values are complete only after `RestoreRequest.exchanged`."""
-        places = {index: self.present[index] for index in indices}
-        for place in places.values():
+        places = [bisect.bisect_left(self._wanted, index) for index in indices]
+        for place in places:
             self._request(place, self._leaves[place].value, self._types[place])
         arrays = self._reader.take()
-        return {index: self._value(place, arrays.get(place)) for index, place in places.items()}
+        return {
+            index: self._value(place, arrays.get(place)) for index, place in zip(indices, places, strict=True)
+        }
 
     def _request(self, place: int, like: Any, kind: Type) -> None:
         if is_jax(like):
@@ -99,13 +106,13 @@ class Restoring:
         elif kind.dtype:
             # A counter that starts as Python's 0 is often an array by the time it is saved, and the reverse.
             self._reader.on_host(
-                place, self._reader.leaves[place][3] if type(like) in NUMBERS else kind.dtype
+                place, self._reader.types[place].dtype if type(like) in NUMBERS else kind.dtype
             )
 
     def _value(self, place: int, array: Any) -> Any:
         kind = self._types[place]
         if kind.kind == "string":
-            return self._reader.leaves[place][2]
+            return self._reader.types[place].text
         if kind.kind == "scalar":
             return array.item() if type(self._leaves[place].value) in NUMBERS else array[()]
         if kind.kind == "key" and isinstance(array, Incomplete):
@@ -126,7 +133,7 @@ def _paths_as_saved(leaves: list[Leaf], checkpoint: _core.Checkpoint) -> list[Pa
 
 def as_stored(checkpoint: _core.Checkpoint, resources: _core.Resources) -> list[tuple[Path, Any]]:
     reader = Reader(checkpoint, resources)
-    for index, (*_, dtype, _) in enumerate(reader.leaves):
+    for index, (*_, dtype, _) in enumerate(reader.types):
         if dtype:
             reader.on_host(index, dtype)
     arrays = reader.take()
@@ -139,7 +146,8 @@ def as_stored(checkpoint: _core.Checkpoint, resources: _core.Resources) -> list[
         return _key(array, text) if kind == "key" else array
 
     return [
-        (path, value_of(kind, text, arrays.get(i))) for i, (path, kind, text, *_) in enumerate(reader.leaves)
+        (path, value_of(kind, text, arrays.get(i)))
+        for i, (path, kind, text, *_) in enumerate(checkpoint.leaves())
     ]
 
 

@@ -79,6 +79,12 @@ void set_shards(TreeBuilder& self, nb::handle shard_shape, nb::handle shards, bo
   leaf.tensor = stored(std::move(array));
 }
 
+// Adds a leaf of the same type as an earlier one. They share their tensor, which is most of a leaf's memory.
+void add_leaf_like(TreeBuilder& self, nb::handle keys, std::size_t earlier) {
+  const Leaf& like = self.tree.at(earlier);
+  self.tree.push_back(Leaf{path_from(keys), like.tensor, like.kind, like.text});
+}
+
 nb::list restack_tree(const TreeBuilder& builder, bool scanned, bool is_cache, std::int64_t dense_layers,
                       const ModelOptions& model) {
   nb::list leaves;
@@ -144,6 +150,7 @@ void bind_trees(nb::module_& module) {
       .def("set_shards", set_shards)
       .def("uses", [](const TreeBuilder& self) { return use_names(self.tree); })
       .def("holds_maxtext_model", [](const TreeBuilder& self) { return holds_maxtext_model(self.tree); })
+      .def("add_leaf_like", add_leaf_like)
       .def("restack", restack_tree);
 }
 

@@ -164,3 +164,35 @@ def test_replicas_that_exchange_an_array_larger_than_the_budget(tmp_path, device
             return warm_peak_mib(lambda: tensorferry.restore(tmp_path / "tree", target, memory="32MiB"))[0]
 
     assert max(processes.run(2, measure)) <= 128 + 32 + OVERHEAD_MIB
+
+
+@pytest.mark.full
+def test_a_restore_of_100_000_leaves(tmp_path):
+    def tree():
+        return {
+            f"layers_{i}": {f"expert_{j}": dict(kernel=np.ones(4, "f4")) for j in range(1000)}
+            for i in range(100)
+        }
+
+    @forked
+    def measure():
+        growth = Growth()
+        result = tree()
+        result_mib, growth = growth.peak_mib(), Growth()
+        tensorferry.restore(tmp_path / "tree", result, memory="32MiB")
+        assert growth.peak_mib() <= result_mib + 32 + OVERHEAD_MIB + 100_000 / 512
+
+    forked(lambda: tensorferry.save(tmp_path / "tree", tree()))()
+    measure()
+
+
+def test_device_copies_from_a_bucket(s3):
+    tensorferry.save(s3 / "tree", [np.ones((6144, 8192), np.float32)], compress="none")
+
+    @forked
+    def measure():
+        target = [jax.ShapeDtypeStruct((6144, 8192), np.float32, sharding=sharding(mesh_of(2), None, "x"))]
+        with devices_of_kind("accelerator"):
+            return warm_peak_mib(lambda: tensorferry.restore(s3 / "tree", target, memory="64MiB"))[0]
+
+    assert measure(devices=2) <= 192 + 64 + OVERHEAD_MIB
