@@ -56,17 +56,22 @@ class Reader:
     """Gathers requests, and reads nothing before `take`.
 
     With `shares`, an array that several processes hold may come back as an `Incomplete`. All those processes
-    then request the same arrays.
+    then request the same arrays, and name the same `source`.
     """
 
     def __init__(
-        self, checkpoint: _core.Checkpoint, resources: _core.Resources, shares: bool = False
+        self,
+        checkpoint: _core.Checkpoint,
+        resources: _core.Resources,
+        shares: bool = False,
+        source: str = "",
     ) -> None:
         # The paths are left out, so that the leaves of one type share one object.
         shared = functools.cache(Type)
         self.types = [shared(*leaf[1:]) for leaf in checkpoint.leaves()]
         self.notes: list[str] = []
         self._checkpoint, self._resources, self._shares = checkpoint, resources, shares
+        self._source = source
         self._window_bytes = resources.budget // 4
         self._requests: dict[int, Placement] = {}
         self._on_host = functools.cache(Placement)
@@ -130,7 +135,9 @@ class Reader:
         shares = zip(replicated, boxes_to_read(arrays, jax.process_index()), strict=True)
         divided = [(group, boxes) for group, boxes in shares if boxes is not None]
         requests = {index: group.placement for group, _ in divided for index in group.leaves}
-        division = Division(digest_of((description, paths)), functools.partial(self._take, requests, False))
+        division = Division(
+            digest_of((description, paths, self._source)), functools.partial(self._take, requests, False)
+        )
         for group, boxes in divided:
             group.boxes, group.division = boxes, division
 

@@ -73,7 +73,9 @@ class Restoring:
         adapted, warnings = checkpoint.adapted(
             target, request.partial, weights_only, FIXES["partial"], request.model, request.resources
         )
-        self._reader = Reader(adapted, request.resources, shares=request.channel is not None)
+        # A manager's save is the same in every tier, wherever a process has found it.
+        source = checkpoint.provenance.get("save_id") or checkpoint.path
+        self._reader = Reader(adapted, request.resources, request.channel is not None, source)
         self.notes = self._reader.notes
         self.notes += [*warnings, *map(Routine, adapted.notes)]
         if lacking:

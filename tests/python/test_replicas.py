@@ -228,9 +228,13 @@ def test_processes_that_cannot_divide_the_reading_read_alone(tmp_path):
     tree = {name: arrays.bit_patterns((rows, 1024), "float32") for name, rows in dict(a=2048, b=1000).items()}
     tensorferry.save(tmp_path / "tree", tree)
     tensorferry.save(tmp_path / "tree.safetensors", tree)
+    other = jax.tree.map(lambda leaf: leaf[::-1], tree)
+    tensorferry.save(tmp_path / "other", other)
 
     def restore(index):
         target = like(tree, sharding(mesh_of(2)))
+        restored = tensorferry.restore(tmp_path / ["tree", "other"][index], target)
+        assert_shards_equal(restored, [tree, other][index])
         assert_shards_equal(tensorferry.restore(tmp_path / ["tree", "tree.safetensors"][index], target), tree)
         name = "ab"[index]
         assert_shards_equal(
