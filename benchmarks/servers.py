@@ -28,19 +28,23 @@ START_SECONDS = 120
 
 # The emulator serves one request at a time, so the others must be able to queue. It also gives the size of a
 # composed object as a number, where Google gives a string and rclone insists on one. And it knows nothing of
-# preconditions, nor tells the generation of a download.
+# preconditions or of deleteSourceObjects, nor tells the generation of a download.
 GCS_EMULATOR = """
-import socketserver, sys
+import re, socketserver, sys
 from http import HTTPStatus
+from gcp_storage_emulator import server
 from gcp_storage_emulator.exceptions import NotFound
 from gcp_storage_emulator.handlers import objects
 from gcp_storage_emulator.server import HANDLERS, create_server
 
-def generation(storage, request, name):
+def generation_in(storage, bucket, name):
     try:
-        return storage.get_file_obj(request.params["bucket_name"], name)["generation"]
+        return storage.get_file_obj(bucket, name)["generation"]
     except NotFound:
         return "0"
+
+def generation(storage, request, name):
+    return generation_in(storage, request.params["bucket_name"], name)
 
 def with_generations(handler):
     def handle(request, response, storage):
@@ -56,7 +60,22 @@ def with_generations(handler):
             response.status = HTTPStatus.NOT_FOUND if is_gone else HTTPStatus.PRECONDITION_FAILED
         else:
             handler(request, response, storage)
+            if handler is objects.compose and body.get("deleteSourceObjects") and response.status == 200:
+                for part in body["sourceObjects"]:
+                    storage.delete_file(request.params["bucket_name"], part["name"])
     return handle
+
+def delete_in_batch(request, item, storage, bucket, name, meta, response):
+    if item["wanted"] in ([], [generation_in(storage, bucket, name)]):
+        return objects._batch_delete(request, item, storage, bucket, name, meta, response)
+    response.write("HTTP/1.1 412 Precondition Failed\\r\\n\\r\\n")
+    return True
+
+parse_item = server._parse_batch_item
+server._parse_batch_item = lambda item: parse_item(item) | dict(
+    wanted=re.findall("ifGenerationMatch=([0-9]+)", item.get_payload())
+)
+objects._BATCH_METHOD_HANDLERS["DELETE"] = delete_in_batch
 
 for _, handlers in HANDLERS:
     for method, handler in handlers.items():

@@ -1,6 +1,7 @@
 // A sink is where tensor data goes. It cuts its output into numbered units, which depend on neither the
 // threads nor the memory budget. The engine fills each unit's buffer and hands it over, in any order.
 #pragma once
+#include <functional>
 #include <vector>
 
 #include "core/tensor.h"
@@ -42,10 +43,32 @@ class Sink {
   // Returns whether write() must get the units one by one, in their order. That requires one writer.
   [[nodiscard]] virtual bool is_ordered() const { return false; }
 
+  struct MemoryNeed {
+    std::int64_t least = 0;
+    std::int64_t most = 0;
+  };
+
+  // Returns the share of the budget that the sink needs for itself, if its units' buffers add up to `bytes`.
+  [[nodiscard]] virtual MemoryNeed own_memory(std::int64_t /*bytes*/) const { return {}; }
+  // Calls `run_units`, in which the engine writes `payload` bytes of tensor data. The sink has `memory` until
+  // it returns, and by then has passed on all that it held back.
+  virtual void with_memory(MutableBytes /*memory*/, std::int64_t /*payload*/,
+                           const std::function<void()>& run_units) {
+    run_units();
+  }
+
   // Encodes a filled buffer, on any of the computing threads. Returns the part of it that write() gets.
   virtual Bytes encode(std::int64_t /*number*/, MutableBytes buffer) { return buffer; }
   // Writes an encoded unit, and may wait for a store. Encoding and writing a unit again is harmless.
   virtual void write(std::int64_t /*number*/, Bytes /*encoded*/) {}
 };
+
+// Returns the bytes of tensor data in `unit`.
+[[nodiscard]] inline std::int64_t payload_of(const Sink& sink, const Unit& unit) {
+  std::int64_t bytes = 0;
+  for (const Segment& segment : unit.segments)
+    bytes += volume(segment.box.shape) * size_of(sink.tensors()[segment.tensor].dtype());
+  return bytes;
+}
 
 }  // namespace tensorferry

@@ -49,6 +49,23 @@ bool reads_remote(const Sink& sink) {
   });
 }
 
+// Returns what a sink with buffers of its own gets before any batch is made, or any memory goes to downloads.
+std::int64_t reserve_for_sink(const Sink& sink, bool has_downloads, Budget& budget) {
+  const Sink::MemoryNeed need = sink.own_memory(kMaxTensorBytes);
+  const std::int64_t bytes = std::clamp(budget.buffer_bytes / (has_downloads ? 3 : 4), need.least, need.most);
+  budget.buffer_bytes = std::max<std::int64_t>(budget.buffer_bytes - bytes, 0);
+  return bytes;
+}
+
+// In the end such a sink gets all that the arena can spare, less a share for its connections.
+void share_with_sink(const Sink& sink, std::int64_t largest_batch, std::int64_t all_batches, Plan& plan) {
+  const Sink::MemoryNeed need = sink.own_memory(all_batches);
+  const std::int64_t shared = plan.budget.buffer_bytes + plan.sink_bytes;
+  const std::int64_t fair = std::max({2 * largest_batch, shared / 4, shared - need.most});
+  if (need.most > 0) plan.arena_bytes = std::min(plan.arena_bytes, fair);
+  plan.sink_bytes = std::clamp((shared - plan.arena_bytes) / 64 * 63, need.least, need.most);
+}
+
 // Links units to their shared reads. A shared read is a chunk and a read key, so one read serves all its
 // units. All links to one shared read are adjacent.
 class Graph {
@@ -262,19 +279,12 @@ Plan plan_remote_batches(const Sink& sink, const Budget& budget) {
 
 }  // namespace
 
-std::int64_t payload_of(const Sink& sink, const Unit& unit) {
-  std::int64_t bytes = 0;
-  for (const Segment& segment : unit.segments)
-    bytes += volume(segment.box.shape) * size_of(sink.tensors()[segment.tensor].dtype());
-  return bytes;
-}
-
 std::int64_t footprint_of(const Unit& unit) {
   return unit.memory != nullptr ? kPageBytes : round_up(unit.bytes, kPageBytes);
 }
 
 std::int64_t Plan::memory_bytes() const {
-  return arena_bytes + budget.threads * budget.window_bytes + download_bytes;
+  return arena_bytes + sink_bytes + budget.threads * budget.window_bytes + download_bytes;
 }
 
 Plan make_plan(const Sink& sink, const Resources& resources) {
@@ -283,8 +293,10 @@ Plan make_plan(const Sink& sink, const Resources& resources) {
   Budget budget = budget_of(resources);
   const int writers = reserve_writers(sink, budget);
   const bool is_remote = reads_remote(sink);
+  const std::int64_t sink_bytes = reserve_for_sink(sink, is_remote, budget);
   Plan plan = is_remote ? plan_remote_batches(sink, budget) : plan_batches(sink, budget, 0);
   plan.writers = writers;
+  plan.sink_bytes = sink_bytes;
   std::int64_t largest = 0;
   std::int64_t all = 0;
   for (const Batch& batch : plan.batches) {
@@ -295,6 +307,7 @@ Plan make_plan(const Sink& sink, const Resources& resources) {
   const std::int64_t useful = std::max(
       3 * largest, (plan.budget.threads + (is_remote ? kRemoteUnits : 0) + writers) * kUsualUnitBytes);
   plan.arena_bytes = std::max(largest, std::min({useful, all, plan.budget.buffer_bytes}));
+  share_with_sink(sink, largest, all, plan);
   return plan;
 }
 

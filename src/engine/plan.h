@@ -30,6 +30,7 @@ struct Plan {
   std::int64_t download_bytes = 0;  // the memory for what is on its way from a remote store
   int writers = 0;                  // the most writes in flight
   std::int64_t arena_bytes = 0;
+  std::int64_t sink_bytes = 0;  // see Sink::own_memory()
   std::int64_t scratch_bytes = 0;
 
   [[nodiscard]] std::span<const std::uint32_t> units_of(const Batch& batch) const {
@@ -40,9 +41,6 @@ struct Plan {
 
 // Returns the plan for `sink`. Reads no tensor data.
 [[nodiscard]] Plan make_plan(const Sink& sink, const Resources& resources);
-
-// Returns the bytes of tensor data in `unit`.
-[[nodiscard]] std::int64_t payload_of(const Sink& sink, const Unit& unit);
 
 // Returns the space that a unit's buffer takes in the arena.
 [[nodiscard]] std::int64_t footprint_of(const Unit& unit);

@@ -433,8 +433,13 @@ class Executor {
 
 std::vector<Loss> run(Sink& sink, const Plan& plan, const Resources& resources,
                       const DamageHandler& on_damage, const UnitHandler& on_written) {
-  if (!plan.spilled.empty() || plan.download_bytes > 0) allow_many_open_files();
-  return Executor(sink, plan, resources, on_damage, on_written).run();
+  if (!plan.spilled.empty() || plan.download_bytes + plan.sink_bytes > 0) allow_many_open_files();
+  const StopScope on_cancel(resources.cancel);
+  const Arena lent(plan.sink_bytes);
+  std::vector<Loss> losses;
+  sink.with_memory(lent.all(), plan.bytes,
+                   [&] { losses = Executor(sink, plan, resources, on_damage, on_written).run(); });
+  return losses;
 }
 
 }  // namespace tensorferry

@@ -13,6 +13,11 @@ class Subset : public Sink {
   [[nodiscard]] Unit unit(std::int64_t number) const override { return all_.unit(numbers_[number]); }
   [[nodiscard]] int writers() const override { return all_.writers(); }
   [[nodiscard]] bool is_remote() const override { return all_.is_remote(); }
+  [[nodiscard]] MemoryNeed own_memory(std::int64_t bytes) const override { return all_.own_memory(bytes); }
+  void with_memory(MutableBytes memory, std::int64_t payload,
+                   const std::function<void()>& run_units) override {
+    all_.with_memory(memory, payload, run_units);
+  }
   Bytes encode(std::int64_t number, MutableBytes buffer) override {
     return all_.encode(numbers_[number], buffer);
   }

@@ -1,11 +1,22 @@
 #include "format/writer.h"
 
 #include <algorithm>
+#include <random>
 
 #include "core/error.h"
 #include "core/parallel.h"
 
 namespace tensorferry {
+namespace {
+
+// A store spreads its load by ranges of keys, so the names are random. Nor do two attempts at one save, or
+// two of its guests, then write the same object.
+std::uint64_t random_object_number() {
+  std::random_device random;
+  return std::uniform_int_distribution<std::uint64_t>(10'000'000'000'000, 99'999'999'999'999)(random);
+}
+
+}  // namespace
 
 void Writer::add_tensor(const Leaf& leaf) {
   tensors_.push_back(leaf.tensor);
@@ -43,14 +54,44 @@ void Writer::open_to_guests() {
                  "it is a bucket that is mounted.",
                  "give the bucket's own URL, gs://BUCKET/PATH or s3://BUCKET/PATH");
   }
-  parallel_for(files_.size(), writers(), [&](std::size_t i) { files_[i].open_to_guests(*staging_); });
+  parallel_for(files_.size(), traits_.concurrency,
+               [&](std::size_t i) { files_[i].open_to_guests(*staging_); });
   staging_->sync();
+}
+
+Sink::MemoryNeed Writer::own_memory(std::int64_t bytes) const {
+  if (!streams_) return {};
+  return {ObjectStream::least_memory(traits_, bytes), ObjectStream::most_memory(traits_, bytes)};
+}
+
+StreamedObject& Writer::object_in(std::size_t folder, std::uint64_t number) {
+  StreamedObject& object = objects_[{folder, number}];
+  if (object.name.empty()) object.name = object_name(folder, number);
+  object.number = number;
+  return object;
+}
+
+void Writer::with_memory(MutableBytes memory, std::int64_t payload, const std::function<void()>& run_units) {
+  if (!streams_) return run_units();
+  const auto new_object = [this](std::size_t folder) -> StreamedObject& {
+    return object_in(folder, random_object_number());
+  };
+  ObjectStream stream(*staging_, {traits_, memory, payload, starts_small_, new_object});
+  const std::unique_ptr<Writer, decltype([](Writer* writer) { writer->stream_ = nullptr; })> unsetter(this);
+  stream_ = &stream;
+  run_units();
+  stream.finish();
 }
 
 void Writer::write(std::int64_t number, Bytes encoded) {
   if (is_written(number)) return;
   Place& place = places_[number];
-  if (place.file != nullptr) {
+  if (streams_) {
+    const auto [object, offset] =
+        stream_->append(folder_of(number), encoded, payload_of(*this, unit(number)));
+    place.object = object;
+    place.offset = offset;
+  } else if (place.file != nullptr) {
     place.offset = place.file->write(*staging_, place.offset, encoded);
   } else {
     write_own_file(own_file(number), encoded);
@@ -75,6 +116,7 @@ void Writer::flush() {
 }
 
 bool Writer::can_flush(std::int64_t number) const {
+  if (const StreamedObject* object = places_[number].object) return object->is_finished;
   return staging_->flushes_parts() || places_[number].file == nullptr || places_[number].file->is_finished();
 }
 
@@ -83,18 +125,24 @@ void Writer::close() {
 }
 
 void Writer::finish_files() {
-  parallel_for(files_.size(), writers(), [&](std::size_t i) { files_[i].finish(*staging_); });
+  parallel_for(files_.size(), traits_.concurrency, [&](std::size_t i) { files_[i].finish(*staging_); });
 }
 
 UnitRecord Writer::record(std::int64_t number) {
   const Place& place = places_[number];
   const std::span<const std::uint32_t> noted = words(number);
-  return {number, place.file == nullptr, place.offset, place.length, {noted.begin(), noted.end()}};
+  return {number,
+          place.file == nullptr && place.object == nullptr,
+          place.offset,
+          place.length,
+          {noted.begin(), noted.end()},
+          place.object != nullptr ? place.object->number : 0};
 }
 
 bool Writer::restore(const UnitRecord& record) {
   const auto is_possible = [&](const Place& place) {
     const bool is_fixed = place.file != nullptr && !place.file->appends();
+    if (record.object != 0) return streams_ && !record.has_own_file;
     if (record.has_own_file) return !is_fixed && record.offset == 0;
     return place.file != nullptr && (!is_fixed || record.offset == place.offset);
   };
@@ -107,6 +155,11 @@ bool Writer::restore(const UnitRecord& record) {
   Place& place = places_[record.number];
   place = {record.has_own_file ? nullptr : place.file, record.offset, record.length};
   if (place.file != nullptr) place.file->restore(record.offset + record.length);
+  if (record.object != 0) {
+    place.object = &object_in(folder_of(record.number), record.object);
+    place.object->size = std::max(place.object->size, record.offset + record.length);
+    place.object->is_finished = true;
+  }
   std::ranges::copy(record.words, words(record.number).begin());
   staging_->adopt(file_of(record.number));
   return true;
@@ -123,9 +176,13 @@ void Writer::resume() {
     const Location file{root.store, staging_->place_of(file_of(number)).path};
     FileRef(file, file.stat()).require(place.offset, place.length);
   });
+  // The journal may lack an object's last units.
+  for (auto& [key, object] : objects_)
+    object.size = root.store->stat(staging_->place_of(object.name).path).value_or(Entry()).size;
 }
 
 std::string Writer::file_of(std::int64_t number) const {
+  if (places_[number].object != nullptr) return places_[number].object->name;
   return places_[number].file != nullptr ? places_[number].file->name() : own_file(number);
 }
 

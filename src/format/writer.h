@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "core/sink.h"
+#include "format/object_stream.h"
 #include "format/parted_file.h"
 #include "format/sidecar.h"
 
@@ -15,6 +16,7 @@ struct UnitRecord {
   std::int64_t offset = 0;
   std::int64_t length = 0;
   std::vector<std::uint32_t> words;  // each segment's checksum; in Orbax, after its encoded length
+  std::uint64_t object = 0;  // the number of the bucket's object that the unit was streamed into, if it was
 };
 
 // A writer is constructed, and can be planned for, before anything is touched. Its constructor refuses a tree
@@ -25,14 +27,18 @@ class Writer : public Sink {
   // Returns the name of each of tensors().
   [[nodiscard]] const std::vector<std::string>& names() const { return names_; }
   [[nodiscard]] std::int64_t unit_count() const final { return std::ssize(places_); }
-  [[nodiscard]] int writers() const final { return traits_.concurrency; }
-  [[nodiscard]] bool is_remote() const final { return traits_.is_remote; }
+  [[nodiscard]] int writers() const final { return streams_ ? 1 : traits_.concurrency; }
+  [[nodiscard]] MemoryNeed own_memory(std::int64_t bytes) const final;
+  void with_memory(MutableBytes memory, std::int64_t payload, const std::function<void()>& run_units) final;
+  [[nodiscard]] bool is_remote() const final { return traits_.is_remote && !streams_; }
 
   // Call before the first unit is written.
   void begin(Staging& staging);
   // Call instead of begin() to write some units into the files that another process has opened to guests.
   void begin_as_guest(Staging& staging);
   void open_to_guests();
+  // Makes units durable sooner, at the price of a few more objects, since a journal is to record them.
+  void expect_interruptions() { starts_small_ = true; }
 
   void write(std::int64_t number, Bytes encoded) final;
   [[nodiscard]] bool is_written(std::int64_t number) const { return places_[number].length >= 0; }
@@ -46,7 +52,7 @@ class Writer : public Sink {
 
   [[nodiscard]] UnitRecord record(std::int64_t number);
   // Counts a unit that another process has written and flushed. Returns false if it was counted before.
-  // Throws Error if the record does not fit the unit.
+  // Throws Error if the record does not fit the unit. It asks the store nothing.
   bool restore(const UnitRecord& record);
   // Call after the last restore() of an earlier attempt's units. Throws Error if a file is gone or too short.
   void resume();
@@ -60,9 +66,10 @@ class Writer : public Sink {
   static constexpr std::int64_t kPackBytes = kMiB;
 
   struct Place {
-    PartedFile* file = nullptr;  // null if the unit has a file of its own
+    PartedFile* file = nullptr;  // null if the unit has a file of its own, or is streamed
     std::int64_t offset = 0;
     std::int64_t length = -1;  // -1 until the unit is written
+    StreamedObject* object = nullptr;
   };
 
   explicit Writer(const Store::Traits& traits) : traits_(traits) {}
@@ -74,7 +81,15 @@ class Writer : public Sink {
   // Returns the name of a unit's own file. It is called only for a unit that has no PartedFile, or one that
   // appends.
   [[nodiscard]] virtual std::string own_file(std::int64_t /*number*/) const { return {}; }
+  // These are called only after stream_units(). Units share an object only if they have the same folder.
+  [[nodiscard]] virtual std::size_t folder_of(std::int64_t /*number*/) const { return 0; }
+  [[nodiscard]] virtual std::string object_name(std::size_t /*folder*/, std::uint64_t /*object*/) const {
+    return {};
+  }
 
+  // Makes the units, which then have no PartedFile, go into the large objects of an ObjectStream.
+  void stream_units() { streams_ = true; }
+  [[nodiscard]] bool streams() const { return streams_; }
   void add_tensor(const Leaf& leaf);
   PartedFile& add_file(std::string name) { return files_.emplace_back(std::move(name)); }
   // `bytes` is 0 if the size is not known.
@@ -89,6 +104,7 @@ class Writer : public Sink {
 
  private:
   [[nodiscard]] std::string file_of(std::int64_t number) const;
+  [[nodiscard]] StreamedObject& object_in(std::size_t folder, std::uint64_t number);
   void stop_appending();
   void write_own_file(const std::string& name, Bytes encoded);
 
@@ -99,6 +115,10 @@ class Writer : public Sink {
   std::vector<Place> places_;
   Staging* staging_ = nullptr;
   bool is_guest_ = false;
+  bool streams_ = false;
+  bool starts_small_ = false;
+  std::map<std::pair<std::size_t, std::uint64_t>, StreamedObject> objects_;  // by folder and number
+  ObjectStream* stream_ = nullptr;                                           // set while the engine runs
 };
 
 }  // namespace tensorferry

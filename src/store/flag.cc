@@ -150,6 +150,9 @@ void Announced::drop_uploads(const Destination& destination) const {
   for (const auto& [name, size] : files_) paths.push_back((base / name).path);
   parallel_for(paths.size(), requests_in_flight(base),
                [&](std::size_t i) { base.store->drop_uploads(paths[i]); });
+  if (ids_.empty() || destination.kind != Destination::Kind::kFolder) return;
+  base.store->drop_uploads_if(
+      base.path, [&](const std::string& name) { return is_named_by_id(name) && ids_.contains(id_in(name)); });
 }
 
 // The flag is read after the listing, so that it knows of every attempt whose files are listed.

@@ -107,6 +107,10 @@ void Staging::sync() { method_->sync(); }
 
 void Staging::commit() { method_->commit(); }
 
+void Staging::remove_unadopted() try { method_->remove_unadopted(); } catch (const Error&) {
+  // They are removed with the checkpoint.
+}
+
 // A name is adopted once it exists, or a sync() on another thread might mark its folder as synced too early.
 std::unique_ptr<OutputFile> Staging::create(const std::string& name, std::int64_t size) {
   std::unique_ptr<OutputFile> file = method_->open(name, size, false);
@@ -124,7 +128,7 @@ void Staging::put(const std::string& name, Bytes content) {
   // Orbax looks only at a marker's name. With the token in it, an attempt can tell its own from another's.
   if (is_marker(name)) content = bytes_of(method_->token);
   method_->note_put(name, content);
-  if (method_->holds_back(name, content)) return;
+  if (method_->holds_back(name, content)) return adopt(name);
   const std::unique_ptr<OutputFile> file = create(name, std::ssize(content));
   file->write(0, content);
   file->finish();

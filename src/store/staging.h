@@ -123,7 +123,7 @@ class Staging {
   [[nodiscard]] std::unique_ptr<OutputFile> join(const std::string& name, std::int64_t size);
   // Counts a file that an earlier attempt or another process has written as part of the output.
   void adopt(const std::string& name);
-  // A file that is neither announced nor unique may be held back until the commit. The last one that is put
+  // A file that is not announced may be held back until the commit. The last one that is put
   // appears after all others, and only commit markers follow it.
   void put(const std::string& name, Bytes content);
   void put(const std::string& name, std::string_view content) {
@@ -136,6 +136,10 @@ class Staging {
   // Throws Error if the place has been taken over, or if it would replace a file that is not among
   // `replaced`.
   void commit();
+  // In a bucket, removes the files with the save's id that were neither made nor adopted here: what a killed
+  // attempt or a lost guest wrote in vain. Call it after commit(), when nobody can resume with them. A
+  // failure only leaves them there.
+  void remove_unadopted();
 
   class Method;
 

@@ -8,6 +8,7 @@
 
 #include "core/error.h"
 #include "core/lists.h"
+#include "core/stopwatch.h"
 #include "kernel/checksum.h"
 #include "store/flag.h"
 
@@ -19,6 +20,8 @@ using Phase = Flag::Phase;
 
 // With this many ids, a flag still fits one sector.
 constexpr std::size_t kMostIds = 24;
+// No write is raced by a second one sooner than this.
+constexpr double kSlowSwapSeconds = 4;
 
 class Attempt final : public Staging::Method {
  public:
@@ -94,11 +97,11 @@ class Attempt final : public Staging::Method {
     return store_.create_if(place_of(name).path, size, joins, is_direct_ ? approval_for(name) : if_owner);
   }
 
-  // Holds back markers and files that were not announced in bulk. One page then announces them all, and they
-  // are written in parallel.
+  // Holds back markers, the index and files that were not announced in bulk. One page then announces them
+  // all, and they are written in parallel.
   bool holds_back(const std::string& name, Bytes content) override {
     if (!is_direct_ || role == Role::kGuest) return false;
-    const bool is_late = is_marker(name) || !is_announced_in_bulk(name);
+    const bool is_late = is_marker(name) || is_in_place(name) || !is_announced_in_bulk(name);
     if (!is_late) return false;
     const std::scoped_lock lock(mutex_);
     held_[name].assign(content.begin(), content.end());
@@ -106,7 +109,10 @@ class Attempt final : public Staging::Method {
   }
 
   void require_owner() override {
-    if (read_flag(destination) == flag_.text()) return;
+    // A swap that changes nothing is one request, where reading a file takes three.
+    const std::string text = flag_.text();
+    if (store_.traits().is_remote && store_.compare_and_swap(flag_file(destination).path, text, text)) return;
+    if (read_flag(destination) == text) return;
     can_resume = false;
     throw taken_over(destination);
   }
@@ -198,8 +204,22 @@ class Attempt final : public Staging::Method {
         flag_.ids.insert(flag_.ids.begin(), id);
         flag_.ids.resize(std::min(flag_.ids.size(), kMostIds));
       }
-      if (store_.compare_and_swap(file.path, text, flag_.text())) return;
+      const Stopwatch swap;
+      if (!store_.compare_and_swap(file.path, text, flag_.text())) continue;
+      if (role == Role::kFresh && !renames && swap.seconds() >= kSlowSwapSeconds) change_id();
+      return;
     }
+  }
+
+  // A slow request may have been sent twice, and the other copy may bring the flag back after the commit. It
+  // then names a save that has announced nothing, so it gives nobody the right to remove this one's files.
+  void change_id() {
+    Flag next = flag_;
+    next.ids.front() = new_token();
+    if (!store_.compare_and_swap(flag_file(destination).path, flag_.text(), next.text()))
+      throw taken_over(destination);
+    flag_ = std::move(next);
+    id = flag_.ids.front();
   }
 
   // Returns false if the place has been taken over.

@@ -165,9 +165,23 @@ std::unique_ptr<OutputFile> Staging::Method::open(const std::string& name, std::
 }
 
 void Staging::Method::adopt(const std::string& name) {
-  if (!store_.traits().renames) return;
   const std::scoped_lock lock(mutex_);
-  add_folders_of(name, unsynced_);
+  if (store_.traits().renames) {
+    add_folders_of(name, unsynced_);
+  } else if (is_named_by_id(name)) {
+    adopted_.insert(name);
+  }
+}
+
+void Staging::Method::remove_unadopted() {
+  if (adopted_.empty() || destination.kind != Destination::Kind::kFolder) return;
+  const Location& place = destination.place;
+  const auto has_own_id = [&](const std::string& name) { return is_named_by_id(name) && id_in(name) == id; };
+  std::vector<Entry> files = place.list_files();
+  std::erase_if(files,
+                [&](const Entry& file) { return !has_own_id(file.name) || adopted_.contains(file.name); });
+  store_.remove_files(place.path, files);
+  store_.drop_uploads_if(place.path, has_own_id);
 }
 
 void Staging::Method::note_put(const std::string& name, Bytes content) {

@@ -80,6 +80,7 @@ class Staging::Method {
   // Returns whether the file is one that commit() is to write.
   virtual bool holds_back(const std::string& /*name*/, Bytes /*content*/) { return false; }
   void adopt(const std::string& name);
+  void remove_unadopted();
   void note_put(const std::string& name, Bytes content);
 
   // Throws Contended if the place has been taken over.
@@ -126,6 +127,7 @@ class Staging::Method {
 
  private:
   std::set<std::string> unsynced_;  // folders with new names in them; guarded by mutex_
+  std::set<std::string> adopted_;   // in a bucket, the names with an id; guarded by mutex_
   std::mutex syncing_;
   bool is_folder_durable_ = false;  // guarded by syncing_
 };

@@ -89,6 +89,9 @@ class Store {
     int concurrency = 4;              // writes worth having in flight
     bool is_writable = true;
     bool is_remote = false;  // each call waits for a network
+    // Where parts have a minimum size, each file costs requests, so data is joined into files of this size or
+    // more.
+    std::int64_t large_file_bytes = 0;
   };
 
   virtual ~Store() = default;
@@ -148,6 +151,9 @@ class Store {
   virtual void remove_empty(const std::string& /*folder*/) {}
   // Drops the parts of unfinished files at or below `path` that no listing shows.
   virtual void drop_uploads(const std::string& /*path*/) {}
+  // Works like drop_uploads(), but only for the files below `folder` whose names `is_dropped` accepts.
+  virtual void drop_uploads_if(const std::string& /*folder*/,
+                               const std::function<bool(const std::string&)>& /*is_dropped*/) {}
   // Removes a file, or a folder with all that it holds. An absent one is not an error. Use it only for
   // folders that nobody else writes to.
   virtual void remove(const std::string& path) = 0;

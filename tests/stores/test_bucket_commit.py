@@ -2,6 +2,7 @@
 
 import contextlib
 import multiprocessing
+import os
 import threading
 from urllib.parse import unquote
 
@@ -20,11 +21,14 @@ def is_write_of(request, part):
 
 @contextlib.contextmanager
 def stalled(bucket, part):
-    """Holds the next write with `part` in its path until the block ends. Yields the event of its arrival."""
-    arrived, gate, first = threading.Event(), threading.Event(), threading.Lock()
+    """Holds the writes with `part` in their path until the block ends. Yields the event of the first's
+    arrival. Jobs that start after it go round the proxy."""
+    arrived, gate, upstream = threading.Event(), threading.Event(), f"http://{bucket.proxy.upstream}"
+    around = {name: upstream for name, value in bucket.environment.items() if value == bucket.proxy.url}
 
     def hold(request):
-        if is_write_of(request, part) and first.acquire(blocking=False):
+        if is_write_of(request, part) and not gate.is_set():
+            os.environ.update(around)
             arrived.set()
             gate.wait(120)
 
@@ -33,6 +37,7 @@ def stalled(bucket, part):
         yield arrived
     finally:
         gate.set()
+        os.environ.update(bucket.environment)
 
 
 def killed_at(bucket, part, *words):

@@ -18,8 +18,9 @@ CONDITIONS = {"if-match", "if-none-match"}
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """As safetensors, it is an upload of two parts."""
-    arrays = {name: np.full(1_400_000, i, np.float32) for i, name in enumerate("ab")}
+    """It is an upload of several parts, and does not compress."""
+    draw = np.random.default_rng(0)
+    arrays = {name: draw.integers(1 << 32, size=1_400_000, dtype=np.uint32) for name in "ab"}
     return weights.write_weights(tmp_path_factory.mktemp("model") / "model.safetensors", arrays)
 
 

@@ -15,6 +15,7 @@
 #include "store/remote/at_exit.h"
 #include "store/remote/credential_formats.h"
 #include "store/remote/fork_guard.h"
+#include "store/remote/retries.h"
 #include "store/remote/waits.h"
 #include "trees.h"
 
@@ -112,6 +113,53 @@ TEST(Service, TakesASpaceNowAndThenForNoSilence) {
   EXPECT_EQ(service.call("read", "it", {.url = server.url}).body, "  ");
   const Route impatient{.is_nearby = true, .longest_silence = {}};
   EXPECT_THROW(std::ignore = HttpCall({.url = server.url}, impatient).take(), Setback);
+}
+
+// Returns how long a request is tried that always fails so.
+std::chrono::seconds patience_with(const Setback& setback, std::optional<std::int64_t> most_attempts = {}) {
+  Retries retries(most_attempts);
+  std::chrono::milliseconds elapsed{};
+  while (const auto pause = retries.pause_after(setback, elapsed, true)) elapsed += *pause;
+  return std::chrono::duration_cast<std::chrono::seconds>(elapsed);
+}
+
+TEST(Retries, WaitOutThrottlingForTenMinutesAndAFaultForOne) {
+  const Setback throttled("slow down", {}, true);
+  EXPECT_GE(patience_with(throttled).count(), 600);
+  EXPECT_LE(patience_with(throttled).count(), 610);
+  EXPECT_LE(patience_with(Setback("broken")).count(), 63);
+  EXPECT_EQ(patience_with(throttled, 3).count(), 0);
+}
+
+TEST(Retries, AFaultAfterLongThrottlingIsStillTriedAgain) {
+  Retries retries({});
+  for (int i = 0; i < 50; ++i) ASSERT_TRUE(retries.pause_after(Setback("slow down", {}, true), {}, true));
+  EXPECT_TRUE(retries.pause_after(Setback("broken"), std::chrono::minutes(8), true));
+}
+
+TEST(Refusal, TellsThrottlingFromAFault) {
+  EXPECT_TRUE(refusal_in({429}).is_throttling);
+  EXPECT_TRUE(refusal_in({503, {}, "<Error><Code>SlowDown</Code></Error>"}).is_throttling);
+  EXPECT_FALSE(refusal_in({500}).is_throttling);
+}
+
+TEST(StallWatch, FollowsTheLinkAndNotTheStalls) {
+  using std::chrono::seconds;
+  StallWatch watch;
+  for (int i = 0; i < 32; ++i) watch.note(StallWatch::Kind::kRead, seconds(i % 8 == 0 ? 50 : 0));
+  EXPECT_EQ(watch.threshold(StallWatch::Kind::kRead), seconds(2));
+  for (int i = 0; i < 16; ++i) watch.note(StallWatch::Kind::kRead, seconds(3));
+  EXPECT_EQ(watch.threshold(StallWatch::Kind::kRead), seconds(12));
+  EXPECT_EQ(watch.threshold(StallWatch::Kind::kWrite), seconds(5));
+}
+
+TEST(StallWatch, AllowsFewRacesAtOnce) {
+  StallWatch watch;
+  const auto now = std::chrono::steady_clock::now();
+  int races = 0;
+  for (int i = 0; i < 100; ++i) races += watch.may_race(now) ? 1 : 0;
+  EXPECT_EQ(races, 8);
+  EXPECT_TRUE(watch.may_race(now + std::chrono::seconds(2)));
 }
 
 TEST(Service, TellsOfAPauseThatAServerAsksFor) {

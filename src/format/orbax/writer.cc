@@ -54,15 +54,15 @@ class StepWriter final : public SharedWriter {
   }
 
   Bytes encode(std::int64_t number, MutableBytes buffer) override {
-    std::int64_t chunk = packs_[number].first_chunk;
+    auto word = words(number).begin();
     std::int64_t end = 0;
     for (const Segment& segment : unit(number).segments) {
       const std::int64_t raw = arrays_[segment.tensor].chunk_bytes;
       const std::int64_t length =
           encoder_.encode(buffer.subspan(segment.offset, raw), tensors()[segment.tensor].dtype(),
                           buffer.subspan(end, encoder_.bound(raw)));
-      words_[kWords * chunk] = static_cast<std::uint32_t>(length);
-      words_[kWords * chunk++ + 1] = encoder_.checksum(buffer.subspan(end, length));
+      *word++ = static_cast<std::uint32_t>(length);
+      *word++ = encoder_.checksum(buffer.subspan(end, length));
       end += length;
     }
     std::ranges::fill(buffer.subspan(end, padded(end) - end), std::byte{0});
@@ -78,14 +78,23 @@ class StepWriter final : public SharedWriter {
     std::string bytes;
     for (std::int64_t number = 0; number < unit_count(); ++number) {
       const Pack& pack = packs_[number];
-      const bool has_own_file = place(number).file == nullptr;
-      const std::size_t file = has_own_file ? files().size() + number : pack.file;
-      std::int64_t offset = place(number).offset;
-      for (std::int64_t chunk = pack.first_chunk; chunk < pack.first_chunk + pack.chunks; ++chunk) {
-        const Record record{static_cast<std::uint32_t>(chunk),
-                            words_[kWords * chunk + 1],
-                            {among_all(file), offset, words_[kWords * chunk]},
-                            has_own_file ? place(number).length : sizes[file]};
+      const Place& where = place(number);
+      std::size_t file = files().size() + number;
+      std::int64_t file_size = where.length;
+      if (where.object != nullptr) {
+        file = where.object->number;
+        file_size = where.object->size;
+      } else if (where.file != nullptr) {
+        file = pack.file;
+        file_size = sizes[file];
+      }
+      std::int64_t offset = where.offset;
+      for (std::int64_t i = 0; i < pack.chunks; ++i) {
+        const std::uint32_t* word = &words_[pack.first_word + kWords * i];
+        const Record record{static_cast<std::uint32_t>(pack.first_chunk + i),
+                            word[1],
+                            {among_all(file), offset, word[0]},
+                            file_size};
         bytes.append(reinterpret_cast<const char*>(&record), sizeof record);
         offset += record.where.length;
       }
@@ -102,6 +111,7 @@ class StepWriter final : public SharedWriter {
     sidecar.id = staging().id();
     finish_files();
     add_records(records());
+    std::ranges::sort(records_, {}, &Record::chunk);
     const std::vector<std::string> folders = write_step(placement_, staging(), sidecar);
     // Each item lists the step's files, and the first also lists the others' sidecars.
     std::vector<Sidecar> sidecars;
@@ -148,6 +158,7 @@ class StepWriter final : public SharedWriter {
   struct Pack {
     std::size_t item;
     std::int64_t first_chunk;
+    std::size_t first_word;
     std::int64_t chunks = 0;
     std::int64_t bound = 0;
     std::size_t file = 0;
@@ -190,33 +201,35 @@ class StepWriter final : public SharedWriter {
                     counted(zarr::kMaxChunks, "chunk"));
     if (options_.ocdbt) items_.back().totals.keys.add(tiles.size() + 1);
     const std::int64_t bytes = volume(tiles.cell) * size_of(leaf.tensor.dtype());
-    arrays_.push_back({&leaf.path, item, tiles, bytes, chunk_count()});
+    arrays_.push_back({&leaf.path, item, tiles, bytes, chunk_count_});
+    chunk_count_ += tiles.size();
     for (std::int64_t tile = 0, count = tiles.size(); tile < count; ++tile) {
-      const std::int64_t chunk = chunk_count();
-      words_.resize(words_.size() + kWords);
       if (owned != nullptr && !(*owned)[tile]) continue;
+      const std::int64_t chunk = arrays_.back().first_chunk + tile;
       const bool follows = !packs_.empty() && packs_.back().item == item &&
                            packs_.back().first_chunk + packs_.back().chunks == chunk;
       const std::int64_t held = follows ? packs_.back().bound : kMaxUnitBytes;
-      const std::int64_t wanted = std::max(traits().min_part_bytes, bytes < kSmallBytes ? kPackBytes : 0);
+      const std::int64_t wanted = bytes < kSmallBytes ? kPackBytes : 0;
       // A pack across two large arrays would tie their reads together, until they fit in no batch.
       const bool starts_large = tile == 0 && leaf.tensor.bytes() > wanted;
       if (!options_.ocdbt || starts_large || held >= wanted || held + bytes > kMaxUnitBytes * 2 / 5)
-        packs_.push_back({item, chunk});
+        packs_.push_back({item, chunk, words_.size()});
+      words_.resize(words_.size() + kWords);
       ++packs_.back().chunks;
       packs_.back().bound += encoder_.bound(bytes);
     }
   }
 
   // Assigns packs to several files in turn, since the kernel serializes some writes to one file. Where parts
-  // have a minimum size, each pack is a file of its own.
+  // have a minimum size, the packs are streamed into large objects.
   void assign_files() {
+    if (options_.ocdbt && traits().min_part_bytes > 0) stream_units();
     std::int64_t held = 0;
     std::size_t first_file = 0;
     std::size_t turn = 0;
     std::size_t item = 0;
     for (Pack& pack : packs_) {
-      if (!options_.ocdbt || traits().min_part_bytes > 0) {
+      if (!options_.ocdbt || streams()) {
         add_unit(nullptr, 0);
         continue;
       }
@@ -263,11 +276,9 @@ class StepWriter final : public SharedWriter {
     return fmt::format("{}{}/{}", kInStep, items_[item].name, file);
   }
 
-  [[nodiscard]] std::int64_t chunk_count() const { return std::ssize(words_) / kWords; }
-
   // Pads a large pack to a multiple of the page size, so that it can go straight to the disk.
   [[nodiscard]] std::int64_t padded(std::int64_t bytes) const {
-    return options_.ocdbt && bytes >= kSmallBytes ? round_up(bytes, kPageBytes) : bytes;
+    return options_.ocdbt && !streams() && bytes >= kSmallBytes ? round_up(bytes, kPageBytes) : bytes;
   }
 
   [[nodiscard]] std::size_t array_of(std::int64_t chunk) const {
@@ -290,7 +301,7 @@ class StepWriter final : public SharedWriter {
   }
 
   [[nodiscard]] std::span<std::uint32_t> words(std::int64_t number) override {
-    return std::span(words_).subspan(kWords * packs_[number].first_chunk, kWords * packs_[number].chunks);
+    return std::span(words_).subspan(packs_[number].first_word, kWords * packs_[number].chunks);
   }
 
   [[nodiscard]] std::string own_file(std::int64_t number) const override {
@@ -299,14 +310,28 @@ class StepWriter final : public SharedWriter {
                           : items_[pack.item].prefix + chunk_key(pack.first_chunk);
   }
 
+  [[nodiscard]] std::size_t folder_of(std::int64_t number) const override { return packs_[number].item; }
+
+  [[nodiscard]] std::string object_name(std::size_t item, std::uint64_t object) const override {
+    return data_file(item, object);
+  }
+
+  // Returns the records of an array's chunks, once they are sorted.
+  [[nodiscard]] std::span<const Record> records_of(const Array& array) const {
+    const auto from = [&](std::int64_t chunk) {
+      return std::ranges::lower_bound(records_, chunk, {}, &Record::chunk);
+    };
+    return {from(array.first_chunk), from(array.first_chunk + array.tiles.size())};
+  }
+
   // Writes all of an item but its chunks, its sidecar and its marker, and records it in `sidecar`.
   void write_metadata(std::size_t item, Sidecar& sidecar) {
     options_.ocdbt ? write_index(item, sidecar) : write_array_metadata(items_[item], sidecar);
-    zarr::Checksums crcs(chunk_count());
-    for (const Record& record : records_) crcs[record.chunk] = record.crc;
-    for (const std::size_t array : items_[item].arrays) {
-      append_checksums(sidecar.chunks, zarr::encode_metadata(metadata_of(array)),
-                       std::span(crcs).subspan(arrays_[array].first_chunk, arrays_[array].tiles.size()));
+    for (const std::size_t index : items_[item].arrays) {
+      const Array& array = arrays_[index];
+      zarr::Checksums crcs(array.tiles.size());
+      for (const Record& record : records_of(array)) crcs[record.chunk - array.first_chunk] = record.crc;
+      append_checksums(sidecar.chunks, zarr::encode_metadata(metadata_of(index)), crcs);
     }
     for (const auto& [name, content] : encode_tree(*items_[item].tree, options_.zarr == 3, options_.ocdbt)) {
       sidecar.record(name, content);
@@ -314,31 +339,52 @@ class StepWriter final : public SharedWriter {
     }
   }
 
-  void write_index(std::size_t item, Sidecar& sidecar) {
+  // Adds the keys of `arrays` to the index, in their order.
+  void index_arrays(std::span<const std::size_t> arrays, ocdbt::IndexWriter& index) const {
     struct Value {
       std::string key;
-      std::optional<ocdbt::Reference> chunk;
+      const Record* chunk;  // null for the array's metadata
       std::size_t array;
     };
     std::vector<Value> values;
-    values.reserve(items_[item].arrays.size() + records_.size());
-    for (const std::size_t array : items_[item].arrays) values.push_back({metadata_key(array), {}, array});
-    std::map<std::size_t, std::int64_t> file_sizes;
-    for (const Record& record : records_) {
-      if (arrays_[array_of(record.chunk)].item != item) continue;
-      values.push_back({chunk_key(record.chunk), record.where});
-      file_sizes[record.where.file] = record.file_size;
+    for (const std::size_t number : arrays) {
+      const Array& array = arrays_[number];
+      const std::string name = stored_name(*array.path);
+      const zarr::Metadata metadata = metadata_of(number);
+      values.push_back({metadata_key(number), nullptr, number});
+      for (const Record& record : records_of(array)) {
+        const Shape position = array.tiles.position(record.chunk - array.first_chunk);
+        values.push_back({zarr::key_of(name, zarr::chunk_key(metadata, position)), &record});
+      }
     }
-    for (const auto& [file, size] : file_sizes) sidecar.files[ocdbt::data_file(staging(), file)] = {size};
     std::ranges::sort(values, {}, &Value::key);
-    ocdbt::IndexWriter index(staging(), items_[item].prefix);
     for (Value& value : values) {
-      if (value.chunk) {
-        index.add(std::move(value.key), *value.chunk);
+      if (value.chunk != nullptr) {
+        index.add(std::move(value.key), value.chunk->where);
       } else {
         // The metadata is stored inline, where the node's checksum covers it.
         index.add(std::move(value.key), zarr::encode_metadata(metadata_of(value.array)));
       }
+    }
+  }
+
+  // Only one array's keys are held at a time, unless the names of others lie inside its folder.
+  void write_index(std::size_t item, Sidecar& sidecar) {
+    std::map<std::string, std::size_t> by_prefix;
+    std::map<std::size_t, std::int64_t> file_sizes;
+    for (const std::size_t array : items_[item].arrays) {
+      by_prefix[zarr::key_of(stored_name(*arrays_[array].path), "")] = array;
+      for (const Record& record : records_of(arrays_[array]))
+        file_sizes[record.where.file] = record.file_size;
+    }
+    for (const auto& [file, size] : file_sizes) sidecar.files[ocdbt::data_file(staging(), file)] = {size};
+    ocdbt::IndexWriter index(staging(), items_[item].prefix);
+    for (auto next = by_prefix.begin(); next != by_prefix.end();) {
+      std::vector<std::size_t> arrays;
+      for (const std::string& prefix = next->first;
+           next != by_prefix.end() && next->first.starts_with(prefix); ++next)
+        arrays.push_back(next->second);
+      index_arrays(arrays, index);
     }
     // Only sizes are recorded. These files end in their own CRC-32C, so a checksum of the entire file would
     // be the same for any content.
@@ -347,7 +393,7 @@ class StepWriter final : public SharedWriter {
 
   void write_array_metadata(const TreeItem& item, Sidecar& sidecar) {
     std::mutex recording;
-    parallel_for(item.arrays.size(), writers(), [&](std::size_t i) {
+    parallel_for(item.arrays.size(), traits().concurrency, [&](std::size_t i) {
       const std::size_t array = item.arrays[i];
       const std::string content = zarr::encode_metadata(metadata_of(array));
       staging().put(item.prefix + metadata_key(array), content);
@@ -364,7 +410,8 @@ class StepWriter final : public SharedWriter {
   std::vector<TreeItem> items_;  // the first completes the step
   std::vector<Array> arrays_;
   std::vector<Pack> packs_;
-  std::vector<std::uint32_t> words_;
+  std::int64_t chunk_count_ = 0;
+  std::vector<std::uint32_t> words_;  // of this process's chunks
   std::vector<Record> records_;
 };
 

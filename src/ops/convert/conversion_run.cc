@@ -21,7 +21,8 @@ class ConversionRun {
         losses_(writer_.tensors().size()) {}
 
   void run(Plan plan, Cluster* cluster) {
-    begin();
+    writer_.expect_interruptions();
+    const bool is_resumed = begin();
     try {
       Sidecar sidecar = carry_files(conversion_.converted, conversion_.output, *staging_);
       write_units(std::move(plan), cluster);
@@ -31,12 +32,14 @@ class ConversionRun {
     } catch (const Error& error) {
       throw keep_or_not(staging_->cause_of(error));
     }
+    if (is_resumed || cluster != nullptr) staging_->remove_unadopted();
     report_.rounded =
         rounded_of(writer_.tensors(), losses_, [&](std::size_t i) { return writer_.names()[i]; });
   }
 
  private:
-  void begin() {
+  // Returns whether it continues an earlier attempt.
+  bool begin() {
     const Destination& destination = conversion_.destination;
     const std::optional<Staging::Earlier> left =
         conversion_.options.resume ? Staging::find_earlier(destination) : std::nullopt;
@@ -45,7 +48,8 @@ class ConversionRun {
       throw cannot_resume(change, "give the same source and flags, or leave out --resume to start again");
     if (!earlier || !left || left->attempt_name.empty()) {
       writer_.begin(staging_.emplace(destination));
-      return journal_.begin(staging_->journal(), fingerprint_);
+      journal_.begin(staging_->journal(), fingerprint_);
+      return false;
     }
     writer_.begin(staging_.emplace(destination, Staging::Role::kResumed, left->attempt_name));
     try {
@@ -58,6 +62,7 @@ class ConversionRun {
     resumed_bytes_ = done_bytes_;
     report_.notes.push_back(fmt::format("resumed with {} of {} already written", format_bytes(done_bytes_),
                                         format_bytes(report_.bytes)));
+    return true;
   }
 
   [[nodiscard]] Error cannot_resume(const std::string& why, const char* fix) const {
@@ -110,20 +115,29 @@ class ConversionRun {
              });
   }
 
+  // Leaves out the units in files that must be finished to last.
+  [[nodiscard]] std::int64_t durable_bytes() const {
+    std::int64_t bytes = 0;
+    for (std::int64_t number = 0; number < writer_.unit_count(); ++number) {
+      if (writer_.is_written(number) && writer_.can_flush(number))
+        bytes += payload_of(writer_, writer_.unit(number));
+    }
+    return bytes;
+  }
+
   // An input error would recur on resume. A stop, a full disk or an unreachable store may be transient.
   Error keep_or_not(const Error& error) {
     const bool may_pass = !is_about_input(error);
-    if (!may_pass || done_bytes_ < (conversion_.options.resume ? 1 : kWorthKeepingBytes) || !staging_->keep())
-      return error;
+    const std::int64_t durable = may_pass ? durable_bytes() : 0;
+    if (durable < (conversion_.options.resume ? 1 : kWorthKeepingBytes) || !staging_->keep()) return error;
     try {
       if (error.kind() == Error::Kind::kCancelled) journal_.save();
     } catch (const Error&) {
       // The journal is still valid without its last page.
     }
-    return advise(
-        error, {},
-        fmt::format("{} of {} is written, and kept in {}. To go on, run it again with --resume.",
-                    format_bytes(done_bytes_), format_bytes(report_.bytes), staging_->root().shown()));
+    return advise(error, {},
+                  fmt::format("{} of {} is written, and kept in {}. To go on, run it again with --resume.",
+                              format_bytes(durable), format_bytes(report_.bytes), staging_->root().shown()));
   }
 
   const Conversion& conversion_;

@@ -23,7 +23,21 @@ bool holds_only_counts(const nlohmann::json& value, int depth) {
 }  // namespace
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Loss, values, overflowed)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(UnitRecord, number, has_own_file, offset, length, words)
+
+static void to_json(nlohmann::json& fields, const UnitRecord& record) {
+  fields = {{"number", record.number},
+            {"has_own_file", record.has_own_file},
+            {"offset", record.offset},
+            {"length", record.length},
+            {"words", record.words}};
+  if (record.object != 0) fields["object"] = record.object;
+}
+
+static void from_json(const nlohmann::json& fields, UnitRecord& record) {
+  record = {fields.at("number"), fields.at("has_own_file"), fields.at("offset"),
+            fields.at("length"), fields.at("words"),        fields.value("object", std::uint64_t{0})};
+}
+
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(UnitResult, record, losses)
 
 std::string encode_results(const std::vector<UnitResult>& results) { return dump_json(results); }

@@ -12,13 +12,21 @@ namespace tensorferry::remote {
 namespace {
 
 constexpr std::size_t kMostWordsShown = 400;
+// With these error codes S3 and STS throttle, some under a status of 400 or 403.
+constexpr std::array kThrottlingCodes{"Throttling",
+                                      "ThrottlingException",
+                                      "ThrottledException",
+                                      "RequestThrottled",
+                                      "RequestThrottledException",
+                                      "KMS.ThrottlingException",
+                                      "TooManyRequestsException",
+                                      "RequestLimitExceeded",
+                                      "BandwidthLimitExceeded",
+                                      "SlowDown"};
 // These error codes of S3, STS and OAuth are transient, although they come with a status of 400, 403 or 409.
 constexpr std::array kPassingCodes{
-    // The service is busy.
-    "Throttling", "ThrottlingException", "ThrottledException", "RequestThrottled",
-    "RequestThrottledException", "KMS.ThrottlingException", "TooManyRequestsException",
-    "RequestLimitExceeded", "BandwidthLimitExceeded", "SlowDown", "IDPCommunicationError", "internal_failure",
-    "server_error", "temporarily_unavailable",
+    // The service has a fault.
+    "IDPCommunicationError", "internal_failure", "server_error", "temporarily_unavailable",
     // Another request for the same object was under way.
     "OperationAborted", "PriorRequestNotComplete", "ConditionalRequestConflict",
     // The body did not arrive as it was sent.
@@ -46,7 +54,10 @@ class S3Result {
   // A slow request gets its 200 at once, and may then fail or break off all the same.
   S3Result(const HttpResponse& response, std::string_view name) : document_(xml_in(response.body)) {
     if (root_.name() == name) return;
-    if (element_in(document_, "Error")) throw Setback(refusal_in(response).message());
+    if (element_in(document_, "Error")) {
+      const Refusal refusal = refusal_in(response);
+      throw Setback(refusal.message(), refusal.pause, refusal.is_throttling);
+    }
     const bool is_begun = response.body.find("<?xml") != std::string::npos ||
                           response.body.find_first_not_of(" \r\n") == std::string::npos;
     if (root_.empty() && is_begun) throw Setback("the answer is cut short");
@@ -113,14 +124,16 @@ Refusal refusal_in(const HttpResponse& response) {
   };
   const int status = response.status;
   const std::string code = first_of({aws.child_value("Code"), text_at(json, "error")});
+  const bool is_throttling = status == 429 || std::ranges::count(kThrottlingCodes, code) > 0;
   return {
       .status = status,
       .code = code,
       .words = first_of({response.header("x-error-message"), aws.child_value("Message"),
                          text_at(json, "error_description"), text_at(field_at(json, "error"), "message")}),
       .region = first_of({response.header("x-amz-bucket-region"), aws.child_value("Region")}),
-      .may_pass = status == 408 || status == 429 || (status >= 500 && status != 501 && status != 505) ||
+      .may_pass = status == 408 || is_throttling || (status >= 500 && status != 501 && status != 505) ||
                   std::ranges::count(kPassingCodes, code) > 0,
+      .is_throttling = is_throttling,
       .pause = pause_asked(response)};
 }
 
@@ -165,6 +178,25 @@ S3Page<Bucket::Parts> s3_parts(const HttpResponse& response) {
   if (const std::string marker = result.next("NextPartNumberMarker"); !marker.empty())
     page.next["part-number-marker"] = marker;
   return page;
+}
+
+std::set<std::string> s3_deleted(const HttpResponse& response) {
+  const S3Result result(response, "DeleteResult");
+  std::set<std::string> keys;
+  for (const pugi::xml_node& object : result.each("Deleted")) keys.insert(object.child_value("Key"));
+  return keys;
+}
+
+// Each part holds one HTTP response. No line of a header or of a JSON body begins like a status line.
+std::vector<int> gcs_batch_statuses(const HttpResponse& response) {
+  std::vector<int> statuses;
+  for (const std::string& line : split(response.body, '\n')) {
+    if (!line.starts_with("HTTP/")) continue;
+    HttpResponse inner;
+    inner.add_line(line);
+    statuses.push_back(inner.status);
+  }
+  return statuses;
 }
 
 std::string gcs_field(const HttpResponse& response, const char* field) {

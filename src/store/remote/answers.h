@@ -22,7 +22,11 @@ struct S3Page {
 };
 [[nodiscard]] S3Page<std::vector<Bucket::Upload>> s3_uploads(const HttpResponse& response);
 [[nodiscard]] S3Page<Bucket::Parts> s3_parts(const HttpResponse& response);
+// Returns the keys that DeleteObjects has removed.
+[[nodiscard]] std::set<std::string> s3_deleted(const HttpResponse& response);
 
+// Returns the status of each request in a batch, in their order.
+[[nodiscard]] std::vector<int> gcs_batch_statuses(const HttpResponse& response);
 [[nodiscard]] std::string gcs_field(const HttpResponse& response, const char* field);
 [[nodiscard]] Bucket::Page gcs_objects(const HttpResponse& response);
 [[nodiscard]] Bucket::Page gcs_folders(const HttpResponse& response);

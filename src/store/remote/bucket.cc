@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/lists.h"
 #include "core/parallel.h"
 #include "core/text.h"
 #include "kernel/checksum.h"
@@ -13,6 +14,10 @@ namespace {
 
 // A conditional write gives up after it has lost this many races.
 constexpr int kMostRaces = 32;
+// Each object of a batch counts towards the bucket's rate of writes.
+constexpr int kBatchesInFlight = 4;
+// A page of a listing is worth asking for if it saves this many requests.
+constexpr std::size_t kObjectsWorthAPage = 32;
 
 }  // namespace
 
@@ -97,14 +102,15 @@ bool Bucket::may_hold(const std::string& key, const std::string& tag) {
 
 Bucket::Outcome Bucket::change(std::string_view action, const std::string& key, const HttpRequest& request,
                                const Precondition& precondition,
-                               const std::function<void(const HttpResponse&)>& check) {
+                               const std::function<void(const HttpResponse&)>& check, Seen seen) {
   const bool deletes = request.method == "DELETE";
   std::atomic<bool>& is_unsupported = deletes ? refuses_conditional_delete_ : refuses_conditional_write_;
   int attempts = 0;
   const auto attempt = [&] {
     const bool is_conditional = precondition && !is_unsupported;
     // A server may hang up on a large body that it refuses, so a retry looks first too.
-    const bool looks_first = attempts++ > 0 || !is_conditional || (deletes && !has_conditional_delete());
+    const bool looks_first =
+        attempts++ > 0 || !is_conditional || (deletes && !has_conditional_delete() && seen == Seen::kEarlier);
     if (precondition && looks_first && !may_hold(key, *precondition)) return false;
     HttpRequest whole = request;
     if (precondition && is_conditional) add_precondition(whole, *precondition);
@@ -189,26 +195,85 @@ bool Bucket::compare_and_swap(const std::string& key, const std::optional<std::s
     const Content found = read_small(key, expected || may_be_done);
     if (found.bytes != expected) return may_be_done && found.bytes == wanted;
     if (expected == wanted) return true;
-    const Outcome outcome = wanted ? put_if(key, bytes_of(*wanted), found.tag) : remove_if(key, found.tag);
+    const Outcome outcome =
+        wanted ? put_if(key, bytes_of(*wanted), found.tag) : remove_if(key, found.tag, Seen::kJustNow);
     if (outcome == Outcome::kDone) return true;
     may_be_done = may_be_done || outcome == Outcome::kUnmetOnRetry;
   }
   throw keeps_changing(key);
 }
 
-Bucket::Outcome Bucket::remove_if(const std::string& key, const Precondition& precondition) try {
-  return change("remove", key, {"DELETE", object_url(key)}, precondition);
+Bucket::Outcome Bucket::remove_if(const std::string& key, const Precondition& precondition, Seen seen) try {
+  // The loser of a race must not remove a later object of this name.
+  const bool may_race = precondition && has_unique_tags();
+  return change("remove", key, {.method = "DELETE", .url = object_url(key), .may_race = may_race},
+                precondition, {}, seen);
 } catch (const Refused& refused) {
   if (refused.status != 404) throw;
   return Outcome::kUnmet;
 }
 
-void Bucket::remove(const Object& object) {
-  std::ignore = remove_if(object.key, object.tag.empty() ? Precondition() : object.tag);
+void Bucket::remove(const Object& object, Seen seen) {
+  std::ignore = remove_if(object.key, object.tag.empty() ? Precondition() : object.tag, seen);
 }
 
-void Bucket::remove_all(std::span<const Object> objects) {
-  parallel_for(objects.size(), kRequestsInFlight, [&](std::size_t i) { remove(objects[i]); });
+// Returns those of `objects`, which are sorted, that a new listing shows unchanged. Returns nullopt if so
+// many others lie among them that asking for each is cheaper.
+std::optional<std::vector<Bucket::Object>> Bucket::still_as_seen(std::span<const Object> objects) {
+  const std::string& first = objects.front().key;
+  std::string prefix(first.begin(), std::ranges::mismatch(first, objects.back().key).in1);
+  // A prefix must not end inside a character.
+  while (!prefix.empty() && static_cast<unsigned char>(prefix.back()) >= 0x80) prefix.pop_back();
+  std::vector<Object> unchanged;
+  std::size_t pages_left = objects.size() / kObjectsWorthAPage + 1;
+  bool is_complete = false;
+  list(prefix, true, [&](const Page& page) {
+    for (const Object& now : page.objects) {
+      const auto seen = std::ranges::lower_bound(objects, now.key, {}, &Object::key);
+      if (seen == objects.end() || seen->key != now.key) continue;
+      if (seen->tag.empty() || now.tag.empty() || seen->tag == now.tag) unchanged.push_back(*seen);
+    }
+    is_complete =
+        page.next.empty() || (!page.objects.empty() && page.objects.back().key >= objects.back().key);
+    return !is_complete && --pages_left > 0;
+  });
+  return is_complete ? std::optional(std::move(unchanged)) : std::nullopt;
+}
+
+// Returns the objects that need a request of their own. That request also reports why one cannot be removed.
+std::vector<Bucket::Object> Bucket::remove_together(std::span<const Object> objects, Seen seen) {
+  std::vector<Object> left(objects.begin(), objects.end());
+  if (objects.size() == 1 || refuses_batches_) return left;
+  try {
+    persist("remove", path_of(objects.front().key), [&] {
+      const bool is_stale = std::exchange(seen, Seen::kEarlier) == Seen::kEarlier;
+      const bool looks_first = is_stale && (!has_conditional_delete() || refuses_conditional_delete_);
+      const std::optional<std::vector<Object>> present = looks_first ? still_as_seen(objects) : left;
+      if (present) left = present->empty() ? *present : remove_batch(*present);
+    });
+  } catch (const Refused&) {
+    refuses_batches_ = true;
+  } catch (const Error& error) {
+    // S3 demands an MD5 digest of a batch, which a machine in FIPS mode does not compute.
+    if (error.kind() != Error::Kind::kInvalid) throw;
+    refuses_batches_ = true;
+  }
+  return left;
+}
+
+void Bucket::remove_all(std::span<const Object> objects, Seen seen) {
+  if (objects.size() == 1) return remove(objects.front(), seen);
+  std::vector<Object> sorted(objects.begin(), objects.end());
+  std::ranges::sort(sorted, {}, &Object::key);
+  const std::size_t most = most_in_batch();
+  std::vector<std::vector<Object>> left((sorted.size() + most - 1) / most);
+  parallel_for(left.size(), kBatchesInFlight, [&](std::size_t i) {
+    left[i] = remove_together(std::span(sorted).subspan(i * most, std::min(most, sorted.size() - i * most)),
+                              left.size() == 1 ? seen : Seen::kEarlier);
+  });
+  std::vector<Object> singles;
+  for (std::vector<Object>& each : left) append(singles, std::move(each));
+  parallel_for(singles.size(), kRequestsInFlight, [&](std::size_t i) { remove(singles[i]); });
 }
 
 void Bucket::remove_empty(const std::string& prefix) try {

@@ -13,6 +13,8 @@ namespace tensorferry::remote {
 // This is S3's minimum part size. A part's number is its offset divided by this, plus one, so parts can be
 // written in any order and by any process.
 inline constexpr std::int64_t kPartBytes = 5 * kMiB;
+// See Store::Traits::large_file_bytes.
+inline constexpr std::int64_t kLargeObjectBytes = 256 * kMiB;
 
 class Bucket : public Service, public std::enable_shared_from_this<Bucket> {
  public:
@@ -32,7 +34,8 @@ class Bucket : public Service, public std::enable_shared_from_this<Bucket> {
   struct Upload {
     std::string key;
     std::string id;
-    std::string started;  // sorts by time; only uploads() sets it
+    std::string started;      // sorts by time; only uploads() sets it
+    bool is_private = false;  // see start_private_upload()
   };
 
   struct Part {
@@ -40,6 +43,10 @@ class Bucket : public Service, public std::enable_shared_from_this<Bucket> {
     std::string tag;
   };
   using Parts = std::map<std::int64_t, Part>;  // keyed by part number
+
+  // Where a server ignores the precondition of a delete, an object is looked at just before, unless it has
+  // been.
+  enum class Seen : std::uint8_t { kEarlier, kJustNow };
 
   Bucket(std::string root, Route route) : Service(std::move(route)), root_(std::move(root)) {}
 
@@ -65,13 +72,16 @@ class Bucket : public Service, public std::enable_shared_from_this<Bucket> {
                                       const std::optional<std::string>& wanted);
   // Removes an object, unless it has been replaced since it was seen. With an empty tag, it removes any
   // version.
-  void remove(const Object& object);
-  void remove_all(std::span<const Object> objects);
+  void remove(const Object& object, Seen seen = Seen::kEarlier);
+  // Works like remove() for each, in as few requests as the server allows.
+  void remove_all(std::span<const Object> objects, Seen seen = Seen::kEarlier);
   // See Store::remove_empty().
   void remove_empty(const std::string& prefix);
 
   [[nodiscard]] virtual std::int64_t most_parts() const = 0;
   [[nodiscard]] virtual Upload start_upload(const std::string& key) = 0;
+  // Starts an upload that no other process continues, to a key that no other save uses.
+  [[nodiscard]] virtual Upload start_private_upload(const std::string& key) { return start_upload(key); }
   // Returns the unfinished uploads of `key`, and those below it that list() does not show, as far as the
   // service tells. A refusal to list them is an Error only if they are `needed`.
   [[nodiscard]] virtual std::vector<Upload> uploads(const std::string& key, bool needed) = 0;
@@ -103,6 +113,12 @@ class Bucket : public Service, public std::enable_shared_from_this<Bucket> {
   virtual void add_precondition(HttpRequest& request, const std::string& tag) const = 0;
   // Returns false for a server that may answer a conditional DELETE with success, and delete regardless.
   [[nodiscard]] virtual bool has_conditional_delete() const { return true; }
+  // Returns whether a tag is never given to a later object of the same name, whatever its content.
+  [[nodiscard]] virtual bool has_unique_tags() const { return false; }
+  [[nodiscard]] virtual std::size_t most_in_batch() const = 0;
+  // Makes one attempt to remove these versions in one request. Returns the objects that may still be there.
+  [[nodiscard]] virtual std::vector<Object> remove_batch(std::span<const Object> objects) = 0;
+  [[nodiscard]] bool throttles_with_503() const final { return true; }
   [[nodiscard]] virtual Outcome put_if(const std::string& key, Bytes content, Precondition precondition) = 0;
   // Removes the folders at and below `prefix` that exist apart from any object, and are empty.
   virtual void remove_real_folders(const std::string& /*prefix*/) {}
@@ -111,7 +127,8 @@ class Bucket : public Service, public std::enable_shared_from_this<Bucket> {
   // a success, and may throw a Setback. The precondition is read again for each attempt.
   [[nodiscard]] Outcome change(std::string_view action, const std::string& key, const HttpRequest& request,
                                const Precondition& precondition,
-                               const std::function<void(const HttpResponse&)>& check = {});
+                               const std::function<void(const HttpResponse&)>& check = {},
+                               Seen seen = Seen::kEarlier);
   // Calls `write` until it is done, each time for the version of `key` that `approve` has allowed. After a
   // lost answer, `is_ours` tells whether the object that is there is the one that `write` makes.
   void write_approved(const std::string& key, const Approval& approve,
@@ -135,13 +152,16 @@ class Bucket : public Service, public std::enable_shared_from_this<Bucket> {
   [[nodiscard]] Content read_small(const std::string& key, bool is_expected);
   [[nodiscard]] bool has_content(const Object& object, Bytes content);
   [[nodiscard]] bool may_hold(const std::string& key, const std::string& tag);
-  [[nodiscard]] Outcome remove_if(const std::string& key, const Precondition& precondition);
+  [[nodiscard]] Outcome remove_if(const std::string& key, const Precondition& precondition, Seen seen);
+  [[nodiscard]] std::optional<std::vector<Object>> still_as_seen(std::span<const Object> objects);
+  [[nodiscard]] std::vector<Object> remove_together(std::span<const Object> objects, Seen seen);
   [[nodiscard]] Error keeps_changing(const std::string& key) const;
 
   std::string root_;
   // These record that the server has answered a conditional request with "not implemented".
   std::atomic<bool> refuses_conditional_write_ = false;
   std::atomic<bool> refuses_conditional_delete_ = false;
+  std::atomic<bool> refuses_batches_ = false;
 };
 
 [[nodiscard]] std::shared_ptr<Bucket> gcs_bucket(const std::string& name);

@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "store/remote/bucket.h"
+#include "store/staging.h"
 
 namespace tensorferry::remote {
 namespace {
@@ -75,7 +76,7 @@ class BucketOutput final : public OutputFile {
     if (is_shared_ && upload_ && !has_every_part()) parts_ = bucket_->parts(*upload_);
     require_every_part();
     if (upload_ && !parts_.empty()) {
-      bucket_->complete(*upload_, parts_, approval());
+      complete(*upload_);
     } else {
       bucket_->put(key_, {}, approval());
       if (upload_) bucket_->abort(*upload_);
@@ -116,8 +117,12 @@ class BucketOutput final : public OutputFile {
 
   const Bucket::Upload& started() {
     if (!upload_) {
-      upload_ = bucket_->start_upload(key_);
-      is_own_ = has_rivals_ = true;
+      // Only one process can append to a file of unknown size, and no other save writes one with this one's
+      // id.
+      const bool is_private = size_ == 0 && !is_shared_ && is_named_by_id(key_);
+      upload_ = is_private ? bucket_->start_private_upload(key_) : bucket_->start_upload(key_);
+      is_own_ = true;
+      has_rivals_ = !is_private;
     }
     const Bucket::Upload& upload = *upload_;
     if (!has_rivals_) return upload;
@@ -129,6 +134,17 @@ class BucketOutput final : public OutputFile {
     for (const Bucket::Upload& other : others) bucket_->abort(other);
     has_rivals_ = false;
     return upload;
+  }
+
+  // A part that was sent twice may have another tag by now, as it has in a bucket that encrypts with KMS.
+  void complete(const Bucket::Upload& upload) try {
+    bucket_->complete(upload, parts_, approval());
+  } catch (const Refused& refused) {
+    if (std::string_view(refused.what()).find("InvalidPart") == std::string_view::npos) throw;
+    const std::size_t count = std::exchange(parts_, bucket_->parts(upload)).size();
+    if (parts_.size() != count) throw;
+    require_every_part();
+    bucket_->complete(upload, parts_, approval());
   }
 
   [[nodiscard]] bool has_every_part() const {

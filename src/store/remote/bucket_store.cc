@@ -66,8 +66,11 @@ class BucketStore final : public RemoteStore {
       : RemoteStore(bucket->root()), bucket_(std::move(bucket)), known_(std::move(known)) {}
 
   [[nodiscard]] Traits traits() const override {
-    return {
-        .renames = false, .min_part_bytes = kPartBytes, .concurrency = kRequestsInFlight, .is_remote = true};
+    return {.renames = false,
+            .min_part_bytes = kPartBytes,
+            .concurrency = kRequestsInFlight,
+            .is_remote = true,
+            .large_file_bytes = kLargeObjectBytes};
   }
 
   std::optional<Entry> stat(const std::string& path) override {
@@ -153,7 +156,16 @@ class BucketStore final : public RemoteStore {
     for (const Bucket::Upload& upload : bucket_->uploads(key_of(path), false)) bucket_->abort(upload);
   }
 
-  void remove(const std::string& path) override { bucket_->remove_all(objects_at(path)); }
+  void drop_uploads_if(const std::string& folder,
+                       const std::function<bool(const std::string&)>& is_dropped) override {
+    for (const Bucket::Upload& upload : bucket_->uploads(key_of(folder), false)) {
+      if (is_dropped(upload.key)) bucket_->abort(upload);
+    }
+  }
+
+  void remove(const std::string& path) override {
+    bucket_->remove_all(objects_at(path), Bucket::Seen::kJustNow);
+  }
 
  private:
   [[nodiscard]] std::string prefix_of(const std::string& folder) const {

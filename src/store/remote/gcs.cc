@@ -1,5 +1,7 @@
 // Google Cloud Storage, through its JSON API. The parts of an upload are objects in a folder beside their
-// file, and are composed into it.
+// file, and are composed into it. Those of a private upload lie beside it, and the composition deletes them.
+// The XML API's multipart uploads would need no such objects, but they take no preconditions, and a resumable
+// upload has only one connection.
 #include <algorithm>
 #include <boost/algorithm/string/predicate.hpp>
 #include <mutex>
@@ -29,6 +31,12 @@ std::string gcs_endpoint() {
   std::string url = setting({"STORAGE_EMULATOR_HOST", "CLOUDSDK_API_ENDPOINT_OVERRIDES_STORAGE"},
                             "https://storage.googleapis.com");
   return origin_of(url.find("://") == std::string::npos ? "http://" + url : url);
+}
+
+// Returns an id that sorts by time.
+std::string new_upload_id() {
+  const std::chrono::nanoseconds now = Clock::now().time_since_epoch();
+  return fmt::format("{:016x}{:08x}", now.count(), std::random_device()());
 }
 
 class Gcs final : public Bucket {
@@ -66,10 +74,14 @@ class Gcs final : public Bucket {
   [[nodiscard]] std::int64_t most_parts() const override { return 5 * kKiB * kGiB / kPartBytes; }
 
   Upload start_upload(const std::string& key) override {
-    const std::chrono::nanoseconds now = Clock::now().time_since_epoch();
-    Upload upload{key, fmt::format("{:016x}{:08x}", now.count(), std::random_device()())};
-    put(folder_of(upload) + kOpenFile, {});
+    Upload upload{key, new_upload_id()};
+    put(parts_prefix(upload) + kOpenFile, {});
     return upload;
+  }
+
+  // The parts have the save's id in their names, like the key, so whoever clears that save clears them too.
+  Upload start_private_upload(const std::string& key) override {
+    return {.key = key, .id = new_upload_id(), .is_private = true};
   }
 
   std::vector<Upload> uploads(const std::string& key, bool /*needed*/) override {
@@ -82,23 +94,23 @@ class Gcs final : public Bucket {
     }
     // The others are what a kill left of an upload that was being cleared.
     std::erase_if(objects, [&](const Object& object) {
-      return std::ranges::any_of(uploads,
-                                 [&](const Upload& open) { return object.key.starts_with(folder_of(open)); });
+      return std::ranges::any_of(
+          uploads, [&](const Upload& open) { return object.key.starts_with(parts_prefix(open)); });
     });
     remove_all(objects);
     return uploads;
   }
 
   Part put_part(const Upload& upload, std::int64_t number, Bytes content) override {
-    std::string key = folder_of(upload) + std::to_string(number);
+    std::string key = parts_prefix(upload) + std::to_string(number);
     put(key, content);
     return {std::ssize(content), std::move(key)};
   }
 
   Parts parts(const Upload& upload) override {
     Parts parts;
-    for (const Object& object : list_all(folder_of(upload))) {
-      if (const auto number = parse_index(object.key.substr(folder_of(upload).size())))
+    for (const Object& object : list_all(parts_prefix(upload))) {
+      if (const auto number = parse_index(object.key.substr(parts_prefix(upload).size())))
         parts[*number] = {object.size, object.key};
     }
     return parts;
@@ -110,7 +122,7 @@ class Gcs final : public Bucket {
       std::vector<std::string> groups(ceil_div(std::ssize(keys), kMostComposed));
       parallel_for(groups.size(), kRequestsInFlight, [&](std::size_t i) {
         const auto rest = std::span(keys).subspan(i * kMostComposed);
-        groups[i] = fmt::format("{}group-{}-{}", folder_of(upload), level, i);
+        groups[i] = fmt::format("{}group-{}-{}", parts_prefix(upload), level, i);
         std::ignore =
             compose(upload, rest.first(std::min(rest.size(), kMostComposed)), groups[i], std::nullopt);
       });
@@ -120,17 +132,22 @@ class Gcs final : public Bucket {
         upload.key, approve,
         [&](const Precondition& precondition) { return compose(upload, keys, upload.key, precondition); },
         [&](const Object& found) { return describe(found.key).upload == upload.id; });
-    abort(upload);
+    // An emulator may ignore deleteSourceObjects.
+    if (upload.is_private && !deletes_sources_) deletes_sources_ = !find(keys.front());
+    if (!upload.is_private || !deletes_sources_) abort(upload);
   }
 
   void abort(const Upload& upload) override {
-    remove({folder_of(upload) + kOpenFile});
-    remove_all(list_all(folder_of(upload)));
+    if (upload.is_private) return remove_all(list_all(parts_prefix(upload)));
+    remove({parts_prefix(upload) + kOpenFile});
+    remove_all(list_all(parts_prefix(upload)));
     if (layout(upload.key).is_hierarchical) remove_empty(upload.key + kPartsEnding);
   }
 
  private:
-  static std::string folder_of(const Upload& upload) { return upload.key + kPartsEnding + upload.id + "/"; }
+  static std::string parts_prefix(const Upload& upload) {
+    return upload.is_private ? upload.key + "-part-" : upload.key + kPartsEnding + upload.id + "/";
+  }
 
   [[nodiscard]] std::string url_of(std::string_view api, const std::string& key) const {
     return fmt::format("{}{}/storage/v1/b/{}/o{}{}", endpoint_, api, name_, key.empty() ? "" : "/",
@@ -176,6 +193,32 @@ class Gcs final : public Bucket {
     add_parameter(request, "ifGenerationMatch", tag.empty() ? "0" : tag);
   }
 
+  [[nodiscard]] bool has_unique_tags() const override { return true; }
+  [[nodiscard]] std::size_t most_in_batch() const override { return 100; }
+
+  // A URL is escaped, so it cannot hold the boundary's line.
+  std::vector<Object> remove_batch(std::span<const Object> objects) override {
+    std::string body;
+    for (const Object& object : objects) {
+      HttpRequest inner{.url = object_url(object.key).substr(endpoint_.size())};
+      if (!object.tag.empty()) add_precondition(inner, object.tag);
+      body += fmt::format("--part\r\nContent-Type: application/http\r\n\r\nDELETE {} HTTP/1.1\r\n\r\n\r\n",
+                          inner.url);
+    }
+    body += "--part--\r\n";
+    const HttpRequest request{.method = "POST",
+                              .url = endpoint_ + "/batch/storage/v1",
+                              .headers = {{"content-type", "multipart/mixed; boundary=part"}},
+                              .body = bytes_of(body),
+                              .may_race = std::ranges::none_of(objects, &std::string::empty, &Object::tag)};
+    const std::vector<int> statuses = gcs_batch_statuses(open(request)->take());
+    std::vector<Object> left;
+    for (std::size_t i = 0; i < objects.size(); ++i) {
+      if (statuses.size() != objects.size() || statuses[i] / 100 != 2) left.push_back(objects[i]);
+    }
+    return left;
+  }
+
   Outcome put_if(const std::string& key, Bytes content, Precondition precondition) override try {
     const std::string url = url_of("/upload", "") + "?uploadType=";
     if (!content.empty()) {
@@ -213,12 +256,16 @@ class Gcs final : public Bucket {
     content["destination"]["contentType"] = "application/octet-stream";
     content["destination"]["metadata"][kGcsUploadKey] = upload.id;
     for (const std::string& key : keys) content["sourceObjects"].push_back({{"name", key}});
+    // A shared upload keeps its parts, since a resumed job must find them all.
+    if (upload.is_private) content["deleteSourceObjects"] = true;
     const std::string body = dump_json(content);
     return change("finish", into, json_request(url_of("", into) + "/compose", body), precondition,
                   [](const HttpResponse& response) { std::ignore = gcs_field(response, "name"); });
   } catch (const Refused& refused) {
-    if (refused.status == 404) throw upload_dropped(upload);
-    throw;
+    if (refused.status != 404) throw;
+    // The parts are also gone if an attempt has worked whose response was lost.
+    if (upload.is_private && describe(into).upload == upload.id) return Outcome::kDone;
+    throw upload_dropped(upload);
   }
 
   // A bucket that does not tell counts as an ordinary one. The permission to list `key` is enough to ask.
@@ -277,6 +324,7 @@ class Gcs final : public Bucket {
   // As in Google's own libraries, an emulator is never sent credentials.
   Credentials credentials_ =
       setting({"STORAGE_EMULATOR_HOST"}).empty() ? google_credentials() : no_credentials();
+  std::atomic<bool> deletes_sources_ = false;  // the server has been seen to do so
   std::mutex mutex_;
   std::optional<GcsLayout> layout_;  // guarded by mutex_
 };

@@ -3,6 +3,8 @@
 #include <curl/curl.h>
 #include <fmt/format.h>
 #include <glob.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -24,7 +26,10 @@ namespace {
 constexpr long kBufferBytes = 128 * kKiB;
 constexpr long kConnectSeconds = 10;
 constexpr long kNearbySeconds = 2;
-constexpr std::size_t kMostIdle = 64;
+constexpr std::size_t kMostIdle = 128;
+// The kernel holds no more of an upload than this beside what is under way, so what it takes shows progress.
+constexpr int kUnsentBytes = kMiB;
+constexpr std::int64_t kUploadFromBytes = 256 * kKiB;
 constexpr std::int64_t kMaxBodyBytes = 64 * kMiB;
 // libcurl 7.88 has no limit of its own.
 constexpr std::size_t kMaxHeaderBytes = 256 * kKiB;
@@ -89,6 +94,16 @@ bool may_pass(CURLcode code) {
   return std::ranges::count(kLasting, code) == 0;
 }
 
+StallWatch::Kind kind_of(const HttpRequest& request) {
+  if (request.method == "GET" || request.method == "HEAD") return StallWatch::Kind::kRead;
+  return std::ssize(request.body) < kUploadFromBytes ? StallWatch::Kind::kWrite : StallWatch::Kind::kUpload;
+}
+
+int limit_unsent_bytes(void* /*unused*/, curl_socket_t socket, curlsocktype /*purpose*/) {
+  ::setsockopt(socket, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &kUnsentBytes, sizeof kUnsentBytes);
+  return CURL_SOCKOPT_OK;
+}
+
 }  // namespace
 
 class HttpCall::Transfer {
@@ -112,14 +127,45 @@ class HttpCall::Transfer {
     Pool::instance().give_back(multi_);
   }
 
-  void start(const HttpRequest& request, const Route& route) {
-    prepare(request, route);
-    run_until([&] { return has_headers_; });
-    if (!has_headers_) throw_failure();
-    // Where a kept connection breaks, libcurl sends the request again silently. The first may have worked,
-    // and be the reason for this answer.
-    if (times_sent_ > 1 && (response.status == 404 || response.status == 412))
-      throw Setback(fmt::format("{}: the connection broke", printable(origin_of(url))));
+  static std::unique_ptr<Transfer> start(const HttpRequest& request, const Route& route) {
+    auto transfer = std::make_unique<Transfer>();
+    transfer->prepare(request, route);
+    return transfer;
+  }
+
+  [[nodiscard]] bool has_headers() const { return has_headers_; }
+  [[nodiscard]] bool is_over() const { return result_.has_value(); }
+  // Where a kept connection breaks, libcurl sends the request again silently.
+  [[nodiscard]] bool was_repeated() const { return times_sent_ > 1; }
+  [[nodiscard]] StallWatch::Duration silence() const { return silence_.elapsed(); }
+
+  // Does what can be done without waiting, and times out on silence. libcurl's own limit is a minimum speed,
+  // which S3 falls below when it keeps a slow request alive with a space now and then.
+  void advance() {
+    const ForkGuard guard;
+    int count = 0;
+    longest_silence = std::max(longest_silence, silence());
+    if (curl_multi_perform(multi_, &count) != CURLM_OK) result_ = CURLE_FAILED_INIT;
+    if (const CURLMsg* message = curl_multi_info_read(multi_, &count)) result_ = message->data.result;
+    if (const std::int64_t now = bytes_moved(); std::exchange(moved_, now) != now) silence_ = {};
+    if (!result_ && silence() >= silence_limit) result_ = CURLE_OPERATION_TIMEDOUT;
+  }
+
+  // Waits briefly for something to do.
+  void poll() {
+    curl_multi_poll(multi_, nullptr, 0, kWaitSlice.count(), nullptr);
+    silence_.check();
+  }
+
+  [[noreturn]] void throw_failure() const {
+    const CURLcode code = result_.value_or(CURLE_OK) == CURLE_OK ? CURLE_GOT_NOTHING : *result_;
+    const char* reason = code == CURLE_WRITE_ERROR ? "its headers are too long" : curl_easy_strerror(code);
+    const std::string message = fmt::format("{}: {}", printable(origin_of(url)), reason);
+    if (may_pass(code)) throw Setback(message);
+    const bool is_trust = code == CURLE_PEER_FAILED_VERIFICATION || code == CURLE_SSL_CACERT_BADFILE;
+    throw advise(
+        Error(Error::Kind::kIo, message), {},
+        is_trust ? "set SSL_CERT_FILE to a file with the authority that signed its certificate" : "");
   }
 
   std::int64_t read_some(MutableBytes out) {
@@ -134,7 +180,7 @@ class HttpCall::Transfer {
         const ForkGuard guard;
         curl_easy_pause(easy_, CURLPAUSE_CONT);
       }
-      run_until([&] { return room_.empty(); });
+      fill_room();
     }
     const std::int64_t count = std::ssize(out) - std::ssize(std::exchange(room_, {}));
     if (count == 0 && result_ != CURLE_OK) throw_failure();
@@ -153,6 +199,8 @@ class HttpCall::Transfer {
 
   HttpResponse response;
   std::string url;
+  StallWatch::Duration silence_limit{};  // the silence at which the transfer fails
+  StallWatch::Duration longest_silence{};
 
  private:
   template <class Value>
@@ -183,7 +231,8 @@ class HttpCall::Transfer {
     // Otherwise, ending a transfer waits for its host's name to be looked up.
     set(CURLOPT_QUICK_EXIT, 1L);
 #endif
-    longest_silence_ = route.longest_silence;
+    set(CURLOPT_SOCKOPTFUNCTION, limit_unsent_bytes);
+    silence_limit = route.longest_silence;
     if (route.is_nearby) set(CURLOPT_NOPROXY, "*");
     set(CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
     set(CURLOPT_HEADERFUNCTION, on_header);
@@ -212,13 +261,6 @@ class HttpCall::Transfer {
     curl_multi_add_handle(multi_, easy_);
   }
 
-  void advance() {
-    const ForkGuard guard;
-    int count = 0;
-    if (curl_multi_perform(multi_, &count) != CURLM_OK) result_ = CURLE_FAILED_INIT;
-    if (const CURLMsg* message = curl_multi_info_read(multi_, &count)) result_ = message->data.result;
-  }
-
   [[nodiscard]] std::int64_t bytes_moved() const {
     curl_off_t sent = 0;
     curl_off_t received = 0;
@@ -227,30 +269,12 @@ class HttpCall::Transfer {
     return sent + received + header_bytes_;
   }
 
-  // Runs until `is_met` or until the transfer is over, and times out on silence. libcurl's own limit is a
-  // minimum speed, which S3 falls below when it keeps a slow request alive with a space now and then.
-  template <class Condition>
-  void run_until(Condition is_met) {
-    Wait silence;
-    for (std::int64_t moved = 0; !result_ && !is_met();) {
+  // The time that the caller took since its last read is no silence of the server's.
+  void fill_room() {
+    for (silence_ = {}; !result_; poll()) {
       advance();
-      if (result_ || is_met()) return;
-      if (const std::int64_t now = bytes_moved(); std::exchange(moved, now) != now) silence = {};
-      if (silence.elapsed() >= longest_silence_) result_ = CURLE_OPERATION_TIMEDOUT;
-      curl_multi_poll(multi_, nullptr, 0, kWaitSlice.count(), nullptr);
-      silence.check();
+      if (result_ || room_.empty()) return;
     }
-  }
-
-  [[noreturn]] void throw_failure() const {
-    const CURLcode code = result_.value_or(CURLE_OK) == CURLE_OK ? CURLE_GOT_NOTHING : *result_;
-    const char* reason = code == CURLE_WRITE_ERROR ? "its headers are too long" : curl_easy_strerror(code);
-    const std::string message = fmt::format("{}: {}", printable(origin_of(url)), reason);
-    if (may_pass(code)) throw Setback(message);
-    const bool is_trust = code == CURLE_PEER_FAILED_VERIFICATION || code == CURLE_SSL_CACERT_BADFILE;
-    throw advise(
-        Error(Error::Kind::kIo, message), {},
-        is_trust ? "set SSL_CERT_FILE to a file with the authority that signed its certificate" : "");
   }
 
   static int on_trace(CURL* /*easy*/, curl_infotype kind, char* data, std::size_t size, void* self) {
@@ -283,7 +307,8 @@ class HttpCall::Transfer {
 
   CURLM* multi_;
   CURL* easy_;
-  std::chrono::seconds longest_silence_{};
+  Wait silence_;  // began when the last byte moved
+  std::int64_t moved_ = 0;
   curl_slist* header_lines_ = nullptr;
   std::string request_line_;  // how the request line begins
   int times_sent_ = 0;        // counted only for a request that changes something
@@ -305,8 +330,43 @@ bool HttpResponse::add_line(const std::string& line) {
   return status >= 200 && line.find_first_not_of("\r\n") == std::string::npos;
 }
 
-HttpCall::HttpCall(const HttpRequest& request, const Route& route) : transfer_(std::make_unique<Transfer>()) {
-  transfer_->start(request, route);
+bool HttpCall::race(const HttpRequest& request, const Route& route) {
+  StallWatch::Duration threshold = stalls_->threshold(kind_);
+  std::unique_ptr<Transfer> rival;
+  for (bool has_raced = false;;) {
+    transfer_->advance();
+    if (rival && !transfer_->has_headers()) {
+      rival->advance();
+      if (rival->has_headers() || transfer_->is_over()) std::swap(transfer_, rival);
+      if (rival->is_over()) rival.reset();
+    }
+    if (transfer_->has_headers()) return has_raced || transfer_->was_repeated();
+    if (transfer_->is_over()) transfer_->throw_failure();
+    Transfer& livelier = rival && rival->silence() < transfer_->silence() ? *rival : *transfer_;
+    const bool is_stalled = request.may_race && !route.is_nearby && livelier.silence() >= threshold;
+    if (is_stalled && stalls_->may_race(std::chrono::steady_clock::now())) {
+      rival = Transfer::start(request, route);
+      has_raced = true;
+      threshold *= 2;
+    } else {
+      livelier.poll();
+    }
+  }
+}
+
+HttpCall::HttpCall(const HttpRequest& request, const Route& route, std::shared_ptr<StallWatch> stalls,
+                   std::int64_t failures)
+    : stalls_(std::move(stalls)), kind_(kind_of(request)), transfer_(Transfer::start(request, route)) {
+  const bool was_repeated = race(request, route);
+  const int status = response().status;
+  if (kind_ == StallWatch::Kind::kRead) {
+    const StallWatch::Duration patience =
+        stalls_->threshold(kind_) * (1 << std::min<std::int64_t>(failures, 8));
+    transfer_->silence_limit = std::min(transfer_->silence_limit, patience);
+  } else if (was_repeated && (status == 400 || status == 404 || status == 409 || status == 412)) {
+    // The other request may have worked, and be the reason for this answer.
+    throw Setback(fmt::format("{}: the connection broke or stalled", printable(origin_of(request.url))));
+  }
   try {
     if (!response().ok()) transfer_->read_body(kMaxErrorBytes);
   } catch (const Setback&) {
@@ -314,7 +374,9 @@ HttpCall::HttpCall(const HttpRequest& request, const Route& route) : transfer_(s
   }
 }
 
-HttpCall::~HttpCall() = default;
+HttpCall::~HttpCall() {
+  if (response().ok()) stalls_->note(kind_, transfer_->longest_silence);
+}
 
 const HttpResponse& HttpCall::response() const { return transfer_->response; }
 

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "core/source.h"
+#include "store/remote/stalls.h"
 #include "store/remote/url.h"
 #include "tensorferry/error.h"
 
@@ -16,6 +17,8 @@ struct HttpRequest {
   std::string url;
   Fields headers;
   Bytes body;
+  // The loser of a race may still take effect, and at any later time. Clear this where that could do harm.
+  bool may_race = true;
 };
 
 struct HttpResponse {
@@ -41,18 +44,24 @@ struct Route {
 
 // A transient failure, which is worth a retry.
 struct Setback : Error {
-  explicit Setback(const std::string& message, std::chrono::seconds wait = {})
-      : Error(Kind::kIo, message), retry_after(wait) {}
+  explicit Setback(const std::string& message, std::chrono::seconds wait = {}, bool throttles = false)
+      : Error(Kind::kIo, message), retry_after(wait), is_throttling(throttles) {}
 
   std::chrono::seconds retry_after;
+  bool is_throttling;
 };
 
 // One request in progress, for use by one thread. It throws Setback where trying again may help, and never
 // follows a redirect.
+//
+// If the request stalls before its answer begins, a second is sent, and the first to be answered counts. If a
+// download stalls after that, it ends in a Setback, so that its reader asks again for the rest.
 class HttpCall {
  public:
   // Returns once the headers are there, and with them the body unless the status is a success.
-  HttpCall(const HttpRequest& request, const Route& route);
+  // Each of the request's earlier `failures` doubles the silence that ends a download.
+  HttpCall(const HttpRequest& request, const Route& route,
+           std::shared_ptr<StallWatch> stalls = std::make_shared<StallWatch>(), std::int64_t failures = 0);
   HttpCall(const HttpCall&) = delete;
   ~HttpCall();
 
@@ -68,6 +77,12 @@ class HttpCall {
 
  private:
   class Transfer;
+
+  // Waits for the headers. Returns whether the request was sent more than once.
+  bool race(const HttpRequest& request, const Route& route);
+
+  std::shared_ptr<StallWatch> stalls_;
+  StallWatch::Kind kind_;
   std::unique_ptr<Transfer> transfer_;
 };
 

@@ -53,6 +53,23 @@ bool is_about_keys(const Refusal& refusal, const HttpRequest& request) {
          (refusal.status == 400 && request.method == "HEAD");
 }
 
+pugi::xml_node add_root(pugi::xml_document& document, const char* name) {
+  pugi::xml_node root = document.append_child(name);
+  root.append_attribute("xmlns") = "http://s3.amazonaws.com/doc/2006-03-01/";
+  return root;
+}
+
+std::string text_of(const pugi::xml_document& document) {
+  std::ostringstream text;
+  document.save(text, "", pugi::format_raw);
+  return text.str();
+}
+
+// XML cannot hold most control characters, and a parser changes the others.
+bool fits_xml(const std::string& key) {
+  return std::ranges::none_of(key, [](unsigned char c) { return c < ' '; });
+}
+
 // The URL of a request is relative to the bucket until send(), since an answer may tell another region.
 class S3 final : public Bucket {
  public:
@@ -141,8 +158,7 @@ class S3 final : public Bucket {
 
   void complete(const Upload& upload, const Parts& parts, const Approval& approve) override {
     pugi::xml_document document;
-    pugi::xml_node list = document.append_child("CompleteMultipartUpload");
-    list.append_attribute("xmlns") = "http://s3.amazonaws.com/doc/2006-03-01/";
+    pugi::xml_node list = add_root(document, "CompleteMultipartUpload");
     std::vector<std::string> etags;
     for (const auto& [number, part] : parts) {
       pugi::xml_node entry = list.append_child("Part");
@@ -150,9 +166,7 @@ class S3 final : public Bucket {
       entry.append_child("ETag").text() = part.tag.c_str();
       etags.push_back(bare_tag(part.tag));
     }
-    std::ostringstream text;
-    document.save(text, "", pugi::format_raw);
-    const std::string body = text.str();
+    const std::string body = text_of(document);
     const HttpRequest request{"POST",
                               url_of(upload.key, {{"uploadId", upload.id}}),
                               {{"content-type", "application/xml"}},
@@ -205,6 +219,30 @@ class S3 final : public Bucket {
 
   // MinIO, for one, ignores If-Match there.
   [[nodiscard]] bool has_conditional_delete() const override { return endpoint_.empty(); }
+
+  [[nodiscard]] std::size_t most_in_batch() const override { return 1000; }
+
+  std::vector<Object> remove_batch(std::span<const Object> objects) override {
+    pugi::xml_document document;
+    pugi::xml_node list = add_root(document, "Delete");
+    for (const Object& object : objects) {
+      if (!fits_xml(object.key)) continue;
+      pugi::xml_node entry = list.append_child("Object");
+      entry.append_child("Key").text() = object.key.c_str();
+      if (!object.tag.empty()) entry.append_child("ETag").text() = ('"' + object.tag + '"').c_str();
+    }
+    const std::string body = text_of(document);
+    const HttpRequest request{
+        .method = "POST",
+        .url = url_of("", {{"delete", ""}}),
+        .headers = {{"content-type", "application/xml"}, {"content-md5", base64_md5(bytes_of(body))}},
+        .body = bytes_of(body),
+        .may_race = false};
+    const std::set<std::string> deleted = s3_deleted(open(request)->take());
+    std::vector<Object> left(objects.begin(), objects.end());
+    std::erase_if(left, [&](const Object& object) { return deleted.contains(object.key); });
+    return left;
+  }
 
   Outcome put_if(const std::string& key, Bytes content, Precondition precondition) override {
     return change("write", key, {"PUT", url_of(key), {{kCrcHeader, base64_crc32c(content)}}, content},

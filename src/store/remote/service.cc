@@ -1,7 +1,7 @@
 #include "store/remote/service.h"
 
 #include <algorithm>
-#include <random>
+#include <utility>
 
 #include "core/error.h"
 #include "core/stop.h"
@@ -9,37 +9,28 @@
 #include "kernel/checksum.h"
 #include "store/remote/answers.h"
 #include "store/remote/at_exit.h"
+#include "store/remote/retries.h"
 #include "store/remote/settings.h"
 #include "store/remote/waits.h"
 
 namespace tensorferry::remote {
 namespace {
 
-using std::chrono::milliseconds;
 using std::chrono::seconds;
 
-// With the pauses below, this many attempts take about a minute.
-constexpr std::int64_t kAttempts = 14;
-// This limit is for a service that has never answered, and for cleaning up after an error.
-constexpr std::int64_t kFewAttempts = 4;
-constexpr milliseconds kFirstPause(50);
-constexpr milliseconds kLongestPause(10'000);
-// The Hub counts requests over five minutes.
-constexpr seconds kLongestAskedPause(300);
+// Throttling is reported once it has lasted this long, and then once a minute.
+constexpr seconds kQuietThrottling(15);
 // A page has up to 1,000 names.
 constexpr std::int64_t kMostPages = 10'000;
 
 std::atomic<void (*)(const std::string&)> pause_watcher = nullptr;
 
-// The pauses are uneven, so that the requests which failed together do not come back together.
-milliseconds pause_after(std::int64_t attempt) {
-  const milliseconds most =
-      std::min(kFirstPause * (1 << std::min<std::int64_t>(attempt - 1, 16)), kLongestPause);
-  return most / 2 + most * (std::random_device()() % 512) / 1024;
-}
+// Counts the failures of the request that this thread is persisting in.
+thread_local std::int64_t failures_so_far = 0;
 
-std::int64_t attempts_allowed() {
-  const std::string given = setting({"TENSORFERRY_MAX_ATTEMPTS"}, std::to_string(kAttempts));
+std::optional<std::int64_t> attempts_allowed() {
+  const std::string given = setting({"TENSORFERRY_MAX_ATTEMPTS"});
+  if (given.empty()) return std::nullopt;
   const std::int64_t attempts = parse_index(given).value_or(0);
   if (attempts < 1)
     throw invalid("TENSORFERRY_MAX_ATTEMPTS is a number from 1 up, not '{}'", printable(given));
@@ -90,19 +81,25 @@ void Service::persist(std::string_view action, std::string_view subject,
     if (cleans_up) has_failed_clean_up_ = true;
   });
   const Wait wait;
-  for (std::int64_t count = 1;; ++count) {
+  const AtExit leave([outer = failures_so_far] { failures_so_far = outer; });
+  for (Retries retries(most_attempts_);;) {
     try {
+      failures_so_far = retries.failures();
       attempt();
       note_failure.dismiss();
       has_failed_clean_up_ = false;
       return;
     } catch (const Setback& setback) {
       const bool is_patient = !cleans_up && (has_answered_ || wait.elapsed() < route_.start_up);
-      if (count >= most_attempts_ || (!is_patient && count >= kFewAttempts))
-        throw failure(setback, fmt::format(" in {}", counted(count, "attempt")));
-      const seconds asked = is_patient ? std::min(setback.retry_after, kLongestAskedPause) : seconds(0);
-      if (asked > seconds(0)) announce(subject, setback, asked);
-      wait.sleep_for(asked + pause_after(count));
+      const auto pause = retries.pause_after(setback, wait.elapsed(), is_patient);
+      if (!pause) throw failure(setback, fmt::format(" in {}", counted(retries.failures(), "attempt")));
+      const std::string problem = fmt::format("{}: {}", printable(subject), setback.what());
+      if (const seconds asked = pause_asked_by(setback); is_patient && asked > seconds(0)) {
+        announce(fmt::format("{}; waiting {}, as it asks", problem, counted(asked.count(), "second")), asked);
+      } else if (setback.is_throttling && wait.elapsed() >= kQuietThrottling) {
+        announce(problem + "; waiting for the throttling to end", std::chrono::minutes(1));
+      }
+      wait.sleep_for(*pause);
     } catch (const Refused& refused) {
       note_failure.dismiss();
       throw Refused(failure(refused, ""), refused.status);
@@ -113,14 +110,11 @@ void Service::persist(std::string_view action, std::string_view subject,
 }
 
 // Reports a pause. If several requests wait out one pause together, only the first reports it.
-void Service::announce(std::string_view subject, const Setback& setback, seconds pause) {
+void Service::announce(const std::string& message, seconds quiet_for) {
   const auto now = std::chrono::steady_clock::now();
   auto until = announced_until_.load();
-  if (now < until || !announced_until_.compare_exchange_strong(until, now + pause)) return;
-  if (const auto tell = pause_watcher.load()) {
-    tell(fmt::format("{}: {}; waiting {}, as it asks", printable(subject), setback.what(),
-                     counted(pause.count(), "second")));
-  }
+  if (now < until || !announced_until_.compare_exchange_strong(until, now + quiet_for)) return;
+  if (const auto tell = pause_watcher.load()) tell(message);
 }
 
 std::unique_ptr<HttpCall> Service::open(const HttpRequest& request, std::initializer_list<int> accepted) {
@@ -128,7 +122,8 @@ std::unique_ptr<HttpCall> Service::open(const HttpRequest& request, std::initial
   const HttpResponse& response = call->response();
   if (response.ok() || std::ranges::count(accepted, response.status) > 0) return call;
   const Refusal refusal = refusal_in(response);
-  if (refusal.may_pass) throw Setback(refusal.message(), refusal.pause);
+  const bool throttles = refusal.is_throttling || (refusal.status == 503 && throttles_with_503());
+  if (refusal.may_pass) throw Setback(refusal.message(), refusal.pause, throttles);
   throw Refused(explain(Error(Error::Kind::kIo, refusal.message()), refusal), refusal.status);
 }
 
@@ -141,7 +136,7 @@ std::string Service::post_form(std::string_view action, std::string_view subject
 }
 
 std::unique_ptr<HttpCall> Service::send(const HttpRequest& request) {
-  auto call = std::make_unique<HttpCall>(request, route_);
+  auto call = std::make_unique<HttpCall>(request, route_, stalls_, failures_so_far);
   has_answered_ = true;
   return call;
 }

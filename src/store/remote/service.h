@@ -3,6 +3,7 @@
 #pragma once
 #include <atomic>
 #include <functional>
+#include <optional>
 #include <set>
 
 #include "store/remote/credentials.h"
@@ -17,6 +18,7 @@ struct Refusal {
   std::string words;
   std::string region;  // the bucket's region, if S3 gives it
   bool may_pass = false;
+  bool is_throttling = false;
   std::chrono::seconds pause{};  // how long the service asks us to wait
 
   [[nodiscard]] bool is_about_access() const { return status == 401 || status == 403; }
@@ -47,7 +49,8 @@ class Pages {
   std::set<std::string> asked_;
 };
 
-// From now on, calls `tell` from any thread for each pause that a server asks for. Null ends that.
+// From now on, calls `tell` from any thread for each pause that a server asks for, and when throttling
+// lasts. Null ends that.
 void watch_pauses(void (*tell)(const std::string& message));
 
 // A Service is safe to use from several threads at once. The base class sends requests as they are.
@@ -89,12 +92,15 @@ class Service {
   [[nodiscard]] std::unique_ptr<HttpCall> send_with(Credentials& tokens, HttpRequest request);
   // Returns `error` with a likely cause and a fix added.
   [[nodiscard]] virtual Error explain(const Error& error, const Refusal& /*refusal*/) { return error; }
+  // Returns whether a bare 503 means that the service throttles, and not that it is down.
+  [[nodiscard]] virtual bool throttles_with_503() const { return false; }
 
  private:
-  void announce(std::string_view subject, const Setback& setback, std::chrono::seconds pause);
+  void announce(const std::string& message, std::chrono::seconds quiet_for);
 
   Route route_;
-  std::int64_t most_attempts_;
+  std::optional<std::int64_t> most_attempts_;
+  std::shared_ptr<StallWatch> stalls_ = std::make_shared<StallWatch>();
   std::atomic<bool> has_answered_ = false;
   std::atomic<bool> has_failed_clean_up_ = false;  // a clean-up failed, and no request has worked since
   std::atomic<std::chrono::steady_clock::time_point> announced_until_{};
