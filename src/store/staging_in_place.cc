@@ -194,10 +194,11 @@ class Attempt final : public Staging::Method {
     const Location file = flag_file(destination);
     const bool renames = store_.traits().renames;
     made_the_folder_ = renames && destination.kind == Destination::Kind::kFolder && !destination.place.stat();
-    for (;;) {
+    // In a bucket a look costs as much as a swap that fails, and most destinations have no flag.
+    for (bool guesses = role == Role::kFresh && store_.traits().is_remote;; guesses = false) {
       // A rival that probes for folder renames makes a folder of this name, and so did tensorferry 0.1.
       if (renames && file.is_folder()) store_.remove(file.path);
-      const std::optional<std::string> text = settled_flag(destination);
+      const std::optional<std::string> text = guesses ? std::nullopt : settled_flag(destination);
       if (role == Role::kResumed && text != resumed) throw taken_over(destination);
       if (role == Role::kFresh) {
         flag_.ids = Flag::parse(text.value_or("")).value_or(Flag()).ids;

@@ -86,6 +86,26 @@ def test_parts_are_sent_side_by_side(s3):
     assert next(first, None) is None
 
 
+def test_parts_with_a_crc_are_numbered_without_gaps_as_amazon_demands(s3):
+    tensorferry.save(s3 / "out", noise(48))
+    parts = [each for each in s3.proxy.requests if "partNumber" in each.path]
+    assert all("x-amz-checksum-crc32c" in each.headers for each in parts)
+    numbers = {int(re.search(r"partNumber=(\d+)", each.path)[1]) for each in parts}
+    assert numbers == set(range(1, max(numbers) + 1)) != {1}
+
+
+def test_a_part_whose_tag_has_changed_is_looked_up(s3):
+    """So it is where the loser of a race lands in a bucket that encrypts with KMS."""
+    refusals = iter([(400, b"<Error><Code>InvalidPart</Code></Error>", {})])
+    s3.proxy.fault = lambda each: (
+        next(refusals, None) if each.method == "POST" and "uploadId" in each.path else None
+    )
+    state = noise(16)
+    tensorferry.save(s3 / "out", state)
+    assert s3.proxy.faults
+    assert cli.digests(s3 / "out") == weights.digests(state)
+
+
 def test_a_composition_whose_answer_is_lost_has_worked(gcs):
     faults = iter(["lose"])
     gcs.proxy.fault = lambda request: next(faults, None) if "/compose" in request.path else None

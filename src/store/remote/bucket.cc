@@ -14,6 +14,8 @@ namespace {
 
 // A conditional write gives up after it has lost this many races.
 constexpr int kMostRaces = 32;
+// This is less than a round trip to a store.
+constexpr std::chrono::milliseconds kJustNow(1);
 // Each object of a batch counts towards the bucket's rate of writes.
 constexpr int kBatchesInFlight = 4;
 // A page of a listing is worth asking for if it saves this many requests.
@@ -187,14 +189,28 @@ Bucket::Content Bucket::read_small(const std::string& key, bool is_expected) {
   return content;
 }
 
+std::optional<Bucket::Content> Bucket::take_just_read(const std::string& key) {
+  const std::scoped_lock lock(just_read_mutex_);
+  std::optional<JustRead> read = std::exchange(just_read_, std::nullopt);
+  if (!read || read->key != key || std::chrono::steady_clock::now() - read->time > kJustNow)
+    return std::nullopt;
+  return std::move(read->content);
+}
+
 // It reads even where a conditional create would do, as some servers ignore the condition.
 bool Bucket::compare_and_swap(const std::string& key, const std::optional<std::string>& expected,
                               const std::optional<std::string>& wanted) {
   bool may_be_done = false;
   for (int race = 0; race < kMostRaces; ++race) {
-    const Content found = read_small(key, expected || may_be_done);
+    const std::optional<Content> known = take_just_read(key);
+    const bool is_known = known && expected && known->bytes == expected && expected != wanted;
+    const Content found = is_known ? *known : read_small(key, expected || may_be_done);
     if (found.bytes != expected) return may_be_done && found.bytes == wanted;
-    if (expected == wanted) return true;
+    if (expected == wanted) {
+      const std::scoped_lock lock(just_read_mutex_);
+      just_read_ = {key, found, std::chrono::steady_clock::now()};
+      return true;
+    }
     const Outcome outcome =
         wanted ? put_if(key, bytes_of(*wanted), found.tag) : remove_if(key, found.tag, Seen::kJustNow);
     if (outcome == Outcome::kDone) return true;

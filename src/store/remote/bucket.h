@@ -5,6 +5,8 @@
 // parses their responses. bucket_store() wraps a Bucket as a Store, which reads through download.h and writes
 // through bucket_output(). The Hub (hub.cc) is a read-only Store over a Service of its own.
 #pragma once
+#include <mutex>
+
 #include "store/remote/service.h"
 #include "store/store.h"
 
@@ -36,11 +38,13 @@ class Bucket : public Service, public std::enable_shared_from_this<Bucket> {
     std::string id;
     std::string started;      // sorts by time; only uploads() sets it
     bool is_private = false;  // see start_private_upload()
+    bool takes_crcs = false;  // S3 verifies its parts by their CRC-32C
   };
 
   struct Part {
     std::int64_t size;
     std::string tag;
+    std::string crc32c;  // only if the upload takes_crcs
   };
   using Parts = std::map<std::int64_t, Part>;  // keyed by part number
 
@@ -80,7 +84,8 @@ class Bucket : public Service, public std::enable_shared_from_this<Bucket> {
 
   [[nodiscard]] virtual std::int64_t most_parts() const = 0;
   [[nodiscard]] virtual Upload start_upload(const std::string& key) = 0;
-  // Starts an upload that no other process continues, to a key that no other save uses.
+  // Starts an upload that no other process continues, to a key that no other save uses. Its parts are
+  // numbered without gaps.
   [[nodiscard]] virtual Upload start_private_upload(const std::string& key) { return start_upload(key); }
   // Returns the unfinished uploads of `key`, and those below it that list() does not show, as far as the
   // service tells. A refusal to list them is an Error only if they are `needed`.
@@ -150,6 +155,7 @@ class Bucket : public Service, public std::enable_shared_from_this<Bucket> {
 
   [[nodiscard]] Listed listed(const std::string& key);
   [[nodiscard]] Content read_small(const std::string& key, bool is_expected);
+  [[nodiscard]] std::optional<Content> take_just_read(const std::string& key);
   [[nodiscard]] bool has_content(const Object& object, Bytes content);
   [[nodiscard]] bool may_hold(const std::string& key, const std::string& tag);
   [[nodiscard]] Outcome remove_if(const std::string& key, const Precondition& precondition, Seen seen);
@@ -162,6 +168,15 @@ class Bucket : public Service, public std::enable_shared_from_this<Bucket> {
   std::atomic<bool> refuses_conditional_write_ = false;
   std::atomic<bool> refuses_conditional_delete_ = false;
   std::atomic<bool> refuses_batches_ = false;
+
+  // What the last swap that changed nothing has read. A swap that follows at once need not read it again.
+  struct JustRead {
+    std::string key;
+    Content content;
+    std::chrono::steady_clock::time_point time;
+  };
+  std::mutex just_read_mutex_;
+  std::optional<JustRead> just_read_;
 };
 
 [[nodiscard]] std::shared_ptr<Bucket> gcs_bucket(const std::string& name);

@@ -1,10 +1,12 @@
 // Writes an object in one request if it comes in one piece, and otherwise as a multipart upload.
 #include <algorithm>
+#include <condition_variable>
 #include <mutex>
 
 #include "core/error.h"
 #include "core/text.h"
 #include "store/remote/bucket.h"
+#include "store/remote/waits.h"
 #include "store/staging.h"
 
 namespace tensorferry::remote {
@@ -55,8 +57,9 @@ class BucketOutput final : public OutputFile {
       return;
     }
     require_within_limit(offset + std::ssize(bytes));
+    const std::int64_t number =
+        is_private() ? number_in_turn(offset, std::ssize(bytes), lock) : offset / kPartBytes + 1;
     const Bucket::Upload& upload = started();
-    const std::int64_t number = offset / kPartBytes + 1;
     lock.unlock();
     Bucket::Part part = bucket_->put_part(upload, number, bytes);
     lock.lock();
@@ -115,14 +118,22 @@ class BucketOutput final : public OutputFile {
     return uploads;
   }
 
+  // Only one process can append to a file of unknown size, and no other save writes one with this one's id.
+  [[nodiscard]] bool is_private() const { return size_ == 0 && !is_shared_ && is_named_by_id(key_); }
+
+  // Numbers a part once the one before it has its number. Parts are appended, so that one is about to come.
+  std::int64_t number_in_turn(std::int64_t offset, std::int64_t size, Lock& lock) {
+    for (const Wait wait; offset > numbered_bytes_; wait.check()) numbered_.wait_for(lock, kWaitSlice);
+    numbered_bytes_ = std::max(numbered_bytes_, offset + size);
+    numbered_.notify_all();
+    return numbers_.try_emplace(offset, std::ssize(numbers_) + 1).first->second;
+  }
+
   const Bucket::Upload& started() {
     if (!upload_) {
-      // Only one process can append to a file of unknown size, and no other save writes one with this one's
-      // id.
-      const bool is_private = size_ == 0 && !is_shared_ && is_named_by_id(key_);
-      upload_ = is_private ? bucket_->start_private_upload(key_) : bucket_->start_upload(key_);
+      upload_ = is_private() ? bucket_->start_private_upload(key_) : bucket_->start_upload(key_);
       is_own_ = true;
-      has_rivals_ = !is_private;
+      has_rivals_ = !is_private();
     }
     const Bucket::Upload& upload = *upload_;
     if (!has_rivals_) return upload;
@@ -141,9 +152,10 @@ class BucketOutput final : public OutputFile {
     bucket_->complete(upload, parts_, approval());
   } catch (const Refused& refused) {
     if (std::string_view(refused.what()).find("InvalidPart") == std::string_view::npos) throw;
-    const std::size_t count = std::exchange(parts_, bucket_->parts(upload)).size();
-    if (parts_.size() != count) throw;
-    require_every_part();
+    for (const auto& [number, listed] : bucket_->parts(upload)) {
+      if (const auto own = parts_.find(number); own != parts_.end() && own->second.size == listed.size)
+        own->second.tag = listed.tag;
+    }
     bucket_->complete(upload, parts_, approval());
   }
 
@@ -156,7 +168,9 @@ class BucketOutput final : public OutputFile {
   void require_every_part() const {
     std::int64_t end = 0;
     for (const auto& [number, part] : parts_) {
-      if (number != end / kPartBytes + 1) throw lacks(end);
+      const bool fits = numbers_.empty() ? number == end / kPartBytes + 1
+                                         : numbers_.contains(end) && numbers_.at(end) == number;
+      if (!fits) throw lacks(end);
       end += part.size;
     }
     if (size_ > 0 && end != size_) throw lacks(end);
@@ -180,6 +194,9 @@ class BucketOutput final : public OutputFile {
   bool is_finished_ = false;
   std::optional<Bucket::Upload> upload_;
   Bucket::Parts parts_;
+  std::map<std::int64_t, std::int64_t> numbers_;  // of a private upload's parts, by their offsets
+  std::int64_t numbered_bytes_ = 0;
+  std::condition_variable numbered_;
 };
 
 }  // namespace

@@ -19,6 +19,8 @@ namespace tensorferry::remote {
 namespace {
 
 constexpr const char* kCrcHeader = "x-amz-checksum-crc32c";
+constexpr const char* kAlgorithmHeader = "x-amz-checksum-algorithm";
+constexpr const char* kCrcAlgorithm = "CRC32C";
 constexpr std::int64_t kCopiedPartBytes = 64 * kMiB;
 constexpr int kCopiesInFlight = 8;
 
@@ -108,11 +110,18 @@ class S3 final : public Bucket {
 
   [[nodiscard]] std::int64_t most_parts() const override { return 10'000; }
 
-  Upload start_upload(const std::string& key) override {
-    return {key, ask("write", path_of(key), {"POST", url_of(key, {{"uploads", ""}})},
-                     [](const HttpResponse& response) {
-                       return s3_field(response, "InitiateMultipartUploadResult", "UploadId");
-                     })};
+  Upload start_upload(const std::string& key) override { return start_upload_with(key, {}); }
+
+  Upload start_private_upload(const std::string& key) override {
+    std::optional<Upload> upload;
+    try {
+      if (knows_crc_) upload = start_upload_with(key, {{kAlgorithmHeader, kCrcAlgorithm}});
+    } catch (const Refused& refused) {
+      if (refused.status != 400 && refused.status != 501) throw;
+    }
+    if (!upload) upload = start_upload(key);
+    upload->is_private = true;
+    return *upload;
   }
 
   std::vector<Upload> uploads(const std::string& key, bool needed) override {
@@ -140,8 +149,10 @@ class S3 final : public Bucket {
   }
 
   Part put_part(const Upload& upload, std::int64_t number, Bytes content) override {
-    const HttpRequest request{"PUT", part_url(upload, number), {}, content};
-    return {std::ssize(content), call("write", path_of(upload.key), request).header("etag")};
+    HttpRequest request{"PUT", part_url(upload, number), {}, content};
+    const std::string crc = upload.takes_crcs ? base64_crc32c(content) : "";
+    if (upload.takes_crcs) request.headers[kCrcHeader] = crc;
+    return {std::ssize(content), call("write", path_of(upload.key), request).header("etag"), crc};
   }
 
   Parts parts(const Upload& upload) override {
@@ -164,6 +175,7 @@ class S3 final : public Bucket {
       pugi::xml_node entry = list.append_child("Part");
       entry.append_child("PartNumber").text() = number;
       entry.append_child("ETag").text() = part.tag.c_str();
+      if (!part.crc32c.empty()) entry.append_child("ChecksumCRC32C").text() = part.crc32c.c_str();
       etags.push_back(bare_tag(part.tag));
     }
     const std::string body = text_of(document);
@@ -201,6 +213,17 @@ class S3 final : public Bucket {
 
   static std::string part_url(const Upload& upload, std::int64_t number) {
     return url_of(upload.key, {{"partNumber", std::to_string(number)}, {"uploadId", upload.id}});
+  }
+
+  // A server that is going to verify the parts' CRCs sends the name of the algorithm back.
+  Upload start_upload_with(const std::string& key, const Fields& headers) {
+    return ask("write", path_of(key), {"POST", url_of(key, {{"uploads", ""}}), headers},
+               [&](const HttpResponse& response) {
+                 return Upload{
+                     .key = key,
+                     .id = s3_field(response, "InitiateMultipartUploadResult", "UploadId"),
+                     .takes_crcs = !headers.empty() && response.header(kAlgorithmHeader) == kCrcAlgorithm};
+               });
   }
 
   std::string object_url(const std::string& key) override { return url_of(key); }
@@ -264,9 +287,9 @@ class S3 final : public Bucket {
             })};
   }
 
-  // An object that is put in one piece comes with its CRC-32C, which costs next to nothing. A part cannot,
-  // since Amazon then wants the parts numbered without gaps. It gets the SHA-256 that every server verifies
-  // with the signature.
+  // A whole object and a part of a private upload come with their CRC-32C, which costs next to nothing. Other
+  // parts cannot, since Amazon then wants the parts numbered without gaps. They get the SHA-256 that every
+  // server verifies with the signature.
   void add_digests(HttpRequest& request) const {
     if (!knows_crc_) request.headers.erase(kCrcHeader);
     if (!request.headers.contains(kCrcHeader))
