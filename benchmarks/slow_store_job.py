@@ -50,8 +50,11 @@ def orbax_on_s3(folder: Path) -> Iterator[None]:
 
 
 def perform(contender: str, action: str, tree: Tree, folder: Path) -> object:
+    if contender == "tensorferry" and action == "save":
+        tensorferry.save(URL, tree)
+        return None
     if contender == "tensorferry":
-        return tensorferry.save(URL, tree) if action == "save" else tensorferry.restore(URL, tree)
+        return tensorferry.restore(URL, tree)
     stock = orbax()
     assert stock.restore
     with orbax_on_s3(folder):
