@@ -45,7 +45,10 @@ inline Files timeless(const Files& files) {
         path.ends_with("/tensorferry.json") && files.contains(path.substr(0, name) + "_METADATA");
     const bool differs = is_orbax_sidecar || path.ends_with("-index") || path.ends_with("/manifest.ocdbt") ||
                          path.ends_with("/_CHECKPOINT_METADATA") || path.ends_with(kCommitMarker);
-    same[has_id ? path.substr(0, name) + path.substr(path.rfind('-')) : path] += differs ? "." : content;
+    std::string ending = has_id ? path.substr(path.rfind('-')) : path.substr(name);
+    // A bucket's data files have long random numbers, so they go by their content.
+    if (has_id && ending.size() > 12) ending = fmt::format("-{}", std::hash<std::string>()(content));
+    same[path.substr(0, name) + ending] += differs ? "." : content;
   }
   return same;
 }
