@@ -8,9 +8,9 @@ from benchmarks.bench import Bench, Groups, Row, memory_bound
 from benchmarks.measure import Command, Measure, measure, run, summary
 
 DELAY_SECONDS = 0.03
-LEAST_RATE = 0.8
+LEAST_RATE = 1.0
 
-# No server-side copy, no checksums of its own, and as many requests in flight as we have.
+# No server-side copy, no checksums of its own, and at least as many requests in flight as we have.
 RCLONE_FLAGS = (
     *(
         "--disable",
@@ -44,14 +44,15 @@ def bucket_to_bucket(bench: Bench) -> Iterator[Row]:
         os.environ.update(servers.s3_environment(proxy.url))
         run(servers.rclone("mkdir", "s3:target"))
         run(servers.rclone("copy", model, "s3:source/hf"))
-        run(bench.ours("convert", model, "s3://source/maxtext"))
-        for source, job in (("hf", "to MaxText"), ("maxtext", "to Hugging Face")):
-            convert = bench.ours("convert", f"s3://source/{source}", "s3://target/out")
-            copy = servers.rclone("copy", f"s3:source/{source}", "s3:target/out", *RCLONE_FLAGS)
-            ours, peer = race([convert, copy], proxy, bench)
-            yield Row(
-                f"0.6B {job}, S3 to S3, 30 ms", ours, "rclone", peer, 1 / LEAST_RATE, memory_bound("0.6B")
-            )
+        for compress in ("planes", "none"):
+            run(bench.ours("convert", model, f"s3://source/{compress}", "--compress", compress))
+            jobs = (("hf", "to MaxText", ("--compress", compress)), (compress, "to Hugging Face", ()))
+            for source, job, flags in jobs:
+                convert = bench.ours("convert", f"s3://source/{source}", "s3://target/out", *flags)
+                copy = servers.rclone("copy", f"s3:source/{source}", "s3:target/out", *RCLONE_FLAGS)
+                ours, peer = race([convert, copy], proxy, bench)
+                label = f"0.6B {job}, compress {compress}, S3 to S3, 30 ms"
+                yield Row(label, ours, "rclone", peer, 1 / LEAST_RATE, memory_bound("0.6B"))
 
 
 GROUPS: Groups = {"buckets": bucket_to_bucket}

@@ -1,5 +1,6 @@
 // Finds how many requests a link is worth having in flight.
 #pragma once
+#include <atomic>
 #include <chrono>
 
 #include "core/box.h"
@@ -11,6 +12,11 @@ inline constexpr int kMostRequests = 256;
 
 // This covers a thread's stack and the buffers of its connection, and those of one more that waits.
 inline constexpr std::int64_t kConnectionBytes = kMiB;
+
+// Holds what one job of a series has learned about its link, for the next. Jobs may share it at once.
+struct LinkHistory {
+  std::atomic<bool> has_fast_connections = false;  // one of them brings a long range in about a second
+};
 
 // The limit is twice the number of connections that would carry the link's present rate, if each were as fast
 // as one has been. So it doubles while more connections do not slow each other, and settles once they do. It

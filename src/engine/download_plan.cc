@@ -16,8 +16,11 @@ namespace {
 
 // A request of this length spends about a tenth of its time on latency.
 constexpr std::int64_t kRangeBytes = 32 * kMiB;
-// A small job gets shorter ranges, so that it still has several connections.
-constexpr std::int64_t kLeastRanges = 8;
+// A small job gets shorter ranges, so that it still has many connections. It gets half as many if it is tiny
+// or overlaps with the next of its series, and only a few if they are known to be fast.
+constexpr std::int64_t kLeastRanges = 16;
+constexpr std::int64_t kLeastRangesIfFast = 4;
+constexpr std::int64_t kTinyJobBytes = 32 * kMiB;
 constexpr std::int64_t kShortestRangeBytes = kRemoteRunBytes;
 // A streamed read gets shorter ones too, if the memory would not hold this many of them.
 constexpr std::int64_t kLeastStreamedRanges = 6;
@@ -207,7 +210,10 @@ class DownloadPlanner {
         std::clamp<std::int64_t>(all / 5 / kConnectionBytes, kUsualReaders, kMostRequests);
     out_.connections = static_cast<int>(std::min(usual, all / 3 / kConnectionBytes));
     out_.blocks = (all - out_.readers * each - out_.connections * kConnectionBytes) / out_.block_bytes;
-    range_bytes_ = std::clamp(all_bytes_ / kLeastRanges, kShortestRangeBytes, kRangeBytes);
+    std::int64_t least_ranges =
+        all_bytes_ < kTinyJobBytes || plan_.link != nullptr ? kLeastRanges / 2 : kLeastRanges;
+    if (plan_.link != nullptr && plan_.link->has_fast_connections) least_ranges = kLeastRangesIfFast;
+    range_bytes_ = std::clamp(ceil_div(all_bytes_, least_ranges), kShortestRangeBytes, kRangeBytes);
   }
 
   // Puts the batches in the order of their data. The small pieces of a batch may lie anywhere.

@@ -9,6 +9,8 @@
 namespace tensorferry {
 namespace {
 
+// In bytes a second.
+constexpr double kFastConnectionRate = 32e6;
 // A streamed read that waits for a block checks for a stop this often.
 constexpr std::chrono::milliseconds kStopCheck(50);
 
@@ -92,6 +94,12 @@ Downloads::~Downloads() {
   lock.unlock();
   has_work_.notify_all();
   threads_.clear();
+}
+
+// On a busy machine a fast connection delivers in bursts, so its mean rate would not show it.
+bool Downloads::has_fast_connections() {
+  const Lock lock(mutex_);
+  return 3 * fast_bytes_ > arrived_bytes_;
 }
 
 // The last ranges do not wait for a round of their own, in which they would leave most of the link unused.
@@ -229,7 +237,12 @@ void Downloads::download_block(const Job& job, Lock& lock) {
   }
   lock.lock();
   open_requests_ -= closes ? 1 : 0;
-  if (is_wanted) limit_.count(bytes.length, asks, start, end);
+  if (is_wanted) {
+    limit_.count(bytes.length, asks, start, end);
+    arrived_bytes_ += bytes.length;
+    const double seconds = std::chrono::duration<double>(end - start).count();
+    fast_bytes_ += static_cast<double>(bytes.length) >= seconds * kFastConnectionRate ? bytes.length : 0;
+  }
   block.failure = range.failure;
   const std::vector<std::uint32_t> ready = mark_arrived(group, number);
   wake_thread();

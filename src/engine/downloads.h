@@ -38,6 +38,8 @@ class Downloads {
 
   [[nodiscard]] bool is_admitted(std::uint32_t group) const { return group < admitted_; }
 
+  [[nodiscard]] bool has_fast_connections();
+
   // Holds the blocks of one read, which is ready or else is the first and streamed, and frees them at its
   // end. One thread uses it.
   class Lease {
@@ -113,6 +115,8 @@ class Downloads {
   int streamed_ = 0;
   int busy_threads_ = 0;
   int open_requests_ = 0;
+  std::int64_t arrived_bytes_ = 0;
+  std::int64_t fast_bytes_ = 0;  // those of them that came at a fast connection's rate
   bool is_over_ = false;
   std::exception_ptr failure_;  // what has ended a thread
   std::vector<std::jthread> threads_;

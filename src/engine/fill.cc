@@ -49,9 +49,12 @@ class BufferSink final : public SlabSink {
 
 }  // namespace
 
-std::vector<Rounded> fill(const std::vector<Request>& requests, const Resources& resources) {
+std::vector<Rounded> fill(const std::vector<Request>& requests, const Resources& resources,
+                          LinkHistory* link) {
   BufferSink sink(mapped(requests, cut_out_for_buffer), requests);
-  const std::vector<Loss> losses = run(sink, make_plan(sink, resources), resources);
+  Plan plan = make_plan(sink, resources);
+  plan.link = link;
+  const std::vector<Loss> losses = run(sink, plan, resources);
   return rounded_of(sink.tensors(), losses, [&](std::size_t i) { return join(requests[i].leaf->path); });
 }
 

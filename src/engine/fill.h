@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "core/tree.h"
+#include "engine/concurrency.h"
 #include "tensorferry/convert.h"
 
 namespace tensorferry {
@@ -14,7 +15,9 @@ struct Request {
 };
 
 // Returns the tensors whose values were rounded on the way. If it throws, the buffers hold nothing of use.
-std::vector<Rounded> fill(const std::vector<Request>& requests, const Resources& resources);
+// A series of calls makes fewer requests to a remote store if they share a `link`.
+std::vector<Rounded> fill(const std::vector<Request>& requests, const Resources& resources,
+                          LinkHistory* link = nullptr);
 
 // Returns the stored chunks that fill() would read, sorted and without repeats. It reads nothing, and ignores
 // the requests' buffers.

@@ -9,6 +9,7 @@
 #pragma once
 #include "engine/budget.h"
 #include "engine/chunk_reads.h"
+#include "engine/concurrency.h"
 #include "tensorferry/convert.h"
 
 namespace tensorferry {
@@ -32,6 +33,7 @@ struct Plan {
   std::int64_t arena_bytes = 0;
   std::int64_t sink_bytes = 0;  // see Sink::own_memory()
   std::int64_t scratch_bytes = 0;
+  LinkHistory* link = nullptr;  // the caller may set it
 
   [[nodiscard]] std::span<const std::uint32_t> units_of(const Batch& batch) const {
     return std::span(order).subspan(batch.first, batch.count);

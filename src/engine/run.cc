@@ -101,6 +101,8 @@ class Executor {
           threads.emplace_back([this] { guarded([&] { compute(); }); });
       });
     }
+    if (downloads_ && plan_.link != nullptr)
+      plan_.link->has_fast_connections = downloads_->has_fast_connections();
     downloads_.reset();
     if (failure_) std::rethrow_exception(failure_);
     return std::move(losses_);

@@ -119,6 +119,7 @@ std::vector<std::string> read_windows(const Checkpoint& self, const nb::object& 
   call.run([&] {
     const StopScope::Context context = StopScope::current();
     ChunkCursors cursors(resources);
+    LinkHistory link;
     std::future<std::vector<Rounded>> older_read;
     const auto await_older = [&] {
       if (older_read.valid()) append(rounded, older_read.get());
@@ -134,7 +135,7 @@ std::vector<std::string> read_windows(const Checkpoint& self, const nb::object& 
       cursors.finish();
       auto newer_read = std::async(std::launch::async, [&, &requests = newer->requests] {
         StopScope::inherit(context);
-        return fill(requests, each);
+        return fill(requests, each, &link);
       });
       await_older();
       call.call_back(hand_over);

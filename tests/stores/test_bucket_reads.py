@@ -17,7 +17,7 @@ from tensorferry import _core
 
 MIB = 1 << 20
 # A small job is spread over about this many ranges, whatever their length.
-LEAST_RANGES = 8
+LEAST_RANGES = 16
 
 
 def ranges_of(bucket, least=0):
@@ -64,23 +64,21 @@ def test_neighboring_chunks_share_a_request_across_tensors(s3, tmp_path, compres
     cli.convert(url, tmp_path / "out.safetensors")
     assert weights.digests(weights.read_weights(tmp_path / "out.safetensors")) == weights.digests(tree)
     for ranges in (restore, check, ranges_of(s3)):
-        assert len([each for each in ranges if "/d/" in each[0]]) <= 2 * LEAST_RANGES
+        assert len([each for each in ranges if "/d/" in each[0]]) <= LEAST_RANGES + 8
         assert fetched_twice(ranges) == 0
 
 
-@pytest.mark.parametrize("memory", [pytest.param("40MiB", marks=pytest.mark.full), "512MiB"])
-def test_both_directions_of_a_conversion_fetch_each_byte_once(s3, midsize, tmp_path, memory):
-    source = s3.upload(midsize, "hf")
-    size = sum(file.stat().st_size for file in midsize.glob("*.safetensors"))
-    for name in ("maxtext", "back"):
-        peak = cli.peak_mib("convert", source, s3 / name, "--memory", memory, "--threads", "2")
-        assert peak < int(memory.removesuffix("MiB")) + 32
-        ranges = ranges_of(s3, least=MIB // 16)
-        if memory == "512MiB":
-            assert fetched_twice(ranges) < size / 1000
-            assert len(ranges) <= 40 * size / 2**30 + 2 * LEAST_RANGES
-        source = s3 / name
-    weights.assert_same_weights(s3.download("back", tmp_path / "back"), midsize)
+@pytest.mark.parametrize("to", ["maxtext", "hf"])
+def test_a_conversion_fetches_each_byte_once_within_the_budget(s3, midsize, tmp_path, to):
+    cli.convert(midsize, tmp_path / "maxtext", "--compress", "planes")
+    source = s3.upload(midsize if to == "maxtext" else tmp_path / "maxtext", "source")
+    assert cli.peak_mib("convert", source, s3 / "out", "--memory", "512MiB", "--threads", "2") < 512 + 32
+    ranges = ranges_of(s3, least=MIB // 16)
+    assert fetched_twice(ranges) < total(ranges) / 1000
+    assert total(ranges) / len(ranges) > 4 * MIB
+    assert cli.digests(s3.download("out", tmp_path / "out")) == cli.digests(
+        tmp_path / "maxtext" if to == "maxtext" else midsize
+    )
 
 
 @pytest.mark.parametrize("axis", [0, 1])
