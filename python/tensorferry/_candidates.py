@@ -5,7 +5,7 @@ from typing import Any, Self, TypeAlias
 
 from tensorferry import _core, _iterator
 from tensorferry._errors import Routine, report
-from tensorferry._process_group import Channel, is_alone
+from tensorferry._process_group import Channel, is_alone, process_index
 
 Read: TypeAlias = Callable[[_core.Checkpoint, bool], tuple[dict[int, Any], list[str]]]
 # Returns the checkpoint to read in place of the one that was opened, and whether only its weights count.
@@ -22,6 +22,7 @@ class Candidates:
     def __init__(self, read: Read, iterator: _iterator.Resumable | None, channel: Channel | None) -> None:
         self.notes: list[str] = []
         self._read, self._iterator, self._channel = read, iterator, channel
+        self._place = process_index(channel), channel.size if channel else 1
         self._forget()
 
     def from_run(self, run: _core.Run, step: int | None) -> bool:
@@ -47,11 +48,7 @@ class Candidates:
 
     def _try(self, checkpoint: _core.Checkpoint, weights_only: bool = False) -> None:
         self._forget()
-        place = (
-            _iterator.data_index(self._iterator, self._channel),
-            self._channel.size if self._channel else 1,
-        )
-        state, notes = _iterator.own_state(checkpoint, self._iterator, weights_only, *place)
+        state, notes = _iterator.own_state(checkpoint, self._iterator, weights_only, *self._place)
         self._last_notes = checkpoint.restore_notes()
         self.values, adaptations = self._read(checkpoint, weights_only)
         self.checkpoint, self._iterator_state = checkpoint, state

@@ -1,6 +1,6 @@
 """Saves, restores and opens a single checkpoint at a path."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from tensorferry._options import (
     resources,
     text_of,
 )
-from tensorferry._process_group import new_channel, on_all_processes, spans_job
+from tensorferry._process_group import members_of, new_channel, on_all_processes, process_index, spans_job
 from tensorferry._restore import RestoreRequest
 from tensorferry._shards import borrow
 from tensorferry._tree import EMPTY, flatten, nest
@@ -38,21 +38,36 @@ def save(
     ocdbt: bool = True,
     memory: Size | None = None,
     threads: int | None = None,
+    processes: Sequence[int] | None = None,
 ) -> None:
     """Writes `tree` as a checkpoint that stock Orbax reads. It is durable when this returns.
 
     A `path` that ends in .safetensors gets that one file instead, with `/` between the keys of a name.
 
-    Under jax.distributed every process calls it, and each writes its own shards. With `lora`, which
-    `load_state` returns, the base weights are left out and that record is stored.
+    Under jax.distributed every process calls it, and each writes its own shards. If only some call it,
+    `processes` lists their `jax.process_index()`. With `lora`, which `load_state` returns, the base
+    weights are left out and that record is stored.
     """
-    channel = new_channel()
-    with on_all_processes(channel):
+    check_arguments(save, dict(processes=processes))
+    members = members_of(processes)
+    channel = new_channel(members)
+    with on_all_processes(channel, begins_call=True):
         check_arguments(save, locals())
-        held = borrow(flatten(tree)[0] if lora is None else adapter_of(tree))
+        held = borrow(flatten(tree)[0] if lora is None else adapter_of(tree), members)
         place, beside = text_of(path), metadata_json(with_record(metadata, lora))
         limits = resources(memory, threads)
-    _core.save(place, held, overwrite, beside, compress, zarr, ocdbt, limits, channel)
+    _core.save(
+        place,
+        held,
+        overwrite,
+        beside,
+        compress,
+        zarr,
+        ocdbt,
+        limits,
+        channel,
+        process_index(channel, members),
+    )
 
 
 @checked
@@ -87,6 +102,8 @@ def restore(
         has_replicas(request.leaves) or (step is None and _core.is_run(text_of(path)))
     ):
         request.channel = new_channel()
+        with on_all_processes(request.channel, begins_call=True):
+            pass
     with Candidates(request.read, None, request.channel) as candidates:
         candidates.from_path(text_of(path), request.wants_optimizer, step, item or "")
         return request.tree_of(candidates.values)

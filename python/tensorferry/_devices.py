@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorferry._arrays import Shape, bytes_of
+from tensorferry._arrays import Shape
 from tensorferry._errors import Error
 from tensorferry._tree import is_abstract, is_jax
 
@@ -87,18 +87,6 @@ def outside_mesh() -> Iterator[None]:
     jax = sys.modules.get("jax")
     with jax.set_mesh(None) if jax and not jax.sharding.get_mesh().empty else contextlib.nullcontext():
         yield
-
-
-def fetcher(shard: Any) -> Callable[[Shape, Shape], NDArray[np.uint8]]:
-    """Copies boxes of a single-device array to the host. JAX would keep a host copy of the array itself."""
-    import jax
-
-    @outside_mesh()
-    def fetch(origin: Shape, shape: Shape) -> NDArray[np.uint8]:
-        piece = jax.numpy.copy(shard) if shape == shard.shape else jax.lax.dynamic_slice(shard, origin, shape)
-        return bytes_of(np.asarray(piece))
-
-    return fetch
 
 
 def bits_of(dtype: Any) -> int:

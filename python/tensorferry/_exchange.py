@@ -110,7 +110,7 @@ def exchanged(values: dict[int, Any], channel: Channel | None, budget: int) -> d
         return values
     incomplete = {key: value for key, value in sorted(values.items()) if isinstance(value, Incomplete)}
     digest = digest_of([(value.division.digest, value.index) for value in incomplete.values()])
-    agreed = _agreed_budget(channel(f"{digest} {budget}".encode()))
+    agreed = channel.decide(f"{digest} {budget}".encode(), _agreed_budget)
     if agreed:
         arrays = _exchange(incomplete, int(agreed)) if incomplete else {}
     else:

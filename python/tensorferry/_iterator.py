@@ -1,13 +1,11 @@
 """The state of a data iterator, stored as MaxText stores Grain's."""
 
 import json
-import sys
 from typing import Any, Protocol, runtime_checkable
 
 from tensorferry import _core
-from tensorferry._errors import DamagedError, Error
+from tensorferry._errors import Error
 from tensorferry._options import as_json
-from tensorferry._process_group import Channel
 
 
 @runtime_checkable
@@ -31,35 +29,24 @@ def state_of(iterator: Stateful | None) -> str:
         raise Error(f"the iterator's state cannot be stored as JSON: {error}") from error
 
 
-def data_index(iterator: Stateful | None, channel: Channel | None) -> int:
-    """Returns the number by which a job deals out its data. On TPUs it is not the id in jax.distributed."""
-    if channel is None:
-        return 0
-    return channel.rank if iterator is None else int(sys.modules["jax"].process_index())
-
-
 def own_state(
-    checkpoint: _core.Checkpoint, iterator: Resumable | None, weights_only: bool, rank: int, size: int
+    checkpoint: _core.Checkpoint, iterator: Resumable | None, weights_only: bool, index: int, size: int
 ) -> tuple[str, list[str]]:
     """Returns this process's stored state, or an empty one with a note that says why."""
-    states = checkpoint.iterator_states
+    states = checkpoint.iterator_count
+    # The file is verified even if it is not used, so that the choice of a step does not depend on that.
+    state = checkpoint.iterator_state(index) if index < states and not weights_only else ""
     if iterator is None or weights_only:
         reason = "only weights are restored" if weights_only else "no iterator was passed for it"
         return "", [f"the step has a data iterator's state, and {reason}"] if states else []
     if not states:
         return "", ["the checkpoint has no data iterator's state, so the iterator stays where it is"]
-    if len(states) != size:
+    if states != size:
         raise Error(
-            f"the step has the data iterators of {len(states)} processes, and this job has {size}",
+            f"the step has the data iterators of {states} processes, and this job has {size}",
             fix="restore without the iterator, and deal the data out anew from iterator_states(step)",
         )
-    try:
-        json.loads(states[rank])
-    except ValueError as error:
-        raise DamagedError(
-            f"the data iterator's state beside {checkpoint.path!r} is not JSON: {error}"
-        ) from error
-    return states[rank], []
+    return state, []
 
 
 def resume(iterator: Resumable | None, state: str) -> None:

@@ -71,7 +71,7 @@ def load_state(
     """
     check_arguments(load_state, dict(manager=manager))
     channel = manager._channel if manager else new_channel()
-    with manager._on_all_processes() if manager else on_all_processes(channel):
+    with manager._on_all_processes() if manager else on_all_processes(channel, begins_call=True):
         check_arguments(load_state, locals())
         if target is None:
             raise TypeError("load_state needs a target")

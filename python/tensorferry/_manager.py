@@ -16,6 +16,7 @@ from tensorferry._linen import as_saved, has_linen_layout
 from tensorferry._options import (
     PathLike,
     Size,
+    bytes_in,
     check_arguments,
     checked,
     metadata_json,
@@ -24,7 +25,7 @@ from tensorferry._options import (
     text_of,
 )
 from tensorferry._preemption import Preemption
-from tensorferry._process_group import new_channel, on_all_processes
+from tensorferry._process_group import new_channel, on_all_processes, process_index
 from tensorferry._restore import RestoreRequest
 from tensorferry._shards import borrow
 
@@ -34,8 +35,9 @@ class CheckpointManager:
 
     Steps that `save_interval_steps` divides go to `directory`, which keeps the newest `max_to_keep` and those
     that `keep_period` divides. With a `local_directory`, each process writes there first, also the steps that
-    `local_save_interval_steps` divides, and the copy to `directory` follows in the background. `memory`
-    bounds all that a save takes, the copies of arrays that may change included.
+    `local_save_interval_steps` divides, and the copy to `directory` follows in the background. A save
+    copies the shards that it writes into at most `staging_memory`, by default half of this process's share of
+    the host's free memory. `memory` bounds all else that a save or a restore takes.
 
     Under jax.distributed every process makes one, and calls `save` and `restore` with the same steps. A
     forked child cannot use its parent's manager, and makes its own. Ctrl-C ends any wait, and a save that is
@@ -59,11 +61,12 @@ class CheckpointManager:
         zarr: int = 3,
         ocdbt: bool = True,
         memory: Size | None = None,
+        staging_memory: Size | None = None,
         threads: int | None = None,
     ) -> None:
         # Copies run concurrently with saves, and a channel serves only one thread.
         self._channel, copy_channel = new_channel(), new_channel()
-        with on_all_processes(self._channel):
+        with on_all_processes(self._channel, begins_call=True):
             check_arguments(CheckpointManager.__init__, locals())
             self._directory, self._resources = text_of(directory), resources(memory, threads)
             options = _core.RunOptions(
@@ -78,6 +81,7 @@ class CheckpointManager:
                 zarr,
                 ocdbt,
                 self._resources,
+                bytes_in("staging_memory", staging_memory),
             )
         self._waits = not asynchronous
         self._run = _core.Run(self._directory, options, self._channel, copy_channel)
@@ -94,7 +98,7 @@ class CheckpointManager:
         that is interrupted in that wait has not yet contacted the others, and can call again.
         """
         self._run.require_own_process()
-        with on_all_processes(self._channel):
+        with on_all_processes(self._channel, begins_call=True):
             try:
                 yield
             except Exception:
@@ -141,6 +145,7 @@ class CheckpointManager:
         if not (force or self.should_save(step)):
             self._run.raise_failure()
             return False
+        self._run.remember_steps(True)
         if self._has_linen_layout is None:
             self._look_at_layout()
         with self._on_all_processes():
@@ -149,13 +154,12 @@ class CheckpointManager:
                 logger.warning("%r has step %d, which a resume prefers to %d", self._directory, newest, step)
             self._has_saved = True
             held = borrow(as_saved(tree, bool(self._has_linen_layout)) if lora is None else adapter_of(tree))
-            beside = (
-                metadata_json(with_record(metadata, lora)),
-                _iterator.state_of(iterator),
-                _iterator.data_index(iterator, self._channel),
-            )
+            beside = metadata_json(with_record(metadata, lora)), _iterator.state_of(iterator)
+        index = process_index(self._channel)
         try:
-            return self._run.save(step, held, *beside, bool(force or is_urgent), is_urgent or self._waits)
+            return self._run.save(
+                step, held, *beside, index, bool(force or is_urgent), is_urgent or self._waits
+            )
         finally:
             report(self._run.take_notes())
 
@@ -170,7 +174,7 @@ class CheckpointManager:
                 except Error as error:
                     if error.kind in ("io", "cancelled"):
                         raise
-        self._has_linen_layout = b"1" in self._channel(b"%d" % seen) if self._channel else seen
+        self._has_linen_layout = self._channel.decide(b"%d" % seen, max) == b"1" if self._channel else seen
 
     def restore(
         self,
@@ -194,7 +198,10 @@ class CheckpointManager:
             return request.tree_of(candidates.values)
 
     def all_steps(self) -> list[int]:
-        """In either tier, but for those found damaged. It waits for a save that is under way."""
+        """In either tier, but for those found damaged. It waits for a save that is under way.
+
+        From its first save until it is closed, a manager answers from memory, and does not see other jobs.
+        """
         return sorted(self._run.steps())
 
     def latest_step(self) -> int | None:
@@ -207,7 +214,8 @@ class CheckpointManager:
     @checked
     def iterator_states(self, step: int) -> list[Any]:
         """The state of each process's data iterator."""
-        return [json.loads(state) for state in self._run.peek(step).iterator_states]
+        checkpoint = self._run.peek(step)
+        return [json.loads(checkpoint.iterator_state(index)) for index in range(checkpoint.iterator_count)]
 
     def wait_until_finished(self) -> None:
         """Returns when every save is durable in every tier, or raises the error of one that failed."""
@@ -233,6 +241,7 @@ class CheckpointManager:
 
     def _stop_saving(self) -> None:
         self._is_closed = True
+        self._run.remember_steps(False)
         if self._preemption:
             self._preemption.close()
 

@@ -78,11 +78,16 @@ def absolute(path: str) -> str:
     return path if "://" in path else str(Path(path).resolve())
 
 
-def resources(memory: Size | None, threads: int | None) -> _core.Resources:
+def bytes_in(argument: str, size: Size | None) -> int:
+    """Returns 0 for None."""
     try:
-        return _core.Resources("" if memory is None else str(memory), operator.index(threads or 0))
+        return 0 if size is None else _core.parse_memory(str(size))
     except Error as error:
-        raise ValueError(f"memory={memory!r}: {error.problem}") from None
+        raise ValueError(f"{argument}={size!r}: {error.problem}") from None
+
+
+def resources(memory: Size | None, threads: int | None) -> _core.Resources:
+    return _core.Resources(str(bytes_in("memory", memory) or ""), operator.index(threads or 0))
 
 
 def model_options(config: PathLike | None, model: str | None, recipe: PathLike | None) -> _core.ModelOptions:

@@ -93,6 +93,9 @@ class Reader:
         groups = self._grouped(requests)
         if shares:
             self._divide(groups)
+        self._checkpoint.require_held(
+            (leaf, *box) for group in groups for leaf in group.leaves for box in group.boxes
+        )
         return self._read(groups)
 
     def _grouped(self, requests: dict[int, Placement]) -> list[_Group]:

@@ -13,6 +13,11 @@ constexpr std::chrono::milliseconds kStopPoll(20);
 thread_local const StopScope* innermost = nullptr;
 thread_local bool helps_cleaning_up = false;
 
+template <class Future>
+void await_future(const Future& work) {
+  while (work.wait_for(kStopPoll) == std::future_status::timeout) StopScope::throw_if_stopped();
+}
+
 }  // namespace
 
 StopScope::StopScope(const std::atomic<bool>* flag, Reach reach)
@@ -42,9 +47,9 @@ void StopScope::throw_if_stopped() {
   for (; scope != nullptr; scope = scope->outer_) throw_if_cancelled(scope->flag_);
 }
 
-void await(const std::future<void>& work) {
-  while (work.wait_for(kStopPoll) == std::future_status::timeout) StopScope::throw_if_stopped();
-}
+void await(const std::future<void>& work) { await_future(work); }
+
+void await(const std::shared_future<void>& work) { await_future(work); }
 
 void forward_stop(std::atomic<bool>& cancel, const std::function<void()>& work) {
   const StopScope::Context context = StopScope::current();

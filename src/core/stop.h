@@ -45,6 +45,7 @@ class StopScope {
 
 // Waits until `work` is over. If this thread is stopped first, it throws and `work` goes on.
 void await(const std::future<void>& work);
+void await(const std::shared_future<void>& work);
 
 // Runs `work` to its end, and sets `cancel` if this thread is stopped meanwhile. It serves the engine, whose
 // threads watch only the flag in their Resources.

@@ -25,10 +25,17 @@ using Provenance = std::map<std::string, std::string>;
 // All parts of one save of a training run have the same value under this key of their provenance.
 inline constexpr const char* kSaveId = "save_id";
 
+// The states of a job's data iterators, as JSON. Each is read only when it is asked for.
+struct IteratorStates {
+  std::size_t count = 0;
+  // Returns nullopt for a state that only other processes' local pieces have. Throws Error if it is damaged.
+  std::function<std::optional<std::string>(std::size_t process)> read;
+};
+
 // Holds what an Orbax step holds beside its tree.
 struct StepContent {
-  std::string metadata = "{}";                  // the caller's custom metadata, as a JSON object
-  std::vector<std::string> iterator_states;     // the state of each process's data iterator, as JSON
+  std::string metadata = "{}";  // the caller's custom metadata, as a JSON object
+  IteratorStates iterators;
   std::map<std::string, std::string> handlers;  // the Orbax class that saved each item, by the item's name
 };
 
@@ -60,7 +67,8 @@ struct Checkpoint {
   ModelFiles files;
   Provenance provenance;
   StepContent step_content;
-  bool has_checksums = false;       // whether our checksums cover all of it
+  bool is_local = false;       // it comes from the local folders of a job's processes, and may lack chunks
+  bool has_checksums = false;  // whether our checksums cover all of it
   std::optional<bool> scan_layers;  // as an Orbax step's metadata states it
   std::vector<std::string> notes;   // what the user should know about how it was opened
 

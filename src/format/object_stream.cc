@@ -54,6 +54,7 @@ std::int64_t ObjectStream::bytes_to_come() const {
 // end, where a few late parts would leave most of the link idle.
 std::int64_t ObjectStream::next_part_bytes(std::int64_t in_hand) {
   const std::int64_t most = uploader_->buffer_bytes();
+  if (options_.traits.needs_equal_parts) return most;
   const std::int64_t left = in_hand + bytes_to_come();
   const std::int64_t round = std::clamp<std::int64_t>(uploader_->buffers() - 1, 1, kWantedInFlight);
   const std::int64_t in_this_round = round - parts_started_++ % round;

@@ -14,8 +14,8 @@ namespace {
 // Serves one file from a verified copy, so that no caller sees a byte before the checksum has passed.
 class VerifyingStore final : public Store {
  public:
-  VerifyingStore(Location file, Sidecar::File record)
-      : file_(std::move(file)), record_(std::move(record)), seen_(file_.stat()) {}
+  VerifyingStore(Location file, Sidecar::File record, std::optional<Entry> seen)
+      : file_(std::move(file)), record_(std::move(record)), seen_(std::move(seen)) {}
 
   [[nodiscard]] Traits traits() const override {
     Traits traits = file_.store->traits();
@@ -44,7 +44,8 @@ class VerifyingStore final : public Store {
   [[nodiscard]] Error read_only() const { return invalid("{} can only be read", file_.shown()); }
 
   [[nodiscard]] std::unique_ptr<InputFile> verified_copy() const {
-    const OpenFile file = FileRef(file_, seen_ && seen_->is_folder ? std::nullopt : seen_).open();
+    const std::optional<Entry> seen = seen_ ? seen_ : file_.stat();
+    const OpenFile file = FileRef(file_, seen && seen->is_folder ? std::nullopt : seen).open();
     record_.require_size(file_, file->entry().size);
     const std::unique_ptr<Stream> stream = file_stream(file, 0, record_.size, std::nullopt);
     auto copy = std::make_unique<Scratch>(kInMemoryBytes);
@@ -68,7 +69,11 @@ class VerifyingStore final : public Store {
 }  // namespace
 
 Location verified_file(const Location& file, const Sidecar::File& record) {
-  return {std::make_shared<VerifyingStore>(file, record), file.path};
+  return verified_file(file, record, file.stat());
+}
+
+Location verified_file(const Location& file, const Sidecar::File& record, std::optional<Entry> seen) {
+  return {std::make_shared<VerifyingStore>(file, record, std::move(seen)), file.path};
 }
 
 ModelFiles carried_files(const Location& folder, const Sidecar& sidecar, std::vector<std::string>& notes) {

@@ -7,6 +7,10 @@ namespace tensorferry {
 // Returns `file` in a store that can only be read. Opening the result reads all of the file, and throws Error
 // if it is absent or does not match `record`.
 [[nodiscard]] Location verified_file(const Location& file, const Sidecar::File& record);
+// This overload does not ask the store. `seen` is the file as it is now, or nullopt to look when it is
+// opened.
+[[nodiscard]] Location verified_file(const Location& file, const Sidecar::File& record,
+                                     std::optional<Entry> seen);
 
 // Returns the model files in `folder`'s kCarriedFolder. If `sidecar` lists any, they are the result, lost or
 // not, and a note names the others.

@@ -43,10 +43,29 @@ nb::tuple adapted(const Checkpoint& self, TreeBuilder& target, bool partial, boo
     // glibc would keep the memory of the trees that were just freed, where Python cannot use it.
     if (constexpr std::size_t kManyLeaves = 10'000; self.tree.size() >= kManyLeaves) ::malloc_trim(0);
   });
-  return nb::make_tuple(
-      Checkpoint{
-          .location = self.location, .tree = std::move(result.leaves), .notes = std::move(result.notes)},
-      result.warnings);
+  return nb::make_tuple(Checkpoint{.location = self.location,
+                                   .tree = std::move(result.leaves),
+                                   .is_local = self.is_local,
+                                   .notes = std::move(result.notes)},
+                        result.warnings);
+}
+
+std::string iterator_state(const Checkpoint& self, std::size_t process) {
+  const std::optional<std::string> state =
+      interruptibly([&] { return self.step_content.iterators.read(process); });
+  if (state) return *state;
+  throw invalid("{} is one process's part of the step, and lacks the data iterator of process {}",
+                self.step_folder.shown(), process);
+}
+
+// Each box is a leaf's index, an origin and a shape.
+void require_boxes_held(const Checkpoint& self, const nb::object& boxes) {
+  if (!self.is_local) return;
+  std::vector<Request> requests;
+  for (const nb::handle box : boxes)
+    requests.push_back(
+        {&self.tree.at(nb::cast<std::size_t>(box[0])), {shape_from(box[1]), shape_from(box[2])}, {}});
+  interruptibly([&] { require_held(requests); });
 }
 
 std::optional<Checkpoint> open_if_checkpoint(const std::string& path) {
@@ -79,8 +98,8 @@ void bind_checkpoints(nb::module_& module) {
       .def_ro("notes", &Checkpoint::notes)
       .def_ro("provenance", &Checkpoint::provenance)
       .def_prop_ro("metadata", [](const Checkpoint& self) { return self.step_content.metadata; })
-      .def_prop_ro("iterator_states",
-                   [](const Checkpoint& self) { return self.step_content.iterator_states; })
+      .def_prop_ro("iterator_count", [](const Checkpoint& self) { return self.step_content.iterators.count; })
+      .def("iterator_state", iterator_state)
       .def("restore_notes", restore_notes)
       .def("leaves", leaves_of)
       .def("uses", [](const Checkpoint& self) { return use_names(self.tree); })
@@ -92,6 +111,7 @@ void bind_checkpoints(nb::module_& module) {
              const Layout layout = scanned ? Layout::kScanned : Layout::kUnscanned;
              return interruptibly([&] { return with_maxtext_factors(self, base, layout, model); });
            })
+      .def("require_held", require_boxes_held)
       .def("adapted", adapted)
       .def("chunking", chunking_of)
       .def("read", read_boxes)

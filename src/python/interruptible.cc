@@ -11,6 +11,8 @@ namespace {
 constexpr std::chrono::milliseconds kSignalPoll(50);
 // Work that was stopped may wait this long for a store while it cleans up. The next attempt removes the rest.
 constexpr std::chrono::milliseconds kCleanupTime(1000);
+// Work that was stopped still gets this long to tell the other processes, and so to stay in step with them.
+constexpr std::chrono::milliseconds kGraceTime(500);
 
 }  // namespace
 
@@ -22,6 +24,44 @@ void wait_until(const std::function<bool(std::chrono::milliseconds)>& is_ready) 
     }
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
   }
+}
+
+nb::object wait_for(const nb::callable& call, const nb::callable& poll, const nb::callable& release) {
+  nb::object result;
+  std::exception_ptr failure;
+  std::future<void> done = std::async(std::launch::async, [&] {
+    const nb::gil_scoped_acquire gil;
+    try {
+      result = call();
+    } catch (...) {
+      failure = std::current_exception();
+    }
+  });
+  const auto join = [&] {
+    const nb::gil_scoped_release released;
+    done.get();
+  };
+  const auto start = std::chrono::steady_clock::now();
+  try {
+    wait_until([&](std::chrono::milliseconds time) {
+      if (done.wait_for(time) == std::future_status::ready) return true;
+      if (std::chrono::steady_clock::now() - start > kGraceTime) StopScope::throw_if_stopped();
+      const nb::gil_scoped_acquire gil;
+      poll();
+      return false;
+    });
+  } catch (...) {
+    try {
+      release();
+    } catch (const nb::python_error&) {
+      // A second Ctrl-C must not leave this frame while the thread uses it.
+    }
+    join();
+    throw;
+  }
+  join();
+  if (failure) std::rethrow_exception(failure);
+  return result;
 }
 
 bool Interruptible::pauses_within(std::chrono::milliseconds time) {

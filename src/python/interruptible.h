@@ -16,6 +16,11 @@ namespace tensorferry::python {
 // given. Throws any exception that a signal handler raises meanwhile.
 void wait_until(const std::function<bool(std::chrono::milliseconds)>& is_ready);
 
+// Returns the result of `call`, a Python function that blocks where no signal reaches it, and runs it on a
+// thread of its own. Meanwhile this thread calls `poll`. If it is interrupted or stopped, it calls `release`,
+// which must make `call` return, and throws.
+nb::object wait_for(const nb::callable& call, const nb::callable& poll, const nb::callable& release);
+
 // One interruptible call. All methods except call_back() are called with the GIL.
 class Interruptible {
  public:

@@ -93,7 +93,7 @@ NB_MODULE(_core, module) {
   module.def("run_command", run_command);
   module.def("usage_problem", usage_problem);
   module.def("run_program", run_program, nb::call_guard<nb::gil_scoped_release>());
-  module.def("raise_if_stopped", tensorferry::StopScope::throw_if_stopped);
+
   bind_options(module);
   bind_cluster(module);
   bind_trees(module);

@@ -14,11 +14,9 @@
 #include "core/names.h"
 #include "core/stop.h"
 #include "core/text.h"
-#include "format/orbax/folders.h"
 #include "python/bindings.h"
 #include "python/shared_manager.h"
 #include "store/any/locate.h"
-#include "train/confirm.h"
 #include "train/restore.h"
 
 namespace tensorferry::python {
@@ -35,14 +33,34 @@ class PythonProcessGroup final : public ProcessGroup {
   [[nodiscard]] int size() const override { return size_; }
 
  private:
-  std::vector<std::string> exchange_messages(const std::string& message) override try {
+  static nb::bytes bytes_from(const std::string& text) { return nb::bytes(text.data(), text.size()); }
+
+  static std::string text_of(nb::handle object) {
+    const auto bytes = nb::cast<nb::bytes>(object);
+    return {bytes.c_str(), bytes.size()};
+  }
+
+  std::vector<std::string> gather(std::string message, int leader) override try {
     const nb::gil_scoped_acquire gil;
     std::vector<std::string> messages;
-    for (const nb::handle each : (*channel_)(nb::bytes(message.data(), message.size()))) {
-      const auto bytes = nb::cast<nb::bytes>(each);
-      messages.emplace_back(bytes.c_str(), bytes.size());
-    }
+    for (const nb::handle each : channel_->attr("gather")(bytes_from(message), leader))
+      messages.push_back(text_of(each));
     return messages;
+  } catch (const nb::python_error&) {
+    StopScope::throw_if_stopped();
+    throw;
+  }
+
+  Reply scatter(const Verdict* verdict) override try {
+    const nb::gil_scoped_acquire gil;
+    nb::object common = nb::none();
+    nb::dict own;
+    if (verdict != nullptr) {
+      common = bytes_from(verdict->common);
+      for (const auto& [rank, text] : verdict->own) own[nb::cast(rank)] = bytes_from(text);
+    }
+    const nb::object reply = channel_->attr("scatter")(common, own);
+    return {text_of(reply[0]), text_of(reply[1])};
   } catch (const nb::python_error&) {
     StopScope::throw_if_stopped();
     throw;
@@ -79,18 +97,18 @@ OrbaxOptions orbax_options(const std::optional<std::string>& compress, int zarr,
 
 void save_one(const std::string& path, TreeBuilder& builder, bool overwrite, const std::string& metadata,
               const std::optional<std::string>& compress, int zarr, bool ocdbt, Resources resources,
-              nb::handle channel) {
+              nb::handle channel, int process_index) {
   const std::shared_ptr<ProcessGroup> group = group_from(channel);
   interruptibly(resources, [&] {
     save_tree(locate(path), std::move(builder.tree), metadata, overwrite,
-              orbax_options(compress, zarr, ocdbt), resources, *group);
+              orbax_options(compress, zarr, ocdbt), resources, *group, process_index);
   });
 }
 
 void make_options(ManagerOptions* self, std::int64_t interval, std::int64_t keep, std::int64_t period,
                   const std::string& local_folder, std::int64_t local_interval, std::int64_t local_keep,
                   const std::string& item, const std::optional<std::string>& compress, int zarr, bool ocdbt,
-                  const Resources& resources) {
+                  const Resources& resources, std::int64_t staging_bytes) {
   if (!item.empty() && (!stays_inside(item) || item.find('/') != std::string::npos || item == "iter"))
     throw std::invalid_argument(fmt::format("'{}' cannot be the name of an item", printable(item)));
   new (self) ManagerOptions{
@@ -101,7 +119,8 @@ void make_options(ManagerOptions* self, std::int64_t interval, std::int64_t keep
       .local_retention = {local_keep},
       .item = item,
       .orbax = orbax_options(compress, zarr, ocdbt),
-      .resources = resources};
+      .resources = resources,
+      .staging_bytes = staging_bytes};
 }
 
 void make_run(SharedManager* self, const std::string& folder, const ManagerOptions& options,
@@ -113,10 +132,10 @@ void make_run(SharedManager* self, const std::string& folder, const ManagerOptio
 }
 
 bool save_step(SharedManager& self, std::int64_t step, TreeBuilder& builder, const std::string& metadata,
-               const std::string& iterator, int data_index, bool force, bool waits) {
+               const std::string& iterator, int process_index, bool force, bool waits) {
   Interruptible call;
   return self.run(call, [&](Manager& manager) {
-    return manager.save(step, std::move(builder.tree), metadata, iterator, {force, waits, data_index});
+    return manager.save(step, std::move(builder.tree), metadata, iterator, {force, waits, process_index});
   });
 }
 
@@ -180,9 +199,9 @@ void fail_at_exit() {
 void bind_runs(nb::module_& module) {
   const auto any = nb::arg();
   const auto optional = nb::arg().none();
-  module.def("save", save_one, any, any, any, any, optional, any, any, any, optional);
+  module.def("save", save_one, any, any, any, any, optional, any, any, any, optional, any);
   nb::class_<ManagerOptions>(module, "RunOptions")
-      .def("__init__", make_options, any, any, any, any, any, any, any, optional, any, any, any);
+      .def("__init__", make_options, any, any, any, any, any, any, any, optional, any, any, any, any);
   nb::class_<SharedManager>(module, "Run")
       .def("__init__", make_run, any, any, optional, optional)
       .def_prop_ro("is_inherited", &SharedManager::is_inherited)
@@ -191,6 +210,8 @@ void bind_runs(nb::module_& module) {
            [](SharedManager& self, std::int64_t step) { return self.turn()->should_save(step); })
       .def("is_busy", [](SharedManager& self) { return self.turn()->is_busy(); })
       .def("take_notes", [](SharedManager& self) { return self.turn()->take_notes(); })
+      .def("remember_steps",
+           [](SharedManager& self, bool remembers) { self.turn()->remember_steps(remembers); })
       .def("raise_failure", &SharedManager::raise_failure)
       .def("set_model", set_model)
       .def("save", save_step)
@@ -204,14 +225,11 @@ void bind_runs(nb::module_& module) {
   module.def("restore", restore_path, any, optional, any, any, any, optional, any, any);
   module.def("is_run",
              [](const std::string& path) { return interruptibly([&] { return is_run(locate(path)); }); });
-  module.def("steps_in", [](const std::string& path) {
-    return interruptibly([&] {
-      std::set<std::int64_t> steps;
-      const Location run = locate(path);
-      if (is_run(run)) steps = confirmed_steps(Tier(orbax::run_in(run)));
-      return steps;
-    });
+  module.def("step_folders", [](const std::string& path) {
+    return interruptibly([&] { return step_folders(locate(path)); });
   });
+  module.def("wait_for", wait_for);
+  module.def("parse_memory", parse_memory);
   module.def("fail_at_exit", fail_at_exit);
 }
 

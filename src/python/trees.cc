@@ -3,7 +3,7 @@
 #include <nanobind/stl/set.h>
 #include <nanobind/stl/string.h>
 
-#include <cstring>
+#include <algorithm>
 
 #include "core/error.h"
 #include "core/text.h"
@@ -47,18 +47,22 @@ const std::byte* bytes_in(nb::handle buffer, std::int64_t expected) {
   return reinterpret_cast<const std::byte*>(bytes.data());
 }
 
-// `data` is the shard's bytes, or a function that returns the bytes of a box of the shard.
-void add_shard(ShardedArraySource& array, const Shape& shard_shape, const Shape& origin, nb::handle data) {
-  const std::int64_t size = size_of(array.dtype());
-  if (!nb::isinstance<nb::callable>(data))
-    return array.add_shard(origin, bytes_in(data, volume(shard_shape) * size), keep(nb::borrow(data)));
-  array.add_shard(origin, [fetch = keep(nb::borrow(data)), size](const Box& box, std::byte* out) {
+HostBox host_box(nb::handle buffer, const Shape& shape, DType dtype) {
+  return {bytes_in(buffer, volume(shape) * size_of(dtype)), keep(nb::borrow(buffer))};
+}
+
+// `data` is the shard's bytes, or a function that begins to copy a box of the shard. That returns a function
+// which waits for the bytes.
+Shard shard_from(nb::handle data, const Shape& shape, DType dtype) {
+  if (!nb::isinstance<nb::callable>(data)) return {.in_memory = host_box(data, shape, dtype)};
+  return {.start_copy = [start = keep(nb::borrow(data)), dtype](const Box& box) -> std::function<HostBox()> {
     const nb::gil_scoped_acquire gil;
-    const nb::object copy = (*fetch)(shape_tuple(box.origin), shape_tuple(box.shape));
-    const std::byte* bytes = bytes_in(copy, volume(box.shape) * size);
-    const nb::gil_scoped_release released;
-    std::memcpy(out, bytes, volume(box.shape) * size);
-  });
+    return
+        [wait = keep((*start)(shape_tuple(box.origin), shape_tuple(box.shape))), shape = box.shape, dtype] {
+          const nb::gil_scoped_acquire gil_again;
+          return host_box((*wait)(), shape, dtype);
+        };
+  }};
 }
 
 void add_leaf(TreeBuilder& self, nb::handle keys, const std::string& kind, const std::string& text,
@@ -68,14 +72,22 @@ void add_leaf(TreeBuilder& self, nb::handle keys, const std::string& kind, const
   self.tree.push_back(std::move(leaf));
 }
 
-void set_shards(TreeBuilder& self, nb::handle shard_shape, nb::handle shards, bool needs_copy,
-                bool is_local) {
+// Each of `shards` is an origin, the data, and the fields of Replicas.
+void set_shards(TreeBuilder& self, nb::handle shard_shape, nb::handle shards, const std::string& scope,
+                bool needs_copy, bool can_be_cut) {
+  static constexpr std::array<std::string_view, 3> kScopes{"global", "device", "host"};
   Leaf& leaf = self.tree.at(self.tree.size() - 1);
   if (leaf.tensor.bytes() == 0) return;
   const Grid grid{leaf.tensor.shape(), shape_from(shard_shape)};
-  auto array =
-      std::make_shared<ShardedArraySource>(join(leaf.path), leaf.tensor.dtype(), grid, needs_copy, is_local);
-  for (const nb::handle shard : shards) add_shard(*array, grid.cell, shape_from(shard[0]), shard[1]);
+  auto array = std::make_shared<ShardedArraySource>(
+      join(leaf.path), leaf.tensor.dtype(), grid, needs_copy,
+      static_cast<ShardedArraySource::Scope>(std::ranges::find(kScopes, scope) - kScopes.begin()));
+  for (const nb::handle each : shards) {
+    Shard shard = shard_from(each[1], grid.cell, array->dtype());
+    shard.can_be_cut = can_be_cut;
+    shard.replicas = {nb::cast<int>(each[2]), nb::cast<int>(each[3]), nb::cast<int>(each[4])};
+    array->add_shard(shape_from(each[0]), std::move(shard));
+  }
   leaf.tensor = stored(std::move(array));
 }
 

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
+#include <optional>
 #include <thread>
 #include <vector>
 
@@ -31,6 +32,15 @@ std::vector<fs::path> cgroups(const std::string& controller) {
     for (const fs::path& part : fs::path(fields[2]).relative_path()) folders.push_back(folders.back() / part);
   }
   return folders;
+}
+
+// Returns the number after `key`, in a file that has one such pair on each line.
+std::optional<std::int64_t> field_of(const fs::path& file, const std::string& key) {
+  std::ifstream lines(file);
+  for (std::string word; lines >> word;) {
+    if (std::int64_t value = 0; word == key && lines >> value) return value;
+  }
+  return std::nullopt;
 }
 
 }  // namespace
@@ -60,6 +70,30 @@ std::int64_t usable_memory() {
     }
   }
   return bytes;
+}
+
+std::int64_t available_memory() {
+  std::int64_t bytes = field_of("/proc/meminfo", "MemAvailable:").value_or(usable_memory() / kKiB) * kKiB;
+  for (const fs::path& folder : cgroups("memory")) {
+    for (const auto& [limit_file, use_file, prefix] :
+         {std::tuple("memory.max", "memory.current", ""),
+          std::tuple("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")}) {
+      std::int64_t limit = 0;
+      std::int64_t used = 0;
+      if (!(std::ifstream(folder / limit_file) >> limit)) continue;
+      std::ifstream(folder / use_file) >> used;
+      for (const char* cache : {"active_file", "inactive_file"})
+        used -= field_of(folder / "memory.stat", std::string(prefix) + cache).value_or(0);
+      bytes = std::min(bytes, limit - std::max<std::int64_t>(used, 0));
+    }
+  }
+  return std::max<std::int64_t>(bytes, 0);
+}
+
+std::string host_id() {
+  std::string id;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> id;
+  return id.empty() ? std::to_string(::gethostid()) : id;
 }
 
 void allow_many_open_files() {

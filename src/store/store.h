@@ -92,6 +92,7 @@ class Store {
     // Where parts have a minimum size, each file costs requests, so data is joined into files of this size or
     // more.
     std::int64_t large_file_bytes = 0;
+    bool needs_equal_parts = false;  // all parts of a file but its last have one size
   };
 
   virtual ~Store() = default;

@@ -8,6 +8,7 @@
 #include "format/orbax/steps.h"
 #include "train/confirm.h"
 #include "train/manager.h"
+#include "train/messages.h"
 #include "weights/record.h"
 
 namespace tensorferry {
@@ -50,7 +51,7 @@ void Manager::catch_up(std::vector<std::string>& notes) {
   const LocalTier& local = *local_;
   std::set<std::int64_t> stored;
   const Tally missing = tally([&] {
-    stored = confirmed_steps(persistent_);
+    stored = listed_steps();
     std::set<std::int64_t> steps = local.steps();
     for (const std::int64_t step : stored) steps.erase(step);
     for (const std::int64_t step : damaged_steps()) {
@@ -62,14 +63,18 @@ void Manager::catch_up(std::vector<std::string>& notes) {
   for (const auto& held : missing) {
     const std::int64_t step = held.first;
     // Each process sends the id of its piece, with a plus if its copy is pending. The newest attempt wins.
-    std::string newest = std::ranges::max(group_->all_gather([&] {
+    const auto offer = [&] {
       const std::optional<Checkpoint> piece = local.open(step, notes);
       if (!piece || !local.is_of_run(*piece)) return std::string();
       const bool is_due = piece->provenance.contains(kIsDue) &&
                           would_keep(options_.retention, step, stored) &&
                           would_keep(retention_of(*piece), step, stored);
       return save_id_of(*piece) + (is_due ? "+" : "");
-    }));
+    };
+    const auto choose = [](const std::vector<std::string>& ids) {
+      return ProcessGroup::Verdict{std::ranges::max(ids)};
+    };
+    std::string newest = group_->decide(offer, choose).common;
     if (!newest.ends_with('+')) continue;
     newest.pop_back();
     add_pending_copy(step, {.id = newest, .is_own = false, .is_promised = false});
@@ -88,9 +93,7 @@ bool Manager::persist_last_save() {
   if (occupant == Occupant::kThisSave) return true;
   if (!local_) return false;
   const PendingCopy due{.id = last_id_, .is_own = false};
-  const std::vector<std::string> held =
-      group_->all_gather([&] { return piece_of(last_step_, due) ? "1" : ""; });
-  if (std::ranges::all_of(held, &std::string::empty)) return false;
+  if (group_->count([&] { return piece_of(last_step_, due).has_value(); }) == 0) return false;
   add_pending_copy(last_step_, due);
   copy_now();
   return true;
@@ -119,7 +122,7 @@ void Manager::raise_copy_failure() {
 
 void Manager::copy_now() {
   start_copying();
-  drain();
+  finish_writing();
 }
 
 // A step stays pending until it is copied or never can be. Throws the first error.
@@ -130,6 +133,7 @@ void Manager::copy_steps(const std::map<std::int64_t, PendingCopy>& steps) {
       const std::optional<Error> loss = copy_step(step, due);
       {
         const std::scoped_lock lock(mutex_);
+        if (!loss) listed_.insert(step);
         pending_.erase(step);
         if (loss && (failure || !due.is_promised))
           notes_.push_back(fmt::format("step {} cannot be copied: {}", step, first_line(*loss)));
@@ -138,6 +142,7 @@ void Manager::copy_steps(const std::map<std::int64_t, PendingCopy>& steps) {
       if (loss && due.is_promised) throw about(fmt::format("step {} cannot be copied", step), *loss);
     } catch (const std::exception& error) {
       if (!failure) failure = std::current_exception();
+      set_listing(Listing::kInDoubt);
       // The later steps would wait for the same store.
       if (as_error(error).kind() == Error::Kind::kIo) break;
     }
@@ -153,11 +158,7 @@ std::optional<Error> Manager::copy_step(std::int64_t step, const PendingCopy& du
     try {
       return confirmed_damage([&] {
         std::optional<Checkpoint> piece;
-        const std::vector<std::string> held = group.all_gather([&] {
-          piece = piece_of(step, due);
-          return piece ? "1" : "";
-        });
-        if (std::ranges::all_of(held, &std::string::empty))
+        if (group.count([&] { return (piece = piece_of(step, due)).has_value(); }) == 0)
           throw damaged("its local copy was removed, replaced or damaged");
         copy_to_persistent(step, piece, group);
       });
@@ -187,41 +188,53 @@ std::optional<Checkpoint> Manager::piece_of(std::int64_t step, const PendingCopy
 
 Manager::Occupant Manager::occupant_of(std::int64_t step, const std::string& id, ProcessGroup& group) const {
   const auto look = [&] {
-    std::string found;
-    if (group.rank() != 0 || !persistent_.has(step) ||
-        confirmed_damage([&] { found = save_id_of(open_step(persistent_.place_of(step), options_.item)); })) {
-      return Occupant::kNone;
-    }
+    const std::optional<std::string> found =
+        persistent_.has(step) ? id_in(persistent_.place_of(step)) : std::nullopt;
+    if (!found) return Occupant::kNone;
     return found == id ? Occupant::kThisSave : Occupant::kOtherSave;
   };
   return static_cast<Occupant>(
-      group.all_gather([&] { return std::string(1, static_cast<char>(look())); }).front().front());
+      group.broadcast([&] { return std::string(1, static_cast<char>(look())); }).front());
+}
+
+// Returns what this process adds to a checkpoint that is made of the processes' pieces.
+Snapshot Manager::snapshot_of(const std::optional<Checkpoint>& piece, ProcessGroup& group) const {
+  Snapshot snapshot{.placement = {.item = options_.item}};
+  group.run_on_all([&] {
+    if (!piece) return;
+    snapshot.tree = piece->tree;
+    snapshot.placement.content = piece->step_content;
+    snapshot.placement.iterators = {piece->step_content.iterators.count, orbax::read_iterators(*piece)};
+    snapshot.provenance = piece->provenance;
+    if (ConversionRecord::read(piece->provenance).run_flags.empty()) return;
+    const auto files = std::make_shared<FileContents>();
+    for (const auto& [name, file] : piece->files) files->emplace(name, file.read(kGiB));
+    snapshot.model_files = files;
+  });
+  return snapshot;
+}
+
+void Manager::write_pieces(Snapshot snapshot, orbax::ChunkOwnership ownership, Save::Place place,
+                           ProcessGroup& group) const {
+  std::atomic<bool> cancel = false;
+  Resources resources = options_.resources;
+  resources.cancel = &cancel;
+  forward_stop(cancel, [&] {
+    Save(std::move(snapshot), std::move(ownership), std::move(place), options_.orbax, resources, group)
+        .finish();
+  });
 }
 
 // Writes the processes' pieces into the persistent folder as one step.
 void Manager::copy_to_persistent(std::int64_t step, const std::optional<Checkpoint>& piece,
                                  ProcessGroup& group) {
-  Snapshot snapshot;
-  if (piece)
-    snapshot = {piece->tree, {.item = options_.item, .content = piece->step_content}, piece->provenance};
+  Snapshot snapshot = snapshot_of(piece, group);
   for (const char* local_only : {kRunFolder, kIsDue, kRetention}) snapshot.provenance.erase(local_only);
-  Location place;
-  group.run_on_all([&] {
-    if (piece && !ConversionRecord::read(piece->provenance).run_flags.empty()) {
-      const auto files = std::make_shared<FileContents>();
-      for (const auto& [name, file] : piece->files) files->emplace(name, file.read(kGiB));
-      snapshot.model_files = files;
-    }
-    if (group.rank() == 0) quarantine_existing(step);
-    place = persistent_.place_of(step);
-  });
-  snapshot.provenance[orbax::kStepName] = place.name();
-  std::atomic<bool> cancel = false;
-  Resources resources = options_.resources;
-  resources.cancel = &cancel;
-  forward_stop(cancel, [&] {
-    Save(std::move(snapshot), destination_at(place), options_.orbax, resources, group).finish();
-  });
+  snapshot.names_step = true;
+  snapshot.own_iterator = process_index_;
+  orbax::ChunkOwnership ownership =
+      owners_of_pieces(snapshot.tree, piece ? save_id_of(*piece) : "", std::nullopt, group);
+  write_pieces(std::move(snapshot), std::move(ownership), persistent_place(step), group);
 }
 
 }  // namespace tensorferry

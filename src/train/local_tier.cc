@@ -140,4 +140,22 @@ std::optional<Checkpoint> LocalTier::open(std::int64_t step, std::vector<std::st
   return newest;
 }
 
+void LocalTier::retire(std::int64_t durable, const Retention& retention, const std::set<std::int64_t>& spared,
+                       std::optional<std::int64_t> in_use) const {
+  std::set<std::int64_t> dropped = dropped_by(retention, steps(), durable, spared);
+  if (in_use) dropped.erase(*in_use);
+  const auto choose = [&](const std::set<std::int64_t>& /*finished*/) { return dropped; };
+  own_.retire(durable, choose);
+  // A folder that lacks the new step has no process. The first of those that have one clears it.
+  std::vector<Tier> all = tiers();
+  const auto is_live = [&](const Tier& tier) { return tier.has(durable); };
+  const auto first = std::ranges::find_if(all, is_live);
+  if (first == all.end() || first->folder().path != own_.folder().path) return;
+  std::erase_if(all, is_live);
+  for (const Tier& left : all) {
+    left.retire(durable, choose);
+    if (left.folder().path != folder_.path) folder_.store->remove_empty(left.folder().path);
+  }
+}
+
 }  // namespace tensorferry

@@ -36,6 +36,11 @@ class LocalTier {
   // nullopt.
   [[nodiscard]] std::optional<Checkpoint> open(std::int64_t step, std::vector<std::string>& notes) const;
 
+  // Applies `retention` once all processes have committed `durable`, also to the folders of ranks that have
+  // left this machine. Steps in `spared` are neither removed nor counted, and `in_use` is counted but stays.
+  void retire(std::int64_t durable, const Retention& retention, const std::set<std::int64_t>& spared,
+              std::optional<std::int64_t> in_use) const;
+
  private:
   [[nodiscard]] std::vector<Tier> tiers() const;
   [[nodiscard]] bool is_claimed() const;  // by this run; throws Error if another run has claimed it

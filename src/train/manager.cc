@@ -1,4 +1,4 @@
-// Saving and retention. The copy between the tiers is in copying.cc, and resuming in resume.cc.
+// Opening a run, and saving.
 #include "train/manager.h"
 
 #include <sys/resource.h>
@@ -14,32 +14,44 @@
 #include "format/orbax/reader.h"
 #include "format/orbax/tree_metadata.h"
 #include "maxtext/layers.h"
+#include "store/machine.h"
 #include "train/confirm.h"
+#include "train/messages.h"
 
 namespace tensorferry {
 namespace {
 
 constexpr int kBackgroundNiceness = 10;
+// The local pieces of this many processes, spread over the job, hold the iterators of all. A host that has
+// lost its piece gets its position in the data from one of them.
+constexpr int kIteratorKeepers = 16;
+
+// The step, whether a copy has ended, the iterators that the process has, and ShardOwners::offer().
+using SaveOffer = std::tuple<std::int64_t, bool, std::map<std::size_t, std::string>, Binary>;
 
 // Lowers the priority in favour of the training loop. On Linux this affects one thread and those it starts.
 void go_to_background() {
   ::setpriority(PRIO_PROCESS, 0, ::getpriority(PRIO_PROCESS, 0) + kBackgroundNiceness);
 }
 
-Tier open_run(const Location& folder, ProcessGroup& group) {
-  std::optional<Tier> run;
-  group.run_on_all([&] {
-    if (folder.is_file()) throw invalid("{} is a file, not the folder of a run", folder.shown());
-    if ((folder / orbax::kStepFile).is_file() || (folder / orbax::kTreeFile).is_file())
-      throw invalid("{} is one checkpoint, not the folder of a run", folder.shown());
-    run.emplace(folder.resolved());
-    // MaxText's steps are a level down, and a job that missed them would start from scratch.
-    if (const Location inner = folder / "checkpoints";
-        !Tier(inner).steps().empty() && confirmed_steps(*run).empty())
-      throw advise(invalid("{} has no steps, but {} has", folder.shown(), inner.shown()), {},
-                   "name that folder");
-  });
-  return run.value();
+Tier checked_run(const Location& folder) {
+  if (folder.is_file()) throw invalid("{} is a file, not the folder of a run", folder.shown());
+  if ((folder / orbax::kStepFile).is_file() || (folder / orbax::kTreeFile).is_file())
+    throw invalid("{} is one checkpoint, not the folder of a run", folder.shown());
+  Tier run(folder.resolved());
+  // MaxText's steps are a level down, and a job that missed them would start from scratch.
+  if (const Location inner = folder / "checkpoints";
+      !Tier(inner).steps().empty() && confirmed_steps(run).empty())
+    throw advise(invalid("{} has no steps, but {} has", folder.shown(), inner.shown()), {},
+                 "name that folder");
+  return run;
+}
+
+int most_on_one_host(const std::vector<std::string>& hosts) {
+  std::map<std::string, int> counts;
+  int most = 0;
+  for (const std::string& host : hosts) most = std::max(most, ++counts[host]);
+  return most;
 }
 
 // Returns nullopt for a step that is itself the tree, is damaged, or has several items to choose from.
@@ -51,9 +63,8 @@ std::optional<std::string> item_of(const Location& step) {
   });
 }
 
-std::string item_of_newest(const Tier& tier) {
-  for (int round = 1;; ++round) {
-    const std::set<std::int64_t> steps = confirmed_steps(tier);
+std::string item_of_newest(const Tier& tier, std::set<std::int64_t> steps) {
+  for (int round = 1;; ++round, steps = confirmed_steps(tier)) {
     auto step = steps.rbegin();
     for (; step != steps.rend(); ++step) {
       try {
@@ -71,25 +82,62 @@ std::string item_of_newest(const Tier& tier) {
 
 }  // namespace
 
-Manager::Manager(const Location& folder, ManagerOptions options, std::shared_ptr<ProcessGroup> group,
+struct Manager::Opening {
+  Tier run;
+  std::set<std::int64_t> steps;
+  std::string item;
+  bool is_slow;
+  int processes_on_host;
+};
+
+Manager::Opening Manager::open_run(const Location& folder, const ManagerOptions& options,
+                                   ProcessGroup& group) {
+  using Findings = std::tuple<Binary, std::set<std::int64_t>, std::string, bool, int>;
+  Location resolved;
+  const auto check = [&] {
+    if (options.interval < 1 || options.local_interval < 1) throw invalid("a save interval is at least 1");
+    resolved = folder.resolved();
+    return host_id();
+  };
+  const auto look = [&](const std::vector<std::string>& hosts) {
+    const Tier run = checked_run(folder);
+    const std::set<std::int64_t> steps = confirmed_steps(run);
+    const bool is_slow =
+        folder.store->traits().is_remote || folder.store->is_mounted_bucket(resolved.nearest_existing().path);
+    const std::string item = options.item.empty() ? item_of_newest(run, steps) : options.item;
+    return ProcessGroup::Verdict{
+        pack(Findings({run.naming()}, steps, item, is_slow, most_on_one_host(hosts)))};
+  };
+  const auto [naming, steps, item, is_slow, on_host] = unpack<Findings>(group.decide(check, look).common);
+  return {Tier(resolved, naming.bytes), steps, item, is_slow, on_host};
+}
+
+Manager::Manager(const Location& folder, ManagerOptions options, const std::shared_ptr<ProcessGroup>& group,
                  std::shared_ptr<ProcessGroup> copy_group)
-    : persistent_(open_run(folder, *group)),
+    : Manager(open_run(folder, options, *group), options, group, std::move(copy_group)) {}
+
+Manager::Manager(const Opening& opening, ManagerOptions& options, std::shared_ptr<ProcessGroup> group,
+                 std::shared_ptr<ProcessGroup> copy_group)
+    : persistent_(opening.run),
       options_(std::move(options)),
       group_(std::move(group)),
-      copy_group_(std::move(copy_group)) {
-  const std::vector<std::string> items = group_->all_gather([&] {
-    if (options_.interval < 1 || options_.local_interval < 1) throw invalid("a save interval is at least 1");
+      copy_group_(std::move(copy_group)),
+      has_slow_store_(opening.is_slow),
+      processes_on_host_(opening.processes_on_host),
+      process_index_(group_->rank()),
+      listed_(opening.steps) {
+  options_.item = opening.item;
+  group_->run_on_all([&] {
     if (options_.local_folder) local_.emplace(options_.local_folder->resolved(), persistent_, *group_);
-    return options_.item.empty() && group_->rank() == 0 ? item_of_newest(persistent_) : options_.item;
   });
-  options_.item = items.front();
   count_local_steps();
 }
 
-// The saving thread may still start a copy.
+// The saving thread may still start a copy, and either may start to retire steps.
 Manager::~Manager() {
   if (saving_.valid()) saving_.wait();
   if (copying_.valid()) copying_.wait();
+  if (retiring_.valid()) retiring_.wait();
 }
 
 bool Manager::should_save(std::int64_t step) const {
@@ -101,8 +149,10 @@ bool Manager::is_over(const std::future<void>& work) {
   return work.valid() && work.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
 }
 
-bool Manager::is_busy() const {
-  return (saving_.valid() && !is_over(saving_)) || (copying_.valid() && !is_over(copying_));
+bool Manager::is_busy() {
+  if ((saving_.valid() && !is_over(saving_)) || (copying_.valid() && !is_over(copying_))) return true;
+  const std::scoped_lock lock(mutex_);
+  return retiring_.valid() && retiring_.wait_for(std::chrono::seconds(0)) != std::future_status::ready;
 }
 
 void Manager::wait_for_save() {
@@ -112,19 +162,26 @@ void Manager::wait_for_save() {
     saving_.get();
   } catch (...) {
     if (!is_committed_) last_step_ = -1;
+    if (!local_) set_listing(Listing::kInDoubt);
     throw;
   }
 }
 
-void Manager::drain() {
+void Manager::finish_writing() {
   wait_for_save();
   join_copying();
   raise_copy_failure();
 }
 
+void Manager::drain() {
+  finish_writing();
+  join_retiring();
+}
+
 void Manager::wait() {
-  drain();
+  finish_writing();
   copy_now();
+  join_retiring();
 }
 
 void Manager::raise_failure() {
@@ -134,6 +191,7 @@ void Manager::raise_failure() {
   if (saving_.valid()) return;
   if (is_over(copying_)) join_copying();
   raise_copy_failure();
+  raise_retiring_failure();
 }
 
 std::vector<std::string> Manager::take_notes() {
@@ -143,13 +201,14 @@ std::vector<std::string> Manager::take_notes() {
 
 // Clears the place of `step` in the persistent folder, or throws Error if an intact step is there.
 void Manager::quarantine_existing(std::int64_t step) {
+  await_retiring(step);
   if (!persistent_.has(step)) return persistent_.set_aside_if_unmarked(step);
   const Location place = persistent_.place_of(step);
   // The files are listed first, so that a step which another job saves meanwhile is never moved.
   const std::vector<Entry> files = persistent_.files_of(step);
   unmark_changed_steps();
   if (!damaged_steps().contains(step)) {
-    const auto read = [&] { read_all(orbax::with_optimizer_item(open_step(place, options_.item))); };
+    const auto read = [&] { read_share(open_persistent(place), 0, 1); };
     if (!confirmed_damage(read)) {
       throw advise(
           invalid("step {} exists in {}", step, persistent_.folder().shown()),
@@ -160,32 +219,81 @@ void Manager::quarantine_existing(std::int64_t step) {
   persistent_.set_aside(step, files);
 }
 
-// Returns the save's id, which sorts after those of earlier saves. Throws the error of a finished copy.
-std::string Manager::agree_on_save(std::int64_t step) {
-  const std::vector<std::string> offers = group_->all_gather([&] {
+Save::Place Manager::persistent_place(std::int64_t step) {
+  return [this, step](const std::optional<std::string>& name) {
+    if (name) return destination_at(persistent_.folder() / *name);
+    // A disk may have no room for the new step until the old one is gone.
+    if (!has_slow_store_) await_retiring();
+    quarantine_existing(step);
+    return destination_at(persistent_.place_of(step));
+  };
+}
+
+// Throws the error of a copy or a removal that has ended.
+Manager::Agreement Manager::agree_on_save(std::int64_t step, bool is_kept, const std::string& metadata,
+                                          Snapshot& snapshot) {
+  using Iterators = std::map<std::size_t, std::string>;
+  orbax::IteratorFiles& iterators = snapshot.placement.iterators;
+  ShardOwners owners(snapshot.tree, *group_, process_index_, local_.has_value());
+  const auto offer = [&] {
     if (step < 0) throw invalid("a step is not negative, and this is {}", step);
+    raise_retiring_failure();
     if (local_) local_->claim();
+    snapshot.placement.content.metadata = orbax::with_layout(metadata, layout_of(snapshot.tree));
+    // Only the keepers of local pieces need the states this early.
+    Iterators own = iterators.states;
+    if (!local_ && !own.empty()) own.begin()->second.clear();
+    return pack(SaveOffer(step, is_over(copying_) || copy_failure_, own, {owners.offer(options_.resources)}));
+  };
+  const auto judge = [&](std::vector<std::string>& offers) {
+    bool has_copy_ended = false;
+    Iterators all;
+    for (std::size_t rank = 0; rank < offers.size(); ++rank) {
+      auto [its_step, has_ended, its_iterators, shards] = unpack<SaveOffer>(offers[rank]);
+      if (its_step != step)
+        throw invalid("process 0 saves step {}, and process {} step {}", step, rank, its_step);
+      has_copy_ended |= has_ended;
+      all.merge(its_iterators);
+      offers[rank] = std::move(shards.bytes);
+    }
+    if (!all.empty() && (all.size() != offers.size() || all.rbegin()->first >= offers.size()))
+      throw invalid("only some of the processes passed an iterator");
     const std::chrono::nanoseconds now = std::chrono::system_clock::now().time_since_epoch();
-    return fmt::format("{} {:020} {}", step, now.count(), is_over(copying_));
-  });
-  // A copy that has finished in one process is about to finish in the others.
-  if (std::ranges::any_of(offers, [](const std::string& offer) { return offer.ends_with("true"); }))
+    ProcessGroup::Verdict verdict{
+        pack(std::tuple(fmt::format("{:020}", now.count()), has_copy_ended, Binary{owners.settle(offers)}))};
+    require_storable(snapshot.tree, options_.item, options_.orbax);
+    // A step that exists is refused before the loop goes on, as far as that is known without asking a bucket.
+    if (is_kept && step != last_step_ && (!has_slow_store_ || listed_steps().contains(step)))
+      quarantine_existing(step);
+    const std::string for_keepers = pack(all);
+    for (int keeper = 0; local_ && !all.empty() && keeper < kIteratorKeepers; ++keeper)
+      verdict.own[keeper * group_->size() / kIteratorKeepers] = for_keepers;
+    return verdict;
+  };
+  const ProcessGroup::Reply reply = group_->decide(offer, judge);
+  const auto [id, has_copy_ended, writers] = unpack<std::tuple<std::string, bool, Binary>>(reply.common);
+  if (!reply.own.empty()) iterators.states = unpack<Iterators>(reply.own);
+  // A copy that has ended in one process is about to end in the others.
+  if (has_copy_ended) {
     join_copying();
-  if (local_) group_->run_on_all([&] { raise_copy_failure(); });
-  const std::vector<std::string> first = split(offers.front(), ' ');
-  for (std::size_t rank = 1; rank < offers.size(); ++rank) {
-    if (const std::string other = split(offers[rank], ' ').front(); other != first.front())
-      throw invalid("process 0 saves step {}, and process {} step {}", first.front(), rank, other);
+    group_->run_on_all([&] { raise_copy_failure(); });
   }
-  return first.at(1);
+  return {id, owners.accept(writers.bytes)};
 }
 
 bool Manager::save(std::int64_t step, Tree tree, const std::string& metadata,
                    const std::string& iterator_state, SaveMode mode) {
   wait_for_save();
-  Snapshot snapshot{std::move(tree), {.item = options_.item}, {{kSaveId, agree_on_save(step)}}};
-  snapshot.provenance.insert(model_record_.begin(), model_record_.end());
-  snapshot.model_files = model_files_;
+  remember_steps();
+  process_index_ = mode.process_index.value_or(group_->rank());
+  Snapshot snapshot{std::move(tree), {.item = options_.item}, model_record_, model_files_};
+  if (!iterator_state.empty()) {
+    snapshot.own_iterator = process_index_;
+    snapshot.placement.iterators = {static_cast<std::size_t>(group_->size()),
+                                    {{process_index_, iterator_state}}};
+  }
+  const bool is_kept = mode.force || step % options_.interval == 0;
+  Agreement agreement = agree_on_save(step, is_kept, metadata, snapshot);
   std::vector<std::string> notes;
   catch_up(notes);
   if (const std::scoped_lock lock(mutex_); !notes.empty()) append(notes_, std::move(notes));
@@ -194,33 +302,29 @@ bool Manager::save(std::int64_t step, Tree tree, const std::string& metadata,
     // The new save takes the local place of an earlier one.
     if (pending_copies().contains(step)) join_copying();
     if (pending_copies().contains(step)) copy_now();
-    const bool is_kept = mode.force || step % options_.interval == 0;
-    StepContent& content = snapshot.placement.content;
-    const std::vector<std::string> numbered = group_->all_gather([&] {
-      content.metadata = orbax::with_layout(metadata, layout_of(snapshot.tree));
-      if (is_kept && group_->rank() == 0) quarantine_existing(step);
-      return fmt::format("{} {}", mode.data_index.value_or(group_->rank()), iterator_state);
-    });
-    content.iterator_states.resize(numbered.size());
-    for (const std::string& each : numbered) {
-      const std::size_t space = each.find(' ');
-      content.iterator_states.at(parse_index(each.substr(0, space)).value()) = each.substr(space + 1);
+    // That copy may have put the step into the persistent folder.
+    if (local_ && is_kept) {
+      group_->run_on_all([&] {
+        if (group_->rank() == 0 && listed_steps().contains(step)) quarantine_existing(step);
+      });
     }
-    if (std::ranges::all_of(content.iterator_states, &std::string::empty)) content.iterator_states.clear();
-    if (std::ranges::any_of(content.iterator_states, &std::string::empty))
-      throw invalid("only some of the processes passed an iterator");
-    start_save(step, std::move(snapshot), is_kept, mode.waits);
+    start_save(step, std::move(snapshot), std::move(agreement), is_kept, mode.waits);
   }
-  if (mode.waits) wait();
+  if (!mode.waits) return is_new;
+  finish_writing();
+  copy_now();
+  if (!has_slow_store_) join_retiring();
   return is_new;
 }
 
-void Manager::start_save(std::int64_t step, Snapshot snapshot, bool is_kept, bool waits) {
-  const std::string id = snapshot.provenance.at(kSaveId);
+void Manager::start_save(std::int64_t step, Snapshot snapshot, Agreement agreement, bool is_kept,
+                         bool waits) {
+  const std::string id = snapshot.provenance[kSaveId] = agreement.id;
   const auto cancel = std::make_shared<std::atomic<bool>>(false);
   Resources resources = options_.resources;
   resources.cancel = cancel.get();
-  std::shared_ptr<Save> save;
+  Save::Place place = persistent_place(step);
+  snapshot.names_step = !local_;
   if (local_) {
     snapshot.provenance[kRunFolder] = persistent_.folder().path;
     if (is_kept) {
@@ -229,21 +333,17 @@ void Manager::start_save(std::int64_t step, Snapshot snapshot, bool is_kept, boo
           fmt::format("{} {}", options_.retention.newest, options_.retention.period);
     }
     snapshot.is_piece = group_->size() > 1;
-    group_->run_on_all([&] {
-      const Tier& own = local_.value().own();
+    place = [step, &own = local_->own()](const std::optional<std::string>& /*name*/) {
       own.remove(step);
       own.set_aside_if_unmarked(step);
-      save = std::make_shared<Save>(std::move(snapshot), destination_at(own.place_of(step)), options_.orbax,
-                                    resources, alone_);
-    });
-  } else {
-    const Location place = persistent_.place_of(step);
-    snapshot.provenance[orbax::kStepName] = place.name();
-    save = std::make_shared<Save>(std::move(snapshot), destination_at(place), options_.orbax, resources,
-                                  *group_);
+      return destination_at(own.place_of(step));
+    };
   }
-  // A caller that waits cannot change its arrays, so none is copied.
-  if (!waits) forward_stop(*cancel, [&] { save->detach(); });
+  restored_.reset();
+  auto save = std::make_shared<Save>(std::move(snapshot), std::move(agreement.ownership), std::move(place),
+                                     options_.orbax, resources, local_ ? alone_ : *group_, options_.engine);
+  // A caller that waits cannot change its arrays, so none is staged.
+  if (!waits) forward_stop(*cancel, [&] { detach(*save); });
   // A save that was stopped ends within this call too, and tells the other processes.
   const bool is_background = !waits && !*cancel;
   saving_ = std::async(is_background ? std::launch::async : std::launch::deferred,
@@ -254,6 +354,23 @@ void Manager::start_save(std::int64_t step, Snapshot snapshot, bool is_kept, boo
   last_step_ = step;
   last_id_ = id;
   if (!is_background) forward_stop(*cancel, [&] { wait_for_save(); });
+}
+
+void Manager::detach(Save& save) {
+  // JAX keeps the pinned memory of the last save for the next one, and the host does not count that as free.
+  const std::int64_t free = available_memory() / processes_on_host_;
+  const std::int64_t limit =
+      options_.staging_bytes > 0 ? options_.staging_bytes : std::max(free / 2, std::min(staged_bytes_, free));
+  const HostCopies::Staged staged = save.detach(limit);
+  staged_bytes_ = staged.bytes;
+  if (staged.left_bytes == 0 || std::exchange(has_said_blocking_, true)) return;
+  const std::scoped_lock lock(mutex_);
+  notes_.push_back(fmt::format(
+      "save() waits until {} are written, since this process's shards have {} and its staging memory is "
+      "{}{}. "
+      "A larger staging_memory shortens the pause",
+      format_bytes(staged.left_bytes), format_bytes(staged.bytes + staged.left_bytes), format_bytes(limit),
+      options_.staging_bytes > 0 ? "" : ", half of its share of the host's free memory"));
 }
 
 void Manager::finish_save(std::int64_t step, const std::string& id, bool is_kept,
@@ -269,27 +386,10 @@ void Manager::finish_save(std::int64_t step, const std::string& id, bool is_kept
     join_copying();
     start_copying();
   }
-  group_->run_on_all([&] { retire_local(step); });
-  count_local_steps();
-}
-
-void Manager::retire(std::int64_t durable, ProcessGroup& group) {
-  group.run_on_all([&] {
-    if (group.rank() != 0) return;
-    unmark_changed_steps();
-    persistent_.retire(durable, options_.retention, damaged_steps());
+  local_holders_ = tally([&] {
+    retire_local(step);
+    return local_->steps();
   });
-}
-
-// Every step with a pending copy stays, and the newest of them counts towards the retention limit.
-void Manager::retire_local(std::int64_t durable) {
-  std::set<std::int64_t> spared = damaged_steps();
-  std::optional<std::int64_t> newest_due;
-  for (const auto& [step, due] : pending_copies()) {
-    if (newest_due) spared.insert(*newest_due);
-    newest_due = step;
-  }
-  local_.value().own().retire(durable, options_.local_retention, spared, newest_due);
 }
 
 }  // namespace tensorferry

@@ -9,6 +9,7 @@
 #include <future>
 #include <mutex>
 
+#include "train/local_restore.h"
 #include "train/local_tier.h"
 #include "train/save.h"
 
@@ -23,24 +24,23 @@ struct ManagerOptions {
   std::string item;  // by default that of the newest step, or `default`
   OrbaxOptions orbax;
   Resources resources;
+  // This bounds a save's copies of the caller's arrays. With 0 it is a share of the host's free memory.
+  std::int64_t staging_bytes = 0;
+  Save::Engine engine;
 };
 
 struct SaveMode {
-  bool force = false;             // the step goes to the persistent folder, whatever its number
-  bool waits = false;             // the save is durable when the call returns
-  std::optional<int> data_index;  // the number of this process's share of the data, if that is not its rank
+  bool force = false;                // the step goes to the persistent folder, whatever its number
+  bool waits = false;                // the save is durable when the call returns
+  std::optional<int> process_index;  // JAX's, which numbers the iterators; by default the rank
 };
-
-// Restores the caller's state from a checkpoint. If it throws Error::Kind::kDamaged, the manager retries that
-// checkpoint once, and then tries another.
-using RestoreFunction = std::function<void(const Checkpoint&)>;
 
 // Only one thread may use a Manager. In a multi-process job, every process constructs it and makes the same
 // calls to save() and restore(). A StopScope on that thread ends any wait, while background work continues.
 class Manager {
  public:
   // The copy to the persistent folder runs concurrently with later saves, so it has its own `copy_group`.
-  Manager(const Location& folder, ManagerOptions options, std::shared_ptr<ProcessGroup> group,
+  Manager(const Location& folder, ManagerOptions options, const std::shared_ptr<ProcessGroup>& group,
           std::shared_ptr<ProcessGroup> copy_group);
   Manager(const Manager&) = delete;
   ~Manager();
@@ -68,13 +68,15 @@ class Manager {
   void raise_failure();
 
   // Returns whether drain() would have to wait.
-  [[nodiscard]] bool is_busy() const;
+  [[nodiscard]] bool is_busy();
 
   // Returns the notes that saves and copies have produced since the last call.
   [[nodiscard]] std::vector<std::string> take_notes();
 
   // Returns the steps of both tiers, except those found damaged. It waits for a save in progress.
   [[nodiscard]] std::set<std::int64_t> steps();
+  // Makes steps() answer from memory, without seeing what other jobs do. A save turns this on.
+  void remember_steps(bool remembers = true) { remembers_steps_ = remembers; }
   // Opens `step`, for reading its metadata and iterator states.
   [[nodiscard]] Checkpoint peek(std::int64_t step);
 
@@ -83,11 +85,15 @@ class Manager {
   std::optional<std::int64_t> restore(std::optional<std::int64_t> step, const RestoreFunction& attempt,
                                       std::vector<std::string>& notes);
 
-  // Reads the steps from the newest down to the first intact one, so that steps() ends with that one.
+  // Reads the steps from the newest down to the first intact one, so that steps() ends with that one. The
+  // processes share the reading.
   void skip_damaged_steps();
 
  private:
   using Tally = std::map<std::int64_t, int>;  // for each step, how many processes list it
+
+  // Chunks that a host lacks, of a step that only other hosts have, pass through this folder of the run.
+  static constexpr const char* kRelayFolder = "tensorferry-relay";
 
   // A local save that has yet to be copied to the persistent folder.
   struct PendingCopy {
@@ -106,13 +112,46 @@ class Manager {
     bool is_retired = false;
   };
 
+  // What the first process finds when the manager is made.
+  struct Opening;
+
+  // Says how far `listed_` can be trusted.
+  enum class Listing : std::uint8_t {
+    kOfTheStart,  // it is from when the manager was made
+    kCurrent,
+    kInDoubt,  // a save has failed, and may have been committed all the same
+  };
+
+  // The outcome of a save's one round before the loop goes on.
+  struct Agreement {
+    std::string id;  // it sorts after the ids of earlier saves
+    orbax::ChunkOwnership ownership;
+  };
+
   // These save, and are in manager.cc.
+  Manager(const Opening& opening, ManagerOptions& options, std::shared_ptr<ProcessGroup> group,
+          std::shared_ptr<ProcessGroup> copy_group);
+  [[nodiscard]] static Opening open_run(const Location& folder, const ManagerOptions& options,
+                                        ProcessGroup& group);
   [[nodiscard]] static bool is_over(const std::future<void>& work);
-  [[nodiscard]] std::string agree_on_save(std::int64_t step);
+  void finish_writing();
+  [[nodiscard]] Agreement agree_on_save(std::int64_t step, bool is_kept, const std::string& metadata,
+                                        Snapshot& snapshot);
+
   void quarantine_existing(std::int64_t step);
-  void start_save(std::int64_t step, Snapshot snapshot, bool is_kept, bool waits);
+  [[nodiscard]] Save::Place persistent_place(std::int64_t step);
+  void start_save(std::int64_t step, Snapshot snapshot, Agreement agreement, bool is_kept, bool waits);
+  void detach(Save& save);
   void finish_save(std::int64_t step, const std::string& id, bool is_kept, std::shared_ptr<Save> save);
+
+  // These keep the list of steps and remove old ones, and are in retention.cc.
+  [[nodiscard]] std::set<std::int64_t> listed_steps();
+  void set_listing(Listing listing, std::optional<std::set<std::int64_t>> steps = {});
   void retire(std::int64_t durable, ProcessGroup& group);
+  void remove_old_steps(std::int64_t durable, const std::set<std::int64_t>& known);
+  void await_retiring(std::int64_t from_step = 0);
+  void raise_retiring_failure();
+  void join_retiring();
   void retire_local(std::int64_t durable);
 
   // These copy from the local folders to the persistent one, and are in copying.cc.
@@ -128,6 +167,9 @@ class Manager {
   [[nodiscard]] std::optional<Error> copy_step(std::int64_t step, const PendingCopy& due);
   [[nodiscard]] std::optional<Checkpoint> piece_of(std::int64_t step, const PendingCopy& due) const;
   [[nodiscard]] Occupant occupant_of(std::int64_t step, const std::string& id, ProcessGroup& group) const;
+  [[nodiscard]] Snapshot snapshot_of(const std::optional<Checkpoint>& piece, ProcessGroup& group) const;
+  void write_pieces(Snapshot snapshot, orbax::ChunkOwnership ownership, Save::Place place,
+                    ProcessGroup& group) const;
   void copy_to_persistent(std::int64_t step, const std::optional<Checkpoint>& piece, ProcessGroup& group);
 
   // These resume, and are in resume.cc.
@@ -136,18 +178,23 @@ class Manager {
   [[nodiscard]] std::set<std::int64_t> damaged_steps();
   void unmark(std::int64_t step);
   void unmark_changed_steps();
-  void read_all(const Checkpoint& checkpoint) const;
-  [[nodiscard]] std::optional<Checkpoint> own_piece(std::int64_t step, bool is_persistent,
-                                                    std::vector<std::string>& notes) const;
-  int agree_on_pieces(std::int64_t step, bool is_persistent, std::optional<Checkpoint>& piece,
-                      std::vector<std::string>& notes) const;
-  void restore_from(std::int64_t step, const std::function<Checkpoint()>& open,
-                    const RestoreFunction& attempt);
+  void read_share(const Checkpoint& checkpoint, int rank, int size) const;
+  [[nodiscard]] Checkpoint open_persistent(const Location& place) const;
   [[nodiscard]] Reading restore_step(std::int64_t step, bool is_persistent, const RestoreFunction& attempt,
                                      std::vector<std::string>& notes);
   [[nodiscard]] bool was_retired(std::int64_t step, bool is_persistent);
   [[nodiscard]] Reading try_step(std::int64_t step, bool is_persistent, const RestoreFunction& attempt,
                                  std::vector<std::string>& notes);
+  [[nodiscard]] std::set<std::int64_t> list_for_restore(std::vector<std::string>* notes);
+
+  // These resume from the local folders, and are in local_resume.cc. `kept` is the id of the step's save in
+  // the persistent folder, if that can be opened.
+  [[nodiscard]] std::optional<std::string> id_in(const Location& place) const;
+  [[nodiscard]] std::optional<Checkpoint> own_piece(std::int64_t step, const std::optional<std::string>& kept,
+                                                    std::vector<std::string>& notes) const;
+  void restore_locally(std::int64_t step, const Location& place, const std::optional<std::string>& kept,
+                       const RestoreFunction& attempt, std::vector<std::string>& notes);
+  [[nodiscard]] bool relay_what_lacks(std::int64_t step, const std::string& id, LocalRestore& local);
 
   Tier persistent_;
   std::optional<LocalTier> local_;
@@ -155,6 +202,13 @@ class Manager {
   std::shared_ptr<ProcessGroup> group_;
   std::shared_ptr<ProcessGroup> copy_group_;
   ProcessGroup alone_;
+  bool has_slow_store_;  // the persistent folder is a bucket, so the loop does not wait for it
+  int processes_on_host_;
+  std::atomic<int> process_index_;
+  std::int64_t staged_bytes_ = 0;  // by the last save
+  bool has_said_blocking_ = false;
+  bool remembers_steps_ = false;
+  std::optional<Checkpoint> restored_;  // the step that was restored, without its data, until the next save
   std::shared_ptr<const FileContents> model_files_;
   Provenance model_record_;
   std::int64_t last_step_ = -1;  // the last step that was saved or restored
@@ -172,6 +226,13 @@ class Manager {
   std::map<std::int64_t, std::string> damaged_;  // each with its Reading::version
   std::map<std::int64_t, PendingCopy> pending_;  // the same in all processes while nothing is being copied
   std::vector<std::string> notes_;
+  std::set<std::int64_t> listed_;  // the persistent steps, without those that retention has given up
+  Listing listing_ = Listing::kOfTheStart;
+
+  // Only the first process removes steps, on a thread of its own.
+  std::shared_future<void> retiring_;
+  std::int64_t retiring_up_to_ = -1;
+  std::exception_ptr retiring_failure_;
 };
 
 }  // namespace tensorferry

@@ -35,32 +35,48 @@ void restore_newest(const RestoreSource& source, ProcessGroup& group, const Rest
   for (int round = 1;; ++round) {
     Location where;
     Checkpoint checkpoint;
-    const std::vector<std::string> steps = group.all_gather([&] {
+    // Only the first process looks for the step, and tells the others the way there from `where`.
+    const std::string way = group.broadcast([&] {
       where = locate(source.url);
       checkpoint = open_live(where, source.selection);
-      require_indexed(checkpoint);
-      return checkpoint.step ? std::to_string(*checkpoint.step) : "";
+      const std::string& step = checkpoint.step_folder.path;
+      return checkpoint.step && step.starts_with(where.path + "/") ? step.substr(where.path.size() + 1) : "";
     });
     const bool is_last = round == kMostRetirements;
-    if (std::ranges::count(steps, steps.front()) != std::ssize(steps)) {
-      if (is_last)
+    const auto open_and_restore = [&] {
+      if (group.rank() != 0) {
+        where = locate(source.url);
+        checkpoint = open_live(way.empty() ? where : where / way, source.selection);
+      }
+      require_indexed(checkpoint);
+      const bool takes_all = checkpoint.is_whole_step || source.wants_optimizer;
+      if (takes_all && checkpoint.other_items.size() + checkpoint.lost_items.size() > 0) {
+        restore(orbax::with_optimizer_item(checkpoint));
+      } else {
+        restore(checkpoint);
+      }
+      return checkpoint.step ? std::to_string(*checkpoint.step) : "";
+    };
+    const auto compare = [&](const std::vector<std::string>& steps) {
+      if (std::ranges::count(steps, steps.front()) != std::ssize(steps))
         throw invalid("the processes find different steps in {}: {}", where.shown(), listed(steps));
-      continue;
-    }
+      return ProcessGroup::Verdict();
+    };
     try {
-      return group.run_on_all([&] {
-        const bool takes_all = checkpoint.is_whole_step || source.wants_optimizer;
-        restore(takes_all ? orbax::with_optimizer_item(checkpoint) : checkpoint);
-      });
+      group.decide(open_and_restore, compare);
+      return;
     } catch (const std::exception& error) {
-      if (!checkpoint.step || as_error(error).kind() == Error::Kind::kCancelled) throw;
-      // The checkpoint's own store may answer from its listing at the time that it was opened.
-      const Location step{where.store, checkpoint.step_folder.path};
-      const std::vector<std::string> gone =
-          group.all_gather([&] { return orbax::state_of(step) < orbax::StepState::kUnmarked ? "1" : ""; });
-      if (std::ranges::all_of(gone, &std::string::empty)) throw;
-      const bool wants_newest = !source.selection.step && step.path.starts_with(where.path + "/");
-      if (!source.may_choose || !wants_newest || is_last) throw step_removed(*checkpoint.step, step.parent());
+      if (as_error(error).kind() == Error::Kind::kCancelled) throw;
+      const auto is_gone = [&] {
+        if (group.rank() != 0 || !checkpoint.step) return false;
+        // The checkpoint's own store may answer from its listing at the time that it was opened.
+        const Location step{where.store, checkpoint.step_folder.path};
+        if (orbax::state_of(step) >= orbax::StepState::kUnmarked) return false;
+        if (!source.may_choose || source.selection.step || way.empty() || is_last)
+          throw step_removed(*checkpoint.step, step.parent());
+        return true;
+      };
+      if (group.count(is_gone) == 0) throw;
     }
   }
 }
@@ -73,7 +89,7 @@ void restore_checkpoint(const RestoreSource& source, const std::shared_ptr<Proce
 } catch (const Error& error) {
   const Location where = locate(source.url);
   if (error.kind() != Error::Kind::kDamaged || source.selection.step || !source.may_choose ||
-      group->all_gather([&] { return is_run(where) ? "1" : ""; }).front().empty())
+      group->broadcast([&] { return is_run(where) ? "1" : ""; }).empty())
     throw;
   const std::string& item = source.selection.item;
   const auto restore_item = [&](Checkpoint step) {
@@ -101,6 +117,18 @@ std::vector<std::string> restore_notes(const Checkpoint& checkpoint) {
   if (!items.empty())
     notes.push_back("other items of this step, which are not restored: " + listed(items, items.size()));
   return notes;
+}
+
+std::vector<std::string> step_folders(const Location& run) {
+  std::map<std::int64_t, std::string, std::greater<>> names;
+  for (const Entry& entry : list_if_present(run)) {
+    if (const std::optional<std::int64_t> step = parse_index(entry.name); step && entry.is_folder)
+      names[*step] = entry.name;
+  }
+  if (names.empty()) {
+    for (const auto& [step, place] : orbax::list_steps(run).finished) names[step] = place.name();
+  }
+  return mapped(names, [](const auto& step) { return step.second; });
 }
 
 }  // namespace tensorferry

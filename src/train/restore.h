@@ -24,4 +24,8 @@ void restore_checkpoint(const RestoreSource& source, const std::shared_ptr<Proce
 // Returns the notes of `checkpoint`, plus one that names the items of its step which are not restored.
 [[nodiscard]] std::vector<std::string> restore_notes(const Checkpoint& checkpoint);
 
+// Returns the names of the folders of `run` that may be its steps, newest first. Where they are plain
+// numbers, it takes one listing and does not ask which are finished, so every process of a job may call it.
+[[nodiscard]] std::vector<std::string> step_folders(const Location& run);
+
 }  // namespace tensorferry

@@ -10,18 +10,56 @@
 #include "format/orbax/reader.h"
 #include "train/confirm.h"
 #include "train/manager.h"
+#include "train/messages.h"
+#include "view/lower.h"
+#include "view/views.h"
 
 namespace tensorferry {
 
-Manager::Tally Manager::tally(const std::function<std::set<std::int64_t>()>& list) const {
-  Tally counts;
-  for (const std::string& steps :
-       group_->all_gather([&] { return fmt::to_string(fmt::join(list(), " ")); })) {
-    for (const std::string& word : split(steps, ' ')) {
-      if (const std::optional<std::int64_t> step = parse_index(word)) ++counts[*step];
+namespace {
+
+// Returns the chunks of `tree` that one of `size` processes reads: an equal share, or all that a local piece
+// has.
+Tree share_of(const Tree& tree, bool is_local, int rank, int size) {
+  std::int64_t total = 0;
+  for (const Tensor& tensor : tensors_of(tree)) total += tensor.bytes();
+  Tree share;
+  std::int64_t dealt = 0;
+  for (const Leaf& leaf : tree) {
+    if (!leaf.tensor || leaf.tensor.bytes() == 0) continue;
+    const Source& source = source_of(leaf.tensor);
+    for (std::int64_t chunk = 0, chunks = source.grid().size(); chunk < chunks; ++chunk) {
+      const Box box = source.grid().box(chunk);
+      const bool is_own = is_local ? source.has(chunk) : dealt / ceil_div(total, size) == rank;
+      dealt += volume(box.shape) * size_of(source.dtype());
+      if (!is_own) continue;
+      Tensor& part = share.emplace_back(leaf).tensor;
+      for (int axis = 0; axis < part.rank(); ++axis)
+        part = slice(part, axis, box.origin[axis], box.origin[axis] + box.shape[axis]);
     }
   }
-  return counts;
+  return share;
+}
+
+// Returns what peek() needs of a checkpoint, without the index of its chunks.
+Checkpoint without_data(Checkpoint checkpoint) {
+  for (Leaf& leaf : checkpoint.tree) {
+    if (leaf.tensor) leaf.tensor = zeros(leaf.tensor.dtype(), leaf.tensor.shape());
+  }
+  return checkpoint;
+}
+
+}  // namespace
+
+Manager::Tally Manager::tally(const std::function<std::set<std::int64_t>()>& list) const {
+  const auto add_up = [](const std::vector<std::string>& lists) {
+    Tally counts;
+    for (const std::string& steps : lists) {
+      for (const std::int64_t step : unpack<std::set<std::int64_t>>(steps)) ++counts[step];
+    }
+    return ProcessGroup::Verdict{pack(counts)};
+  };
+  return unpack<Tally>(group_->decide([&] { return pack(list()); }, add_up).common);
 }
 
 void Manager::count_local_steps() {
@@ -55,7 +93,10 @@ std::set<std::int64_t> Manager::steps() {
   // Several processes must give one answer without communicating, so they use their last count.
   if (group_->size() == 1) count_local_steps();
   if (local_) local_->require_no_other_owner();
-  std::set<std::int64_t> steps = confirmed_steps(persistent_);
+  std::unique_lock lock(mutex_);
+  const bool is_known = remembers_steps_ && listing_ != Listing::kInDoubt;
+  lock.unlock();
+  std::set<std::int64_t> steps = is_known ? listed_steps() : confirmed_steps(persistent_);
   for (const auto& [step, holders] : local_holders_) {
     if (holders == group_->size()) steps.insert(step);
   }
@@ -66,6 +107,7 @@ std::set<std::int64_t> Manager::steps() {
 
 Checkpoint Manager::peek(std::int64_t step) {
   wait_for_save();
+  if (restored_ && step == last_step_ && group_->size() > 1) return *restored_;
   if (persistent_.has(step)) {
     try {
       return open_step(persistent_.place_of(step), options_.item);
@@ -76,99 +118,59 @@ Checkpoint Manager::peek(std::int64_t step) {
   }
   if (local_) local_->require_no_other_owner();
   std::vector<std::string> notes;
-  std::optional<Checkpoint> piece = local_ ? own_piece(step, false, notes) : std::nullopt;
+  std::optional<Checkpoint> piece = local_ ? own_piece(step, std::nullopt, notes) : std::nullopt;
   if (!piece) throw invalid("{} has no step {}", persistent_.folder().shown(), step);
   return std::move(*piece);
 }
 
-// A local folder outlives jobs, so it may hold another run, or an abandoned attempt at a step of this one.
-std::optional<Checkpoint> Manager::own_piece(std::int64_t step, bool is_persistent,
-                                             std::vector<std::string>& notes) const {
-  const LocalTier& local = local_.value();
-  std::optional<Checkpoint> piece = local.open(step, notes);
-  if (!piece) return piece;
-  std::string kept;
-  if (is_persistent &&
-      !confirmed_damage([&] { kept = save_id_of(open_step(persistent_.place_of(step), options_.item)); })) {
-    return kept == save_id_of(*piece) && piece->item == options_.item ? piece : std::nullopt;
-  }
-  local.require_of_run(*piece);
-  require_item(piece->step_folder, piece->item, options_.item);
-  return piece;
+Checkpoint Manager::open_persistent(const Location& place) const {
+  return orbax::with_optimizer_item(open_step(place, options_.item));
 }
 
-// Returns how many processes have a piece of the newest attempt at `step`. This process's goes into `piece`.
-int Manager::agree_on_pieces(std::int64_t step, bool is_persistent, std::optional<Checkpoint>& piece,
-                             std::vector<std::string>& notes) const {
-  const std::vector<std::string> ids = group_->all_gather([&] {
-    piece = own_piece(step, is_persistent, notes);
-    return piece ? save_id_of(*piece) : "";
-  });
-  // Pieces of an earlier attempt at this step belong to another state.
-  const std::string newest = std::ranges::max(ids);
-  if (ids[group_->rank()] != newest) piece.reset();
-  return newest.empty() ? 0 : static_cast<int>(std::ranges::count(ids, newest));
-}
-
-void Manager::restore_from(std::int64_t step, const std::function<Checkpoint()>& open,
-                           const RestoreFunction& attempt) {
-  const std::vector<std::string> ids = group_->all_gather([&] {
-    const Checkpoint checkpoint = open();
-    attempt(checkpoint);
-    return save_id_of(checkpoint);
-  });
-  if (std::ranges::count(ids, ids.front()) != std::ssize(ids))
-    throw damaged("the processes have read different saves of step {}", step);
-  last_step_ = step;
-  last_id_ = ids.front();
-}
-
-// Tries the local folders as they are, and then the persistent one, which the local pieces can complete if it
-// lacks the step.
+// Tries the local folders, and then the persistent one alone.
 Manager::Reading Manager::restore_step(std::int64_t step, bool is_persistent, const RestoreFunction& attempt,
                                        std::vector<std::string>& notes) {
+  const bool is_local = local_ && local_holders_.contains(step);
+  const auto [name, ids] = unpack<std::pair<std::string, std::vector<std::string>>>(group_->broadcast([&] {
+    const Location place =
+        is_persistent ? persistent_.place_of(step) : persistent_.folder() / std::to_string(step);
+    const std::optional<std::string> id = is_persistent && is_local ? id_in(place) : std::nullopt;
+    return pack(std::pair(place.name(), id ? std::vector{*id} : std::vector<std::string>()));
+  }));
+  const Location place = persistent_.folder() / name;
+  std::optional<Checkpoint> restored;
+  const auto keep_and_attempt = [&](const Checkpoint& checkpoint) {
+    attempt(checkpoint);
+    if (group_->size() > 1) restored = without_data(checkpoint);
+  };
   Reading reading;
-  if (local_ && local_holders_.contains(step)) {
-    std::optional<Checkpoint> piece;
-    std::vector<std::string> lost_pieces;
-    int holders = 0;
-    const auto open_pieces = [&] {
-      lost_pieces.clear();
-      holders = agree_on_pieces(step, is_persistent, piece, lost_pieces);
-    };
-    reading.damage = confirmed_damage([&] {
-      open_pieces();
-      if (holders == group_->size())
-        restore_from(
-            step, [&] { return piece.value(); }, attempt);
-    });
-    append(notes, lost_pieces);
-    if (!reading.damage && holders == group_->size()) return reading;
-    if (reading.damage)
-      notes.push_back(
-          fmt::format("the local copy of step {} does not do: {}", step, first_line(*reading.damage)));
-    if (!is_persistent) {
-      if (holders == 0 || group_->size() == 1)
-        return {reading.damage.value_or(damaged("no local copy of it can be read"))};
-      reading.damage = confirmed_damage([&] {
-        open_pieces();
-        copy_to_persistent(step, piece, *group_);
-      });
-      if (reading.damage) return reading;
-      notes.push_back(fmt::format("step {} was completed into {} from the local folders that have it", step,
-                                  persistent_.folder().shown()));
+  if (is_local) {
+    try {
+      restore_locally(step, place, ids.empty() ? std::nullopt : std::optional(ids.front()), keep_and_attempt,
+                      notes);
+    } catch (const Error& error) {
+      if (error.kind() != Error::Kind::kDamaged) throw;
+      reading.damage = error;
     }
   }
-  int reads = 0;
-  const auto open = [&] {
-    const Location place = persistent_.place_of(step);
-    if (reads > 1) reading.version = version_of_files(place);
-    return orbax::with_optimizer_item(open_step(place, options_.item));
-  };
-  reading.damage = confirmed_damage([&] {
-    ++reads;
-    restore_from(step, open, attempt);
-  });
+  if (!is_local || (reading.damage && is_persistent)) {
+    int reads = 0;
+    const auto read = [&] {
+      if (++reads > 1) reading.version = version_of_files(place);
+      const Checkpoint checkpoint = open_persistent(place);
+      keep_and_attempt(checkpoint);
+      return save_id_of(checkpoint);
+    };
+    const auto compare = [&](const std::vector<std::string>& saves) {
+      if (std::ranges::count(saves, saves.front()) != std::ssize(saves))
+        throw damaged("the processes have read different saves of step {}", step);
+      return ProcessGroup::Verdict{saves.front()};
+    };
+    reading.damage = confirmed_damage([&] { last_id_ = group_->decide(read, compare).common; });
+  }
+  if (reading.damage) return reading;
+  last_step_ = step;
+  restored_ = std::move(restored);
   return reading;
 }
 
@@ -177,9 +179,9 @@ bool Manager::was_retired(std::int64_t step, bool is_persistent) {
   const auto holders = [&] { return local_holders_.contains(step) ? local_holders_.at(step) : 0; };
   const int before = holders();
   count_local_steps();
-  const std::vector<std::string> gone =
-      group_->all_gather([&] { return is_persistent && !persistent_.has(step) ? "1" : ""; });
-  return holders() < before || !std::ranges::all_of(gone, &std::string::empty);
+  const std::string gone =
+      group_->broadcast([&] { return is_persistent && !persistent_.has(step) ? "1" : ""; });
+  return holders() < before || !gone.empty();
 }
 
 // A step that is removed while it is read can fail in any way, and such a failure does not mean damage.
@@ -203,6 +205,28 @@ Manager::Reading Manager::try_step(std::int64_t step, bool is_persistent, const 
   return reading;
 }
 
+// Returns the persistent steps, as the first process finds them. Leftovers are named in `notes`, unless that
+// is null.
+std::set<std::int64_t> Manager::list_for_restore(std::vector<std::string>* notes) {
+  using Found = std::pair<std::vector<std::string>, std::set<std::int64_t>>;
+  const auto check = [&] {
+    if (local_) local_->require_no_other_owner();
+    return std::string();
+  };
+  const auto list = [&](const std::vector<std::string>& /*results*/) {
+    std::vector<std::string> leftovers =
+        notes != nullptr ? persistent_.leftovers() : std::vector<std::string>();
+    return ProcessGroup::Verdict{pack(Found(std::move(leftovers), confirmed_steps(persistent_)))};
+  };
+  const auto [leftovers, steps] = unpack<Found>(group_->decide(check, list).common);
+  if (notes != nullptr && !leftovers.empty()) {
+    notes->push_back(fmt::format("left in {} by an interrupted save or removal, and ignored: {}",
+                                 persistent_.folder().shown(), listed(leftovers)));
+  }
+  set_listing(Listing::kCurrent, steps);
+  return steps;
+}
+
 std::optional<std::int64_t> Manager::restore(std::optional<std::int64_t> step, const RestoreFunction& attempt,
                                              std::vector<std::string>& notes) {
   drain();
@@ -210,17 +234,9 @@ std::optional<std::int64_t> Manager::restore(std::optional<std::int64_t> step, c
   std::optional<std::int64_t> retired;
   for (int round = 0; round < kMostRetirements; ++round) {
     count_local_steps();
-    const Tally persistent = tally([&] {
-      if (local_) local_->require_no_other_owner();
-      const std::vector<std::string> names =
-          round == 0 ? persistent_.leftovers() : std::vector<std::string>();
-      if (!names.empty())
-        notes.push_back(
-            fmt::format("left in {} by an interrupted save or removal, and ignored: {}", run, listed(names)));
-      return confirmed_steps(persistent_);
-    });
-    std::map<std::int64_t, int, std::greater<>> candidates(persistent.begin(), persistent.end());
-    candidates.insert(local_holders_.begin(), local_holders_.end());
+    const std::set<std::int64_t> persistent = list_for_restore(round == 0 ? &notes : nullptr);
+    std::map<std::int64_t, int, std::greater<>> candidates(local_holders_.begin(), local_holders_.end());
+    for (const std::int64_t number : persistent) candidates.try_emplace(number);
     if (step) std::erase_if(candidates, [&](const auto& candidate) { return candidate.first != *step; });
     if (candidates.empty()) {
       if (retired) break;
@@ -258,17 +274,22 @@ std::optional<std::int64_t> Manager::restore(std::optional<std::int64_t> step, c
   throw step_removed(retired.value(), persistent_.folder());
 }
 
-void Manager::read_all(const Checkpoint& checkpoint) const {
+void Manager::read_share(const Checkpoint& checkpoint, int rank, int size) const {
+  const IteratorStates& iterators = checkpoint.step_content.iterators;
+  for (std::size_t process = rank; process < iterators.count && !checkpoint.is_local; process += size)
+    std::ignore = iterators.read(process);
+  const Tree share = size == 1 ? checkpoint.tree : share_of(checkpoint.tree, checkpoint.is_local, rank, size);
   std::atomic<bool> cancel = false;
   Resources resources = options_.resources;
   resources.cancel = &cancel;
-  forward_stop(cancel, [&] { read_through(checkpoint.tree, resources); });
+  forward_stop(cancel, [&] { read_through(share, resources); });
 }
 
 void Manager::skip_damaged_steps() {
   std::vector<std::string> repeated_by_the_restore;
   restore(
-      std::nullopt, [&](const Checkpoint& step) { read_all(step); }, repeated_by_the_restore);
+      std::nullopt, [&](const Checkpoint& step) { read_share(step, group_->rank(), group_->size()); },
+      repeated_by_the_restore);
 }
 
 }  // namespace tensorferry

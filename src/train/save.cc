@@ -6,41 +6,27 @@
 
 #include "core/error.h"
 #include "core/json.h"
-#include "core/parallel.h"
 #include "core/text.h"
 #include "destination/destination.h"
 #include "engine/run.h"
 #include "engine/subset.h"
+#include "format/orbax/names.h"
 #include "format/orbax/reader.h"
 #include "format/safetensors/reader.h"
 #include "format/safetensors/writer.h"
 #include "lora/settings.h"
 #include "maxtext/layers.h"
-#include "train/sharded_array.h"
+#include "train/messages.h"
 #include "view/lower.h"
 
 namespace tensorferry {
 namespace {
 
-constexpr std::int64_t kEnginePerThread = 32 * kMiB;
-
-// Returns the large leaves that are no global arrays. A piece records them, for its copy to the run's folder.
-std::set<std::string> host_local_leaves(const Tree& tree, bool is_piece, Provenance& provenance) {
-  constexpr const char* kKey = "host_local";
-  std::set<std::string> names;
-  if (const auto recorded = provenance.extract(kKey))
-    names = parse_json(recorded.mapped(), kKey).get<std::set<std::string>>();
-  for (const Leaf& leaf : tree) {
-    if (!leaf.tensor || leaf.tensor.bytes() < kLeastSharedBytes) continue;
-    const auto* array = dynamic_cast<const ShardedArraySource*>(&source_of(leaf.tensor));
-    if (array != nullptr && array->is_local()) names.insert(join(leaf.path));
-  }
-  if (is_piece && !names.empty()) provenance[kKey] = dump_json(names);
-  return names;
-}
+// How many iterators the job has, those that a process holds, and the one that it writes itself, or -1.
+using IteratorOffer = std::tuple<std::size_t, std::map<std::size_t, std::string>, std::int64_t>;
 
 void save_safetensors(Tree tree, const std::string& metadata, const Destination& destination,
-                      const Resources& resources) {
+                      Resources resources) {
   const auto refuse = [&](const std::string& problem) {
     return advise(invalid("cannot save {}: {}", destination.place.shown(), problem), {},
                   "save to a path that does not end in .safetensors, which gives an Orbax checkpoint");
@@ -63,6 +49,9 @@ void save_safetensors(Tree tree, const std::string& metadata, const Destination&
   }
   const std::unique_ptr<Writer> writer =
       safetensors::make_writer(tree, destination.place.traits(), destination.place.name());
+  const Budget budget = budget_of(resources);
+  const HostCopies copies(tree, budget);
+  resources.memory = budget.memory_bytes - copies.cache_bytes();
   Staging staging(destination);
   try {
     writer->begin(staging);
@@ -76,38 +65,131 @@ void save_safetensors(Tree tree, const std::string& metadata, const Destination&
 
 }  // namespace
 
-Save::Save(Snapshot snapshot, const Destination& destination, const OrbaxOptions& options,
-           Resources resources, ProcessGroup& group)
-    : tree_(std::move(snapshot.tree)),
-      provenance_(std::move(snapshot.provenance)),
-      model_files_(std::move(snapshot.model_files)),
-      item_prefix_(snapshot.placement.item_prefix()),
+void require_storable(const Tree& tree, const std::string& item, const OrbaxOptions& options) {
+  if (std::ranges::none_of(tree, orbax::is_in_optimizer_item))
+    return orbax::require_distinct_names(tree, options.ocdbt);
+  Tree model = tree;
+  orbax::require_distinct_names(orbax::take_optimizer_item(model, item), options.ocdbt);
+  orbax::require_distinct_names(model, options.ocdbt);
+}
+
+Save::Save(Snapshot snapshot, orbax::ChunkOwnership ownership, Place place, OrbaxOptions options,
+           Resources resources, ProcessGroup& group, Engine engine)
+    : snapshot_(std::move(snapshot)),
+      ownership_(std::move(ownership)),
+      place_(std::move(place)),
+      options_(options),
       resources_(std::move(resources)),
-      group_(group) {
-  orbax::Placement& placement = snapshot.placement;
+      group_(group),
+      engine_(std::move(engine)) {
+  copies_.emplace(snapshot_.tree, budget_of(resources_));
+}
+
+HostCopies::Staged Save::detach(std::int64_t staging_bytes) noexcept {
+  HostCopies::Staged staged;
+  try {
+    staged = copies_.value().stage(ownership_.owned, staging_bytes, resources_.cancel);
+    if (staged.left_bytes > 0) write_unstaged();
+  } catch (...) {
+    failure_ = std::current_exception();
+  }
+  if (copies_) copies_->release_arrays();
+  return staged;
+}
+
+void Save::write_unstaged() {
+  begin();
+  if (failure_) return;
+  std::vector<std::int64_t> now;
+  std::erase_if(unwritten_, [&](std::int64_t number) {
+    const bool needs_caller =
+        std::ranges::any_of(writer_->unit(number).segments, [&](const Segment& segment) {
+          return copies_->needs_caller(source_of(writer_->tensors()[segment.tensor]), segment.box);
+        });
+    if (needs_caller) now.push_back(number);
+    return needs_caller;
+  });
+  write_units(std::move(now));
+}
+
+void Save::begin() {
+  if (agreed_failure_) std::rethrow_exception(agreed_failure_);
+  if (std::exchange(has_begun_, true)) return;
+  const auto offer = [&] {
+    if (failure_) std::rethrow_exception(failure_);
+    const orbax::IteratorFiles& iterators = snapshot_.placement.iterators;
+    if (ownership_.rank == ownership_.leader ||
+        !iterators.states.contains(snapshot_.own_iterator.value_or(-1)))
+      snapshot_.own_iterator.reset();
+    return pack(IteratorOffer(iterators.count, iterators.states, snapshot_.own_iterator.value_or(-1)));
+  };
+  const auto lead = [&](const std::vector<std::string>& offers) {
+    return ProcessGroup::Verdict{begin_as_leader(offers)};
+  };
+  std::string ticket;
+  try {
+    ticket = group_.decide(offer, lead, ownership_.leader).common;
+  } catch (...) {
+    agreed_failure_ = std::current_exception();
+    throw;
+  }
+  try {
+    if (ownership_.rank != ownership_.leader) begin_as_guest(ticket);
+  } catch (...) {
+    failure_ = std::current_exception();
+  }
+}
+
+// Returns the ticket with which the other processes join the attempt.
+std::string Save::begin_as_leader(const std::vector<std::string>& iterators) {
+  orbax::IteratorFiles& all = snapshot_.placement.iterators;
+  for (const std::string& offer : iterators) {
+    auto [count, states, own] = unpack<IteratorOffer>(offer);
+    all.count = std::max(all.count, count);
+    all.states.merge(states);
+    if (own >= 0) all.written.insert(own);
+  }
+  if (all.states.size() < all.count && !snapshot_.is_piece)
+    throw damaged("only {} of the {} data iterators' states are held by any process", all.states.size(),
+                  all.count);
+  const std::vector<Entry> of_guests = mapped(all.written, [&](std::size_t process) {
+    return Entry{snapshot_.placement.iterator_file(process), false, std::ssize(all.states.at(process))};
+  });
+  const Destination destination = place_(std::nullopt);
+  if (snapshot_.names_step) snapshot_.provenance[orbax::kStepName] = destination.place.name();
+  make_writer(destination);
+  writer_->begin(staging_.emplace(destination));
+  if (!of_guests.empty()) staging_->announce(of_guests);
+  return pack(std::pair(destination.place.name(), staging_->attempt_name()));
+}
+
+void Save::begin_as_guest(const std::string& ticket) {
+  const auto [name, attempt] = unpack<std::pair<std::string, std::string>>(ticket);
+  const Destination destination = place_(name);
+  make_writer(destination);
+  writer_->begin(staging_.emplace(destination, Staging::Role::kGuest, attempt));
+  if (const std::optional<std::size_t> own = snapshot_.own_iterator)
+    staging_->put(snapshot_.placement.iterator_file(*own), snapshot_.placement.iterators.states.at(*own));
+}
+
+void Save::make_writer(const Destination& destination) {
+  orbax::Placement placement = snapshot_.placement;
   // A local step is read back as one item, to be copied to its run.
-  Tree optimizer =
-      provenance_.contains(kRunFolder) ? Tree() : orbax::take_optimizer_item(tree_, placement.item);
-  Tree leaves = tree_;
-  append(leaves, optimizer);
-  if (!optimizer.empty())
-    placement.other_trees.push_back({orbax::kOptimizerItem, std::move(optimizer), provenance_});
-
-  const std::string id = provenance_.contains(kSaveId) ? provenance_.at(kSaveId) : "";
-  const orbax::ChunkOwnership ownership = assign_chunks(
-      leaves, id, snapshot.is_piece, host_local_leaves(leaves, snapshot.is_piece, provenance_), group);
-  leads_ = ownership.leader == ownership.rank;
-
-  const std::vector<std::string> tickets = group.all_gather([&] {
-    writer_ = orbax::make_writer(tree_, destination.place.traits(), options, std::move(placement), ownership);
-    if (!leads_) return std::string();
-    writer_->begin(staging_.emplace(destination));
-    return staging_->attempt_name();
-  });
-  group.run_on_all([&] {
-    if (!leads_)
-      writer_->begin(staging_.emplace(destination, Staging::Role::kGuest, tickets[ownership.leader]));
-  });
+  if (!snapshot_.provenance.contains(kRunFolder)) {
+    const std::vector<bool> is_optimizer = mapped(snapshot_.tree, orbax::is_in_optimizer_item);
+    if (Tree optimizer = orbax::take_optimizer_item(snapshot_.tree, placement.item); !optimizer.empty()) {
+      placement.other_trees.push_back({orbax::kOptimizerItem, std::move(optimizer), snapshot_.provenance});
+      OwnedChunks of_model;
+      OwnedChunks of_optimizer;
+      for (std::size_t i = 0; i < is_optimizer.size(); ++i)
+        (is_optimizer[i] ? of_optimizer : of_model).push_back(std::move(ownership_.owned[i]));
+      append(of_model, std::move(of_optimizer));
+      ownership_.owned = std::move(of_model);
+    }
+  }
+  writer_ = orbax::make_writer(snapshot_.tree, destination.place.traits(), options_, std::move(placement),
+                               ownership_);
+  ownership_.owned = OwnedChunks();
   unwritten_.resize(writer_->unit_count());
   std::iota(unwritten_.begin(), unwritten_.end(), 0);
 }
@@ -115,97 +197,79 @@ Save::Save(Snapshot snapshot, const Destination& destination, const OrbaxOptions
 void Save::write_units(std::vector<std::int64_t> numbers) {
   if (numbers.empty()) return;
   Subset units(*writer_, std::move(numbers));
+  Resources resources = resources_;
+  resources.memory = budget_of(resources).memory_bytes - copies_.value().cache_bytes();
+  if (engine_) return engine_(*writer_, units, resources);
   try {
-    run(units, make_plan(units, resources_), resources_);
+    run(units, make_plan(units, resources), resources);
   } catch (const Error& error) {
     throw staging_->cause_of(error);
   }
 }
 
-void Save::detach() noexcept {
-  try {
-    stage_and_write();
-  } catch (...) {
-    failure_ = std::current_exception();
-  }
-}
-
-void Save::stage_and_write() {
-  const Budget budget = budget_of(resources_);
-  resources_.memory = std::min(budget.memory_bytes / 2, budget.threads * kEnginePerThread);
-  const std::int64_t room = budget.memory_bytes - resources_.memory;
-  copies_.emplace(room);
-  std::int64_t used = 0;
-  std::vector<std::function<void()>> copy_tasks;
-  std::vector<std::int64_t> now;
-  std::erase_if(unwritten_, [&](std::int64_t number) {
-    const Unit unit = writer_->unit(number);
-    const bool fits = used + unit.bytes <= room;
-    for (const Segment& segment : unit.segments) {
-      const auto* array =
-          dynamic_cast<const ShardedArraySource*>(&source_of(writer_->tensors()[segment.tensor]));
-      if (array == nullptr || !array->needs_copy()) continue;
-      if (!fits) {
-        now.push_back(number);
-        return true;
-      }
-      copy_tasks.push_back(array->stage(array->grid().number_at(segment.box.origin), &copies_->all()[used]));
-      used += volume(segment.box.shape) * size_of(array->dtype());
-    }
-    return false;
-  });
-  parallel_for(copy_tasks.size(), budget.threads, [&](std::size_t i) { copy_tasks[i](); });
-  write_units(std::move(now));
-}
-
 void Save::finish() {
-  const std::vector<std::string> records = group_.all_gather([&] {
+  begin();
+  const auto write = [&] {
     if (failure_) std::rethrow_exception(failure_);
     write_units(std::move(unwritten_));
     copies_.reset();
-    if (leads_) return std::string();
+    if (ownership_.rank == ownership_.leader) return std::string();
     std::string own = writer_->records();
     staging_->commit();
     return own;
-  });
-  group_.run_on_all([&] {
-    if (!leads_) return;
-    for (const std::string& each : records) writer_->add_records(each);
-    try {
-      Sidecar sidecar{provenance_};
-      if (model_files_) {
-        for (const auto& [name, content] : *model_files_) {
-          const std::string carried = fmt::format("{}/{}", kCarriedFolder, name);
-          staging_->put(item_prefix_ + carried, content);
-          sidecar.record(carried, content);
-        }
-      }
-      writer_->finish(std::move(sidecar));
-      staging_->commit();
-    } catch (const Error& error) {
-      throw staging_->cause_of(error);
+  };
+  const auto lead = [&](std::vector<std::string>& records) {
+    commit(records);
+    return ProcessGroup::Verdict();
+  };
+  group_.decide(write, lead, ownership_.leader);
+}
+
+void Save::commit(std::vector<std::string>& records) try {
+  for (std::string& each : records) writer_->add_records(std::exchange(each, {}));
+  Sidecar sidecar{snapshot_.provenance};
+  if (snapshot_.model_files) {
+    for (const auto& [name, content] : *snapshot_.model_files) {
+      const std::string carried = fmt::format("{}/{}", kCarriedFolder, name);
+      staging_->put(snapshot_.placement.item_prefix() + carried, content);
+      sidecar.record(carried, content);
     }
-  });
+  }
+  writer_->finish(std::move(sidecar));
+  staging_->commit();
+} catch (const Error& error) {
+  throw staging_->cause_of(error);
 }
 
 void save_tree(const Location& given, Tree tree, const std::string& metadata, bool overwrite,
-               const OrbaxOptions& options, const Resources& resources, ProcessGroup& group) {
+               const OrbaxOptions& options, const Resources& resources, ProcessGroup& group,
+               int process_index) {
   const bool is_file = given.path.ends_with(safetensors::kSuffix);
   Snapshot snapshot{std::move(tree)};
+  ShardOwners owners(snapshot.tree, group, process_index, /*is_piece=*/false);
   Destination destination;
-  group.run_on_all([&] {
-    destination = resolve_destination(given, is_file ? Destination::Kind::kFile : Destination::Kind::kFolder);
-    if (group.rank() == 0) {
-      settle(destination);
-      destination.replaced = files_to_replace(destination, {overwrite, "pass overwrite=True"});
-    }
-    snapshot.placement.content.metadata = orbax::with_layout(metadata, layout_of(snapshot.tree));
-  });
-  if (!is_file) return Save(std::move(snapshot), destination, options, resources, group).finish();
-  group.run_on_all([&] {
-    if (orbax::needs_orbax(options))
+  const auto offer = [&] {
+    if (is_file && orbax::needs_orbax(options))
       throw invalid("compress, zarr and ocdbt are for Orbax, and {} is safetensors", given.shown());
-    if (group.rank() == 0) save_safetensors(std::move(snapshot.tree), metadata, destination, resources);
+    destination = resolve_destination(given, is_file ? Destination::Kind::kFile : Destination::Kind::kFolder);
+    snapshot.placement.content.metadata = orbax::with_layout(metadata, layout_of(snapshot.tree));
+    return owners.offer(resources);
+  };
+  const auto judge = [&](const std::vector<std::string>& offers) {
+    return ProcessGroup::Verdict{owners.settle(offers)};
+  };
+  const auto place = [&](const std::optional<std::string>& leaders_name) {
+    if (leaders_name) return destination;
+    settle(destination);
+    destination.replaced = files_to_replace(destination, {overwrite, "pass overwrite=True"});
+    return destination;
+  };
+  orbax::ChunkOwnership ownership = owners.accept(group.decide(offer, judge).common);
+  if (!is_file)
+    return Save(std::move(snapshot), std::move(ownership), place, options, resources, group).finish();
+  group.run_on_all([&] {
+    if (process_index == 0)
+      save_safetensors(std::move(snapshot.tree), metadata, place(std::nullopt), resources);
   });
 }
 

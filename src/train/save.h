@@ -1,8 +1,7 @@
 // Writes a tree that is sharded across the processes of a job as one Orbax checkpoint.
 #pragma once
 #include "core/process_group.h"
-#include "engine/arena.h"
-#include "format/orbax/writer.h"
+#include "train/chunk_ownership.h"
 
 namespace tensorferry {
 
@@ -17,48 +16,71 @@ inline constexpr const char* kRetention = "retention";
 using FileContents = std::map<std::string, std::string>;
 
 struct Snapshot {
-  Tree tree;  // holds stored arrays, whose chunks become the checkpoint's
-  orbax::Placement placement;
+  Tree tree;                   // holds stored arrays, whose chunks become the checkpoint's
+  orbax::Placement placement;  // its iterators are those that this process has
   Provenance provenance;
-  bool is_piece = false;  // processes that take no part in this save hold the rest of the chunks
   std::shared_ptr<const FileContents> model_files;  // they go into the item, as a conversion puts them
+  std::optional<std::size_t> own_iterator;          // this process writes that file, and the leader any other
+  bool is_piece = false;                            // processes that take no part in this save hold the rest
+  bool names_step = false;  // the provenance gets the name of the destination, as orbax::kStepName
 };
 
-// Every process constructs it, and calls detach() and finish(). Destroying it earlier leaves no checkpoint.
+// Throws Error if the leaves of `tree` cannot be stored under their names. A Save finds that too, but later.
+void require_storable(const Tree& tree, const std::string& item, const OrbaxOptions& options);
+
+// Every process constructs it, and calls finish(). Destroying it earlier leaves no checkpoint. It takes two
+// rounds of the group: one to open the destination, and one to commit.
 class Save {
  public:
-  // The leading process checks `destination`. `group` must outlive the Save.
-  Save(Snapshot snapshot, const Destination& destination, const OrbaxOptions& options, Resources resources,
-       ProcessGroup& group);
+  // Returns the destination. The leader is given no name, and checks and clears the place. The others are
+  // given the name of the leader's.
+  using Place = std::function<Destination(const std::optional<std::string>& name)>;
 
-  // Releases the caller's arrays that need a copy: copies what fits in the memory budget, and writes the rest
-  // before returning. An error is kept for finish(), where the other processes expect it.
-  void detach() noexcept;
+  // Plans and writes `units`, which are some of the writer's. A simulation puts its own in the engine's
+  // place.
+  using Engine = std::function<void(Writer& writer, Sink& units, const Resources& resources)>;
+
+  // It touches neither the store nor the group, which must outlive the Save.
+  Save(Snapshot snapshot, orbax::ChunkOwnership ownership, Place place, OrbaxOptions options,
+       Resources resources, ProcessGroup& group, Engine engine = {});
+
+  // Releases the caller's arrays that need a copy. It copies them into at most `staging_bytes` of memory, and
+  // waits for the store only to write what does not fit there. An error is kept for finish(), where the other
+  // processes expect it.
+  HostCopies::Staged detach(std::int64_t staging_bytes) noexcept;
 
   // When it returns, the checkpoint is durable. It may be called from another thread.
   void finish();
 
  private:
-  void stage_and_write();
+  void begin();
+  [[nodiscard]] std::string begin_as_leader(const std::vector<std::string>& iterators);
+  void begin_as_guest(const std::string& ticket);
+  void make_writer(const Destination& destination);
+  void write_unstaged();
   void write_units(std::vector<std::int64_t> numbers);
+  void commit(std::vector<std::string>& records);
 
-  Tree tree_;
-  std::unique_ptr<orbax::SharedWriter> writer_;
-  std::vector<std::int64_t> unwritten_;
-  Provenance provenance_;
-  std::shared_ptr<const FileContents> model_files_;
-  std::string item_prefix_;
+  Snapshot snapshot_;
+  orbax::ChunkOwnership ownership_;
+  Place place_;
+  OrbaxOptions options_;
   Resources resources_;
   ProcessGroup& group_;
-  bool leads_ = false;
+  Engine engine_;
+  std::optional<HostCopies> copies_;
+  std::unique_ptr<orbax::SharedWriter> writer_;
+  std::vector<std::int64_t> unwritten_;
   std::optional<Staging> staging_;
-  std::optional<Arena> copies_;
-  std::exception_ptr failure_;
+  bool has_begun_ = false;
+  std::exception_ptr failure_;         // the other processes learn of it in the next round
+  std::exception_ptr agreed_failure_;  // all processes have it, and there is no further round
 };
 
 // Saves a checkpoint that is its own step and item, and returns once it is durable. `metadata` is a JSON
 // object. A path that ends in .safetensors gets that one file, and not an Orbax checkpoint.
 void save_tree(const Location& given, Tree tree, const std::string& metadata, bool overwrite,
-               const OrbaxOptions& options, const Resources& resources, ProcessGroup& group);
+               const OrbaxOptions& options, const Resources& resources, ProcessGroup& group,
+               int process_index);
 
 }  // namespace tensorferry

@@ -8,6 +8,7 @@
 #include "format/file_names.h"
 #include "format/orbax/reader.h"
 #include "store/lazy_snapshot.h"
+#include "train/messages.h"
 
 namespace tensorferry {
 namespace {
@@ -52,6 +53,18 @@ void remove_step(const Location& place, bool is_retention) {
 
 }  // namespace
 
+std::set<std::int64_t> dropped_by(const Retention& retention, const std::set<std::int64_t>& steps,
+                                  std::int64_t durable, const std::set<std::int64_t>& spared) {
+  std::set<std::int64_t> dropped;
+  std::int64_t seen = 0;
+  for (auto step = steps.rbegin(); step != steps.rend() && retention.newest > 0; ++step) {
+    if (*step > durable || spared.contains(*step)) continue;
+    if (++seen > retention.newest && (retention.period == 0 || *step % retention.period != 0))
+      dropped.insert(*step);
+  }
+  return dropped;
+}
+
 Tier::Tier(Location folder) : folder_(std::move(folder)) {
   orbax::Steps steps = orbax::list_steps(folder_);
   prefix_ = steps.prefix;
@@ -73,6 +86,17 @@ Tier::Tier(Location folder) : folder_(std::move(folder)) {
   const auto first = steps.finished.begin();
   if (!is_ours(*first) && (steps.finished.size() == 1 || is_ours(*std::next(first))))
     possible_copy_ = first->first;
+}
+
+Tier::Tier(Location folder, const std::string& naming) : folder_(std::move(folder)) {
+  std::int64_t copy = 0;
+  std::tie(prefix_, bystanders_, copy) =
+      unpack<std::tuple<std::string, std::vector<std::string>, std::int64_t>>(naming);
+  if (copy >= 0) possible_copy_ = copy;
+}
+
+std::string Tier::naming() const {
+  return pack(std::tuple(prefix_, bystanders_, possible_copy_.value_or(-1)));
 }
 
 std::map<std::int64_t, Location> Tier::steps() const { return orbax::list_steps(folder_, prefix_).finished; }
@@ -132,9 +156,16 @@ void Tier::set_aside_if_unmarked(std::int64_t step) const {
 
 void Tier::remove(std::int64_t step) const { remove_step(place_of(step), /*is_retention=*/false); }
 
-void Tier::retire(std::int64_t durable, const Retention& retention, const std::set<std::int64_t>& spared,
-                  std::optional<std::int64_t> in_use) const {
-  const orbax::Steps steps = orbax::list_steps(folder_, prefix_);
+std::set<std::int64_t> Tier::dropped(const Retention& retention, const std::set<std::int64_t>& steps,
+                                     std::int64_t durable, std::set<std::int64_t> spared) const {
+  if (possible_copy_) spared.insert(*possible_copy_);
+  return dropped_by(retention, steps, durable, spared);
+}
+
+void Tier::retire(std::int64_t durable,
+                  const std::function<std::set<std::int64_t>(const std::set<std::int64_t>&)>& choose,
+                  const std::set<std::int64_t>& left_out) const {
+  const orbax::Steps steps = orbax::list_steps(folder_, prefix_, left_out);
   // Locks do not reach every host, but nobody still needs to write a step that is older than a finished one.
   for (const auto& [number, place] : steps.interrupted) {
     if (number <= durable && !link_at(place)) clear_attempts(destination_at(place));
@@ -145,12 +176,11 @@ void Tier::retire(std::int64_t durable, const Retention& retention, const std::s
     if (suffix != std::string::npos && orbax::step_number(name.substr(0, suffix)) <= durable)
       folder_.store->remove((folder_ / name).path);
   }
-  std::int64_t seen = 0;
-  for (auto step = steps.finished.rbegin(); step != steps.finished.rend() && retention.newest > 0; ++step) {
-    const auto& [number, place] = *step;
-    if (number > durable || spared.contains(number) || number == possible_copy_) continue;
-    if (++seen <= retention.newest || (retention.period > 0 && number % retention.period == 0)) continue;
-    if (number != in_use) remove_step(place, /*is_retention=*/true);
+  std::set<std::int64_t> finished;
+  for (const auto& [number, place] : steps.finished) finished.insert(number);
+  const std::set<std::int64_t> chosen = choose(finished);
+  for (auto step = steps.finished.rbegin(); step != steps.finished.rend(); ++step) {
+    if (chosen.contains(step->first)) remove_step(step->second, /*is_retention=*/true);
   }
 }
 

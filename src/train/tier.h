@@ -13,10 +13,20 @@ struct Retention {
   std::int64_t period = 0;  // multiples of this are kept as well
 };
 
+// Returns those of `steps` that `retention` drops once `durable` is committed. Steps in `spared` are neither
+// dropped nor counted.
+[[nodiscard]] std::set<std::int64_t> dropped_by(const Retention& retention,
+                                                const std::set<std::int64_t>& steps, std::int64_t durable,
+                                                const std::set<std::int64_t>& spared);
+
 class Tier {
  public:
   // Only the folders with the run's current step prefix count as steps (format/orbax/steps.h).
   explicit Tier(Location folder);
+  // Makes the Tier that another process has, from its naming(), without listing the folder.
+  Tier(Location folder, const std::string& naming);
+
+  [[nodiscard]] std::string naming() const;
 
   [[nodiscard]] const Location& folder() const { return folder_; }
   // Returns the committed steps.
@@ -40,10 +50,15 @@ class Tier {
 
   // Removes the step's own files or, if the step is a symbolic link, only the link.
   void remove(std::int64_t step) const;
-  // Removes the older steps and leftovers that `retention` drops once `durable` is committed. Steps in
-  // `spared` are neither removed nor counted, and `in_use` is counted but stays.
-  void retire(std::int64_t durable, const Retention& retention, const std::set<std::int64_t>& spared,
-              std::optional<std::int64_t> in_use = {}) const;
+  // Returns dropped_by() for steps of this tier.
+  [[nodiscard]] std::set<std::int64_t> dropped(const Retention& retention,
+                                               const std::set<std::int64_t>& steps, std::int64_t durable,
+                                               std::set<std::int64_t> spared) const;
+  // Removes the leftovers up to the step `durable`, and those of the finished steps that `choose` returns.
+  // The steps `left_out` are not even looked at.
+  void retire(std::int64_t durable,
+              const std::function<std::set<std::int64_t>(const std::set<std::int64_t>& finished)>& choose,
+              const std::set<std::int64_t>& left_out = {}) const;
 
  private:
   Location folder_;

@@ -96,10 +96,10 @@ def test_a_second_wait_reports_the_failure(s3, outage):
 
 
 @pytest.mark.parametrize(
-    "options", [dict(asynchronous=False), dict(memory="64MiB")], ids=["waits", "outgrown"]
+    "options", [dict(asynchronous=False), dict(staging_memory="32MiB")], ids=["waits", "outgrown"]
 )
 def test_a_save_that_still_reads_the_arrays_is_dropped(s3, outage, options):
-    tree = dict(w=np.ones(1 << 24 if "memory" in options else 1 << 12, np.float32))
+    tree = dict(w=np.ones(1 << 24 if "staging_memory" in options else 1 << 12, np.float32))
     with CheckpointManager(s3 / "run", **options) as manager:
         assert_interrupted(lambda: manager.save(1, tree), outage())
         end_outage(s3)
@@ -156,7 +156,7 @@ def test_a_wait_for_another_process_ends_and_that_process_is_told(tmp_path):
         with pytest.raises(Error, match="process 0 was interrupted"):
             job(index).save(1, dict(w=1))
         with CheckpointManager(tmp_path / "run") as manager:
-            time.sleep(index)  # Longer than a slice of the wait.
+            time.sleep(index)
             manager.save(1, dict(w=1))
         return manager.all_steps()
 

@@ -62,7 +62,7 @@ def test_both_items_are_completed_from_the_local_folder_that_is_left(tmp_path):
     shutil.rmtree(tmp_path / "local-0")
     restored = processes.run(2, lambda index: bits(manager_of(index).restore(target=tuned(0))))
     assert restored == [bits(tuned(1))] * 2
-    assert (tmp_path / "run/1/optimizer_state").is_dir()
+    assert not list((tmp_path / "run").iterdir())
 
 
 def test_a_closed_manager_reads_and_does_not_save(tmp_path):

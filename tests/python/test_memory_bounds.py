@@ -33,17 +33,24 @@ def warm_up(path, like, memory):
     [(192, 64, 2, 4), full(192, 64, 2, 1), full(1024, 128, 20, 1)],
 )
 def test_an_array_larger_than_the_budget(tmp_path, device_kind, mib, budget, saves, devices):
+    staging = budget // 2
+
     @forked
     def measure():
         with devices_of_kind(device_kind):
             tree = random_tree(mib)
             warm_up(tmp_path / "warm-up", tree, budget << 20)
-            with tensorferry.CheckpointManager(tmp_path / "run", max_to_keep=1, memory=budget << 20) as run:
+            saving = Growth()
+            tensorferry.save(tmp_path / "tree", tree, memory=budget << 20)
+            assert saving.peak_mib() <= budget + OVERHEAD_MIB
+
+            limits = dict(memory=budget << 20, staging_memory=staging << 20)
+            with tensorferry.CheckpointManager(tmp_path / "run", max_to_keep=1, **limits) as run:
                 saving = Growth()
                 for step in range(saves):
                     run.save(step, tree)
                 run.wait_until_finished()
-                assert saving.peak_mib() <= budget + OVERHEAD_MIB
+                assert saving.peak_mib() <= budget + staging + OVERHEAD_MIB
 
                 restoring = Growth()
                 restored = jax.block_until_ready(run.restore(target=abstract(tree)))

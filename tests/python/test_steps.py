@@ -152,7 +152,9 @@ def test_a_forked_worker_of_a_killed_job_does_not_hold_its_step(tmp_path):
             os.kill(os.getpid(), signal.SIGKILL)
 
     job = multiprocessing.get_context("fork").Process(
-        target=lambda: CheckpointManager(tmp_path / "run").save(1, dict(a=ForksWhenItIsRead()))
+        target=lambda: CheckpointManager(tmp_path / "run", asynchronous=False).save(
+            1, dict(a=ForksWhenItIsRead())
+        )
     )
     job.start()
     os.waitpid(job.pid, 0)

@@ -47,7 +47,8 @@ int save_in(const Checkpoint& checkpoint) {
       << checkpoint.location.path << " mixes two saves";
   if (checkpoint.item == "default") {
     EXPECT_EQ(checkpoint.step_content.metadata, state_of_save(save));
-    EXPECT_EQ(checkpoint.step_content.iterator_states, std::vector{state_of_save(save)});
+    EXPECT_EQ(checkpoint.step_content.iterators.count, 1);
+    EXPECT_EQ(checkpoint.step_content.iterators.read(0), state_of_save(save));
   }
   return save;
 }

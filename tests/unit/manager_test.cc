@@ -3,13 +3,12 @@
 
 #include <gtest/gtest.h>
 
-#include <barrier>
-
 #include "core/parallel.h"
 #include "core/stop.h"
 #include "fault_store.h"
 #include "memory_store.h"
 #include "samples.h"
+#include "thread_group.h"
 #include "train/sharded_array.h"
 #include "view/gather.h"
 #include "view/views.h"
@@ -23,12 +22,13 @@ constexpr std::int64_t kSteps = 4;
 std::string values_of(std::int64_t step) { return Random(step).bytes(2 * kShardBytes); }
 
 // One array in two shards, of which a process holds `shards`.
-Tree state_at(std::int64_t step, const std::vector<std::int64_t>& shards = {0, 1}) {
+Tree state_at(std::int64_t step, const std::vector<std::int64_t>& shards = {0, 1}, Replicas replicas = {}) {
   const auto values = std::make_shared<std::string>(values_of(step));
-  auto array = std::make_shared<ShardedArraySource>("w", DType::kUint8,
-                                                    Grid{{2, kShardBytes}, {1, kShardBytes}}, true);
+  auto array = std::make_shared<ShardedArraySource>(
+      "w", DType::kUint8, Grid{{2, kShardBytes}, {1, kShardBytes}}, true, ShardedArraySource::Scope::kGlobal);
   for (const std::int64_t shard : shards)
-    array->add_shard({shard, 0}, bytes_in(*values) + shard * kShardBytes, values);
+    array->add_shard({shard, 0},
+                     {.in_memory = {bytes_in(*values) + shard * kShardBytes, values}, .replicas = replicas});
   return {{{{"w"}}, stored(array)}};
 }
 
@@ -385,10 +385,12 @@ TEST_F(Jobs, OneTierMayLieInTheOtherButNotInThePlaceOfAStep) {
 TEST_F(Jobs, AStoppedWaitLeavesTheSaveGoing) {
   std::promise<void> gate;
   auto array = std::make_shared<ShardedArraySource>("w", DType::kUint8, Grid{{1}, {1}}, false);
-  array->add_shard({0}, [opened = gate.get_future().share()](const Box& /*box*/, std::byte* out) {
+  static constexpr std::byte kValue{7};
+  const auto wait = [opened = gate.get_future().share()] {
     opened.wait();
-    *out = std::byte{7};
-  });
+    return HostBox{&kValue};
+  };
+  array->add_shard({0}, {.start_copy = [wait](const Box& /*box*/) { return wait; }});
   Manager manager = job();
   manager.save(1, {{{{"w"}}, stored(array)}}, "{}", "");
   {
@@ -410,47 +412,25 @@ TEST(Tier, CopiesOfTheBestStepAreNotTheRun) {
   EXPECT_EQ(tier.place_of(5).path, "/run/5");
 }
 
-// Two threads stand for two processes.
-class ThreadPeers final : public ProcessGroup {
- public:
-  struct Room {
-    std::barrier<> all_here{2};
-    std::vector<std::string> messages{2};
-  };
-
-  ThreadPeers(Room& room, std::size_t rank) : room_(room), rank_(rank) {}
-  [[nodiscard]] int rank() const override { return static_cast<int>(rank_); }
-  [[nodiscard]] int size() const override { return 2; }
-
- private:
-  std::vector<std::string> exchange_messages(const std::string& message) override {
-    room_.messages[rank_] = message;
-    room_.all_here.arrive_and_wait();
-    std::vector<std::string> messages = room_.messages;
-    room_.all_here.arrive_and_wait();
-    return messages;
-  }
-
-  Room& room_;
-  std::size_t rank_;
-};
-
 // Step 2 goes to both tiers and step 3 only to the local one, of which the first process's is then wiped.
 void expect_resume_after_a_wipe(bool is_replicated, std::int64_t expected) {
   const auto disk = std::make_shared<MemoryStore>();
-  std::array<ThreadPeers::Room, 2> rooms;
+  std::array<ThreadGroup::Room, 2> rooms{ThreadGroup::Room(2), ThreadGroup::Room(2)};
   const auto job = [&](const std::function<void(Manager&, std::int64_t)>& work) {
     parallel_for(2, 2, [&](std::size_t rank) {
       ManagerOptions options = options_on(disk, fmt::format("/fast{}", rank));
       options.interval = 2;
-      Manager manager({disk, "/run"}, options, std::make_shared<ThreadPeers>(rooms[0], rank),
-                      std::make_shared<ThreadPeers>(rooms[1], rank));
+      Manager manager({disk, "/run"}, options, std::make_shared<ThreadGroup>(rooms[0], rank),
+                      std::make_shared<ThreadGroup>(rooms[1], rank));
       work(manager, static_cast<std::int64_t>(rank));
     });
   };
   job([&](Manager& manager, std::int64_t rank) {
     for (const std::int64_t step : {2, 3})
-      manager.save(step, is_replicated ? state_at(step) : state_at(step, {rank}), "{}", "");
+      manager.save(
+          step,
+          is_replicated ? state_at(step, {0, 1}, {0, static_cast<int>(rank), 2}) : state_at(step, {rank}),
+          "{}", "");
     manager.wait();
   });
   disk->remove("/fast0");

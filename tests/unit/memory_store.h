@@ -246,6 +246,10 @@ class MemoryStore final : public Store {
         end += length;
         if (length < store_.traits_.min_part_bytes && end < std::ssize(node_->content))
           throw refusal(path_ + " has a part that is too small");
+        const std::int64_t first = node_->parts.begin()->second;
+        if (store_.traits_.needs_equal_parts &&
+            (end < std::ssize(node_->content) ? length != first : length > first))
+          throw refusal(path_ + " has parts of different sizes");
       }
       node_->flushed = node_->content;
       if (store_.traits_.renames) return;

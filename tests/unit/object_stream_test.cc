@@ -37,7 +37,8 @@ TEST(ObjectStream, KeepsEveryUnitWhateverItsMemoryAndTheMixOfFolders) {
   Random random(1);
   for (int round = 0; round < 60; ++round) {
     SCOPED_TRACE(round);
-    const Store::Traits traits = streaming_bucket(round % 2 == 0 ? 1 : 4);
+    Store::Traits traits = streaming_bucket(round % 2 == 0 ? 1 : 4);
+    traits.needs_equal_parts = round % 5 == 0;
     const Location place{std::make_shared<MemoryStore>(traits), "/out"};
     std::vector<std::string> units(random.between(1, 80));
     std::int64_t payload = 0;

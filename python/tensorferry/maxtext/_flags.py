@@ -22,7 +22,6 @@ REFUSED = {
     "enable_multi_tier_checkpointing": REPLICATOR,
     "use_replicator_service": REPLICATOR,
     "enable_continuous_checkpointing": "steps are saved by checkpoint_period",
-    "enable_single_replica_ckpt_restoring": "every process reads its own shards",
     "async_checkpointing_timeout_secs": "a save has no deadline",
     "checkpoint_todelete_subdir": OUTRIGHT,
     "checkpoint_todelete_full_path": OUTRIGHT,
@@ -43,6 +42,10 @@ def install() -> None:
 
 def has_config() -> bool:
     return bool(_configs)
+
+
+def is_given(flag: str) -> bool:
+    return flag in _given
 
 
 def current_config() -> Any:

@@ -74,9 +74,9 @@ def newest_step(flags: Mapping[str, Any]) -> _core.Checkpoint | None:
     if not (entry_point.resumes and name) or str(flags.get("enable_checkpointing")).lower() == "false":
         return None
     run = f"{str(flags.get('base_output_directory') or 'maxtext_output').rstrip('/')}/{name}/checkpoints"
-    for number in sorted(_core.steps_in(run), reverse=True):
+    for folder in _core.step_folders(run):
         try:
-            step = _core.Checkpoint(run, number, "")
+            step = _core.Checkpoint(f"{run}/{folder}", None, "")
             if "run.flags" not in step.provenance:
                 continue  # Stock MaxText saved it.
             _core.model_files(step)  # This verifies them.

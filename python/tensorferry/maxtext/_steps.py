@@ -1,11 +1,10 @@
 """The manager that MaxText's flags describe, and the iterator that it saves."""
 
-import os
 from typing import Any
 
 from tensorferry._iterator import Resumable
 from tensorferry._manager import CheckpointManager
-from tensorferry.maxtext import _record
+from tensorferry.maxtext import _flags, _record
 
 
 class Steps(CheckpointManager):
@@ -22,17 +21,24 @@ def storage(use_ocdbt: bool, use_zarr3: bool) -> dict[str, Any]:
     return dict(ocdbt=use_ocdbt, zarr=3 if use_zarr3 else 2)
 
 
+def _limit(config: Any, flag: str) -> int | None:
+    """Returns None unless the user has set the flag. Stock pre-training ignores the 8 GB of staging too."""
+    gigabytes = getattr(config, flag)
+    return int(gigabytes * 10**9) if gigabytes and _flags.is_given(flag) else None
+
+
 def steps_of(config: Any, **options: Any) -> Steps:
-    limits = config.checkpoint_storage_concurrent_gb, config.checkpoint_storage_device_host_concurrent_gb
-    half_the_host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
     usual = dict(
         save_interval_steps=config.checkpoint_period,
         max_to_keep=config.max_num_checkpoints_to_keep,
         asynchronous=config.async_checkpointing,
-        memory=min([half_the_host, *(limit * 10**9 for limit in limits if limit)]),
+        memory=_limit(config, "checkpoint_storage_concurrent_gb"),
+        staging_memory=_limit(config, "checkpoint_storage_device_host_concurrent_gb"),
         **storage(config.checkpoint_storage_use_ocdbt, config.checkpoint_storage_use_zarr3),
     )
     steps = Steps(str(config.checkpoint_dir), **usual | options)
+    # MaxText asks for the steps several times before its first save, in every process.
+    steps._run.remember_steps(True)
     _record.attach(steps, config, resumes=True)
     return steps
 

@@ -18,8 +18,11 @@ restored_linen_to_nnx = find("maxtext.common.checkpointing.restored_linen_to_nnx
 to_checkpoint_dict = find("maxtext.common.train_state_nnx.to_checkpoint_dict")
 
 
+_after_restore: list[Callable[[], None]] = []
+
+
 def install() -> None:
-    replace("maxtext.utils.train_utils", create_checkpoint_manager)
+    replace("maxtext.utils.train_utils", create_checkpoint_manager, create_rampup_manager)
     replace("maxtext.utils.maxtext_utils", setup_initial_state)
     replace(
         "maxtext.common.checkpointing",
@@ -44,11 +47,19 @@ def create_checkpoint_manager(config: Any) -> Steps | None:
         manager = steps_of(config, item="items")
     else:
         return None
-    # Before it restores, MaxText asks for the newest step: to see if the run is over, and to size a batch.
+    # Before it restores, MaxText asks for the newest step, to see if the run is over.
     latest = manager.latest_step()
-    if latest is not None and (latest + 1 >= config.steps or config.enable_rampup_batch_size):
+    if latest is not None and latest + 1 >= config.steps:
         manager.skip_damaged_steps()
     return manager
+
+
+def create_rampup_manager(proceed: Callable[[], Any]) -> Any:
+    """MaxText sizes the first batch by the newest step, and only the restore finds which step is intact."""
+    rampup = proceed()
+    if rampup is not None:
+        _after_restore.append(lambda: vars(rampup).update(vars(proceed())))
+    return rampup
 
 
 def create_orbax_checkpoint_manager(
@@ -162,6 +173,8 @@ def _restore(
     )
     if borrows_state and iterator and loaded.source == "run":  # Only some local folders had the step.
         return _restore(config, target, manager, data_iterator, init)
+    while _after_restore:
+        _after_restore.pop()()
     return restored_linen_to_nnx(loaded.state, target), loaded.source
 
 

@@ -9,12 +9,16 @@ constexpr std::string_view kModelItem = "model_params";
 
 }  // namespace
 
+bool is_in_optimizer_item(const Leaf& leaf) {
+  return leaf.path.size() > 1 && leaf.path.front().text == kOptimizerItem;
+}
+
 Tree take_optimizer_item(Tree& tree, const std::string& item) {
   if (item != kModelItem) return {};
   Tree model;
   Tree optimizer;
   for (const Leaf& leaf : tree) {
-    const bool is_optimizer = leaf.path.size() > 1 && leaf.path.front().text == kOptimizerItem;
+    const bool is_optimizer = is_in_optimizer_item(leaf);
     Path& path = (is_optimizer ? optimizer : model).emplace_back(leaf).path;
     if (is_optimizer) path.erase(path.begin());
   }

@@ -306,7 +306,7 @@ Checkpoint open_item(const Found& found, const std::vector<Location>& others) {
     if (!absent.contains(checkpoint.item)) absent.clear();
     for (const Item& other : list_items(step)) {
       absent.erase(other.name);
-      const bool is_iterator = other.name == "iter" && !checkpoint.step_content.iterator_states.empty();
+      const bool is_iterator = other.name == "iter" && checkpoint.step_content.iterators.count > 0;
       if (other.name != checkpoint.item && !is_iterator) checkpoint.other_items.push_back(other.name);
     }
     for (const auto& [name, handler] : absent)

@@ -25,6 +25,8 @@ namespace tensorferry::orbax {
 // name.
 inline constexpr const char* kOptimizerItem = "optimizer_state";
 
+[[nodiscard]] bool is_in_optimizer_item(const Leaf& leaf);
+
 // Moves the optimizer's leaves out of `tree` and returns them, if `item` is the one that Tunix saves the
 // optimizer beside.
 [[nodiscard]] Tree take_optimizer_item(Tree& tree, const std::string& item);

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <chrono>
+#include <mutex>
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
 #include "core/json.h"
+#include "core/parallel.h"
 #include "core/text.h"
 #include "format/limits.h"
 #include "format/orbax/tree_metadata.h"
@@ -26,7 +28,7 @@ constexpr const char* kIteratorHandler =
     "StatefulCheckpointableHandler";
 constexpr std::int64_t kMaxFileBytes = 64 * kMiB;
 
-std::string iterator_file(std::string_view item, std::size_t process, std::size_t count) {
+std::string iterator_name(std::string_view item, std::size_t process, std::size_t count) {
   return fmt::format("{}/process_{}-of-{}.json", item, process, count);
 }
 
@@ -80,16 +82,31 @@ std::pair<std::string, std::size_t> find_iterator(const Location& step, const Si
   return {};
 }
 
-StepContent read_content(const Location& step, const Sidecar& record) {
-  StepContent content;
+IteratorStates iterators_of(const Location& step, const Sidecar& record,
+                            const std::vector<Witness>& witnesses) {
   const auto [item, count] = find_iterator(step, record);
-  for (std::size_t process = 0; process < count; ++process) {
-    const std::string name = iterator_file(item, process, count);
-    std::optional<std::string> state = record.read(name, step / name, kMaxFileBytes);
-    if (!state) throw damaged("{} is missing", (step / name).shown());
-    std::ignore = parse_json(*state, (step / name).shown());
-    content.iterator_states.push_back(std::move(*state));
-  }
+  const auto read =
+      [step, witnesses, item = item, count = count,
+       record = std::make_shared<const Sidecar>(record)](std::size_t process) -> std::optional<std::string> {
+    const std::string name = iterator_name(item, process, count);
+    if (record->is_complete() && record->find(name) == nullptr) return std::nullopt;
+    try {
+      return with_second_read([&] {
+        std::optional<std::string> state = record->read(name, step / name, kMaxFileBytes);
+        if (!state) throw damaged("{} is missing", (step / name).shown());
+        std::ignore = parse_json(*state, (step / name).shown());
+        return state;
+      });
+    } catch (const Error& error) {
+      if (error.kind() != Error::Kind::kCancelled) require_unchanged(step, witnesses);
+      throw;
+    }
+  };
+  return {count, read};
+}
+
+StepContent read_content(const Location& step, const Sidecar& record, const std::vector<Witness>& witnesses) {
+  StepContent content{.iterators = iterators_of(step, record, witnesses)};
   const std::optional<std::string> text = record.read(kStepFile, step / kStepFile, kMaxFileBytes);
   if (!text) return content;
   const json fields = parse_json(*text, (step / kStepFile).shown());
@@ -109,6 +126,11 @@ ModelFiles open_step_files(const Location& step, const Sidecar& record) {
   ModelFiles files;
   for (const auto& [name, file] : record.files) {
     const Location place = step / name;
+    // A job has an iterator file for each process, and a process asks only about its own.
+    if (process_count(place.name()) > 1 && file.head_size == file.size) {
+      files[name] = verified_file(place, file, std::nullopt);
+      continue;
+    }
     if (place.name() == kSidecarFile) {
       std::ignore = record.read(name, place, file.size);
     } else {
@@ -133,13 +155,20 @@ std::optional<bool> states_scanned(const std::string& metadata) {
   return scanned.is_boolean() ? std::optional(scanned.get<bool>()) : std::nullopt;
 }
 
+std::string Placement::iterator_file(std::size_t process) const {
+  return step_prefix() + iterator_name(kIteratorItem, process, iterators.count);
+}
+
 std::vector<std::string> write_step(const Placement& placement, Staging& staging, Sidecar& sidecar) {
   // What is past a limit must fail the save, and not the restore.
-  const auto put_json = [&](const std::string& name, const std::string& text) {
+  const auto record_json = [&](const std::string& name, const std::string& text) {
     require_within(kMaxFileBytes, name, text);
     std::ignore = parse_json(text, name);
-    staging.put(placement.step_prefix() + name, text);
     sidecar.record(placement.item.empty() ? name : in_step(name), text);
+  };
+  const auto put_json = [&](const std::string& name, const std::string& text) {
+    record_json(name, text);
+    staging.put(placement.step_prefix() + name, text);
   };
   const StepContent& content = placement.content;
   std::vector<std::string> items = placement.copied_items;
@@ -147,10 +176,16 @@ std::vector<std::string> write_step(const Placement& placement, Staging& staging
   for (const std::string& item : items) {
     if (content.handlers.contains(item)) handlers[item] = content.handlers.at(item);
   }
-  const std::vector<std::string>& states = content.iterator_states;
-  for (std::size_t process = 0; process < states.size(); ++process)
-    put_json(iterator_file(kIteratorItem, process, states.size()), states[process]);
-  if (!states.empty()) handlers[items.emplace_back(kIteratorItem)] = kIteratorHandler;
+  const IteratorFiles& iterators = placement.iterators;
+  std::vector<std::size_t> unwritten;
+  for (const auto& [process, state] : iterators.states) {
+    record_json(iterator_name(kIteratorItem, process, iterators.count), state);
+    if (!iterators.written.contains(process)) unwritten.push_back(process);
+  }
+  parallel_for(unwritten.size(), requests_in_flight(staging.root()), [&](std::size_t i) {
+    staging.put(placement.iterator_file(unwritten[i]), iterators.states.at(unwritten[i]));
+  });
+  if (!iterators.states.empty()) handlers[items.emplace_back(kIteratorItem)] = kIteratorHandler;
   for (const ItemTree& other : placement.other_trees) handlers[items.emplace_back(other.name)] = kTreeHandler;
   (placement.item.empty() ? handlers : handlers[items.emplace_back(placement.item)]) = kTreeHandler;
   const std::int64_t now =
@@ -171,7 +206,8 @@ void read_step(const Sidecar& sidecar, Checkpoint& checkpoint) {
   if (record.files.empty()) {
     if (!is_alone && sidecar.is_complete())
       std::ignore = sidecar.read(kStepFile, item / kStepFile, kMaxFileBytes);
-    checkpoint.step_content = read_content(checkpoint.step_folder, is_alone ? sidecar : record);
+    checkpoint.step_content =
+        read_content(checkpoint.step_folder, is_alone ? sidecar : record, checkpoint.witnesses);
     return;
   }
   // A step that has lost its metadata may not have been recognized as one.
@@ -190,7 +226,20 @@ void read_step(const Sidecar& sidecar, Checkpoint& checkpoint) {
     std::erase_if(record.files, [&](const auto& each) { return each.first.starts_with(other.name() + "/"); });
   }
   checkpoint.step_files = open_step_files(step, record);
-  checkpoint.step_content = read_content(step, record);
+  checkpoint.step_content = read_content(step, record, checkpoint.witnesses);
+}
+
+std::map<std::size_t, std::string> read_iterators(const Checkpoint& checkpoint) {
+  const IteratorStates& iterators = checkpoint.step_content.iterators;
+  std::map<std::size_t, std::string> states;
+  if (iterators.count == 0) return states;
+  std::mutex adding;
+  parallel_for(iterators.count, requests_in_flight(checkpoint.step_folder), [&](std::size_t process) {
+    std::optional<std::string> state = iterators.read(process);
+    const std::scoped_lock lock(adding);
+    if (state) states[process] = std::move(*state);
+  });
+  return states;
 }
 
 void require_same_step(const Sidecar& sidecar, const Location& step) {

@@ -208,12 +208,14 @@ StepState state_of(const Location& step) {
                                                                   : StepState::kUnmarked;
 }
 
-Steps list_steps(const Location& run, const std::optional<std::string>& prefix) {
+Steps list_steps(const Location& run, const std::optional<std::string>& prefix,
+                 const std::set<std::int64_t>& left_out) {
   std::vector<Candidate> candidates;
   for (const Entry& entry : list_if_present(run)) {
     const std::string final_name = entry.name.substr(0, entry.name.find(kUnfinishedSuffix));
     const std::optional<std::int64_t> number = step_number(final_name);
-    if (entry.is_folder && number) candidates.push_back({entry.name, final_name, *number});
+    if (entry.is_folder && number && (is_temporary(entry.name) || !left_out.contains(*number)))
+      candidates.push_back({entry.name, final_name, *number});
   }
   parallel_for(candidates.size(), requests_in_flight(run), [&](std::size_t i) {
     try {

@@ -72,8 +72,10 @@ struct Steps {
 
 // Lists the steps that have `prefix`. The default is the prefix that the run's steps have, which is empty if
 // there is a step with a plain number. Under a name that is not usual, a checkpoint is a step only if a
-// manager may have saved it, and its name does not say that it is a copy.
-[[nodiscard]] Steps list_steps(const Location& run, const std::optional<std::string>& prefix = std::nullopt);
+// manager may have saved it, and its name does not say that it is a copy. The folders of the steps `left_out`
+// are not looked at, which saves a request each.
+[[nodiscard]] Steps list_steps(const Location& run, const std::optional<std::string>& prefix = std::nullopt,
+                               const std::set<std::int64_t>& left_out = {});
 
 // Returns whether only steps have names that begin with `prefix`.
 [[nodiscard]] bool is_usual_prefix(std::string_view prefix);

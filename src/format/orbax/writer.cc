@@ -21,6 +21,8 @@ namespace {
 constexpr std::int64_t kDataFileBytes = 2 * kGiB;
 constexpr std::int64_t kStripes = 4;
 constexpr std::int64_t kStripeFromBytes = 32 * kMiB;
+// The engine's plan for a unit takes about a KiB for each chunk, however small that is.
+constexpr std::int64_t kMostPackedChunks = 2048;
 
 // A unit is a pack of chunks that are stored one after the other. Its buffer has space for them encoded, and
 // after that for their raw bytes unless those are encoded where they are.
@@ -208,7 +210,8 @@ class StepWriter final : public SharedWriter {
       const std::int64_t chunk = arrays_.back().first_chunk + tile;
       const bool follows = !packs_.empty() && packs_.back().item == item &&
                            packs_.back().first_chunk + packs_.back().chunks == chunk;
-      const std::int64_t held = follows ? packs_.back().bound : kMaxUnitBytes;
+      const std::int64_t held =
+          follows && packs_.back().chunks < kMostPackedChunks ? packs_.back().bound : kMaxUnitBytes;
       const std::int64_t wanted = bytes < kSmallBytes ? kPackBytes : 0;
       // A pack across two large arrays would tie their reads together, until they fit in no batch.
       const bool starts_large = tile == 0 && leaf.tensor.bytes() > wanted;

@@ -12,6 +12,7 @@
 #include "engine/slab_sink.h"
 #include "format/any/open.h"
 #include "format/orbax/reader.h"
+#include "format/orbax/step.h"
 #include "format/sidecar.h"
 #include "kernel/values.h"
 #include "lora/adapter.h"
@@ -92,6 +93,11 @@ void check_files(const Checkpoint& checkpoint, CheckReport& report) {
   for (const auto& [name, file] : checkpoint.step_files) {
     if (const std::optional<Error> damage = damage_in(file)) report.damaged.push_back({"", damage->what()});
   }
+  // Another tool's iterator files have no checksums, but they must be there, and be JSON.
+  const auto read_iterators = [&] { std::ignore = orbax::read_iterators(checkpoint); };
+  if (const std::optional<Error> damage =
+          checkpoint.step_files.empty() ? refusal_of(read_iterators) : std::nullopt)
+    report.damaged.push_back({"", damage->what()});
   std::map<std::string, std::vector<std::string>> changes;
   for (const auto& [name, file] : checkpoint.editable_files) {
     if (damage_in(file)) changes[file.is_file() ? "edited" : "removed"].push_back(name);

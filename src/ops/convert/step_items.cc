@@ -92,6 +92,8 @@ Converted translate_step(Checkpoint source, const ConvertOptions& options) {
   } else {
     name_metadata(rest, out);
   }
+  // An iterator file that is lost would not be found among the files to copy.
+  if (rest.is_whole_step && keeps_step(options)) std::ignore = orbax::read_iterators(rest);
   for (const orbax::Item& item : other_items_of(rest)) {
     if (!rest.is_whole_step || !keeps_step(options)) {
       out.left_out.push_back(

@@ -83,6 +83,7 @@ class Bucket : public Service, public std::enable_shared_from_this<Bucket> {
   void remove_empty(const std::string& prefix);
 
   [[nodiscard]] virtual std::int64_t most_parts() const = 0;
+  [[nodiscard]] virtual bool needs_equal_parts() const { return false; }
   [[nodiscard]] virtual Upload start_upload(const std::string& key) = 0;
   // Starts an upload that no other process continues, to a key that no other save uses. Its parts are
   // numbered without gaps.

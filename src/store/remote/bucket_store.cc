@@ -70,7 +70,8 @@ class BucketStore final : public RemoteStore {
             .min_part_bytes = kPartBytes,
             .concurrency = kRequestsInFlight,
             .is_remote = true,
-            .large_file_bytes = kLargeObjectBytes};
+            .large_file_bytes = kLargeObjectBytes,
+            .needs_equal_parts = bucket_->needs_equal_parts()};
   }
 
   std::optional<Entry> stat(const std::string& path) override {

@@ -110,6 +110,10 @@ class S3 final : public Bucket {
 
   [[nodiscard]] std::int64_t most_parts() const override { return 10'000; }
 
+  [[nodiscard]] bool needs_equal_parts() const override {
+    return boost::contains(endpoint_, ".r2.cloudflarestorage.com");
+  }
+
   Upload start_upload(const std::string& key) override { return start_upload_with(key, {}); }
 
   Upload start_private_upload(const std::string& key) override {

@@ -1,0 +1,123 @@
+// Resumes from the local folders of a job. What a process lacks comes from the step in the persistent folder
+// or, if only the local folders have the step, from the other processes by way of that folder.
+#include <algorithm>
+#include <chrono>
+
+#include "core/error.h"
+#include "destination/own_files.h"
+#include "train/confirm.h"
+#include "train/manager.h"
+#include "train/messages.h"
+
+namespace tensorferry {
+namespace {
+
+// The first relay gives a process that has no piece the tree, and the second the chunks that it then asks
+// for. A reader that did not name all of those in advance gets everything in the third.
+constexpr int kRelays = 3;
+
+}  // namespace
+
+std::optional<std::string> Manager::id_in(const Location& place) const {
+  std::string id;
+  if (confirmed_damage([&] { id = save_id_of(open_step(place, options_.item)); })) return std::nullopt;
+  return id;
+}
+
+// A local folder outlives jobs, so it may hold another run, or an abandoned attempt at a step of this one.
+std::optional<Checkpoint> Manager::own_piece(std::int64_t step, const std::optional<std::string>& kept,
+                                             std::vector<std::string>& notes) const {
+  const LocalTier& local = local_.value();
+  std::optional<Checkpoint> piece = local.open(step, notes);
+  if (!piece) return piece;
+  if (kept) return kept == save_id_of(*piece) && piece->item == options_.item ? piece : std::nullopt;
+  local.require_of_run(*piece);
+  require_item(piece->step_folder, piece->item, options_.item);
+  return piece;
+}
+
+// Throws Error::Kind::kDamaged if some process cannot be served.
+void Manager::restore_locally(std::int64_t step, const Location& place,
+                              const std::optional<std::string>& kept, const RestoreFunction& attempt,
+                              std::vector<std::string>& notes) {
+  std::optional<Checkpoint> piece;
+  const auto open_piece = [&] {
+    piece = own_piece(step, kept, notes);
+    return piece ? save_id_of(*piece) : "";
+  };
+  const auto newest = [](const std::vector<std::string>& ids) {
+    return ProcessGroup::Verdict{std::ranges::max(ids)};
+  };
+  const std::string id = group_->decide(open_piece, newest).common;
+  if (id.empty()) throw damaged("no local copy of it can be read");
+  // Pieces of an earlier attempt at this step belong to another state.
+  if (piece && save_id_of(*piece) != id) piece.reset();
+
+  const auto of_this_save = [&](std::optional<Checkpoint> found) {
+    if (!found || save_id_of(*found) != id)
+      throw damaged("the processes have read different saves of step {}", step);
+    return std::move(*found);
+  };
+  const auto reopen = [&] {
+    std::vector<std::string> repeated;
+    return of_this_save(own_piece(step, kept, repeated));
+  };
+  LocalRestore local(std::move(piece), reopen, attempt);
+  const auto read = [&] {
+    // A process on its own goes on to the persistent step anyway.
+    return local.read({}) ||
+           (kept && group_->size() > 1 && local.read([&] { return of_this_save(open_persistent(place)); }));
+  };
+  const bool is_read = group_->count(read) == group_->size();
+  if (local.damage_of_piece()) {
+    notes.push_back(
+        fmt::format("the local copy of step {} does not do: {}", step, first_line(*local.damage_of_piece())));
+  }
+  if (!is_read) {
+    if (group_->size() == 1 || !relay_what_lacks(step, id, local)) {
+      group_->run_on_all([&] {
+        if (!local.read({})) throw local.failure();
+      });
+    }
+    notes.push_back(
+        fmt::format("some processes lacked their shards of step {}, and got them from the others through {}",
+                    step, persistent_.folder().shown()));
+  }
+  last_id_ = id;
+  local_holders_[step] = group_->size();
+}
+
+// Returns whether all processes have restored their state.
+bool Manager::relay_what_lacks(std::int64_t step, const std::string& id, LocalRestore& local) {
+  const Location folder = persistent_.folder() / kRelayFolder;
+  const auto clear = [&] {
+    group_->broadcast([&] {
+      folder.store->remove(folder.path);
+      return std::string();
+    });
+  };
+  Location place;
+  const auto new_place = [&](const std::optional<std::string>& name) {
+    const std::chrono::nanoseconds now = std::chrono::system_clock::now().time_since_epoch();
+    place = folder / name.value_or(fmt::format("{}_{}", now.count(), step));
+    return destination_at(place);
+  };
+  bool is_read = false;
+  const std::optional<Error> refusal = refusal_of([&] {
+    for (int relay = 1; relay <= kRelays && !is_read; ++relay) {
+      if (group_->count([&] { return local.piece().has_value(); }) == 0) return;
+      Snapshot snapshot = snapshot_of(local.piece(), *group_);
+      snapshot.is_piece = true;
+      orbax::ChunkOwnership ownership =
+          owners_of_pieces(snapshot.tree, id, local.wanted(relay == kRelays), *group_);
+      write_pieces(std::move(snapshot), std::move(ownership), new_place, *group_);
+      const auto open = [&] { return open_step(place, options_.item); };
+      is_read = group_->count([&] { return local.read(open); }) == group_->size();
+    }
+  });
+  clear();
+  if (refusal) throw Error(*refusal);
+  return is_read;
+}
+
+}  // namespace tensorferry
