@@ -100,8 +100,8 @@ format: linters
 	clang-format -i $(cxx_files)
 
 bench: test-packages oracles servers
-	$(configure) -B build $(ccache) $(call with_python,.venv)
-	cmake --build build --target tensorferry_cli _core
+	$(configure) -B build $(ccache) -DTENSORFERRY_TESTS=ON $(call with_python,.venv)
+	cmake --build build --target tensorferry_cli _core simulate_pod
 	.venv/bin/python -m benchmarks $(BENCH_ARGS)
 
 clean:

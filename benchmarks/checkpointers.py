@@ -46,7 +46,7 @@ def begin_our_save(path: Path, tree: Tree) -> Finish:
 
 
 def device_copies() -> AbstractContextManager[object]:
-    return mock.patch("tensorferry._devices.shares_host_memory", lambda device: False)
+    return mock.patch.dict(os.environ, TENSORFERRY_FORCE_DEVICE_COPIES="1")
 
 
 def orbax(**options: bool) -> Checkpointer:

@@ -124,21 +124,29 @@ class Race:
         growth = min(resident[-5:]) - max(resident[:5])
         self.runs["creep"]["tensorferry"].append(Measure(time.perf_counter() - start, growth))
 
+    def report(self) -> None:
+        remove(self.folder)
+        jobs = self.runs.items()
+        print(json.dumps({job: {name: astuple(summary(runs[name])) for name in runs} for job, runs in jobs}))
 
-def main(tree: str, devices: str, repeats: str, folder: str, saves: str = "0") -> None:
+
+def start_race(tree: str, devices: str, folder: str) -> Race:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", int(devices))
     race = Race(TREES[tree], Path(folder))
     remove(race.folder)
     race.folder.mkdir(parents=True)
+    return race
+
+
+def main(tree: str, devices: str, repeats: str, folder: str, saves: str = "0") -> None:
+    race = start_race(tree, devices, folder)
     Race(small_leaves(2), race.folder).lap()  # Whatever each tool does only once.
     for _ in range(int(repeats)):
         race.lap()
     if int(saves):
         race.creep(int(saves))
-    remove(race.folder)
-    jobs = race.runs.items()
-    print(json.dumps({job: {name: astuple(summary(runs[name])) for name in runs} for job, runs in jobs}))
+    race.report()
 
 
 if __name__ == "__main__":

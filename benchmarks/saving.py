@@ -1,5 +1,6 @@
 """The rows for saving and restoring JAX arrays. Their MiB are what a job took beyond the arrays."""
 
+import itertools
 import json
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -15,10 +16,11 @@ Limits = Mapping[str, float | None]  # by peer, the most that we may take of its
 
 def checkpointing(bench: Bench, tree: str, devices: int, saves: int = 0) -> Jobs:
     repeats = 0 if saves else bench.repeats
-    printed = run(
-        [*bench.python, "-m", "benchmarks.checkpointing", tree, devices, repeats, bench.output, saves]
-    )
-    jobs = json.loads(printed.splitlines()[-1])
+    return jobs_of(bench, "checkpointing", tree, devices, repeats, bench.output, saves)
+
+
+def jobs_of(bench: Bench, module: str, *arguments: object) -> Jobs:
+    jobs = json.loads(run([*bench.python, "-m", f"benchmarks.{module}", *arguments]).splitlines()[-1])
     return {job: {name: Measure(*each) for name, each in jobs[job].items()} for job in jobs}
 
 
@@ -49,6 +51,18 @@ def training_state(tree: str, copies: int, devices: int, bench: Bench) -> Iterat
         yield Row(f"{label}, {JOB_NAMES[job]}, device copies", jobs[job]["device copies"], most_mib=bound)
 
 
+def pauses(bench: Bench) -> Iterator[Row]:
+    for tree, devices in itertools.product(("1.2GB", "6GB"), (1, 8)):
+        label = f"{tree} on {devices}, device copies"
+        jobs = jobs_of(bench, "pausing", tree, devices, bench.repeats, bench.output)
+        yield Row(
+            f"{label}, save and next step", jobs["pause"]["tensorferry"], "Orbax", jobs["pause"]["Orbax"], 1
+        )
+        copying = "copying the shards"
+        for job, ours in (("save returns", "tensorferry"), ("stalled store", "a store that stalls")):
+            yield Row(f"{label}, {job}", jobs["save"][ours], copying, jobs["save"][copying], 1.25)
+
+
 def small_leaves(bench: Bench) -> Iterator[Row]:
     limits = {"Orbax": 0.1, "Orbax, no zstd": 0.1}
     jobs = checkpointing(bench, "10000-leaves", 1)
@@ -65,6 +79,7 @@ GROUPS: Groups = {
     "1.2GB-on-8": partial(training_state, "1.2GB", 1, 8),
     "6GB-on-1": partial(training_state, "6GB", 3, 1),
     "6GB-on-8": partial(training_state, "6GB", 3, 8),
+    "pauses": pauses,
     "leaves": small_leaves,
     "50-saves": creep,
 }

@@ -12,6 +12,10 @@ if(TENSORFERRY_TESTS)
   target_compile_options(unit_tests PRIVATE -O0)
   target_link_libraries(unit_tests PRIVATE tensorferry GTest::gmock GTest::gtest_main)
   unite_folders(unit_tests)
+
+  add_executable(simulate_pod tests/pod/simulate.cc)
+  target_include_directories(simulate_pod PRIVATE src)
+  target_link_libraries(simulate_pod PRIVATE tensorferry)
 endif()
 
 if(TENSORFERRY_FUZZ)
