@@ -49,7 +49,9 @@ def bucket_to_bucket(bench: Bench) -> Iterator[Row]:
             jobs = (("hf", "to MaxText", ("--compress", compress)), (compress, "to Hugging Face", ()))
             for source, job, flags in jobs:
                 convert = bench.ours("convert", f"s3://source/{source}", "s3://target/out", *flags)
-                copy = servers.rclone("copy", f"s3:source/{source}", "s3:target/out", *RCLONE_FLAGS)
+                # Rates count the model's own bytes, so rclone copies a form that is not compressed.
+                raw = "hf" if source == "planes" else source
+                copy = servers.rclone("copy", f"s3:source/{raw}", "s3:target/out", *RCLONE_FLAGS)
                 ours, peer = race([convert, copy], proxy, bench)
                 label = f"0.6B {job}, compress {compress}, S3 to S3, 30 ms"
                 yield Row(label, ours, "rclone", peer, 1 / LEAST_RATE, memory_bound("0.6B"))

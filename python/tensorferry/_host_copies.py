@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import mmap
+import threading
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -20,11 +21,12 @@ MAPPED_FROM_BYTES = 1 << 20
 class HostCopies:
     """The copies of one save. Those that are asked for in a row start together, when the first is awaited.
 
-    The extension awaits that first one alone, and the others from several threads.
+    The extension asks from one thread at a time, and awaits from several.
     """
 
     def __init__(self) -> None:
         self._unstarted: list[list[Any]] = []
+        self._starting = threading.Lock()
 
     def start(self, shard: Any, origin: Shape, shape: Shape) -> Wait:
         """Begins to copy a box of a single-device array. An offloaded one is only ever asked for whole."""
@@ -38,10 +40,11 @@ class HostCopies:
         return functools.partial(self._wait, slot)
 
     def _wait(self, slot: list[Any]) -> NDArray[np.uint8]:
-        if self._unstarted:
-            slots, self._unstarted = self._unstarted, []
-            for each, copy in zip(slots, _started([each[0] for each in slots]), strict=True):
-                each[0] = copy
+        with self._starting:
+            if self._unstarted:
+                slots, self._unstarted = self._unstarted, []
+                for each, copy in zip(slots, _started([each[0] for each in slots]), strict=True):
+                    each[0] = copy
         array = slot.pop()
         return own_copy(np.asarray(array)) if _is_host(array.device) else bytes_of(np.asarray(array))
 

@@ -11,6 +11,8 @@ namespace {
 // Each open chunk holds a decoder, and perhaps a download.
 constexpr std::size_t kMostOpen = 4;
 
+}  // namespace
+
 // The download of one chunk over several connections, ahead of its reader.
 class ChunkDownload {
  public:
@@ -37,8 +39,6 @@ class ChunkDownload {
   Downloads downloads_;
   Downloads::Lease lease_;
 };
-
-}  // namespace
 
 // A reader that outlasts gather(), whose finish() it ignores.
 class ChunkCursors::Cursor final : public ChunkReader {

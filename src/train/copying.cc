@@ -160,7 +160,7 @@ std::optional<Error> Manager::copy_step(std::int64_t step, const PendingCopy& du
         std::optional<Checkpoint> piece;
         if (group.count([&] { return (piece = piece_of(step, due)).has_value(); }) == 0)
           throw damaged("its local copy was removed, replaced or damaged");
-        copy_to_persistent(step, piece, group);
+        copy_to_persistent(step, due, piece);
       });
     } catch (const std::exception& error) {
       if (as_error(error).kind() != Error::Kind::kInvalid) throw;
@@ -226,12 +226,13 @@ void Manager::write_pieces(Snapshot snapshot, orbax::ChunkOwnership ownership, S
 }
 
 // Writes the processes' pieces into the persistent folder as one step.
-void Manager::copy_to_persistent(std::int64_t step, const std::optional<Checkpoint>& piece,
-                                 ProcessGroup& group) {
+void Manager::copy_to_persistent(std::int64_t step, const PendingCopy& due,
+                                 const std::optional<Checkpoint>& piece) {
+  ProcessGroup& group = *copy_group_;
   Snapshot snapshot = snapshot_of(piece, group);
   for (const char* local_only : {kRunFolder, kIsDue, kRetention}) snapshot.provenance.erase(local_only);
   snapshot.names_step = true;
-  snapshot.own_iterator = process_index_;
+  snapshot.own_iterator = due.process_index;
   orbax::ChunkOwnership ownership =
       owners_of_pieces(snapshot.tree, piece ? save_id_of(*piece) : "", std::nullopt, group);
   write_pieces(std::move(snapshot), std::move(ownership), persistent_place(step), group);

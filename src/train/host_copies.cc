@@ -17,6 +17,8 @@ constexpr int kMostWaiters = 4;
 constexpr std::int64_t kMemorySlabBytes = 8 * kMiB;
 // Cutting a smaller shard on its device would take longer than copying all of it.
 constexpr std::int64_t kLeastCutBytes = 64 * kMiB;
+// Threads work on a few neighboring slabs at a time, so more of them would only take memory.
+constexpr std::size_t kLeastCachedSlabs = 16;
 constexpr std::size_t kMostCachedSlabs = 256;
 
 Grid slabs_of(const ShardedArraySource& array, std::int64_t cache_bytes) {
@@ -136,7 +138,7 @@ void HostCopies::copy_from_devices(const std::vector<Copy>& copies, const std::a
   for (const Copy& copy : copies) {
     if (!copy.slab) shards.push_back(start(copy));
   }
-  // The first wait sets all these copies going.
+  // A wait sets all these copies going, so one comes before the slabs.
   if (!shards.empty()) finish(shards.front());
   std::optional<Pending> last_slab;
   for (const Copy& copy : copies) {
@@ -207,7 +209,8 @@ HostBox HostCopies::on_demand(const Array& array, std::int64_t shard, std::int64
   }
   const Box box = array.slabs.box(slab);
   const std::int64_t bytes = volume(box.shape) * size_of(array.source->dtype());
-  const std::size_t most_slabs = std::min(4 * array.source->shards().size(), kMostCachedSlabs);
+  const std::size_t most_slabs =
+      std::clamp(4 * array.source->shards().size(), kLeastCachedSlabs, kMostCachedSlabs);
   while (!cache_.empty() && (cached_bytes_ + bytes > cache_bytes() / 2 || cache_.size() >= most_slabs)) {
     cached_bytes_ -= cache_.back().bytes;
     cache_.pop_back();

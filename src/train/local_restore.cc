@@ -130,6 +130,11 @@ void require_held(const std::vector<Request>& requests) {
   if (lacking != nullptr) throw lacking->lack();
 }
 
+bool is_in_piece(const Source& array, std::int64_t chunk) {
+  const auto* completed = dynamic_cast<const CompletedArray*>(&array);
+  return completed != nullptr ? completed->is_in_piece(chunk) : array.has(chunk);
+}
+
 LocalRestore::LocalRestore(std::optional<Checkpoint> piece, Open reopen, const RestoreFunction& attempt)
     : piece_(std::move(piece)), reopen_(std::move(reopen)), attempt_(attempt) {}
 
@@ -139,9 +144,13 @@ bool LocalRestore::read(const Open& rest) {
   if (piece_ && !damage) return is_done_;
   // If the rest is damaged on its own too, the piece is not to blame.
   if (rest && try_reading(/*uses_piece=*/false, rest)) return false;
-  if (damage) damage_of_piece_ = damage;
-  piece_.reset();
+  if (damage) drop_piece(*damage);
   return is_done_;
+}
+
+void LocalRestore::drop_piece(const Error& damage) {
+  damage_of_piece_ = damage;
+  piece_.reset();
 }
 
 std::optional<Error> LocalRestore::try_reading(bool uses_piece, const Open& rest) {

@@ -14,6 +14,9 @@ using RestoreFunction = std::function<void(const Checkpoint&)>;
 // lacking, after noting all that are, so that they can be fetched together.
 void require_held(const std::vector<Request>& requests);
 
+// Returns whether a chunk of a checkpoint that `is_local` is in this process's own piece.
+[[nodiscard]] bool is_in_piece(const Source& array, std::int64_t chunk);
+
 class LocalRestore {
  public:
   using Open = std::function<Checkpoint()>;
@@ -26,6 +29,7 @@ class LocalRestore {
   bool read(const Open& rest);
 
   // A piece that proved damaged is dropped.
+  void drop_piece(const Error& damage);
   [[nodiscard]] const std::optional<Checkpoint>& piece() const { return piece_; }
   [[nodiscard]] const std::optional<Error>& damage_of_piece() const { return damage_of_piece_; }
   // Returns why the last read() did not restore the state.

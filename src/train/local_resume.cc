@@ -16,6 +16,16 @@ namespace {
 // for. A reader that did not name all of those in advance gets everything in the third.
 constexpr int kRelays = 3;
 
+// The relay goes away, and the caller may still ask for the iterators. It needs all of them only on another
+// number of processes, so a large job that keeps its size does not read them.
+void keep_in_memory(IteratorStates& iterators, std::size_t processes) {
+  constexpr std::size_t kFew = 16;
+  std::map<std::size_t, std::optional<std::string>> states;
+  for (std::size_t i = 0; i < iterators.count && (iterators.count != processes || processes <= kFew); ++i)
+    states[i] = probe([&] { return iterators.read(i); });
+  iterators.read = [states](std::size_t i) { return states.contains(i) ? states.at(i) : std::nullopt; };
+}
+
 }  // namespace
 
 std::optional<std::string> Manager::id_in(const Location& place) const {
@@ -103,17 +113,39 @@ bool Manager::relay_what_lacks(std::int64_t step, const std::string& id, LocalRe
     return destination_at(place);
   };
   bool is_read = false;
+  const auto drops_damaged_piece = [&] {
+    std::optional<Checkpoint> piece = local.piece();
+    if (!piece) return false;
+    piece->is_local = true;
+    const std::optional<Error> damage = confirmed_damage([&] {
+      std::ignore = orbax::read_iterators(*piece);
+      read_share(*piece, group_->rank(), group_->size());
+    });
+    if (damage) local.drop_piece(*damage);
+    return damage.has_value();
+  };
+  const auto send = [&](bool is_everything) {
+    Snapshot snapshot = snapshot_of(local.piece(), *group_);
+    snapshot.is_piece = true;
+    orbax::ChunkOwnership ownership =
+        owners_of_pieces(snapshot.tree, id, local.wanted(is_everything), *group_);
+    write_pieces(std::move(snapshot), std::move(ownership), new_place, *group_);
+  };
   const std::optional<Error> refusal = refusal_of([&] {
-    for (int relay = 1; relay <= kRelays && !is_read; ++relay) {
+    for (int relay = 1; relay <= kRelays && !is_read;) {
       if (group_->count([&] { return local.piece().has_value(); }) == 0) return;
-      Snapshot snapshot = snapshot_of(local.piece(), *group_);
-      snapshot.is_piece = true;
-      orbax::ChunkOwnership ownership =
-          owners_of_pieces(snapshot.tree, id, local.wanted(relay == kRelays), *group_);
-      write_pieces(std::move(snapshot), std::move(ownership), new_place, *group_);
+      if (const std::optional<Error> damage = confirmed_damage([&] { send(relay == kRelays); })) {
+        // Another replica may have the chunks of a damaged piece.
+        if (group_->count(drops_damaged_piece) == 0) throw Error(*damage);
+        continue;
+      }
       const auto open = [&] { return open_step(place, options_.item); };
       is_read = group_->count([&] { return local.read(open); }) == group_->size();
+      ++relay;
     }
+    group_->run_on_all([&] {
+      if (is_read && restored_) keep_in_memory(restored_->step_content.iterators, group_->size());
+    });
   });
   clear();
   if (refusal) throw Error(*refusal);

@@ -357,12 +357,10 @@ void Manager::start_save(std::int64_t step, Snapshot snapshot, Agreement agreeme
 }
 
 void Manager::detach(Save& save) {
-  // JAX keeps the pinned memory of the last save for the next one, and the host does not count that as free.
-  const std::int64_t free = available_memory() / processes_on_host_;
   const std::int64_t limit =
-      options_.staging_bytes > 0 ? options_.staging_bytes : std::max(free / 2, std::min(staged_bytes_, free));
+      options_.staging_bytes > 0 ? options_.staging_bytes : available_memory() / processes_on_host_ / 2;
   const HostCopies::Staged staged = save.detach(limit);
-  staged_bytes_ = staged.bytes;
+
   if (staged.left_bytes == 0 || std::exchange(has_said_blocking_, true)) return;
   const std::scoped_lock lock(mutex_);
   notes_.push_back(fmt::format(
@@ -382,7 +380,7 @@ void Manager::finish_save(std::int64_t step, const std::string& id, bool is_kept
   unmark(step);
   if (!local_) return retire(step, *group_);
   if (is_kept) {
-    add_pending_copy(step, {id});
+    add_pending_copy(step, {.id = id, .process_index = process_index_});
     join_copying();
     start_copying();
   }

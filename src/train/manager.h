@@ -100,6 +100,7 @@ class Manager {
     std::string id;
     bool is_own = true;       // this manager wrote it, so each process has its piece in its own folder
     bool is_promised = true;  // save() has accepted it, so it is an error if it can never be copied
+    std::optional<int> process_index;  // this process copies that iterator, and the leader any other
   };
 
   // Says which save occupies a step's place in the persistent folder. A damaged one counts as none.
@@ -170,7 +171,7 @@ class Manager {
   [[nodiscard]] Snapshot snapshot_of(const std::optional<Checkpoint>& piece, ProcessGroup& group) const;
   void write_pieces(Snapshot snapshot, orbax::ChunkOwnership ownership, Save::Place place,
                     ProcessGroup& group) const;
-  void copy_to_persistent(std::int64_t step, const std::optional<Checkpoint>& piece, ProcessGroup& group);
+  void copy_to_persistent(std::int64_t step, const PendingCopy& due, const std::optional<Checkpoint>& piece);
 
   // These resume, and are in resume.cc.
   [[nodiscard]] Tally tally(const std::function<std::set<std::int64_t>()>& list) const;
@@ -204,8 +205,7 @@ class Manager {
   ProcessGroup alone_;
   bool has_slow_store_;  // the persistent folder is a bucket, so the loop does not wait for it
   int processes_on_host_;
-  std::atomic<int> process_index_;
-  std::int64_t staged_bytes_ = 0;  // by the last save
+  int process_index_;
   bool has_said_blocking_ = false;
   bool remembers_steps_ = false;
   std::optional<Checkpoint> restored_;  // the step that was restored, without its data, until the next save

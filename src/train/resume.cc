@@ -18,8 +18,8 @@ namespace tensorferry {
 
 namespace {
 
-// Returns the chunks of `tree` that one of `size` processes reads: an equal share, or all that a local piece
-// has.
+// Returns the chunks of `tree` that one of `size` processes reads: an equal share of them. Of a local
+// checkpoint it reads its whole piece, and what else it has of that share.
 Tree share_of(const Tree& tree, bool is_local, int rank, int size) {
   std::int64_t total = 0;
   for (const Tensor& tensor : tensors_of(tree)) total += tensor.bytes();
@@ -30,7 +30,9 @@ Tree share_of(const Tree& tree, bool is_local, int rank, int size) {
     const Source& source = source_of(leaf.tensor);
     for (std::int64_t chunk = 0, chunks = source.grid().size(); chunk < chunks; ++chunk) {
       const Box box = source.grid().box(chunk);
-      const bool is_own = is_local ? source.has(chunk) : dealt / ceil_div(total, size) == rank;
+      const bool is_in_share = dealt / ceil_div(total, size) == rank;
+      const bool is_own =
+          is_local ? is_in_piece(source, chunk) || (is_in_share && source.has(chunk)) : is_in_share;
       dealt += volume(box.shape) * size_of(source.dtype());
       if (!is_own) continue;
       Tensor& part = share.emplace_back(leaf).tensor;
@@ -107,7 +109,7 @@ std::set<std::int64_t> Manager::steps() {
 
 Checkpoint Manager::peek(std::int64_t step) {
   wait_for_save();
-  if (restored_ && step == last_step_ && group_->size() > 1) return *restored_;
+  if (restored_ && step == last_step_ && restored_->step == step) return *restored_;
   if (persistent_.has(step)) {
     try {
       return open_step(persistent_.place_of(step), options_.item);
@@ -138,10 +140,10 @@ Manager::Reading Manager::restore_step(std::int64_t step, bool is_persistent, co
     return pack(std::pair(place.name(), id ? std::vector{*id} : std::vector<std::string>()));
   }));
   const Location place = persistent_.folder() / name;
-  std::optional<Checkpoint> restored;
+  restored_.reset();
   const auto keep_and_attempt = [&](const Checkpoint& checkpoint) {
     attempt(checkpoint);
-    if (group_->size() > 1) restored = without_data(checkpoint);
+    if (group_->size() > 1) restored_ = without_data(checkpoint);
   };
   Reading reading;
   if (is_local) {
@@ -168,9 +170,7 @@ Manager::Reading Manager::restore_step(std::int64_t step, bool is_persistent, co
     };
     reading.damage = confirmed_damage([&] { last_id_ = group_->decide(read, compare).common; });
   }
-  if (reading.damage) return reading;
-  last_step_ = step;
-  restored_ = std::move(restored);
+  if (!reading.damage) last_step_ = step;
   return reading;
 }
 

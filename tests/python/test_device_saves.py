@@ -97,6 +97,15 @@ def test_what_outgrows_the_staging_memory_is_written_first_and_said_once(tmp_pat
 
 
 @in_worker
+def test_the_copies_of_many_shards_may_be_awaited_side_by_side(tmp_path):
+    tree = {"a": VALUES.T} | {f"w{i}": jnp.full(9, i) for i in range(200)}
+    with devices_of_kind("accelerator"), CheckpointManager(tmp_path, threads=4) as manager:
+        for step in range(3):
+            manager.save(step, tree)
+    assert bits(tensorferry.restore(tmp_path, tree)) == bits(tree)
+
+
+@in_worker
 def test_a_save_in_the_background_keeps_no_array_on_its_device(tmp_path):
     with devices_of_kind("accelerator"), CheckpointManager(tmp_path) as manager:
         array = state()["rows"]
@@ -136,4 +145,6 @@ def test_a_shard_that_outgrows_the_memory_is_cut_on_its_device_by_few_programs(t
         tensorferry.save(tmp_path / "tree", state(), memory="64MiB")
     assert bits(tensorferry.restore(tmp_path / "tree", state())) == bits(state())
     assert 1 <= _host_copies._slicer()._cache_size() <= 9
-    assert sum(array.nbytes for (batch,), _ in started.call_args_list for array in batch) == 3 * VALUES.nbytes
+    # A thread that falls far behind may need a slab again.
+    copied = sum(array.nbytes for (batch,), _ in started.call_args_list for array in batch)
+    assert 3 * VALUES.nbytes <= copied <= 4.5 * VALUES.nbytes

@@ -249,6 +249,7 @@ def test_only_what_a_host_lacks_goes_through_the_bucket(s3, tmp_path, count, per
             assert_is_step(loaded.state, 2)
             assert (loaded.step, manager.latest_step(), data.value) == (2, 2, [2, index])
             assert manager.metadata(2) == {}
+            assert manager.iterator_states(2) == [[2, each] for each in range(count)]
 
     processes.run(count, train)
     shutil.rmtree(tmp_path / f"host-{count - 1}")
@@ -285,6 +286,38 @@ def test_a_damaged_piece_is_made_up_for_by_its_replica(tmp_path, period):
         return any("local copy of step 1" in each for each in said)
 
     assert processes.run(2, job) == [True, False]
+
+
+def test_a_wiped_host_is_served_by_the_replica_that_is_intact(tmp_path):
+    def job(index, saves):
+        with CheckpointManager(tmp_path / "run", **tiers_of(tmp_path, index, 100)) as manager:
+            if saves:
+                return manager.save(1, dict(w=spread(VALUES)))
+            return np.array_equal(
+                manager.restore(target=dict(w=spread(VALUES)))["w"].addressable_data(0), VALUES
+            )
+
+    processes.run(3, job, True)
+    shutil.rmtree(tmp_path / "host-2")
+    # The first host does not read this part itself, and is asked to send it.
+    data = max((tmp_path / "host-0").glob("*/1/default/d/*"), key=lambda file: file.stat().st_size)
+    content = data.read_bytes()
+    data.write_bytes(content[: len(content) * 3 // 5].ljust(len(content), b"\0"))
+    assert processes.run(3, job, False) == [True] * 3
+
+
+def test_a_wiped_host_reads_only_its_share_in_the_search_for_damage(s3, tmp_path):
+    def job(index, saves):
+        with CheckpointManager(s3 / "run", **tiers_of(tmp_path, index, 1)) as manager:
+            return (
+                manager.save(1, dict(w=spread(VALUES, "x"))) if saves else manager._run.skip_damaged_steps()
+            )
+
+    processes.run(2, job, True)
+    shutil.rmtree(tmp_path / "host-1")
+    s3.proxy.downloaded.bytes = 0
+    processes.run(2, job, False)
+    assert 0.5 * VALUES.nbytes <= s3.proxy.downloaded.bytes <= 0.55 * VALUES.nbytes
 
 
 def test_the_folders_of_ranks_that_have_left_a_host_are_retired(tmp_path):
