@@ -142,7 +142,8 @@ class CheckpointManager:
         step = operator.index(step)
         is_urgent = self._is_preempted(step)
         self._step_before_notice = None if is_urgent else step
-        if not (force or self.should_save(step)):
+        # Only some processes may know yet that the last save has failed, so they agree on a repeated step.
+        if not (force or self.should_save(step) or (self._channel and self._run.is_due(step))):
             self._run.raise_failure()
             return False
         self._run.remember_steps(True)

@@ -322,8 +322,10 @@ class Downloads::Lease::File final : public InputFile {
 Downloads::Lease::Lease(Downloads& downloads, std::uint32_t read) : downloads_(downloads) {
   const Lock lock(downloads.mutex_);
   group_ = downloads.groups_.at(downloads.plan_.reads[read].group).get();
-  uses_ = std::ranges::equal_range(group_->layout.uses, read, {},
-                                   [](const Ranges::Use& use) { return use.piece.read; });
+  const std::vector<Ranges::Use>& uses = group_->layout.uses;
+  const auto read_of = [](const Ranges::Use& use) { return use.piece.read; };
+  uses_ = {std::ranges::lower_bound(uses, read, {}, read_of),
+           std::ranges::upper_bound(uses, read, {}, read_of)};
 }
 
 Downloads::Lease::~Lease() {

@@ -208,6 +208,7 @@ void bind_runs(nb::module_& module) {
       .def("require_own_process", &SharedManager::require_own_process)
       .def("should_save",
            [](SharedManager& self, std::int64_t step) { return self.turn()->should_save(step); })
+      .def("is_due", [](SharedManager& self, std::int64_t step) { return self.turn()->is_due(step); })
       .def("is_busy", [](SharedManager& self) { return self.turn()->is_busy(); })
       .def("take_notes", [](SharedManager& self) { return self.turn()->take_notes(); })
       .def("remember_steps",

@@ -136,6 +136,7 @@ void assume_files(const Location& folder, const std::map<std::string, std::int64
   auto* snapshot = dynamic_cast<LazySnapshot*>(folder.store.get());
   if (snapshot == nullptr) return;
   std::vector<Entry> files;
+  files.reserve(sizes.size());
   for (const auto& [name, size] : sizes)
     files.push_back({.name = name, .size = size, .version = kAnyVersion});
   snapshot->assume(folder.path, std::move(files), std::move(require_unchanged));

@@ -10,15 +10,22 @@
 #include "core/parallel.h"
 #include "train/messages.h"
 #include "view/lower.h"
+#include "view/views.h"
 
 namespace tensorferry {
 namespace {
 
 using ArrayScope = ShardedArraySource::Scope;
 
+// The first process sends the others this many bytes of its own arrays, for their local pieces.
+constexpr std::int64_t kMostValueBytes = 16 * kKiB;
+
+// The bytes of leaves, by their index.
+using Values = std::map<std::size_t, Binary>;
 // A tree's structure, the sum of the hashes of the global chunks that the process owns, its index in JAX, and
-// the digests of its own arrays.
-using ShardOffer = std::tuple<std::uint64_t, std::uint64_t, int, std::map<std::size_t, std::uint64_t>>;
+// the digests of its own arrays, with the values of the small ones.
+using ShardOffer =
+    std::tuple<std::uint64_t, std::uint64_t, int, std::map<std::size_t, std::uint64_t>, Values>;
 // For each leaf that belongs to single processes, this has its writer's rank and digest.
 using LocalWriters = std::map<std::size_t, std::pair<int, std::uint64_t>>;
 
@@ -170,7 +177,7 @@ class PieceDealer {
 
 }  // namespace
 
-ShardOwners::ShardOwners(const Tree& tree, const ProcessGroup& group, int process_index, bool is_piece)
+ShardOwners::ShardOwners(Tree& tree, const ProcessGroup& group, int process_index, bool is_piece)
     : tree_(tree),
       rank_(group.rank()),
       size_(group.size()),
@@ -210,6 +217,8 @@ std::string ShardOwners::offer(const Resources& resources) {
   const std::uint64_t sum = claim_global_chunks();
   const Budget budget = budget_of(resources);
   std::optional<HostCopies> copies;
+  Values values;
+  std::int64_t value_bytes = 0;
   for (std::size_t i = 0; i < tree_.size(); ++i) {
     if (!tree_[i].tensor || global_array_of(tree_[i]) != nullptr) continue;
     const ShardedArraySource* array = sharded_array_of(tree_[i]);
@@ -222,8 +231,16 @@ std::string ShardOwners::offer(const Resources& resources) {
     const bool is_compared = array != nullptr && (is_piece_ || array->scope() == ArrayScope::kDevice);
     if (is_compared && !copies) copies.emplace(tree_, budget);
     digests_[i] = is_compared ? digest_of(*array, budget.threads) : 0;
+    const std::int64_t bytes = tree_[i].tensor.bytes();
+    // Only the first process's values are ever used.
+    if (!is_compared || !is_piece_ || process_index_ != 0 || array->grid().size() > 1 ||
+        value_bytes + bytes > kMostValueBytes)
+      continue;
+    value_bytes += bytes;
+    std::string& value = values[i].bytes = std::string(bytes, '\0');
+    array->fetch(0, std::as_writable_bytes(std::span(value)).data());
   }
-  return pack(ShardOffer(size_ > 1 ? structure_of(tree_, "") : 0, sum, process_index_, digests_));
+  return pack(ShardOffer(size_ > 1 ? structure_of(tree_, "") : 0, sum, process_index_, digests_, values));
 }
 
 std::string ShardOwners::settle(const std::vector<std::string>& offers) const {
@@ -235,7 +252,7 @@ std::string ShardOwners::settle(const std::vector<std::string>& offers) const {
   std::uint64_t unclaimed = 0;
   LocalWriters writers;
   for (const int rank : ranks) {
-    const auto& [structure, sum, process_index, digests] = all[rank];
+    const auto& [structure, sum, process_index, digests, values] = all[rank];
     if (structure != std::get<0>(all.front())) throw different_trees(0, rank);
     unclaimed -= sum;
     for (const auto& [leaf, digest] : digests) {
@@ -262,15 +279,19 @@ std::string ShardOwners::settle(const std::vector<std::string>& offers) const {
     throw advise(invalid("the processes' shards do not add up to the arrays"),
                  "they give an array different shardings, or a process that has a part of it does not save.");
   }
-  return pack(writers);
+  return pack(std::pair(writers, std::get<Values>(all[ranks.front()])));
 }
 
 orbax::ChunkOwnership ShardOwners::accept(const std::string& verdict) {
-  const auto writers = unpack<LocalWriters>(verdict);
+  const auto [writers, values] = unpack<std::pair<LocalWriters, Values>>(verdict);
   for (const auto& [leaf, digest] : digests_) {
-    // A piece leaves out an array that differs from the first process's, so that all tiers hold one value.
+    // All tiers hold one value, so a piece takes the first process's, or leaves a large array out.
     const bool writes = is_piece_ ? writers.at(leaf).second == digest : writers.at(leaf).first == rank_;
-    owned_[leaf].assign(owned_[leaf].size(), writes);
+    Tensor& tensor = tree_[leaf].tensor;
+    const bool is_replaced = !writes && values.contains(leaf);
+    if (is_replaced)
+      tensor = literal(tensor.dtype(), tensor.shape(), std::as_bytes(std::span(values.at(leaf).bytes)));
+    owned_[leaf].assign(owned_[leaf].size(), writes || is_replaced);
   }
   return {is_piece_ ? 0 : rank_, is_piece_ ? 1 : size_, 0, std::move(owned_)};
 }

@@ -17,18 +17,19 @@ class ShardOwners {
  public:
   // With `is_piece`, each process writes all that it holds, into a checkpoint of its own. `tree` must outlive
   // this object. `process_index` is JAX's.
-  ShardOwners(const Tree& tree, const ProcessGroup& group, int process_index, bool is_piece);
+  ShardOwners(Tree& tree, const ProcessGroup& group, int process_index, bool is_piece);
 
   [[nodiscard]] std::string offer(const Resources& resources);
   // Throws Error if the trees differ, a chunk has no owner, or a JAX array differs between its processes.
   [[nodiscard]] std::string settle(const std::vector<std::string>& offers) const;
+  // In a piece, it gives a small array that differs from the first process's the value of that one.
   [[nodiscard]] orbax::ChunkOwnership accept(const std::string& verdict);
 
  private:
   // Returns the sum of the hashes of the global chunks that this process owns.
   std::uint64_t claim_global_chunks();
 
-  const Tree& tree_;
+  Tree& tree_;
   int rank_;
   int size_;
   int process_index_;

@@ -156,12 +156,21 @@ std::optional<Error> Manager::copy_step(std::int64_t step, const PendingCopy& du
   Occupant occupant = occupant_of(step, due.id, group);
   if (occupant == Occupant::kNone) {
     try {
-      return confirmed_damage([&] {
-        std::optional<Checkpoint> piece;
-        if (group.count([&] { return (piece = piece_of(step, due)).has_value(); }) == 0)
-          throw damaged("its local copy was removed, replaced or damaged");
+      std::optional<Checkpoint> piece;
+      bool is_dropped = false;
+      const auto copy = [&] {
+        const auto open = [&] {
+          return (piece = is_dropped ? std::nullopt : piece_of(step, due)).has_value();
+        };
+        if (group.count(open) == 0) throw damaged("its local copy was removed, replaced or damaged");
         copy_to_persistent(step, due, piece);
-      });
+      };
+      std::optional<Error> damage = confirmed_damage(copy);
+      // Another replica may have the chunks of a damaged piece.
+      if (damage && group.size() > 1 &&
+          group.count([&] { return is_dropped = piece && damage_in_piece(*piece); }) > 0)
+        damage = confirmed_damage(copy);
+      return damage;
     } catch (const std::exception& error) {
       if (as_error(error).kind() != Error::Kind::kInvalid) throw;
       // Another job may have taken the place meanwhile, even with a copy of the same save.
@@ -212,6 +221,14 @@ Snapshot Manager::snapshot_of(const std::optional<Checkpoint>& piece, ProcessGro
     snapshot.model_files = files;
   });
   return snapshot;
+}
+
+std::optional<Error> Manager::damage_in_piece(Checkpoint piece) const {
+  piece.is_local = true;
+  return confirmed_damage([&] {
+    std::ignore = orbax::read_iterators(piece);
+    read_share(piece, group_->rank(), group_->size());
+  });
 }
 
 void Manager::write_pieces(Snapshot snapshot, orbax::ChunkOwnership ownership, Save::Place place,

@@ -80,6 +80,7 @@ void Manager::restore_locally(std::int64_t step, const Location& place,
   };
   const bool is_read = group_->count(read) == group_->size();
   if (local.damage_of_piece()) {
+    has_met_damaged_piece_ = true;
     notes.push_back(
         fmt::format("the local copy of step {} does not do: {}", step, first_line(*local.damage_of_piece())));
   }
@@ -114,14 +115,9 @@ bool Manager::relay_what_lacks(std::int64_t step, const std::string& id, LocalRe
   };
   bool is_read = false;
   const auto drops_damaged_piece = [&] {
-    std::optional<Checkpoint> piece = local.piece();
-    if (!piece) return false;
-    piece->is_local = true;
-    const std::optional<Error> damage = confirmed_damage([&] {
-      std::ignore = orbax::read_iterators(*piece);
-      read_share(*piece, group_->rank(), group_->size());
-    });
+    const std::optional<Error> damage = local.piece() ? damage_in_piece(*local.piece()) : std::nullopt;
     if (damage) local.drop_piece(*damage);
+    has_met_damaged_piece_ |= damage.has_value();
     return damage.has_value();
   };
   const auto send = [&](bool is_everything) {

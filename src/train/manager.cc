@@ -140,9 +140,8 @@ Manager::~Manager() {
   if (retiring_.valid()) retiring_.wait();
 }
 
-bool Manager::should_save(std::int64_t step) const {
-  return step != last_step_ &&
-         (step % options_.interval == 0 || (local_ && step % options_.local_interval == 0));
+bool Manager::is_due(std::int64_t step) const {
+  return step % options_.interval == 0 || (local_ && step % options_.local_interval == 0);
 }
 
 bool Manager::is_over(const std::future<void>& work) {

@@ -51,7 +51,8 @@ class Manager {
     model_record_ = std::move(record);
   }
 
-  [[nodiscard]] bool should_save(std::int64_t step) const;
+  [[nodiscard]] bool is_due(std::int64_t step) const;
+  [[nodiscard]] bool should_save(std::int64_t step) const { return step != last_step_ && is_due(step); }
 
   // Returns once the caller may change its arrays, and finishes in the background. Returns false if `step`
   // was the last one saved or restored. `iterator_state` is this process's, or empty. A save that is stopped
@@ -169,6 +170,7 @@ class Manager {
   [[nodiscard]] std::optional<Checkpoint> piece_of(std::int64_t step, const PendingCopy& due) const;
   [[nodiscard]] Occupant occupant_of(std::int64_t step, const std::string& id, ProcessGroup& group) const;
   [[nodiscard]] Snapshot snapshot_of(const std::optional<Checkpoint>& piece, ProcessGroup& group) const;
+  [[nodiscard]] std::optional<Error> damage_in_piece(Checkpoint piece) const;
   void write_pieces(Snapshot snapshot, orbax::ChunkOwnership ownership, Save::Place place,
                     ProcessGroup& group) const;
   void copy_to_persistent(std::int64_t step, const PendingCopy& due, const std::optional<Checkpoint>& piece);
@@ -207,6 +209,7 @@ class Manager {
   int processes_on_host_;
   int process_index_;
   bool has_said_blocking_ = false;
+  bool has_met_damaged_piece_ = false;
   bool remembers_steps_ = false;
   std::optional<Checkpoint> restored_;  // the step that was restored, without its data, until the next save
   std::shared_ptr<const FileContents> model_files_;

@@ -265,7 +265,8 @@ std::optional<std::int64_t> Manager::restore(std::optional<std::int64_t> step, c
     if (!reading.damage) continue;
     // Shards that were never all written are an interrupted save, and a run may start afresh after that.
     if (!step && !retired && persistent.empty() && group_->size() > 1 &&
-        std::ranges::all_of(local_holders_, [&](const auto& held) { return held.second < group_->size(); }))
+        std::ranges::all_of(local_holders_, [&](const auto& held) { return held.second < group_->size(); }) &&
+        group_->count([&] { return has_met_damaged_piece_; }) == 0)
       return std::nullopt;
     throw about(
         step ? fmt::format("step {} is damaged", *step) : fmt::format("every step of {} is damaged", run),

@@ -1,6 +1,7 @@
 """What each process of a job asks of the coordinator and of the store, counted."""
 
 import collections
+import contextlib
 import re
 import shutil
 import time
@@ -16,7 +17,7 @@ from jax._src.distributed import global_state
 import tensorferry
 from benchmarks import pods
 from support import cli, processes, stock_orbax
-from support.conditions import assert_mentions, damage, devices_of_kind, files, full, warnings
+from support.conditions import assert_mentions, damage, devices_of_kind, files_limited_to, full, warnings
 from tensorferry import CheckpointManager, _process_group
 
 # Random bits, which no compression shrinks.
@@ -274,10 +275,7 @@ def test_a_damaged_piece_is_made_up_for_by_its_replica(tmp_path, period):
         with CheckpointManager(tmp_path / "run", **tiers_of(tmp_path, index, period)) as manager:
             manager.save(1, tree)
         if index == 0:
-            for name in files(tmp_path / "host-0"):
-                if name.parent.name == "d" and not name.name.endswith("index"):
-                    file = tmp_path / "host-0" / name
-                    file.write_bytes(bytes(file.stat().st_size))
+            spoil_piece(tmp_path / "host-0")
         with (
             CheckpointManager(tmp_path / "run", **tiers_of(tmp_path, index, period)) as manager,
             warnings() as said,
@@ -304,6 +302,63 @@ def test_a_wiped_host_is_served_by_the_replica_that_is_intact(tmp_path):
     content = data.read_bytes()
     data.write_bytes(content[: len(content) * 3 // 5].ljust(len(content), b"\0"))
     assert processes.run(3, job, False) == [True] * 3
+
+
+def spoil_piece(folder):
+    for file in folder.glob("*/1/default/d/*"):
+        if not file.name.endswith("index"):
+            file.write_bytes(bytes(file.stat().st_size))
+
+
+def test_a_copy_passes_over_a_damaged_replica_and_a_resume_never_starts_afresh_after_damage(tmp_path):
+    def job(index, action):
+        tree = dict(w=spread(VALUES))
+        with CheckpointManager(tmp_path / "run", **tiers_of(tmp_path, index, 100)) as manager:
+            if action != "save":
+                tensorferry.load_state(tree, manager=manager)
+            manager.save(1, tree, force=action == "copy")
+
+    def refused(index):
+        with pytest.raises(tensorferry.DamagedError):
+            job(index, "resume")
+
+    processes.run(2, job, "save")
+    spoil_piece(tmp_path / "host-1")
+    processes.run(2, job, "copy")
+    np.testing.assert_array_equal(tensorferry.restore(tmp_path / "run")["w"], VALUES)
+    for folder in ("run", "host-0"):
+        shutil.rmtree(tmp_path / folder)
+    processes.run(2, refused)
+
+
+def test_a_number_that_differs_between_the_processes_survives_the_first_host(tmp_path):
+    def job(index, saves):
+        with CheckpointManager(tmp_path / "run", **tiers_of(tmp_path, index, 100)) as manager:
+            return (
+                manager.save(1, dict(time=1.5 + index, w=spread(VALUES[0])))
+                if saves
+                else manager.restore()["time"]
+            )
+
+    processes.run(2, job, True)
+    shutil.rmtree(tmp_path / "host-0")
+    assert processes.run(2, job, False) == [1.5, 1.5]
+
+
+def test_processes_that_learn_of_a_failure_at_different_calls_stay_in_step(tmp_path):
+    def job(index):
+        tree = state(1)
+        with CheckpointManager(tmp_path) as manager:
+            with files_limited_to(1 << 20) if index == 0 else contextlib.nullcontext():
+                manager.save(1, tree)
+                if index == 0:
+                    with pytest.raises(tensorferry.Error, match="too large"):
+                        manager.latest_step()
+            with pytest.raises(tensorferry.Error, match="too large"):
+                manager.save(1, tree)
+            return manager.save(1, tree), manager.save(1, tree), manager.save(2, tree)
+
+    assert processes.run(2, job) == [(True, False, True)] * 2
 
 
 def test_a_wiped_host_reads_only_its_share_in_the_search_for_damage(s3, tmp_path):

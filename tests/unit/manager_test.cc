@@ -390,7 +390,7 @@ TEST_F(Jobs, AStoppedWaitLeavesTheSaveGoing) {
     opened.wait();
     return HostBox{&kValue};
   };
-  array->add_shard({0}, {.start_copy = [wait](const Box& /*box*/) { return wait; }});
+  array->add_shard({0}, {.start_copy = [wait](const Box& /*box*/) { return std::function(wait); }});
   Manager manager = job();
   manager.save(1, {{{{"w"}}, stored(array)}}, "{}", "");
   {

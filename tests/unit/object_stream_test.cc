@@ -50,6 +50,7 @@ TEST(ObjectStream, KeepsEveryUnitWhateverItsMemoryAndTheMixOfFolders) {
     std::vector<std::byte> memory(traits.min_part_bytes * random.between(1, 20));
     std::deque<StreamedObject> objects;
     std::vector<ObjectStream::Placed> places;
+    places.reserve(units.size());
     Staging staging({place});
     staging.announce({});
     const auto new_object = [&](std::size_t folder) -> StreamedObject& {
