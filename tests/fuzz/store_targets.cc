@@ -91,6 +91,8 @@ void read_answer(char kind, const HttpResponse& response) {
   if (kind == 'o') browse(s3_objects(response));
   if (kind == 'u') std::ignore = query_of(s3_uploads(response).next);
   if (kind == 'p') std::ignore = query_of(s3_parts(response).next);
+  if (kind == 'x') std::ignore = s3_deleted(response);
+  if (kind == 'b') std::ignore = gcs_batch_statuses(response);
   if (kind == 'g') browse(gcs_objects(response));
   if (kind == 'e') browse({{s3_object("key", response)}});
   if (kind == 'd') browse({{gcs_object(response).object}});

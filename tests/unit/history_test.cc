@@ -329,6 +329,8 @@ TEST(RareHistories, LoseNothingAndMixNothing) {
   History(places()[2], 827, false).run();  // A folder appears in the place of the flag.
   History(places()[2], 2124, false).run();
   History(places()[3], 673, false).run();
+  History(places()[2], 92, false).run();    // A model is opened while its sidecar is being replaced.
+  History(places()[3], 1113, false).run();  // A slow attempt writes its index after the one that resumed it.
 }
 
 INSTANTIATE_TEST_SUITE_P(Stores, Histories, testing::ValuesIn(places()), testing::PrintToStringParamName());

@@ -1,3 +1,5 @@
+#include <xxhash.h>
+
 #include <map>
 
 #include "format/ocdbt/database.h"
@@ -49,8 +51,10 @@ void IndexWriter::close_leaf() {
 }
 
 std::map<std::string, std::int64_t> IndexWriter::finish() {
-  const std::string node_file = "d/" + staging_.unique_name("index");
   if (!leaf_.empty()) close_leaf();
+  // An attempt that was resumed may be only slow, and must not write its own index over this one.
+  const std::string node_file =
+      "d/" + staging_.unique_name(fmt::format("{:016x}-index", XXH3_64bits(nodes_.data(), nodes_.size())));
   Statistics total;
   std::vector<Item> items;
   for (std::size_t i = 0; i < children_.size(); ++i) {

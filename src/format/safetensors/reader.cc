@@ -17,6 +17,7 @@
 #include "format/sidecar.h"
 #include "format/verified_file.h"
 #include "kernel/checksum.h"
+#include "store/staging.h"
 
 namespace tensorferry::safetensors {
 namespace {
@@ -348,6 +349,8 @@ Checkpoint open_folder(const Location& folder) {
   for (const std::string& shard : shards) {
     if (shard.find('/') != std::string::npos) checkpoint.nested_shards.push_back(folder / shard);
   }
+  // A replacement in place removes the sidecar first and brings the new one last.
+  if (!checkpoint.has_checksums && is_flagged(folder)) throw changed_while_read(folder.path);
   // The sidecar and the shards are opened one after the other, and the folder may be replaced between two. A
   // bucket's listing binds the sidecar to its shard.
   const bool may_mix = shards.size() > 1 || !folder.store->traits().is_remote;
