@@ -91,8 +91,9 @@ std::optional<std::string> settled_flag(const Destination& destination) {
 }
 
 // A loser may flag a folder just after the winner's commit, but it announces nothing before it has looked.
-Flagged flag_in(const Location& folder) {
-  const Destination destination{folder};
+Flagged flag_in(const Location& folder) { return flag_of({folder}); }
+
+Flagged flag_of(const Destination& destination) {
   const std::optional<std::string> text = read_flag(destination);
   if (!text) return Flagged::kNo;
   const std::optional<Flag> flag = Flag::parse(*text);

@@ -36,6 +36,8 @@ struct Flag {
 [[nodiscard]] bool has_flag_or_records(const Destination& destination);
 
 [[nodiscard]] std::optional<std::string> read_flag(const Destination& destination);
+// Works like flag_in(), for a single file too.
+[[nodiscard]] Flagged flag_of(const Destination& destination);
 // Completes the work of an owner that has committed, and then returns the flag's text.
 std::optional<std::string> settled_flag(const Destination& destination);
 

@@ -331,6 +331,7 @@ TEST(RareHistories, LoseNothingAndMixNothing) {
   History(places()[3], 673, false).run();
   History(places()[2], 92, false).run();    // A model is opened while its sidecar is being replaced.
   History(places()[3], 1113, false).run();  // A slow attempt writes its index after the one that resumed it.
+  History(places()[3], 1886, false).run();  // A loser's sidecar lands beside the next attempt's file.
 }
 
 INSTANTIATE_TEST_SUITE_P(Stores, Histories, testing::ValuesIn(places()), testing::PrintToStringParamName());

@@ -17,6 +17,7 @@
 #include "format/sidecar.h"
 #include "format/verified_file.h"
 #include "kernel/checksum.h"
+#include "store/flag.h"
 #include "store/staging.h"
 
 namespace tensorferry::safetensors {
@@ -301,6 +302,10 @@ Checkpoint open_file(const Location& file) {
     return open_folder(folder);
   const std::optional<Entry> before = file.store->traits().is_remote ? std::nullopt : file.stat();
   Checkpoint checkpoint = open_shards(folder, {{file.name()}}, sidecar_for(folder, file.name()), false);
+  // Until a first write to a bucket is committed, the file and its sidecar may be from rival attempts.
+  if (checkpoint.has_checksums && !file.store->traits().renames &&
+      flag_of({file, Destination::Kind::kFile}) == Flagged::kUnfinished)
+    throw advise(invalid("{} is unfinished", file.shown()), "a save was interrupted, or is still running.");
   if (before) checkpoint.witnesses.push_back({file.path, before->version});
   checkpoint.location = file;
   return checkpoint;
