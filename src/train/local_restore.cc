@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "core/error.h"
+#include "core/text.h"
 #include "train/confirm.h"
 #include "view/lower.h"
 #include "view/views.h"
