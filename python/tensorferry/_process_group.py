@@ -91,6 +91,11 @@ class Channel:
             part = self._wait_for(self._key(f"to/{self.rank}", ahead=1), True) if has_part else b""
             return found[4 + 4 * count :], part
 
+    def abandon(self) -> None:
+        """Makes the next round of the other processes raise, so that they do not wait for this one."""
+        if not self._breakdown:
+            self._leave()
+
     @contextlib.contextmanager
     def _in_step(self) -> Iterator[None]:
         """After an incomplete round the processes are out of step, and every call raises."""
@@ -169,7 +174,7 @@ class Channel:
 def _interrupted(process: int) -> tuple[str, str, str]:
     """Returns the problem, the cause and the fix."""
     problem = f"process {process} was interrupted while it waited for the others"
-    return problem, "", "make a new CheckpointManager in every process"
+    return problem, "", "make the call again in every process, with a new CheckpointManager if it uses one"
 
 
 @contextlib.contextmanager
