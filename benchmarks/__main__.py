@@ -5,12 +5,23 @@ import os
 import re
 from pathlib import Path
 
-from benchmarks import adapters, buckets, converting, maxtext_run, pods, proof, saving, scaling, slow_store
+from benchmarks import (
+    adapters,
+    buckets,
+    converting,
+    live,
+    maxtext_run,
+    pods,
+    proof,
+    saving,
+    scaling,
+    slow_store,
+)
 from benchmarks.bench import Bench, Row
 from benchmarks.inputs import Inputs
 from benchmarks.measure import Measure
 
-MODULES = (converting, saving, maxtext_run, adapters, proof, buckets, slow_store, scaling, pods)
+MODULES = (converting, saving, live, maxtext_run, adapters, proof, buckets, slow_store, scaling, pods)
 GROUPS = {name: group for module in MODULES for name, group in module.GROUPS.items()}
 
 COLUMNS = {"job": 50, "seconds": 7, "MiB": 5, "peer": 21, "its seconds": 11, "its MiB": 7, "ratio": 5}

@@ -2,11 +2,20 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any, TypedDict, Unpack
 
 from tensorferry import _core
-from tensorferry._options import PathLike, Size, checked, text_of
+from tensorferry._live import Call, Weight, convert_tree, stream_weights
+from tensorferry._options import PathLike, Size, check_arguments, checked, text_of
+
+ONLY_FOR_TREES = ("lora", "processes")
+ONLY_FOR_FILES = dict(
+    step="it is not a run",
+    item="pass the part of the tree that you mean",
+    resume="nothing shows that an earlier attempt had the same values",
+    ray="Ray's workers cannot read it",
+)
 
 
 class Common(TypedDict, total=False):
@@ -45,9 +54,15 @@ def _words(command: str, paths: Iterable[PathLike], options: Mapping[str, Any]) 
     return [*words, "--", *map(text_of, paths)]
 
 
-def _run(command: str, arguments: Mapping[str, Any], *positional: str) -> dict[str, Any]:
-    """Runs `command` with a function's `arguments`. Those that `positional` does not name become flags."""
-    options = {**arguments, **arguments.get("common", {}), "common": None}
+def _with_common(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a function's `arguments` with the keywords that `**common` has collected among them."""
+    own = {name: value for name, value in arguments.items() if name != "common"}
+    return own | dict(arguments.get("common", {}))
+
+
+def _command_line(command: str, arguments: Mapping[str, Any], *positional: str) -> list[str]:
+    """Those of a function's `arguments` that `positional` does not name become flags."""
+    options = _with_common(arguments)
     options |= {name: _repeated(name, options.get(name)) for name in ("allow", "drop")}
     paths = [path for name in positional if (path := options.pop(name)) is not None]
     given = {name: value for name, value in options.items() if value is not None and value is not False}
@@ -57,12 +72,33 @@ def _run(command: str, arguments: Mapping[str, Any], *positional: str) -> dict[s
             if _core.usage_problem(_words(command, paths, others)) != problem:
                 raise ValueError(f"{name}={value!r}: {problem}")
         raise ValueError(problem)
-    return dict(json.loads(_core.run_command(_words(command, paths, given))))
+    return _words(command, paths, given)
 
 
-@checked
+def _run(command: str, arguments: Mapping[str, Any], *positional: str) -> dict[str, Any]:
+    return dict(json.loads(_core.run_command(_command_line(command, arguments, *positional))))
+
+
+def _call_on(tree: Any, function: Callable[..., Any], arguments: Mapping[str, Any]) -> Call:
+    """Returns what converts a tree in memory with the other `arguments` of `function`."""
+    options = _with_common(arguments)
+    check_arguments(function, dict(processes=options["processes"]))
+
+    def words() -> list[str]:
+        check_arguments(function, options)
+        for name, reason in ONLY_FOR_FILES.items():
+            if options.get(name) is not None and options[name] is not False:
+                raise ValueError(f"{name} does not apply to a tree in memory: {reason}")
+        flags = {name: value for name, value in options.items() if name not in ("tree", *ONLY_FOR_TREES)}
+        # The parser wants two paths. Neither placeholder is ever opened.
+        return _command_line("convert", dict(dst="memory") | flags | dict(src="memory"), "src", "dst")
+
+    keeps_tree = options.get("to") in ("orbax", "safetensors")
+    return Call(tree, options["lora"], options["processes"], words, keeps_tree)
+
+
 def convert(
-    src: PathLike,
+    src: Any,
     dst: PathLike,
     *,
     to: str | None = None,
@@ -79,10 +115,59 @@ def convert(
     overwrite: bool = False,
     resume: bool = False,
     ray: str | None = None,
+    lora: Any = None,
+    processes: Sequence[int] | None = None,
     **common: Unpack[WithAdapter],
 ) -> dict[str, Any]:
-    """Converts between Hugging Face, MaxText, Orbax and safetensors."""
-    return _run("convert", locals(), "src", "dst")
+    """Converts between Hugging Face, MaxText, Orbax and safetensors.
+
+    `src` is a path, or any tree that `save` takes. A tree gives what saving it and converting that checkpoint
+    would, and needs `config` or `model` to say which model it is. If it has LoRA factors, `lora` is their
+    qwix.LoraRule or the record that `load_state` returns.
+
+    Under jax.distributed every process passes its part of the tree, the first writes `dst`, and all return
+    the report. If only some make the call, `processes` lists their `jax.process_index()`.
+    """
+    arguments = _with_common(locals())
+    if not isinstance(src, str | os.PathLike):
+        return convert_tree(_call_on(src, convert, arguments))
+    check_arguments(convert, arguments)
+    if src == "":
+        raise ValueError("src is empty")
+    for name in ONLY_FOR_TREES:
+        if arguments.pop(name) is not None:
+            raise ValueError(f"{name} is for a tree in memory, and src is a path")
+    return _run("convert", arguments, "src", "dst")
+
+
+def hf_weights(
+    tree: Any,
+    *,
+    config: PathLike | None = None,
+    model: str | None = None,
+    recipe: PathLike | None = None,
+    dtype: str | None = None,
+    multimodal: bool = False,
+    drop: str | Iterable[str] | None = None,
+    allow: str | Iterable[str] | None = None,
+    lora: Any = None,
+    adapter: PathLike | None = None,
+    lora_alpha: float | None = None,
+    quantize: str | None = None,
+    memory: Size | None = None,
+    threads: int | None = None,
+    scratch: PathLike | None = None,
+    processes: Sequence[int] | None = None,
+) -> Generator[Weight, None, None]:
+    """Yields the name and a new NumPy array of each tensor that `convert(tree, dst, to="hf")` would write.
+
+    The keywords are those of `convert`. The tree is checked against its model by this call, and each tensor
+    for NaN and Inf before it is yielded. Do not change or donate the tree's arrays until the last is taken.
+
+    If the tree is sharded over processes, all of them make the call and take the tensors in step. Each gets
+    every tensor whole, in the same order.
+    """
+    return stream_weights(_call_on(tree, hf_weights, locals()))
 
 
 @checked

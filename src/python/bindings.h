@@ -47,6 +47,7 @@ struct TreeBuilder {
 void bind_cluster(nb::module_& module);
 void bind_trees(nb::module_& module);
 void bind_checkpoints(nb::module_& module);
+void bind_live(nb::module_& module);
 void bind_models(nb::module_& module);
 void bind_runs(nb::module_& module);
 void bind_rotary(nb::module_& module);

@@ -98,6 +98,7 @@ NB_MODULE(_core, module) {
   bind_cluster(module);
   bind_trees(module);
   bind_checkpoints(module);
+  bind_live(module);
   bind_models(module);
   bind_runs(module);
   bind_rotary(module);

@@ -7,6 +7,9 @@
 
 namespace tensorferry {
 
+// Throws Error if `values`, which are some of those of `tensor`, include NaN or Inf.
+void require_finite(const std::string& name, const Tensor& tensor, Bytes values);
+
 class CheckedUnits final : public Subset {
  public:
   CheckedUnits(const Conversion& conversion, std::vector<std::int64_t> numbers)

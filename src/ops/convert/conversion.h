@@ -22,6 +22,7 @@ class Conversion {
   ConvertOptions options;  // with the target and the scratch folder resolved
   Converted converted;
   Output output;
+  bool can_resume = true;  // false if a later attempt could not tell whether it has the same source
 
  private:
   Location source_;

@@ -16,12 +16,12 @@ class ConversionRun {
       : conversion_(conversion),
         writer_(conversion.writer()),
         report_(report),
-        fingerprint_(conversion.fingerprint()),
+        fingerprint_(conversion.can_resume ? conversion.fingerprint() : Fingerprint()),
         journal_(writer_, pace),
         losses_(writer_.tensors().size()) {}
 
   void run(Plan plan, Cluster* cluster) {
-    writer_.expect_interruptions();
+    if (conversion_.can_resume) writer_.expect_interruptions();
     const bool is_resumed = begin();
     try {
       Sidecar sidecar = carry_files(conversion_.converted, conversion_.output, *staging_);
@@ -48,7 +48,7 @@ class ConversionRun {
       throw cannot_resume(change, "give the same source and flags, or leave out --resume to start again");
     if (!earlier || !left || left->attempt_name.empty()) {
       writer_.begin(staging_.emplace(destination));
-      journal_.begin(staging_->journal(), fingerprint_);
+      if (conversion_.can_resume) journal_.begin(staging_->journal(), fingerprint_);
       return false;
     }
     writer_.begin(staging_.emplace(destination, Staging::Role::kResumed, left->attempt_name));
@@ -103,7 +103,7 @@ class ConversionRun {
       tensorferry::run(units, plan, resources, {}, [&](std::int64_t place, const Losses& losses) {
         UnitResult result{writer_.record(left[place]), losses};
         count(result);
-        journal_.add({std::move(result)});
+        if (conversion_.can_resume) journal_.add({std::move(result)});
       });
       return;
     }
@@ -127,7 +127,7 @@ class ConversionRun {
 
   // An input error would recur on resume. A stop, a full disk or an unreachable store may be transient.
   Error keep_or_not(const Error& error) {
-    const bool may_pass = !is_about_input(error);
+    const bool may_pass = conversion_.can_resume && !is_about_input(error);
     const std::int64_t durable = may_pass ? durable_bytes() : 0;
     if (durable < (conversion_.options.resume ? 1 : kWorthKeepingBytes) || !staging_->keep()) return error;
     try {

@@ -9,6 +9,7 @@
 #include "engine/run.h"
 #include "format/any/open.h"
 #include "format/orbax/writer.h"
+#include "ops/convert/live_tree.h"
 #include "weights/tokenizer_files.h"
 
 namespace tensorferry {
@@ -19,9 +20,8 @@ Location config_in(const Location& named) {
   return !named.is_folder() || (named / kConfigFile).stat() ? named : open_checkpoint(named).location;
 }
 
-void require_inputs_spared(const Conversion& conversion, const Input& source) {
+void require_inputs_spared(const Conversion& conversion, std::vector<Input> inputs) {
   const ConvertOptions& options = conversion.options;
-  std::vector<Input> inputs{source};
   if (const std::string& path = options.adapter.path; !path.empty())
     inputs.push_back({"adapter", locate(path), open_checkpoint(path).location});
   if (const std::string& path = options.model.config; !path.empty())
@@ -104,21 +104,16 @@ void describe(const Conversion& conversion, const Plan& plan, ConvertReport& rep
   report.maxtext_args = loading_arguments(converted, conversion.output.tree);
 }
 
-}  // namespace
-
-ConvertReport convert(const Location& source, const Location& destination, ConvertOptions options,
-                      Cluster* cluster, const Journal::Pace& pace) {
-  const StopScope stop(options.resources.cancel);
-  const Stopwatch watch;
-  const std::string named_adapter = options.adapter.path;
-  Checkpoint checkpoint = open_source(source, options);
-  const Input input{"source", options.adapter.path == named_adapter ? source : checkpoint.location,
-                    checkpoint.location, checkpoint.nested_shards};
+// `input` is nullopt for a tree in memory.
+ConvertReport convert_opened(Checkpoint checkpoint, const std::optional<Input>& input,
+                             const Location& destination, const ConvertOptions& options, Cluster* cluster,
+                             const Journal::Pace& pace) {
   ConvertReport report{.source = checkpoint.location.path,
                        .dry_run = options.dry_run,
                        .notes = std::exchange(checkpoint.notes, {})};
   Conversion conversion(std::move(checkpoint), destination, options);
-  require_inputs_spared(conversion, input);
+  conversion.can_resume = input.has_value();
+  require_inputs_spared(conversion, input ? std::vector{*input} : std::vector<Input>());
   const std::optional<Error> refusal = refusal_unless_finished(conversion.destination, options);
   append(report.notes, conversion.converted.notes);
   append(report.notes, survey(conversion.writer().tensors()));
@@ -132,8 +127,35 @@ ConvertReport convert(const Location& source, const Location& destination, Conve
     require_space(conversion, cluster != nullptr, report);
     if (!options.dry_run) run_conversion(conversion, std::move(plan), cluster, pace, report);
   }
+  return report;
+}
+
+}  // namespace
+
+ConvertReport convert(const Location& source, const Location& destination, ConvertOptions options,
+                      Cluster* cluster, const Journal::Pace& pace) {
+  const StopScope stop(options.resources.cancel);
+  const Stopwatch watch;
+  const std::string named_adapter = options.adapter.path;
+  Checkpoint checkpoint = open_source(source, options);
+  const Input input{"source", options.adapter.path == named_adapter ? source : checkpoint.location,
+                    checkpoint.location, checkpoint.nested_shards};
+  ConvertReport report = convert_opened(std::move(checkpoint), input, destination, options, cluster, pace);
   report.seconds = watch.seconds();
   return report;
+}
+
+std::string convert(LiveTree& source, const std::string& destination, ConvertOptions options) {
+  const Stopwatch watch;
+  source.require_agreement(destination, "the destination");
+  options.resources = source.for_engine(options.resources);
+  return source.run_in_first([&] {
+    const StopScope stop(options.resources.cancel);
+    ConvertReport report =
+        convert_opened(source.checkpoint(), std::nullopt, locate(destination), options, nullptr, {});
+    report.seconds = watch.seconds();
+    return to_json(report);
+  });
 }
 
 ConvertReport convert(const std::string& source, const std::string& destination,
