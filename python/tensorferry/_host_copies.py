@@ -64,7 +64,7 @@ def own_copy(view: Any) -> NDArray[np.uint8]:
 
 
 def _is_host(device: Any) -> bool:
-    """A CPU only rehearses these copies."""
+    """Returns whether `device` is a CPU, whose arrays are copied only when device copies are forced."""
     return bool(device.platform == "cpu")
 
 

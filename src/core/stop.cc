@@ -15,6 +15,7 @@ thread_local bool helps_cleaning_up = false;
 
 template <class Future>
 void await_future(const Future& work) {
+  if (innermost == nullptr) return work.wait();
   while (work.wait_for(kStopPoll) == std::future_status::timeout) StopScope::throw_if_stopped();
 }
 

@@ -71,10 +71,7 @@ void Manager::catch_up(std::vector<std::string>& notes) {
                           would_keep(retention_of(*piece), step, stored);
       return save_id_of(*piece) + (is_due ? "+" : "");
     };
-    const auto choose = [](const std::vector<std::string>& ids) {
-      return ProcessGroup::Verdict{std::ranges::max(ids)};
-    };
-    std::string newest = group_->decide(offer, choose).common;
+    std::string newest = newest_save(offer);
     if (!newest.ends_with('+')) continue;
     newest.pop_back();
     add_pending_copy(step, {.id = newest, .is_own = false, .is_promised = false});
@@ -167,8 +164,10 @@ std::optional<Error> Manager::copy_step(std::int64_t step, const PendingCopy& du
       };
       std::optional<Error> damage = confirmed_damage(copy);
       // Another replica may have the chunks of a damaged piece.
-      if (damage && group.size() > 1 &&
-          group.count([&] { return is_dropped = piece && damage_in_piece(*piece); }) > 0)
+      const auto drops_damaged_piece = [&] {
+        return piece && damage_in_piece(*piece) && (is_dropped = true);
+      };
+      while (damage && group.size() > 1 && group.count(drops_damaged_piece) > 0)
         damage = confirmed_damage(copy);
       return damage;
     } catch (const std::exception& error) {

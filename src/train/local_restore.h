@@ -32,6 +32,7 @@ class LocalRestore {
   void drop_piece(const Error& damage);
   [[nodiscard]] const std::optional<Checkpoint>& piece() const { return piece_; }
   [[nodiscard]] const std::optional<Error>& damage_of_piece() const { return damage_of_piece_; }
+  [[nodiscard]] bool is_done() const { return is_done_; }
   // Returns why the last read() did not restore the state.
   [[nodiscard]] Error failure() const;
   // Returns the chunks that the last read() needed and the piece lacks, or all that it lacks.

@@ -16,17 +16,15 @@ namespace {
 // for. A reader that did not name all of those in advance gets everything in the third.
 constexpr int kRelays = 3;
 
-// The relay goes away, and the caller may still ask for the iterators. It needs all of them only on another
-// number of processes, so a large job that keeps its size does not read them.
-void keep_in_memory(IteratorStates& iterators, std::size_t processes) {
-  constexpr std::size_t kFew = 16;
-  std::map<std::size_t, std::optional<std::string>> states;
-  for (std::size_t i = 0; i < iterators.count && (iterators.count != processes || processes <= kFew); ++i)
-    states[i] = probe([&] { return iterators.read(i); });
-  iterators.read = [states](std::size_t i) { return states.contains(i) ? states.at(i) : std::nullopt; };
-}
-
 }  // namespace
+
+// Returns the greatest of the processes' ids, which sort by time.
+std::string Manager::newest_save(const std::function<std::string()>& own_id) const {
+  const auto newest = [](const std::vector<std::string>& ids) {
+    return ProcessGroup::Verdict{std::ranges::max(ids)};
+  };
+  return group_->decide(own_id, newest).common;
+}
 
 std::optional<std::string> Manager::id_in(const Location& place) const {
   std::string id;
@@ -51,14 +49,10 @@ void Manager::restore_locally(std::int64_t step, const Location& place,
                               const std::optional<std::string>& kept, const RestoreFunction& attempt,
                               std::vector<std::string>& notes) {
   std::optional<Checkpoint> piece;
-  const auto open_piece = [&] {
+  const std::string id = newest_save([&] {
     piece = own_piece(step, kept, notes);
     return piece ? save_id_of(*piece) : "";
-  };
-  const auto newest = [](const std::vector<std::string>& ids) {
-    return ProcessGroup::Verdict{std::ranges::max(ids)};
-  };
-  const std::string id = group_->decide(open_piece, newest).common;
+  });
   if (id.empty()) throw damaged("no local copy of it can be read");
   // Pieces of an earlier attempt at this step belong to another state.
   if (piece && save_id_of(*piece) != id) piece.reset();
@@ -85,11 +79,8 @@ void Manager::restore_locally(std::int64_t step, const Location& place,
         fmt::format("the local copy of step {} does not do: {}", step, first_line(*local.damage_of_piece())));
   }
   if (!is_read) {
-    if (group_->size() == 1 || !relay_what_lacks(step, id, local)) {
-      group_->run_on_all([&] {
-        if (!local.read({})) throw local.failure();
-      });
-    }
+    if (group_->size() == 1) throw local.failure();
+    relay_what_lacks(step, id, local);
     notes.push_back(
         fmt::format("some processes lacked their shards of step {}, and got them from the others through {}",
                     step, persistent_.folder().shown()));
@@ -98,8 +89,21 @@ void Manager::restore_locally(std::int64_t step, const Location& place,
   local_holders_[step] = group_->size();
 }
 
-// Returns whether all processes have restored their state.
-bool Manager::relay_what_lacks(std::int64_t step, const std::string& id, LocalRestore& local) {
+// The relay goes away, and the caller may still ask for the iterators. It needs all of them only on another
+// number of processes, so a large job that keeps its size does not read them.
+void Manager::keep_iterators_in_memory() {
+  if (!restored_) return;
+  IteratorStates& iterators = restored_->step_content.iterators;
+  const bool needs_all =
+      std::cmp_not_equal(iterators.count, group_->size()) || group_->size() <= kIteratorKeepers;
+  std::map<std::size_t, std::optional<std::string>> states;
+  for (std::size_t i = 0; needs_all && i < iterators.count; ++i)
+    states[i] = probe([&] { return iterators.read(i); });
+  iterators.read = [states](std::size_t i) { return states.contains(i) ? states.at(i) : std::nullopt; };
+}
+
+// Throws Error::Kind::kDamaged in all processes unless all have restored their state.
+void Manager::relay_what_lacks(std::int64_t step, const std::string& id, LocalRestore& local) {
   const Location folder = persistent_.folder() / kRelayFolder;
   const auto clear = [&] {
     group_->broadcast([&] {
@@ -129,7 +133,7 @@ bool Manager::relay_what_lacks(std::int64_t step, const std::string& id, LocalRe
   };
   const std::optional<Error> refusal = refusal_of([&] {
     for (int relay = 1; relay <= kRelays && !is_read;) {
-      if (group_->count([&] { return local.piece().has_value(); }) == 0) return;
+      if (group_->count([&] { return local.piece().has_value(); }) == 0) break;
       if (const std::optional<Error> damage = confirmed_damage([&] { send(relay == kRelays); })) {
         // Another replica may have the chunks of a damaged piece.
         if (group_->count(drops_damaged_piece) == 0) throw Error(*damage);
@@ -140,12 +144,12 @@ bool Manager::relay_what_lacks(std::int64_t step, const std::string& id, LocalRe
       ++relay;
     }
     group_->run_on_all([&] {
-      if (is_read && restored_) keep_in_memory(restored_->step_content.iterators, group_->size());
+      if (!local.is_done()) throw local.failure();
+      keep_iterators_in_memory();
     });
   });
   clear();
   if (refusal) throw Error(*refusal);
-  return is_read;
 }
 
 }  // namespace tensorferry

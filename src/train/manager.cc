@@ -22,9 +22,6 @@ namespace tensorferry {
 namespace {
 
 constexpr int kBackgroundNiceness = 10;
-// The local pieces of this many processes, spread over the job, hold the iterators of all. A host that has
-// lost its piece gets its position in the data from one of them.
-constexpr int kIteratorKeepers = 16;
 
 // The step, whether a copy has ended, the iterators that the process has, and ShardOwners::offer().
 using SaveOffer = std::tuple<std::int64_t, bool, std::map<std::size_t, std::string>, Binary>;

@@ -5,6 +5,9 @@
 // other processes of the ProcessGroup. To restore, it chooses a step and calls a RestoreFunction, which fits
 // the checkpoint to the caller's tree with adapt() (adapt.h) and reads it. restore.h does the same for a
 // path.
+//
+// A piece is what one process saves of a step in its local folder: the chunks that it holds. A relay is a
+// temporary checkpoint in the persistent folder, through which processes pass chunks that others lack.
 #pragma once
 #include <future>
 #include <mutex>
@@ -95,6 +98,10 @@ class Manager {
 
   // Chunks that a host lacks, of a step that only other hosts have, pass through this folder of the run.
   static constexpr const char* kRelayFolder = "tensorferry-relay";
+
+  // The pieces of this many processes, spread over the job, hold the iterators of all. A host that has lost
+  // its piece gets its position in the data from one of these keepers.
+  static constexpr int kIteratorKeepers = 16;
 
   // A local save that has yet to be copied to the persistent folder.
   struct PendingCopy {
@@ -197,7 +204,9 @@ class Manager {
                                                     std::vector<std::string>& notes) const;
   void restore_locally(std::int64_t step, const Location& place, const std::optional<std::string>& kept,
                        const RestoreFunction& attempt, std::vector<std::string>& notes);
-  [[nodiscard]] bool relay_what_lacks(std::int64_t step, const std::string& id, LocalRestore& local);
+  void relay_what_lacks(std::int64_t step, const std::string& id, LocalRestore& local);
+  void keep_iterators_in_memory();
+  [[nodiscard]] std::string newest_save(const std::function<std::string()>& own_id) const;
 
   Tier persistent_;
   std::optional<LocalTier> local_;
@@ -236,6 +245,9 @@ class Manager {
   std::shared_future<void> retiring_;
   std::int64_t retiring_up_to_ = -1;
   std::exception_ptr retiring_failure_;
+  // Only that thread uses these two.
+  std::vector<RemovedStep> removed_;  // the steps that it has lately removed from a bucket
+  bool has_cleared_relay_ = false;
 };
 
 }  // namespace tensorferry

@@ -263,11 +263,14 @@ std::optional<std::int64_t> Manager::restore(std::optional<std::int64_t> step, c
       notes.push_back(fmt::format("step {} is damaged: {}", number, first_line(*reading.damage)));
     }
     if (!reading.damage) continue;
-    // Shards that were never all written are an interrupted save, and a run may start afresh after that.
+    // A local step of which a host has no piece was interrupted, or went with that host. The job then falls
+    // back to the persistent folder, and if that has no step yet, to the start of the run.
     if (!step && !retired && persistent.empty() && group_->size() > 1 &&
         std::ranges::all_of(local_holders_, [&](const auto& held) { return held.second < group_->size(); }) &&
-        group_->count([&] { return has_met_damaged_piece_; }) == 0)
+        group_->count([&] { return has_met_damaged_piece_; }) == 0) {
+      notes.push_back(fmt::format("no local step has all of its shards, and {} has no step yet", run));
       return std::nullopt;
+    }
     throw about(
         step ? fmt::format("step {} is damaged", *step) : fmt::format("every step of {} is damaged", run),
         *reading.damage);

@@ -6,6 +6,12 @@
 #include "train/messages.h"
 
 namespace tensorferry {
+namespace {
+
+// A write that a server still holds after this long has timed out there.
+constexpr double kLateWriteSeconds = 900;
+
+}  // namespace
 
 std::set<std::int64_t> Manager::listed_steps() {
   const std::scoped_lock lock(mutex_);
@@ -52,14 +58,19 @@ void Manager::remove_old_steps(std::int64_t durable, const std::set<std::int64_t
   if (retention.newest > 0)
     std::erase_if(for_good,
                   [&](std::int64_t step) { return retention.period == 0 || step % retention.period != 0; });
-  persistent_.retire(
+  std::vector<RemovedStep> removed = persistent_.retire(
       durable,
       [&](const std::set<std::int64_t>& finished) {
         return persistent_.dropped(retention, finished, durable, spared);
       },
       for_good);
+  if (persistent_.folder().store->traits().is_remote) {
+    persistent_.remove_again(removed_);
+    std::erase_if(removed_, [](const RemovedStep& step) { return step.since.seconds() > kLateWriteSeconds; });
+    append(removed_, std::move(removed));
+  }
   // A job that died while it resumed leaves this.
-  if (local_ && group_->size() > 1)
+  if (local_ && group_->size() > 1 && !std::exchange(has_cleared_relay_, true))
     persistent_.folder().store->remove((persistent_.folder() / kRelayFolder).path);
 } catch (const std::exception& error) {
   const std::scoped_lock lock(mutex_);

@@ -28,14 +28,15 @@ bool holds_separate_checkpoints(const Location& place) {
          !orbax::is_item(place / "default") && orbax::origin_of(place) == orbax::StepOrigin::kNoManager;
 }
 
-void remove_step(const Location& place, bool is_retention) {
+RemovedStep remove_step(const Location& place, bool is_retention) {
+  RemovedStep removed{place};
   if (const std::optional<Entry> link = link_at(place)) {
     place.store->remove_files(place.parent().path, std::span(&*link, 1));
-    return;
+    return removed;
   }
   Destination step = destination_at(place);
   try {
-    if (is_retention && holds_separate_checkpoints(place)) return;
+    if (is_retention && holds_separate_checkpoints(place)) return removed;
     SortedFiles files = sort_step_files(step, occupants(step));
     step.replaced = std::move(files.own);
     const auto is_of_a_tree = [&](const Entry& file) { return orbax::is_item((place / file.name).parent()); };
@@ -48,7 +49,9 @@ void remove_step(const Location& place, bool is_retention) {
     // Another job may be retiring it too.
     if (error.kind() != Error::Kind::kIo || orbax::state_of(place) == orbax::StepState::kFinished) throw;
   }
-  if (!step.replaced.empty()) withdraw(step);
+  if (step.replaced.empty() || !withdraw(step)) return removed;
+  for (const Entry& file : step.replaced) removed.files.emplace(file.name, file.size);
+  return removed;
 }
 
 }  // namespace
@@ -162,9 +165,9 @@ std::set<std::int64_t> Tier::dropped(const Retention& retention, const std::set<
   return dropped_by(retention, steps, durable, spared);
 }
 
-void Tier::retire(std::int64_t durable,
-                  const std::function<std::set<std::int64_t>(const std::set<std::int64_t>&)>& choose,
-                  const std::set<std::int64_t>& left_out) const {
+std::vector<RemovedStep> Tier::retire(
+    std::int64_t durable, const std::function<std::set<std::int64_t>(const std::set<std::int64_t>&)>& choose,
+    const std::set<std::int64_t>& left_out) const {
   const orbax::Steps steps = orbax::list_steps(folder_, prefix_, left_out);
   // Locks do not reach every host, but nobody still needs to write a step that is older than a finished one.
   for (const auto& [number, place] : steps.interrupted) {
@@ -179,8 +182,25 @@ void Tier::retire(std::int64_t durable,
   std::set<std::int64_t> finished;
   for (const auto& [number, place] : steps.finished) finished.insert(number);
   const std::set<std::int64_t> chosen = choose(finished);
+  std::vector<RemovedStep> removed;
   for (auto step = steps.finished.rbegin(); step != steps.finished.rend(); ++step) {
-    if (chosen.contains(step->first)) remove_step(step->second, /*is_retention=*/true);
+    if (chosen.contains(step->first)) removed.push_back(remove_step(step->second, /*is_retention=*/true));
+  }
+  return removed;
+}
+
+// The files are listed before the step is checked, so those of a step that is saved anew are not among them.
+void Tier::remove_again(std::span<const RemovedStep> steps) const {
+  if (steps.empty()) return;
+  const std::vector<Entry> folders = list_if_present(folder_);
+  for (const RemovedStep& step : steps) {
+    if (std::ranges::count(folders, step.place.name(), &Entry::name) == 0) continue;
+    std::vector<Entry> files = step.place.list_files();
+    std::erase_if(files, [&](const Entry& file) { return !step.files.contains({file.name, file.size}); });
+    if (files.empty() || flag_in(step.place) != Flagged::kNo ||
+        orbax::state_of(step.place) == orbax::StepState::kFinished)
+      continue;
+    folder_.store->remove_files(step.place.path, files);
   }
 }
 

@@ -4,6 +4,7 @@
 #include <map>
 #include <set>
 
+#include "core/stopwatch.h"
 #include "format/checkpoint.h"
 
 namespace tensorferry {
@@ -18,6 +19,12 @@ struct Retention {
 [[nodiscard]] std::set<std::int64_t> dropped_by(const Retention& retention,
                                                 const std::set<std::int64_t>& steps, std::int64_t durable,
                                                 const std::set<std::int64_t>& spared);
+
+struct RemovedStep {
+  Location place;
+  std::set<std::pair<std::string, std::int64_t>> files;  // their names and sizes
+  Stopwatch since;
+};
 
 class Tier {
  public:
@@ -55,10 +62,13 @@ class Tier {
                                                const std::set<std::int64_t>& steps, std::int64_t durable,
                                                std::set<std::int64_t> spared) const;
   // Removes the leftovers up to the step `durable`, and those of the finished steps that `choose` returns.
-  // The steps `left_out` are not even looked at.
-  void retire(std::int64_t durable,
-              const std::function<std::set<std::int64_t>(const std::set<std::int64_t>& finished)>& choose,
-              const std::set<std::int64_t>& left_out = {}) const;
+  // The steps `left_out` are not even looked at. Returns the steps that it has removed.
+  std::vector<RemovedStep> retire(
+      std::int64_t durable,
+      const std::function<std::set<std::int64_t>(const std::set<std::int64_t>& finished)>& choose,
+      const std::set<std::int64_t>& left_out = {}) const;
+  // Removes the files of `steps` that have come back. A write that was sent twice may reach a bucket late.
+  void remove_again(std::span<const RemovedStep> steps) const;
 
  private:
   Location folder_;

@@ -163,6 +163,41 @@ def test_the_loop_does_not_wait_for_an_old_step_to_be_deleted(s3):
     assert {key.split("/")[1] for key in s3.files()} == {"4"}
 
 
+def test_a_write_that_arrives_after_its_step_was_retired_is_removed(s3, tmp_path):
+    def save(step):
+        manager.save(step, dict(w=np.ones(3)), iterator=position(step))
+        manager.wait_until_finished()
+
+    with CheckpointManager(s3 / "run", max_to_keep=1) as manager:
+        save(1)
+        first = s3.download("run/1", tmp_path)
+        save(2)
+        (first / "notes.txt").write_text("mine")
+        s3.rclone("copyto", first / "notes.txt", s3 / "run/1/notes.txt")
+        late = [*first.glob("default/d/*"), first / "_CHECKPOINT_METADATA", first / "commit_success.txt"]
+        for step, file in enumerate(late, start=3):
+            s3.rclone("copyto", file, s3 / f"run/1/{file.relative_to(first)}")
+            save(step)
+            assert [key for key in s3.files() if key.startswith("run/1/")] == ["run/1/notes.txt"]
+
+
+def test_a_run_that_loses_a_host_before_its_first_persistent_step_says_that_it_starts_over(tmp_path):
+    def job(index, saves):
+        tree = dict(w=spread(VALUES, "x"))
+        with (
+            CheckpointManager(tmp_path / "run", **tiers_of(tmp_path, index, 100)) as manager,
+            warnings() as said,
+        ):
+            if saves:
+                return manager.save(1, tree)
+            assert tensorferry.load_state(tree, manager=manager).step is None
+        assert_mentions(said, "no local step has all of its shards")
+
+    processes.run(2, job, True)
+    shutil.rmtree(tmp_path / "host-1")
+    processes.run(2, job, False)
+
+
 def test_some_processes_save_on_their_own_and_the_others_are_named(tmp_path):
     def job(index):
         if index == 0:

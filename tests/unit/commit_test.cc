@@ -29,13 +29,6 @@ Location make_model(std::uint64_t seed, std::int64_t vocabulary = 16) {
   return folder;
 }
 
-std::map<std::string, std::string> values_at(const Location& checkpoint) {
-  std::map<std::string, std::string> values;
-  for (const Leaf& leaf : open_checkpoint(checkpoint).tree)
-    values[join(leaf.path)] = text_of(read_tensor(leaf.tensor));
-  return values;
-}
-
 std::shared_ptr<MemoryStore> disk_holding(const Files& files) {
   auto disk = std::make_shared<MemoryStore>(kDisk);
   for (const auto& [path, content] : files) put({disk, path}, content);

@@ -20,13 +20,6 @@ constexpr Store::Traits streaming_bucket(int concurrency) {
           .large_file_bytes = kLargeFile};
 }
 
-std::map<std::string, std::string> tensor_bytes_at(const Location& place) {
-  std::map<std::string, std::string> values;
-  for (const Leaf& leaf : open_checkpoint(place).tree)
-    values[join(leaf.path)] = text_of(read_tensor(leaf.tensor));
-  return values;
-}
-
 std::vector<Entry> data_objects_at(const Location& place) {
   std::vector<Entry> files = (place / "d").list_files();
   std::erase_if(files, [](const Entry& file) { return file.name.ends_with("-index"); });
@@ -77,7 +70,7 @@ TEST(ObjectStream, KeepsEveryUnitWhateverItsMemoryAndTheMixOfFolders) {
 
 TEST(ObjectStream, AConversionThatIsCutAnywhereResumesAndLeavesNoUnusedObject) {
   const Location source = source_of_units(40, 1);
-  const auto wanted = tensor_bytes_at(source);
+  const auto wanted = values_at(source);
   const ConvertOptions options{.to = Target::kOrbax,
                                .overwrite = true,
                                .resume = true,
@@ -97,7 +90,7 @@ TEST(ObjectStream, AConversionThatIsCutAnywhereResumesAndLeavesNoUnusedObject) {
       return note.starts_with("resumed") && !note.starts_with("resumed with 0 ");
     };
     resumed += std::ranges::any_of(write(place).notes, is_resumed) ? 1 : 0;
-    EXPECT_TRUE(tensor_bytes_at(place) == wanted);
+    EXPECT_TRUE(values_at(place) == wanted);
     const Sidecar sidecar = read_sidecar(place / kSidecarFile);
     for (const Entry& object : data_objects_at(place)) EXPECT_NE(sidecar.find("d/" + object.name), nullptr);
   }

@@ -2,7 +2,9 @@
 #pragma once
 #include <ostream>
 
+#include "view/gather.h"
 #include "engine/run.h"
+#include "format/any/open.h"
 #include "format/safetensors/writer.h"
 #include "memory_store.h"
 #include "ops/convert/convert.h"
@@ -51,6 +53,14 @@ inline Files timeless(const Files& files) {
     same[path.substr(0, name) + ending] += differs ? "." : content;
   }
   return same;
+}
+
+// Returns the bytes of each tensor, by its name.
+inline std::map<std::string, std::string> values_at(const Location& checkpoint) {
+  std::map<std::string, std::string> values;
+  for (const Leaf& leaf : open_checkpoint(checkpoint).tree)
+    values[join(leaf.path)] = text_of(read_tensor(leaf.tensor));
+  return values;
 }
 
 // As safetensors, in a store of its own.
