@@ -37,6 +37,8 @@ from gcp_storage_emulator.exceptions import NotFound
 from gcp_storage_emulator.handlers import objects
 from gcp_storage_emulator.server import HANDLERS, create_server
 
+WITH_GENERATIONS = ("insert", "compose", "rewrite", "delete", "download", "get")
+
 def generation_in(storage, bucket, name):
     try:
         return storage.get_file_obj(bucket, name)["generation"]
@@ -51,7 +53,7 @@ def with_generations(handler):
         body, query, source = request.data, request.query, request.params.get("object_id")
         target = request.params.get("dest_object_id") or source or query.get("name", [None])[0]
         found = generation(storage, request, target or (body or {}).get("meta", body or {}).get("name"))
-        if handler is objects.download:
+        if handler in (objects.download, objects.get):
             response["X-Goog-Generation"] = found
         if query.get("sourceGeneration") not in (None, [source and generation(storage, request, source)]):
             response.status = HTTPStatus.NOT_FOUND
@@ -79,10 +81,12 @@ objects._BATCH_METHOD_HANDLERS["DELETE"] = delete_in_batch
 
 for _, handlers in HANDLERS:
     for method, handler in handlers.items():
-        if handler in (objects.insert, objects.compose, objects.rewrite, objects.delete, objects.download):
+        if handler.__module__ == objects.__name__ and handler.__name__ in WITH_GENERATIONS:
             handlers[method] = with_generations(handler)
 describe = objects._make_object_resource
-objects._make_object_resource = lambda *args: (found := describe(*args)) | dict(size=str(found["size"]))
+objects._make_object_resource = lambda *args, **more: (
+    (found := describe(*args, **more)) | dict(size=str(found["size"]))
+)
 socketserver.TCPServer.request_queue_size = 256
 create_server("127.0.0.1", int(sys.argv[1]), in_memory=True).run()
 """

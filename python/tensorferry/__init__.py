@@ -1,6 +1,6 @@
 """Saves, restores, converts and checks checkpoints of Orbax, MaxText, Flax and Hugging Face."""
 
-from tensorferry import _core
+from tensorferry import _core, orbax
 from tensorferry._checkpoint import open, restore, save
 from tensorferry._commands import check, convert, diff, generate, hf_weights, inspect, recipes, verify
 from tensorferry._errors import DamagedError, Error, MismatchError
@@ -32,6 +32,7 @@ __all__ = [
     "load_state",
     "lora_targets",
     "open",
+    "orbax",
     "recipes",
     "record_logits",
     "restore",

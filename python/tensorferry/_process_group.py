@@ -220,13 +220,16 @@ def is_alone() -> bool:
     return _job() is None
 
 
+def is_on_all_processes(sharding: Any) -> bool:
+    """Returns False for a single process."""
+    job = _job()
+    return bool(job) and len({device.process_index for device in sharding.device_set}) == job.num_processes
+
+
 def spans_job(leaves: list[Leaf]) -> bool:
     """Returns whether there are several processes, and one of the arrays is sharded over all of them."""
-    job = _job()
-    shardings = {sharding_of(leaf.value) for leaf in leaves if job and is_jax(leaf.value)} - {None}
-    return any(
-        len({device.process_index for device in each.device_set}) == job.num_processes for each in shardings
-    )
+    arrays = [] if is_alone() else [leaf.value for leaf in leaves if is_jax(leaf.value)]
+    return any(map(is_on_all_processes, set(map(sharding_of, arrays)) - {None}))
 
 
 def members_of(processes: Sequence[int] | None) -> list[int] | None:

@@ -117,9 +117,14 @@ class Restoring:
             return self._reader.types[place].text
         if kind.kind == "scalar":
             return array.item() if type(self._leaves[place].value) in NUMBERS else array[()]
-        if kind.kind == "key" and isinstance(array, Incomplete):
-            return replace(array, wrap=functools.partial(_key, generator=kind.text))
-        return _key(array, kind.text) if kind.kind == "key" else array
+        return as_key(array, kind)
+
+
+def as_key(array: Any, kind: Type) -> Any:
+    """Gives what a Reader has returned the type of a random key, if `kind` is one."""
+    if kind.kind == "key" and isinstance(array, Incomplete):
+        return replace(array, wrap=functools.partial(_key, generator=kind.text))
+    return _key(array, kind.text) if kind.kind == "key" else array
 
 
 def _paths_as_saved(leaves: list[Leaf], checkpoint: _core.Checkpoint) -> list[Path]:

@@ -30,6 +30,11 @@ def name_of(path: Path) -> str:
     return ascii("/".join(map(str, path)))[1:-1] or "the tree"
 
 
+def stored_name(path: Path) -> str:
+    """Returns the name under which Orbax stores a leaf."""
+    return ".".join(map(str, path))
+
+
 def flatten(tree: Any) -> tuple[list[Leaf], Callable[[Iterable[Any]], Any]]:
     """Returns the leaves, and a function that rebuilds the tree from a value for each non-empty leaf."""
     leaves: list[Leaf] = []
@@ -96,10 +101,10 @@ def _children(node: Any) -> tuple[list[tuple[str | int, Any]], Callable[[list[An
     entries, treedef = jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda other: other is not node)
     if entries and not entries[0][0]:
         return None
-    return [(_key_of(keys[0]), child) for keys, child in entries], treedef.unflatten
+    return [(key_of(keys[0]), child) for keys, child in entries], treedef.unflatten
 
 
-def _key_of(key: Any) -> str | int:
+def key_of(key: Any) -> str | int:
     if hasattr(key, "idx"):
         return int(key.idx)
     return str(key.name if hasattr(key, "name") else key.key)

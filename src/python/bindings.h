@@ -50,6 +50,7 @@ void bind_checkpoints(nb::module_& module);
 void bind_live(nb::module_& module);
 void bind_models(nb::module_& module);
 void bind_runs(nb::module_& module);
+void bind_items(nb::module_& module);
 void bind_rotary(nb::module_& module);
 
 }  // namespace tensorferry::python

@@ -101,5 +101,6 @@ NB_MODULE(_core, module) {
   bind_live(module);
   bind_models(module);
   bind_runs(module);
+  bind_items(module);
   bind_rotary(module);
 }

@@ -17,6 +17,7 @@ bool can_be_renamed(const Destination& destination) {
 
 std::unique_ptr<Staging::Method> choose_method(const Destination& destination, Staging::Role role,
                                                const std::string& attempt_name) {
+  if (destination.is_lent) return stage_in_lent_folder(destination, role, attempt_name);
   const Location& place = destination.place;
   if (destination.kind == Destination::Kind::kFolder && place.store->traits().renames && place.is_file())
     throw invalid("{} is a file, and the output is a folder", place.shown());

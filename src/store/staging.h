@@ -32,6 +32,10 @@ struct Destination {
   // those of its files, because the winner may have resumed it. Without this function it keeps them all.
   std::function<std::set<std::string>()> files_in_use;
 
+  // Another program has made the folder for this output alone, and commits or removes it. The files go
+  // straight there, and a commit only makes them durable.
+  bool is_lent = false;
+
   // Returns the folder that the names of the files are relative to.
   [[nodiscard]] Location base() const { return kind == Kind::kFolder ? place : place.parent(); }
 };

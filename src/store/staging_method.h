@@ -1,6 +1,6 @@
-// The two ways in which a Staging makes its files the destination, and what they share. A disk gets a folder
+// The ways in which a Staging makes its files the destination, and what they share. A disk gets a folder
 // that is renamed. A store or a folder that cannot be renamed is written in place, under a flag
-// (store/flag.h).
+// (store/flag.h). A folder that is lent needs neither.
 #pragma once
 
 #include <map>
@@ -155,4 +155,8 @@ void withdraw(const Destination& destination, const std::string& aside);
 void clear_attempts(const Destination& destination);
 
 }  // namespace in_place
+
+[[nodiscard]] std::unique_ptr<Staging::Method> stage_in_lent_folder(const Destination& destination,
+                                                                    Staging::Role role,
+                                                                    const std::string& attempt_name);
 }  // namespace tensorferry

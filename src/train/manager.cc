@@ -1,8 +1,6 @@
 // Opening a run, and saving.
 #include "train/manager.h"
 
-#include <sys/resource.h>
-
 #include <algorithm>
 #include <chrono>
 
@@ -21,15 +19,8 @@
 namespace tensorferry {
 namespace {
 
-constexpr int kBackgroundNiceness = 10;
-
 // The step, whether a copy has ended, the iterators that the process has, and ShardOwners::offer().
 using SaveOffer = std::tuple<std::int64_t, bool, std::map<std::size_t, std::string>, Binary>;
-
-// Lowers the priority in favour of the training loop. On Linux this affects one thread and those it starts.
-void go_to_background() {
-  ::setpriority(PRIO_PROCESS, 0, ::getpriority(PRIO_PROCESS, 0) + kBackgroundNiceness);
-}
 
 Tier checked_run(const Location& folder) {
   if (folder.is_file()) throw invalid("{} is a file, not the folder of a run", folder.shown());
@@ -42,13 +33,6 @@ Tier checked_run(const Location& folder) {
     throw advise(invalid("{} has no steps, but {} has", folder.shown(), inner.shown()), {},
                  "name that folder");
   return run;
-}
-
-int most_on_one_host(const std::vector<std::string>& hosts) {
-  std::map<std::string, int> counts;
-  int most = 0;
-  for (const std::string& host : hosts) most = std::max(most, ++counts[host]);
-  return most;
 }
 
 // Returns nullopt for a step that is itself the tree, is damaged, or has several items to choose from.
@@ -353,18 +337,11 @@ void Manager::start_save(std::int64_t step, Snapshot snapshot, Agreement agreeme
 }
 
 void Manager::detach(Save& save) {
-  const std::int64_t limit =
-      options_.staging_bytes > 0 ? options_.staging_bytes : available_memory() / processes_on_host_ / 2;
-  const HostCopies::Staged staged = save.detach(limit);
-
-  if (staged.left_bytes == 0 || std::exchange(has_said_blocking_, true)) return;
+  const std::optional<std::string> blocking = save.stage({options_.staging_bytes, processes_on_host_});
+  save.release();
+  if (!blocking || std::exchange(has_said_blocking_, true)) return;
   const std::scoped_lock lock(mutex_);
-  notes_.push_back(fmt::format(
-      "save() waits until {} are written, since this process's shards have {} and its staging memory is "
-      "{}{}. "
-      "A larger staging_memory shortens the pause",
-      format_bytes(staged.left_bytes), format_bytes(staged.bytes + staged.left_bytes), format_bytes(limit),
-      options_.staging_bytes > 0 ? "" : ", half of its share of the host's free memory"));
+  notes_.push_back(*blocking);
 }
 
 void Manager::finish_save(std::int64_t step, const std::string& id, bool is_kept,

@@ -1,5 +1,7 @@
 #include "train/save.h"
 
+#include <sys/resource.h>
+
 #include <algorithm>
 #include <nlohmann/json.hpp>
 #include <numeric>
@@ -16,6 +18,7 @@
 #include "format/safetensors/writer.h"
 #include "lora/settings.h"
 #include "maxtext/layers.h"
+#include "store/machine.h"
 #include "train/messages.h"
 #include "view/lower.h"
 
@@ -65,6 +68,18 @@ void save_safetensors(Tree tree, const std::string& metadata, const Destination&
 
 }  // namespace
 
+int most_on_one_host(const std::vector<std::string>& hosts) {
+  std::map<std::string, int> counts;
+  int most = 0;
+  for (const std::string& host : hosts) most = std::max(most, ++counts[host]);
+  return most;
+}
+
+void go_to_background() {
+  constexpr int kNiceness = 10;
+  ::setpriority(PRIO_PROCESS, 0, ::getpriority(PRIO_PROCESS, 0) + kNiceness);
+}
+
 void require_storable(const Tree& tree, const std::string& item, const OrbaxOptions& options) {
   if (std::ranges::none_of(tree, orbax::is_in_optimizer_item))
     return orbax::require_distinct_names(tree, options.ocdbt);
@@ -85,16 +100,31 @@ Save::Save(Snapshot snapshot, orbax::ChunkOwnership ownership, Place place, Orba
   copies_.emplace(snapshot_.tree, budget_of(resources_));
 }
 
-HostCopies::Staged Save::detach(std::int64_t staging_bytes) noexcept {
-  HostCopies::Staged staged;
+std::optional<std::string> Save::stage(const StagingLimit& limit) noexcept try {
+  const std::int64_t share = limit.bytes > 0 ? 0 : available_memory() / limit.processes_on_host / 2;
+  const std::int64_t bytes =
+      limit.bytes > 0 ? limit.bytes : std::min(share, limit.most_bytes > 0 ? limit.most_bytes : share);
+  const HostCopies::Staged staged = copies_.value().stage(ownership_.owned, bytes, resources_.cancel);
+  has_unstaged_ = staged.left_bytes > 0;
+  if (!has_unstaged_) return std::nullopt;
+  return fmt::format(
+      "save() waits until {} are written, since this process's shards have {} and its staging memory is "
+      "{}{}. "
+      "A larger staging_memory shortens the pause",
+      format_bytes(staged.left_bytes), format_bytes(staged.bytes + staged.left_bytes), format_bytes(bytes),
+      bytes != share ? "" : ", half of its share of the host's free memory");
+} catch (...) {
+  failure_ = std::current_exception();
+  return std::nullopt;
+}
+
+void Save::release() noexcept {
   try {
-    staged = copies_.value().stage(ownership_.owned, staging_bytes, resources_.cancel);
-    if (staged.left_bytes > 0) write_unstaged();
+    if (has_unstaged_ && !failure_) write_unstaged();
   } catch (...) {
     failure_ = std::current_exception();
   }
   if (copies_) copies_->release_arrays();
-  return staged;
 }
 
 void Save::write_unstaged() {

@@ -28,6 +28,19 @@ struct Snapshot {
 // Throws Error if the leaves of `tree` cannot be stored under their names. A Save finds that too, but later.
 void require_storable(const Tree& tree, const std::string& item, const OrbaxOptions& options);
 
+// Bounds a save's copies of the caller's arrays.
+struct StagingLimit {
+  std::int64_t bytes = 0;  // with 0, it is half of this process's share of the host's free memory
+  int processes_on_host = 1;
+  std::int64_t most_bytes = 0;  // if it is set, that share is no more than this
+};
+
+// Returns how many processes the fullest host has, from their host_id().
+[[nodiscard]] int most_on_one_host(const std::vector<std::string>& hosts);
+
+// Lowers the priority in favour of the training loop. On Linux this affects one thread and those it starts.
+void go_to_background();
+
 // Every process constructs it, and calls finish(). Destroying it earlier leaves no checkpoint. It takes two
 // rounds of the group: one to open the destination, and one to commit.
 class Save {
@@ -44,10 +57,13 @@ class Save {
   Save(Snapshot snapshot, orbax::ChunkOwnership ownership, Place place, OrbaxOptions options,
        Resources resources, ProcessGroup& group, Engine engine = {});
 
-  // Releases the caller's arrays that need a copy. It copies them into at most `staging_bytes` of memory, and
-  // waits for the store only to write what does not fit there. An error is kept for finish(), where the other
-  // processes expect it.
-  HostCopies::Staged detach(std::int64_t staging_bytes) noexcept;
+  // These two are for a caller that does not wait. An error is kept for finish(), where the other processes
+  // expect it.
+
+  // Copies the caller's arrays that need a copy, as far as `limit` allows. Returns a note if some are left.
+  std::optional<std::string> stage(const StagingLimit& limit) noexcept;
+  // Waits for the store to write what is left, if anything is, and lets go of the caller's arrays.
+  void release() noexcept;
 
   // When it returns, the checkpoint is durable. It may be called from another thread.
   void finish();
@@ -72,6 +88,7 @@ class Save {
   std::unique_ptr<orbax::SharedWriter> writer_;
   std::vector<std::int64_t> unwritten_;
   std::optional<Staging> staging_;
+  bool has_unstaged_ = false;
   bool has_begun_ = false;
   std::exception_ptr failure_;         // the other processes learn of it in the next round
   std::exception_ptr agreed_failure_;  // all processes have it, and there is no further round

@@ -53,6 +53,13 @@ def test_the_surface_is_the_listed_one():
     lines = []
     for name in tensorferry.__all__:
         thing = getattr(tensorferry, name)
+        if inspect.ismodule(thing):
+            lines += [
+                line
+                for each in thing.__all__
+                for line in lines_of_function(f"{name}.{each}", getattr(thing, each))
+            ]
+            continue
         lines += (lines_of_class if inspect.isclass(thing) else lines_of_function)(name, thing)
     sources = typing.get_args(tensorferry.Loaded.__annotations__["source"])
     lines += [f"Loaded.source == {source!r}" for source in sources]

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import operator
 import os
 import re
 import shlex
@@ -87,7 +88,9 @@ def check_calls(code):
     """The package's functions must take the arguments that `code` gives them."""
     for call in ast.walk(ast.parse(code)):
         if isinstance(call, ast.Call) and ast.unparse(call.func).startswith("tensorferry."):
-            signature = inspect.signature(getattr(tensorferry, call.func.attr))
+            signature = inspect.signature(
+                operator.attrgetter(ast.unparse(call.func).partition(".")[2])(tensorferry)
+            )
             signature.bind(*call.args, **{keyword.arg: None for keyword in call.keywords})
 
 

@@ -318,6 +318,18 @@ Checkpoint open_item(const Found& found, const std::vector<Location>& others) {
   return checkpoint;
 }
 
+Checkpoint open_tree(const Location& item) {
+  return open_confirmed(item, [&] {
+    const Location listed = lazy_snapshot(item).snapshot(true);
+    Checkpoint checkpoint{.format = Checkpoint::Format::kOrbax,
+                          .location = listed,
+                          .step_folder = listed,
+                          .witnesses = witnesses_of(listed, listed)};
+    read_item(checkpoint, {}, [](const Sidecar& /*sidecar*/) {});
+    return checkpoint;
+  });
+}
+
 Checkpoint open_other_item(const Checkpoint& checkpoint, const std::string& item) {
   const Location& step = checkpoint.step_folder;
   return open_confirmed(step, [&] {

@@ -14,6 +14,9 @@ namespace tensorferry::orbax {
 // processes of a job keep them in local folders. Call it through open_confirmed().
 [[nodiscard]] Checkpoint open_item(const Found& found, const std::vector<Location>& others = {});
 
+// Opens the tree in `item`, and looks at nothing of its step, not even whether that is finished.
+[[nodiscard]] Checkpoint open_tree(const Location& item);
+
 // Opens the tree in another item of `checkpoint`'s step. Throws Error if that step has been replaced or
 // removed since.
 [[nodiscard]] Checkpoint open_other_item(const Checkpoint& checkpoint, const std::string& item);

@@ -206,8 +206,10 @@ void read_step(const Sidecar& sidecar, Checkpoint& checkpoint) {
   if (record.files.empty()) {
     if (!is_alone && sidecar.is_complete())
       std::ignore = sidecar.read(kStepFile, item / kStepFile, kMaxFileBytes);
+    // Where Orbax has made the step around our item, the sidecar says nothing of the step's files.
+    const bool lists_step = is_alone && (!sidecar.is_complete() || sidecar.find(kStepFile) != nullptr);
     checkpoint.step_content =
-        read_content(checkpoint.step_folder, is_alone ? sidecar : record, checkpoint.witnesses);
+        read_content(checkpoint.step_folder, lists_step ? sidecar : record, checkpoint.witnesses);
     return;
   }
   // A step that has lost its metadata may not have been recognized as one.

@@ -28,6 +28,11 @@ struct Placement {
   std::vector<ItemTree> other_trees;      // further items of the step
   std::vector<std::string> copied_items;  // items whose files the caller writes and records in the sidecar
 
+  // Is set where Orbax makes the step and commits it, so that only the item is written. It returns Orbax's
+  // own description of the tree, by file name, which takes the place of all that encode_tree() makes but the
+  // strings.
+  std::function<std::map<std::string, std::string>()> orbax_tree_files;
+
   [[nodiscard]] std::string step_prefix() const { return step.empty() ? "" : step + "/"; }
   [[nodiscard]] std::string iterator_file(std::size_t process) const;
   [[nodiscard]] std::string item_prefix() const { return step_prefix() + (item.empty() ? "" : item + "/"); }

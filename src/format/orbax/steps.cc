@@ -181,6 +181,9 @@ StepOrigin origin_of(const Location& step) {
     if ((folder / kStepFile).is_file() && !(step / kStepFile).is_file()) return StepOrigin::kNoManager;
     const Sidecar sidecar = unless_damaged([&] { return read_sidecar(folder / kSidecarFile); });
     if (sidecar.files.empty() || !sidecar.is_complete() || (folder / kStepFile).is_file()) continue;
+    // Orbax's manager has made the step around an item of ours.
+    if (sidecar.find(std::string(kInStep) + kStepFile) == nullptr && sidecar.find(kStepFile) == nullptr)
+      continue;
     const auto name = sidecar.model.find(kStepName);
     return name != sidecar.model.end() && name->second == step.name() ? StepOrigin::kOurManager
                                                                       : StepOrigin::kNoManager;

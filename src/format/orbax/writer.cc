@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "core/parallel.h"
 #include "core/text.h"
+#include "format/limits.h"
 #include "format/ocdbt/database.h"
 #include "format/orbax/chunk_checksums.h"
 #include "format/orbax/names.h"
@@ -114,6 +115,10 @@ class StepWriter final : public SharedWriter {
     finish_files();
     add_records(records());
     std::ranges::sort(records_, {}, &Record::chunk);
+    if (placement_.orbax_tree_files) {
+      write_metadata(0, sidecar);
+      return staging().put(kSidecarFile, encode_sidecar(sidecar));
+    }
     const std::vector<std::string> folders = write_step(placement_, staging(), sidecar);
     // Each item lists the step's files, and the first also lists the others' sidecars.
     std::vector<Sidecar> sidecars;
@@ -336,7 +341,14 @@ class StepWriter final : public SharedWriter {
       for (const Record& record : records_of(array)) crcs[record.chunk - array.first_chunk] = record.crc;
       append_checksums(sidecar.chunks, zarr::encode_metadata(metadata_of(index)), crcs);
     }
-    for (const auto& [name, content] : encode_tree(*items_[item].tree, options_.zarr == 3, options_.ocdbt)) {
+    std::map<std::string, std::string> files =
+        encode_tree(*items_[item].tree, options_.zarr == 3, options_.ocdbt);
+    if (placement_.orbax_tree_files) {
+      std::erase_if(files, [](const auto& file) { return file.first != kStringsFile; });
+      files.merge(placement_.orbax_tree_files());
+    }
+    for (const auto& [name, content] : files) {
+      require_within(kMaxTreeFileBytes, name, content);
       sidecar.record(name, content);
       staging().put(items_[item].prefix + name, content);
     }

@@ -1,0 +1,63 @@
+"""Finds and replaces functions of installed packages, after checking their signatures."""
+
+import functools
+import inspect
+import pkgutil
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+from tensorferry._errors import Error
+
+
+class UnfitError(Error):
+    """The installed release of a package lacks something that a patch needs."""
+
+
+def find(name: str) -> Any:
+    """Returns the module, class or function with that dotted name."""
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError) as error:
+        raise UnfitError(f"tensorferry needs {name}: {error}") from error
+
+
+def replace(owner: str, *functions: Callable[..., Any]) -> None:
+    """Replaces the function of the same name in the module or class `owner` with each of `functions`.
+
+    A replacement takes any of the original's parameters by name. A parameter `stock` gets the original.
+    A parameter `proceed` gets a function that makes the original call, with its keywords changing arguments.
+    A parameter `unknown` gets the names of the arguments that the replacement does not take, and that were
+    not left at their defaults.
+    """
+    for function in functions:
+        setattr(find(owner), function.__name__, _patched(f"{owner}.{function.__name__}", function))
+
+
+def _patched(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    stock = find(name)
+    signature = inspect.signature(stock)
+    wanted = inspect.signature(function).parameters
+    if lacking := sorted(wanted.keys() - signature.parameters.keys() - {"stock", "proceed", "unknown"}):
+        raise UnfitError(f"tensorferry needs {name} to take {', '.join(lacking)}")
+
+    @functools.wraps(stock)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs)
+        unknown = [
+            key
+            for key, value in given.arguments.items()
+            if key not in wanted and value is not signature.parameters[key].default
+        ]
+        given.apply_defaults()
+
+        def proceed(**changes: Any) -> Any:
+            if lacking := sorted(changes.keys() - signature.parameters.keys()):
+                raise UnfitError(f"tensorferry needs {name} to take {', '.join(lacking)}")
+            changed = inspect.BoundArguments(signature, OrderedDict(given.arguments | changes))
+            return stock(*changed.args, **changed.kwargs)
+
+        offered = given.arguments | {"stock": stock, "proceed": proceed, "unknown": unknown}
+        return function(**{key: offered[key] for key in wanted})
+
+    return call
