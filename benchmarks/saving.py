@@ -2,11 +2,13 @@
 
 import itertools
 import json
+import math
 from collections.abc import Iterator, Mapping
 from functools import partial
 
 from benchmarks.bench import Bench, Groups, Row, memory_bound
-from benchmarks.measure import Measure, run
+from benchmarks.inputs import MODELS
+from benchmarks.measure import Measure, run, summary
 
 JOB_NAMES = dict(save="save", blocked="save and next step", warm="restore", cold="restore, cold cache")
 
@@ -74,6 +76,28 @@ def creep(bench: Bench) -> Iterator[Row]:
     yield Row("1.2GB on 1, growth over 50 saves", ours, most_mib=4)
 
 
+def under_orbax(bench: Bench) -> Iterator[Row]:
+    """Each run is a process of its own, since the hook cannot be taken out again."""
+    contenders = ("tensorferry", "device copies", "Orbax")
+    runs = [
+        jobs_of(bench, "hooked", name, 1, bench.output) for _ in range(bench.repeats) for name in contenders
+    ]
+    staged_mib = sum(math.prod(shape) for _, shape in MODELS["0.6B"][0]().tensors.values()) * 10 / 2**20
+    for job, most in (("save", 1 / 3), ("warm", 1 / 5)):
+        ours, copied, stock = (
+            summary([each[job][name] for each in runs if name in each[job]]) for name in contenders
+        )
+        label = f"6GB in an Orbax script, {JOB_NAMES[job]}"
+        yield Row(label, ours, "Orbax", stock, most, 256)
+        beyond_staging = Measure(copied.seconds, copied.peak_mib - staged_mib * (job == "save"))
+        yield Row(f"{label}, device copies", beyond_staging, "Orbax", stock, None, 256)
+
+
+def creep_under_orbax(bench: Bench) -> Iterator[Row]:
+    ours = jobs_of(bench, "hooked", "device copies", 50, bench.output)["creep"]["device copies"]
+    yield Row("6GB in an Orbax script, device copies, growth over 50 saves", ours, most_mib=16)
+
+
 GROUPS: Groups = {
     "1.2GB-on-1": partial(training_state, "1.2GB", 1, 1),
     "1.2GB-on-8": partial(training_state, "1.2GB", 1, 8),
@@ -82,4 +106,6 @@ GROUPS: Groups = {
     "pauses": pauses,
     "leaves": small_leaves,
     "50-saves": creep,
+    "orbax-script": under_orbax,
+    "orbax-script-50-saves": creep_under_orbax,
 }
