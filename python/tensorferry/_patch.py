@@ -60,4 +60,8 @@ def _patched(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         offered = given.arguments | {"stock": stock, "proceed": proceed, "unknown": unknown}
         return function(**{key: offered[key] for key in wanted})
 
-    return call
+    @functools.wraps(stock)
+    async def call_and_await(*args: Any, **kwargs: Any) -> Any:
+        return await call(*args, **kwargs)
+
+    return call_and_await if inspect.iscoroutinefunction(stock) else call

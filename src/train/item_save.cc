@@ -34,6 +34,8 @@ ItemSave::ItemSave(Tree tree, ItemOptions options, std::shared_ptr<ProcessGroup>
       throw advise(invalid("{} already holds a tree", item.shown()), {},
                    "save into an empty folder, as Orbax's checkpointers and managers do");
     }
+    // A handler that is called on its own may be given a folder that does not exist yet.
+    if (!leaders_name && item.store->traits().renames && !item.stat()) require_writable(item);
     return Destination{.place = item, .is_lent = true};
   };
   options.resources.cancel = &cancel_;

@@ -206,6 +206,16 @@ def test_mistakes_raise_orbaxs_own_errors(tmp_path):
 
 
 @forked
+def test_a_handler_makes_its_folder(tmp_path):
+    handler, folder = ocp.StandardCheckpointHandler(), ocp.utils.epath.Path(tmp_path / "new/state")
+    with hooked():
+        handler.save(folder, args=ocp.args.StandardSave(dict(w=np.arange(3))))
+        handler.finalize(folder)
+        assert handler.restore(folder)["w"].tolist() == [0, 1, 2]
+    assert is_ours(folder)
+
+
+@forked
 def test_our_commands_and_manager_take_a_hooked_run(tmp_path):
     options = ocp.CheckpointManagerOptions(step_prefix="trial")
     with hooked(), ocp.CheckpointManager(tmp_path / "run", options=options) as manager:
