@@ -172,6 +172,16 @@ def test_a_step_of_two_items_opens_whole():
     assert (state["w"].tolist(), state["optimizer_state"]["mu"].tolist()) == ([1, 2], [3])
 
 
+@forked
+def test_a_step_that_orbax_made_around_our_item_opens_whole():
+    run = HERE / "0.2.0/hooked-run"
+    assert cli.report("check", run)["notes"] == []
+    manager = tensorferry.CheckpointManager(run)
+    state = manager.restore()
+    assert (state["w"].tolist(), state["name"], manager.metadata(1)) == ([*range(6)], "ferry", dict(loss=0.5))
+    assert state["key"] == jax.random.key(1)
+
+
 def test_an_unfinished_conversion_is_known_by_its_journal(stored):
     """Its source is gone, so it cannot be resumed. It is left alone, or cleared without the flag."""
     before, command = files(stored), ("convert", stored / "safetensors", stored / "unfinished")

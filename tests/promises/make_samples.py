@@ -14,6 +14,7 @@ import qwix
 import tensorferry
 from support import cli
 from support.families import LLAMA3_SCALING, decoder
+from support.forked import forked
 from support.weights import BF16, digests, flatten, nest, write_model, write_weights
 
 RECIPE = """\
@@ -89,6 +90,17 @@ def run_of_two_items(folder):
         manager.save(1, dict(w=np.float32([1, 2]), optimizer_state=dict(mu=np.float32([3]))))
 
 
+@forked
+def hooked_run(folder):
+    """Orbax has made the step, and the item's sidecar lists none of its files."""
+    import orbax.checkpoint as ocp
+
+    tensorferry.orbax.install()
+    with ocp.CheckpointManager(folder.absolute()) as manager:
+        state = dict(w=jax.numpy.arange(6, dtype=BF16), key=jax.random.key(1), name="ferry")
+        manager.save(1, args=ocp.args.PyTreeSave(state), custom_metadata=dict(loss=0.5))
+
+
 def load_for_tuning(samples, **sources):
     """As a job would whose model is the samples' Llama with their adapter."""
     weights = flatten(tensorferry.restore(samples / "maxtext"))
@@ -129,6 +141,7 @@ def make(to):
     cli.convert(to / "maxtext", to / "safetensors")
     cli.convert("mine", to / "with-recipe", "--recipe", to / "mine.yaml")
     cli.convert("lora", to / "adapter", "--config", "llama", "--quantize", "nf4:4")
+    hooked_run(to / "hooked-run")
     run(to / "run")
     run_of_two_items(to / "two-items")
     adapter_run(to)
