@@ -93,8 +93,7 @@ def _call_on(tree: Any, function: Callable[..., Any], arguments: Mapping[str, An
         # The parser wants two paths. Neither placeholder is ever opened.
         return _command_line("convert", dict(dst="memory") | flags | dict(src="memory"), "src", "dst")
 
-    keeps_tree = options.get("to") in ("orbax", "safetensors")
-    return Call(tree, options["lora"], options["processes"], words, keeps_tree)
+    return Call(tree, options["lora"], options["processes"], words, options.get("to"))
 
 
 def convert(

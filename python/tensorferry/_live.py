@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorferry import _core
-from tensorferry._adapter import record_of, with_record
+from tensorferry._adapter import adapter_of, record_of, with_record
 from tensorferry._combining import prepare_combining
 from tensorferry._errors import Error, Routine, report
 from tensorferry._linen import training_state
@@ -29,7 +29,7 @@ class Call(NamedTuple):
     lora: Any
     processes: Sequence[int] | None
     words: Callable[[], list[str]]  # checks the other arguments, and returns them as a command line
-    keeps_tree: bool  # the output is the tree as it is, and not a model's weights
+    to: str | None
 
 
 def convert_tree(call: Call) -> dict[str, Any]:
@@ -73,13 +73,20 @@ def _hand_over(
     """Returns the arguments for the extension."""
     with on_all_processes(channel, begins_call=True):
         words = call.words()
-        leaves = flatten(call.tree)[0] if call.keeps_tree else training_state(call.tree)
+        record = call.lora if call.lora is None or isinstance(call.lora, Mapping) else record_of(call.lora)
+        if call.to in ("orbax", "safetensors"):
+            leaves = flatten(call.tree)[0]
+        elif record and record.get("lora_weight_qtype"):
+            # QLoRA's base is quantized in the tree, so a merge reads it from where the record says.
+            leaves = adapter_of(call.tree)
+            words[1:1] = [] if call.to else ["--to=hf"]
+        else:
+            leaves = training_state(call.tree)
         if not any(leaf.path for leaf in leaves):
             if not leaves or leaves[0].empty in ("dict", "list", "tuple"):
                 raise Error("there is nothing to convert: the tree has no leaves")
             raise TypeError(f"the source is a tree of arrays, not a {type(call.tree).__name__}")
         held = borrow(leaves, members)
-        record = call.lora if call.lora is None or isinstance(call.lora, Mapping) else record_of(call.lora)
         metadata = metadata_json(with_record(None, record))
         if channel and (jax := sys.modules.get("jax")):
             # On the CPU, a collective of ours must not overtake one of the step that makes these arrays.

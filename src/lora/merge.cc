@@ -273,7 +273,7 @@ Merged merge_adapter(Checkpoint& base, Adapter adapter, const ConvertOptions& op
   return Merger(base, std::move(adapter), options).run();
 }
 
-Merged merge_named(Checkpoint& base, const ConvertOptions& options) {
+Merged merge_named(Checkpoint& base, const ConvertOptions& options, const Checkpoint* opened) {
   const AdapterOptions& given = options.adapter;
   if (given.path.empty()) return merge_adapter(base, {base, given}, options);
   if (content_of(base) != Content::kNoAdapter) {
@@ -281,7 +281,7 @@ Merged merge_named(Checkpoint& base, const ConvertOptions& options) {
                  "name the base model first, and the adapter with --adapter");
   }
   return naming("merging " + printable(given.path), [&] {
-    Checkpoint adapter = open_adapter(given.path);
+    Checkpoint adapter = opened != nullptr ? *opened : open_adapter(given.path);
     const std::vector<LeftOut> dropped = drop_tensors(adapter.tree, options.drop);
     Merged merged = merge_adapter(base, {adapter, given}, options);
     append(merged.left_out, dropped);

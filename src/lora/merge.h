@@ -12,7 +12,8 @@ struct Merged : Findings {
 // not fit this model.
 Merged merge_adapter(Checkpoint& base, Adapter adapter, const ConvertOptions& options);
 
-// Merges the adapter that `options` name or, if they name none, the factors that `base` holds.
-Merged merge_named(Checkpoint& base, const ConvertOptions& options);
+// Merges the adapter that `options` name or, if they name none, the factors that `base` holds. `opened` is
+// the named adapter, if it is not to be read from its path.
+Merged merge_named(Checkpoint& base, const ConvertOptions& options, const Checkpoint* opened = nullptr);
 
 }  // namespace tensorferry::lora

@@ -3,6 +3,7 @@
 import gc
 import hashlib
 import json
+import shutil
 import signal
 import threading
 import weakref
@@ -139,6 +140,32 @@ def test_lora_factors_are_merged_or_exported(tiny, tmp_path):
         assert configs[0] == configs[1]
 
     check()
+
+
+def test_a_base_that_the_tree_lacks_is_read_from_where_its_record_says(tiny, tmp_path):
+    model = shutil.copytree(tiny("qwen3"), tmp_path / "base")
+
+    @forked
+    def check():
+        job = lora_job.LoraJob(lora_job.Setup(qtype="nf4", tile=16), hf_path=model)
+        state = jax.tree.map_with_path(lambda path, x: x + 0.1 if lora_job.is_factor(path) else x, job.state)
+        record, factors = job.loaded.lora, nnx.filter_state(state["model"], nnx.LoRAParam)
+        tensorferry.save(tmp_path / "adapter", state, lora=record)
+        convert(tmp_path / "adapter", tmp_path / "expected", to="hf")
+        convert(state, tmp_path / "live", lora=record)
+        assert contents(tmp_path / "live") == contents(tmp_path / "expected")
+        with devices_of_kind("accelerator"):
+            for tree in (state, factors):
+                assert digests(dict(hf_weights(tree, lora=record))) == digests(
+                    read_weights(tmp_path / "live")
+                )
+        with pytest.raises(Error, match="base"):
+            convert(state, model, lora=record, overwrite=True)
+        with pytest.raises(Error, match="it is an adapter"):
+            hf_weights(state, lora=job.setup.rule, config=model)
+
+    check()
+    assert contents(model) == contents(tiny("qwen3"))
 
 
 def test_an_adapter_on_disk_is_merged_into_the_tree(tiny, tmp_path):

@@ -98,7 +98,8 @@ Destination::Kind kind_for(const Location& destination, const ConvertOptions& op
 
 }  // namespace
 
-Conversion::Conversion(Checkpoint source, const Location& given, const ConvertOptions& options)
+Conversion::Conversion(Checkpoint source, const Location& given, const ConvertOptions& options,
+                       const Checkpoint* adapter)
     : destination(resolve_destination(given, kind_for(given, options))),
 
       options(options),
@@ -107,7 +108,7 @@ Conversion::Conversion(Checkpoint source, const Location& given, const ConvertOp
   const bool is_file = destination.kind == Destination::Kind::kFile;
   if (is_file && !options.to) this->options.to = Target::kSafetensors;
   const Location step_folder = source.step_folder;
-  converted = translate_step(std::move(source), this->options);
+  converted = translate_step(std::move(source), this->options, adapter);
   if (!converted.item.empty()) source_ = step_folder;
   // The report keeps the user's spelling, unless that may lead through a folder that will not be there.
   const bool climbs = std::ranges::count(split(given.path, '/'), "..") > 0 && !given.stat();

@@ -10,8 +10,9 @@ using Fingerprint = std::map<std::string, std::string>;
 
 class Conversion {
  public:
-  // `source` was opened with `options.selection`.
-  Conversion(Checkpoint source, const Location& given, const ConvertOptions& options);
+  // `source` was opened with `options.selection`. `adapter` is as for translate().
+  Conversion(Checkpoint source, const Location& given, const ConvertOptions& options,
+             const Checkpoint* adapter = nullptr);
   Conversion(const Conversion&) = delete;
 
   [[nodiscard]] Writer& writer() const { return *output.writer; }

@@ -20,9 +20,18 @@ Location config_in(const Location& named) {
   return !named.is_folder() || (named / kConfigFile).stat() ? named : open_checkpoint(named).location;
 }
 
-void require_inputs_spared(const Conversion& conversion, std::vector<Input> inputs) {
+// What a conversion reads its tensors from. A tree in memory is either `checkpoint` or `live_adapter`.
+struct Sources {
+  Checkpoint checkpoint;
+  std::optional<Input> stored;  // where `checkpoint` is, unless it is in memory
+  const Checkpoint* live_adapter = nullptr;
+};
+
+void require_inputs_spared(const Conversion& conversion, const Sources& sources) {
   const ConvertOptions& options = conversion.options;
-  if (const std::string& path = options.adapter.path; !path.empty())
+  std::vector<Input> inputs;
+  if (sources.stored) inputs.push_back(*sources.stored);
+  if (const std::string& path = options.adapter.path; !path.empty() && sources.live_adapter == nullptr)
     inputs.push_back({"adapter", locate(path), open_checkpoint(path).location});
   if (const std::string& path = options.model.config; !path.empty())
     inputs.push_back({"config", locate(path), config_in(locate(path))});
@@ -104,16 +113,14 @@ void describe(const Conversion& conversion, const Plan& plan, ConvertReport& rep
   report.maxtext_args = loading_arguments(converted, conversion.output.tree);
 }
 
-// `input` is nullopt for a tree in memory.
-ConvertReport convert_opened(Checkpoint checkpoint, const std::optional<Input>& input,
-                             const Location& destination, const ConvertOptions& options, Cluster* cluster,
-                             const Journal::Pace& pace) {
-  ConvertReport report{.source = checkpoint.location.path,
+ConvertReport convert_opened(Sources sources, const Location& destination, const ConvertOptions& options,
+                             Cluster* cluster, const Journal::Pace& pace) {
+  ConvertReport report{.source = sources.checkpoint.location.path,
                        .dry_run = options.dry_run,
-                       .notes = std::exchange(checkpoint.notes, {})};
-  Conversion conversion(std::move(checkpoint), destination, options);
-  conversion.can_resume = input.has_value();
-  require_inputs_spared(conversion, input ? std::vector{*input} : std::vector<Input>());
+                       .notes = std::exchange(sources.checkpoint.notes, {})};
+  Conversion conversion(std::move(sources.checkpoint), destination, options, sources.live_adapter);
+  conversion.can_resume = sources.stored && sources.live_adapter == nullptr;
+  require_inputs_spared(conversion, sources);
   const std::optional<Error> refusal = refusal_unless_finished(conversion.destination, options);
   append(report.notes, conversion.converted.notes);
   append(report.notes, survey(conversion.writer().tensors()));
@@ -140,7 +147,7 @@ ConvertReport convert(const Location& source, const Location& destination, Conve
   Checkpoint checkpoint = open_source(source, options);
   const Input input{"source", options.adapter.path == named_adapter ? source : checkpoint.location,
                     checkpoint.location, checkpoint.nested_shards};
-  ConvertReport report = convert_opened(std::move(checkpoint), input, destination, options, cluster, pace);
+  ConvertReport report = convert_opened({std::move(checkpoint), input}, destination, options, cluster, pace);
   report.seconds = watch.seconds();
   return report;
 }
@@ -151,8 +158,11 @@ std::string convert(LiveTree& source, const std::string& destination, ConvertOpt
   options.resources = source.for_engine(options.resources);
   return source.run_in_first([&] {
     const StopScope stop(options.resources.cancel);
-    ConvertReport report =
-        convert_opened(source.checkpoint(), std::nullopt, locate(destination), options, nullptr, {});
+    Sources sources{base_or_itself(source.checkpoint(), options)};
+    sources.live_adapter = source.as_adapter_of(options);
+    if (const Checkpoint& base = sources.checkpoint; sources.live_adapter != nullptr)
+      sources.stored = Input{"base", base.location, base.location, base.nested_shards};
+    ConvertReport report = convert_opened(std::move(sources), locate(destination), options, nullptr, {});
     report.seconds = watch.seconds();
     return to_json(report);
   });

@@ -31,7 +31,8 @@ HfWeights::HfWeights(std::unique_ptr<LiveTree> source, ConvertOptions options)
   resources_ = options.resources = source_->for_engine(options.resources);
   source_->run([&] {
     resources_.scratch = scratch_folder(resources_.scratch);
-    converted_ = translate(source_->checkpoint(), options);
+    Checkpoint model = base_or_itself(source_->checkpoint(), options);
+    converted_ = translate(std::move(model), options, source_->as_adapter_of(options));
   });
   std::erase_if(converted_.tree, [](const Leaf& leaf) { return !leaf.tensor; });
   std::ranges::sort(converted_.tree, natural_less, [](const Leaf& leaf) { return join(leaf.path); });

@@ -20,6 +20,10 @@ class LiveTree {
 
   // Its tensors can be read only by the job of run(), and must not outlive this object.
   [[nodiscard]] const Checkpoint& checkpoint() const { return checkpoint_; }
+  // Returns checkpoint() if `options` name it as their adapter, as base_or_itself() may, and otherwise null.
+  [[nodiscard]] const Checkpoint* as_adapter_of(const ConvertOptions& options) const {
+    return options.adapter.path == checkpoint_.location.path ? &checkpoint_ : nullptr;
+  }
   // Returns `resources` less the memory that the blocks take.
   [[nodiscard]] Resources for_engine(Resources resources) const;
 

@@ -78,11 +78,11 @@ void name_metadata(const Checkpoint& source, Converted& out) {
 
 }  // namespace
 
-Converted translate_step(Checkpoint source, const ConvertOptions& options) {
+Converted translate_step(Checkpoint source, const ConvertOptions& options, const Checkpoint* adapter) {
   Tree tree = std::exchange(source.tree, {});
   const Checkpoint rest = source;
   source.tree = std::move(tree);
-  Converted out = translate(std::move(source), options);
+  Converted out = translate(std::move(source), options, adapter);
   for (const char* local_only : {kRunFolder, kIsDue, kRetention, orbax::kStepName, kSaveId})
     out.provenance.erase(local_only);
 

@@ -35,13 +35,13 @@ class Translator {
     options_.to = to_;
   }
 
-  Converted run() && {
+  Converted run(const Checkpoint* adapter) && {
     const bool rounds =
         !options_.adapter.path.empty() || (dtype_ && dtype_ != DType::kFloat32) || record_.rounded;
     if (!options_.model.allow.mismatch) require_indexed(source_);
     const std::vector<LeftOut> dropped = drop_tensors(source_.tree, options_.drop);
     if (options_.adapter.path.empty()) require_dropped(dropped, options_.drop);
-    merge_adapter();
+    merge_adapter(adapter);
     append(merged_.left_out, dropped);
     require_dropped(merged_.left_out, options_.drop);
     if (to_ == Target::kHuggingFace && options_.layout)
@@ -88,7 +88,7 @@ class Translator {
   }
 
   // Merges the adapter that is named, or one that an export would otherwise drop.
-  void merge_adapter() {
+  void merge_adapter(const Checkpoint* opened) {
     const AdapterOptions& given = options_.adapter;
     const bool is_named = !given.path.empty();
     const bool keeps_tree = to_ == Target::kOrbax || to_ == Target::kSafetensors;
@@ -112,7 +112,7 @@ class Translator {
                    "", "to merge an adapter into it, name that with --adapter");
     }
     if (!is_named && (content_ != Content::kFactorsAndBase || to_ != Target::kHuggingFace)) return;
-    merged_ = lora::merge_named(source_, options_);
+    merged_ = lora::merge_named(source_, options_, opened);
     // The merged tree's `step` is not the source's, so an export does not name it as left out.
     if (is_maxtext_ && to_ == Target::kHuggingFace)
       std::erase_if(source_.tree, [](const Leaf& leaf) { return leaf.path == Path{{"step"}}; });
@@ -314,14 +314,19 @@ class Translator {
 
 }  // namespace
 
-Converted translate(Checkpoint source, const ConvertOptions& options) {
-  return trying_to("convert", source.location, [&] { return Translator(std::move(source), options).run(); });
+Converted translate(Checkpoint source, const ConvertOptions& options, const Checkpoint* adapter) {
+  return trying_to("convert", source.location,
+                   [&] { return Translator(std::move(source), options).run(adapter); });
 }
 
 Checkpoint open_source(const Location& source, ConvertOptions& options) {
   Checkpoint checkpoint =
       open_checkpoint(source, {options.selection.step, options.selection.item, keeps_step(options)});
   options.selection.step = checkpoint.step;
+  return base_or_itself(std::move(checkpoint), options);
+}
+
+Checkpoint base_or_itself(Checkpoint checkpoint, ConvertOptions& options) {
   // PEFT would put the adapter on a base that has its own config, and not the run's.
   const bool needs_model = options.to ? options.to == Target::kHuggingFace
                                       : default_target(true, options) == Target::kHuggingFace &&

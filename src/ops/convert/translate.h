@@ -7,17 +7,22 @@ namespace tensorferry {
 
 // Uses `to`, `layout`, `dtype`, `params_only`, `multimodal`, `adapter` and `model` of the options. Throws
 // Error, which starts with "cannot convert", if a tensor is missing, unexpected or of the wrong shape.
-[[nodiscard]] Converted translate(Checkpoint source, const ConvertOptions& options);
+// `adapter` is the one that the options name, if it is in memory.
+[[nodiscard]] Converted translate(Checkpoint source, const ConvertOptions& options,
+                                  const Checkpoint* adapter = nullptr);
 
-// Opens the source of a conversion, and sets the step in `options`. If the source is a run's adapter which
-// makes sense only as a whole model, this returns the base that it records, and names the adapter in
-// `options`.
+// Opens the source of a conversion, sets the step in `options`, and calls base_or_itself().
 [[nodiscard]] Checkpoint open_source(const Location& source, ConvertOptions& options);
+
+// If `checkpoint` is a run's adapter which makes sense only as a whole model, this returns the base that it
+// records, and names the adapter in `options`.
+[[nodiscard]] Checkpoint base_or_itself(Checkpoint checkpoint, ConvertOptions& options);
 
 // Calls translate(), and accounts for the rest of the source's step. `--to orbax` keeps the metadata, and the
 // other items too unless the options or the path select one tree. Whatever is dropped is listed in
 // `left_out`.
-[[nodiscard]] Converted translate_step(Checkpoint source, const ConvertOptions& options);
+[[nodiscard]] Converted translate_step(Checkpoint source, const ConvertOptions& options,
+                                       const Checkpoint* adapter = nullptr);
 
 // Returns whether a conversion carries all the items of a step. Merged weights are no longer those that the
 // optimizer's state belongs to.
