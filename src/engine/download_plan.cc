@@ -37,10 +37,10 @@ constexpr std::int64_t kDecodingReaderBytes = 4 * kMiB;
 constexpr int kUsualReaders = 32;
 constexpr int kLocatingThreads = 8;
 
-using Pieces = boost::container::small_vector<Piece, 1>;
+using Pieces = boost::container::small_vector<ReadRange, 1>;
 using Position = std::pair<std::uint32_t, std::int64_t>;
 
-Position position_of(const Piece& piece) { return {piece.file, piece.offset}; }
+Position position_of(const ReadRange& piece) { return {piece.file, piece.offset}; }
 
 // One of a batch's reads, with what it needs from the network.
 struct Located {
@@ -58,7 +58,7 @@ void locate_chunk(const ChunkId& chunk, std::vector<Extent>& extents) {
 // Makes one piece of those that follow each other and touch.
 void merge_touching(Located& read) {
   auto last = read.pieces.begin();
-  for (const Piece& piece : read.pieces) {
+  for (const ReadRange& piece : read.pieces) {
     if (piece.file == last->file && piece.offset >= last->offset && piece.offset <= last->end()) {
       last->length = std::max(last->end(), piece.end()) - last->offset;
     } else {
@@ -129,7 +129,7 @@ class DownloadPlanner {
             followers_.emplace_back(read.batch, read.index, first->second);
           if (!is_new) continue;
         }
-        for (Piece& piece : read.pieces) {
+        for (ReadRange& piece : read.pieces) {
           if (renumbered[piece.file] == kNone) {
             renumbered[piece.file] = out_.files.size();
             out_.files.push_back(files_[piece.file]);
@@ -181,7 +181,7 @@ class DownloadPlanner {
   // A read is streamed if it is too large to wait in memory until all of it is there.
   void add(Located read) {
     std::int64_t blocks = 0;
-    for (const Piece& piece : read.pieces) {
+    for (const ReadRange& piece : read.pieces) {
       blocks += ceil_div(piece.length, out_.block_bytes);
       all_bytes_ += piece.length;
     }
@@ -220,12 +220,12 @@ class DownloadPlanner {
   void sort_batches() {
     std::vector<std::int64_t> longest(out_.batches.size());
     for (const Located& read : located_) {
-      for (const Piece& piece : read.pieces)
+      for (const ReadRange& piece : read.pieces)
         longest[read.batch] = std::max(longest[read.batch], piece.length);
     }
     std::vector<std::optional<Position>> starts(out_.batches.size());
     for (const Located& read : located_) {
-      for (const Piece& piece : read.pieces) {
+      for (const ReadRange& piece : read.pieces) {
         if (4 * piece.length < longest[read.batch]) continue;
         starts[read.batch] = std::min(starts[read.batch].value_or(position_of(piece)), position_of(piece));
       }
@@ -253,7 +253,7 @@ class DownloadPlanner {
       out_.batches[place[read.batch]].waits[read.index].read = number;
       out_.reads.push_back({place[read.batch], 0, out_.pieces.size()});
       is_streamed_.push_back(read.is_streamed);
-      for (const Piece& piece : read.pieces) out_.pieces.emplace_back(piece).read = number;
+      for (const ReadRange& piece : read.pieces) out_.pieces.emplace_back(piece).read = number;
     }
     for (const auto& [batch, index, first] : followers_) {
       const Located& leader = located_[first];
@@ -265,11 +265,11 @@ class DownloadPlanner {
 
   // Notes which reads would like to share a group, since their pieces are neighbors or overlap.
   void link_pieces() {
-    std::vector<Piece> sorted;
+    std::vector<ReadRange> sorted;
     std::ranges::copy_if(out_.pieces, std::back_inserter(sorted),
-                         [&](const Piece& piece) { return !is_streamed_[piece.read]; });
+                         [&](const ReadRange& piece) { return !is_streamed_[piece.read]; });
     std::ranges::sort(sorted, {},
-                      [](const Piece& piece) { return std::pair(position_of(piece), piece.read); });
+                      [](const ReadRange& piece) { return std::pair(position_of(piece), piece.read); });
     last_sharer_.resize(out_.reads.size());
     for (auto first = sorted.begin(); first != sorted.end();) {
       auto last = first + 1;
@@ -283,14 +283,16 @@ class DownloadPlanner {
   }
 
   // Where the reads may go in any order, a run is cut here into even ranges, which then end at the same time.
-  void link_run(std::span<const Piece> run) {
+  void link_run(std::span<const ReadRange> run) {
     const std::int64_t start = run.front().offset;
-    const std::int64_t length = std::ranges::max(run, {}, &Piece::end).end() - start;
+    const std::int64_t length = std::ranges::max(run, {}, &ReadRange::end).end() - start;
     const std::int64_t part =
         out_.order == Order::kAny ? ceil_div(length, ceil_div(length, range_bytes_)) : length;
-    const auto part_of = [&](const Piece& piece) { return (piece.offset + piece.length / 2 - start) / part; };
-    const Piece* furthest = run.data();
-    for (const Piece& piece : run.subspan(1)) {
+    const auto part_of = [&](const ReadRange& piece) {
+      return (piece.offset + piece.length / 2 - start) / part;
+    };
+    const ReadRange* furthest = run.data();
+    for (const ReadRange& piece : run.subspan(1)) {
       const auto [earlier, later] = std::minmax(furthest->read, piece.read);
       const bool overlaps = piece.offset < furthest->end();
       if (overlaps) last_sharer_[earlier] = std::max(last_sharer_[earlier], later);
@@ -305,7 +307,7 @@ class DownloadPlanner {
     std::vector<std::uint32_t> last_neighbor(count);
     for (const auto& [later, earlier] : links_) last_neighbor[earlier] = later;
     std::vector<std::int64_t> batch_bytes_left(out_.batches.size());
-    for (const Piece& piece : out_.pieces) batch_bytes_left[out_.reads[piece.read].batch] += piece.length;
+    for (const ReadRange& piece : out_.pieces) batch_bytes_left[out_.reads[piece.read].batch] += piece.length;
 
     struct Growing {
       std::uint32_t first = 0;
@@ -317,7 +319,7 @@ class DownloadPlanner {
     auto link = links_.begin();
     for (std::uint32_t read = 0; read < count; ++read) {
       const std::uint32_t batch = out_.reads[read].batch;
-      for (const Piece& piece : out_.pieces_of({read, 1})) {
+      for (const ReadRange& piece : out_.pieces_of({read, 1})) {
         group.bytes += piece.length;
         ++group.runs;
         batch_bytes_left[batch] -= piece.length;
@@ -371,7 +373,7 @@ class DownloadPlanner {
 
   // Shortens the distances of `joining` until the ranges fit the memory. It gives up long requests before it
   // downloads anything twice. With distances of 0 each read stands alone, and one read always fits.
-  Ranges fit_joining(std::span<const Piece> pieces, Joining& joining) const {
+  Ranges fit_joining(std::span<const ReadRange> pieces, Joining& joining) const {
     const auto halved = [&](std::int64_t distance) { return distance > out_.block_bytes ? distance / 2 : 0; };
     Ranges ranges = join_pieces(pieces, joining, out_.block_bytes);
     if (ranges.peak <= out_.blocks) return ranges;
@@ -411,7 +413,7 @@ class DownloadPlanner {
 
 }  // namespace
 
-std::span<const Piece> DownloadPlan::pieces_of(const Group& group) const {
+std::span<const ReadRange> DownloadPlan::pieces_of(const Group& group) const {
   const std::size_t next = group.first_read + group.reads;
   const std::size_t first = reads[group.first_read].first_piece;
   return std::span(pieces).subspan(first,

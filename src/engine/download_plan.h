@@ -53,8 +53,8 @@ struct DownloadPlan {
   Order order = Order::kStrict;
   std::vector<Batch> batches;
   std::vector<std::shared_ptr<const FileRef>> files;
-  std::vector<Piece> pieces;  // in the order of their reads
-  std::vector<Read> reads;    // those that have pieces
+  std::vector<ReadRange> pieces;  // in the order of their reads
+  std::vector<Read> reads;        // those that have pieces
   std::vector<Group> groups;
 
   int threads = 1;  // these two are the Plan's
@@ -69,7 +69,7 @@ struct DownloadPlan {
 
   bool needs_more_readers = false;  // the computing threads have to take such reads too
 
-  [[nodiscard]] std::span<const Piece> pieces_of(const Group& group) const;
+  [[nodiscard]] std::span<const ReadRange> pieces_of(const Group& group) const;
 };
 
 // Reads no tensor data, but may read the indexes of zarr shards.

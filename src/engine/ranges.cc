@@ -17,13 +17,13 @@ constexpr std::size_t kMostCandidates = 16;
 // Pieces that are downloaded as one stretch of a file.
 struct Run {
   std::vector<std::uint32_t> pieces;
-  Piece last;                  // the piece that reaches furthest
+  ReadRange last;              // the piece that reaches furthest
   std::int64_t last_time = 0;  // when that piece is read
   std::int64_t latest = 0;     // the latest time at which a part of the run is first needed
 };
 
 // Returns the time of each piece, which is the bytes of the reads before its own.
-std::vector<std::int64_t> times_of(std::span<const Piece> pieces) {
+std::vector<std::int64_t> times_of(std::span<const ReadRange> pieces) {
   std::vector<std::int64_t> times(pieces.size());
   std::int64_t bytes = 0;
   for (std::size_t i = 0; i < pieces.size(); ++i) {
@@ -33,14 +33,14 @@ std::vector<std::int64_t> times_of(std::span<const Piece> pieces) {
   return times;
 }
 
-bool may_join(const Run& run, const Piece& piece, std::int64_t time, const Joining& joining) {
+bool may_join(const Run& run, const ReadRange& piece, std::int64_t time, const Joining& joining) {
   if (piece.offset < run.last.offset || !are_neighbors(run.last, piece)) return false;
   if (piece.offset < run.last.end()) return std::abs(time - run.last_time) <= joining.retain_distance;
   return run.latest - time <= joining.join_distance &&
          time - run.latest <= kWaitFactor * joining.join_distance;
 }
 
-std::vector<Run> runs_of(std::span<const Piece> pieces, const Joining& joining) {
+std::vector<Run> runs_of(std::span<const ReadRange> pieces, const Joining& joining) {
   const std::vector<std::int64_t> times = times_of(pieces);
   std::vector<std::uint32_t> order(pieces.size());
   std::iota(order.begin(), order.end(), 0);
@@ -49,7 +49,7 @@ std::vector<Run> runs_of(std::span<const Piece> pieces, const Joining& joining) 
                       [&](std::uint32_t i) { return std::tuple(pieces[i].file, pieces[i].offset, i); });
   std::vector<Run> runs;
   for (const std::uint32_t i : order) {
-    const Piece& piece = pieces[i];
+    const ReadRange& piece = pieces[i];
     const auto candidates =
         std::span(runs).last(std::min(runs.size(), joining.is_streamed ? 1 : kMostCandidates));
     const auto run = std::find_if(candidates.rbegin(), candidates.rend(), [&](const Run& other) {
@@ -69,7 +69,7 @@ std::vector<Run> runs_of(std::span<const Piece> pieces, const Joining& joining) 
 }
 
 // Cuts a run into blocks, and those evenly into ranges.
-void add_run(const Run& run, std::span<const Piece> pieces, std::int64_t range_bytes,
+void add_run(const Run& run, std::span<const ReadRange> pieces, std::int64_t range_bytes,
              std::int64_t block_bytes, Ranges& out) {
   const std::int64_t start = pieces[run.pieces.front()].offset;
   const std::int64_t length = run.last.end() - start;
@@ -85,7 +85,7 @@ void add_run(const Run& run, std::span<const Piece> pieces, std::int64_t range_b
     out.ranges.push_back({run.last.file, first, static_cast<std::uint32_t>(out.blocks.size())});
   }
   for (const std::uint32_t i : run.pieces) {
-    for (Piece rest = pieces[i]; rest.length > 0;) {
+    for (ReadRange rest = pieces[i]; rest.length > 0;) {
       const auto block = static_cast<std::uint32_t>((rest.offset - start) / block_bytes);
       const std::int64_t count = std::min(rest.length, start + (block + 1) * block_bytes - rest.offset);
       out.uses.push_back({{rest.file, rest.read, rest.offset, count}, first_block + block});
@@ -125,12 +125,12 @@ void schedule_blocks(Ranges& out) {
 
 }  // namespace
 
-bool are_neighbors(const Piece& piece, const Piece& next) {
+bool are_neighbors(const ReadRange& piece, const ReadRange& next) {
   const std::int64_t most = std::clamp(std::min(piece.length, next.length) / 32, kPageBytes, kRemoteRunBytes);
   return piece.file == next.file && next.offset - piece.end() <= most;
 }
 
-Ranges join_pieces(std::span<const Piece> pieces, const Joining& joining, std::int64_t block_bytes) {
+Ranges join_pieces(std::span<const ReadRange> pieces, const Joining& joining, std::int64_t block_bytes) {
   Ranges out;
   for (const Run& run : runs_of(pieces, joining)) add_run(run, pieces, joining.range_bytes, block_bytes, out);
   if (joining.is_streamed) {

@@ -10,7 +10,7 @@
 namespace tensorferry {
 
 // A byte range of a remote file that one read needs.
-struct Piece {
+struct ReadRange {
   std::uint32_t file;
   std::uint32_t read;
   std::int64_t offset;
@@ -21,7 +21,7 @@ struct Piece {
 
 // Returns whether it pays to read through the gap between two pieces, of which `next` does not start earlier.
 // The gaps that pass add at most a thirty-second to the bytes, apart from padding to a page.
-[[nodiscard]] bool are_neighbors(const Piece& piece, const Piece& next);
+[[nodiscard]] bool are_neighbors(const ReadRange& piece, const ReadRange& next);
 
 // The distances here are the bytes that the reads in between need.
 struct Joining {
@@ -46,7 +46,7 @@ struct Ranges {
 
   // The part of a block that one read needs.
   struct Use {
-    Piece piece;
+    ReadRange piece;
     std::uint32_t block;
   };
 
@@ -58,7 +58,7 @@ struct Ranges {
 
 // `pieces` are in the order of their reads. Those of one read do not overlap, and unless it is streamed they
 // are sorted.
-[[nodiscard]] Ranges join_pieces(std::span<const Piece> pieces, const Joining& joining,
+[[nodiscard]] Ranges join_pieces(std::span<const ReadRange> pieces, const Joining& joining,
                                  std::int64_t block_bytes);
 
 }  // namespace tensorferry

@@ -101,3 +101,21 @@ def test_the_private_functions_of_a_folder_have_different_names():
         names.update({(file.parent.name, name) for name in functions if file.parent.name != "kernel"})
     assert names
     assert [name for name, files in names.items() if files > 1] == []
+
+
+def test_no_two_types_share_a_name():
+    """The linker would silently keep one type's members and containers for both."""
+    defined = defaultdict(list)
+    for file in (*sources("src"), *sources("include"), *sources("tests")):
+        namespaces = []
+        for line in file.read_text().splitlines():
+            if opened := re.match(r"namespace ([\w:]*) ?\{", line):
+                namespaces.append(opened[1])
+            elif line.startswith("}  // namespace"):
+                namespaces.pop()
+            elif (kind := re.match(r"(?:struct|class|enum class) (\w+)(?: [^;]*)?\{", line)) and all(
+                namespaces
+            ):
+                defined["::".join([*namespaces, kind[1]])].append(file.name)
+    assert len(defined) > 100
+    assert {name: files for name, files in defined.items() if len(files) > 1} == {}

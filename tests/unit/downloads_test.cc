@@ -22,13 +22,13 @@ namespace {
 constexpr Joining kGenerous{32 * kMiB, kGiB, kGiB};
 
 TEST(Ranges, NeighborsShareOneAndAGapEndsIt) {
-  const std::vector<Piece> pieces{
+  const std::vector<ReadRange> pieces{
       {0, 0, 0, kMiB}, {0, 1, kMiB + 100, kMiB}, {0, 2, 3 * kMiB, kMiB}, {1, 3, 4 * kMiB, kMiB}};
   EXPECT_EQ(join_pieces(pieces, kGenerous, kMiB).ranges.size(), 3);
 }
 
 TEST(Ranges, ReadsAgainstTheFilesOrderHoldTheirBlocksOrGetRequestsOfTheirOwn) {
-  std::vector<Piece> pieces;
+  std::vector<ReadRange> pieces;
   for (std::uint32_t read = 0; read < 8; ++read) pieces.push_back({0, read, (7 - read) * kMiB, kMiB});
   const Ranges joined = join_pieces(pieces, kGenerous, kMiB);
   EXPECT_EQ(joined.ranges.size(), 1);
@@ -39,7 +39,7 @@ TEST(Ranges, ReadsAgainstTheFilesOrderHoldTheirBlocksOrGetRequestsOfTheirOwn) {
 }
 
 TEST(Ranges, BytesThatTwoReadsNeedAreKeptForTheSecond) {
-  const std::vector<Piece> pieces{{0, 0, 0, kMiB}, {0, 1, 8 * kMiB, kMiB}, {0, 2, 0, kMiB}};
+  const std::vector<ReadRange> pieces{{0, 0, 0, kMiB}, {0, 1, 8 * kMiB, kMiB}, {0, 2, 0, kMiB}};
   EXPECT_EQ(join_pieces(pieces, kGenerous, kMiB).blocks.size(), 2);
   EXPECT_EQ(join_pieces(pieces, {32 * kMiB, 0, 0}, kMiB).blocks.size(), 3);
 }
