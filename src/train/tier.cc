@@ -50,7 +50,9 @@ RemovedStep remove_step(const Location& place, bool is_retention) {
     if (error.kind() != Error::Kind::kIo || orbax::state_of(place) == orbax::StepState::kFinished) throw;
   }
   if (step.replaced.empty() || !withdraw(step)) return removed;
-  for (const Entry& file : step.replaced) removed.files.emplace(file.name, file.size);
+  for (const Entry& file : step.replaced) {
+    if (is_named_by_id(file.name)) removed.data_files.insert(file.name);
+  }
   return removed;
 }
 
@@ -189,17 +191,16 @@ std::vector<RemovedStep> Tier::retire(
   return removed;
 }
 
-// The files are listed before the step is checked, so those of a step that is saved anew are not among them.
 void Tier::remove_again(std::span<const RemovedStep> steps) const {
   if (steps.empty()) return;
   const std::vector<Entry> folders = list_if_present(folder_);
   for (const RemovedStep& step : steps) {
     if (std::ranges::count(folders, step.place.name(), &Entry::name) == 0) continue;
     std::vector<Entry> files = step.place.list_files();
-    std::erase_if(files, [&](const Entry& file) { return !step.files.contains({file.name, file.size}); });
-    if (files.empty() || flag_in(step.place) != Flagged::kNo ||
-        orbax::state_of(step.place) == orbax::StepState::kFinished)
+    // Somebody may be copying the step back, or have done so.
+    if (std::ranges::any_of(files, [](const Entry& file) { return file.name.ends_with(orbax::kTreeFile); }))
       continue;
+    std::erase_if(files, [&](const Entry& file) { return !step.data_files.contains(file.name); });
     folder_.store->remove_files(step.place.path, files);
   }
 }

@@ -22,7 +22,7 @@ struct Retention {
 
 struct RemovedStep {
   Location place;
-  std::set<std::pair<std::string, std::int64_t>> files;  // their names and sizes
+  std::set<std::string> data_files;  // their names have the save's id, so no other save has such a file
   Stopwatch since;
 };
 
@@ -67,7 +67,8 @@ class Tier {
       std::int64_t durable,
       const std::function<std::set<std::int64_t>(const std::set<std::int64_t>& finished)>& choose,
       const std::set<std::int64_t>& left_out = {}) const;
-  // Removes the files of `steps` that have come back. A write that was sent twice may reach a bucket late.
+  // Removes the data files of `steps` that have come back. A write that was sent twice may reach a bucket
+  // late.
   void remove_again(std::span<const RemovedStep> steps) const;
 
  private:

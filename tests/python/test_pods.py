@@ -174,11 +174,17 @@ def test_a_write_that_arrives_after_its_step_was_retired_is_removed(s3, tmp_path
         save(2)
         (first / "notes.txt").write_text("mine")
         s3.rclone("copyto", first / "notes.txt", s3 / "run/1/notes.txt")
-        late = [*first.glob("default/d/*"), first / "_CHECKPOINT_METADATA", first / "commit_success.txt"]
-        for step, file in enumerate(late, start=3):
+        for step, file in enumerate(first.glob("default/d/*"), start=3):
             s3.rclone("copyto", file, s3 / f"run/1/{file.relative_to(first)}")
             save(step)
             assert [key for key in s3.files() if key.startswith("run/1/")] == ["run/1/notes.txt"]
+        tensorferry.save(s3 / "run/2/default", dict(w=np.zeros(3)))
+        s3.upload(first, "run/3")
+        s3.rclone("deletefile", s3 / "run/3/commit_success.txt")
+        others = [key for key in s3.files() if key.startswith(("run/2/", "run/3/"))]
+        manager.save(0, dict(w=np.ones(3)))
+        manager.wait_until_finished()
+        assert set(others) <= set(s3.files())
 
 
 def test_a_run_that_loses_a_host_before_its_first_persistent_step_says_that_it_starts_over(tmp_path):
