@@ -83,9 +83,13 @@ def place_of(like: Any) -> Any:
 
 @contextlib.contextmanager
 def outside_mesh() -> Iterator[None]:
-    """Leaves the caller's `jax.set_mesh`, under which JAX refuses to compute on a single device."""
-    jax = sys.modules.get("jax")
-    with jax.set_mesh(None) if jax and not jax.sharding.get_mesh().empty else contextlib.nullcontext():
+    """Leaves the caller's `jax.set_mesh`, under which JAX refuses to compute on a single device, and the
+    caller's transfer guard, which is not meant for a checkpoint's copies."""
+    with contextlib.ExitStack() as stack:
+        if jax := sys.modules.get("jax"):
+            stack.enter_context(jax.transfer_guard("allow"))
+            if not jax.sharding.get_mesh().empty:
+                stack.enter_context(jax.set_mesh(None))
         yield
 
 

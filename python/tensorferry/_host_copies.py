@@ -39,6 +39,7 @@ class HostCopies:
         self._unstarted.append(slot)
         return functools.partial(self._wait, slot)
 
+    @_devices.outside_mesh()
     def _wait(self, slot: list[Any]) -> NDArray[np.uint8]:
         with self._starting:
             if self._unstarted:

@@ -124,5 +124,5 @@ def _borrow_shards(
         ],
         "device" if replicas is None else "global",
         not is_shared,
-        is_shared or not is_offloaded(next(iter(shards.values())).data),
+        is_shared or not any(is_offloaded(shard.data) for shard in shards.values()),
     )

@@ -28,7 +28,7 @@ def save_all(folder):
     pytree().save(folder / "plain", tree, custom_metadata=dict(of="step"))
     pytree(use_ocdbt=False, use_zarr3=True).save(folder / "files", tree)
     casts = jax.tree.map(lambda _: ocp.SaveArgs(), tree)
-    for name, dtype in dict(w="bfloat16", host="int8", n="float32").items():
+    for name, dtype in dict(w="bfloat16", host="float16", n="float64").items():
         casts[name] = ocp.SaveArgs(dtype=np.dtype(dtype))
     pytree().save(folder / "cast", args=ocp.args.PyTreeSave(tree, casts, custom_metadata=dict(of="tree")))
     pytree(pytree_metadata_options=PyTreeMetadataOptions(support_rich_types=True)).save(

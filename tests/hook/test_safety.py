@@ -116,6 +116,70 @@ def test_some_processes_save_on_their_own(tmp_path):
     assert is_ours(tmp_path / "state")
 
 
+def test_one_process_restores_on_its_own(tmp_path):
+    def job(index):
+        with hooked():
+            save(tmp_path / "state", tree := dict(w=placed(np.arange(1 << 20, dtype=np.float32))))
+            if index == 0:
+                args, folder = (
+                    ocp.args.StandardRestore(abstract(tree)),
+                    ocp.utils.epath.Path(tmp_path / "state"),
+                )
+                assert_same(ocp.StandardCheckpointHandler().restore(folder, args=args), tree)
+                options = ocp.options.MultiprocessingOptions(active_processes={0})
+                checkpointer = ocp.Checkpointer(
+                    ocp.StandardCheckpointHandler(), multiprocessing_options=options
+                )
+                assert_same(checkpointer.restore(folder, args=args), tree)
+
+    processes.run(2, job)
+
+
+def test_trees_that_differ_between_the_processes_go_to_stock_orbax(tmp_path):
+    def job(index):
+        tensorferry.orbax.install()
+        with warnings() as said:
+            save(tmp_path / "state", dict(w=placed(np.ones(4, np.float32), "x"), best=0 if index else 0.5))
+        assert_mentions(said, "stock Orbax", "differ")
+        return restore(tmp_path / "state")["best"]
+
+    assert processes.run(2, job) == [0.5, 0.5]
+
+
+@forked
+def test_a_cast_that_numpy_would_wrap_goes_to_stock_orbax(tmp_path):
+    tensorferry.orbax.install()
+    args = ocp.args.PyTreeSave(dict(w=np.float32([70000.1])), dict(w=ocp.SaveArgs(dtype=np.dtype("int8"))))
+    ocp.PyTreeCheckpointer().save(tmp_path / "state", args=args)
+    assert restore(tmp_path / "state")["w"].tolist() == [127]
+
+
+@forked
+def test_a_restore_needs_neither_the_shardings_nor_leave_to_transfer(tmp_path):
+    with hooked():
+        save(tmp_path / "state", state := state_at(1))
+        (tmp_path / "state/_sharding").unlink()
+        with jax.transfer_guard("disallow"):
+            restored = restore(tmp_path / "state", abstract(state))
+    assert_same(restored, state)
+
+
+@forked
+def test_missing_chunks_are_zeros_only_if_that_is_asked_for(tmp_path):
+    context = v1.Context()
+    context.array.saving.use_ocdbt = False
+    with context:
+        v1.save(tmp_path / "state", dict(w=np.ones(3)))
+    (tmp_path / "state/state/w/c/0").unlink()
+    tensorferry.orbax.install()
+    with pytest.raises(Exception, match="missing"):
+        v1.load(tmp_path / "state")
+    context = v1.Context()
+    context.array.loading.raise_array_data_missing_error = False
+    with context:
+        assert v1.load(tmp_path / "state")["w"].tolist() == [0, 0, 0]
+
+
 @dataclasses.dataclass
 class Box:
     number: int
@@ -196,6 +260,9 @@ def test_mistakes_raise_orbaxs_own_errors(tmp_path):
     tensorferry.orbax.install()
     with pytest.raises(ValueError, match="zero size"):
         save(tmp_path / "empty", dict(w=np.ones(0)))
+    os.chdir(tmp_path)
+    with pytest.raises(ValueError, match="absolute"):
+        save("relative", dict(w=np.ones(2)))
     save(tmp_path / "state", dict(w=placed(np.ones(4, np.float32))))
     with pytest.raises(ValueError, match="not compatible with the stored shape"):
         restore(tmp_path / "state", dict(w=placed(np.ones(6, np.float32))))
@@ -236,7 +303,9 @@ def test_our_commands_and_manager_take_a_hooked_run(tmp_path):
 
 SCRIPT = """
 import os, sys
-assert "jax" not in sys.modules
+assert "jax" not in sys.modules and os.path.isabs(__file__)
+import atexit
+atexit.register(lambda: print(sys.modules["__main__"].beside.__name__))
 os.environ["JAX_ENABLE_X64"] = "1"
 import beside, jax, orbax.checkpoint as ocp
 with ocp.StandardCheckpointer() as checkpointer:
@@ -259,7 +328,7 @@ def test_a_program_runs_as_it_is(tmp_path, how):
     (code / "beside.py").touch()
     folder = code if "-m" in how else tmp_path
     done = python(*how, "state", "--help", cwd=folder)
-    assert (done.returncode, done.stdout) == (7, "__main__ ['state', '--help'] int64\n"), done.stderr
+    assert (done.returncode, done.stdout) == (7, "__main__ ['state', '--help'] int64\nbeside\n"), done.stderr
     assert "Skipping merge" not in done.stderr
     assert is_ours(folder / "state")
 

@@ -2,6 +2,8 @@
 
 import runpy
 import sys
+import types
+import zipfile
 from pathlib import Path
 
 from tensorferry._errors import Error
@@ -26,14 +28,24 @@ def main(words: list[str]) -> int:
     except Error as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
-    if is_module:
-        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
-        return 0
-    # Python has put the working folder first for this module, and would have put the script's there.
-    if not sys.flags.safe_path:
-        sys.path[0] = str(Path(sys.argv[0]).resolve().parent)
-    runpy.run_path(sys.argv[0], run_name="__main__")
+    _run(sys.argv[0], is_module)
     return 0
+
+
+def _run(name: str, is_module: bool) -> None:
+    """Unlike runpy's public functions, this leaves the program in `__main__` for its exit handlers."""
+    program = sys.modules["__main__"] = types.ModuleType("__main__")
+    script = Path(name).absolute()
+    if is_module:
+        runpy._run_module_as_main(name)  # type: ignore[attr-defined]
+    elif script.is_dir() or zipfile.is_zipfile(script):
+        runpy.run_path(str(script), run_name="__main__")
+    else:
+        # Python has put the working folder first for this module, and would have put the script's there.
+        if not sys.flags.safe_path:
+            sys.path[0] = str(script.resolve().parent)
+        program.__file__ = str(script)
+        exec(compile(script.read_bytes(), script, "exec", dont_inherit=True), vars(program))
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ import orbax.checkpoint as ocp
 from tensorferry import _core
 from tensorferry._arrays import Shape, type_of
 from tensorferry._errors import Error
+from tensorferry._exchange import digest_of
 from tensorferry._patch import find
 from tensorferry._shards import borrow
 from tensorferry._tree import Leaf, Path, key_of, name_of, stored_name
@@ -31,6 +32,7 @@ STOCK_HANDLERS = {
     *(f"{kind}Handler" for kind in ("Array", "SingleReplicaArray", "Numpy", "Scalar", "String")),
     *(f"{kind}LeafHandler" for kind in ("Array", "Numpy", "Scalar", "String")),
 }
+FLOATS = {"bfloat16", "float16", "float32"}
 # The sizes of chunks and files are the engine's to choose.
 KNOWN_ITEM_ARGUMENTS = {"item", "save_args", "custom_metadata", "ocdbt_target_data_file_size"}
 KNOWN_LEAF_ARGUMENTS = {"dtype", "aggregate", "chunk_byte_size", "shard_axes"}
@@ -45,6 +47,7 @@ class _DeviceArray(NamedTuple):
 @dataclasses.dataclass
 class Item:
     tree: _core.Tree
+    digest: str  # of the paths and types
     zarr: int
     ocdbt: bool
     may_compress: bool
@@ -90,6 +93,7 @@ def item_of(handler: Any, directory: Any, args: Any, members: list[int] | None) 
     limit = handler._save_device_host_concurrent_bytes
     return Item(
         tree,
+        digest_of([(leaf.path, type_of(leaf)._replace(text="")) for leaf in leaves] + list(casts.items())),
         3 if handler._use_zarr3 else 2,
         handler._use_ocdbt,
         jax.tree.leaves(infos)[0].use_compression,
@@ -120,7 +124,9 @@ def _leaves(infos: Any, args: Any, registry: Any) -> tuple[list[Leaf], dict[Path
             _require_stock_handler(registry, type(value))
             checked_types.add(type(value))
         if _is_refused_by_orbax(value):
-            raise DeclinedError(f"{name_of(leaf.path)} is empty, or is on the devices of one process only")
+            raise DeclinedError(
+                f"{name_of(leaf.path)} is empty, is uint4, or is on one process's devices only"
+            )
         if info.name != stored_name(leaf.path):
             raise DeclinedError(f"Orbax has a name of its own for {name_of(leaf.path)}")
         if (other := leaves.setdefault(info.name, leaf)) is not leaf:
@@ -144,8 +150,14 @@ def _changed_fields(arguments: Any, known: set[str]) -> list[str]:
 def _cast_of(leaf: Leaf, dtype: Any) -> str | None:
     if dtype is None or isinstance(leaf.value, str | bytes):
         return None
-    kind = type_of(leaf)
-    return None if kind.kind == "key" or np.dtype(dtype).name == kind.dtype else np.dtype(dtype).name
+    kind, wanted = type_of(leaf), str(np.dtype(dtype).name)
+    if kind.kind == "key" or wanted == kind.dtype:
+        return None
+    # Elsewhere NumPy and TensorStore differ, in rounding and in what becomes of a value out of range.
+    rounds_once = {kind.dtype, wanted} <= FLOATS or (kind.dtype, wanted) == ("float64", "float32")
+    if not rounds_once and not np.can_cast(kind.dtype, wanted):
+        raise DeclinedError(f"it does not cast {kind.dtype} to {wanted} in a save")
+    return wanted
 
 
 def _innermost(handler: Any) -> Any:
@@ -173,7 +185,7 @@ def _require_stock_handler(registry: Any, kind: type) -> None:
 def _is_refused_by_orbax(value: Any) -> bool:
     if isinstance(value, jax.Array) and jax.process_count() > 1 and value.is_fully_addressable:
         return True
-    return getattr(value, "size", 1) == 0
+    return getattr(value, "size", 1) == 0 or str(getattr(value, "dtype", "")) == "uint4"
 
 
 def _copied(custom_metadata: Any) -> Any:

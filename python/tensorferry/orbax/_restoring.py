@@ -3,10 +3,11 @@
 Orbax has by then matched the target with the stored tree, and applied a partial restore or transformations.
 """
 
+import contextlib
 import contextvars
 import threading
 import weakref
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -38,8 +39,8 @@ from tensorferry.orbax._stock import (
     topic_of,
 )
 
-# v1 reads on a helper thread even while the main one waits for it.
-_main_thread_waits = contextvars.ContextVar("main_thread_waits", default=False)
+# This is set while every process of the job restores, and its main thread waits for that.
+_whole_job_waits = contextvars.ContextVar("whole_job_waits", default=False)
 
 
 class _Stored:
@@ -52,7 +53,8 @@ class _Stored:
         except Error as error:
             # Orbax may have written more than the engine can open, and may need only a part of it.
             if isinstance(error, DamagedError) and (directory / SIDECAR).exists():
-                raise
+                fix = error.fix or f"if you have changed the item on purpose, delete its {SIDECAR}"
+                raise DamagedError(error.problem, error.cause, fix) from None
             raise ForeignItemError(error.problem) from error
         self.arrays = {
             stored_name(leaf[0]): (index, Type(*leaf[1:]))
@@ -74,17 +76,35 @@ class _Request(NamedTuple):
 def install() -> None:
     with if_orbax_fits("restoring"):
         replace(V1_TREE_HANDLER, load)
+        replace("orbax.checkpoint.Checkpointer", restore)
         for handler in ("NumpyHandler", "ArrayHandler", "SingleReplicaArrayHandler"):
             replace(f"orbax.checkpoint.type_handlers.{handler}", deserialize)
 
 
-async def load(proceed: Callable[[], Any]) -> Awaitable[Any]:
+@contextlib.contextmanager
+def _restoring_on(processes: object) -> Iterator[None]:
+    """`processes` are Orbax's active ones, which is None for all."""
+    token = _whole_job_waits.set(processes is None and threading.current_thread() is threading.main_thread())
+    try:
+        yield
+    finally:
+        _whole_job_waits.reset(token)
+
+
+def restore(self: Any, proceed: Callable[[], Any]) -> Any:
+    with _restoring_on(getattr(self, "_active_processes", ())):
+        return proceed()
+
+
+async def load(self: Any, proceed: Callable[[], Any]) -> Awaitable[Any]:
     async def loaded(loading: Awaitable[Any]) -> Any:
-        token = _main_thread_waits.set(threading.current_thread() is threading.main_thread())
-        try:
+        options = getattr(self, "_multiprocessing_options", None)
+        # v1's handler may run on a helper thread of a Checkpointer's restore.
+        is_known = _whole_job_waits.get()
+        with (
+            contextlib.nullcontext() if is_known else _restoring_on(getattr(options, "active_processes", ()))
+        ):
             return await loading
-        finally:
-            _main_thread_waits.reset(token)
 
     return loaded(await proceed())
 
@@ -110,10 +130,24 @@ async def deserialize(
         if not (is_for_devices and None in places):
             return _read(self, infos, args, places)
     except Error as error:
-        if error.kind not in ("invalid", "mismatch"):
+        if error.kind not in ("invalid", "mismatch") and not _may_lack_chunks(error, infos[0]):
             raise
-        give_notice("this restore", error.problem, topic_of(error))
-    return await proceed()
+        declined = error
+    else:
+        return await proceed()
+    # What Orbax refuses too needs no notice.
+    values = await proceed()
+    give_notice("this restore", declined.problem, topic_of(declined))
+    return values
+
+
+def _may_lack_chunks(error: Error, info: Any) -> bool:
+    """Returns whether the caller has asked for zeros in the place of the missing chunks of a stock item.
+
+    A restore with transformations sets that flag unasked, and has no keypath.
+    """
+    is_asked = not info.raise_array_data_missing_error and info.keypath is not None
+    return isinstance(error, DamagedError) and is_asked and not (info.parent_dir / SIDECAR).exists()
 
 
 async def _places(handler: Any, infos: Sequence[Any], args: Sequence[Any]) -> list[Any]:
@@ -157,11 +191,7 @@ def _read(handler: Any, infos: Sequence[Any], args: Sequence[Any], places: list[
 
 def _divides_reading(handler: Any, places: list[Any]) -> bool:
     """The replicas exchange their shares in a collective, which must not meet those of a training step."""
-    is_safe = (
-        isinstance(handler, ocp.type_handlers.SingleReplicaArrayHandler)
-        or _main_thread_waits.get()
-        or threading.current_thread() is threading.main_thread()
-    )
+    is_safe = _whole_job_waits.get() or isinstance(handler, ocp.type_handlers.SingleReplicaArrayHandler)
     shardings = {getattr(place, "sharding", place) for place in places if place is not None}
     return is_safe and any(_is_concrete(each) and is_on_all_processes(each) for each in shardings)
 

@@ -151,12 +151,12 @@ class _Start:
             except DeclinedError as error:
                 declined, reason = error, error.problem
         is_new_bucket = bool(self._bucket) and self._bucket not in _bucket_faults
-        own = json.dumps([self._directory.name, reason, item is not None, is_new_bucket]).encode()
+        own = json.dumps([self._directory.name, reason, item.digest if item else "", is_new_bucket]).encode()
         verdict = self._channel.decide(own, _combined) if self._channel else own
-        _, reason, is_served, is_new_bucket = json.loads(verdict)
+        _, reason, _, is_new_bucket = json.loads(verdict)
         if reason:
             raise declined or DeclinedError(reason)
-        return item if is_served else None, is_new_bucket
+        return item, is_new_bucket
 
     async def _try_bucket(self, created: Any) -> None:
         """Orbax may be able to write where the engine cannot, and a staged save cannot go back to it."""
@@ -178,9 +178,13 @@ async def _returning(folder: str) -> str:
 
 
 def _combined(messages: list[bytes]) -> bytes:
-    names, reasons, served, new_buckets = zip(*map(json.loads, messages), strict=True)
-    reason = max(reasons) if len(set(names)) == 1 else "the processes save their items in different orders"
-    return json.dumps([names[0], reason, all(served), any(new_buckets)]).encode()
+    names, reasons, digests, new_buckets = zip(*map(json.loads, messages), strict=True)
+    reason = max(reasons)
+    if len(set(names)) > 1:
+        reason = "the processes save their items in different orders"
+    elif not reason and len(set(digests)) > 1:
+        reason = "the trees of the processes differ in a key, a type or a shape"
+    return json.dumps([names[0], reason, digests[0], any(new_buckets)]).encode()
 
 
 def _in_any(channel: Channel | None, holds: bool) -> bool:

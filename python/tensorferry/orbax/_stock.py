@@ -70,6 +70,8 @@ def folder_of(directory: Any) -> str:
     folder = str(directory)
     if "://" in folder and not folder.startswith(("gs://", "s3://")):
         raise DeclinedError(f"it has no store for {folder.partition('://')[0]!a}")
+    if "://" not in folder and not folder.startswith("/"):
+        raise DeclinedError("the path is relative")
     return folder
 
 

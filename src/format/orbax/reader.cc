@@ -43,10 +43,14 @@ class ItemReader {
     } else {
       throw damaged("{} is missing", (item_ / kTreeFile).shown());
     }
-    // Only stock Orbax needs this file, so it is just verified.
-    if (sidecar().find(kShardingFile) != nullptr) std::ignore = take_text(kShardingFile);
+
     open_arrays();
     return std::move(metadata_.leaves);
+  }
+
+  // Only stock Orbax needs this file.
+  void verify_shardings() {
+    if (sidecar().find(kShardingFile) != nullptr) std::ignore = take_text(kShardingFile);
   }
 
  private:
@@ -272,6 +276,7 @@ void assume_data_files(const Checkpoint& checkpoint, const Sidecar& sidecar) {
 }
 
 // Reads the item that `checkpoint` has as its location, and then calls `read_rest` with the item's sidecar.
+// Without that function it reads only what the values depend on.
 void read_item(Checkpoint& checkpoint, const std::vector<Location>& others,
                const std::function<void(const Sidecar&)>& read_rest) try {
   ItemReader reader(checkpoint.location, others);
@@ -279,6 +284,8 @@ void read_item(Checkpoint& checkpoint, const std::vector<Location>& others,
   checkpoint.tree = reader.read();
   checkpoint.provenance = reader.sidecar().model;
   checkpoint.has_checksums = !reader.sidecar().files.empty();
+  if (!read_rest) return;
+  reader.verify_shardings();
   read_rest(reader.sidecar());
 } catch (const Error& error) {
   if (error.kind() != Error::Kind::kCancelled) require_unchanged(checkpoint.location, checkpoint.witnesses);
@@ -325,7 +332,7 @@ Checkpoint open_tree(const Location& item) {
                           .location = listed,
                           .step_folder = listed,
                           .witnesses = witnesses_of(listed, listed)};
-    read_item(checkpoint, {}, [](const Sidecar& /*sidecar*/) {});
+    read_item(checkpoint, {}, {});
     return checkpoint;
   });
 }

@@ -14,7 +14,8 @@ namespace tensorferry::orbax {
 // processes of a job keep them in local folders. Call it through open_confirmed().
 [[nodiscard]] Checkpoint open_item(const Found& found, const std::vector<Location>& others = {});
 
-// Opens the tree in `item`, and looks at nothing of its step, not even whether that is finished.
+// Opens the tree in `item`, and looks at nothing of its step, not even whether that is finished,
+// nor at Orbax's record of the shardings, which people edit to restore on other devices.
 [[nodiscard]] Checkpoint open_tree(const Location& item);
 
 // Opens the tree in another item of `checkpoint`'s step. Throws Error if that step has been replaced or
