@@ -19,7 +19,7 @@ unit_tests = seq 0 3 | GTEST_TOTAL_SHARDS=4 xargs -P $$(nproc) -I {} env GTEST_S
 cxx_files = $(shell find include src tests -name '*.h' -o -name '*.cc')
 
 .PHONY: all demo install wheel sdist unit test test-full test-build sanitize fuzz lint format bench clean \
-        build-packages test-packages oracles servers sanitizers linters packagers
+        build-packages test-packages oracles overlays servers sanitizers linters packagers
 .NOTPARALLEL:
 
 all:
@@ -58,7 +58,7 @@ test: test-build
 	$(call unit_tests,build)
 	$(pytest) -m 'not full' $(PYTEST_ARGS)
 
-test-full: test-build sanitize
+test-full: test-build overlays sanitize
 	$(call unit_tests,env TENSORFERRY_HISTORIES=10000 build)
 	$(pytest) $(PYTEST_ARGS)
 
@@ -115,6 +115,10 @@ test-packages:
 
 oracles:
 	@scripts/install-venv.sh .venv requirements/oracles.txt
+
+overlays: oracles
+	@scripts/install-overlay.sh older-maxtext > /dev/null
+	@scripts/install-overlay.sh tunix-jax > /dev/null
 
 servers:
 	@scripts/install-servers.sh

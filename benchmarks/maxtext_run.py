@@ -95,7 +95,7 @@ def train(contender: str, args: list[str], last_job: str) -> dict[str, tuple[flo
     if contender == "ours":
         from tensorferry.maxtext._launch import patch_maxtext
 
-        patch_maxtext(with_tunix=False)
+        patch_maxtext()
         restore = "tensorferry.maxtext._training", "_restore"
     if last_job == SAVE:
         clock(SAVE, "maxtext.common.checkpointing", "save_checkpoint")

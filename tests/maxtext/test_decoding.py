@@ -23,7 +23,7 @@ LLAMA = sized("llama2-7b")
 @forked
 def logits(args, **flags):
     launched.prepare(ours=True)
-    patch_maxtext(with_tunix=False)
+    patch_maxtext()
     return stock_maxtext.logits.__wrapped__(
         args, TOKENS, jax_cache_dir=launched.SHORT["jax_cache_dir"], **flags
     )
@@ -55,7 +55,7 @@ def test_the_layout_is_the_flags_or_else_the_checkpoints(tiny, tmp_path):
     def for_decoding(ours):
         launched.prepare(ours)
         if ours:
-            patch_maxtext(with_tunix=False)
+            patch_maxtext()
         words = stock_maxtext.command_line([arg for arg in args if not arg.startswith("scan_layers")])
         model, _ = model_creation_utils.from_pretrained(
             pyconfig.initialize(words), model_mode="autoregressive"

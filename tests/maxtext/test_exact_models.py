@@ -14,7 +14,8 @@ from support.conditions import full
 from support.families import FAMILIES, TOKENS, decoder
 from support.forked import forked
 from support.launcher_models import LONG, MODELS, changed
-from tensorferry.maxtext import _exact
+from tensorferry.maxtext import _plan
+from tensorferry.maxtext._arithmetic import dotted
 from tensorferry.maxtext._launch import patch_maxtext
 
 QUICK = ("llama3.2", "ministral", "olmo3", "deepseek2-236b")
@@ -34,7 +35,7 @@ def models(tmp_path_factory):
 
 def launch():
     launched.prepare(ours=True)
-    patch_maxtext(with_tunix=False)
+    patch_maxtext()
 
 
 @forked
@@ -230,7 +231,7 @@ def taken(*command_lines):
     launch()
     for line in command_lines:
         pyconfig.initialize(stock_maxtext.command_line(line.split()))
-    return _exact._taken[0]
+    return dotted({"tensorferry": _plan.latest().settings})
 
 
 def test_the_arguments_are_known_by_their_full_names():

@@ -51,4 +51,4 @@ def test_a_full_state_is_refused_and_not_ignored(flags, tmp_path):
     state = dict(load_parameters_path=None, load_full_state_path=flags["load_parameters_path"])
     failed = run(SFT, tmp_path, steps=2, status=2, **flags | state)
     assert failed.losses == {}
-    assert "cannot honour:\n  load_full_state_path=" in failed.log
+    assert "would ignore load_full_state_path=" in failed.log

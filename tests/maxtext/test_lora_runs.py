@@ -67,6 +67,7 @@ def watch(entry, file, with_logits=False):
         shards = {name: weight.addressable_shards[0].data.shape for name, weight in weights.items()}
         file.write_bytes(pickle.dumps((jax.device_get(weights), shards, logits)))
 
+    @functools.wraps(_tunix.CheckpointManager.save)
     def save(self, step, model, *args, stock=_tunix.CheckpointManager.save, **keywords):
         logits = None
         if with_logits and keywords.get("force"):

@@ -29,6 +29,7 @@ def keep_last_logits(file):
     """In the child: has fine-tuning write the logits of the model that it saves last."""
     from tensorferry.maxtext import _tunix
 
+    @functools.wraps(_tunix.CheckpointManager.save)
     def save(self, step, model, *args, stock=_tunix.CheckpointManager.save, **keywords):
         if keywords.get("force"):
             ids, positions = np.asarray(IDS), np.arange(len(IDS[0]))[None]

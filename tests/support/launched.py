@@ -22,6 +22,8 @@ from support.stock_maxtext import LOCAL, parse
 
 TRAIN = "maxtext.trainers.pre_train.train"
 SFT = "maxtext.trainers.post_train.sft.train_sft"
+DPO = "maxtext.trainers.post_train.dpo.train_dpo"
+DISTILL = "maxtext.trainers.post_train.distillation.train_distill"
 VOCABULARY = 96
 
 # The schedule's length would otherwise follow `steps`, which a run that stops early lowers.
@@ -78,7 +80,8 @@ def prepare(ours):
     jax.config.update("jax_disable_most_optimizations", True)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if ours:
-        tensorstore.open = None  # Orbax reads and writes every array with it.
+        # Orbax reads and writes every array with these. Under the hook it still opens some for their shapes.
+        tensorstore.TensorStore.read = tensorstore.TensorStore.write = None
 
 
 def enter(entry, words, ours, log, before):
@@ -97,16 +100,16 @@ def enter(entry, words, ours, log, before):
     return 0
 
 
-def run(entry, folder, *, ours=True, devices=1, status=0, before=None, **flags):
+def run(entry, folder, *, ours=True, devices=1, status=0, before=None, file=None, **flags):
     """Saves to folder/run/checkpoints. `before` is called in the child, which must exit with `status`."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "metrics.jsonl").write_text("")
-    words = command_line(folder, **flags)
-    with tempfile.NamedTemporaryFile("a+", errors="replace") as file:
+    words = [*[str(file)] * bool(file), *command_line(folder, **flags)]
+    with tempfile.NamedTemporaryFile("a+", errors="replace") as output:
         try:
-            ended = start(enter, entry, words, ours, file.fileno(), before, devices=devices)()
+            ended = start(enter, entry, words, ours, output.fileno(), before, devices=devices)()
         finally:
-            log = Path(file.name).read_text(errors="replace")
+            log = Path(output.name).read_text(errors="replace")
             print(log)
     assert ended == status, log[-4000:]
     return Run(losses_in(folder), log, folder / "run/checkpoints")
@@ -120,3 +123,10 @@ def command_line(folder, **flags):
 def losses_in(folder):
     lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     return {int(line["step"]): line["learning/loss"] for line in lines if "learning/loss" in line}
+
+
+def assert_hooked(run, *items):
+    """The engine has written the items of the run's last step, and nothing was left to stock Orbax."""
+    assert "to stock Orbax" not in run.log
+    for item in items:
+        assert (run.checkpoints / str(run.steps[-1]) / item / "tensorferry.json").exists()

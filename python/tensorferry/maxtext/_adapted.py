@@ -11,10 +11,10 @@ from flax import nnx
 from tensorferry import _core
 from tensorferry._adapter import Record
 from tensorferry._errors import Error, logger
+from tensorferry._patch import find
 from tensorferry._quantized import quantized_in
 from tensorferry._targets import matched_modules, only
 from tensorferry._tree import flatten, flatten_values
-from tensorferry.maxtext._patch import find
 
 QTYPES = ("int8", "int4", "nf4", "float8_e4m3fn")
 SHARDING_KEYS = {"sharding", "out_sharding", "sharding_names"}

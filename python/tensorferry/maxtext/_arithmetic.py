@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from tensorferry.maxtext._patch import find
+from tensorferry._patch import find
 
 # MaxText's flags, and the launcher's under their dotted names.
 Flags: TypeAlias = dict[str, Any]
@@ -63,15 +63,20 @@ def dotted(keys: Mapping[str, Any], prefix: str = "") -> Flags:
     return flags
 
 
+def configs_folder() -> Path:
+    return Path(find("maxtext.utils.globals.MAXTEXT_CONFIGS_DIR"))
+
+
 @functools.cache
 def _file_flags(model_name: str) -> Flags:
     """Returns what base.yml and the model's own file set."""
     pyconfig, omegaconf = find("maxtext.configs.pyconfig"), find("omegaconf.OmegaConf")
-    base = str(Path(find("maxtext.utils.globals.MAXTEXT_CONFIGS_DIR"), "base.yml"))
     if model_name == "default":
-        return dict(omegaconf.to_container(pyconfig._load_config(base)))
-    file = pyconfig.resolve_model_config_path(base, model_name.replace("-Instruct", ""))[0]
-    own = omegaconf.to_container(omegaconf.load(file)) if Path(file).exists() else {}
+        return dict(omegaconf.to_container(pyconfig._load_config(str(configs_folder() / "base.yml"))))
+    files = list(configs_folder().glob(f"models/**/{model_name.replace('-Instruct', '')}.yml"))
+    own = (
+        omegaconf.to_container(omegaconf.load(min(files, key=lambda file: len(file.parts)))) if files else {}
+    )
     return _file_flags("default") | dict(own)
 
 

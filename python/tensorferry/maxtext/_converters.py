@@ -1,6 +1,8 @@
 """Runs `convert` on the command lines of MaxText's two converters, without importing MaxText."""
 
 import argparse
+import contextlib
+import importlib
 import os
 import sys
 from pathlib import Path
@@ -87,7 +89,8 @@ def _read_config(file: Path) -> dict[str, str]:
     return inherited | {key: str(value) for key, value in keys.items()}
 
 
-def run(module: str, args: list[str]) -> None:
+def run(module: str, args: list[str]) -> bool:
+    """Returns False, and writes nothing, for a model that only MaxText's own converter knows."""
     settings = _Settings(args)
     _sources.use_token(settings.text("hf_access_token"))
     name, original = settings.text("model_name"), _sources.hugging_face(settings.text("hf_model_path"))
@@ -100,6 +103,9 @@ def run(module: str, args: list[str]) -> None:
     )
     convert = _to_maxtext if module == TO_MAXTEXT else _to_hugging_face
     options |= convert(settings, name, original, options)
+    if name and not options["model"] and _is_only_maxtexts(name, options.get("config") or options["src"]):
+        print(f"note: no recipe knows {name}, so MaxText's own converter runs", file=sys.stderr)
+        return False
     if unused := sorted(settings.values.keys() - IDLE_KEYS):
         print(f"note: without effect here: {', '.join(unused)}", file=sys.stderr)
     try:
@@ -120,6 +126,18 @@ def run(module: str, args: list[str]) -> None:
     print(
         f"wrote {report['tensors']} tensors to {report['destination']}", *report["maxtext_args"], sep="\n  "
     )
+    return True
+
+
+def _is_only_maxtexts(name: str, source: str) -> bool:
+    with contextlib.suppress(Error):
+        if tensorferry.inspect(source)["family"]:
+            return False
+    with contextlib.suppress(ImportError):
+        return (
+            name in importlib.import_module("maxtext.checkpoint_conversion.utils.param_mapping").PARAM_MAPPING
+        )
+    return False
 
 
 def _to_maxtext(settings: _Settings, name: str, original: str, common: dict[str, Any]) -> dict[str, Any]:

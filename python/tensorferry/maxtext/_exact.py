@@ -10,8 +10,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from tensorferry._errors import Error
+from tensorferry._patch import UnfitError, all_or_nothing
+from tensorferry.maxtext import _entry, _fit, _plan
 from tensorferry.maxtext._arithmetic import OWN, dotted
-from tensorferry.maxtext._patch import replace
 
 
 class Kind(NamedTuple):
@@ -93,29 +94,35 @@ KINDS = {
     )
 }
 
-_taken: list[dict[str, Any]] = []
+# A patch serves all models of the process, and asks `_plan.setting` about each.
+_patched: set[str] = set()
 
 
-def install() -> None:
-    replace("maxtext.configs.pyconfig", _prepare_for_pydantic)
-
-
-def _prepare_for_pydantic(stock: Any, raw_keys: Any, config_class: Any) -> Any:
-    named = dotted({OWN: raw_keys.pop(OWN, None)})
-    arguments = {name: value for name, value in named.items() if value is not None}
-    flags = stock(raw_keys, config_class)
-    settings = _settings(arguments)
-    for key in settings:
+def take(plan: _plan.Plan, arguments: Any, flags: Mapping[str, Any]) -> None:
+    """Makes the model of `plan` follow the `arguments`, which are nested as MaxText's parser leaves them."""
+    named = dotted({OWN: arguments})
+    plan.settings = _settings({name: value for name, value in named.items() if value is not None})
+    for key in plan.settings:
         _require_effect(key, flags)
-    if not _taken:
-        _taken.append(arguments)
-        _patch_model(settings)
-    elif arguments != _taken[0]:
+    # A config that loads nothing, such as a sampler's, may be for the weights of an earlier one.
+    earlier = _plan.latest()
+    if (
+        earlier.config
+        and earlier.settings != plan.settings
+        and not (plan.source or _entry.current.has_teacher)
+    ):
         raise Error(
-            f"this process already has a config with other arguments {OWN}.*, which hold for all its models",
-            fix="run each model in a process of its own",
+            f"this process already has a config with other arguments {OWN}.*, and this one loads no model",
+            fix="give both the same arguments, or run each model in a process of its own",
         )
-    return flags
+    for key in plan.settings:
+        try:
+            with all_or_nothing():
+                _patch_model(key)
+        except (UnfitError, ImportError) as error:
+            raise Error(
+                f"this model needs {OWN}.{key}, which this MaxText does not fit: {error}", fix=_fit.ADVICE
+            ) from error
 
 
 def _settings(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -152,13 +159,20 @@ def _require_effect(key: str, flags: Mapping[str, Any]) -> None:
         )
 
 
-def _patch_model(settings: Mapping[str, Any]) -> None:
-    if not settings:
+def _patch_model(key: str) -> None:
+    shared = dict(local_rope="rope", query_growth="query_scale").get(key, key)
+    if shared in _patched:
         return
-    from tensorferry.maxtext import _exact_layers, _exact_rotary, _exact_windows
+    if shared == "rope":
+        from tensorferry.maxtext import _exact_rotary
 
-    if "rope" in settings or "local_rope" in settings:
-        _exact_rotary.install(settings.get("rope"), settings.get("local_rope"))
-    if "sliding_layers" in settings:
-        _exact_windows.install(settings["sliding_layers"])
-    _exact_layers.install(settings)
+        _exact_rotary.install()
+    elif shared == "sliding_layers":
+        from tensorferry.maxtext import _exact_windows
+
+        _exact_windows.install()
+    else:
+        from tensorferry.maxtext import _exact_layers
+
+        _exact_layers.install(shared)
+    _patched.add(shared)

@@ -1,6 +1,7 @@
 """Patches the constants and the routing that MaxText fixes and config.json does not."""
 
-from collections.abc import Mapping
+import contextvars
+import inspect
 from typing import Any
 
 import jax
@@ -8,46 +9,73 @@ import jax.numpy as jnp
 from maxtext.common.common_types import AttentionType
 
 from tensorferry._errors import Error
-from tensorferry.maxtext._patch import replace
+from tensorferry._patch import UnfitError, find, replace
+from tensorferry.maxtext._plan import setting
 
 EXPERTS = "maxtext.layers.moe.RoutedMoE"
 # For each setting that a constructor already takes: the class, and the parameter.
 PARAMETERS = dict(
     attn_scale=("maxtext.layers.attentions.Attention", "temperature_tuning_scale"),
     floor_scale=("maxtext.layers.attentions.Attention", "temperature_tuning_floor_scale"),
-    norm_epsilon=("maxtext.layers.normalizations.RMSNorm", "epsilon"),
     latent_epsilon=("maxtext.layers.attention_mla.MLA", "lora_norm_epsilon"),
 )
 
 
-def install(settings: Mapping[str, Any]) -> None:
-    for key, (owner, parameter) in PARAMETERS.items():
-        if key in settings:
-            _construct_with(owner, {parameter: settings[key]})
-    if "query_scale" in settings or "query_growth" in settings:
-        _scale_queries(settings.get("query_scale", 1), settings.get("query_growth"))
-    if "logit_cap" in settings:
-        _cap_logits(settings["logit_cap"])
-    if "expert_groups" in settings:
-        _limit_groups(**settings["expert_groups"])
-    if "norm_topk_prob" in settings:
-        _keep_scores()
-    if "swiglu_alpha" in settings:
-        _set_swiglu_alpha(settings["swiglu_alpha"])
+# A norm is not given the config of its model.
+_config_being_built: contextvars.ContextVar[Any] = contextvars.ContextVar("config_being_built", default=None)
 
 
-def _construct_with(owner: str, arguments: Mapping[str, Any]) -> None:
-    def __init__(proceed: Any) -> None:
-        proceed(**arguments)
+def install(key: str) -> None:
+    if key in PARAMETERS:
+        _construct_with(key, *PARAMETERS[key])
+        return
+    patches = dict(
+        norm_epsilon=_set_norm_epsilon,
+        query_scale=_scale_queries,
+        logit_cap=_cap_logits,
+        expert_groups=_limit_groups,
+        norm_topk_prob=_keep_scores,
+        swiglu_alpha=_set_swiglu_alpha,
+    )
+    patches[key]()
+
+
+def _construct_with(key: str, owner: str, parameter: str) -> None:
+    if parameter not in inspect.signature(find(owner).__init__).parameters:
+        raise UnfitError(f"tensorferry needs {owner} to take {parameter}")
+
+    def __init__(config: Any, proceed: Any) -> None:
+        value = setting(config, key)
+        proceed(**{} if value is None else {parameter: value})
 
     replace(owner, __init__)
 
 
-def _scale_queries(scale: float, growth: Mapping[str, float] | None) -> None:
+def _set_norm_epsilon() -> None:
+    def __init__(epsilon: float, proceed: Any) -> None:
+        proceed(epsilon=setting(_config_being_built.get(), "norm_epsilon") or epsilon)
+
+    replace("maxtext.layers.normalizations.RMSNorm", __init__)
+    _note_config_being_built()
+
+
+def _note_config_being_built() -> None:
+    def __init__(config: Any, proceed: Any) -> None:
+        token = _config_being_built.set(config)
+        try:
+            proceed()
+        finally:
+            _config_being_built.reset(token)
+
+    replace("maxtext.models.models.Transformer", __init__)
+
+
+def _scale_queries() -> None:
     def __call__(self: Any, query: Any, inputs_positions: Any, proceed: Any) -> Any:
-        if self.attention_type == AttentionType.FULL:  # That is an encoder's.
+        scale, growth = setting(self.config, "query_scale"), setting(self.config, "query_growth")
+        if not (scale or growth) or self.attention_type == AttentionType.FULL:  # The latter is an encoder's.
             return proceed()
-        scaled = query.astype(jnp.float32) * scale
+        scaled = query.astype(jnp.float32) * (scale or 1)
         if growth:
             lengths = (inputs_positions // growth["length"]).astype(jnp.float32)
             scaled *= 1 + growth["beta"] * jnp.log1p(lengths)[:, :, None, None]
@@ -56,17 +84,21 @@ def _scale_queries(scale: float, growth: Mapping[str, float] | None) -> None:
     replace("maxtext.layers.attention_op.AttentionOp", __call__)
 
 
-def _cap_logits(cap: float) -> None:
-    def apply_output_head(proceed: Any) -> Any:
-        return jnp.tanh(proceed() / cap) * cap
+def _cap_logits() -> None:
+    def apply_output_head(self: Any, proceed: Any) -> Any:
+        cap = setting(self.config, "logit_cap")
+        return jnp.tanh(proceed() / cap) * cap if cap else proceed()
 
     replace("maxtext.layers.nnx_decoders.NNXDecoder", apply_output_head)
 
 
-def _limit_groups(count: int, kept: int) -> None:
+def _limit_groups() -> None:
     """A token's experts come from the `kept` groups that have the best single scores."""
 
     def get_topk(self: Any, gate_logits: Any, forced_routed_experts: Any, proceed: Any) -> Any:
+        if not (limit := setting(self.config, "expert_groups")):
+            return proceed()
+        count, kept = limit["count"], limit["kept"]
         if self.config.routed_score_func != "softmax" or forced_routed_experts is not None:
             raise Error("tensorferry.expert_groups needs routed_score_func=softmax, and no forced routing")
         if self.num_experts % count or kept > count:
@@ -86,6 +118,8 @@ def _keep_scores() -> None:
     """MaxText makes the chosen experts' weights sum to 1. The sum of their scores undoes that."""
 
     def get_topk(self: Any, gate_logits: Any, pre_bias_logits: Any, proceed: Any) -> Any:
+        if setting(self.config, "norm_topk_prob") is None:
+            return proceed()
         function = self.config.routed_score_func
         if function not in ("", "sigmoid") or (function == "sigmoid" and pre_bias_logits is None):
             raise Error(f"tensorferry.norm_topk_prob is not for this model's routed_score_func={function}")
@@ -97,10 +131,12 @@ def _keep_scores() -> None:
     replace(EXPERTS, get_topk)
 
 
-def _set_swiglu_alpha(alpha: float) -> None:
-    def apply_ffn_activation(self: Any, layer_w0: Any, layer_w1: Any) -> Any:
+def _set_swiglu_alpha() -> None:
+    def apply_ffn_activation(self: Any, layer_w0: Any, layer_w1: Any, proceed: Any) -> Any:
+        if not (alpha := setting(self.config, "swiglu_alpha")):
+            return proceed()
         limit = self.config.mlp_activations_limit
         gate, up = jnp.minimum(layer_w0, limit), jnp.clip(layer_w1, -limit, limit)
         return (gate * jax.nn.sigmoid(alpha * gate) * (up + 1)).astype(self.dtype)
 
-    replace(EXPERTS, apply_ffn_activation)
+    replace(EXPERTS, apply_ffn_activation, takes_all=True)

@@ -11,7 +11,8 @@ from maxtext.layers import embeddings
 
 from tensorferry import _core
 from tensorferry._errors import Error
-from tensorferry.maxtext._patch import replace
+from tensorferry._patch import replace
+from tensorferry.maxtext._plan import setting
 
 Rope = Mapping[str, Any]  # the fields of config.json's rope_parameters
 
@@ -48,18 +49,19 @@ class Rotary(nnx.Module):  # type: ignore[misc]
         return jnp.concatenate(parts, axis=-1).astype(self.dtype)
 
 
-def install(rope: Rope | None, local_rope: Rope | None) -> None:
-    """`local_rope` holds for sliding layers, and `rope` for all others. Without one, MaxText's own holds."""
-
-    def init_rotary_embedding(self: Any, proceed: Any) -> Any:
-        own = proceed()
-        if self.attention_type == AttentionType.FULL:  # That is an encoder's.
-            return own
-        if self.attention_type == AttentionType.LOCAL_SLIDING and local_rope:
-            return _rotary("tensorferry.local_rope", local_rope, self, own)
-        return _rotary("tensorferry.rope", rope, self, own) if rope else own
-
+def install() -> None:
     replace("maxtext.layers.attentions.Attention", init_rotary_embedding)
+
+
+def init_rotary_embedding(self: Any, proceed: Any) -> Any:
+    """`local_rope` holds for sliding layers, and `rope` for all others. Without one, MaxText's own holds."""
+    own = proceed()
+    if self.attention_type == AttentionType.FULL:  # That is an encoder's.
+        return own
+    rope, local_rope = setting(self.config, "rope"), setting(self.config, "local_rope")
+    if self.attention_type == AttentionType.LOCAL_SLIDING and local_rope:
+        return _rotary("tensorferry.local_rope", local_rope, self, own)
+    return _rotary("tensorferry.rope", rope, self, own) if rope else own
 
 
 def _rotary(name: str, rope: Rope, attention: Any, own: Any) -> Rotary:

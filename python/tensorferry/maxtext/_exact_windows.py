@@ -6,7 +6,6 @@ is scanned with the weights and chooses between two calls, each with a static ma
 """
 
 import copy
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,7 +15,8 @@ from maxtext.common.common_types import MODEL_MODE_AUTOREGRESSIVE, AttentionType
 from maxtext.layers.attentions import Attention
 
 from tensorferry._errors import Error
-from tensorferry.maxtext._patch import replace
+from tensorferry._patch import replace
+from tensorferry.maxtext._plan import setting
 
 NAME = "tensorferry.sliding_layers"
 ATTENTION = "maxtext.layers.attentions.Attention"
@@ -29,19 +29,24 @@ class Slides(nnx.Variable):  # type: ignore[misc]
     """Whether the layer at this step of a scan slides. It exists only during the scan, so no state has it."""
 
 
-def install(pattern: str | Sequence[int]) -> None:
-    def _init_decoder_layers(self: Any, proceed: Any) -> None:
-        proceed()
-        if not isinstance(pattern, str):
-            _assign(self, [bool(slides) for slides in pattern])
-
+def install() -> None:
     replace(ATTENTION, __init__, apply_rotary_embedding)
     replace("maxtext.layers.attention_op.AttentionOp", __call__)
     replace(DECODER, _init_decoder_layers, _run_layers_sequentially)
 
 
+def _pattern(config: Any) -> Any:
+    return setting(config, "sliding_layers")
+
+
+def _init_decoder_layers(self: Any, proceed: Any) -> None:
+    proceed()
+    if isinstance(pattern := _pattern(self.config), list):
+        _assign(self, [bool(slides) for slides in pattern])
+
+
 def __init__(config: Any, attention_type: Any, proceed: Any) -> None:
-    if attention_type == AttentionType.FULL:  # That is an encoder's.
+    if _pattern(config) is None or attention_type == AttentionType.FULL:  # The latter is an encoder's.
         proceed()
         return
     if config.sliding_window_size <= 0:
@@ -140,7 +145,7 @@ def __call__(self: Any, model_mode: str, proceed: Any) -> Any:
     is_decoding = (
         model_mode == MODEL_MODE_AUTOREGRESSIVE and self.attention_type == AttentionType.LOCAL_SLIDING
     )
-    if is_decoding and self.attention_kernel == "flash":
+    if is_decoding and self.attention_kernel == "flash" and _pattern(self.config) is not None:
         raise Error(
             f"attention=flash does not know the positions in its cache, so it cannot decode with {NAME}",
             fix="run with attention=dot_product or attention=autoselected",

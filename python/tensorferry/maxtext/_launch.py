@@ -4,26 +4,18 @@ import importlib.util
 import runpy
 import sys
 
-from tensorferry._errors import FIXES, Error
-from tensorferry.maxtext import _allow, _converters, _exact, _flags, _patch, _sources
+import tensorferry.orbax
+from tensorferry import _core
+from tensorferry._errors import FIXES, Error, logger
+from tensorferry._options import model_options
+from tensorferry.maxtext import _allow, _converters, _entry, _fit, _sources
+from tensorferry.maxtext._arithmetic import OWN
+from tensorferry.maxtext._given import given_flags
 
-FINE_TUNING = "maxtext.trainers.post_train.sft.train_sft"
-NOT_RESUMING = ("maxtext.inference.decode", "maxtext.utils.generate_param_only_checkpoint")
-ENTRY_POINTS = (
-    "maxtext.trainers.pre_train.train",
-    FINE_TUNING,
-    "maxtext.trainers.post_train.sft.train_sft_native",
-    *NOT_RESUMING,
-    "maxtext.utils.standalone_checkpointer",
-)
-USAGE = "\n  ".join(
-    [
-        "usage: python -m tensorferry.maxtext MODULE [ARGS...]\n\n"
-        "ARGS are MaxText's own. MODULE is a module of yours that calls MaxText, or one of:",
-        *ENTRY_POINTS,
-        *_converters.CONVERTERS,
-    ]
-)
+USAGE = """usage: python -m tensorferry.maxtext MODULE [ARGS...]
+
+MODULE is any of MaxText's, such as maxtext.trainers.pre_train.train, or one of yours that calls MaxText.
+ARGS are its own."""
 # The package's fixes name its keywords, and here people have MaxText's flags.
 FLAG_FIXES = dict(
     partial="give the flags of the model that the checkpoint holds",
@@ -42,14 +34,14 @@ def main(words: list[str]) -> int:
         return 0 if words else 2
     module, *args = words
     try:
-        if module in _converters.CONVERTERS:
-            _converters.run(module, args)
-        else:
+        if module not in _converters.CONVERTERS or not _converters.run(module, args):
             _run(module, args)
     except Exception as raised:
-        # MaxText wraps the error of a save in one of its own.
-        error = raised if isinstance(raised, Error) else raised.__cause__
-        if not isinstance(error, Error):
+        # MaxText and Orbax wrap an error in ones of their own.
+        error: BaseException | None = raised
+        while error and not isinstance(error, Error):
+            error = error.__cause__
+        if not error:
             raise
         print(f"error: {error}", file=sys.stderr)
         return 2
@@ -57,15 +49,18 @@ def main(words: list[str]) -> int:
 
 
 def _run(module: str, args: list[str]) -> None:
-    is_maxtexts = module.split(".")[0].lower() == "maxtext"
-    if is_maxtexts and module not in ENTRY_POINTS:
-        raise Error(f"{module} is not an entry point whose checkpoints tensorferry takes over\n\n{USAGE}")
-    if not is_maxtexts and not _exists(module):
+    if not _exists("maxtext"):
+        raise Error("MaxText is not installed", fix=_fit.ADVICE)
+    if not _exists(module):
         raise Error(f"there is no module {module!r}\n\n{USAGE}")
-    patch_maxtext(with_tunix=module == FINE_TUNING or (not is_maxtexts and _exists("tunix")))
-    _sources.entry_point.resumes = module not in NOT_RESUMING
-    _sources.entry_point.fine_tunes = module == FINE_TUNING
-    sys.argv = [module, *args, *_sources.model_flags(args)]
+    # MaxText's converters take flags of other meanings, and some set JAX's variables before they import it.
+    if module in _converters.CONVERTERS or ".standalone_scripts." in module:
+        tensorferry.orbax.install()
+    else:
+        patch_maxtext(_entry.of(module))
+        if problem := _fit.problem("configs"):
+            _do_without_flags(problem, args)
+    sys.argv = [module, *args]
     runpy.run_module(module, run_name="__main__", alter_sys=True)
 
 
@@ -76,18 +71,38 @@ def _exists(module: str) -> bool:
         return False
 
 
-def patch_maxtext(with_tunix: bool) -> None:
+def patch_maxtext(entry: _entry.EntryPoint = _entry.OF_USER) -> None:
     """Routes all later saves and restores of MaxText in this process through tensorferry."""
-    _patch.check_versions(with_tunix)
+    _entry.current = entry
     FIXES.update(FLAG_FIXES)
-    from tensorferry.maxtext import _lora, _training, _weights
+    tensorferry.orbax.install()
+    _fit.note_version("maxtext")
+    _fit.install("configs")
+    if _fit.problem("configs"):
+        return
+    groups = ["weights", "lora"]
+    groups += ["training"] * (entry.manager == "pre-training")
+    groups += ["tunix"] * (entry.manager == "fine-tuning")
+    for group in groups:
+        _fit.install(group)
+    if entry.is_tunix_trainer or (entry.is_users and _exists("tunix")):
+        _fit.note_version("google-tunix")
+        for group in ["tunix_steps", *["distillation"] * entry.has_teacher]:
+            _fit.install(group)
+            if problem := _fit.problem(group):
+                logger.warning("a resume may start its data again, as without the launcher: %s", problem)
 
-    _exact.install()
-    _flags.install()
-    _training.install()
-    _weights.install()
-    _lora.install()
-    if with_tunix:
-        from tensorferry.maxtext import _tunix
 
-        _tunix.install()
+def _do_without_flags(problem: str, args: list[str]) -> None:
+    """Lets a MaxText whose config cannot be patched run with the hook alone, unless that would be wrong."""
+    file = args[0] if args and args[0].endswith((".yml", ".yaml")) and "=" not in args[0] else None
+    given = given_flags(file, [arg for arg in args if "=" in arg], {})
+    checkpoint = _sources.first_checkpoint(given, _entry.current.resumes)[0]
+    model = checkpoint and _core.Model.of(checkpoint, model_options(None, None, None))
+    if needed := [word for word in (model.arguments() if model else ()) if word.startswith(f"{OWN}.")]:
+        raise Error(
+            f"this model needs {needed[0]}, which this MaxText does not fit: {problem}", fix=_fit.ADVICE
+        )
+    if _entry.current is _entry.PRE_TRAINING and (given.get("lora") or {}).get("enable_lora"):
+        raise Error(f"pre-training would ignore lora.enable_lora: {problem}", fix=_fit.ADVICE)
+    logger.warning("MaxText runs with the hook alone, and its steps do not record their model: %s", problem)

@@ -10,22 +10,21 @@ from flax import linen, nnx
 
 import tensorferry
 from tensorferry import Loaded, _core
-from tensorferry._adapter import Record, record_in, uses_of
+from tensorferry._adapter import record_in, uses_of
 from tensorferry._errors import Error
 from tensorferry._fingerprint import Fingerprint, base_record
 from tensorferry._options import model_options
+from tensorferry._patch import find, replace
 from tensorferry._quantized import FIELDS
 from tensorferry._tree import flatten
-from tensorferry.maxtext import _allow, _sources
+from tensorferry.maxtext import _allow, _plan, _route, _sources
 from tensorferry.maxtext._adapted import Adapted
-from tensorferry.maxtext._patch import find, replace
 
 UTILS = "maxtext.utils.lora_utils"
 
 default_pattern = find(f"{UTILS}._get_lora_module_path")
 
-# This run's LoRA record, which is filled in when its adapter is made.
-_record: Record = {}
+_record = _plan.lora_record
 
 
 def install() -> None:
@@ -34,10 +33,6 @@ def install() -> None:
     replace("maxtext.utils.sharding", assert_params_sufficiently_sharded)
     replace("maxtext.utils.max_utils", l2norm_pytree)
     replace("maxtext.utils.gradient_accumulation", gradient_accumulation_loss_and_grad)
-
-
-def record() -> Record | None:
-    return _record or None
 
 
 def load_state(target: Any, config: Any, **keywords: Any) -> Loaded:
@@ -52,6 +47,15 @@ def load_state(target: Any, config: Any, **keywords: Any) -> Loaded:
     )
     _record.update(loaded.lora or {})
     return loaded
+
+
+def require_same_adapter(model: Any, step: str) -> None:
+    """Raises if the step that Orbax has restored was trained with another alpha, base or quantization."""
+    target = nnx.state(model, nnx.LoRAParam)
+    loaded = tensorferry.load_state(
+        target, adapter_path=step, lora=_record, allow_changed=_allow.lora_changes()
+    )
+    _record.update(loaded.lora or {})
 
 
 def _require_enabled(config: Any) -> None:
@@ -81,56 +85,49 @@ def _begin(config: Any) -> None:
         raise Error(f"lora.enable_lora needs {' and '.join(lacking)} above 0")
 
 
-def setup_train_loop(
-    stock: Any, config: Any, recorder: Any, devices: Any, elastic_retry_cache: Any, mesh: Any
-) -> Any:
+def setup_train_loop(config: Any, proceed: Callable[[], Any]) -> Any:
     """Pre-training gives its optimizer only the adapter, but never makes one."""
     if not config.lora.enable_lora:
-        return stock(config, recorder, devices, elastic_retry_cache, mesh)
+        _require_enabled(config)
+        return proceed()
+    _route.require_adapter_in_pre_training(_plan.of(config))
     _begin(config)
     creation = find("maxtext.utils.model_creation_utils")
     create_base = creation.create_nnx_abstract_model
 
-    def create_adapted(config: Any, mesh: Any, devices: Any) -> tuple[Callable[[], Any], Any]:
-        create, base = create_base(config, mesh, devices)
+    def create_adapted(config: Any, mesh: Any, *more: Any, **keywords: Any) -> tuple[Callable[[], Any], Any]:
+        create, base = create_base(config, mesh, *more, **keywords)
         with linen.logical_axis_rules(config.logical_axis_rules):
             adapted = Adapted(base, mesh, config, _record)
         return lambda: adapted.traced(create()), adapted.abstract
 
     with mock.patch.object(creation, "create_nnx_abstract_model", create_adapted):
-        return stock(config, recorder, devices, elastic_retry_cache, mesh)
+        return proceed()
 
 
-def assert_params_sufficiently_sharded(stock: Any, params: Any, mesh: Any, tolerance: float) -> None:
+def assert_params_sufficiently_sharded(params: Any, proceed: Callable[..., Any]) -> None:
     """Factors are replicated on purpose, and so are scales whose tiles do not divide among the devices."""
 
     def counts(path: tuple[Any, ...], variable: Any) -> bool:
         is_scale = path[-2:-1] == ("array",) and path[-1] in FIELDS[1:]
         return not is_scale and not isinstance(variable, nnx.LoRAParam)
 
-    stock(nnx.filter_state(params, counts) if _record else params, mesh, tolerance)
+    proceed(params=nnx.filter_state(params, counts) if _record else params)
 
 
-def l2norm_pytree(stock: Any, x: Any) -> Any:
+def l2norm_pytree(x: Any, proceed: Callable[..., Any]) -> Any:
     """The logged norm of the weights leaves the quantized ones out. With 4-bit ones it would raise."""
     if _record.get("lora_weight_qtype") and isinstance(x, nnx.State):
         x = nnx.filter_state(x, lambda path, _: path[-2:-1] != ("array",))
-    return stock(x)
+    return proceed(x=x)
 
 
 def gradient_accumulation_loss_and_grad(
-    stock: Any,
-    _loss_fn: Any,
-    config: Any,
-    model: Any,
-    params: Any,
-    params_shardings: Any,
-    data: Any,
-    dropout_rng: Any,
+    _loss_fn: Any, config: Any, model: Any, params_shardings: Any, proceed: Callable[..., Any]
 ) -> Any:
     """MaxText would differentiate the base too, and clip by that norm. It is shown a model with no base."""
     if not config.lora.enable_lora:
-        return stock(_loss_fn, config, model, params, params_shardings, data, dropout_rng)
+        return proceed()
     graph, factors, base, rest = nnx.split(model, nnx.LoRAParam, nnx.Param, ...)
     paths = set(nnx.to_flat_state(factors).paths)
     placed = nnx.to_flat_state(params_shardings)
@@ -142,12 +139,16 @@ def gradient_accumulation_loss_and_grad(
         return _loss_fn(nnx.merge(graph, part.factors, own_base, part.rest), *args, **keywords)
 
     part = nnx.Dict(factors=nnx.data(factors), rest=nnx.data(rest))
-    loss, aux, gradients = stock(loss_of, config, part, params, shardings, data, dropout_rng)
+    loss, aux, gradients = proceed(_loss_fn=loss_of, model=part, params_shardings=shardings)
     return loss, aux, gradients["factors"]
 
 
-def apply_lora_to_model(model: Any, mesh: Any, mt_config: Any) -> Any:
+def apply_lora_to_model(
+    model: Any, mesh: Any, mt_config: Any, unknown: list[str], proceed: Callable[[], Any]
+) -> Any:
     """Fine-tuning has loaded the base by now."""
+    if unknown or _plan.of(mt_config).for_stock_loader:
+        return proceed()
     if not mt_config.lora.enable_lora:
         return model
     _begin(mt_config)
@@ -166,8 +167,11 @@ def _fingerprint_of(model: Any) -> Fingerprint:
     return fingerprint
 
 
-def restore_lora_from_path(model: Any, mt_config: Any) -> Any:
+def restore_lora_from_path(model: Any, mt_config: Any, unknown: list[str], proceed: Callable[[], Any]) -> Any:
     _require_enabled(mt_config)
+    # The model's own shardings say what the mesh would. With no record, MaxText has made the adapter.
+    if set(unknown) - {"mesh"} or not _record:
+        return proceed()
     # Pre-training, which passes a state, has read it with the rest, unless it has resumed from a later one.
     if mt_config.lora.lora_restore_path and not isinstance(model, nnx.State):
         # The base is named only for its config.json, which a PEFT folder needs.

@@ -6,13 +6,11 @@ or else that of its first weights. The config is then edited to say what the fla
 
 import json
 from collections.abc import Collection
-from dataclasses import dataclass, field
 from typing import Any
 
 import tensorferry
 from tensorferry import _core
-from tensorferry._errors import DamagedError, Error, MismatchError, logger
-from tensorferry._manager import CheckpointManager
+from tensorferry._errors import Error, MismatchError, logger
 from tensorferry._options import absolute, model_options
 from tensorferry.maxtext import _allow, _config, _sources, _tokenizer
 from tensorferry.maxtext._arithmetic import (
@@ -28,29 +26,17 @@ from tensorferry.maxtext._arithmetic import (
     text_of,
     turns_pairs,
 )
+from tensorferry.maxtext._plan import Plan
 
 # A step inherits these entries of the record of its first weights.
 INHERITED = ("had_copies", "run.changed")
 
 
-@dataclass
-class _Run:
-    flags: Flags = field(default_factory=dict)
-    given: Collection[str] = ()
-    record: dict[str, str] = field(default_factory=dict)
-    config: str | None = None
-    files: dict[str, bytes] = field(default_factory=dict)
-
-
-_run = _Run()
-
-
-def complete(raw_keys: dict[str, Any], given: Collection[str]) -> None:
-    """Corrects those of MaxText's `raw_keys` that contradict the loaded model, and were not `given`."""
-    global _run
-    flags = dotted(raw_keys)
+def complete(plan: Plan, raw_keys: dict[str, Any], defaults: Flags, resumes: bool) -> None:
+    """Corrects those of MaxText's `raw_keys` that contradict the loaded model, and were not given."""
+    flags, given = defaults | dotted(raw_keys), set(plan.given)
     _require_rotary_effect(flags, given)
-    source = _sources.first_checkpoint(flags)
+    source, plan.is_resume = _sources.first_checkpoint(flags, resumes)
     loaded = source and _sources.model_in(source, flags)
     inherited = source.provenance if source else {}
     record = {key: value for key, value in inherited.items() if key in INHERITED or key.startswith("choice.")}
@@ -96,12 +82,35 @@ def complete(raw_keys: dict[str, Any], given: Collection[str]) -> None:
     files = _core.model_files(source) if source else {}
     if source:
         changes |= _tokenizer.flags_for(files, source, flags, given)
+    if loaded and flags.get("source_checkpoint_layout") == "safetensors_dynamic":
+        # That loader has a fixed table of sizes. Ours is behind load_parameters_path.
+        changes |= dict(source_checkpoint_layout="orbax", load_full_state_path="")
+        changes["load_parameters_path"] = _sources.weights_path(flags)
+    # The run may have taken its layout from the first weights, and Orbax restores no other.
+    if source and plan.is_resume and "scan_layers" not in given and (layout := _layout_of(source)):
+        changes["scan_layers"] = plan.given["scan_layers"] = layout == "scanned"
     for key, value in changes.items():
         _assign(raw_keys, key, value)
-    flags = dotted(raw_keys)
+    flags = defaults | dotted(raw_keys)
     record["run.flags"] = json.dumps({key: flags[key] for key in sorted(deciding(flags)) if key in flags})
     record["run.inexact"] = json.dumps(inexact) if inexact else ""
-    _run = _Run(flags, given, {k: v for k, v in record.items() if v}, model.config if model else None, files)
+    plan.source, plan.has_model, plan.flags, plan.named, plan.files = (
+        source,
+        bool(loaded),
+        flags,
+        given,
+        files,
+    )
+    plan.record = {key: value for key, value in record.items() if value}
+    plan.model_config = model.config if model else None
+
+
+def _layout_of(step: _core.Checkpoint) -> str | None:
+    is_scanned = json.loads(step.metadata).get("scan_layers")
+    if isinstance(is_scanned, bool):
+        return "scanned" if is_scanned else "unscanned"
+    layout: str | None = tensorferry.inspect(step.path)["layout"]
+    return layout
 
 
 def _assign(raw_keys: dict[str, Any], key: str, value: Any) -> None:
@@ -148,37 +157,25 @@ def _preset(flags: Flags) -> _core.Model | None:
     return ordered and ordered.with_config(model.config)
 
 
-def attach(manager: CheckpointManager, config: Any, resumes: bool) -> None:
-    """Has every step of `manager` carry the model. Raises if the run's steps hold another one."""
-    if not _run.record:
-        return
-    if resumes:
-        _require_same_model(manager)
-    files = _tokenizer.as_trained(_run.files, config, _run.given)
-    record = _run.record | ({"trained_tokenizer": "true"} if any(map(_core.is_of_tokenizer, files)) else {})
-    if _run.config:
-        files["config.json"] = _run.config.encode()
-    manager._run.set_model(files, record)
+def model_of(plan: Plan) -> tuple[dict[str, bytes], dict[str, str]]:
+    """Returns the files and the record that each step carries."""
+    files = _tokenizer.as_trained(plan.files, plan.config, plan.named)
+    record = plan.record | ({"trained_tokenizer": "true"} if any(map(_core.is_of_tokenizer, files)) else {})
+    if plan.model_config:
+        files["config.json"] = plan.model_config.encode()
+    return files, record
 
 
-def _require_same_model(manager: CheckpointManager) -> None:
-    for step in reversed(manager.all_steps()):
-        try:
-            checkpoint = manager._run.peek(step)
-        except DamagedError:
-            continue
-        if not (stored := json.loads(checkpoint.provenance.get("run.flags", "{}"))):
-            continue
-        # The restore names a tensor of the wrong shape, and no variable allows that.
-        keys = set(differences(stored, _run.flags)) - (STRUCTURE - {"model_name"})
-        lines = "".join(
-            f"\n  {key} was {text_of(stored.get(key))}, and is {text_of(_run.flags.get(key))}"
-            for key in sorted(keys | ({"model_name"} if "rope_type" in keys else set()))
-            if stored.get(key) != _run.flags.get(key)
+def require_same_model(plan: Plan, step: _core.Checkpoint, with_structure: bool) -> None:
+    stored = json.loads(step.provenance["run.flags"])
+    keys = set(differences(stored, plan.flags)) - (set() if with_structure else STRUCTURE - {"model_name"})
+    lines = "".join(
+        f"\n  {key} was {text_of(stored.get(key))}, and is {text_of(plan.flags.get(key))}"
+        for key in sorted(keys | ({"model_name"} if "rope_type" in keys else set()))
+        if stored.get(key) != plan.flags.get(key)
+    )
+    if keys and "model" not in _allow.words():
+        raise MismatchError(
+            f"these flags compute another model than the one in {step.path!r}:\n{lines}",
+            fix=f"start it as it was trained, or, if that is meant, run with {_allow.VARIABLE}=model",
         )
-        if keys and "model" not in _allow.words():
-            raise MismatchError(
-                f"these flags compute another model than the one in {checkpoint.path!r}:\n{lines}",
-                fix=f"start it as it was trained, or, if that is meant, run with {_allow.VARIABLE}=model",
-            )
-        return

@@ -5,14 +5,14 @@ import importlib
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import tensorferry
 from tensorferry import _core
 from tensorferry._errors import Error, logger
-from tensorferry._options import model_options
+from tensorferry._options import absolute, model_options
+from tensorferry.maxtext import _entry
 from tensorferry.maxtext._arithmetic import STRUCTURE, turns_pairs
 
 SOURCE_FLAGS = (
@@ -23,15 +23,6 @@ SOURCE_FLAGS = (
     "model_name",
     "rope_type",
 )
-
-
-@dataclass
-class EntryPoint:
-    resumes: bool = True  # it goes on from the run's own steps, if there are any
-    fine_tunes: bool = False
-
-
-entry_point = EntryPoint()
 
 
 def hub_name(model_name: str) -> str:
@@ -60,7 +51,7 @@ def opened(path: str) -> _core.Checkpoint | None:
     return _core.open_if_checkpoint(path) if path else None
 
 
-def _weights_path(flags: Mapping[str, Any]) -> str:
+def weights_path(flags: Mapping[str, Any]) -> str:
     weights, state = (str(flags.get(key) or "") for key in ("load_parameters_path", "load_full_state_path"))
     use_token(flags.get("hf_access_token"))
     if flags.get("source_checkpoint_layout") == "safetensors_dynamic":
@@ -68,12 +59,20 @@ def _weights_path(flags: Mapping[str, Any]) -> str:
     return weights
 
 
-def newest_step(flags: Mapping[str, Any]) -> _core.Checkpoint | None:
-    """Returns the newest readable step, of those that record their model, if the entry point resumes."""
-    name = flags.get("run_name") or os.environ.get("JOBSET_NAME")
-    if not (entry_point.resumes and name) or str(flags.get("enable_checkpointing")).lower() == "false":
+def run_folder(flags: Mapping[str, Any]) -> str:
+    base = absolute(str(flags.get("base_output_directory") or "maxtext_output")).rstrip("/")
+    return f"{base}/{flags.get('run_name') or os.environ.get('JOBSET_NAME') or ''}".rstrip("/")
+
+
+def _newest_step(flags: Mapping[str, Any]) -> _core.Checkpoint | None:
+    """Returns the newest readable step, of those that record their model."""
+    run = str(flags.get("checkpoint_dir") or "none")
+    if run.lower() == "none":
+        is_named = flags.get("run_name") or os.environ.get("JOBSET_NAME")
+        run = f"{run_folder(flags)}/checkpoints" if is_named else ""
+    if not run or str(flags.get("enable_checkpointing")).lower() == "false":
         return None
-    run = f"{str(flags.get('base_output_directory') or 'maxtext_output').rstrip('/')}/{name}/checkpoints"
+    run = f"{run.rstrip('/')}/{_entry.current.subfolder}".rstrip("/")
     for folder in _core.step_folders(run):
         try:
             step = _core.Checkpoint(f"{run}/{folder}", None, "")
@@ -88,24 +87,15 @@ def newest_step(flags: Mapping[str, Any]) -> _core.Checkpoint | None:
     return None
 
 
-def first_checkpoint(flags: Mapping[str, Any]) -> _core.Checkpoint | None:
-    """Returns the checkpoint that says which model the run starts from."""
-    if step := newest_step(flags):
-        return step
-    lora = flags.get("lora")
-    adapter = opened(
-        str(
-            (
-                lora.get("lora_restore_path")
-                if isinstance(lora, Mapping)
-                else flags.get("lora.lora_restore_path")
-            )
-            or ""
-        )
-    )
+def first_checkpoint(flags: Mapping[str, Any], resumes: bool) -> tuple[_core.Checkpoint | None, bool]:
+    """Returns the checkpoint that says which model the run starts from, and whether it is the run's own."""
+    use_token(flags.get("hf_access_token"))
+    if resumes and (step := _newest_step(flags)):
+        return step, True
+    adapter = opened(str((flags.get("lora") or {}).get("lora_restore_path") or ""))
     if adapter and "run.flags" in adapter.provenance:
-        return adapter
-    return opened(_weights_path(flags) or str(flags.get("load_full_state_path") or ""))
+        return adapter, False
+    return opened(weights_path(flags) or str(flags.get("load_full_state_path") or "")), False
 
 
 def ordering_name(flags: Mapping[str, Any]) -> str:
@@ -116,7 +106,7 @@ def ordering_name(flags: Mapping[str, Any]) -> str:
     return name if name.startswith(("llama2", "llama3")) else "llama2-7b"
 
 
-def _name_for(checkpoint: _core.Checkpoint, flags: Mapping[str, Any]) -> str | None:
+def name_for(checkpoint: _core.Checkpoint, flags: Mapping[str, Any]) -> str | None:
     """Returns the `model` to load `checkpoint` as. Its sizes come from its own config.json."""
     model = _core.Model.of(checkpoint, model_options(None, None, None))
     if model and model.hidden_choices():
@@ -124,9 +114,19 @@ def _name_for(checkpoint: _core.Checkpoint, flags: Mapping[str, Any]) -> str | N
     return known_model(flags["model_name"]) if checkpoint.is_safetensors else None
 
 
+def _own_model(checkpoint: _core.Checkpoint, flags: Mapping[str, Any]) -> _core.Model | None:
+    try:
+        return _core.Model.of(checkpoint, model_options(None, None, None))
+    except Error as error:
+        # MaxText's own loader of safetensors has families that no recipe has.
+        if error.kind == "invalid" and flags.get("source_checkpoint_layout") == "safetensors_dynamic":
+            return None
+        raise
+
+
 def model_in(checkpoint: _core.Checkpoint, flags: Mapping[str, Any]) -> _core.Model | None:
     """Returns None unless the checkpoint has a config."""
-    model = _core.Model.of(checkpoint, model_options(None, None, None))
+    model = _own_model(checkpoint, flags)
     if not model or not model.hidden_choices():
         return model
     return _core.Model.of(checkpoint, model_options(None, ordering_name(flags), None))
@@ -135,23 +135,18 @@ def model_in(checkpoint: _core.Checkpoint, flags: Mapping[str, Any]) -> _core.Mo
 def of(config: Any) -> dict[str, Any]:
     """Returns the keywords of `load_state` that name what a new run starts from."""
     flags = {key: getattr(config, key) for key in SOURCE_FLAGS}
-    weights, state = _weights_path(flags), str(config.load_full_state_path or "")
+    weights, state = weights_path(flags), str(config.load_full_state_path or "")
     checkpoint = opened(weights or state)
-    model = (
-        _name_for(checkpoint, flags) if checkpoint and (weights or not checkpoint.is_safetensors) else None
-    )
+    model = name_for(checkpoint, flags) if checkpoint and (weights or not checkpoint.is_safetensors) else None
     return dict(weights_path=weights, model=model) if weights else dict(state_path=state, model=model)
 
 
-def model_flags(args: list[str]) -> list[str]:
-    """Returns the model's flags, for a command line that names no model, but a checkpoint with a config."""
-    given = {name[2:].lower(): value for name, value in os.environ.items() if name.startswith("M_")}
-    given |= dict(arg.split("=", 1) for arg in args if "=" in arg)
-    files = {arg.rsplit("/", 1)[-1] for arg in args if arg.endswith((".yml", ".yaml")) and "=" not in arg}
-    if given.keys() & {"model_name", "decoder_block"} or files - {"base.yml", "sft.yml"}:
+def model_flags(given: Mapping[str, Any], resumes: bool) -> list[str]:
+    """Returns the model's flags, if the user names no model, but a checkpoint with a config."""
+    if given.keys() & {"model_name", "decoder_block"}:
         return []
-    checkpoint = first_checkpoint(given)
-    model = checkpoint and _core.Model.of(checkpoint, model_options(None, None, None))
+    checkpoint = first_checkpoint(given, resumes)[0]
+    model = checkpoint and _own_model(checkpoint, given)
     if not checkpoint or not model:
         return []
     if "" in model.hidden_choices().values():

@@ -1,50 +1,46 @@
-"""The manager that MaxText's flags describe, and the iterator that it saves."""
+"""The manager that MaxText's flags describe."""
 
 from typing import Any
 
-from tensorferry._iterator import Resumable
+from tensorferry._errors import DamagedError
 from tensorferry._manager import CheckpointManager
-from tensorferry.maxtext import _flags, _record
-
-
-class Steps(CheckpointManager):
-    def load_checkpointables(self, step: int, targets: dict[str, Any]) -> dict[str, Any]:
-        """Implements the Orbax method that standalone_checkpointer calls."""
-        return {"items": self.restore(step, targets["items"])}
-
-    def skip_damaged_steps(self) -> None:
-        """Reads the newest steps, so that `latest_step` is the one that a restore will take."""
-        self._run.skip_damaged_steps()
-
-
-def storage(use_ocdbt: bool, use_zarr3: bool) -> dict[str, Any]:
-    return dict(ocdbt=use_ocdbt, zarr=3 if use_zarr3 else 2)
+from tensorferry.maxtext import _plan, _record
 
 
 def _limit(config: Any, flag: str) -> int | None:
     """Returns None unless the user has set the flag. Stock pre-training ignores the 8 GB of staging too."""
     gigabytes = getattr(config, flag)
-    return int(gigabytes * 10**9) if gigabytes and _flags.is_given(flag) else None
+    return int(gigabytes * 10**9) if gigabytes and flag in _plan.of(config).given else None
 
 
-def steps_of(config: Any, **options: Any) -> Steps:
+def steps_of(config: Any, **options: Any) -> CheckpointManager:
+    """Every step carries the model. Raises if the run's steps hold another one."""
     usual = dict(
         save_interval_steps=config.checkpoint_period,
         max_to_keep=config.max_num_checkpoints_to_keep,
         asynchronous=config.async_checkpointing,
         memory=_limit(config, "checkpoint_storage_concurrent_gb"),
         staging_memory=_limit(config, "checkpoint_storage_device_host_concurrent_gb"),
-        **storage(config.checkpoint_storage_use_ocdbt, config.checkpoint_storage_use_zarr3),
+        ocdbt=config.checkpoint_storage_use_ocdbt,
+        zarr=3 if config.checkpoint_storage_use_zarr3 else 2,
     )
-    steps = Steps(str(config.checkpoint_dir), **usual | options)
+    steps = CheckpointManager(str(config.checkpoint_dir), **usual | options)
     # MaxText asks for the steps several times before its first save, in every process.
     steps._run.remember_steps(True)
-    _record.attach(steps, config, resumes=True)
+    plan = _plan.of(config)
+    if plan.record:
+        _require_same_model(plan, steps)
+        steps._run.set_model(*_record.model_of(plan))
     return steps
 
 
-def grain_iterator(config: Any, iterator: Any) -> Resumable | None:
-    """Returns None for other pipelines, whose iterators have no state, or none that holds their position."""
-    while hasattr(iterator, "data_iterator"):
-        iterator = iterator.data_iterator
-    return getattr(iterator, "local_iterator", None) if config.dataset_type == "grain" else None
+def _require_same_model(plan: _plan.Plan, steps: CheckpointManager) -> None:
+    for step in reversed(steps.all_steps()):
+        try:
+            checkpoint = steps._run.peek(step)
+        except DamagedError:
+            continue
+        if "run.flags" in checkpoint.provenance:
+            # The restore names a tensor of the wrong shape, and no variable allows that.
+            _record.require_same_model(plan, checkpoint, with_structure=False)
+            return

@@ -9,8 +9,8 @@ from typing import Any
 
 from tensorferry import _core
 from tensorferry._errors import logger
+from tensorferry._patch import find
 from tensorferry.maxtext._arithmetic import Flags
-from tensorferry.maxtext._patch import find
 
 CONFIG, TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
 PROBE = "The ferry's 1,024 crossings:\n\tdef row(oars): return \u6e21\u3057\u8239 + \u00dcberfahrt"

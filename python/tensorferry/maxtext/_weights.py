@@ -1,6 +1,7 @@
-"""Patches how decoding and fine-tuning load weights alone."""
+"""Patches how MaxText loads weights alone, so that they may come from any checkpoint of the model."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,13 +11,19 @@ import tensorferry
 from tensorferry import _core
 from tensorferry._errors import Error
 from tensorferry._initial import initialised
-from tensorferry.maxtext import _sources
-from tensorferry.maxtext._patch import find, replace
+from tensorferry._patch import find, replace
+from tensorferry.maxtext import _entry, _plan, _sources
 
 CREATION = "maxtext.utils.model_creation_utils"
 NOT_STORED = (nnx.RngState, nnx.Cache, nnx.Intermediate, nnx.BatchStat)
+# These say how Orbax is to read. The engine finds the format by itself, and replicas share the reading.
+READING_HINTS = {
+    "checkpoint_storage_concurrent_gb",
+    "use_ocdbt",
+    "use_zarr3",
+    "enable_single_replica_ckpt_restoring",
+}
 
-apply_tunix_adapter = find(f"{CREATION}.apply_tunix_adapter")
 create_nnx_abstract_model = find(f"{CREATION}.create_nnx_abstract_model")
 verify_and_sync_scan_layers = find(f"{CREATION}.verify_and_sync_scan_layers")
 
@@ -27,7 +34,6 @@ def install() -> None:
 
 
 def from_pretrained(
-    stock: Any,
     config: Any,
     mesh: Any,
     devices: Any,
@@ -36,25 +42,28 @@ def from_pretrained(
     wrap_with_tunix_adapter: bool,
     tokenizer_pad_id: int | None,
     quant_mode_str: str,
+    unknown: list[str],
+    proceed: Callable[[], Any],
 ) -> Any:
     """MaxText would first initialise the weights that it is about to read."""
-    if model_mode != "train" and config.lora.lora_restore_path:
+    plan = _plan.of(config)
+    if model_mode != "train" and not config.attention.startswith("vllm") and config.lora.lora_restore_path:
         raise Error(
             "decoding would ignore lora.lora_restore_path",
             fix="merge the adapter, and decode from that:\n"
             "  tensorferry convert BASE MERGED --to maxtext --adapter ADAPTER",
         )
-    source = _sources.of(config)
-    # Tunix restores the run's step only after the model is made. A full step needs no base for that.
-    is_full_tuning = _sources.entry_point.fine_tunes and not config.lora.enable_lora
-    if is_full_tuning and _core.is_run(str(config.checkpoint_dir)) and config.enable_checkpointing:
-        source = dict(weights_path=str(config.checkpoint_dir))
-    how = mesh, devices, model_mode, rng_key
+    if plan.for_stock_loader:
+        return proceed()
+    if unknown:
+        return _by_stock(str(config.load_parameters_path), unknown, proceed)
+    source = _own_steps(plan) or _sources.of(config)
     if "weights_path" not in source:
-        return stock(config, *how, wrap_with_tunix_adapter, tokenizer_pad_id, quant_mode_str=quant_mode_str)
+        return proceed()
     # With no scan_layers flag MaxText takes the checkpoint's layout. With one, the restore adapts.
-    if "scan_layers" not in getattr(config, "_pydantic_config", config).model_fields_set:
+    if "scan_layers" not in {*plan.given, *getattr(config, "_pydantic_config", config).model_fields_set}:
         config = verify_and_sync_scan_layers(config)
+    how = mesh, devices, model_mode, rng_key
     create, abstract = create_nnx_abstract_model(config, *how, quant_mode_str=quant_mode_str)
     models_mesh = mesh or abstract.mesh
     graph, others, weights = nnx.split(abstract, NOT_STORED, ...)
@@ -62,16 +71,63 @@ def from_pretrained(
     with jax.set_mesh(models_mesh), linen.logical_axis_rules(config.logical_axis_rules):
         model = nnx.merge(graph, weights, initialised(others, create))
     if wrap_with_tunix_adapter:
-        with models_mesh:
-            model = apply_tunix_adapter(model, config, tokenizer_pad_id)
+        with jax.set_mesh(models_mesh):
+            model = _with_tunix_adapter(model, config, tokenizer_pad_id)
     return model if mesh else (model, models_mesh)
 
 
-def load_params_from_path(load_parameters_from_path: Any, abstract_unboxed_params: Any) -> Any:
-    return tensorferry.load_state(abstract_unboxed_params, weights_path=str(load_parameters_from_path)).state
+def _own_steps(plan: _plan.Plan) -> dict[str, Any] | None:
+    """Tunix restores the run's step only after the model is made. A step of all weights needs no base."""
+    entry, config = _entry.current, plan.config
+    if not entry.is_tunix_trainer or entry.has_reference or plan.role != "trained":
+        return None
+    if config.lora.enable_lora or config.learn_to_init_mode or not config.enable_checkpointing:
+        return None
+    run = str(config.checkpoint_dir)
+    return dict(weights_path=run) if _core.is_run(run) else None
 
 
-def load_checkpoint_metadata(checkpoint_dir_path: Any) -> Any:
+def _with_tunix_adapter(model: Any, config: Any, pad_id: int | None) -> Any:
+    creation = find(CREATION)
+    if hasattr(creation, "apply_tunix_adapter"):
+        return creation.apply_tunix_adapter(model, config, pad_id)
+    # MaxText 0.2.5 does this inside from_pretrained.
+    is_mapped = "maxtext_config" not in config.vllm_additional_config
+    adapter = find(f"{CREATION}.TunixMaxTextAdapter")(model, use_no_op_mappings=not is_mapped, pad_id=pad_id)
+    adapter.config = None
+    return adapter
+
+
+def load_params_from_path(
+    load_parameters_from_path: Any,
+    abstract_unboxed_params: Any,
+    unknown: list[str],
+    proceed: Callable[[], Any],
+) -> Any:
+    plan, path = _plan.latest(), str(load_parameters_from_path)
+    if plan.for_stock_loader:
+        return proceed()
+    if further := sorted(set(unknown) - READING_HINTS):
+        return _by_stock(path, further, proceed)
+    checkpoint = _sources.opened(path)
+    model = _sources.name_for(checkpoint, plan.flags) if checkpoint and plan.flags else None
+    return tensorferry.load_state(abstract_unboxed_params, weights_path=path, model=model).state
+
+
+def _by_stock(path: str, arguments: list[str], proceed: Callable[[], Any]) -> Any:
+    """Only MaxText knows what these arguments mean, so it loads, through the hook."""
+    checkpoint = _sources.opened(path)
+    if checkpoint and checkpoint.is_safetensors:
+        raise Error(
+            f"with the argument {arguments[0]}, MaxText loads the weights itself, and cannot read {path!r}",
+            fix=f"load a conversion of it:\n  tensorferry convert {path} DESTINATION",
+        )
+    return proceed()
+
+
+def load_checkpoint_metadata(checkpoint_dir_path: Any, unknown: list[str], proceed: Callable[[], Any]) -> Any:
     """Returns {} for a non-checkpoint, which the following restore reports. A failure to read raises."""
+    if unknown:
+        return proceed()
     checkpoint = _core.open_if_checkpoint(str(checkpoint_dir_path))
     return json.loads(checkpoint.metadata) if checkpoint else {}
