@@ -81,6 +81,7 @@ struct Checkpoint {
   std::vector<Location> nested_shards;  // the safetensors files that the index places in folders
   std::vector<std::string> unstored;    // the tensors that the index lists and no shard holds
   std::string maker;                    // the `format` in the safetensors metadata
+  bool has_bare_arrays = false;         // its arrays are stored as Orbax's are, but with no Orbax metadata
 };
 
 // Calls `open`, which opens a checkpoint at or below `where` from a listing of its own. If that finds damage,

@@ -8,6 +8,7 @@
 #include "format/file_names.h"
 #include "format/orbax/folders.h"
 #include "format/orbax/reader.h"
+#include "format/tensorstore/reader.h"
 #include "train/confirm.h"
 #include "weights/load.h"
 
@@ -68,7 +69,7 @@ void restore_newest(const RestoreSource& source, ProcessGroup& group, const Rest
     } catch (const std::exception& error) {
       if (as_error(error).kind() == Error::Kind::kCancelled) throw;
       const auto is_gone = [&] {
-        if (group.rank() != 0 || !checkpoint.step) return false;
+        if (group.rank() != 0 || !checkpoint.step || checkpoint.has_bare_arrays) return false;
         // The checkpoint's own store may answer from its listing at the time that it was opened.
         const Location step{where.store, checkpoint.step_folder.path};
         if (orbax::state_of(step) >= orbax::StepState::kUnmarked) return false;
@@ -104,7 +105,8 @@ void restore_checkpoint(const RestoreSource& source, const std::shared_ptr<Proce
 
 bool is_run(const Location& where) {
   return where.is_folder() && !orbax::is_item(where) && !(where / orbax::kStepFile).is_file() &&
-         !orbax::list_steps(orbax::run_in(where)).finished.empty();
+         (!orbax::list_steps(orbax::run_in(where)).finished.empty() ||
+          tensorstore::is_run(where, where.list()));
 }
 
 std::vector<std::string> restore_notes(const Checkpoint& checkpoint) {

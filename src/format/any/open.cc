@@ -8,6 +8,7 @@
 #include "format/orbax/reader.h"
 #include "format/safetensors/reader.h"
 #include "format/sidecar.h"
+#include "format/tensorstore/reader.h"
 #include "store/lazy_snapshot.h"
 #include "store/staging.h"
 
@@ -92,6 +93,7 @@ Checkpoint open_any(const Location& given, const Selection& selection, Purpose p
   const bool has_selection = selection.step || !selection.item.empty();
   if (entry->is_folder &&
       (has_selection || !has_file(entries, safetensors::is_weights_file) || orbax::is_item(where))) {
+    if (auto arrays = tensorstore::open_marked(where, entries, selection)) return std::move(*arrays);
     const auto unmarked = purpose == Purpose::kCheck ? orbax::Unmarked::kOpen : orbax::Unmarked::kRefuse;
     if (std::optional<orbax::Found> found = orbax::find_item(where, selection, unmarked)) {
       found->is_chosen = !selection.item.empty() || found->item.path == where.path;
@@ -99,7 +101,10 @@ Checkpoint open_any(const Location& given, const Selection& selection, Purpose p
       return orbax::open_item(*found);
     }
     if (is_flagged(where) || is_temporary(where)) throw unfinished(where);
-    if (!has_file(entries, safetensors::is_weights_file)) throw no_checkpoint(where, entries);
+    if (!has_file(entries, safetensors::is_weights_file)) {
+      if (auto arrays = tensorstore::open_unmarked(where, selection)) return std::move(*arrays);
+      throw no_checkpoint(where, entries);
+    }
   }
   if (has_selection)
     throw invalid("{} is safetensors, which has no steps or items to choose from", where.shown());

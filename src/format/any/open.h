@@ -1,7 +1,7 @@
 // Opens a checkpoint of any format as a tree of lazy tensors. Only metadata is read.
 //
-// This folder sits above the formats: it looks at a path's files, and hands over to the Orbax or the
-// safetensors reader. If neither applies, its Error says what the path holds instead.
+// This folder sits above the formats: it looks at a path's files, and hands over to the Orbax, the
+// safetensors or the TensorStore reader. If none applies, its Error says what the path holds instead.
 #pragma once
 #include "format/checkpoint.h"
 #include "store/any/locate.h"

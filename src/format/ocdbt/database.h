@@ -16,10 +16,12 @@ namespace tensorferry::ocdbt {
 inline constexpr const char* kDataFolder = "d";
 
 // Reads the entire tree of the last version. Inline values past `inline_memory` bytes go to a temporary file.
-// The files must be those that `sidecar` lists, with their sizes.
+// The files must be those that `sidecar` lists, with their sizes. `on_key` is called with each key.
+using KeyVisitor = std::function<void(std::string_view)>;
 [[nodiscard]] std::shared_ptr<const KeyValues> open_database(const Location& folder,
                                                              std::int64_t inline_memory,
-                                                             const Sidecar& sidecar = {.version = 0});
+                                                             const Sidecar& sidecar = {.version = 0},
+                                                             const KeyVisitor& on_key = {});
 
 // Returns the name of a data file in its database's folder. No other save has a file of that name.
 [[nodiscard]] std::string data_file(const Staging& staging, std::size_t number);

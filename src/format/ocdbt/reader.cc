@@ -61,7 +61,8 @@ class DownloadedRange final : public InputFile {
 
 class Database final : public KeyValues {
  public:
-  Database(const Location& folder, std::int64_t inline_memory, const Sidecar& sidecar)
+  Database(const Location& folder, std::int64_t inline_memory, const Sidecar& sidecar,
+           const KeyVisitor& on_key)
       : folder_(folder), sidecar_(&sidecar), inline_values_(std::make_shared<Scratch>(inline_memory)) {
     const Location manifest_file = folder / kManifestFile;
     files_.push_back(std::make_shared<FileRef>(manifest_file, inline_values_));
@@ -81,7 +82,7 @@ class Database final : public KeyValues {
       if (!seen.emplace(node.where.file, node.where.offset).second)
         throw damaged("{}: its tree reaches one node twice", manifest_file.shown());
       const auto first_child = std::ssize(unread);
-      read_node(node, unread);
+      read_node(node, unread, on_key);
       std::reverse(unread.begin() + first_child, unread.end());
     }
     build_table();
@@ -190,7 +191,7 @@ class Database final : public KeyValues {
             height};
   }
 
-  void read_node(const Child& node, std::vector<Child>& unread) {
+  void read_node(const Child& node, std::vector<Child>& unread, const KeyVisitor& on_key) {
     const std::shared_ptr<const FileRef> file = files_[node.where.file];
     file->require(node.where.offset, node.where.length);
     std::vector<DataFile> files;
@@ -203,6 +204,7 @@ class Database final : public KeyValues {
       if (node.height == 0) {
         if (!values_.empty() && key <= last_key_) throw damaged("its OCDBT keys do not ascend");
         last_key_ = key;
+        if (on_key) on_key(key);
       }
       if (!item.reference) {
         values_.push_back({hash_of(key), {0, inline_values_->entry().size, std::ssize(item.value)}});
@@ -239,8 +241,8 @@ class Database final : public KeyValues {
 }  // namespace
 
 std::shared_ptr<const KeyValues> open_database(const Location& folder, std::int64_t inline_memory,
-                                               const Sidecar& sidecar) {
-  return std::make_shared<Database>(folder, inline_memory, sidecar);
+                                               const Sidecar& sidecar, const KeyVisitor& on_key) {
+  return std::make_shared<Database>(folder, inline_memory, sidecar, on_key);
 }
 
 }  // namespace tensorferry::ocdbt
