@@ -2,7 +2,7 @@ version: 1
 name: gemma3
 summary: Gemma 3; its vision tower with --multimodal
 model_types: [gemma3, gemma3_text]
-include: [blocks/gemma]
+include: [blocks/gemma, blocks/gemma3-libraries]
 
 defaults:
   vocab_size: 262208
@@ -16,7 +16,7 @@ let:
   head_norms: true
   has_tower: outer.model_type == 'gemma3'
   rope_types: ['default', 'linear']
-  stored_rows: shape('params/token_embedder/embedding')[0] ?? vocab
+  stored_rows: shape('params/token_embedder/embedding')[0] ?? shape('embedder/input_embedding')[0] ?? vocab
   # MaxText takes the scale of the scores from the model's name.
   scales_by_width: config.query_pre_attn_scalar != head_dim and config.query_pre_attn_scalar == embed // heads
   has_local_rope: true
@@ -58,7 +58,7 @@ export:
     say: config.json and the names are those of the text model alone, since the export has no vision tower
   - when: vocab == 262208 and stored_rows == 262144
     set: {vocab_size: stored_rows}
-    say: config.json now has a vocab_size of {stored_rows}, to which MaxText's converter cuts the embedding
+    say: config.json now has a vocab_size of {stored_rows}, since the checkpoint's embedding has only that many rows
 
 arguments:
   model_name: ('gemma3-27b' if scales_by_width else 'gemma3-4b')

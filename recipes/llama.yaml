@@ -2,7 +2,7 @@ version: 1
 name: llama
 summary: Llama 2 and 3, and models of their shape
 model_types: [llama]
-include: [blocks/dense]
+include: [blocks/dense, blocks/tunix, blocks/tunix-mlp]
 
 defaults:
   vocab_size: 32000
@@ -32,6 +32,15 @@ ask:
   - say: >-
       pass --model with the model_name of the MaxText run: llama3.1-* has `pairs`, and every other, such as
       llama3-8b, has `halves`. Or name the original model's folder with --config, to have it measured on the weights
+
+libraries:
+  tunix:
+    computes:
+      - when: theta != 1000000 or rope_type != 'default'
+        set: {rope_theta: 1000000.0, rope_scaling: null, rope_parameters: null}
+        say: >-
+          Tunix 0.1.8 runs Llama with a rotary base of 1000000 and no scaling, whatever its own config says, and this
+          config has {theta}{'' if rope_type == 'default' else ' with a scaling'}
 
 arguments:
   model_name: ('llama3.1-8b' if interleaved)

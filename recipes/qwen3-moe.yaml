@@ -2,7 +2,7 @@ version: 1
 name: qwen3-moe
 summary: Qwen3, mixture of experts
 model_types: [qwen3_moe]
-include: [blocks/decoder, blocks/norms, blocks/qwen]
+include: [blocks/decoder, blocks/norms, blocks/qwen, blocks/tunix-qwen3]
 
 defaults:
   hidden_size: 2048
@@ -26,6 +26,31 @@ tensors:
       - {hf: self_attn, maxtext: self_attention, include: blocks/attention}
       - {hf: mlp.gate.weight, maxtext: moe_block/gate/kernel, axes: experts embed -> embed experts}
       - {hf: mlp.experts, maxtext: moe_block, include: blocks/experts}
+
+libraries:
+  tunix:
+    tensors:
+      - hf: model.layers.{layer}.mlp
+        path: layers/{layer}/mlp
+        tensors:
+          - {hf: gate.weight, path: router/kernel, axes: experts embed -> embed experts}
+          - when: expert_form == 'separate'
+            hf: experts.{expert}
+            tensors:
+              - {hf: gate_proj.weight, path: gate_proj, axes: experts expert_mlp embed -> experts embed expert_mlp}
+              - {hf: up_proj.weight, path: up_proj, axes: experts expert_mlp embed -> experts embed expert_mlp}
+              - {hf: down_proj.weight, path: down_proj, axes: experts embed expert_mlp -> experts expert_mlp embed}
+          - when: expert_form == 'fused'
+            hf: experts
+            tensors:
+              - hf: gate_up_proj
+                path: [gate_proj, up_proj]
+                axes: experts (expert_mlp + expert_mlp) embed -> experts embed expert_mlp, experts embed expert_mlp
+              - {hf: down_proj, path: down_proj, axes: experts embed expert_mlp -> experts expert_mlp embed}
+    computes:
+      - when: not config.norm_topk_prob
+        set: {norm_topk_prob: true}
+        say: Tunix makes the weights of the chosen experts sum to 1, and the config has no norm_topk_prob
 
 refuse:
   - when: config.decoder_sparse_step != 1 or config.mlp_only_layers

@@ -2,7 +2,7 @@ version: 1
 name: qwen3
 summary: Qwen3, dense
 model_types: [qwen3]
-include: [blocks/dense, blocks/qwen]
+include: [blocks/dense, blocks/qwen, blocks/tunix-qwen3, blocks/tunix-mlp]
 
 defaults:
   head_dim: 128

@@ -10,7 +10,8 @@
 namespace tensorferry {
 
 // kOrbax and kSafetensors keep the tree as it is; the others rename and rearrange the weights.
-enum class Target { kMaxText, kHuggingFace, kOrbax, kSafetensors, kPeft };
+// kLibrary is the own form of the library that the options name, such as `tunix`.
+enum class Target { kMaxText, kHuggingFace, kOrbax, kSafetensors, kPeft, kLibrary };
 
 // kPlanes compresses each byte position of the elements separately, which suits floating-point weights.
 // kAuto is kPlanes in a bucket, where bytes are time, and kNone anywhere else.
@@ -42,6 +43,7 @@ struct ConvertOptions {
   ModelOptions model;
   Resources resources;
   std::vector<std::string> drop;  // patterns of the tensors to leave out, in which * stands for any text
+  std::string library;            // for Target::kLibrary: one of those that `--to` takes
 };
 
 // A leaf of the source that the output does not hold.
@@ -85,6 +87,7 @@ struct ConvertReport {
   std::vector<std::string> maxtext_args;  // key=value; they make MaxText run the output
   std::vector<std::string> files;  // the model files that the output holds, such as config.json; sorted
   std::string dtype;               // the dtype of most of the values
+  std::string library;             // for Target::kLibrary
 };
 
 // The entire plan is checked before the first byte is written. When this returns, the output is synced to the

@@ -36,7 +36,7 @@ struct OtherLeaf {
 
 // A LoRA adapter. A field is empty if the checkpoint does not record it.
 struct AdapterInfo {
-  std::string form;  // `peft` or `maxtext`
+  std::string form;  // `peft`, `maxtext` or the name of another library
   std::int64_t rank = 0;
   std::optional<double> alpha;
   std::vector<std::string> targets;  // the last key of each module that has factors
@@ -47,7 +47,7 @@ struct AdapterInfo {
 
 struct InspectReport {
   std::string path;    // the item, model folder or file that was read
-  std::string format;  // `orbax`, `hf` or `safetensors`
+  std::string format;  // `orbax`, `hf`, `safetensors` or `tensorstore`
   std::optional<std::int64_t> step;
   std::string item;
   std::string family;

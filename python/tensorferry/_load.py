@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 from tensorferry import _core
 from tensorferry._adapter import CHANGES, uses_of
+from tensorferry._arrays import described, type_of
 from tensorferry._candidates import Candidates, Prepare
 from tensorferry._errors import FIXES, Error, logger
 from tensorferry._iterator import Resumable
@@ -90,7 +91,8 @@ def load_state(
 
     def as_weights(checkpoint: _core.Checkpoint) -> tuple[_core.Checkpoint, bool]:
         if lora_restore:
-            checkpoint = checkpoint.with_maxtext_factors(base, lora_restore.is_scanned, request.model)
+            like = described((leaf.path, type_of(leaf)) for leaf in request.leaves)
+            checkpoint = checkpoint.with_factors_for(like, base, lora_restore.is_scanned, request.model)
         return checkpoint, True
 
     def as_state(checkpoint: _core.Checkpoint) -> tuple[_core.Checkpoint, bool]:

@@ -7,9 +7,11 @@
 #include <map>
 
 #include "core/error.h"
+#include "core/lists.h"
 #include "core/names.h"
 #include "core/text.h"
 #include "engine/budget.h"
+#include "recipe/libraries.h"
 
 namespace tensorferry::cli {
 namespace {
@@ -57,6 +59,16 @@ template <class Enum, class Field, class Names>
 Setter enumeration(Field& field, const Names& names) {
   return choice({names.begin(), names.end()},
                 [&field](int position) { field = static_cast<Enum>(position); });
+}
+
+Setter target(ConvertOptions& options) {
+  std::vector<std::string> names(kTargetNames.begin(), kTargetNames.end());
+  append(names, mapped(libraries(), &Library::name));
+  return choice(names, [&options, names](int position) {
+    const bool is_library = position >= std::ssize(kTargetNames);
+    options.to = is_library ? Target::kLibrary : static_cast<Target>(position);
+    options.library = is_library ? names[position] : "";
+  });
 }
 
 Setter tokens(std::vector<std::int64_t>& ids) {
@@ -107,7 +119,7 @@ Group add_command(CLI::App& program, const char* name, const char* summary, cons
 
 void add_adapter(CLI::App& command, AdapterOptions& options) {
   const Group group{command, "Adapter"};
-  group.add("--adapter", text("PATH", options.path), "A PEFT or MaxText adapter to merge into the weights");
+  group.add("--adapter", text("PATH", options.path), "A LoRA adapter to merge into the weights");
   group.add("--lora-alpha", real(options.alpha), "The adapter's alpha, where nothing recorded it");
   group.add("--quantize", text("int8|int4|nf4|float8_e4m3fn|none", options.quantize),
             "How QLoRA quantised the base, where nothing recorded it. A tile size follows a colon: nf4:64");
@@ -172,14 +184,13 @@ void add_shared(CLI::App& command, Arguments& arguments) {
 
 void add_convert(CLI::App& program, Arguments& arguments) {
   ConvertOptions& options = arguments.convert;
-  const Group own =
-      add_command(program, "convert", "Convert between Hugging Face, MaxText, Orbax and safetensors",
-                  "With no --to, Hugging Face goes to MaxText and MaxText to Hugging Face. With --layout, "
-                  "--params-only or another form of Orbax output, MaxText stays MaxText.");
+  const Group own = add_command(
+      program, "convert", "Convert between Hugging Face, MaxText, Orbax and safetensors",
+      "With no --to, Hugging Face goes to MaxText and any other model to Hugging Face. With --layout, "
+      "--params-only or another form of Orbax output, MaxText stays MaxText.");
   own.add_path("SRC", arguments.first, kCheckpointHelp);
   own.add_path("DST", arguments.second, "A new folder, or one .safetensors file");
-  own.add("--to", enumeration<Target>(options.to, kTargetNames),
-          "What to write. orbax and safetensors keep the tree as it is");
+  own.add("--to", target(options), "What to write. orbax and safetensors keep the tree as it is");
   own.add("--layout", enumeration<Layout>(options.layout, kLayoutNames),
           "How MaxText's layers are stored [as they are; scanned for an import]");
   own.add("--dtype", text("bfloat16|float16|float32", options.dtype),

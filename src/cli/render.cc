@@ -11,6 +11,7 @@
 #include "core/names.h"
 #include "core/text.h"
 #include "match/fold.h"
+#include "recipe/libraries.h"
 
 namespace tensorferry::cli {
 namespace {
@@ -32,8 +33,11 @@ std::string adapter_of(const std::optional<AdapterInfo>& adapter) {
   if (!adapter) return "";
   std::string text = fmt::format(
       "{} LoRA adapter in {} form: rank {}, alpha {}, on {}", adapter->with_base ? "a model with a" : "a",
-      adapter->form == "peft" ? "PEFT's" : "MaxText's", adapter->rank,
-      adapter->alpha ? fmt::to_string(*adapter->alpha) : "not recorded", listed(adapter->targets, 12));
+      adapter->form == "peft"      ? "PEFT's"
+      : adapter->form == "maxtext" ? "MaxText's"
+                                   : library_named(adapter->form).title + "'s",
+      adapter->rank, adapter->alpha ? fmt::to_string(*adapter->alpha) : "not recorded",
+      listed(adapter->targets, 12));
   if (!adapter->base.empty()) text += "; its base is " + printable(adapter->base);
   if (!adapter->quantize.empty() && adapter->quantize != "none")
     text += "; QLoRA with " + printable(adapter->quantize);
@@ -110,7 +114,7 @@ std::string render(const InspectReport& report) {
 std::string render(const ConvertReport& report) {
   std::string text =
       fmt::format("{} {} to {} ({}{})\n{}, {}{}", report.dry_run ? "would convert" : "converted",
-                  printable(report.source), printable(report.destination), name_of(report.to),
+                  printable(report.source), printable(report.destination), name_of(report.to, report.library),
                   model_of(report.family, report.layout), counted(report.tensors, "tensor"),
                   report.dtype.empty() ? "" : report.dtype + ", ", format_bytes(report.bytes));
   if (report.dry_run) {

@@ -19,8 +19,9 @@ inline constexpr std::array kErrorKindNames{"invalid", "mismatch", "damaged", "i
 [[nodiscard]] constexpr const char* name_of(Layout layout) {
   return kLayoutNames.at(static_cast<std::size_t>(layout));
 }
-[[nodiscard]] constexpr const char* name_of(Target target) {
-  return kTargetNames.at(static_cast<std::size_t>(target));
+// Target::kLibrary goes by the name of its library.
+[[nodiscard]] inline std::string name_of(Target target, const std::string& library) {
+  return target == Target::kLibrary ? library : kTargetNames.at(static_cast<std::size_t>(target));
 }
 
 }  // namespace tensorferry

@@ -82,11 +82,13 @@ LoadedNetwork load_network(Checkpoint checkpoint, const ModelOptions& options, c
                                      .original = original,
                                      .resources = resources});
   require_expressed(weights->record, weights->allow);
-  if (weights->naming == Naming::kMaxText && loaded.files.contains(kConfigFile))
+  if (weights->naming != Naming::kHuggingFace && loaded.files.contains(kConfigFile))
     loaded.original_dtype = stated_dtype(loaded.config);
   Tree flat = flat_weights(*weights, std::nullopt, resources).tree;
-  cut_padding(weights->mappings, flat);
-  for (const Mapping& mapping : weights->mappings) {
+  const std::vector<Mapping> mappings =
+      weights->library != nullptr ? weights->model.mappings() : weights->mappings;
+  cut_padding(mappings, flat);
+  for (const Mapping& mapping : mappings) {
     for (const std::string& path : mapping.maxtext) {
       if (mapping.folds()) loaded.folded.insert(path.substr(path.find('/') + 1));
     }

@@ -3,6 +3,7 @@
 #include "core/text.h"
 #include "format/any/open.h"
 #include "format/safetensors/reader.h"
+#include "lora/library_factors.h"
 #include "lora/maxtext_factors.h"
 #include "store/local_store.h"
 #include "weights/ordering.h"
@@ -27,12 +28,29 @@ std::string base_with_config(const Adapter& adapter) {
 // Stock MaxText's pre-training makes no adapter, whatever its flags say.
 bool is_step_alone(const Tree& tree) { return tree.size() == 1 && join(tree[0].path) == "step"; }
 
+std::vector<Mapping> with_plain_names(std::vector<Mapping> mappings) {
+  for (Mapping& mapping : mappings) {
+    for (Mapping::Name& name : mapping.hf) name.head = plain_name(name.head);
+  }
+  return mappings;
+}
+
 }  // namespace
 
 Content content_of(const Checkpoint& checkpoint) {
   if (is_peft(checkpoint)) return Content::kPeft;
   const Tree& tree = checkpoint.tree;
-  if (std::ranges::none_of(tree, is_factor)) return Content::kNoAdapter;
+  // A library's own factors have other names than qwix's, and the last key but one says that they are such.
+  const auto may_be_factor = [](const Leaf& leaf) {
+    return is_factor(leaf) ||
+           (leaf.tensor && leaf.path.size() > 1 && leaf.path.end()[-2].text.ends_with("lora"));
+  };
+  if (std::ranges::none_of(tree, may_be_factor)) return Content::kNoAdapter;
+  if (const auto model =
+          holds_maxtext_model(tree) ? std::nullopt : probe([&] { return unwrap_library(tree); })) {
+    if (model->factors.empty()) return Content::kNoAdapter;
+    return model->weights.empty() ? Content::kFactors : Content::kFactorsAndBase;
+  }
   // Factors in a tree of several models do not count as an adapter.
   const Tree weights = probe([&] { return unwrap_weights(tree); }).value_or(Unwrapped{}).weights;
   if (std::ranges::none_of(weights, is_factor)) return Content::kNoAdapter;
@@ -69,6 +87,17 @@ Adapter::Adapter(Checkpoint source, const AdapterOptions& options)
     if (const Value base = config["base_model_name_or_path"]; settings.base().empty() && base.is_true())
       settings.set("base", Value::Map{{"path", base}});
     checkpoint.files.erase(kAdapterConfigFile);
+  } else if (auto model =
+                 holds_maxtext_model(checkpoint.tree) ? std::nullopt : unwrap_library(checkpoint.tree)) {
+    library = model->library;
+    root = std::move(model->root);
+    factors = std::move(model->factors);
+    left_out = std::move(model->left_out);
+    for (const Leaf& leaf : model->weights) {
+      weights.push_back(join(leaf.path));
+      left_out.push_back({weights.back(), "the base model's, and no part of the adapter"});
+    }
+    if (model->has_own_factors) settings.set("lora_alpha", static_cast<double>(rank()));
   } else {
     Unwrapped all = unwrap_weights(checkpoint.tree).value_or(Unwrapped{});
     left_out = std::move(all.left_out);
@@ -110,6 +139,13 @@ FactorMap Adapter::flat_factors(const std::optional<LayerPlan>& plan, double alp
   return pairs;
 }
 
+FactorMap Adapter::library_factors(std::span<const Mapping> mappings) const {
+  if (const std::int64_t stated = settings["lora_rank"].integer().value_or(0);
+      stated != 0 && !factors.empty() && stated != rank())
+    throw mismatch("its LoRA factors have the rank {}, but it records {}", rank(), stated);
+  return factors_from_library(factors, mappings, settings.required_alpha());
+}
+
 void Adapter::require_only_factors() const {
   if (weights.empty()) return;
   // A base has the kernel that a factor adapts, whether quantized or not.
@@ -131,7 +167,7 @@ std::int64_t Adapter::rank() const {
 std::optional<DType> Adapter::kernel_dtype() const {
   const auto recorded = checkpoint.provenance.find(kKernelDType);
   if (recorded == checkpoint.provenance.end())
-    return peft ? std::nullopt : std::optional(factors.front().tensor.dtype());
+    return factors.empty() ? std::nullopt : std::optional(factors.front().tensor.dtype());
   return find_dtype(recorded->second);
 }
 
@@ -145,9 +181,14 @@ std::optional<AdapterInfo> info_of(const Checkpoint& checkpoint, std::vector<std
   if (config["use_rslora"].is_true()) notes.emplace_back("its scale is alpha / sqrt(rank) (use_rslora)");
   if (config["rank_pattern"].is_true() || config["alpha_pattern"].is_true())
     notes.emplace_back("some modules have a rank or an alpha of their own (rank_pattern, alpha_pattern)");
-  return AdapterInfo{adapter.peft ? "peft" : "maxtext",  adapter.rank(),
-                     adapter.settings.alpha(),           {targets.begin(), targets.end()},
-                     adapter.settings.quantize(),        adapter.settings.base(),
+  return AdapterInfo{adapter.peft                 ? "peft"
+                     : adapter.library != nullptr ? adapter.library->name
+                                                  : "maxtext",
+                     adapter.rank(),
+                     adapter.settings.alpha(),
+                     {targets.begin(), targets.end()},
+                     adapter.settings.quantize(),
+                     adapter.settings.base(),
                      content == Content::kFactorsAndBase};
 } catch (const Error& error) {
   if (!is_about_input(error)) throw;
@@ -167,6 +208,7 @@ std::string flaw_of(const Checkpoint& checkpoint) {
   const std::optional<Error> refusal = refusal_of([&] {
     if (content_of(checkpoint) == Content::kNoAdapter) return;
     const Adapter adapter(checkpoint, {});
+    if (adapter.library != nullptr) return require_library_pairs(adapter.factors);
     adapter.peft ? adapter.peft->require_pairs() : void(adapter.flat_factors(std::nullopt, 1));
   });
   // An unsupported kind of adapter does not count as flawed.
@@ -243,7 +285,7 @@ ResolvedModel model_of(const Adapter& adapter, ModelOptions options) {
   }
   if (record.family == resolved.model.recipe().name && adapter.peft) record.apply_to(resolved.model);
   if (record.family == resolved.model.recipe().name) resolved.model.choose(record.choices);
-  if (!adapter.peft) append(notes, settle_choices(adapter, resolved, nullptr, {}));
+  if (adapter.is_maxtexts()) append(notes, settle_choices(adapter, resolved, nullptr, {}));
   resolved.model.check_refusals({}, Naming::kMaxText);
   resolved.notes.insert(resolved.notes.begin(), notes.begin(), notes.end());
   return resolved;
@@ -253,8 +295,7 @@ std::vector<Mapping> plain_mappings(const BoundRecipe& model, bool all_forms) {
   std::vector<Mapping> all;
   std::set<std::string> names;
   const auto add = [&](const BoundRecipe& form) {
-    for (Mapping& mapping : form.mappings()) {
-      for (Mapping::Name& name : mapping.hf) name.head = plain_name(name.head);
+    for (Mapping& mapping : with_plain_names(form.mappings())) {
       if (names.insert(mapping.hf_name(0, 0)).second) all.push_back(std::move(mapping));
     }
   };
@@ -272,6 +313,11 @@ std::vector<Mapping> plain_mappings(const BoundRecipe& model, bool all_forms) {
     }
   }
   return all;
+}
+
+std::vector<Mapping> plain_mappings(BoundRecipe model, const Library& library) {
+  model.set_multimodal(model.has_tower());
+  return with_plain_names(model.mappings(library));
 }
 
 Shapes shapes_of(std::span<const Mapping> mappings) {

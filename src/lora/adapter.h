@@ -1,4 +1,4 @@
-// A LoRA adapter in PEFT's form or in MaxText's. No tensor data is read.
+// A LoRA adapter in PEFT's form, in MaxText's or in another library's. No tensor data is read.
 //
 // An Adapter holds the factors and their Settings (settings.h). convert.h converts it from one form to the
 // other. merge.h adds it to a base model, as a view of each stored array (arrays.h), and fingerprint.h
@@ -34,6 +34,10 @@ struct Adapter {
 
   // Returns MaxText's factors, keyed by their kernel's flat path, without the padding that an import added.
   [[nodiscard]] FactorMap flat_factors(const std::optional<LayerPlan>& plan, double alpha) const;
+  // Returns a library's factors, keyed by the names that `mappings` give the Hugging Face weights. Throws
+  // Error::Kind::kMismatch for one that fits none of them.
+  [[nodiscard]] FactorMap library_factors(std::span<const Mapping> mappings) const;
+  [[nodiscard]] bool is_maxtexts() const { return !peft && library == nullptr; }
   // Throws Error if MaxText's tree has weights that were trained with the factors but are not a complete
   // base.
   void require_only_factors() const;
@@ -45,7 +49,9 @@ struct Adapter {
   Checkpoint checkpoint;
   Settings settings;
   std::optional<Peft> peft;
-  Tree factors;                      // MaxText's, unwrapped and with their layers as stored
+  const Library* library = nullptr;
+  Path root;     // the keys above a library's model
+  Tree factors;  // MaxText's, unwrapped and with their layers as stored, or a library's with plain paths
   std::vector<std::string> weights;  // the parameters beside them
   std::vector<LeftOut> left_out;     // the rest of MaxText's tree
 };
@@ -76,6 +82,8 @@ std::vector<std::string> settle_choices(const Adapter& adapter, ResolvedModel& r
 // Returns the model's mappings under plain names. With `all_forms`, those of its other forms follow, such as
 // fused experts.
 [[nodiscard]] std::vector<Mapping> plain_mappings(const BoundRecipe& model, bool all_forms);
+// Returns the mappings of `library` under plain Hugging Face names, with the tower's if the model has one.
+[[nodiscard]] std::vector<Mapping> plain_mappings(BoundRecipe model, const Library& library);
 [[nodiscard]] Shapes shapes_of(std::span<const Mapping> mappings);
 
 // Moves all `factors` that the mappings cover, which have the names of `naming`, into the result.

@@ -3,6 +3,7 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "lora/maxtext_factors.h"
+#include "recipe/library_matrix.h"
 #include "view/lower.h"
 #include "view/views.h"
 
@@ -53,6 +54,29 @@ Merge merge_for(const Change& change, const Place& place, int inputs) {
   return merge;
 }
 
+// Returns a Merge that has no members yet. The last axis of a Merge counts columns, so the rows are the
+// inputs unless those come last.
+Merge merge_for(const Change& change, const LibraryMatrix& matrix, const Shape& stored) {
+  using Role = LibraryMatrix::Role;
+  Merge merge{.dtype = change.dtype};
+  merge.axes.assign(stored.size() - matrix.roles().size(), Axis::kMember);
+  std::vector<std::size_t> input;
+  for (const Role role : matrix.roles()) {
+    if (role == Role::kInput) input.push_back(merge.axes.size());
+    merge.axes.push_back(role == Role::kPart             ? Axis::kMember
+                         : role == matrix.roles().back() ? Axis::kColumn
+                                                         : Axis::kRow);
+  }
+  quantize(merge, change, input, stored[input.back()], 1);
+  return merge;
+}
+
+std::map<const Source*, Tensor> merged_arrays(std::map<const Source*, std::pair<Tensor, Merge>> merges) {
+  std::map<const Source*, Tensor> arrays;
+  for (auto& [array, merge] : merges) arrays[array] = merged(merge.first, std::move(merge.second));
+  return arrays;
+}
+
 }  // namespace
 
 Place place_of(const Tensor& kernel) {
@@ -79,7 +103,8 @@ Tensor merged_matrix(const Change& change, const Mapping* rule) {
     const KernelForm form =
         rule != nullptr ? kernel_form(*rule) : KernelForm{.tiled_size = weight.shape().back()};
     const std::size_t input = weight.rank() - (form.input_is_last != is_turned ? 1 : 2);
-    quantize(merge, change, {&input, 1}, form.tiled_size, rule != nullptr ? rule->scale : 1);
+    quantize(merge, change, {&input, 1}, form.tiled_size,
+             rule != nullptr && change.is_folded ? rule->scale : 1);
   }
   const Tensor result = merged(weight, std::move(merge));
   return is_turned ? transpose(result, {{0, 2, 1}}) : result;
@@ -100,9 +125,32 @@ std::map<const Source*, Tensor> merged_kernels(std::span<const Change> changes) 
       merge.members[place.axis == 0 ? place.layer * std::ssize(experts) + i : i * layers + place.layer] =
           experts[i];
   }
-  std::map<const Source*, Tensor> arrays;
-  for (auto& [array, merge] : merges) arrays[array] = merged(merge.first, std::move(merge.second));
-  return arrays;
+  return merged_arrays(std::move(merges));
+}
+
+std::map<const Source*, Tensor> merged_library_arrays(std::span<const LibraryChange> changes) {
+  std::map<const Source*, std::pair<Tensor, Merge>> merges;
+  for (const auto& [weight, mapping, parts] : changes) {
+    const LibraryMatrix matrix(*mapping);
+    const Shape& stored = source_of(weight).grid().shape;
+    const bool is_layer = std::ssize(stored) > weight.rank();
+    const std::size_t first = is_layer ? stored_origin(weight)[0] * parts.size() : 0;
+    auto& [array, merge] = merges[&source_of(weight)];
+    for (std::size_t part = 0; part < parts.size(); ++part) {
+      const std::optional<Change>& change = parts[part];
+      if (!change) continue;
+      if (!array) {
+        Change whole = *change;
+        whole.weight = array = weight;
+        merge = merge_for(whole, matrix, stored);
+        merge.members.resize((is_layer ? stored[0] : 1) * parts.size());
+      }
+      const Factors factors = matrix.to_library(change->factors, part);
+      merge.members[first + part] =
+          matrix.roles().back() == LibraryMatrix::Role::kInput ? factors.transposed() : factors;
+    }
+  }
+  return merged_arrays(std::move(merges));
 }
 
 }  // namespace tensorferry::lora

@@ -11,7 +11,8 @@ struct Change {
   Factors factors;
   DType dtype;  // the result's dtype
   std::optional<Quantization> quantization;
-  DType kernel_dtype;  // the dtype from which the weight is quantized
+  DType kernel_dtype;     // the dtype from which the weight is quantized
+  bool is_folded = true;  // it was quantized as MaxText holds it, with a constant folded in
 };
 
 // Where one layer's weight is in its stored array.
@@ -29,5 +30,15 @@ struct Place {
 // Merges into weights of MaxText's flat form, each a stored array or one layer of it. Returns each such array
 // with all its changes applied.
 [[nodiscard]] std::map<const Source*, Tensor> merged_kernels(std::span<const Change> changes);
+
+// One of a library's weights, which is a stored array or one layer of it, and what changes in it.
+struct LibraryChange {
+  Tensor weight;
+  const Mapping* mapping;
+  std::vector<std::optional<Change>> parts;  // one for each Hugging Face weight that it holds
+};
+
+// Works like merged_kernels(), for a library's weights.
+[[nodiscard]] std::map<const Source*, Tensor> merged_library_arrays(std::span<const LibraryChange> changes);
 
 }  // namespace tensorferry::lora

@@ -3,6 +3,7 @@
 #include "core/text.h"
 #include "format/any/open.h"
 #include "format/peft/writer.h"
+#include "lora/library_factors.h"
 #include "lora/maxtext_factors.h"
 #include "lora/merge.h"
 #include "view/views.h"
@@ -18,10 +19,10 @@ constexpr const char* kOnlyFolded = "lora.only_folded";
 // This provenance key says that the recorded prefix comes from the adapter's names, not from a base's files.
 constexpr const char* kImported = "lora.imported";
 
-Error cannot_hold(const std::string& name, std::string_view what) {
-  return advise(
-      invalid("it {} {}, and MaxText's LoRA adapts only the kernels of dense layers", what, printable(name)),
-      "", "merge it into the model: tensorferry convert BASE DST --adapter ADAPTER");
+Error cannot_hold(std::string_view holder, const std::string& name, std::string_view what) {
+  return advise(invalid("it {} {}, and {}'s LoRA adapts only the kernels of dense layers", what,
+                        printable(name), holder),
+                "", "merge it into the model: tensorferry convert BASE DST --adapter ADAPTER");
 }
 
 double commonest_scale(const FactorMap& factors) {
@@ -133,6 +134,92 @@ std::string base_name(const Adapter& adapter, const ResolvedModel& resolved, con
   return stated.text() != nullptr ? *stated.text() : "";
 }
 
+// The sums of a base hold only under the names that the run had.
+void forget_sums(Settings& settings) {
+  if (!settings.base().empty()) settings.set("base", Value::Map{{"path", settings.base()}});
+}
+
+Error changed_config(std::string_view holder, const std::string& how) {
+  return advise(
+      invalid(
+          "its run changed the model's config, and {} would put the adapter on a base that has the old one",
+          holder),
+      how,
+      "merge it, which keeps the run's config: tensorferry convert BASE DST --to hf --adapter "
+      "ADAPTER; or add --allow inexact");
+}
+
+// Returns MaxText's factors or a library's, by the Hugging Face names of `resolved`. A tower's are left out.
+FactorMap own_factors(Adapter& adapter, const ResolvedModel& resolved, const ConvertOptions& options) {
+  const BoundRecipe& model = resolved.model;
+  adapter.require_only_factors();
+  if (adapter.library == nullptr) {
+    const std::vector<Mapping> mappings = model.mappings();
+    FactorMap flat = adapter.flat_factors(model.plan(), adapter.settings.required_alpha());
+    require_kernels(flat, mappings);
+    require_settled(flat, model);
+    return map_all(mappings, Naming::kMaxText, flat);
+  }
+  const std::vector<LeftOut> tower = leave_out_tower(adapter.factors, *adapter.library);
+  if (options.multimodal && !tower.empty()) {
+    throw advise(invalid("it has {}, and an adapter is converted only for the text model",
+                         printable(tower.front().name)),
+                 "", "merge it into the model: tensorferry convert BASE DST --adapter ADAPTER --multimodal");
+  }
+  if (adapter.factors.empty()) throw invalid("it has no LoRA factors for the text model");
+  append(adapter.left_out, tower);
+  return adapter.library_factors(model.mappings(*adapter.library));
+}
+
+// Returns the text model's factors by plain name, for a `holder` that adapts only dense layers.
+FactorMap text_factors(Adapter& adapter, ResolvedModel& resolved, const ConvertOptions& options,
+                       std::string_view holder, std::vector<LeftOut>& left_out) {
+  BoundRecipe& model = resolved.model;
+  if (!adapter.peft) {
+    FactorMap plain;
+    for (const auto& [name, pair] : own_factors(adapter, resolved, options)) plain[plain_name(name)] = pair;
+    left_out = adapter.left_out;
+    return plain;
+  }
+  Peft& peft = *adapter.peft;
+  left_out = model.leave_out(peft.tensors(), Naming::kHuggingFace);
+  if (options.multimodal && !left_out.empty()) throw cannot_hold(holder, left_out.front().name, "has");
+  for (LeftOut& leaf : left_out) leaf.reason = "it adapts no part of the text model";
+  detect_prefixes(peft.tensors(), model);
+  Shapes shapes = shapes_of(plain_mappings(model, true));
+  const bool is_tied = !shapes.contains(kHead) && shapes.contains(kEmbedding);
+  if (is_tied) shapes[kHead] = shapes.at(kEmbedding);
+
+  Changes changes =
+      peft.changes({shapes, true, model.config()["model_type"].plain()}, adapter.settings.required_alpha());
+  if (is_tied && changes.factors.contains(kHead)) throw cannot_hold(holder, kHead, "adapts the tied head");
+  if (!changes.embeddings.empty())
+    throw cannot_hold(holder, *changes.embeddings.begin(), "adapts the embedding");
+  for (const Tensors* whole : {&changes.trained, &changes.saved}) {
+    if (!whole->empty())
+      throw cannot_hold(holder, whole->begin()->first,
+                        "holds (by modules_to_save, bias or save_embedding_layers) all of");
+  }
+  if (changes.factors.empty()) throw invalid("it has no LoRA factors for the text model");
+  for (const auto& [name, pair] : changes.factors) {
+    if (name.find(".experts.") != std::string::npos)
+      throw cannot_hold(holder, name, "adapts the routed experts");
+  }
+  return std::move(changes.factors);
+}
+
+// Throws Error if the adapter's library computed another model than the config describes, since `holder`
+// would follow the config. If that is allowed, it returns the differences.
+std::vector<std::string> require_config_followed(const Adapter& adapter, ResolvedModel resolved,
+                                                 std::string_view holder) {
+  if (adapter.library == nullptr) return {};
+  const bool is_allowed = std::exchange(resolved.allow.inexact, true);
+  std::vector<std::string> differences =
+      follow_library(*adapter.library, ConversionRecord::read(adapter.checkpoint.provenance), resolved);
+  if (!differences.empty() && !is_allowed) throw changed_config(holder, differences.front() + ".");
+  return differences;
+}
+
 void record(Settings& settings, std::int64_t rank, std::int64_t layers, Converted& out) {
   settings.set("enable_lora", true);
   settings.set("lora_rank", rank);
@@ -161,48 +248,29 @@ void keep_adapter(const Adapter& adapter, bool is_alone, std::int64_t layers, Co
 }
 
 Converted import_adapter(Adapter adapter, const ConvertOptions& options) {
-  if (!adapter.peft) throw invalid("it is no PEFT adapter");
-  Peft& peft = *adapter.peft;
+  if (adapter.is_maxtexts()) throw invalid("it is no PEFT adapter");
   ResolvedModel resolved = model_of(adapter, options.model);
   BoundRecipe& model = resolved.model;
-  const std::vector<LeftOut> towers = model.leave_out(peft.tensors(), Naming::kHuggingFace);
-  if (options.multimodal && !towers.empty()) throw cannot_hold(towers.front().name, "has");
-  detect_prefixes(peft.tensors(), model);
+  std::vector<LeftOut> left_out;
+  FactorMap plain = text_factors(adapter, resolved, options, "MaxText", left_out);
   const std::vector<Mapping> mappings = plain_mappings(model, true);
-  Shapes shapes = shapes_of(mappings);
-  const bool is_tied = !shapes.contains(kHead) && shapes.contains(kEmbedding);
-  if (is_tied) shapes[kHead] = shapes.at(kEmbedding);
-
-  Changes changes =
-      peft.changes({shapes, true, model.config()["model_type"].plain()}, adapter.settings.required_alpha());
-  if (is_tied && changes.factors.contains(kHead)) throw cannot_hold(kHead, "adapts the tied head");
-  if (!changes.embeddings.empty()) throw cannot_hold(*changes.embeddings.begin(), "adapts the embedding");
-  for (const Tensors* whole : {&changes.trained, &changes.saved}) {
-    if (!whole->empty())
-      throw cannot_hold(whole->begin()->first,
-                        "holds (by modules_to_save, bias or save_embedding_layers) all of");
-  }
-  if (changes.factors.empty()) throw invalid("it has no LoRA factors for the text model");
-  const double scale = commonest_scale(changes.factors);
+  const double scale = commonest_scale(plain);
   const auto rescaled =
-      std::ranges::count_if(changes.factors, [&](const auto& pair) { return pair.second.scale != scale; });
-  const bool is_uniform = rescaled == 0 && std::ranges::all_of(changes.factors, [](const auto& pair) {
+      std::ranges::count_if(plain, [&](const auto& pair) { return pair.second.scale != scale; });
+  const bool is_uniform = rescaled == 0 && std::ranges::all_of(plain, [](const auto& pair) {
                             return pair.second.rows.dtype() == pair.second.columns.dtype();
                           });
-  for (const auto& [name, pair] : changes.factors) {
-    if (name.find(".experts.") != std::string::npos) throw cannot_hold(name, "adapts the routed experts");
-  }
 
-  FactorMap factors = map_all(mappings, Naming::kHuggingFace, changes.factors);
+  FactorMap factors = map_all(mappings, Naming::kHuggingFace, plain);
   Converted out = output_with_model(adapter, resolved);
-  for (const LeftOut& leaf : towers)
-    out.left_out.push_back({leaf.name, "it adapts no part of the text model"});
-  out.provenance[kImported] = "true";
+  out.left_out = std::move(left_out);
+  append(out.warnings, require_config_followed(adapter, resolved, "MaxText"));
+  if (adapter.peft) out.provenance[kImported] = "true";
   if (is_uniform && options.dtype.empty()) out.provenance[kOnlyFolded] = "true";
   std::int64_t rank = 0;
   for (const auto& [name, pair] : factors) rank = std::max(rank, pair.rank());
   for (auto& [name, pair] : factors) {
-    if (!name.ends_with("/kernel") || pair.rows.rank() != 2) throw cannot_hold(name, "adapts");
+    if (!name.ends_with("/kernel") || pair.rows.rank() != 2) throw cannot_hold("MaxText", name, "adapts");
     if (pair.rank() < rank) out.provenance[rank_key(name)] = std::to_string(pair.rank());
     const Factors scaled = with_scale(pair, scale);
     pair = {with_rank(scaled.rows, rank), with_rank(scaled.columns, rank), scale};
@@ -222,10 +290,11 @@ Converted import_adapter(Adapter adapter, const ConvertOptions& options) {
                     "its factors, and those of {} are padded with zeros",
                     rank, alpha, counted(rescaled, "module"), counted(padded, "kernel")));
   }
-  if (peft.config()["lora_dropout"].is_true())
+  if (adapter.peft && adapter.peft->config()["lora_dropout"].is_true())
     out.notes.emplace_back("MaxText has no lora_dropout, which matters only in training");
   append(out.notes, model.notes());
   adapter.settings.set("lora_alpha", alpha);
+  if (adapter.library != nullptr) forget_sums(adapter.settings);
   record(adapter.settings, rank, model.plan().layers, out);
   out.is_adapter = true;
   out.maxtext_args = adapter.settings.arguments();
@@ -240,21 +309,13 @@ Converted export_adapter(Adapter adapter, const ConvertOptions& options) {
   model.set_exporting();
   if (!adapter.checkpoint.provenance.contains(kImported)) choose_loaded_prefix(model);
   const std::vector<Mapping> mappings = model.mappings();
-  FactorMap flat = adapter.flat_factors(model.plan(), alpha);
-  require_kernels(flat, mappings);
-  require_settled(flat, model);
+  FactorMap factors = own_factors(adapter, resolved, options);
   const ConversionRecord run = ConversionRecord::read(adapter.checkpoint.provenance);
   require_expressed(run, resolved.allow);
   const bool is_overruled =
       !options.model.config.empty() && resolved.origin == ResolvedModel::Origin::kCarried;
-  if ((run.run_changed || is_overruled) && !resolved.allow.inexact) {
-    throw advise(invalid("its run changed the model's config, and PEFT would put the adapter on a base that "
-                         "has the old one"),
-                 {},
-                 "merge it, which keeps the run's config: tensorferry convert BASE DST --to hf --adapter "
-                 "ADAPTER; or add --allow inexact");
-  }
-  FactorMap factors = map_all(mappings, Naming::kMaxText, flat);
+  const std::vector<std::string> differences = require_config_followed(adapter, resolved, "PEFT");
+  if ((run.run_changed || is_overruled) && !resolved.allow.inexact) throw changed_config("PEFT", "");
 
   const std::int64_t rank = adapter.rank();
   for (auto& [name, pair] : factors) {
@@ -292,6 +353,8 @@ Converted export_adapter(Adapter adapter, const ConvertOptions& options) {
                              : ": export " + printable(adapter.settings.base()) + " to have one"));
   }
   adapter.settings.set("lora_rank", rank);
+  if (adapter.library != nullptr) forget_sums(adapter.settings);
+  append(out.warnings, differences);
   out.provenance[kRecord] = adapter.settings.json();
   append(out.left_out, std::move(adapter.left_out));
   append(out.notes, model.notes());
@@ -301,6 +364,42 @@ Converted export_adapter(Adapter adapter, const ConvertOptions& options) {
                     "`convert BASE DST --adapter` gives the model that was trained",
                     printable(adapter.settings.quantize())));
   }
+  return out;
+}
+
+Converted adapter_for_library(Adapter adapter, const Library& library, bool has_unit_scale,
+                              const ConvertOptions& options) {
+  ResolvedModel resolved = model_of(adapter, options.model);
+  std::vector<LeftOut> left_out;
+  const FactorMap plain = text_factors(adapter, resolved, options, library.title, left_out);
+  const double scale = has_unit_scale ? 1 : commonest_scale(plain);
+  LibraryAdapter made =
+      factors_for_library(plain, plain_mappings(resolved.model, library), scale, options.resources);
+  const double alpha = tidy(scale * static_cast<double>(made.rank));
+
+  Converted out = output_with_model(adapter, resolved);
+  out.library = &library;
+  out.left_out = std::move(left_out);
+  out.tree = std::move(made.factors);
+  cast_all(out.tree, options);
+  if (adapter.library != &library)
+    append(out.warnings, require_config_followed(adapter, resolved, library.title));
+  if (adapter.library != &library) append(out.warnings, resolved.model.edit_config_for(library));
+  out.notes.push_back(
+      has_unit_scale
+          ? fmt::format("the adapter has the rank {}, and its scale is folded into its factors", made.rank)
+          : fmt::format("qwix applies the adapter with rank={}, alpha={} and module_path='{}'", made.rank,
+                        alpha, printable(made.module_path)));
+  Settings& settings = adapter.settings;
+  if (adapter.library != &library) forget_sums(settings);
+  settings.set("enable_lora", true);
+  settings.set("lora_rank", made.rank);
+  settings.set("lora_alpha", alpha);
+  settings.set("lora_module_path", made.module_path);
+  out.provenance[kRecord] = settings.json();
+  // An adapter that stays in the library which trained it must not pass for a conversion's.
+  if (adapter.library == &library && ConversionRecord::read(adapter.checkpoint.provenance).family.empty())
+    out.provenance.erase("family");
   return out;
 }
 

@@ -1,4 +1,4 @@
-// Converts an adapter from PEFT's form to MaxText's, and back.
+// Converts an adapter between PEFT's form, MaxText's and those of other libraries.
 #pragma once
 #include "lora/adapter.h"
 
@@ -6,6 +6,11 @@ namespace tensorferry::lora {
 
 [[nodiscard]] Converted import_adapter(Adapter adapter, const ConvertOptions& options);
 [[nodiscard]] Converted export_adapter(Adapter adapter, const ConvertOptions& options);
+
+// The result has the library's plain paths (weights/library_tree.h). With `has_unit_scale` the adapter's
+// scale is folded into its factors.
+[[nodiscard]] Converted adapter_for_library(Adapter adapter, const Library& library, bool has_unit_scale,
+                                            const ConvertOptions& options);
 
 // Records the settings of the MaxText factors in `out.tree`. `layers` is the model's number of layers, or 0
 // if unknown. With `is_alone`, the tree has no base, and `out` gets the arguments that load the factors.

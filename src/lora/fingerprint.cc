@@ -121,7 +121,7 @@ std::vector<std::string> differing_kinds(const Tree& flat, const Value& base, co
   const bool is_ordered = base["ordered_sums"].is_true();
   const Value sums = base[is_ordered ? "ordered_sums" : "sums"];
   const auto term_of = [&](const Path& path) {
-    return is_ordered ? ordered_term(path, true) : Term{weight_kind(path)};
+    return is_ordered ? ordered_term(path, check.is_maxtexts) : Term{weight_kind(path)};
   };
   std::map<std::string, std::int64_t> bytes;
   for (const Leaf& leaf : flat) bytes[term_of(leaf.path).kind] += leaf.tensor.bytes();
@@ -130,8 +130,10 @@ std::vector<std::string> differing_kinds(const Tree& flat, const Value& base, co
   std::set<std::string> wanted;
   if (is_ordered) {
     for (const auto& [kind, sum] : sums.map()) {
-      if (!check.reads_little || kind.ends_with("/scale")) wanted.insert(kind);
-      if (!bytes.contains(kind) && kind.ends_with("/kernel") && kind.find(':') == std::string::npos)
+      if (!check.reads_little || kind.ends_with("/scale") || kind.ends_with("norm/w")) wanted.insert(kind);
+      // Only MaxText's kinds tell a tower, which a base may lack, from the text model.
+      if (check.is_maxtexts && !bytes.contains(kind) && kind.ends_with("/kernel") &&
+          kind.find(':') == std::string::npos)
         differing.push_back(kind);
     }
     for (const std::string& path : check.skipped) wanted.erase(term_of(parse_path(path)).kind);

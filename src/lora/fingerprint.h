@@ -25,6 +25,7 @@ struct BaseCheck {
   std::set<std::string> adapted;  // the kinds that the adapter changes
   std::set<std::string> skipped;  // the flat paths whose kinds cannot be compared
   bool reads_little = false;      // only the norms are read
+  bool is_maxtexts = true;        // the paths are those of MaxText's flat form
 };
 
 // Returns the kinds of `flat` whose sums differ from those of the record `base`.

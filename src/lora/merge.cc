@@ -3,7 +3,6 @@
 #include "core/text.h"
 #include "engine/compare.h"
 #include "engine/spill.h"
-#include "lora/fingerprint.h"
 #include "lora/merger.h"
 #include "maxtext/paths.h"
 #include "store/scratch.h"
@@ -19,11 +18,13 @@ Merger::Merger(Checkpoint& base, Adapter adapter, const ConvertOptions& options)
     : base_(base),
       adapter_(std::move(adapter)),
       options_(options),
-      to_(options.to.value_or(Target::kMaxText)),
+      // A library has Hugging Face's values under other names.
+      to_(options.to == Target::kLibrary ? Target::kHuggingFace : options.to.value_or(Target::kMaxText)),
       dtype_(requested_dtype(options.dtype)),
       alpha_(adapter_.settings.required_alpha()),
       quantization_(adapter_.settings.quantization()),
-      maxtext_(unwrap_weights(base.tree)) {}
+      maxtext_(unwrap_weights(base.tree)),
+      library_(maxtext_ ? std::nullopt : unwrap_library(base.tree)) {}
 
 Merged Merger::run() && {
   adapter_.require_only_factors();
@@ -35,7 +36,7 @@ Merged Merger::run() && {
       leaf.tensor = decoded_once(leaf.tensor, scratch_folder(options_.resources.scratch));
   }
   find_model();
-  maxtext_ ? merge_into_maxtext(*maxtext_) : merge_into_hf();
+  maxtext_ ? merge_into_maxtext(*maxtext_) : library_ ? merge_into_library(*library_) : merge_into_hf();
   report();
   take_trained_files();
   if (config_ != original_config_) out_.config = config_text(config_);
@@ -46,7 +47,7 @@ void Merger::find_model() {
   const ModelFiles& own = adapter_.checkpoint.files;
   if (!base_.files.contains(kConfigFile) && own.contains(kConfigFile) && options_.model.model.empty())
     base_.files[kConfigFile] = own.at(kConfigFile);
-  const bool crosses = maxtext_.has_value() == adapter_.peft.has_value();
+  const bool crosses = maxtext_ ? !adapter_.is_maxtexts() : library_ || !adapter_.peft;
   resolved_ = crosses ? require_model(base_, options_.model) : model_if_known(base_, options_.model);
   if (resolved_) {
     config_ = resolved_->model.config();
@@ -55,6 +56,14 @@ void Merger::find_model() {
   }
   original_config_ = config_;
   take_run_config();
+  if (adapter_.library == nullptr) return;
+  // A base that the library trained is found to need the same changes when it is loaded.
+  const ConversionRecord trained = ConversionRecord::read(adapter_.checkpoint.provenance);
+  if (library_ && library_->library == adapter_.library &&
+      ConversionRecord::read(base_.provenance).family.empty())
+    return;
+  append(out_.warnings, follow_library(*adapter_.library, trained, resolved_.value()));
+  config_ = resolved_.value().model.config();
 }
 
 // A run may have changed what the base's config says, such as the rotary base.
@@ -75,9 +84,9 @@ void Merger::take_run_config() {
       ConversionRecord{.run_flags = run.run_flags, .run_inexact = run.run_inexact}.write());
 }
 
-void Merger::load_base(Checkpoint base, const LoadOptions& options) {
+std::shared_ptr<const ModelWeights> Merger::load_base(Checkpoint base, const LoadOptions& options) {
   BoundRecipe& model = resolved_.value().model;
-  const auto weights = load_weights(std::move(base), *resolved_, options);
+  auto weights = load_weights(std::move(base), *resolved_, options);
   if (options.measures && weights->record.family.empty()) append(out_.notes, weights->findings.notes);
   model = weights->model;
   mappings_ = plain_mappings(model, true);
@@ -87,6 +96,7 @@ void Merger::load_base(Checkpoint base, const LoadOptions& options) {
       for (std::int64_t i = 0; i < mapping.members(); ++i) rules_.emplace(mapping.hf_name(part, i), &mapping);
     }
   }
+  return weights;
 }
 
 const Mapping* Merger::rule_of(const std::string& name) const {
@@ -197,7 +207,8 @@ Change Merger::change_of(const std::string& name, const Tensor& tensor, const Fa
           factors,
           result_dtype(name, stored),
           unquantized_.contains(name) ? std::nullopt : quantization_,
-          kernel_dtype_};
+          kernel_dtype_,
+          adapter_.library == nullptr};
 }
 
 Tensor Merger::merged_hf(const std::string& name, const Tensor& tensor, const Factors& factors,
@@ -208,8 +219,7 @@ Tensor Merger::merged_hf(const std::string& name, const Tensor& tensor, const Fa
 // `weights` returns the base's weights before the merge, in the flat form.
 void Merger::check_base(const std::function<Tree()>& weights) {
   const Value recorded = adapter_.settings["base"];
-  // A placeholder base that was made from a config has no store and no values.
-  if (!recorded["sums"].is_true() || !base_.location.store) return;
+  if (!recorded["sums"].is_true()) return;
   BaseCheck check{adapted_kinds_, resolved_ ? unsettled_paths(resolved_->model) : std::set<std::string>(),
                   options_.dry_run};
   // Another converter may have rounded otherwise what MaxText folds into a weight.
@@ -217,6 +227,13 @@ void Merger::check_base(const std::function<Tree()>& weights) {
     if (mapping.folds() && !maxtext_ && recorded["family"].is_null())
       check.skipped.insert(mapping.maxtext[0]);
   }
+  check_sums(weights, check);
+}
+
+void Merger::check_sums(const std::function<Tree()>& weights, const BaseCheck& check) {
+  const Value recorded = adapter_.settings["base"];
+  // A placeholder base that was made from a config has no store and no values.
+  if (!recorded["sums"].is_true() || !base_.location.store) return;
   const std::vector<std::string> kinds = differing_kinds(weights(), recorded, check, options_.resources);
   if (kinds.empty()) return;
   const Error error =

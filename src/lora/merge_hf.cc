@@ -27,7 +27,7 @@ void Merger::merge_into_hf() {
     weights_[name] = leaf.tensor;
   }
   if (resolved_) {
-    if (!adapter_.peft)
+    if (adapter_.is_maxtexts())
       append(out_.notes, settle_choices(adapter_, *resolved_, base_.location.store ? &base_ : nullptr,
                                         options_.resources));
     load_base(base_, {.multimodal = true, .keeps_all = true});
@@ -37,14 +37,20 @@ void Merger::merge_into_hf() {
   if (is_tied_ && !weights_.contains(embedding_)) weights_[embedding_] = weights_.at(kHead);
   if (is_tied_) weights_[kHead] = weights_.at(embedding_);
   shapes.merge(shapes_of(mappings_));
-  Changes changes = adapter_.peft ? peft_changes(*adapter_.peft, shapes) : Changes();
+  const bool has_tower = resolved_ && resolved_->model.has_tower();
+  Changes changes =
+      adapter_.peft ? peft_changes(*adapter_.peft, shapes) : Changes{library_factors(has_tower)};
   if (resolved_) respell(resolved_->model, changes.factors);
   choose_kernel_dtype(changes.factors);
 
   Tensors changed = replaced_weights(changes, shapes);
   for (const auto& [name, factors] : changes.factors)
     changed[name] = merged_hf(name, weight(name), factors, weight(name).dtype());
-  if (resolved_) check_base([&] { return imported_weights(resolved_->model); });
+  if (adapter_.library != nullptr) {
+    check_library_base(weights_);
+  } else if (resolved_) {
+    check_base([&] { return imported_weights(resolved_->model); });
+  }
   const bool is_nested = !leaves.contains(embedding_) ||
                          join(base_.tree[leaves.at(embedding_)].path).starts_with("language_model.");
   for (const std::string& name : {embedding_, std::string(kHead)}) {
@@ -68,8 +74,8 @@ void Merger::respell(const BoundRecipe& model, FactorMap& factors) {
     const auto here = entry++;
     if (!weights_.contains(here->first)) strays.insert(factors.extract(here));
   }
-  FactorMap flat = adapter_.peft ? map_all(mappings_, Naming::kHuggingFace, strays)
-                                 : adapter_.flat_factors(model.plan(), alpha_);
+  FactorMap flat = adapter_.is_maxtexts() ? adapter_.flat_factors(model.plan(), alpha_)
+                                          : map_all(mappings_, Naming::kHuggingFace, strays);
   if (flat.empty()) return;
   require_kernels(flat, mappings_);
   // `check` asks only whether the shapes fit, and names no target.
@@ -89,15 +95,7 @@ void Merger::respell(const BoundRecipe& model, FactorMap& factors) {
 // Returns the text model as MaxText would hold it, without the weights that do not match its config.
 Tree Merger::imported_weights(BoundRecipe model) const {
   model.set_multimodal(false);
-  std::vector<Mapping> mappings = plain_mappings(model, false);
-  std::erase_if(mappings, [&](const Mapping& mapping) {
-    return std::ranges::any_of(shapes_of({&mapping, 1}), [&](const auto& expected) {
-      const auto found = weights_.find(expected.first);
-      return found == weights_.end() || found->second.shape() != expected.second ||
-             !is_wide_float(found->second.dtype());
-    });
-  });
-  return to_maxtext(mappings, weights_, std::nullopt).tree;
+  return to_maxtext(mappings_within(plain_mappings(model, false), weights_), weights_, std::nullopt).tree;
 }
 
 }  // namespace tensorferry::lora

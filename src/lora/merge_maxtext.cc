@@ -25,6 +25,21 @@ void replace_weights(Tree& flat, const Tree& whole) {
   }
 }
 
+// Returns by plain name those of the `flat` weights that have Hugging Face's values exactly.
+Tensors unfolded_weights(std::vector<Mapping> mappings, const Tensors& flat) {
+  std::erase_if(mappings, [&](const Mapping& mapping) {
+    return mapping.folds() ||
+           std::ranges::any_of(expected_maxtext({&mapping, 1}, DType::kFloat32), [&](const Leaf& leaf) {
+             const auto found = flat.find(join(leaf.path));
+             return found == flat.end() || found->second.shape() != leaf.tensor.shape();
+           });
+  });
+  Tensors weights;
+  for (const Leaf& leaf : to_hf(mappings, flat, std::nullopt, {}).tree)
+    weights[leaf.path[0].text] = leaf.tensor;
+  return weights;
+}
+
 }  // namespace
 
 void Merger::merge_into_maxtext(Unwrapped& stored) {
@@ -45,12 +60,14 @@ void Merger::merge_into_maxtext(Unwrapped& stored) {
   choose_kernel_dtype({});
 
   Tree whole;
-  const FactorMap factors = adapter_.peft && resolved_
-                                ? peft_in_maxtext(*adapter_.peft, resolved_->model, whole)
-                                : adapter_.flat_factors(plan, alpha_);
+  FactorMap factors = library_factors(resolved_ && resolved_->model.is_multimodal());
+  factors = adapter_.library != nullptr  ? map_all(mappings_, Naming::kHuggingFace, factors)
+            : adapter_.peft && resolved_ ? peft_in_maxtext(*adapter_.peft, resolved_->model, whole)
+                                         : adapter_.flat_factors(plan, alpha_);
   std::map<const Source*, Tensor> arrays = merged_maxtext(factors);
   if (resolved_) require_same_order(factors, whole);
-  check_base([&] { return flat.tree; });
+  adapter_.library != nullptr ? check_library_base(unfolded_weights(mappings_, weights_))
+                              : check_base([&] { return flat.tree; });
   if (resolved_) record_choices(resolved_->model);
   for (Leaf& leaf : stored.weights) {
     if (const auto found = arrays.find(&source_of(leaf.tensor)); found != arrays.end())
@@ -69,9 +86,9 @@ void Merger::require_same_order(const FactorMap& factors, const Tree& whole) {
   BoundRecipe& model = resolved_.value().model;
   const ConversionRecord record = ConversionRecord::read(adapter_.checkpoint.provenance);
   const bool knows_base = adapter_.settings["base"]["ordered_sums"].is_true() && !options_.model.allow.base;
-  if (!adapter_.peft && knows_base) model.choose(recorded_forms(adapter_.checkpoint, model));
+  if (adapter_.is_maxtexts() && knows_base) model.choose(recorded_forms(adapter_.checkpoint, model));
   const bool has_own_order =
-      adapter_.peft || std::ranges::any_of(model.hidden_choices(), [&](const auto& choice) {
+      !adapter_.is_maxtexts() || std::ranges::any_of(model.hidden_choices(), [&](const auto& choice) {
         return record.choices.contains(choice.first);
       });
   if (!has_own_order) return;
@@ -80,7 +97,8 @@ void Merger::require_same_order(const FactorMap& factors, const Tree& whole) {
   if (!options_.dry_run || options_.to) require_settled(changed, model);
   for (const auto& [choice, form] : model.hidden_choices()) {
     const auto own = record.choices.find(choice);
-    if (adapter_.peft || form.empty() || own == record.choices.end() || own->second == form) continue;
+    if (!adapter_.is_maxtexts() || form.empty() || own == record.choices.end() || own->second == form)
+      continue;
     throw advise(mismatch("the adapter has the {} ordering `{}`, and the model `{}`", printable(choice),
                           printable(own->second), printable(form)),
                  "", "merge it into the Hugging Face model, or merge the PEFT adapter that it was made from");

@@ -1,7 +1,8 @@
-// The state of one merge. merge.cc has the common steps, and merge_hf.cc and merge_maxtext.cc have the steps
-// for each kind of base.
+// The state of one merge. merge.cc has the common steps, and merge_hf.cc, merge_maxtext.cc and
+// merge_library.cc have the steps for each kind of base.
 #pragma once
 #include "lora/arrays.h"
+#include "lora/fingerprint.h"
 #include "lora/merge.h"
 
 namespace tensorferry::lora {
@@ -14,7 +15,7 @@ class Merger {
  private:
   void find_model();
   // Loads `base` as the model of `resolved_`, which then has the choices that the base shows.
-  void load_base(Checkpoint base, const LoadOptions& options);
+  std::shared_ptr<const ModelWeights> load_base(Checkpoint base, const LoadOptions& options);
   [[nodiscard]] const Mapping* rule_of(const std::string& name) const;
   [[nodiscard]] const Tensor& weight(const std::string& name) const;
   void find_embedding(const Shapes& shapes);
@@ -26,6 +27,7 @@ class Merger {
   Change change_of(const std::string& name, const Tensor& tensor, const Factors& factors, DType stored);
   Tensor merged_hf(const std::string& name, const Tensor& tensor, const Factors& factors, DType stored);
   void check_base(const std::function<Tree()>& weights);
+  void check_sums(const std::function<Tree()>& weights, const BaseCheck& check);
   void report();
   void take_trained_files();
   void take_run_config();
@@ -33,6 +35,10 @@ class Merger {
   void merge_into_hf();
   void respell(const BoundRecipe& model, FactorMap& factors);
   [[nodiscard]] Tree imported_weights(BoundRecipe model) const;
+
+  void merge_into_library(const LibraryTree& stored);
+  FactorMap library_factors(bool has_tower);
+  void check_library_base(const Tensors& weights);
 
   void merge_into_maxtext(Unwrapped& stored);
   void require_same_order(const FactorMap& factors, const Tree& whole);
@@ -50,6 +56,7 @@ class Merger {
   double alpha_;
   std::optional<Quantization> quantization_;
   std::optional<Unwrapped> maxtext_;
+  std::optional<LibraryTree> library_;
 
   std::optional<ResolvedModel> resolved_;
   Value config_, original_config_;

@@ -82,9 +82,10 @@ std::optional<double> Settings::alpha() const {
 
 double Settings::required_alpha() const {
   if (const std::optional<double> known = alpha()) return *known;
-  throw advise(invalid("nothing records the LoRA adapter's alpha, which sets its strength"),
-               "MaxText's fine-tuning saves no settings, and a PEFT adapter has them in adapter_config.json.",
-               "pass --lora-alpha with the lora_alpha of the run");
+  throw advise(
+      invalid("nothing records the LoRA adapter's alpha, which sets its strength"),
+      "Tunix and MaxText's fine-tuning save no settings, and a PEFT adapter has them in adapter_config.json.",
+      "pass --lora-alpha with the lora_alpha of the run");
 }
 
 std::string Settings::quantize() const {

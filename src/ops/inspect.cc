@@ -58,9 +58,10 @@ class DigestSink final : public SlabSink {
   std::size_t current_ = 0;
 };
 
-const char* format_name(Checkpoint::Format format) {
-  if (format == Checkpoint::Format::kOrbax) return "orbax";
-  return format == Checkpoint::Format::kHuggingFace ? "hf" : "safetensors";
+const char* format_name(const Checkpoint& checkpoint) {
+  if (checkpoint.format == Checkpoint::Format::kOrbax)
+    return checkpoint.has_bare_arrays ? "tensorstore" : "orbax";
+  return checkpoint.format == Checkpoint::Format::kHuggingFace ? "hf" : "safetensors";
 }
 
 }  // namespace
@@ -70,7 +71,7 @@ InspectReport inspect(const std::string& checkpoint, const InspectOptions& optio
   Checkpoint opened = open_checkpoint(checkpoint, options.selection);
   const std::optional<ResolvedModel> resolved = model_if_known(opened, options.model);
   InspectReport report{opened.location.path,
-                       format_name(opened.format),
+                       format_name(opened),
                        opened.step,
                        opened.item,
                        resolved ? resolved->model.recipe().name : "",
@@ -78,6 +79,8 @@ InspectReport inspect(const std::string& checkpoint, const InspectOptions& optio
   report.notes = opened.notes;
   if (opened.is_whole_step && !opened.other_items.empty())
     report.notes.push_back("other items of this step: " + listed(opened.other_items));
+  if (const Library* library = library_of(opened.tree))
+    report.notes.push_back("it has the names of " + library->title);
   report.adapter = lora::info_of(opened, report.notes);
   std::vector<Tensor> tensors;
   for (Leaf& leaf : opened.tree) {

@@ -51,7 +51,6 @@ void append_tensor(const TensorInfo& tensor, std::string& out) {
   }
 
 void to_json(json& out, Layout layout) { out = name_of(layout); }
-void to_json(json& out, Target target) { out = name_of(target); }
 void to_json(json& out, const Damage& damage) {
   out = with_nulls({{"name", damage.name}, {"problem", damage.problem}}, {"name"});
 }
@@ -67,9 +66,9 @@ TENSORFERRY_JSON(BlockError, layer, block, error, limit)
 TENSORFERRY_JSON(RecipeInfo, name, summary, model_types, models)
 TENSORFERRY_JSON(AdapterInfo, form, rank, alpha, targets, quantize, base, with_base)
 TENSORFERRY_JSON(InspectReport, path, format, step, item, family, layout, parameters, bytes, other, notes)
-TENSORFERRY_JSON(ConvertReport, source, destination, to, layout, family, dry_run, tensors, bytes,
-                 memory_bytes, scratch_bytes, seconds, detours, rounded, left_out, notes, warnings,
-                 maxtext_args, files, dtype)
+TENSORFERRY_JSON(ConvertReport, source, destination, layout, family, dry_run, tensors, bytes, memory_bytes,
+                 scratch_bytes, seconds, detours, rounded, left_out, notes, warnings, maxtext_args, files,
+                 dtype)
 TENSORFERRY_JSON(DiffReport, equal, a, b, compared, max_abs, only_in_a, only_in_b, differing, notes)
 TENSORFERRY_JSON(CheckReport, ok, path, tensors, bytes, damaged, non_finite, diagnosis, fix, missing, surplus,
                  misshapen, notes)
@@ -95,7 +94,9 @@ std::string to_json(const InspectReport& report) {
 }
 
 std::string to_json(const ConvertReport& report) {
-  return dump_json(with_nulls(report, {"family", "dtype"}));
+  json fields = with_nulls(report, {"family", "dtype"});
+  fields["to"] = name_of(report.to, report.library);
+  return dump_json(fields);
 }
 
 std::string to_json(const DiffReport& report) { return dump_json(report); }

@@ -109,7 +109,13 @@ void bind_checkpoints(nb::module_& module) {
       .def("with_maxtext_factors",
            [](const Checkpoint& self, const std::string& base, bool scanned, const ModelOptions& model) {
              const Layout layout = scanned ? Layout::kScanned : Layout::kUnscanned;
-             return interruptibly([&] { return with_maxtext_factors(self, base, layout, model); });
+             return interruptibly([&] { return with_factors_for(self, {}, base, layout, model); });
+           })
+      .def("with_factors_for",
+           [](const Checkpoint& self, const TreeBuilder& target, const std::string& base, bool scanned,
+              const ModelOptions& model) {
+             const Layout layout = scanned ? Layout::kScanned : Layout::kUnscanned;
+             return interruptibly([&] { return with_factors_for(self, target.tree, base, layout, model); });
            })
       .def("require_held", require_boxes_held)
       .def("adapted", adapted)

@@ -180,6 +180,19 @@ Axes parse_axes(std::string_view text, const std::string& where) {
   return axes;
 }
 
+bool has_sum(const Axis& axis) {
+  return axis.terms.size() > 1 || (!axis.terms.empty() && std::ranges::any_of(axis.terms[0], has_sum));
+}
+
+std::set<std::string> names_in(const Axis& axis) {
+  std::set<std::string> names;
+  if (axis.terms.empty() && axis.name != "1") names.insert(axis.name);
+  for (const Pattern& term : axis.terms) {
+    for (const Axis& factor : term) names.merge(names_in(factor));
+  }
+  return names;
+}
+
 Shape shape_of(const Pattern& pattern, const AxisSizes& sizes) {
   if (size_of(Axis{.terms = {pattern}}, sizes) > static_cast<double>(kMaxValues))
     throw invalid("the sizes give a tensor of more than {} values", kMaxValues);

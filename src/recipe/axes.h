@@ -7,6 +7,7 @@
 // the nth piece on the right, with its axes in another order.
 #pragma once
 #include <map>
+#include <set>
 #include <span>
 #include <string>
 #include <string_view>
@@ -33,6 +34,11 @@ struct Axes {
 
 // With no arrow, both sides are alike. Throws Error, which starts with `where`, unless the pieces pair up.
 [[nodiscard]] Axes parse_axes(std::string_view text, const std::string& where);
+
+[[nodiscard]] bool has_sum(const Axis& axis);
+
+// Returns the names and the numbers in `axis`, except 1.
+[[nodiscard]] std::set<std::string> names_in(const Axis& axis);
 
 // Throws Error if the tensor would be too large.
 [[nodiscard]] Shape shape_of(const Pattern& pattern, const AxisSizes& sizes);

@@ -49,6 +49,15 @@ float folded_constant(Scope& scope, const Expression& expression, float absent) 
                 value);
 }
 
+// A stack of tensors goes by its first.
+std::set<std::string> first_hf_names(std::span<const Mapping> mappings) {
+  std::set<std::string> names;
+  for (const Mapping& mapping : mappings) {
+    for (std::size_t part = 0; part < mapping.hf.size(); ++part) names.insert(mapping.hf_name(part, 0));
+  }
+  return names;
+}
+
 }  // namespace
 
 BoundRecipe::BoundRecipe(std::shared_ptr<const Recipe> recipe, Value config, const std::string& model)
@@ -266,11 +275,32 @@ void BoundRecipe::repeat(const Rule& rule, std::size_t level, const std::functio
   }
 }
 
-std::vector<Mapping> BoundRecipe::mappings() const {
+std::vector<Mapping> BoundRecipe::mappings() const { return expand(recipe_->rules); }
+
+std::vector<Mapping> BoundRecipe::mappings(const Library& library) const {
+  const auto section = recipe_->libraries.find(library.name);
+  if (section == recipe_->libraries.end()) {
+    throw advise(invalid("the recipe {} has no names for {}", printable(recipe_->name), library.title), {},
+                 "write them under `libraries` in a recipe (docs/recipes.md), and pass it with --recipe");
+  }
+  std::vector<Mapping> own = expand(section->second.rules);
+  const std::set<std::string> covered = first_hf_names(own);
+  const std::set<std::string> needed = first_hf_names(mappings());
+  std::vector<std::string> odd;
+  std::ranges::set_difference(needed, covered, std::back_inserter(odd));
+  if (!odd.empty())
+    throw invalid("{} has no place for {}, which this config's model has", library.title, listed(odd, 3));
+  std::ranges::set_difference(covered, needed, std::back_inserter(odd));
+  if (!odd.empty())
+    throw invalid("{} needs {}, which this config's model lacks", library.title, listed(odd, 3));
+  return own;
+}
+
+std::vector<Mapping> BoundRecipe::expand(const std::vector<Rule>& rules) const {
   std::vector<Mapping> mappings;
   std::set<std::string> names;
   std::int64_t tensors = 0;
-  for (const Rule& rule : recipe_->rules) {
+  for (const Rule& rule : rules) {
     const auto claim = [&](const std::string& name) {
       if (std::ssize(name) > kMaxWeightNameBytes)
         throw invalid("{}: this rule gives a name of more than {} bytes", rule.where, kMaxWeightNameBytes);
@@ -297,9 +327,16 @@ std::vector<std::string> BoundRecipe::arguments() const {
   return arguments;
 }
 
-std::vector<std::string> BoundRecipe::edit_config_for_export() {
+std::vector<std::string> BoundRecipe::edit_config_for_export() { return apply(recipe_->edits); }
+
+std::vector<std::string> BoundRecipe::edit_config_for(const Library& library) {
+  const auto section = recipe_->libraries.find(library.name);
+  return section == recipe_->libraries.end() ? std::vector<std::string>() : apply(section->second.computes);
+}
+
+std::vector<std::string> BoundRecipe::apply(const std::vector<Edit>& edits) {
   std::vector<std::string> notes;
-  for (const Edit& edit : recipe_->edits) {
+  for (const Edit& edit : edits) {
     if (!scope_.holds(edit.when)) continue;
     notes.push_back(printable(scope_.text(edit.say)));
     Value::Map changes;

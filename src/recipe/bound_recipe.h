@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "maxtext/layers.h"
+#include "recipe/libraries.h"
 #include "recipe/mapping.h"
 #include "recipe/scope.h"
 #include "tensorferry/convert.h"
@@ -16,7 +17,7 @@
 
 namespace tensorferry {
 
-enum class Naming : std::uint8_t { kHuggingFace, kMaxText };
+enum class Naming : std::uint8_t { kHuggingFace, kMaxText, kLibrary };
 
 // The form of each choice, by the choice's name.
 using Forms = std::map<std::string, std::string>;
@@ -50,6 +51,8 @@ class BoundRecipe {
   void detect_choices();
   // Changes the config as the recipe's `export` says, and returns a note for each change.
   std::vector<std::string> edit_config_for_export();
+  // Changes the config to describe what `library` computes, and returns how the two differed.
+  std::vector<std::string> edit_config_for(const Library& library);
   // Gives `prefix` the form `export_prefix`, if that is set. Returns whether it was.
   bool choose_export_prefix();
 
@@ -93,6 +96,9 @@ class BoundRecipe {
   [[nodiscard]] LayerPlan plan() const;
   // Throws Error if the model has an absurd number of tensors, or if two rules give one name.
   [[nodiscard]] std::vector<Mapping> mappings() const;
+  // Returns the mappings between Hugging Face's names and those of `library`. Throws Error if the recipe has
+  // none, or they are not for just the weights of mappings().
+  [[nodiscard]] std::vector<Mapping> mappings(const Library& library) const;
   // Returns MaxText's arguments for the model, as key=value.
   [[nodiscard]] std::vector<std::string> arguments() const;
 
@@ -101,6 +107,8 @@ class BoundRecipe {
   [[nodiscard]] std::vector<std::string> messages(const std::vector<Remark>& remarks) const;
   const Choice::Form& chosen(const Choice& choice) const;
   [[nodiscard]] std::ptrdiff_t names_missing() const;
+  [[nodiscard]] std::vector<Mapping> expand(const std::vector<Rule>& rules) const;
+  std::vector<std::string> apply(const std::vector<Edit>& edits);
   [[nodiscard]] Mapping work_out(const Rule& rule) const;
   void repeat(const Rule& rule, std::size_t level, const std::function<void()>& action) const;
 

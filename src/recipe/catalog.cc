@@ -14,7 +14,9 @@ namespace {
 
 constexpr std::string_view kEnding = ".yaml";
 
-bool is_recipe_file(std::string_view path) { return !is_among(path, {"layers.yaml", "sources.yaml"}); }
+bool is_recipe_file(std::string_view path) {
+  return !is_among(path, {"layers.yaml", "libraries.yaml", "sources.yaml"});
+}
 
 std::mutex parsing;
 // A fork waits for the mutex, so that the child does not inherit it locked.

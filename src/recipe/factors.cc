@@ -12,23 +12,6 @@ namespace {
 
 constexpr const char* kRank = "#rank";
 
-bool has_sum(const Axis& axis) {
-  return axis.terms.size() > 1 || (!axis.terms.empty() && std::ranges::any_of(axis.terms[0], has_sum));
-}
-
-void add_names(const Axis& axis, std::set<std::string>& names) {
-  if (axis.terms.empty() && axis.name != "1") names.insert(axis.name);
-  for (const Pattern& term : axis.terms) {
-    for (const Axis& factor : term) add_names(factor, names);
-  }
-}
-
-std::set<std::string> names_in(const Axis& axis) {
-  std::set<std::string> names;
-  add_names(axis, names);
-  return names;
-}
-
 // A tensor of a rule as a matrix, or as a stack of them. Each pattern is that of a factor.
 struct Matrix {
   Pattern shared;  // along the axis that all tensors of the rule have
@@ -85,7 +68,7 @@ class Matrices {
     for (const Axis& axis : std::span(pattern).subspan(is_stack_ ? 1 : 0)) {
       const std::set<std::string> names = names_in(axis);
       is_shared.push_back(!names.empty() && std::ranges::includes(shared_, names) && !has_sum(axis));
-      if (is_shared.back()) add_names(axis, found);
+      if (is_shared.back()) found.insert(names.begin(), names.end());
       (is_shared.back() ? matrix.shared : matrix.spread).push_back(axis);
     }
     is_shared.erase(std::unique(is_shared.begin(), is_shared.end()), is_shared.end());

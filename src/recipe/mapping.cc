@@ -120,9 +120,9 @@ Shape Mapping::hf_shape(std::size_t part) const {
 
 Shape Mapping::maxtext_shape(std::size_t part) const {
   Shape shape = shape_of(rule->axes.maxtext[part], sizes);
-  if (padded > 0 && padded < shape[0])
+  if (padded > 0 && padded < shape[0] && !rule->cuts)
     throw invalid("{}: `pad` is {}, less than the first axis of {}", rule->where, padded, shape[0]);
-  shape[0] = std::max(shape[0], padded);
+  if (padded > 0) shape[0] = padded;
   checked_bytes(DType::kFloat64, shape);
   return shape;
 }
@@ -148,6 +148,17 @@ Tree expected_maxtext(std::span<const Mapping> mappings, DType dtype) {
     }
   }
   return tree;
+}
+
+std::vector<Mapping> mappings_within(std::vector<Mapping> mappings, const Tensors& tensors) {
+  std::erase_if(mappings, [&](const Mapping& mapping) {
+    return std::ranges::any_of(expected_hf({&mapping, 1}, DType::kFloat32), [&](const Leaf& expected) {
+      const auto found = tensors.find(expected.path[0].text);
+      return found == tensors.end() || found->second.shape() != expected.tensor.shape() ||
+             !is_wide_float(found->second.dtype());
+    });
+  });
+  return mappings;
 }
 
 Mapped to_maxtext(std::span<const Mapping> mappings, const Tensors& source, std::optional<DType> dtype) {

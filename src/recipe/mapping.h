@@ -11,7 +11,8 @@
 
 namespace tensorferry {
 
-// One rule for one layer. The recipe must outlive it.
+// One rule for one layer. The recipe must outlive it. For a library's rule, all that is called MaxText's here
+// is that library's, under its plain paths.
 struct Mapping {
   // For a stacked tensor, the member's number goes between `head` and `tail`.
   struct Name {
@@ -41,6 +42,9 @@ struct Mapping {
 // These return the trees that the mappings need, as zeros() of `dtype` unless a rule pins another dtype.
 [[nodiscard]] Tree expected_hf(std::span<const Mapping> mappings, DType dtype);
 [[nodiscard]] Tree expected_maxtext(std::span<const Mapping> mappings, DType dtype);
+
+// Returns those of `mappings` whose Hugging Face weights are all in `tensors`, as floats of the right shape.
+[[nodiscard]] std::vector<Mapping> mappings_within(std::vector<Mapping> mappings, const Tensors& tensors);
 
 struct Mapped {
   Tree tree;

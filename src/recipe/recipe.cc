@@ -9,6 +9,7 @@
 #include "maxtext/schemes.h"
 #include "recipe/catalog.h"
 #include "recipe/forward_keys.h"
+#include "recipe/libraries.h"
 #include "recipe/scope.h"
 #include "recipe/yaml.h"
 
@@ -21,6 +22,9 @@ struct Group {
   std::string hf;
   std::string maxtext;
   Definitions sizes;
+  LibraryRules* library = nullptr;  // the section that the group is in, if it is a library's
+
+  [[nodiscard]] const char* path_key() const { return library != nullptr ? "path" : "maxtext"; }
 };
 
 Value to_value(const Yaml& node) {
@@ -55,6 +59,9 @@ class Loader {
       throw file.error("`indices.layer` or `layers.scheme` is missing; blocks/decoder gives both");
     check_names();
     for (Rule& rule : recipe_.rules) find_indices(rule);
+    for (auto& [name, library] : recipe_.libraries) {
+      for (Rule& rule : library.rules) find_indices(rule);
+    }
     return std::move(recipe_);
   }
 
@@ -104,7 +111,7 @@ class Loader {
     file.allow_only({"version", "name",      "summary",   "model_types", "include", "defaults",
                      "let",     "indices",   "layers",    "choices",     "tensors", "copies",
                      "refuse",  "leave_out", "warnings",  "notes",       "export",  "arguments",
-                     "forward", "models",    "ambiguous", "inexact",     "ask"});
+                     "forward", "models",    "ambiguous", "inexact",     "ask",     "libraries"});
     read_members(file, group);
     if (first_time) read_sections(file);
   }
@@ -129,19 +136,24 @@ class Loader {
   }
 
   void read_group(const Yaml& node, Group group) {
-    node.allow_only({"when", "hf", "maxtext", "sizes", "include", "tensors"});
+    group.library != nullptr ? node.allow_only({"when", "hf", "path", "sizes", "tensors"})
+                             : node.allow_only({"when", "hf", "maxtext", "sizes", "include", "tensors"});
     for (const Expression& condition : group.conditions) note_names(condition);
     for (const auto& [name, size] : group.sizes) note_names(size);
     group.conditions.push_back(formula(node.find("when")));
     if (const Yaml* hf = node.find("hf")) group.hf = name_in(group.hf, '.', *hf).source;
-    if (const Yaml* path = node.find("maxtext")) group.maxtext = name_in(group.maxtext, '/', *path).source;
+    if (const Yaml* path = node.find(group.path_key()))
+      group.maxtext = name_in(group.maxtext, '/', *path).source;
     define(group.sizes, node.entries("sizes"));
     read_members(node, group);
   }
 
   void read_rule(const Yaml& node, const Group& group) {
-    node.allow_only({"when", "hf", "maxtext", "axes", "scale", "offset", "pad", "dtype", "collection"});
-    require_at_most(std::ssize(recipe_.rules) + 1, kMaxRules, "rules", node.where);
+    const bool is_maxtexts = group.library == nullptr;
+    is_maxtexts
+        ? node.allow_only({"when", "hf", "maxtext", "axes", "scale", "offset", "pad", "dtype", "collection"})
+        : node.allow_only({"when", "hf", "path", "axes", "rows", "inputs_first"});
+    require_at_most(++rules_, kMaxRules, "rules", node.where);
     for (const Expression& condition : group.conditions) note_names(condition);
     Rule rule{.where = node.where, .conditions = group.conditions};
     rule.conditions.push_back(formula(node.find("when")));
@@ -150,14 +162,15 @@ class Loader {
     std::string root = collection != nullptr ? collection->text() : "params";
     if (!rule.hf.empty() && rule.hf[0].mentions(kLayer)) root += "/decoder/layers_{layer}";
     if (!group.maxtext.empty()) root += "/" + group.maxtext;
-    for (const Yaml& path : node.at("maxtext").items()) rule.maxtext.push_back(name_in(root, '/', path));
+    for (const Yaml& path : node.at(group.path_key()).items())
+      rule.maxtext.push_back(name_in(is_maxtexts ? root : group.maxtext, '/', path));
 
     const Yaml& axes = node.at("axes");
     rule.axes = parse_axes(axes.text(), axes.where);
     if (rule.axes.hf.size() != rule.hf.size() || rule.axes.maxtext.size() != rule.maxtext.size()) {
-      throw axes.error(fmt::format("the axes are for {} and {} tensors, but `hf` has {} and `maxtext` has {}",
+      throw axes.error(fmt::format("the axes are for {} and {} tensors, but `hf` has {} and `{}` has {}",
                                    rule.axes.hf.size(), rule.axes.maxtext.size(), rule.hf.size(),
-                                   rule.maxtext.size()));
+                                   group.path_key(), rule.maxtext.size()));
     }
     for (const std::string& name : rule.axes.names) {
       const auto found = group.sizes.find(name);
@@ -166,13 +179,33 @@ class Loader {
     }
     rule.scale = formula(node.find("scale"));
     rule.offset = formula(node.find("offset"));
-    rule.pad = formula(node.find("pad"));
+    rule.pad = formula(node.find(is_maxtexts ? "pad" : "rows"));
+    rule.cuts = !is_maxtexts;
+    if (const Yaml* flag = node.find("inputs_first")) rule.inputs_first = to_value(*flag).is_true();
     if (const Yaml* dtype = node.find("dtype")) {
       rule.dtype = find_dtype(dtype->text());
       if (!rule.dtype || !is_wide_float(*rule.dtype) || rule.dtype == DType::kFloat64)
         throw dtype->error("`dtype` is bfloat16, float16 or float32");
     }
-    recipe_.rules.push_back(std::move(rule));
+    (is_maxtexts ? recipe_.rules : group.library->rules).push_back(std::move(rule));
+  }
+
+  void read_edits(std::vector<Edit>& edits, std::span<const Yaml> nodes) {
+    for (const Yaml& edit : nodes) {
+      edit.allow_only({"when", "text_only", "set", "say"});
+      edits.push_back(
+          {formula(edit.find("when")), formula(edit.find("text_only")), {}, text(edit.at("say"))});
+      define(edits.back().set, edit.entries("set"));
+    }
+  }
+
+  void read_library_rules(const Yaml& node) {
+    if (const auto refusal = refusal_of([&] { std::ignore = library_named(node.key); }))
+      throw node.error(refusal->problem());
+    node.allow_only({"tensors", "computes"});
+    LibraryRules& library = recipe_.libraries[node.key];
+    read_members(node, {.library = &library});
+    read_edits(library.computes, node.items("computes"));
   }
 
   void read_sections(const Yaml& file) {
@@ -197,12 +230,8 @@ class Loader {
     read_remarks(recipe_.ask, file.items("ask"));
     read_remarks(recipe_.warnings, file.items("warnings"));
     read_remarks(recipe_.notes, file.items("notes"));
-    for (const Yaml& edit : file.items("export")) {
-      edit.allow_only({"when", "text_only", "set", "say"});
-      recipe_.edits.push_back(
-          {formula(edit.find("when")), formula(edit.find("text_only")), {}, text(edit.at("say"))});
-      define(recipe_.edits.back().set, edit.entries("set"));
-    }
+    read_edits(recipe_.edits, file.items("export"));
+    for (const Yaml& library : file.entries("libraries")) read_library_rules(library);
     for (const Yaml& entry : file.entries("arguments")) {
       auto& arguments = recipe_.arguments;
       auto found =
@@ -312,6 +341,7 @@ class Loader {
   }
 
   Recipe recipe_;
+  std::int64_t rules_ = 0;
   std::int64_t terms_ = 0;
   std::int64_t includes_ = 0;
   std::int64_t spellings_ = 0;

@@ -18,7 +18,7 @@ inline constexpr std::array kGivenVariables{"config",    "outer",      "model", 
                                             "exporting", "is_maxtext", "recorded", "complete"};
 
 // Pairs Hugging Face tensors with MaxText's. Towards MaxText the steps are: stack, rearrange, scale, offset,
-// pad.
+// pad. In a library's rule, `maxtext` and the right side of `axes` are that library's.
 struct Rule {
   std::string where;
   std::vector<Expression> conditions;  // its own, and those of the groups around it
@@ -32,6 +32,8 @@ struct Rule {
   Expression offset;
   Expression pad;  // the length of MaxText's first axis
   std::optional<DType> dtype;
+  bool cuts = false;          // `pad` is a library's `rows`, which may be fewer than Hugging Face has
+  bool inputs_first = false;  // Hugging Face stores the matrix as [in, out]
 };
 
 // A way in which checkpoints of one model differ. The variable `name` holds the form in use.
@@ -68,6 +70,12 @@ struct Edit {
   Expression say;
 };
 
+// A family in a library of libraries.h.
+struct LibraryRules {
+  std::vector<Rule> rules;
+  std::vector<Edit> computes;  // what the library computes whatever a config says
+};
+
 struct Recipe {
   std::string name;
   std::string summary;
@@ -86,6 +94,7 @@ struct Recipe {
   std::vector<Edit> edits;
   std::vector<std::pair<std::string, Expression>> arguments;
   Definitions forward;  // evaluated for each layer
+  std::map<std::string, LibraryRules> libraries;
 };
 
 // `file` names the text in errors. Throws Error, with file and line, if the recipe is wrong.

@@ -11,6 +11,7 @@
 #include "lora/convert.h"
 #include "match/fold.h"
 #include "maxtext/paths.h"
+#include "train/adapt_library.h"
 #include "view/views.h"
 
 namespace tensorferry {
@@ -26,6 +27,18 @@ std::vector<std::string> notes_from(const NamesByNote& listed_names) {
   });
 }
 
+// Levanter stores a named array, which JAX flattens to one leaf below it, under the path of the whole.
+void adopt_boxes(Tree& found, const Tree& target) {
+  std::map<Path, const Path*> boxes;
+  for (const Leaf& leaf : target) {
+    if (leaf.path.empty() || !is_among(leaf.path.back().text, {"array", "0"})) continue;
+    boxes.emplace(Path(leaf.path.begin(), leaf.path.end() - 1), &leaf.path);
+  }
+  for (Leaf& leaf : found) {
+    if (const auto box = boxes.find(leaf.path); box != boxes.end()) leaf.path = *box->second;
+  }
+}
+
 class Fitting {
  public:
   Fitting(const Checkpoint& checkpoint, const Tree& target, const AdaptOptions& options)
@@ -36,8 +49,9 @@ class Fitting {
     std::ranges::copy_if(checkpoint_.tree, std::back_inserter(found_),
                          [](const Leaf& leaf) { return leaf.kind <= Leaf::Kind::kString; });
     if (checkpoint_.format != Checkpoint::Format::kOrbax) adopt_keys(found_, target_);
+    if (checkpoint_.has_bare_arrays) adopt_boxes(found_, target_);
     require_named_ordering();
-    if (!match(found_, target_).ok()) {
+    if (!match(found_, target_).ok() && !adapt_to_library()) {
       if (needs_import()) import_weights();
       rearrange_layers();
     }
@@ -73,10 +87,29 @@ class Fitting {
     }
   }
 
+  // Returns false if the target is no library's model, or the checkpoint's names are not known.
+  bool adapt_to_library() {
+    std::optional<LibraryFit> fit = fit_to_library(checkpoint_, found_, target_, options_);
+    if (!fit) return false;
+    found_ = std::move(fit->tree);
+    leniency_.new_factors = std::move(fit->new_factors);
+    take_findings(*fit, fit->is_converted);
+    return true;
+  }
+
+  void take_findings(const Findings& findings, bool is_converted) {
+    leniency_.weights_only = leniency_.weights_only || (is_converted && !has_optimizer(target_));
+    append(out_.notes, findings.notes);
+    append(out_.warnings, findings.warnings);
+    for (const LeftOut& leaf : findings.left_out)
+      listed_.routine["left out, " + leaf.reason].push_back(leaf.name);
+  }
+
   [[nodiscard]] bool needs_import() const {
     const bool names_model = !options_.model.config.empty() || !options_.model.model.empty();
     const bool is_model = checkpoint_.format == Checkpoint::Format::kHuggingFace ||
                           (checkpoint_.format == Checkpoint::Format::kSafetensors && names_model);
+    if (library_of(found_) != nullptr && holds_maxtext_model(target_)) return true;
     return is_model && match_state(found_, target_).missing.size() == target_.size();
   }
 
@@ -87,13 +120,10 @@ class Fitting {
     Converted converted = export_maxtext(*weights, Layout::kUnscanned, std::nullopt, options_.resources);
     found_ = std::move(converted.tree);
     std::erase_if(found_, [](const Leaf& leaf) { return leaf.path == Path{{"step"}}; });
-    leniency_.weights_only = leniency_.weights_only || !has_optimizer(target_);
-    out_.notes.push_back(
-        fmt::format("Hugging Face's names are mapped to MaxText's by the recipe {}", converted.family));
-    append(out_.notes, std::move(converted.notes));
-    append(out_.warnings, std::move(converted.warnings));
-    for (const LeftOut& leaf : converted.left_out)
-      listed_.routine["left out, " + leaf.reason].push_back(leaf.name);
+    out_.notes.push_back(fmt::format("{}'s names are mapped to MaxText's by the recipe {}",
+                                     weights->library != nullptr ? weights->library->title : "Hugging Face",
+                                     converted.family));
+    take_findings(converted, true);
   }
 
   // Converts the layers to the target's layout. The trees are first compared layer by layer, so that an extra
@@ -174,16 +204,20 @@ Adapted adapt(const Checkpoint& checkpoint, const Tree& target, const AdaptOptio
                    [&] { return Fitting(checkpoint, target, options).run(); });
 }
 
-Checkpoint with_maxtext_factors(Checkpoint checkpoint, const std::string& base, Layout layout,
-                                ModelOptions model) {
+Checkpoint with_factors_for(Checkpoint checkpoint, const Tree& target, const std::string& base, Layout layout,
+                            ModelOptions model) {
   if (!lora::is_peft(checkpoint)) return checkpoint;
+  const std::optional<LibraryTree> form = probe([&] { return unwrap_library(target); });
   if (model.config.empty() && !base.empty() && open_checkpoint(base).files.contains(kConfigFile))
     model.config = base;
   Converted factors = trying_to("restore", checkpoint.location, [&] {
+    if (form)
+      return lora::adapter_for_library({checkpoint, {}}, *form->library, form->has_own_factors,
+                                       {.model = model});
     return lora::import_adapter({checkpoint, {}}, {.layout = layout, .model = model});
   });
   checkpoint.format = Checkpoint::Format::kOrbax;
-  checkpoint.tree = std::move(factors.tree);
+  checkpoint.tree = form ? in_form_of(factors.tree, target, *form) : std::move(factors.tree);
   checkpoint.files.clear();
   checkpoint.provenance.clear();
   checkpoint.step_content.metadata = fmt::format(R"({{"lora":{}}})", factors.provenance.at(lora::kRecord));

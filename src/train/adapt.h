@@ -24,9 +24,10 @@ struct Adapted {
 // diagnosis, if the checkpoint does not fit or its files are not all there.
 [[nodiscard]] Adapted adapt(const Checkpoint& checkpoint, const Tree& target, const AdaptOptions& options);
 
-// Converts a PEFT adapter to MaxText's factors, with its record as their metadata. Returns any other
-// checkpoint unchanged. If `model` has no config, this uses the config of the checkpoint at `base`, if any.
-[[nodiscard]] Checkpoint with_maxtext_factors(Checkpoint checkpoint, const std::string& base, Layout layout,
-                                              ModelOptions model);
+// Converts a PEFT adapter to the factors of the library whose model `target` is, or else to MaxText's, with
+// its record as their metadata. Returns any other checkpoint unchanged. If `model` has no config, this uses
+// the config of the checkpoint at `base`, if any.
+[[nodiscard]] Checkpoint with_factors_for(Checkpoint checkpoint, const Tree& target, const std::string& base,
+                                          Layout layout, ModelOptions model);
 
 }  // namespace tensorferry

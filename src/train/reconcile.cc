@@ -51,6 +51,8 @@ Partners reconcile(const Tree& found, const Tree& wanted, const Leniency& lenien
     } else if (leniency.weights_only && is_statistic(wanted[i]) && !has_statistics) {
       ledger.routine["statistics that the checkpoint lacks, left as initialised"].push_back(
           join(wanted[i].path));
+    } else if (leniency.new_factors.contains(wanted[i].path)) {
+      ledger.routine["LoRA factors, left as initialised"].push_back(join(wanted[i].path));
     } else if (leniency.partial) {
       ledger.notable["absent from the checkpoint, and left as initialised"].push_back(join(wanted[i].path));
     } else {

@@ -2,6 +2,7 @@
 #pragma once
 #include <map>
 #include <optional>
+#include <set>
 
 #include "match/match.h"
 
@@ -22,9 +23,10 @@ struct Ledger {
 [[nodiscard]] Match match_state(const Tree& found, const Tree& wanted);
 
 struct Leniency {
-  bool partial = false;       // weights may be absent, and the checkpoint may have more
-  bool weights_only = false;  // nothing beside the model is restored
-  std::string how_to_ask;     // how the caller's API spells `partial`, for errors
+  bool partial = false;        // weights may be absent, and the checkpoint may have more
+  bool weights_only = false;   // nothing beside the model is restored
+  std::string how_to_ask;      // how the caller's API spells `partial`, for errors
+  std::set<Path> new_factors;  // the target's LoRA factors, where the checkpoint is known to be only a base
 };
 
 // Pairs the leaves. Throws Error with one diagnosis if a shape differs or a required leaf is unpaired.

@@ -58,6 +58,33 @@ void add_notes(const BoundRecipe& model, std::string folding, Converted& out) {
   append(out.notes, model.notes());
 }
 
+Tensors tensors_by_name(const Tree& tree) {
+  Tensors tensors;
+  for (const Leaf& leaf : tree) tensors.emplace(join(leaf.path), leaf.tensor);
+  return tensors;
+}
+
+// Returns what the way back to Hugging Face's names needs to know. `mapped` are the weights of `out`.
+ConversionRecord record_of_import(const ModelWeights& weights, const Mapped& mapped,
+                                  std::optional<DType> dtype, const Converted& out) {
+  // The dtype that a quantized model's config states is not that of the weights as they were dequantized.
+  const bool is_upcast = dtype && mapped.source_dtype == DType::kFloat32 && !weights.quantization.is_null();
+  ConversionRecord record{.family = out.family,
+                          .user_recipe = weights.user_recipe,
+                          .choices = weights.model.choices(),
+                          .multimodal = weights.model.is_multimodal(),
+                          .complete = out.left_out.size() == weights.duplicates.size(),
+                          .had_copies = !weights.duplicates.empty(),
+                          .dtype = is_upcast ? DType::kBfloat16 : mapped.source_dtype,
+                          .odd_dtypes = mapped.odd_dtypes,
+                          .has_trained_tokenizer = weights.record.has_trained_tokenizer,
+                          .run_flags = weights.record.run_flags,
+                          .run_inexact = weights.record.run_inexact};
+  // The config that came with a library's weights may state any dtype.
+  if (weights.library != nullptr) record.dtype = weights.record.dtype;
+  return record;
+}
+
 }  // namespace
 
 void require_fit(const ModelWeights& weights, const Resources& resources) {
@@ -88,8 +115,16 @@ Converted output_for(const ResolvedModel& resolved) {
 Mapped flat_weights(const ModelWeights& weights, std::optional<DType> dtype, const Resources& resources) {
   require_fit(weights, resources);
   if (!weights.model.open_choices().empty()) throw weights.model.unsettled();
+  return in_flat_form(weights, dtype);
+}
+
+Mapped in_flat_form(const ModelWeights& weights, std::optional<DType> dtype) {
+  const BoundRecipe& model = weights.model;
   if (weights.naming == Naming::kMaxText) return {weights.found.tree};
-  return to_maxtext(weights.mappings, weights.model.tensors(), dtype);
+  if (weights.naming == Naming::kHuggingFace) return to_maxtext(weights.mappings, model.tensors(), dtype);
+  const Tensors hf =
+      tensors_by_name(to_hf(weights.mappings, model.tensors(), std::nullopt, weights.record.odd_dtypes).tree);
+  return to_maxtext(mappings_within(model.mappings(), hf), hf, dtype);
 }
 
 Converted export_maxtext(const ModelWeights& weights, Layout layout, std::optional<DType> dtype,
@@ -98,21 +133,15 @@ Converted export_maxtext(const ModelWeights& weights, Layout layout, std::option
   Mapped flat = flat_weights(weights, dtype, resources);
   Converted out = output_for(weights);
   out.add(weights.findings);
-  add_notes(model, dtype ? "" : folding_note(weights.mappings, flat.tree, false), out);
-  // The dtype that a quantized model's config states is not that of the weights as they were dequantized.
-  const bool is_upcast = dtype && flat.source_dtype == DType::kFloat32 && !weights.quantization.is_null();
-  out.provenance = ConversionRecord{.family = out.family,
-                                    .user_recipe = weights.user_recipe,
-                                    .choices = model.choices(),
-                                    .multimodal = model.is_multimodal(),
-                                    .complete = out.left_out.size() == weights.duplicates.size(),
-                                    .had_copies = !weights.duplicates.empty(),
-                                    .dtype = is_upcast ? DType::kBfloat16 : flat.source_dtype,
-                                    .odd_dtypes = std::move(flat.odd_dtypes),
-                                    .has_trained_tokenizer = weights.record.has_trained_tokenizer,
-                                    .run_flags = weights.record.run_flags,
-                                    .run_inexact = weights.record.run_inexact}
-                       .write();
+  const bool is_librarys = weights.library != nullptr;
+  add_notes(model,
+            dtype ? "" : folding_note(is_librarys ? model.mappings() : weights.mappings, flat.tree, false),
+            out);
+  if (is_librarys) {
+    append(out.notes, weights.config_edits);
+    restate_config(weights.config_text, model.config(), std::nullopt, std::nullopt, out);
+  }
+  out.provenance = record_of_import(weights, flat, dtype, out).write();
   out.layout = layout;
   out.tree = wrap_weights(place_layers(std::move(flat.tree), model.plan(), layout));
   return out;
@@ -120,7 +149,8 @@ Converted export_maxtext(const ModelWeights& weights, Layout layout, std::option
 
 Converted export_hf(const ModelWeights& weights, std::optional<DType> dtype) {
   const BoundRecipe& model = weights.model;
-  Tree flat = flat_weights(weights, dtype, {}).tree;
+  require_fit(weights, {});
+  Tree flat = weights.library != nullptr ? weights.found.tree : flat_weights(weights, dtype, {}).tree;
   require_expressed(weights.record, weights.allow);
 
   Converted out = output_for(weights);
@@ -138,7 +168,7 @@ Converted export_hf(const ModelWeights& weights, std::optional<DType> dtype) {
     if (weights.record.had_copies && leaf != out.tree.end()) out.tree.push_back({{{name}}, leaf->tensor});
   }
   append(out.left_out, cut_padding(weights.mappings, flat));
-  add_notes(model, folding_note(weights.mappings, flat, true), out);
+  if (weights.library == nullptr) add_notes(model, folding_note(weights.mappings, flat, true), out);
   // MaxText has no head for another task, so the export is a language model.
   Value config = model.config();
   if (const Value classes = config["architectures"];
@@ -153,6 +183,37 @@ Converted export_hf(const ModelWeights& weights, std::optional<DType> dtype) {
   restate_config(weights.config_text, config, dtype.value_or(mapped.source_dtype),
                  is_own_config ? weights.record.dtype : std::nullopt, out);
   out.provenance = ConversionRecord{.user_recipe = weights.user_recipe}.write();
+  return out;
+}
+
+Converted export_library(const ModelWeights& weights, const Library& library, std::optional<DType> dtype,
+                         const Resources& resources, const Tree& like) {
+  BoundRecipe model = weights.model;
+  model.bind_tensors(like);
+  const std::vector<Mapping> all = model.mappings(library);
+  const bool is_hugging_face = weights.naming == Naming::kHuggingFace;
+  require_fit(weights, resources);
+  Converted out = is_hugging_face ? output_for(weights) : export_hf(weights, dtype);
+  if (is_hugging_face) out.add(weights.findings);
+  const Tensors hf = is_hugging_face ? weights.model.tensors() : tensors_by_name(out.tree);
+  // Under --allow mismatch some weights may be absent.
+  const std::vector<Mapping> mappings = weights.allow.mismatch ? mappings_within(all, hf) : all;
+  for (const Mapping& mapping : mappings) {
+    const std::int64_t rows = mapping.hf_shape(0)[0];
+    if (mapping.padded == 0 || mapping.padded >= rows) continue;
+    out.left_out.push_back(
+        {fmt::format("{}[{}:{}]", mapping.hf_name(0, 0), mapping.padded, rows),
+         fmt::format("past the {} that {} has", counted(mapping.padded, "row"), library.title)});
+  }
+  Mapped mapped = to_maxtext(mappings, hf, dtype);
+  // Loading has reported what the weights' own library computes, unless a conversion wrote them.
+  if (weights.library != &library) append(out.warnings, model.edit_config_for(library));
+  ConversionRecord record = record_of_import(weights, mapped, dtype, out);
+  // The choices that only MaxText's tensors have say nothing about these.
+  for (const auto& [choice, form] : model.hidden_choices()) record.choices.erase(choice);
+  out.provenance = record.write();
+  out.library = &library;
+  out.tree = std::move(mapped.tree);
   return out;
 }
 

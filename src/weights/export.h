@@ -9,6 +9,7 @@ namespace tensorferry {
 // A tree as it is to be stored, with all that goes beside it.
 struct Converted : Findings {
   Target to = Target::kMaxText;
+  const Library* library = nullptr;  // for Target::kLibrary
   Tree tree;
   std::optional<Layout> layout;
   std::string family;
@@ -35,12 +36,22 @@ struct Converted : Findings {
 [[nodiscard]] Mapped flat_weights(const ModelWeights& weights, std::optional<DType> dtype,
                                   const Resources& resources);
 
-// The weights have Hugging Face's names. The result is the tree that `load_parameters_path` takes.
+// Works like flat_weights(), for weights that are known to fit.
+[[nodiscard]] Mapped in_flat_form(const ModelWeights& weights, std::optional<DType> dtype);
+
+// The weights have Hugging Face's names or a library's. The result is the tree that `load_parameters_path`
+// takes.
 [[nodiscard]] Converted export_maxtext(const ModelWeights& weights, Layout layout, std::optional<DType> dtype,
                                        const Resources& resources);
 
-// The weights have MaxText's names, and were loaded with `is_export` and `edits_config`.
+// The weights have MaxText's names or a library's, and were loaded with `is_export` and `edits_config`.
 [[nodiscard]] Converted export_hf(const ModelWeights& weights, std::optional<DType> dtype);
+
+// The weights have any naming, and were loaded as for export_hf(). The result has the library's plain paths
+// (library_tree.h). `like` holds weights with such paths, whose shapes settle what the library leaves open.
+[[nodiscard]] Converted export_library(const ModelWeights& weights, const Library& library,
+                                       std::optional<DType> dtype, const Resources& resources,
+                                       const Tree& like = {});
 
 // Exports a checkpoint that has Hugging Face's names already, of any family. `out` has its config and its
 // files, and gets its tree. Quantized weights stay so only if no dtype is given and transformers loads them.
@@ -57,7 +68,7 @@ void require_expressed(const ConversionRecord& record, const Allowances& allow);
 // Error if they would compute another model, unless that is allowed.
 void add_arguments(const ModelWeights& weights, Converted& out);
 
-// Cuts off the rows that a rule's `pad` adds, and returns them as left out.
+// Cuts off the rows that the `pad` of one of MaxText's rules adds, and returns them as left out.
 std::vector<LeftOut> cut_padding(std::span<const Mapping> mappings, Tree& flat);
 
 // Sets `out.config` to `config`, updated to describe dequantized weights of `dtype`, and removes the files

@@ -78,12 +78,48 @@ void import_maxtext(Unwrapped unwrapped, const LoadOptions& options, ModelWeight
   if (options.is_export) model.choose_export_prefix();
 }
 
+void import_library(LibraryTree stored, const LoadOptions& options, ModelWeights& weights) {
+  BoundRecipe& model = weights.model;
+  const ConversionRecord& record = weights.record;
+  weights.naming = Naming::kLibrary;
+  weights.library = stored.library;
+  if (!stored.factors.empty()) {
+    throw mismatch(
+        "it has {}: that is a LoRA factor, and without it the model would not be the one that was "
+        "trained; merge it first",
+        printable(stored.factors.front().path));
+  }
+  const bool is_recorded = record.family == model.recipe().name;
+  if (is_recorded) model.choose(record.choices);
+  model.set_multimodal(options.multimodal.value_or(is_recorded && record.multimodal));
+  if (options.is_export) model.set_exporting();
+  model.check_refusals({}, Naming::kLibrary);
+  weights.findings.add(stored);
+  Tree& tree = weights.found.tree = std::move(stored.weights);
+  if (!model.is_multimodal()) {
+    for (LeftOut& leaf : leave_out_tower(tree, *weights.library)) {
+      if (model.has_tower()) leaf.reason += "; --multimodal carries it";
+      weights.findings.left_out.push_back(std::move(leaf));
+    }
+  }
+  const auto is_quantized = [](const Leaf& leaf) { return leaf.path.back().text == "qvalue"; };
+  if (const auto leaf = std::ranges::find_if(tree, is_quantized); leaf != tree.end()) {
+    throw advise(
+        mismatch("it has {}: its weights are quantised", printable(leaf->path)), {},
+        "use the checkpoint that they were made from. A QLoRA adapter in it can be exported with --to peft");
+  }
+  model.bind_tensors(tree);
+  append(weights.findings.warnings, follow_library(*weights.library, record, weights));
+  weights.config_edits = model.edit_config_for_export();
+  model.choose_export_prefix();
+}
+
 void leave_out_misfits(ModelWeights& weights) {
   const Tensors& found = weights.model.tensors();
   std::vector<std::string> lacking;
   std::erase_if(weights.mappings, [&](const Mapping& mapping) {
     const std::size_t before = lacking.size();
-    const auto expect = weights.naming == Naming::kMaxText ? expected_maxtext : expected_hf;
+    const auto expect = weights.naming == Naming::kHuggingFace ? expected_hf : expected_maxtext;
     for (const Leaf& leaf : expect({&mapping, 1}, DType::kFloat32)) {
       if (!found.contains(join(leaf.path))) lacking.push_back(join(leaf.path));
     }
@@ -117,7 +153,7 @@ std::string drop_option(const std::vector<std::string>& names) {
 
 Tree ModelWeights::expected() const {
   const DType dtype = stated_dtype(model.config()).value_or(DType::kBfloat16);
-  return naming == Naming::kMaxText ? expected_maxtext(mappings, dtype) : expected_hf(mappings, dtype);
+  return naming == Naming::kHuggingFace ? expected_hf(mappings, dtype) : expected_maxtext(mappings, dtype);
 }
 
 Error ModelWeights::misfit() const {
@@ -137,12 +173,16 @@ std::shared_ptr<const ModelWeights> load_weights(Checkpoint checkpoint, Resolved
   weights->maker = checkpoint.maker;
   if (std::optional<Unwrapped> maxtext = unwrap_weights(checkpoint.tree)) {
     import_maxtext(std::move(*maxtext), options, *weights);
+  } else if (std::optional<LibraryTree> other = unwrap_library(checkpoint.tree)) {
+    import_library(std::move(*other), options, *weights);
   } else {
     import_hf(std::move(checkpoint.tree), options, *weights);
   }
-  weights->mappings = weights->model.mappings();
+  weights->mappings =
+      weights->library != nullptr ? weights->model.mappings(*weights->library) : weights->model.mappings();
   weights->fit = match(weights->found.tree, weights->expected());
-  if (options.measures && weights->fit.misshapen.empty() && !weights->model.open_choices().empty()) {
+  if (options.measures && weights->library == nullptr && weights->fit.misshapen.empty() &&
+      !weights->model.open_choices().empty()) {
     settle_choices(*weights, options.original, options.resources);
     weights->mappings = weights->model.mappings();
   } else if (options.measures && weights->naming == Naming::kMaxText && weights->record.family.empty() &&
@@ -152,6 +192,17 @@ std::shared_ptr<const ModelWeights> load_weights(Checkpoint checkpoint, Resolved
   if (weights->allow.mismatch && !options.keeps_all && !weights->fit.ok() && !weights->fit.matched.empty())
     leave_out_misfits(*weights);
   return weights;
+}
+
+std::vector<std::string> follow_library(const Library& library, const ConversionRecord& record,
+                                        ResolvedModel& resolved) {
+  if (!record.family.empty()) return {};
+  if (resolved.allow.inexact) return BoundRecipe(resolved.model).edit_config_for(library);
+  return mapped(resolved.model.edit_config_for(library), [](const std::string& difference) {
+    return difference +
+           ". The config is changed to describe the model that was trained; --allow inexact keeps it as it "
+           "is";
+  });
 }
 
 void require_indexed(const Checkpoint& checkpoint) {

@@ -5,9 +5,12 @@
 // A ResolvedModel says which model it is. load_weights() finds that model's weights in the checkpoint, with
 // one importer for each Naming, and matches them against the tree that the recipe expects. The exporters take
 // them to another naming by way of MaxText's flat form, so a new naming needs one importer and one exporter.
+// The other libraries (recipe/libraries.h) share one of each, which go by way of Hugging Face's names: like
+// those, they fold no constants, so their conversions are exact in any dtype.
 #pragma once
 #include "core/findings.h"
 #include "match/match.h"
+#include "weights/library_tree.h"
 #include "weights/resolve.h"
 
 namespace tensorferry {
@@ -34,12 +37,13 @@ struct LoadOptions {
 
 struct ModelWeights : ResolvedModel {
   Naming naming = Naming::kHuggingFace;
+  const Library* library = nullptr;  // for Naming::kLibrary
   ConversionRecord record;
-  std::vector<Mapping> mappings;
-  FlatTree found;            // the weights under `naming`, dequantized, with each layer on its own
-  Tree stored;               // for MaxText's names: the same with their layers as stored
-  std::string odd_wrapping;  // see Unwrapped
-  Tree duplicates;           // the tensors that should only repeat one of `found`
+  std::vector<Mapping> mappings;  // between Hugging Face's names and the library's, or else MaxText's
+  FlatTree found;                 // the weights under `naming`, dequantized, with each layer on its own
+  Tree stored;                    // for MaxText's names: the same with their layers as stored
+  std::string odd_wrapping;       // see Unwrapped
+  Tree duplicates;                // the tensors that should only repeat one of `found`
   Match fit;  // `found` against expected(); `check` and `diff` report it, and the rest require it
   Findings findings;
   std::vector<std::string> config_edits;  // a note for each edit
@@ -55,6 +59,12 @@ struct ModelWeights : ResolvedModel {
 // be told apart.
 [[nodiscard]] std::shared_ptr<const ModelWeights> load_weights(Checkpoint checkpoint, ResolvedModel resolved,
                                                                const LoadOptions& options = {});
+
+// Changes the config of `resolved` to describe what `library` computed when it trained the weights that have
+// this `record`, and returns a warning for each difference. Weights that a conversion wrote have none,
+// and under --allow inexact the config stays as it is.
+std::vector<std::string> follow_library(const Library& library, const ConversionRecord& record,
+                                        ResolvedModel& resolved);
 
 // Throws Error if the index lists a tensor that no shard holds, unless the model does without it.
 void require_indexed(const Checkpoint& checkpoint);

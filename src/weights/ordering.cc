@@ -85,9 +85,7 @@ Forms measured_forms(const ModelWeights& weights, const Checkpoint& original, co
   described.model = BoundRecipe(weights.model.shared_recipe(), weights.model.config());
   const auto theirs = probe([&] { return load_weights(original, described); });
   if (!theirs || !theirs->fit.ok() || !theirs->model.open_choices().empty()) return {};
-  const Tree flat = theirs->naming == Naming::kMaxText
-                        ? theirs->found.tree
-                        : to_maxtext(theirs->mappings, theirs->model.tensors(), std::nullopt).tree;
+  const Tree flat = in_flat_form(*theirs, std::nullopt).tree;
   const std::set<std::string> paths = unsettled_paths(weights.model);
   Forms forms;
   for (const Choice* choice : weights.model.open_choices()) {

@@ -75,6 +75,7 @@ def test_no_folder_holds_more_than_a_fifth_of_the_code():
 def test_a_family_is_a_data_file():
     families = {re.match("[a-z]+", file.stem)[0] for file in (ROOT / "recipes").glob("*.yaml")} - {
         "layers",
+        "libraries",
         "sources",
     }
     # transformers calls one way of scaling the rotary frequencies `llama3`, and config.json has that word.

@@ -39,6 +39,10 @@ MAKERS = {
     "lora": lambda get, to: stock_peft.make_adapter(get("Qwen3-4B"), to, TOKENS),
     "run/checkpoints": lambda get, to: save_run(get("ckpt"), to),
     "tuned/checkpoints": lambda get, to: cli.convert(get("lora"), to, "--config", get("Qwen3-4B")),
+    "tunix-run": lambda get, to: cli.convert(get("Qwen3-4B"), to, "--to", "tunix"),
+    "tunix-lora-run": lambda get, to: cli.convert(
+        get("lora"), to, "--to", "tunix", "--config", get("Qwen3-4B")
+    ),
     "ref.safetensors": lambda get, to: stock_transformers.record(get("Qwen3-4B"), to, TOKENS),
 }
 NAMES = list(MAKERS)

@@ -51,7 +51,10 @@ CheckReport fixable(CheckReport verdict, const Diagnosis& diagnosis, const Check
 }
 
 CheckReport needs_import(const CheckRequest& request, Layout layout) {
-  return fixable({}, {"it holds the model's weights under Hugging Face's names, but MaxText's are expected"},
+  const Library* library = library_of(request.checkpoint.tree);
+  return fixable({},
+                 {fmt::format("it holds the model's weights under {}'s names, but MaxText's are expected",
+                              library != nullptr ? library->title : "Hugging Face")},
                  request, layout, false);
 }
 
@@ -137,6 +140,7 @@ CheckReport against_config(const CheckRequest& request) try {
   }
   for (const auto* notes : {&weights->findings.notes, &weights->notes})
     verdict.notes.insert(verdict.notes.begin(), notes->begin(), notes->end());
+  if (weights->library != nullptr) append(verdict.notes, weights->findings.warnings);
   append(verdict.notes, not_compared(weights->findings.left_out));
   return verdict;
 } catch (const Error& error) {
@@ -155,13 +159,19 @@ CheckReport against_checkpoint(const Checkpoint& other, CheckRequest request) {
   const Checkpoint& checkpoint = request.checkpoint;
   const std::optional<Unwrapped> theirs = unwrap_weights(other.tree);
   std::optional<Unwrapped> ours = unwrap_weights(checkpoint.tree);
-  const bool is_hugging_face = checkpoint.format == Checkpoint::Format::kHuggingFace;
+  const bool is_importable =
+      checkpoint.format == Checkpoint::Format::kHuggingFace || library_of(checkpoint.tree) != nullptr;
+  if (const auto form = ours || theirs ? std::nullopt : unwrap_library(other.tree)) {
+    const auto own = unwrap_library(checkpoint.tree);
+    if (own && own->library == form->library && !own->weights.empty())
+      return compare(own->weights, form->weights);
+  }
   if (ours && !theirs && other.files.contains(kConfigFile)) {
     request.model.config = other.files.at(kConfigFile).path;
     return against_config(request);
   }
   if (!theirs) return compare(checkpoint.tree, other.tree);
-  if (!ours && !is_hugging_face) return compare(checkpoint.tree, theirs->weights);
+  if (!ours && !is_importable) return compare(checkpoint.tree, theirs->weights);
 
   // Whatever loads the other checkpoint loads an identical tree, however unusual its naming or wrapping.
   if (ours && ours->odd_wrapping == theirs->odd_wrapping && !request.layout) {
@@ -238,8 +248,10 @@ CheckReport adapter_against(std::optional<Checkpoint> base, const CheckRequest& 
   const auto is_wrapped = [](const Leaf& leaf) {
     return is_factor(leaf) && leaf.path.front().text == "params";
   };
-  if (lora::is_peft(adapter)) {
-    if (layout) verdict.diagnosis = "it fits the model, but it is in PEFT's form, and MaxText's is expected";
+  if (const Library* library = library_of(adapter.tree); library != nullptr || lora::is_peft(adapter)) {
+    if (layout)
+      verdict.diagnosis = fmt::format("it fits the model, but it is in {}'s form, and MaxText's is expected",
+                                      library != nullptr ? library->title : "PEFT");
   } else if (stored && layout && stored != layout) {
     verdict.diagnosis = fmt::format("it fits the model, but its layers are {} and the model expects them {}",
                                     name_of(*stored), name_of(*layout));

@@ -127,7 +127,7 @@ Fingerprint Conversion::fingerprint() const {
   Fingerprint all{{"tensorferry's version", TENSORFERRY_VERSION},
                   {"the source", source_.resolved().path},
                   {kSourceFiles, stamp(source_, is_orbax_source_, destination.place)},
-                  {"--to", name(kTargetNames, converted.to)},
+                  {"--to", name_of(converted.to, options.library)},
                   {"--layout", converted.layout ? name(kLayoutNames, *converted.layout) : ""},
                   {"--dtype", options.dtype},
                   {"--params-only", flag(options.params_only)},

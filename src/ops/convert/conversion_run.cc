@@ -77,8 +77,9 @@ class ConversionRun {
       if (tensor >= losses_.size())
         throw damaged("a record of unit {} names no tensor", result.record.number);
       losses_[tensor] += loss;
-      const bool is_model =
-          conversion_.converted.must_be_finite || conversion_.converted.to == Target::kMaxText;
+      const bool is_model = conversion_.converted.must_be_finite ||
+                            conversion_.converted.to == Target::kMaxText ||
+                            conversion_.converted.to == Target::kLibrary;
       if (loss.overflowed > 0 && is_model && !conversion_.options.model.allow.nan) {
         throw advise(invalid("{} has values that are too large for {}, and would become Inf",
                              printable(writer_.names()[tensor]), name_of(writer_.tensors()[tensor].dtype())),

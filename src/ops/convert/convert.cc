@@ -95,6 +95,7 @@ void describe(const Conversion& conversion, const Plan& plan, ConvertReport& rep
   const Converted& converted = conversion.converted;
   report.destination = conversion.output.tree.path;
   report.to = converted.to;
+  if (converted.library != nullptr) report.library = converted.library->name;
   report.layout = converted.layout;
   report.family = converted.family;
   report.tensors = std::ssize(conversion.writer().tensors());

@@ -20,6 +20,8 @@ Output orbax_output(const Converted& converted, const Location& destination, con
   orbax::Placement placement{
       .item = converted.item, .content = converted.step, .other_trees = converted.other_trees};
   if (converted.to == Target::kMaxText) placement = {"0", "items"};
+  if (converted.library != nullptr && !converted.library->item.empty())
+    placement = {"0", converted.library->item};
   placement.content.metadata = step_metadata(converted);
   for (const auto& [name, file] : converted.item_files) {
     std::vector<std::string>& items = placement.copied_items;

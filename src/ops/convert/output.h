@@ -15,7 +15,7 @@ struct Output {
 };
 
 [[nodiscard]] inline bool is_orbax(std::optional<Target> to) {
-  return to == Target::kMaxText || to == Target::kOrbax;
+  return to == Target::kMaxText || to == Target::kOrbax || to == Target::kLibrary;
 }
 
 // Returns the `custom_metadata` of Orbax output, as JSON.

@@ -29,8 +29,11 @@ class Translator {
         dtype_(requested_dtype(options.dtype)),
         record_(ConversionRecord::read(source_.provenance)),
         is_maxtext_(holds_maxtext_model(source_.tree)),
+        library_(is_maxtext_ ? nullptr : library_of(source_.tree)),
         content_(lora::content_of(source_)),
-        to_(options.to.value_or(default_target(is_maxtext_, options))) {
+        to_(options.to.value_or(library_ != nullptr && !options.layout
+                                    ? Target::kHuggingFace
+                                    : default_target(is_maxtext_, options))) {
     if (content_ == Content::kFactors && !options.to && to_ == Target::kHuggingFace) to_ = Target::kPeft;
     options_.to = to_;
   }
@@ -46,15 +49,24 @@ class Translator {
     require_dropped(merged_.left_out, options_.drop);
     if (to_ == Target::kHuggingFace && options_.layout)
       merged_.notes.emplace_back("--layout has no effect on a Hugging Face model");
+    if (to_ == Target::kLibrary && options_.layout)
+      throw invalid("--layout is for MaxText's layers, and {} has one layout",
+                    library_named(options_.library).title);
+    const bool is_adapter = content_ == Content::kPeft || content_ == Content::kFactors;
     if (to_ == Target::kPeft) {
       out_ = lora::export_adapter({std::move(source_), options_.adapter}, options_);
-    } else if (to_ == Target::kMaxText && content_ == Content::kPeft) {
+    } else if (to_ == Target::kMaxText && is_adapter && !is_maxtext_) {
       out_ = lora::import_adapter({std::move(source_), options_.adapter}, options_);
-    } else if (to_ == (is_maxtext_ ? Target::kHuggingFace : Target::kMaxText)) {
+    } else if (to_ == Target::kLibrary && is_adapter) {
+      const Library& library = library_named(options_.library);
+      out_ = lora::adapter_for_library({std::move(source_), options_.adapter}, library,
+                                       !library.own_factors.empty(), options_);
+    } else if (renames()) {
       rename_weights();
     } else {
       keep_names();
     }
+    if (out_.library != nullptr) out_.tree = wrap_library(std::move(out_.tree), *out_.library);
     out_.to = to_;
     out_.files = with_named_tokenizer(std::move(out_.files), options_.model.tokenizer);
     out_.must_be_finite =
@@ -70,6 +82,11 @@ class Translator {
 
  private:
   using Content = lora::Content;
+
+  [[nodiscard]] bool renames() const {
+    if (to_ == Target::kHuggingFace) return is_maxtext_ || library_ != nullptr;
+    return to_ == Target::kLibrary || (to_ == Target::kMaxText && !is_maxtext_);
+  }
 
   void complete_files() {
     for (const auto& [name, file] : out_.files) {
@@ -97,7 +114,8 @@ class Translator {
       throw advise(invalid("--adapter gives a whole model, and --to peft an adapter"), "",
                    "export the adapter alone: tensorferry convert ADAPTER DST --to peft --config BASE");
     }
-    if (!is_named && content_ == Content::kPeft && to_ != Target::kMaxText && (!keeps_tree || has_settings)) {
+    if (!is_named && content_ == Content::kPeft && to_ != Target::kMaxText && to_ != Target::kLibrary &&
+        (!keeps_tree || has_settings)) {
       throw advise(
           invalid("it is a PEFT adapter, not a model"), "",
           "convert it with --to maxtext, or merge it: tensorferry convert BASE DST --adapter ADAPTER");
@@ -111,10 +129,10 @@ class Translator {
       throw advise(invalid("it holds no LoRA factors, which --to peft, --lora-alpha and --quantize are for"),
                    "", "to merge an adapter into it, name that with --adapter");
     }
-    if (!is_named && (content_ != Content::kFactorsAndBase || to_ != Target::kHuggingFace)) return;
+    if (!is_named && (content_ != Content::kFactorsAndBase || !renames())) return;
     merged_ = lora::merge_named(source_, options_, opened);
     // The merged tree's `step` is not the source's, so an export does not name it as left out.
-    if (is_maxtext_ && to_ == Target::kHuggingFace)
+    if (is_maxtext_ && renames())
       std::erase_if(source_.tree, [](const Leaf& leaf) { return leaf.path == Path{{"step"}}; });
     content_ = Content::kNoAdapter;
     record_ = ConversionRecord::read(source_.provenance);
@@ -127,13 +145,13 @@ class Translator {
             .resources = options_.resources};
   }
 
-  // Converts the weights from Hugging Face's names to MaxText's, or back.
+  // Converts the weights from one naming to another.
   void rename_weights() {
     // Hugging Face's names are one key each, with dots in it.
     const auto has_dots = [](const Leaf& leaf) {
       return leaf.tensor && join(leaf.path).find('.') != std::string::npos;
     };
-    if (!is_maxtext_ && source_.format == Checkpoint::Format::kOrbax &&
+    if (!is_maxtext_ && library_ == nullptr && source_.format == Checkpoint::Format::kOrbax &&
         std::ranges::none_of(source_.tree, has_dots)) {
       throw advise(invalid("it holds no model's weights under MaxText's or Hugging Face's names"), "",
                    "keep the tree as it is with --to orbax or --to safetensors");
@@ -151,10 +169,14 @@ class Translator {
       if (!is_about_input(error) || error.fix().empty()) throw;
       throw advise(error, {}, "or copy the tensors as they are with --to orbax or --to safetensors");
     }
-    out_ = is_maxtext_ ? export_hf(*weights, dtype_)
-                       : export_maxtext(*weights, options_.layout.value_or(Layout::kScanned), dtype_,
-                                        options_.resources);
-    if (!is_maxtext_) add_arguments(*weights, out_);
+    if (to_ == Target::kHuggingFace) {
+      out_ = export_hf(*weights, dtype_);
+    } else if (to_ == Target::kLibrary) {
+      out_ = export_library(*weights, library_named(options_.library), dtype_, options_.resources);
+    } else {
+      out_ = export_maxtext(*weights, options_.layout.value_or(Layout::kScanned), dtype_, options_.resources);
+      add_arguments(*weights, out_);
+    }
     out_.provenance.merge(ConversionRecord{.origin = origin}.write());
   }
 
@@ -177,6 +199,9 @@ class Translator {
     const bool is_changed = options_.layout || dtype_ || options_.params_only || !adapter.path.empty() ||
                             adapter.alpha || !adapter.quantize.empty();
     if (!is_changed && (to_ == Target::kOrbax || to_ == Target::kSafetensors)) return copy_plainly();
+    if (library_ != nullptr && options_.params_only)
+      throw advise(invalid("--params-only is for a MaxText model, and this is one of {}", library_->title),
+                   {}, fmt::format("--to {} keeps only its weights", library_->name));
     if (to_ != Target::kHuggingFace) return is_maxtext_ ? rearrange_maxtext() : change_other_tree();
     if (!out_.config && !out_.files.contains(kConfigFile))
       throw advise(no_config(source_), {}, "or copy the tensors with --to safetensors");
@@ -188,7 +213,8 @@ class Translator {
     if (resolved_) out_.provenance.merge(ConversionRecord{.user_recipe = resolved_->user_recipe}.write());
     if (is_maxtext_) out_.layout = layout_of(source_.tree);
     // safetensors has no step metadata, where a run keeps its adapter's settings.
-    if (const std::string settings = lora::Settings(source_).json(); is_maxtext_ && settings != "{}")
+    if (const std::string settings = lora::Settings(source_).json();
+        (is_maxtext_ || library_ != nullptr) && settings != "{}")
       out_.provenance[lora::kRecord] = settings;
     out_.tree = std::move(source_.tree);
   }
@@ -200,6 +226,8 @@ class Translator {
       throw invalid("{} is for a MaxText model, and this tree has no `decoder` with layers",
                     lacks_layers ? "--layout" : "--params-only");
     }
+    if (library_ != nullptr && content_ != Content::kNoAdapter)
+      out_.provenance[lora::kRecord] = lora::Adapter(source_, options_.adapter).settings.json();
     out_.tree = std::move(source_.tree);
     // An optimizer's state has layers, though it holds no model.
     if (options_.layout) change_layout(plan_of(resolved_));
@@ -305,6 +333,7 @@ class Translator {
   std::optional<DType> dtype_;
   ConversionRecord record_;
   bool is_maxtext_;
+  const Library* library_;  // the one whose names the source has, or null
   Content content_;
   Target to_;
   lora::Merged merged_;

@@ -29,11 +29,14 @@ Comparable align_adapters(Checkpoint& a, Checkpoint& b, const ModelOptions& mode
     Checkpoint& peft = lora::is_peft(a) ? a : b;
     Checkpoint& maxtext = lora::is_peft(a) ? b : a;
     // Converting in the original direction makes a lossless conversion compare equal bit for bit.
-    const bool was_exported = !ConversionRecord::read(peft.provenance).family.empty();
+    const bool is_librarys = library_of(maxtext.tree) != nullptr;
+    const bool was_exported = is_librarys || !ConversionRecord::read(peft.provenance).family.empty();
     Checkpoint& moved = was_exported ? maxtext : peft;
     const Checkpoint& other = was_exported ? peft : maxtext;
     ConvertOptions options{.layout = layout_of(other.tree), .model = model};
-    if (!lora::Settings(maxtext).alpha()) {
+    // What a library computed otherwise than the config says is no difference between the factors.
+    options.model.allow.inexact = options.model.allow.inexact || is_librarys;
+    if (!lora::Adapter(maxtext, {}).settings.alpha()) {
       result.notes.push_back(
           fmt::format("{} records no alpha, so only the factors are compared", maxtext.location.shown()));
       options.adapter.alpha = lora::Adapter(peft, {}).settings.alpha();

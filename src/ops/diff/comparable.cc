@@ -53,6 +53,10 @@ class Comparer {
       is_first_maxtext ? import_against(b, a) : import_against(a, b);
     } else if (is_first_maxtext || (layout_of(a.tree) && layout_of(b.tree))) {
       flatten_both();
+    } else if (library_of(a.tree) != nullptr) {
+      rename_for_library(a, b);
+    } else if (library_of(b.tree) != nullptr) {
+      rename_for_library(b, a);
     } else {
       respell_both();
     }
@@ -141,6 +145,35 @@ class Comparer {
     notes_.emplace_back(
         "they are compared layer by layer, under MaxText's names and with its folded constants");
     append(notes_, model.notes());
+  }
+
+  // A library folds no constants, so under its names a lossless conversion in either direction is bit for bit
+  // equal. Two forms of one library need no config.
+  void rename_for_library(Checkpoint& first, Checkpoint& second) {
+    std::optional<LibraryTree> ours = probe([&] { return unwrap_library(first.tree); });
+    std::optional<LibraryTree> theirs = probe([&] { return unwrap_library(second.tree); });
+    if (!ours || (is_state(first.tree) && is_state(second.tree))) return;
+    const Library& library = *ours->library;
+    if (theirs && theirs->library == &library) {
+      note_left_out(second, theirs->left_out);
+      second.tree = std::move(theirs->weights);
+      append(second.tree, std::move(theirs->factors));
+    } else {
+      const Checkpoint& described = second.files.contains(kConfigFile) ? second : first;
+      if (!theirs && !model_if_known(described, options_)) return;
+      trying_to("compare", second.location, [&] {
+        const bool has_tower = ours->has_tower() && (!theirs || theirs->has_tower());
+        const auto weights = load_weights(second, require_model(described, options_),
+                                          {.multimodal = has_tower, .dtype = precision_of(ours->weights)});
+        Converted renamed = export_library(*weights, library, std::nullopt, {}, ours->weights);
+        note_left_out(second, renamed.left_out);
+        second.tree = std::move(renamed.tree);
+      });
+    }
+    note_left_out(first, ours->left_out);
+    first.tree = std::move(ours->weights);
+    append(first.tree, std::move(ours->factors));
+    notes_.push_back(fmt::format("they are compared layer by layer, under {}'s names", library.title));
   }
 
   void respell_both() {
