@@ -71,7 +71,7 @@ Merge merge_for(const Change& change, const LibraryMatrix& matrix, const Shape& 
   return merge;
 }
 
-std::map<const Source*, Tensor> merged_arrays(std::map<const Source*, std::pair<Tensor, Merge>> merges) {
+std::map<const Source*, Tensor> merged_arrays(std::map<const Source*, std::pair<Tensor, Merge>>&& merges) {
   std::map<const Source*, Tensor> arrays;
   for (auto& [array, merge] : merges) arrays[array] = merged(merge.first, std::move(merge.second));
   return arrays;

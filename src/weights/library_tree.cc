@@ -70,10 +70,10 @@ std::optional<std::string> root_before(const std::string& name, std::span<const 
     if (keys.empty())
       keys = split(name.substr(0, name.size() - (names_factor(name) ? kFactorSuffixBytes : 0)), '/');
     const std::vector<std::string> wanted = split(mark, '/');
-    const auto found = std::ranges::search(keys, wanted, fits_mark);
-    if (found.empty()) continue;
+    const auto found = std::search(keys.begin(), keys.end(), wanted.begin(), wanted.end(), fits_mark);
+    if (found == keys.end()) continue;
     std::string root;
-    for (auto key = keys.begin(); key != found.begin(); ++key) root += *key + "/";
+    for (auto key = keys.begin(); key != found; ++key) root += *key + "/";
     return root;
   }
   return std::nullopt;
