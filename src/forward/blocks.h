@@ -15,4 +15,13 @@ namespace tensorferry {
 // Returns a gated MLP, a mixture of experts, or their sum. The block takes rows that are not yet normalized.
 [[nodiscard]] std::unique_ptr<Block> make_feed_forward(Builder& builder, std::int64_t width);
 
+// Returns the block that adds a layer's own input. `embedder` is the path of the module that all layers
+// share.
+[[nodiscard]] std::unique_ptr<Block> make_layer_input(Builder& builder, const std::string& embedder,
+                                                      std::int64_t layer, std::int64_t width);
+
+using Activation = float (*)(float);
+// Returns the function that the recipe's `activation` names.
+[[nodiscard]] Activation activation_of(Builder& builder);
+
 }  // namespace tensorferry

@@ -16,6 +16,8 @@ class Block {
   [[nodiscard]] virtual Rows apply(const Rows& x, Pass& pass) = 0;
   // Returns how many values the block's KvCache holds after `tokens` tokens.
   [[nodiscard]] virtual std::int64_t cache_size(std::int64_t /*tokens*/) const { return 0; }
+  // Returns whether later layers use that cache too.
+  [[nodiscard]] virtual bool shares_cache() const { return false; }
 };
 
 // Every method throws Error if the recipe or a tensor does not fit. A `module` is a path below `prefix`.
@@ -59,6 +61,8 @@ class Builder {
 
   Weights& weights;
   std::string prefix;
+  // The shape of the key kernel of the layer that fills each shared cache.
+  std::map<std::string, Shape> shared_keys;
 
  private:
   [[nodiscard]] Error wrong(std::string_view key, const std::string& wanted);

@@ -17,8 +17,7 @@ using Mlp = std::array<Matrix*, 3>;
 class Gating {
  public:
   explicit Gating(Builder& builder)
-      : activation_(std::array{silu, gelu_tanh, gelu, relu}.at(
-            builder.choice("activation", {"silu", "gelu_tanh", "gelu", "relu"}))),
+      : activation_(activation_of(builder)),
         limit_(static_cast<float>(builder.number("swiglu_limit", HUGE_VAL))),
         alpha_(static_cast<float>(builder.number("swiglu_alpha"))) {}
 
@@ -40,7 +39,7 @@ class Gating {
     return gate * sigmoid(alpha_ * gate) * (std::clamp(up, -limit_, limit_) + 1);
   }
 
-  float (*activation_)(float);
+  Activation activation_;
   float limit_;
   float alpha_;
 };
@@ -153,6 +152,11 @@ class FeedForward final : public Block {
 };
 
 }  // namespace
+
+Activation activation_of(Builder& builder) {
+  return std::array{silu, gelu_tanh, gelu, relu}.at(
+      builder.choice("activation", {"silu", "gelu_tanh", "gelu", "relu"}));
+}
 
 std::unique_ptr<Block> make_feed_forward(Builder& builder, std::int64_t width) {
   return std::make_unique<FeedForward>(builder, width);

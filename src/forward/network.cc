@@ -6,7 +6,6 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "engine/budget.h"
-#include "engine/fill.h"
 #include "forward/activation.h"
 #include "forward/blocks.h"
 #include "kernel/float_bits.h"
@@ -20,7 +19,7 @@ constexpr const char* kTable = "token_embedder/embedding";
 constexpr const char* kHead = "decoder/logits_dense";
 
 // A pass and its caller hold at most this many copies of the rows, at the model's width and at the widest.
-constexpr std::int64_t kNarrowCopies = 10;
+constexpr std::int64_t kNarrowCopies = 11;
 constexpr std::int64_t kWideCopies = 5;
 
 void copy_column(const Matrix& matrix, std::int64_t column, std::span<float> out) {
@@ -75,22 +74,25 @@ void Network::add_layer(Builder& builder, std::int64_t layer) {
   windows_.insert({builder.count("window"), builder.count("chunk")});
   windows_.erase(0);
   stages_.push_back({layer, "attention", builder.drain_names(), false});
-  residuals_.push_back(
-      {{},
-       make_feed_forward(builder, width()),
-       norm("mlp_post_norm"),
-       builder.flag("layer_scale") ? builder.small(builder.text("layer_scale"), 1) : nullptr});
-  stages_.push_back({layer, builder.flag("experts") ? "experts" : "mlp", builder.drain_names()});
+  residuals_.push_back({{}, make_feed_forward(builder, width()), norm("mlp_post_norm")});
+  std::string name = builder.flag("experts") ? "experts" : "mlp";
+  if (builder.flag("layer_inputs")) {
+    stages_.push_back({layer, std::exchange(name, "input"), builder.drain_names(), false});
+    residuals_.push_back({{}, make_layer_input(builder, builder.text("layer_inputs"), layer, width())});
+  }
+  if (builder.flag("layer_scale")) residuals_.back().scale = builder.small(builder.text("layer_scale"), 1);
+  stages_.push_back({layer, name, builder.drain_names()});
 }
 
 bool Network::routes() const { return std::ranges::count(stages_, "experts", &Stage::name) > 0; }
 
 void Network::prepare(const Workload& workload, std::int64_t memory, const Resources& resources) {
-  resources_ = resources;
   cached_tokens_ = workload.cached_tokens;
   std::int64_t values = workload.rows * (kNarrowCopies * width() + kWideCopies * weights_.widest(head_));
-  for (const Residual& residual : residuals_)
-    values += cached_tokens_ > 0 ? residual.block->cache_size(cached_tokens_) : 0;
+  for (const Residual& residual : residuals_) {
+    if (cached_tokens_ > 0 || residual.block->shares_cache())
+      values += residual.block->cache_size(cached_tokens_ > 0 ? cached_tokens_ : workload.rows);
+  }
   const std::int64_t bytes = values * size_of(DType::kFloat32);
   if (4 * bytes > 3 * memory) {
     throw advise(invalid("the activations of {} take {}, which is too much of the memory budget",
@@ -113,23 +115,18 @@ void Network::require_ids(std::span<const std::int64_t> ids) const {
 }
 
 Rows Network::embed(std::span<const std::int64_t> ids, Pass& pass) const {
-  Rows x{std::ssize(ids), width()};
-  std::vector<Request> requests;
-  for (std::int64_t row = 0; row < x.count; ++row) {
-    if (embedding_->kept != nullptr) {
-      copy_column(*embedding_, ids[row], x[row]);
-    } else {
-      requests.push_back({&table_, {{ids[row], 0}, {1, width()}}, std::as_writable_bytes(x[row])});
-    }
-  }
-  if (!requests.empty()) fill(requests, resources_);
+  Rows x = embedding_->kept != nullptr ? Rows{std::ssize(ids), width()} : weights_.look_up(table_, ids);
+  for (std::int64_t row = 0; embedding_->kept != nullptr && row < x.count; ++row)
+    copy_column(*embedding_, ids[row], x[row]);
   pass.add_noise(x.values, kTable);
   return x;
 }
 
 void Network::advance(std::size_t stage, std::span<const std::int64_t> ids, Rows& x, Pass& pass) {
   if (stage == 0) {
-    x = embed(ids, pass);
+    pass.embeddings = x = embed(ids, pass);
+    pass.ids.assign(ids.begin(), ids.end());
+    if (cached_tokens_ == 0) pass.shared_caches.clear();
     return;
   }
   const Residual& residual = residuals_[stage - 1];

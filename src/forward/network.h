@@ -12,7 +12,7 @@ namespace tensorferry {
 // One step of the forward pass: the embedding, or one residual block.
 struct Stage {
   std::optional<std::int64_t> layer;  // nullopt for the embedding
-  std::string name;                   // embedding, attention, mlp or experts
+  std::string name;                   // embedding, attention, mlp, experts or input
   std::vector<std::string> tensors;
   bool ends_layer = true;
 };
@@ -34,7 +34,7 @@ class Network {
   void prepare(const Workload& workload, std::int64_t memory, const Resources& resources);
 
   [[nodiscard]] std::int64_t width() const { return embedding_->inputs; }
-  [[nodiscard]] std::int64_t layers() const { return std::ssize(stages_) / 2; }
+  [[nodiscard]] std::int64_t layers() const { return *stages_.back().layer + 1; }
   [[nodiscard]] std::int64_t vocabulary() const { return head_->outputs; }
   [[nodiscard]] const std::vector<Stage>& stages() const { return stages_; }
   [[nodiscard]] const std::vector<std::string>& head_tensors() const { return head_tensors_; }
@@ -65,7 +65,6 @@ class Network {
   void add_layer(Builder& builder, std::int64_t layer);
   [[nodiscard]] Rows embed(std::span<const std::int64_t> ids, Pass& pass) const;
 
-  Resources resources_;
   std::map<std::string, Tensor> tensors_;
   std::vector<Stage> stages_;
   std::vector<Residual> residuals_;  // one for each stage after the embedding

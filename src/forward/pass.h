@@ -67,6 +67,11 @@ class Pass {
   std::vector<bool> near_ties = std::vector<bool>(positions.size());
   // Each block's cache. It persists between calls if the network's Workload has `cached_tokens`.
   std::map<const void*, KvCache> kv_caches;
+  // The caches that several layers use, by the recipe's names. They last at least as long as one call.
+  std::map<std::string, KvCache> shared_caches;
+  // The tokens of the rows and their embeddings, from which a layer makes an input of its own.
+  std::vector<std::int64_t> ids;
+  Rows embeddings;
 
  private:
   void jitter(std::span<float> values, float error);

@@ -94,9 +94,10 @@ RotaryFrequencies rotary_frequencies(const RotarySettings& settings, std::int64_
   return result;
 }
 
-Rotary::Rotary(Builder& builder, std::int64_t start, std::int64_t size) : start_(start) {
-  if (!builder.flag("rotary")) return;
-  is_interleaved_ = builder.choice("rotary", {"halves", "pairs"}) == 1;
+Rotary::Rotary(Builder& builder, std::int64_t start, std::int64_t size, std::string_view key)
+    : start_(start) {
+  if (!builder.flag(key)) return;
+  is_interleaved_ = builder.choice(key, {"halves", "pairs"}) == 1;
   const double length = builder.number("rope_length");
   const RotarySettings settings{.scaling = builder.value("rope"),
                                 .theta = builder.number("rope_theta", 10000),

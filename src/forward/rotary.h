@@ -25,8 +25,9 @@ struct RotaryFrequencies {
 class Rotary {
  public:
   Rotary() = default;
-  // Rotates `size` values of each head, or the recipe's fraction of them, beginning at `start`.
-  Rotary(Builder& builder, std::int64_t start, std::int64_t size);
+  // Rotates `size` values of each head, or the recipe's fraction of them, beginning at `start`. The recipe's
+  // `key` says which entries turn together.
+  Rotary(Builder& builder, std::int64_t start, std::int64_t size, std::string_view key = "rotary");
 
   // Each row of `x` consists of heads of `head_size` values.
   void apply(Rows& x, std::int64_t head_size, Pass& pass) const;

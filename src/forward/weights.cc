@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/error.h"
+#include "core/text.h"
 #include "engine/fill.h"
 #include "view/views.h"
 
@@ -76,6 +78,18 @@ std::vector<Matrix*> Weights::keep(std::span<Matrix* const> matrices) {
 }
 
 void Weights::choose(std::span<Matrix* const> matrices) { routed_prefetcher_->schedule(keep(matrices)); }
+
+Rows Weights::look_up(const Leaf& table, std::span<const std::int64_t> ids) const {
+  Rows rows{std::ssize(ids), table.tensor.shape()[1]};
+  std::vector<Request> requests;
+  for (std::int64_t row = 0; row < rows.count; ++row) {
+    if (ids[row] >= table.tensor.shape()[0])
+      throw invalid("{} has no row for the token {}", printable(table.path), ids[row]);
+    requests.push_back({&table, {{ids[row], 0}, {1, rows.width}}, std::as_writable_bytes(rows[row])});
+  }
+  fill(requests, resources_);
+  return rows;
+}
 
 void Weights::read(const Matrix& matrix, std::int64_t first, std::int64_t last, const PanelVisitor& visit) {
   if (matrix.kept == nullptr) return matrix.prefetcher->read(matrix, first, last, visit);

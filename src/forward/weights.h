@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "forward/prefetcher.h"
+#include "forward/rows.h"
 
 namespace tensorferry {
 
@@ -34,6 +35,9 @@ class Weights {
   std::vector<Matrix*> keep(std::span<Matrix* const> matrices);
   // Schedules routed matrices to be read in this order. The schedule holds until the next call.
   void choose(std::span<Matrix* const> matrices);
+
+  // Reads the rows `ids` of a float32 table. Throws Error if it has no such row.
+  [[nodiscard]] Rows look_up(const Leaf& table, std::span<const std::int64_t> ids) const;
 
   static void read(const Matrix& matrix, std::int64_t first, std::int64_t last, const PanelVisitor& visit);
 
