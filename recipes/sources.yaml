@@ -54,6 +54,26 @@ adapter_fields: [peft_type, task_type, auto_mapping, base_model_name_or_path, re
 # The model types whose stacks of experts are [expert, in, out] to PEFT.
 transposed_experts: [gpt_oss, aria, aria_text]
 
+# MaxText's models that no recipe covers. `--model` refuses each with its reason.
+uncovered_models:
+  - reason: none exists for its family yet
+    names: [deepseek4-284b, deepseek4-1600b, deepseek4-tiny, deepseek4.1-flash, deepseek4.1-flash-mini, glm5.2-744b,
+            glm5.3-flash, granite-3.0-1b-a400m, hy4-preview, kimi-k3, qwen3-omni-30b-a3b, qwen3.8-flash-next,
+            qwen3.8-flash-next-mini, weaver-mini, weaver-max, gemma-2b, gemma-7b]
+  - reason: MaxText keeps its weights in FP8, and tensorferry dequantizes them; use the name without -fp8
+    names: [qwen3.5-35b-a3b-fp8, qwen3.5-35b-fp8, qwen3.5-397b-a17b-fp8]
+  - reason: it is a way to run deepseek3-671b, which is the name to use
+    names: [deepseek3-671b-2dfsdp, deepseek3-671b-batchsplit]
+  - {reason: MaxText gives its weights a layout of their own, names: [deepseek3-671b-lineage]}
+  - reason: MaxText runs it as the model without -Instruct; use that name
+    names: [llama3.1-8b-Instruct, llama3.1-70b-Instruct]
+  - {reason: MaxText has a file for it but does not accept the name, names: [llama3-405b]}
+  - reason: it makes audio or images, and transformers has no class for it
+    names: [ming-3.0-audio-tiny, ming-3.0-audio-tiny-talker, weaver, weaver-mini-diffuser]
+  - reason: it is a model for tests or research, with no twin on Hugging Face
+    names: [deepseek-custom, deepseek3-test, deepseek3-tiny, envy-test, envy-switch-base, envy-switch-large,
+            envy-switch-xxl, gpt3-52k, gpt3-6b, gpt3-22b, gpt3-175b, maxtext-omni-gemma3-qwen3, qwen3-custom-30b-a3b]
+
 # Why files do not open, or do not fit their config. The first entry with all of its evidence names the cause.
 #   files, tensors   some file of the folder, or some tensor, fits one of the patterns
 #   shape            that tensor is `empty` ([0]) or `flat` (one axis)

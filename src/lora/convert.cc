@@ -7,6 +7,7 @@
 #include "lora/maxtext_factors.h"
 #include "lora/merge.h"
 #include "view/views.h"
+#include "weights/layout.h"
 #include "weights/tokenizer_files.h"
 
 namespace tensorferry::lora {
@@ -275,7 +276,7 @@ Converted import_adapter(Adapter adapter, const ConvertOptions& options) {
     const Factors scaled = with_scale(pair, scale);
     pair = {with_rank(scaled.rows, rank), with_rank(scaled.columns, rank), scale};
   }
-  out.layout = options.layout.value_or(Layout::kScanned);
+  out.layout = layout_for(model, options.layout);
   if (out.layout == Layout::kScanned) fill_stacks(factors, mappings, out.provenance);
   Tree flat = factor_leaves(factors);
   cast_all(flat, options);

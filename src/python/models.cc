@@ -30,6 +30,11 @@ ResolvedModel with_config(ResolvedModel resolved, const std::string& text) {
   return resolved;
 }
 
+ResolvedModel with_tower(ResolvedModel resolved, bool is_wanted) {
+  resolved.model.set_multimodal(is_wanted && resolved.model.has_tower());
+  return resolved;
+}
+
 nb::dict contents_of(const ModelFiles& files) {
   nb::dict contents;
   for (const auto& [name, location] : files) {
@@ -54,6 +59,7 @@ void bind_models(nb::module_& module) {
       .def_static("of", model_in)
       .def_static("named", [](const ModelOptions& options) { return model_in({}, options); })
       .def("with_config", with_config)
+      .def("with_tower", with_tower)
       .def_ro("config", &ResolvedModel::config_text)
       .def_ro("user_recipe", &ResolvedModel::user_recipe)
       .def_prop_ro("family", [](const ResolvedModel& self) { return self.model.recipe().name; })

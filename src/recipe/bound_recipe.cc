@@ -21,8 +21,11 @@ class Patterns {
   Patterns(const std::vector<Remark>& remarks, Naming naming, Scope& scope) : naming_(naming) {
     for (const Remark& remark : remarks) {
       for (const Expression& pattern : naming == Naming::kMaxText ? remark.maxtext : remark.hf) {
-        if (!scope.holds(remark.when)) break;
-        entries_.emplace_back(scope.text(pattern), printable(scope.text(remark.say)));
+        const auto add = [&] {
+          if (scope.holds(remark.when))
+            entries_.emplace_back(scope.text(pattern), printable(scope.text(remark.say)));
+        };
+        pattern.mentions(kLayer) ? scope.for_each(kLayer, add) : add();
       }
     }
   }

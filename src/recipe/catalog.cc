@@ -7,6 +7,7 @@
 
 #include "core/embedded.h"
 #include "core/error.h"
+#include "core/knowledge.h"
 #include "core/text.h"
 
 namespace tensorferry {
@@ -92,6 +93,13 @@ std::shared_ptr<const Recipe> recipe_of_type(const std::string& model_type) {
 std::shared_ptr<const Recipe> recipe_of_model(const std::string& model) {
   for (const auto& recipe : builtin_recipes(model)) {
     if (recipe->models.contains(model)) return recipe;
+  }
+  for (const Value& entry : known("uncovered_models")) {
+    if (std::ranges::none_of(entry["names"].list(), [&](const Value& name) { return name.plain() == model; }))
+      continue;
+    throw advise(invalid("no recipe covers {}: {}", printable(model), entry["reason"].plain()), "",
+                 "write a recipe (docs/recipes.md) and pass it with --recipe, or keep the tree as it is with "
+                 "--to orbax");
   }
   throw unknown_model(model, builtin_recipes());
 }

@@ -10,6 +10,7 @@
 #include "lora/merge.h"
 #include "store/extent.h"
 #include "weights/drop.h"
+#include "weights/layout.h"
 #include "weights/tokenizer_files.h"
 
 namespace tensorferry {
@@ -72,8 +73,10 @@ class Translator {
     out_.must_be_finite =
         to_ == Target::kHuggingFace || to_ == Target::kPeft || !options_.adapter.path.empty();
     if (to_ == Target::kHuggingFace || to_ == Target::kPeft) complete_files();
-    if (to_ == Target::kMaxText && out_.layout)
+    if (to_ == Target::kMaxText && out_.layout) {
+      std::erase(out_.maxtext_args, "scan_layers=false");
       out_.maxtext_args.push_back(fmt::format("scan_layers={}", out_.layout == Layout::kScanned));
+    }
     out_.provenance.merge(ConversionRecord{.rounded = rounds}.write());
     merged_.add(out_);
     static_cast<Findings&>(out_) = merged_;
@@ -174,7 +177,8 @@ class Translator {
     } else if (to_ == Target::kLibrary) {
       out_ = export_library(*weights, library_named(options_.library), dtype_, options_.resources);
     } else {
-      out_ = export_maxtext(*weights, options_.layout.value_or(Layout::kScanned), dtype_, options_.resources);
+      out_ =
+          export_maxtext(*weights, layout_for(weights->model, options_.layout), dtype_, options_.resources);
       add_arguments(*weights, out_);
     }
     out_.provenance.merge(ConversionRecord{.origin = origin}.write());
@@ -316,6 +320,7 @@ class Translator {
       if (options_.adapter.path.empty()) out_.config.reset();
       return;
     }
+    if (out_.layout) out_.layout = layout_for(weights->model, out_.layout);
     add_arguments(*weights, out_);
     append(out_.notes, weights->model.notes());
     if (record_.family.empty() &&
