@@ -1,6 +1,6 @@
 version: 1
 name: gemma4
-summary: Gemma 4, dense and mixture of experts; text only
+summary: Gemma 4, dense, mixture of experts, E2B and E4B; text only
 model_types: [gemma4, gemma4_text]
 include: [blocks/gemma]
 
@@ -10,6 +10,8 @@ defaults:
   sliding_window: 512
   global_head_dim: 512
   hidden_size_per_layer_input: 256
+  vocab_size_per_layer_input: 262144
+  num_kv_shared_layers: 0
   attention_k_eq_v: false
   enable_moe_block: false
   rope_parameters:
@@ -21,7 +23,16 @@ let:
   expert_form: 'fused'
   sparse: config.enable_moe_block
   head_norms: true
-  has_value: not (is_global and config.attention_k_eq_v)
+  # E2B and E4B give each layer an input of its own, and their last layers use the keys and values of earlier ones.
+  layer_input: config.hidden_size_per_layer_input ?? 0
+  sharing_layers: config.num_kv_shared_layers ?? 0
+  small: layer_input or sharing_layers
+  cycle: 5 if small and config.layer_types[4] == 'full_attention' else 6
+  keyed_layers: layers - sharing_layers
+  has_key: layer < keyed_layers
+  has_value: has_key and not (is_global and config.attention_k_eq_v)
+  # This is the last layer of this one's kind that has keys.
+  key_layer: keyed_layers // cycle * cycle - 1 if is_global else keyed_layers - (1 if keyed_layers % cycle else 2)
   # transformers 5 saves the sizes of global layers in per_layer_config.
   by_layer: config.per_layer_config
   global_head_dim: by_layer[cycle - 1].head_dim ?? head_dim if by_layer != null else config.global_head_dim
@@ -48,7 +59,27 @@ tensors:
           kv_heads: global_kv_heads if is_global else kv_heads
         include: blocks/attention
       - {hf: layer_scalar, maxtext: layer_scalar, axes: 1}
-      - {hf: mlp, maxtext: "mlp{'/moe_block/shared_experts' if sparse else ''}", include: blocks/mlp}
+      - hf: mlp
+        maxtext: "mlp{'/moe_block/shared_experts' if sparse else ''}"
+        sizes: {mlp: 2 * mlp if config.use_double_wide_mlp and not has_key else mlp}
+        include: blocks/mlp
+  - when: layer_input
+    hf: model
+    maxtext: decoder/per_layer_embedder
+    sizes: {vocab: config.vocab_size_per_layer_input, inputs: layers * layer_input}
+    tensors:
+      - {hf: embed_tokens_per_layer.weight, maxtext: embed_tokens_per_layer, axes: vocab inputs}
+      - hf: per_layer_model_projection.weight
+        maxtext: per_layer_model_projection/kernel
+        axes: inputs embed -> embed inputs
+      - {hf: per_layer_projection_norm.weight, maxtext: per_layer_projection_norm/scale, axes: layer_input}
+  - when: layer_input
+    hf: model.layers.{layer}
+    sizes: {input: layer_input}
+    tensors:
+      - {hf: per_layer_input_gate.weight, maxtext: per_layer_input_gate/kernel, axes: input embed -> embed input}
+      - {hf: per_layer_projection.weight, maxtext: per_layer_projection/kernel, axes: embed input -> input embed}
+      - {hf: post_per_layer_input_norm.weight, maxtext: post_per_layer_input_norm/scale, axes: embed}
   - when: sparse
     hf: model.layers.{layer}
     maxtext: mlp
@@ -64,20 +95,25 @@ tensors:
 leave_out:
   - hf: ["*vision_tower.*", "*embed_vision.*", "*audio_tower.*", "*embed_audio.*"]
     say: a tower, which the text model has no place for
+  - when: not has_key
+    hf: ["*layers.{layer}.self_attn.k_*", "*layers.{layer}.self_attn.v_*"]
+    say: unused, since its layer has the keys and values of an earlier one
 
 refuse:
-  - when: config.hidden_size_per_layer_input or config.num_kv_shared_layers
-    say: >-
-      it is of the kind of Gemma 4 E2B and E4B, with per-layer inputs (hidden_size_per_layer_input) or layers
-      that share keys and values (num_kv_shared_layers), and no recipe covers that architecture
+  - when: small and (sparse or config.attention_k_eq_v)
+    say: MaxText's layer for Gemma 4 E2B and E4B has no experts (enable_moe_block), and no attention_k_eq_v
+  - when: sharing_layers and keyed_layers < cycle
+    say: its last {sharing_layers} layers share keys and values, and no global layer comes before them
   - when: config.layer_types and any_layer(config.layer_types[layer] != layer_type)
-    say: MaxText makes every sixth layer global and no other, and its layer_types say otherwise
+    say: MaxText makes every {'fifth or ' if small else ''}sixth layer global and no other, and its layer_types say otherwise
   - when: exporting and layers % cycle
     say: transformers makes the last layer global, and the last of its {layers} layers slides
 
 inexact:
   - when: layers % cycle
     say: the last of its {layers} layers slides, and transformers makes the last layer global
+  - when: layer_input and maxtext_activation != 'gelu'
+    say: its per-layer inputs are gated by GELU, not {activation}
 
 export:
   - when: outer.vision_config or outer.audio_config
@@ -86,9 +122,14 @@ export:
     say: config.json and the names are those of the text model alone, since the export has no tower
 
 arguments:
-  model_name: ('gemma4-26b' if sparse else 'gemma4-31b')
+  model_name: ('gemma4-e2b' if cycle == 5 else 'gemma4-e4b' if small else 'gemma4-26b' if sparse else 'gemma4-31b')
+  scan_layers: false if small
+  hidden_size_per_layer_input: layer_input if small
+  vocab_size_per_layer_input: config.vocab_size_per_layer_input if layer_input else 0 if small
+  num_kv_shared_layers: sharing_layers if small
+  use_double_wide_mlp: config.use_double_wide_mlp ?? false if small
   global_head_dim: global_head_dim
-  global_num_kv_heads: global_kv_heads
+  global_num_kv_heads: global_kv_heads if not small or global_kv_heads != kv_heads
   share_kv_projections: config.attention_k_eq_v ?? false
   global_rope_max_timescale: round(theta)
   global_rope_proportion: rotated_share if rotates_part else 1
@@ -108,6 +149,8 @@ forward:
   router_norm: 'mlp/pre_forward_scale_2'
   experts_per_token: config.top_k_experts
   layer_scale: 'layer_scalar'
+  layer_inputs: ('decoder/per_layer_embedder' if layer_input)
+  shared_cache: ('layer {key_layer}' if sharing_layers and layer >= key_layer)
 
 models:
   gemma4-31b:
@@ -122,5 +165,19 @@ models:
     text_config: {hidden_size: 2816, intermediate_size: 2112, num_hidden_layers: 30, num_attention_heads: 16,
                   num_key_value_heads: 8, num_global_key_value_heads: 2, enable_moe_block: true, num_experts: 128,
                   top_k_experts: 8, moe_intermediate_size: 704}
-  gemma4-e2b: &small "Gemma 4 E2B and E4B are another architecture, with per-layer inputs and shared keys and values"
-  gemma4-e4b: *small
+  gemma4-e4b:
+    architectures: [Gemma4ForConditionalGeneration]
+    eos_token_id: [1, 106]
+    text_config: {model_type: gemma4_text, hidden_size: 2560, intermediate_size: 10240, num_hidden_layers: 42,
+                  num_key_value_heads: 2, num_kv_shared_layers: 18, final_logit_softcapping: 30.0}
+  gemma4-e2b:
+    like: gemma4-e4b
+    text_config:
+      hidden_size: 1536
+      intermediate_size: 6144
+      num_hidden_layers: 35
+      num_key_value_heads: 1
+      num_kv_shared_layers: 20
+      use_double_wide_mlp: true
+      layer_types: [&s sliding_attention, *s, *s, *s, &f full_attention, *s, *s, *s, *s, *f, *s, *s, *s, *s, *f,
+                    *s, *s, *s, *s, *f, *s, *s, *s, *s, *f, *s, *s, *s, *s, *f, *s, *s, *s, *s, *f]

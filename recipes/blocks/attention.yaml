@@ -3,6 +3,7 @@ version: 1
 
 let:
   half: head_dim / 2
+  has_key: true
   has_value: true
   out_bias: qkv_bias
   head_norms: false
@@ -14,7 +15,10 @@ tensors:
         maxtext: query/kernel
         axes: (heads head_dim) embed -> embed heads head_dim
         scale: query_scale
-      - {hf: k_proj.weight, maxtext: key/kernel, axes: (kv_heads head_dim) embed -> embed kv_heads head_dim}
+      - when: has_key
+        hf: k_proj.weight
+        maxtext: key/kernel
+        axes: (kv_heads head_dim) embed -> embed kv_heads head_dim
   - when: interleaved
     tensors:
       - hf: q_proj.weight
@@ -36,4 +40,4 @@ tensors:
   - when: head_norms
     tensors:
       - {hf: q_norm.weight, maxtext: query_norm/scale, axes: head_dim, offset: norm_offset}
-      - {hf: k_norm.weight, maxtext: key_norm/scale, axes: head_dim, offset: norm_offset}
+      - {when: has_key, hf: k_norm.weight, maxtext: key_norm/scale, axes: head_dim, offset: norm_offset}

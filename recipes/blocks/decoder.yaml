@@ -89,7 +89,7 @@ leave_out:
 
 refuse:
   - when: multimodal and not has_tower
-    say: --multimodal carries the vision tower of Gemma 3, and this model has none that a recipe covers
+    say: --multimodal carries the vision towers of Gemma 3, Qwen3-VL and Qwen3.5, and this model has none of them
   - when: config.attention_bias and not qkv_bias
     say: its config has attention_bias, and MaxText's attention for this family has no biases
   - when: config.mlp_bias

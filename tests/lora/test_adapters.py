@@ -13,7 +13,7 @@ from maxtext.utils import lora_utils, maxtext_utils, model_creation_utils
 import tensorferry
 from support import cli, stock_maxtext, stock_orbax, stock_peft, stock_transformers
 from support.conditions import assert_mentions
-from support.families import FAMILIES, TOKENS
+from support.families import FAMILIES, TOKENS, layouts_of
 from support.forked import forked
 from support.quantized import fp8_twins, mxfp4_twins
 from support.weights import (
@@ -129,7 +129,7 @@ def test_every_way_of_a_family_gives_the_logits_of_peft(tiny, tmp_path, family):
     peft, wanted = adapter_for(base, tmp_path / "peft", target_modules=stock_peft.dense_layers)
     merge(base, tmp_path / "merged", peft)
     assert_logits(tmp_path / "merged", wanted)
-    for layout, other in (("scanned", "unscanned"), ("unscanned", "scanned")):
+    for layout, other in zip(layouts_of(family), reversed(layouts_of(family)), strict=True):
         here = tmp_path / layout
         cli.convert(peft, here / "adapter", "--layout", layout, "--config", base)
         cli.convert(base, here / "base", "--layout", other)

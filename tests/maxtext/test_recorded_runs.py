@@ -168,10 +168,23 @@ def test_a_run_from_scratch_exports_and_what_no_config_says_stops_it(tmp_path):
 
 @full
 @pytest.mark.parametrize(
-    "family", ["olmo3", "gemma3", "gpt-oss", "deepseek3", "llama4", "qwen3.5-moe", "gemma4"]
+    "family",
+    [
+        "olmo3",
+        "gemma3",
+        "gpt-oss",
+        "deepseek3",
+        "llama4",
+        "qwen3.5-moe",
+        "gemma4",
+        "qwen3.5",
+        "qwen3-next",
+        "gemma4-e2b",
+        "glm5.1",
+    ],
 )
 def test_another_rotary_base_is_recorded_in_each_spelling(tiny, tmp_path, family):
-    theta = {"global_rope_max_timescale" if family == "gemma4" else "rope_max_timescale": 777}
+    theta = {"global_rope_max_timescale" if "gemma4" in family else "rope_max_timescale": 777}
     run = launched.run(TRAIN, tmp_path, steps=1, load_parameters_path=tiny(family), **FLOAT32 | theta)
     cli.convert(run.checkpoints, tmp_path / "out")
     arguments = cli.convert(tmp_path / "out", tmp_path / "back")["maxtext_args"]

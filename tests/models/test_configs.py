@@ -81,13 +81,6 @@ def test_an_unknown_family_is_refused_by_name(tiny, tmp_path):
     assert "--recipe" in message
 
 
-def test_gemma_4_e2b_is_refused_by_name(tiny, tmp_path):
-    text = FAMILIES["gemma4"]["text_config"] | dict(hidden_size_per_layer_input=256, num_kv_shared_layers=6)
-    assert "E2B" in cli.refusal(
-        edited(tiny("gemma4"), tmp_path / "hf", text_config=text), tmp_path / "output"
-    )
-
-
 @pytest.mark.parametrize("value", [None, "many", 0, -3, 2.5, 1 << 60, [3]])
 def test_a_senseless_size_is_named(tiny, tmp_path, value):
     model = edited(tiny("qwen3"), tmp_path / "hf", num_hidden_layers=value)

@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 
 from support import cli, stock_maxtext, stock_transformers
-from support.families import FAMILIES, TOKENS, families_and_layouts
+from support.families import FAMILIES, TOKENS, carry_all, families_and_layouts, layouts_of
 from support.weights import assert_same_weights, read_config
 
 
-def carry_all(family):
-    return ["--multimodal"] if family == "gemma3-vision" else []
+def is_usual(family, layout):
+    return layout == layouts_of(family, with_tower=True)[0] and family != "gemma4-e4b"
 
 
-@pytest.mark.parametrize(("family", "layout"), families_and_layouts(lambda _, layout: layout == "scanned"))
+@pytest.mark.parametrize(("family", "layout"), families_and_layouts(is_usual))
 def test_maxtext_meets_the_logits_of_transformers(tiny, tmp_path, family, layout):
     report = cli.convert(tiny(family), tmp_path / "maxtext", "--layout", layout, *carry_all(family))
     assert report["warnings"] == []
@@ -24,8 +24,7 @@ def test_maxtext_meets_the_logits_of_transformers(tiny, tmp_path, family, layout
     )
 
 
-@pytest.mark.parametrize("layout", ["scanned", "unscanned"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "layout"), families_and_layouts(lambda *_: True))
 def test_the_round_trip_is_bit_for_bit(tiny, tmp_path, family, layout):
     there = cli.convert(tiny(family), tmp_path / "maxtext", "--layout", layout, *carry_all(family))
     back = cli.convert(tmp_path / "maxtext", tmp_path / "back", *carry_all(family))

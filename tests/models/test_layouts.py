@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from support import cli, stock_maxtext, stock_transformers
-from support.families import FAMILIES
+from support.families import FAMILIES, layouts_of
 from support.rewrite import WEIGHTS, imported, leaves, save, weight_digests, wrapped
 from support.weights import assert_same_weights, digests
 
@@ -57,7 +57,7 @@ def test_each_layer_of_gemma3_lands_at_its_own_index(tiny, tmp_path):
     assert weight_digests(tmp_path / "back") == weight_digests(tmp_path / "direct")
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [family for family in FAMILIES if "scanned" in layouts_of(family)])
 def test_a_change_of_layout_needs_no_config_and_equals_a_direct_import(tiny, tmp_path, family):
     direct = {
         layout: imported(tiny(family), tmp_path / layout, layout) for layout in ("scanned", "unscanned")
@@ -67,6 +67,15 @@ def test_a_change_of_layout_needs_no_config_and_equals_a_direct_import(tiny, tmp
         cli.convert(direct[source], bare, "--to", "safetensors")
         relaid(bare, tmp_path / f"to-{target}", target)
         assert weight_digests(tmp_path / f"to-{target}") == weight_digests(direct[target])
+
+
+@pytest.mark.parametrize(("family", "flags"), [("gemma4-e2b", []), ("qwen3-vl", ["--multimodal"])])
+def test_a_model_that_maxtext_cannot_scan_is_unscanned(tiny, tmp_path, family, flags):
+    args = cli.convert(tiny(family), tmp_path / "maxtext", *flags)["maxtext_args"]
+    assert [arg for arg in args if arg.startswith("scan_layers")] == ["scan_layers=false"]
+    for source in (tiny(family), tmp_path / "maxtext"):
+        message = cli.refusal(source, tmp_path / "scanned", "--to", "maxtext", "--layout", "scanned", *flags)
+        assert "--layout unscanned" in message
 
 
 @pytest.mark.parametrize("root", ["", "opt_state/mu/"])

@@ -69,6 +69,7 @@ def test_a_model_without_a_head_must_be_marked_tied(tiny, tmp_path):
     [
         ("llama2", "model.layers.0.self_attn.rotary_emb.inv_freq", {}),
         ("deepseek3", "model.layers.5.eh_proj.weight", dict(num_nextn_predict_layers=1)),
+        ("glm5.1", "model.layers.4.eh_proj.weight", dict(num_nextn_predict_layers=1)),
         ("gemma4", "model.vision_tower.std_scale", {}),
         ("llama4", "vision_model.class_embedding", {}),
         ("qwen3.5-moe", "model.visual.pos_embed.weight", {}),
@@ -82,6 +83,16 @@ def test_what_maxtext_has_no_place_for_is_listed(tiny, tmp_path, family, name, c
     assert left_out["name"] == name
     assert left_out["reason"]
     assert cli.digests(tmp_path / "output") == cli.imported(tiny(family), tmp_path / "plain")
+
+
+def test_gemma_4_s_unused_keys_and_values_are_listed(tiny, tmp_path):
+    """Google's files have them in the layers that share those of an earlier layer."""
+    attention = "model.language_model.layers.{}.self_attn.{}.weight"
+    unused = {attention.format(i, part) for i in range(5, 10) for part in ("k_proj", "v_proj", "k_norm")}
+    ones = dict.fromkeys(unused, np.ones(4, BF16))
+    model = edited(tiny("gemma4-e2b"), tmp_path / "hf", lambda weights: weights.update(ones))
+    assert {each["name"] for each in cli.convert(model, tmp_path / "output")["left_out"]} == unused
+    assert cli.digests(tmp_path / "output") == cli.imported(tiny("gemma4-e2b"), tmp_path / "plain")
 
 
 def test_gemma_3_s_tower_is_listed_unless_it_is_carried(tiny, tmp_path):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from support import cli, stock_converter, stock_orbax
-from support.families import families_and_layouts
+from support.families import carry_all, families_and_layouts
 from support.weights import BF16, digests, flatten, read_weights
 
 QUICK = {
@@ -19,7 +19,8 @@ QUERY, EMBEDDING = ("query/kernel", "q_proj.weight"), ("embedding", "embed_token
 NORMS = ("norm/scale", "norm_local/scale", "norm_global/scale", "norm.weight")
 FOLDED = dict.fromkeys(("llama2", "llama3.1", "llama3.1-tied", "mistral", "mixtral"), QUERY)
 FOLDED |= dict.fromkeys(("gemma3", "gemma3-vision"), EMBEDDING + NORMS)
-FOLDED |= dict.fromkeys(("gemma4", "gemma4-moe"), EMBEDDING) | {"gemma2": QUERY + EMBEDDING + NORMS}
+FOLDED |= dict.fromkeys(("gemma4", "gemma4-moe", "gemma4-e2b", "gemma4-e4b"), EMBEDDING)
+FOLDED["gemma2"] = QUERY + EMBEDDING + NORMS
 
 
 def split(weights, family):
@@ -34,7 +35,7 @@ def units_apart(a, b):
 
 @pytest.mark.parametrize(("family", "layout"), families_and_layouts(lambda *case: case in QUICK))
 def test_both_converters_agree_in_both_directions(tiny, tmp_path, family, layout):
-    model, tower = tiny(family), ["--multimodal"] * (family == "gemma3-vision")
+    model, tower = tiny(family), carry_all(family)
     args = cli.convert(model, tmp_path / "ours", "--layout", layout, *tower)["maxtext_args"]
     stock = stock_converter.convert(family, model, tmp_path / "stock", args, devices=16)
 

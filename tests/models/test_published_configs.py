@@ -121,6 +121,7 @@ YARN = yarn(4.0, 64)
         ("qwen3", dict(layer_types=cycle(3, 2)), "layer_types use_sliding_window"),
         ("qwen3-moe", dict(num_local_experts=8), "num_experts num_local_experts"),
         ("deepseek3", dict(num_local_experts=3), "n_routed_experts num_local_experts"),
+        ("glm5.1", dict(mlp_layer_types=["dense"] + 3 * ["sparse"]), "first_k_dense_replace mlp_layer_types"),
         ("gpt-oss", dict(experts_per_token=3), "experts_per_token num_experts_per_tok"),
         ("gemma3", dict(layer_types=cycle(14, 3)), "sliding_window_pattern layer_types"),
         ("gemma3", dict(rope_scaling=dict(type="linear", factor=8.0)), "rope_scaling rope_type"),
@@ -159,6 +160,21 @@ def test_two_spellings_that_agree_give_the_logits_of_transformers(tiny, tmp_path
     assert_computes(tmp_path / "maxtext", stock_transformers.logits(model, TOKENS), tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("family", "fields", "word"),
+    [
+        ("glm5.1", dict(indexer_types=2 * ["full", "shared"]), "share indexers"),
+        ("glm5.1", dict(index_topk_freq=4), "share indexers"),
+        ("qwen3-next", dict(mlp_only_layers=[0]), "mlp_only_layers"),
+        ("gemma4-e2b", dict(attention_k_eq_v=True), "attention_k_eq_v"),
+        ("gemma4-e2b", dict(num_kv_shared_layers=6), "no global layer"),
+        ("gemma4-e2b", dict(layer_types=cycle(10, 2), num_kv_shared_layers=0), "fifth or sixth"),
+    ],
+)
+def test_layers_that_maxtext_lacks_are_refused(tiny, tmp_path, family, fields, word):
+    assert word in cli.refusal(respelled(tiny, family, tmp_path, **fields), tmp_path / "output")
+
+
 def test_transformers_gives_the_sliding_layers_of_olmo_3_a_base_of_their_own(tmp_path):
     """This is why a flat rope_theta other than 500,000 is ambiguous."""
     model = write_model(tmp_path / "hf", olmo3(rope_theta=1e4), {})
@@ -177,6 +193,7 @@ def test_transformers_gives_the_sliding_layers_of_olmo_3_a_base_of_their_own(tmp
         ("gemma3", dict(use_bidirectional_attention=True), "bidirectional"),
         ("deepseek2", dict(norm_topk_prob=True), "norm_topk_prob"),
         ("deepseek3", dict(scoring_func="softmax"), "softmax"),
+        ("glm5.1", dict(indexer_rope_interleave=False), "indexer_rope_interleave"),
         ("llama4", dict(num_experts_per_tok=2), "one expert"),
         ("llama4", dict(no_rope_layers=[1, 0, 1, 1, 1, 1, 1, 0]), "no_rope_layers"),
         ("qwen3.5-moe", dict(hidden_act="relu"), "SiLU"),

@@ -10,7 +10,7 @@ import torch
 
 from benchmarks import generate, shapes
 from support import cli, faults, stock_transformers
-from support.families import FAMILIES, LLAMA3_SCALING, TOKENS, cycle, families, yarn
+from support.families import FAMILIES, LLAMA3_SCALING, TOKENS, cycle, families, layouts_of, yarn
 from support.weights import edited, read_config, read_weights, write_weights
 
 # Longer than every window and chunk of the tiny models.
@@ -47,9 +47,9 @@ def faulty(model, folder, fault):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_meets_transformers_in_every_form(tiny, recorded, tmp_path, family):
-    cli.convert(tiny(family), tmp_path / "scanned")
-    cli.convert(tiny(family), tmp_path / "unscanned", "--layout", "unscanned")
-    forms = (tiny(family), tmp_path / "scanned", tmp_path / "unscanned")
+    for layout in layouts_of(family):
+        cli.convert(tiny(family), tmp_path / layout, "--layout", layout)
+    forms = (tiny(family), *(tmp_path / layout for layout in layouts_of(family)))
     reports = [verdict(form, "--logits", recorded(family)) for form in forms]
     assert reports[0]["max_abs"] < 5e-4
     assert (reports[0]["top1"], reports[0]["rounding"], reports[0]["first_bad_layer"]) == (1, None, None)

@@ -26,7 +26,7 @@ from support.conditions import (
     full,
     logged,
 )
-from support.families import FAMILIES, TOKENS
+from support.families import FAMILIES, TOKENS, layouts_of
 from support.forked import forked
 from support.trees import mesh_of, sharding
 from support.weights import digests, edited, flatten, nest, read_weights
@@ -81,7 +81,7 @@ def assert_like_saved(tree, folder, **options):
     [name if name in ("qwen3", "gemma3", "deepseek3") else full(name) for name in FAMILIES],
 )
 def test_every_family_in_both_layouts(tiny, tmp_path, family):
-    for layout in ("scanned", "unscanned"):
+    for layout in layouts_of(family):
         tree = in_maxtext(tiny(family), tmp_path / layout, layout=layout, allow="inexact")
         assert_like_saved(tree, tmp_path / layout, config=tiny(family))
 

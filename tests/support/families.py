@@ -84,6 +84,13 @@ def gemma4(**fields):
     return nested("gemma4", text | fields, vision_config=None, audio_config=None)
 
 
+def gemma4_small(period, layers, **fields):
+    """E2B has blocks of 5 layers, and E4B of 6."""
+    sizes = dict(num_hidden_layers=layers, layer_types=cycle(layers, period), num_key_value_heads=2)
+    sizes |= dict(attention_k_eq_v=False, num_global_key_value_heads=None)
+    return gemma4(hidden_size_per_layer_input=6, vocab_size_per_layer_input=120, **sizes | fields)
+
+
 def deepseek(version, mscale, **fields):
     config = decoder(f"deepseek_v{version}", 48, 4, 4, 72, 5, rope_theta=1e4, rms_norm_eps=1e-6)
     config |= dict(kv_lora_rank=20, qk_nope_head_dim=10, qk_rope_head_dim=6, v_head_dim=14)
@@ -101,6 +108,12 @@ def deepseek3():
     config = deepseek(3, 1.0, q_lora_rank=28, first_k_dense_replace=2, n_shared_experts=1)
     config |= dict(n_group=3, topk_group=2, topk_method="noaux_tc", scoring_func="sigmoid")
     return config | dict(norm_topk_prob=True, routed_scaling_factor=2.5, num_nextn_predict_layers=0)
+
+
+def indexed(model_type, **fields):
+    """With few heads in the indexer, tokens would often tie at a score of 0."""
+    config = deepseek3() | dict(model_type=model_type, num_hidden_layers=4)
+    return config | dict(index_n_heads=22, index_head_dim=12, index_topk=7) | fields
 
 
 def gpt_oss():
@@ -134,18 +147,43 @@ def qwen3_5_moe():
     return nested("qwen3_5_moe", text)
 
 
+def qwen_tower(**fields):
+    tower = dict(depth=3, hidden_size=40, intermediate_size=26, num_heads=5, out_hidden_size=48)
+    return tower | dict(patch_size=4, temporal_patch_size=2, num_position_embeddings=36) | fields
+
+
+def qwen3_5():
+    text = qwen3_5_moe()["text_config"] | dict(model_type="qwen3_5_text", intermediate_size=44)
+    text = {key: value for key, value in text.items() if "expert" not in key and "moe" not in key}
+    text |= dict(num_hidden_layers=5, layer_types=cycle(5, 4, "linear_attention"))
+    return nested("qwen3_5", text, vision_config=qwen_tower())
+
+
+def qwen3_next():
+    config = qwen3_5_moe()["text_config"] | dict(model_type="qwen3_next", num_hidden_layers=5)
+    del config["rope_parameters"], config["layer_types"], config["attn_output_gate"]
+    return config | dict(rope_theta=1e4, partial_rotary_factor=0.25, norm_topk_prob=True)
+
+
+def qwen3_vl(model_type, text):
+    rope = dict(rope_type="default", mrope_interleaved=True, mrope_section=[3, 2, 2])
+    text = text | dict(model_type=f"{model_type}_text", head_dim=14, rope_scaling=rope)
+    return nested(model_type, text, vision_config=qwen_tower(deepstack_visual_indexes=[0, 1]))
+
+
 def mixtral():
     config = decoder("mixtral", 48, 6, 2, 28, 3, head_dim=10, rope_theta=1e4, sliding_window=None)
     return config | dict(num_local_experts=5, num_experts_per_tok=2)
 
 
+QWEN3 = decoder("qwen3", 48, 4, 2, 80, 3, head_dim=14, rope_theta=1e6, tie_word_embeddings=True)
 FAMILIES = {
     "llama2": decoder("llama", 48, 6, 2, 72, 3, rope_scaling=None),
     "llama3.1": llama3(),
     "llama3.1-tied": llama3(tie_word_embeddings=True),
     "mistral": decoder("mistral", 80, 8, 4, 56, 3, rope_theta=1e6, sliding_window=None),
     "qwen2.5": decoder("qwen2", 60, 6, 2, 80, 3, rope_theta=1e6, sliding_window=5, use_sliding_window=False),
-    "qwen3": decoder("qwen3", 48, 4, 2, 80, 3, head_dim=14, rope_theta=1e6, tie_word_embeddings=True),
+    "qwen3": QWEN3,
     "olmo3": olmo3(),
     "gemma2": gemma2(),
     "gemma3": gemma3(14),
@@ -160,7 +198,26 @@ FAMILIES = {
     "mixtral": mixtral(),
     "qwen3-moe": qwen3_moe(),
     "qwen3.5-moe": qwen3_5_moe(),
+    "qwen3.5": qwen3_5(),
+    "qwen3-next": qwen3_next(),
+    "qwen3-vl": qwen3_vl("qwen3_vl", QWEN3),
+    "qwen3-vl-moe": qwen3_vl("qwen3_vl_moe", qwen3_moe()),
+    "gemma4-e2b": gemma4_small(5, 10, num_kv_shared_layers=5, use_double_wide_mlp=True),
+    "gemma4-e4b": gemma4_small(6, 12, num_kv_shared_layers=4),
+    "deepseek3.2": indexed("deepseek_v32"),
+    "glm5.1": indexed("glm_moe_dsa", n_group=1, topk_group=1, rope_scaling=None, rms_norm_eps=1e-5),
 }
+WITH_TOWER = ("gemma3-vision", "qwen3.5", "qwen3-vl", "qwen3-vl-moe")
+
+
+def carry_all(family):
+    return ["--multimodal"] if family in WITH_TOWER else []
+
+
+def layouts_of(family, with_tower=False):
+    """The layouts that MaxText has for a family, the default first."""
+    scans = not family.startswith("gemma4-e") and not (with_tower and family.startswith("qwen3-vl"))
+    return ("scanned", "unscanned") if scans else ("unscanned",)
 
 
 def families(*quick):
@@ -169,9 +226,9 @@ def families(*quick):
 
 
 def families_and_layouts(quick):
-    """Parameters for every family in both layouts. `make test` runs those for which quick(family, layout)."""
+    """Parameters for every whole model in each layout. `make test` runs those where quick(family, layout)."""
     return [
         pytest.param(family, layout, marks=() if quick(family, layout) else pytest.mark.full)
         for family in FAMILIES
-        for layout in ("scanned", "unscanned")
+        for layout in layouts_of(family, with_tower=True)
     ]

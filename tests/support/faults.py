@@ -5,9 +5,9 @@ import re
 import numpy as np
 
 ROUTED = ["gemma4-moe", "deepseek2", "deepseek3", "gpt-oss", "llama4", "llama4-interleaved", "mixtral"]
-ROUTED += ["qwen3-moe", "qwen3.5-moe"]
+ROUTED += ["qwen3-moe", "qwen3.5-moe", "qwen3-next", "qwen3-vl-moe", "deepseek3.2", "glm5.1"]
 SCALED_QUERY = ["llama2", "llama3.1", "llama3.1-tied", "mistral", "mixtral", "gemma2"]
-NORM_OFFSET = ["gemma2", "gemma3", "gemma3-vision", "qwen3.5-moe"]
+NORM_OFFSET = ["gemma2", "gemma3", "gemma3-vision", "qwen3.5-moe", "qwen3.5", "qwen3-next"]
 
 
 def find(weights, pattern, layer=None):

@@ -34,6 +34,14 @@ MODEL_NAMES = {
     "mixtral": "mixtral-8x7b",
     "qwen3-moe": "qwen3-30b-a3b",
     "qwen3.5-moe": "qwen3.5-35b-a3b",
+    "qwen3.5": "qwen3.5-9b",
+    "qwen3-next": "qwen3-next-80b-a3b",
+    "qwen3-vl": "qwen3-vl-2b",
+    "qwen3-vl-moe": "qwen3-vl-30b-a3b",
+    "gemma4-e2b": "gemma4-e2b",
+    "gemma4-e4b": "gemma4-e4b",
+    "deepseek3.2": "deepseek3.2-671b",
+    "glm5.1": "glm5.1-744b",
 }
 # The script for unscanned Llama 4 insists on a vision tower.
 LLAMA4_TOWER = [

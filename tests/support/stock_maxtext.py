@@ -46,12 +46,25 @@ def tune_compiler(args):
     jax.config.update("jax_disable_most_optimizations", int(parse(args).get("base_emb_dim", 0)) < 256)
 
 
-@forked
-def logits(args, ids, **flags):
-    """The float32 logits of the model as MaxText loads it for decoding and fine-tuning."""
+def load(args, **flags):
+    """The config, and the model in float32 as MaxText loads it for decoding and fine-tuning."""
     tune_compiler(args)
     config = pyconfig.initialize(command_line(args, **FLOAT32 | flags))
-    model = model_creation_utils.from_pretrained(config, maxtext_utils.get_mesh_from_config(config))
+    return config, model_creation_utils.from_pretrained(config, maxtext_utils.get_mesh_from_config(config))
+
+
+@forked
+def image_features(args, image):
+    """What the tower makes of one image: its tokens, and then those of each deepstack layer."""
+    config, model = load(args, dtype_mm="float32")
+    with linen.logical_axis_rules(config.logical_axis_rules):
+        tokens, deep = nnx.jit(lambda model: model.vision_encoder(image, deterministic=True))(model)
+    return np.concatenate([tokens, *(deep or ())])
+
+
+@forked
+def logits(args, ids, **flags):
+    config, model = load(args, **flags)
     ids = np.asarray(ids, np.int32)
     positions = np.indices(ids.shape, np.int32)[1]
     with linen.logical_axis_rules(config.logical_axis_rules):

@@ -14,7 +14,9 @@ PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "
 def dense_layers(model):
     """As `target_modules`, this stands for all those of the text model but the head and the routers."""
     linear = [name for name, module in model.named_modules() if type(module) is torch.nn.Linear]
-    return [name for name in linear if not any(word in name for word in ("vision", "lm_head", "router"))]
+    return [
+        name for name in linear if not any(word in name for word in ("vision", "visual", "lm_head", "router"))
+    ]
 
 
 @forked

@@ -12,7 +12,7 @@ import transformers.modeling_utils  # Slow to import, so do it before the forks.
 import transformers.models.llama.modeling_llama
 
 from support.forked import forked
-from support.weights import BF16, read_weights, write_model
+from support.weights import BF16, read_config, read_weights, write_model
 
 # Starts of names: as transformers saves a model that it made from a config, and as they are published.
 PUBLISHED_PREFIXES = {
@@ -20,7 +20,8 @@ PUBLISHED_PREFIXES = {
     "llama4": ("", "language_model."),
     "qwen3_5_moe": ("model.", "model.language_model."),
 }
-PUBLISHED_FUSED = ("gemma4", "gpt_oss", "llama4", "qwen3_5_moe")
+PUBLISHED_FUSED = ("gemma4", "gpt_oss", "llama4", "qwen3_5_moe", "qwen3_vl_moe")
+FLOAT32_WEIGHTS = ("e_score", "indexer.k_norm", "indexer.weights_proj")
 
 
 def distribution(name, shape, model_type, hidden):
@@ -38,22 +39,31 @@ def distribution(name, shape, model_type, hidden):
         return 1, 0.05
     # Some norms are damped, or a deep stack would magnify rounding errors.
     scale = 0.4 if "linear_attn" in name or (gemma and ("q_norm" in name or "post_" in name)) else 1
-    adds_one = model_type.startswith(("gemma2", "gemma3", "qwen3_5"))
-    return scale - (adds_one and "linear_attn" not in name and "vision_tower" not in name), scale / 4
+    adds_one = model_type.startswith(("gemma2", "gemma3", "qwen3_5", "qwen3_next"))
+    is_plain = any(word in name for word in ("linear_attn", "vision_tower", "visual"))
+    return scale - (adds_one and not is_plain), scale / 4
+
+
+def has_qwen_tower(config):
+    return config["model_type"].startswith("qwen") and bool(config.get("vision_config"))
+
+
+def auto_class(config):
+    """The causal LM of a Qwen has no tower, and Qwen3-VL has no causal LM."""
+    whole = has_qwen_tower(config)
+    return transformers.AutoModelForImageTextToText if whole else transformers.AutoModelForCausalLM
 
 
 @forked
 def make_model(folder, config):
     """Writes a random bfloat16 model under its published names."""
     model_type = config["model_type"]
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(**copy.deepcopy(config))
-    )
+    model = auto_class(config).from_config(transformers.AutoConfig.for_model(**copy.deepcopy(config)))
     with tempfile.TemporaryDirectory() as saved:
         model.save_pretrained(saved, save_original_format=model_type not in PUBLISHED_FUSED)
         shapes = {name: array.shape for name, array in read_weights(Path(saved)).items()}
     hidden = config.get("text_config", config)["hidden_size"]
-    old, new = PUBLISHED_PREFIXES.get(model_type, ("", ""))
+    old, new = ("", "") if has_qwen_tower(config) else PUBLISHED_PREFIXES.get(model_type, ("", ""))
     rng = np.random.default_rng(list(json.dumps(config).encode()))
     weights = {}
     for name, shape in sorted(shapes.items()):
@@ -61,13 +71,16 @@ def make_model(folder, config):
         # Gemma's w + 1 cannot be undone below 2^-16, even in float32; other tests look at that.
         values = np.copysign(np.maximum(np.abs(values), 2**-12), values)
         published = new + name.removeprefix(old) if name.startswith(old) else name
-        weights[published] = values.astype(np.float32 if "e_score" in name else BF16)
+        if model_type == "qwen3_vl_moe" and ".experts." in name:
+            values = np.ascontiguousarray(values.swapaxes(1, 2))
+        is_wide = any(word in name for word in FLOAT32_WEIGHTS)
+        weights[published] = values.astype(np.float32 if is_wide else BF16)
     return write_model(folder, dict(config, architectures=[type(model).__name__]), weights)
 
 
 def load(folder):
     """The model in float32. A missing, unexpected or misshapen key is an error."""
-    model, found = transformers.AutoModelForCausalLM.from_pretrained(
+    model, found = auto_class(read_config(Path(folder))).from_pretrained(
         folder,
         dtype=torch.float32,
         attn_implementation="eager",
@@ -82,6 +95,14 @@ def load(folder):
 @torch.no_grad()
 def logits(folder, ids):
     return load(folder)(torch.tensor(ids), use_cache=False).logits.numpy()
+
+
+@forked
+@torch.no_grad()
+def image_features(folder, patches, grid):
+    """What a Qwen's tower makes of one image: its tokens, and then those of each deepstack layer."""
+    out = load(folder).model.visual(torch.tensor(patches), grid_thw=torch.tensor([grid]))
+    return np.stack([out.pooler_output, *(getattr(out, "deepstack_features", None) or ())])
 
 
 @forked

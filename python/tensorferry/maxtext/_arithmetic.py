@@ -26,7 +26,8 @@ STRUCTURE = _names("""
     num_experts base_moe_mlp_dim shared_experts first_num_dense_layers interleave_moe_layer_step q_lora_rank
     kv_lora_rank qk_nope_head_dim qk_rope_head_dim v_head_dim global_head_dim global_num_kv_heads
     share_kv_projections gdn_conv_kernel_dim gdn_key_head_dim gdn_value_head_dim gdn_num_key_heads
-    gdn_num_value_heads inhomogeneous_layer_cycle_interval
+    gdn_num_value_heads inhomogeneous_layer_cycle_interval indexer_n_heads indexer_head_dim
+    hidden_size_per_layer_input vocab_size_per_layer_input use_double_wide_mlp
 """)
 YARN = _names("""
     rope_factor original_max_position_embeddings max_position_embeddings beta_fast beta_slow mscale
@@ -102,7 +103,8 @@ def is_listed(key: str) -> bool:
 def deciding(flags: Mapping[str, Any]) -> Flags:
     """Returns the flags that have an effect on the model, with one spelling for each effect."""
     kept = {key: value for key, value in flags.items() if is_listed(key)}
-    idle = {"inhomogeneous_layer_cycle_interval"} if kept.get("decoder_block") != "qwen3_5" else set()
+    is_hybrid = kept.get("decoder_block") in ("qwen3_5", "qwen3_next")
+    idle = set() if is_hybrid else {"inhomogeneous_layer_cycle_interval"}
     if turns_pairs(flags):
         kept["rope_type"] = "llama3.1"
     else:
@@ -124,8 +126,8 @@ def deciding(flags: Mapping[str, Any]) -> Flags:
         idle.add("normalize_embedding_logits")
     if kept.get("decoder_block") == "mistral":
         kept["decoder_block"] = "llama2"
-    # This name alone has another scale for its queries.
-    kept["model_name"] = kept.get("model_name") == "gemma3-27b"
+    # These names alone have an effect: another scale for the queries, and another pattern of layers.
+    kept["model_name"] = kept.get("model_name") in ("gemma3-27b", "gemma4-e2b")
     return {key: value for key, value in kept.items() if key not in idle}
 
 

@@ -49,6 +49,13 @@ FIELDS = dict(
     gdn_value_head_dim="linear_value_head_dim",
     gdn_num_key_heads="linear_num_key_heads",
     gdn_num_value_heads="linear_num_value_heads",
+    indexer_n_heads="index_n_heads",
+    indexer_head_dim="index_head_dim",
+    indexer_topk="index_topk",
+    hidden_size_per_layer_input="hidden_size_per_layer_input",
+    vocab_size_per_layer_input="vocab_size_per_layer_input",
+    num_kv_shared_layers="num_kv_shared_layers",
+    use_double_wide_mlp="use_double_wide_mlp",
     sliding_window_size="sliding_window",
     chunk_attn_window_size="attention_chunk_size",
     attn_logits_soft_cap="attn_logit_softcapping",
@@ -66,6 +73,7 @@ FIELDS = dict(
 }
 NULL_FOR_ZERO = ("attn_logit_softcapping", "final_logit_softcapping", "q_lora_rank")
 LISTS_BY_LAYER = ("layer_types", "no_rope_layers")
+BESIDE_SCALING = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 SCALING = YARN | {"rope_type", "rope_use_scale", "rope_linear_scaling_factor"}
 LLAMA3_SCALING = dict(
     rope_type="llama3",
@@ -207,7 +215,7 @@ def _set_scaling(fields: Fields, flags: Flags) -> None:
     elif flags["rope_linear_scaling_factor"] != 1:
         scaling = dict(rope_type="linear", factor=float(flags["rope_linear_scaling_factor"]))
     if rope := _rope_of(fields):
-        kept = {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
+        kept = {name: rope[name] for name in BESIDE_SCALING if name in rope}
         rope.clear()
         rope |= scaling | kept
         fields.pop("rope_scaling", None)

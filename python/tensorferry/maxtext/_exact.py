@@ -62,14 +62,16 @@ class Setting(NamedTuple):
 
 UNIFORM = ("llama2", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
 WINDOWED = (*UNIFORM, "gemma2", "gemma3", "gpt_oss", "olmo3")
-GEMMA = ("gemma2", "gemma3", "gemma4")
-DECODERS = (*WINDOWED, "gemma4", "deepseek", "llama4", "qwen3_5")
+GEMMA4 = ("gemma4", "gemma4_small")
+GEMMA = ("gemma2", "gemma3", *GEMMA4)
+LATENT = ("deepseek", "glm5")
+DECODERS = (*WINDOWED, *GEMMA4, *LATENT, "llama4", "qwen3_5", "qwen3_next")
 OTHER_MODEL_CODE = ("use_m3_model", "use_batch_split_schedule")
 FUSED_QKV = ("use_fused_qkv_kernel",)
 FUSED_EXPERTS = ("te_moe_block", "moe_use_fused_gmm3d")
 SETTINGS = dict(
     rope=Setting(ROPE_FIELDS, DECODERS, FUSED_QKV, ("rope_type",)),
-    local_rope=Setting(ROPE_FIELDS, (*WINDOWED, "gemma4"), FUSED_QKV, ("rope_type",)),
+    local_rope=Setting(ROPE_FIELDS, (*WINDOWED, *GEMMA4), FUSED_QKV, ("rope_type",)),
     sliding_layers=Setting(
         Kind("all, or a list of 0 and 1", _is_pattern), WINDOWED, ("use_ragged_attention",)
     ),
@@ -78,10 +80,10 @@ SETTINGS = dict(
     attn_scale=Setting(NUMBER, ("llama4",)),
     floor_scale=Setting(POSITIVE, ("llama4",)),
     norm_epsilon=Setting(POSITIVE, GEMMA),
-    latent_epsilon=Setting(POSITIVE, ("deepseek",)),
+    latent_epsilon=Setting(POSITIVE, LATENT),
     logit_cap=Setting(POSITIVE, DECODERS, ("logits_via_embedding",)),
     expert_groups=Setting(dict(count=COUNT, kept=COUNT), ("deepseek",), FUSED_EXPERTS, ("count", "kept")),
-    norm_topk_prob=Setting(FALSE, ("deepseek", "mixtral", "qwen3_moe"), FUSED_EXPERTS),
+    norm_topk_prob=Setting(FALSE, (*LATENT, "mixtral", "qwen3_moe", "qwen3_next"), FUSED_EXPERTS),
     swiglu_alpha=Setting(POSITIVE, ("gpt_oss",), FUSED_EXPERTS),
 )
 KINDS = {

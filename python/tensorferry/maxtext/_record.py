@@ -48,6 +48,9 @@ def complete(plan: Plan, raw_keys: dict[str, Any], defaults: Flags, resumes: boo
     earlier = parsed(flag for flag in json.loads(inherited.get("run.inexact", "[]")) if " " not in flag)
     changes = {key: value for key, value in earlier.items() if key not in given and key not in STRUCTURE}
     model = loaded or _preset(flags)
+    # Unless the user says otherwise, a checkpoint of MaxText's has a tower if its record says so.
+    if model and ("use_multimodal" in given or not source or not loaded or source.is_safetensors):
+        model = model.with_tower(bool(flags.get("use_multimodal")))
     # A group that the user has set to null stands for all its members.
     members = parsed(model.arguments()) if model else {}
     given = {*given, *(key for key in members if key.rpartition(".")[0] in given)}
@@ -72,7 +75,7 @@ def complete(plan: Plan, raw_keys: dict[str, Any], defaults: Flags, resumes: boo
         inexact += [f"{key}={text_of(now.get(key))}" for key in differences(meant, now)]
         record |= {f"choice.{name}": form for name, form in model.hidden_choices().items() if form}
         record |= dict(family=model.family, recipe=model.user_recipe)
-        record["multimodal"] = "true" if flags.get("use_multimodal") else ""
+        record["multimodal"] = "true" if now.get("use_multimodal") else ""
         if loaded and differences(flags_for(loaded.arguments()), meant):
             record["run.changed"] = "true"
     if changes and source:
@@ -140,14 +143,16 @@ def _require_exact(model: _core.Model) -> list[str]:
     return [f"an approximation ({reason})" for reason in reasons]
 
 
+def _kind(flags: Flags) -> tuple[str, bool, bool]:
+    """Families that share a decoder_block differ in having experts, or an indexer."""
+    return flags["decoder_block"], flags["num_experts"] > 1, flags["use_indexer"]
+
+
 def _preset(flags: Flags) -> _core.Model | None:
     """Returns the nearest built-in model, for a run whose first weights bring no config."""
     names = [_sources.known_model(str(flags["model_name"]))]
     for recipe in tensorferry.recipes()["recipes"] if names == [None] else ():
-        if (
-            recipe["models"]
-            and flags_for([f"model_name={recipe['models'][0]}"])["decoder_block"] == flags["decoder_block"]
-        ):
+        if recipe["models"] and _kind(flags_for([f"model_name={recipe['models'][0]}"])) == _kind(flags):
             names.append(recipe["models"][0])
     name = next(filter(None, names), None)
     model = _core.Model.named(model_options(None, name, None)) if name else None

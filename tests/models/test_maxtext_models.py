@@ -1,0 +1,47 @@
+"""Each model of the installed MaxText has a preset that agrees with its file, or a reason to have none."""
+
+import typing
+from pathlib import Path
+
+import pytest
+from maxtext.checkpoint_conversion.utils.param_mapping import PARAM_MAPPING
+from maxtext.configs.types import ModelName
+from maxtext.utils.globals import MAXTEXT_CONFIGS_DIR
+
+import tensorferry
+from support import cli
+from tensorferry import _core
+from tensorferry._options import model_options
+from tensorferry.maxtext._arithmetic import differences, flags_for, is_listed, parsed
+
+PRESETS = sorted(name for recipe in tensorferry.recipes()["recipes"] for name in recipe["models"])
+FILES = {file.stem for file in Path(MAXTEXT_CONFIGS_DIR, "models").rglob("*.yml")}
+MODELS = {*PARAM_MAPPING, *typing.get_args(ModelName), *FILES} - {"default"}
+# MaxText's files leave out the groups of experts that the published models route by.
+GROUPS = ["n_routing_groups", "topk_routing_group"]
+UNLIKE_THE_FILE = {"deepseek3-671b": GROUPS, "deepseek3.2-671b": GROUPS}
+UNLIKE_THE_FILE["deepseek2-236b"] = ["tensorferry.expert_groups.count", "tensorferry.expert_groups.kept"]
+# They also pad Gemma 2's embedding past its vocabulary.
+UNLIKE_THE_FILE |= {f"gemma2-{size}": ["vocab_size"] for size in ("2b", "9b", "27b")}
+
+
+def test_each_model_has_a_recipe_or_a_reason(tiny, tmp_path):
+    assert len(PARAM_MAPPING) > 60
+    refusals = {
+        name: cli.refusal(tiny("qwen3"), tmp_path / "output", "--model", name)
+        for name in MODELS - set(PRESETS)
+    }
+    assert sorted(name for name in refusals if f"no recipe covers {name}: " not in refusals[name]) == []
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_a_preset_has_the_values_of_maxtexts_file(name):
+    assert name in MODELS
+    arguments = _core.Model.named(model_options(None, name, None)).with_tower(True).arguments()
+    theirs = flags_for([f"model_name={name}"])
+    assert differences(flags_for(arguments), theirs) == UNLIKE_THE_FILE.get(name, [])
+    # The others are the sizes of the tower, and the like.
+    others = {key: value for key, value in parsed(arguments).items() if not is_listed(key)}
+    idle = set() if theirs["use_mrope"] else {"mrope_section"}
+    for key in others.keys() - {"use_multimodal", "scan_layers", *idle}:
+        assert others[key] == theirs[key], key
