@@ -12,14 +12,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorferry import _core
-from tensorferry._adapter import adapter_of, record_of, with_record
+from tensorferry._adapter import Record, adapter_of, record_of, sums_in, uses_of, with_record
 from tensorferry._combining import prepare_combining
-from tensorferry._errors import Error, Routine, report
+from tensorferry._errors import Error, MismatchError, Routine, report
+from tensorferry._fingerprint import Fingerprint
 from tensorferry._linen import training_state
 from tensorferry._options import metadata_json
 from tensorferry._process_group import Channel, members_of, new_channel, on_all_processes, process_index
+from tensorferry._quantized import quantized_in
 from tensorferry._shards import borrow
-from tensorferry._tree import Leaf, flatten, name_of
+from tensorferry._tree import Leaf, flatten, flatten_values, name_of
 
 Weight: TypeAlias = tuple[str, NDArray[Any]]
 
@@ -79,9 +81,13 @@ def _hand_over(
         elif record and record.get("lora_weight_qtype"):
             # QLoRA's base is quantized in the tree, so a merge reads it from where the record says.
             leaves = adapter_of(call.tree)
+            if call.to != "peft":
+                _require_recorded_base(call.tree, dict(record))
             words[1:1] = [] if call.to else ["--to=hf"]
         else:
             leaves = training_state(call.tree)
+            if record:
+                adapter_of(call.tree)  # It raises if there are no factors.
         if not any(leaf.path for leaf in leaves):
             if not leaves or leaves[0].empty in ("dict", "list", "tuple"):
                 raise Error("there is nothing to convert: the tree has no leaves")
@@ -93,6 +99,32 @@ def _hand_over(
             jax.block_until_ready([leaf.value for leaf in leaves])
     prepare = functools.partial(prepare_combining, tuple(members or ()))
     return held, metadata, _core.TreeHolders(channel, process_index(channel, members), prepare), words
+
+
+def _require_recorded_base(tree: Any, record: Record) -> None:
+    """Compares the weights that are not quantized with the record, since a merge would drop their changes."""
+    recorded = sums_in(record)
+    if not recorded:
+        raise Error(
+            "the tree's base is quantized, and a LoraRule does not say where its original is",
+            fix='pass lora=loaded.lora, from load_state; or export the adapter alone, with to="peft"',
+        )
+    leaves = flatten_values(tree)[0]
+    weights = [index for index, use in enumerate(uses_of(leaves)) if use == "weight"]
+    quantized = quantized_in(leaves, weights)
+    parts = {index for array in quantized for index in array.parts}
+    mixed = {_core.weight_kind(array.weight.path) for array in quantized}
+    plain = [leaves[index] for index in weights if index not in parts]
+    fingerprint = Fingerprint(plain + [array.weight for array in quantized])
+    for leaf in plain:
+        if _core.weight_kind(leaf.path) not in mixed:
+            fingerprint.add(leaf.path, leaf.value)
+    sums = fingerprint.as_fields()["sums"]
+    if changed := [kind for kind, total in sums.items() if recorded.get(kind, total) != total]:
+        raise MismatchError(
+            f"the tree's {ascii(', '.join(changed[:4]))[1:-1]} differ from the base that lora records",
+            "the job trains more than the factors, and a merge into that base would drop those changes.",
+        )
 
 
 def _jax_arrays(tree: Any) -> list[Leaf]:

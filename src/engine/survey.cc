@@ -28,10 +28,11 @@ std::vector<std::string> survey(const std::vector<Tensor>& tensors) {
   }
   if (first) throw about("cannot read " + listed(broken, 4), *first);
   if (filled == 0) return {};
-  return {fmt::format(
-      "{} of {} not stored, and read as the fill value: this Orbax release leaves out chunks of zeros, "
-      "so a lost one looks the same",
-      counted(filled, "chunk"), listed(sparse, 4))};
+  return {
+      fmt::format("{} of {} not stored, and read as the fill value: the program that wrote it leaves out "
+                  "chunks of zeros, "
+                  "so a lost one looks the same",
+                  counted(filled, "chunk"), listed(sparse, 4))};
 }
 
 }  // namespace tensorferry

@@ -97,6 +97,7 @@ bool is_usual_root(const std::string& root, const Library& library) {
 std::set<std::string> library_roots(const Tree& tree, const Library& library) {
   std::set<std::string> roots;
   std::set<std::string> adapter_roots;
+
   bool has_only_factors = true;
   for (const Leaf& leaf : tree) {
     // Hugging Face's names are one key each.
@@ -112,10 +113,20 @@ std::set<std::string> library_roots(const Tree& tree, const Library& library) {
     }
   }
   if (roots.empty() && has_only_factors) return adapter_roots;
+  const auto has_factors = [&](const std::string& root) {
+    return std::ranges::any_of(tree, [&](const Leaf& leaf) {
+      const std::string name =
+          leaf.tensor && !leaf.path.empty() ? plain_name_of(leaf.path, library).text : "";
+      return name.starts_with(root) && names_factor(name) && kind_of_state(leaf).empty();
+    });
+  };
   // A state may hold a reference model or an average beside the model that is trained.
   const auto is_unusual = [&](const std::string& root) { return !is_usual_root(root, library); };
-  if (!std::ranges::all_of(roots, is_unusual)) std::erase_if(roots, is_unusual);
-  return roots;
+  std::set<std::string> usual = roots;
+  std::erase_if(usual, is_unusual);
+  if (usual.empty() || usual.size() == roots.size()) return roots;
+  // Where only another model has factors, the usual name is no sign of which one is trained.
+  return std::ranges::none_of(usual, has_factors) && std::ranges::any_of(roots, has_factors) ? roots : usual;
 }
 
 // Returns the number of the stack that `name` is in, and the rest of the name with its slash.

@@ -74,6 +74,21 @@ def test_arrays_open_without_levanters_files(kind, tmp_path):
     assert cli.digests(folder) == digests(ARRAYS)
 
 
+def test_two_links_to_one_array_are_two_leaves(tmp_path):
+    write_step(tmp_path / "elsewhere", "zarr2", None, dict(w=np.arange(4)))
+    (tmp_path / "arrays").mkdir()
+    for name in ("embed", "head"):
+        (tmp_path / "arrays" / name).symlink_to(tmp_path / "elsewhere/w")
+    assert cli.digests(tmp_path / "arrays") == digests(dict(embed=np.arange(4), head=np.arange(4)))
+
+
+@pytest.mark.parametrize(("kind", "file"), [("zarr2", ".zarray"), ("zarr3", "zarr.json")])
+def test_an_array_that_has_lost_its_metadata_is_damage(kind, file, tmp_path):
+    folder = write_step(tmp_path / "arrays", kind, step=None)
+    (folder / "training_key" / file).unlink()
+    assert "chunks in training_key" in cli.error("inspect", folder)
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
 class Named:

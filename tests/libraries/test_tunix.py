@@ -269,6 +269,18 @@ def test_a_live_model_is_exported_like_its_checkpoint(model, trained, tmp_path):
     assert digests(yielded) == digests(read_weights(tmp_path / "saved"))
 
 
+@forked
+def export_beside_its_base(folder):
+    rule = stock_tunix.lora_rule()
+    tree = dict(actor=stock_tunix.with_lora(stock_tunix.random_model(folder), rule))
+    tensorferry.hf_weights(tree | dict(model=stock_tunix.random_model(folder)), config=folder, lora=rule)
+
+
+def test_a_base_under_the_usual_name_does_not_pass_for_the_adapted_model(model):
+    with pytest.raises(ChildProcessError, match="2 models"):
+        export_beside_its_base(model("qwen3"))
+
+
 def test_a_target_that_asks_for_the_reference_model_gets_no_other(trained, tmp_path):
     policy = tensorferry.restore(trained("qwen3")[0])
     reference = jax.tree.map(np.negative, policy)

@@ -78,7 +78,7 @@ def test_maxtexts_own_loader_is_given_a_conversion(tiny, tmp_path):
 
     model = tiny("qwen3-moe")
     np.testing.assert_allclose(logits(), stock_transformers.logits(model, TOKENS), rtol=0, atol=1e-3)
-    assert (tmp_path / "run/converted/trained-scanned/0/items").exists()
+    assert list(tmp_path.glob("run/converted/trained-scanned-*/0/items"))
 
 
 @pytest.mark.full

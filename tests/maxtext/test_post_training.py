@@ -75,6 +75,7 @@ def test_dpo_from_hugging_face_resumes_as_stock_goes_on_and_exports(tiny, prefer
     run = functools.partial(launched.run, DPO, tmp_path / "ours", load_parameters_path=base, **preferences)
     first = run(steps=2)
     assert "rope_max_timescale was" in run(steps=4, rope_max_timescale=999, status=2).log
+    assert "reference model" in run(steps=4, load_parameters_path=None, status=2).log
     second = run(steps=4)
     assert len(first.losses) == len(second.losses) == 2
     assert first.losses | second.losses == stock.losses
@@ -157,6 +158,15 @@ def test_an_adapter_moves_between_our_manager_and_tunixs(tiny, grain, tmp_path):
     parts.append(run(steps=4))
     assert not any("reading past" in part.log for part in parts)
     assert parts[0].losses | parts[1].losses | parts[2].losses == whole.losses
+
+
+def test_tunixs_manager_keeps_as_many_steps_as_were_asked_for(tiny, grain, tmp_path):
+    flags = grain | FLOAT32 | dict(use_sft=False, load_parameters_path=tiny("qwen3"), checkpoint_period=1)
+    flags |= dict(max_num_checkpoints_to_keep=9, checkpoint_todelete_subdir="bin")
+    done = launched.run(SFT, tmp_path, steps=5, **flags)
+    assert_hooked(done, *ITEMS)
+    assert done.steps == [1, 2, 3, 4, 5]
+    assert "checkpoint_todelete_subdir=bin has no effect" in done.log
 
 
 def test_rl_is_passed_on_to_maxtext(tmp_path):

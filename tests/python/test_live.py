@@ -124,6 +124,10 @@ def test_lora_factors_are_merged_or_exported(tiny, tmp_path):
         state = jax.tree.map_with_path(lambda path, x: x + 0.1 if lora_job.is_factor(path) else x, job.state)
         with pytest.raises(Error, match="alpha"):
             hf_weights(state, config=model)
+        with pytest.raises(Error, match="has no adapter"):
+            hf_weights(
+                nnx.split_state(state["model"], nnx.LoRAParam, ...)[1], config=model, lora=job.setup.rule
+            )
         assert_like_saved(state, tmp_path, config=model, lora_alpha=8)
         merged = digests(read_weights(tmp_path / "live"))
         assert sum(merged[name] != each for name, each in digests(read_weights(model)).items()) >= 6
@@ -161,8 +165,11 @@ def test_a_base_that_the_tree_lacks_is_read_from_where_its_record_says(tiny, tmp
                 )
         with pytest.raises(Error, match="base"):
             convert(state, model, lora=record, overwrite=True)
-        with pytest.raises(Error, match="it is an adapter"):
+        with pytest.raises(Error, match="from load_state"):
             hf_weights(state, lora=job.setup.rule, config=model)
+        tuned = jax.tree.map_with_path(lambda path, x: x * 2 if "decoder_norm" in str(path) else x, state)
+        with pytest.raises(MismatchError, match="decoder_norm"):
+            hf_weights(tuned, lora=record)
 
     check()
     assert contents(model) == contents(tiny("qwen3"))

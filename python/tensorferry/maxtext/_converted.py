@@ -2,6 +2,8 @@
 
 import tensorferry
 from tensorferry._errors import logger
+from tensorferry._exchange import digest_of
+from tensorferry._options import absolute
 from tensorferry._process_group import new_channel, on_all_processes
 from tensorferry.maxtext import _allow, _entry, _sources
 from tensorferry.maxtext._plan import Plan
@@ -20,7 +22,8 @@ def serve_stock_loader(plan: Plan) -> None:
         return
     layout = "scanned" if config.scan_layers else "unscanned"
     run = _sources.run_folder(plan.flags)
-    folder = f"{run}/converted/{plan.role}-{layout}"
+    # Jobs that have no run_name share that folder, and may load different weights.
+    folder = f"{run}/converted/{plan.role}-{layout}-{digest_of(absolute(source['weights_path']))[:8]}"
     logger.warning(
         "MaxText loads the weights itself (%s), from a conversion in %r", plan.for_stock_loader, folder
     )

@@ -23,6 +23,7 @@ constexpr std::string_view kStepPrefix = "step-";
 constexpr std::int64_t kMaxJsonBytes = 256 * kMiB;
 // A search gives up after this many folders without an array, since it may have been given any folder.
 constexpr int kMostEmptyFolders = 32;
+constexpr int kMostLinks = 100'000;
 
 // Maps the name of each array to the key of its metadata.
 using ArrayKeys = std::map<std::string, std::string>;
@@ -81,7 +82,15 @@ class ArraySearch {
  public:
   ArraySearch(Location root, bool is_sure) : root_(std::move(root)), is_sure_(is_sure) {}
 
-  ArrayKeys run() && { return visit("", 0) ? std::move(arrays_) : ArrayKeys(); }
+  ArrayKeys run() && {
+    if (!visit("", 0)) return {};
+    if (!arrays_.empty() && !bare_chunks_.empty()) {
+      throw advise(damaged("{} has chunks in {}, but no {} or {}", root_.shown(), listed(bare_chunks_, 3),
+                           zarr::metadata_name(2), zarr::metadata_name(3)),
+                   "a copy has skipped hidden files, or did not finish.");
+    }
+    return std::move(arrays_);
+  }
 
  private:
   bool visit(const std::string& name, std::size_t depth) {
@@ -96,19 +105,36 @@ class ArraySearch {
       note_array(zarr::key_of(name, file), arrays_);
       return true;
     }
+    if (std::ranges::any_of(entries, is_chunk)) bare_chunks_.push_back(name.empty() ? "." : name);
     return std::ranges::all_of(entries, [&](const Entry& entry) {
-      // Links may form a cycle.
-      if (!entry.is_folder ||
-          (entry.is_link && !followed_.insert((folder / entry.name).resolved().path).second))
-        return true;
-      return visit(zarr::key_of(name, entry.name), depth + 1);
+      if (!entry.is_folder) return true;
+      const std::string inner = zarr::key_of(name, entry.name);
+      return entry.is_link ? follow(inner, depth + 1) : visit(inner, depth + 1);
     });
+  }
+
+  // Two links may lead to one array, as for tied weights. A cycle is followed only once.
+  bool follow(const std::string& link, std::size_t depth) {
+    if (++links_ > kMostLinks)
+      throw invalid("{} has more than the limit of {} links", root_.shown(), kMostLinks);
+    const std::string target = (root_ / link).resolved().path;
+    if (!followed_.insert(target).second) return true;
+    const bool goes_on = visit(link, depth);
+    followed_.erase(target);
+    return goes_on;
+  }
+
+  static bool is_chunk(const Entry& file) {
+    return !file.is_folder &&
+           (file.name == "c" || file.name.find_first_not_of("0123456789.") == std::string::npos);
   }
 
   Location root_;
   bool is_sure_;
   ArrayKeys arrays_;
-  std::set<std::string> followed_;
+  std::vector<std::string> bare_chunks_;  // folders
+  std::set<std::string> followed_;        // the targets of the links that lead to the current folder
+  int links_ = 0;
   int visited_ = 0;
 };
 
