@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "core/error.h"
 #include "forward/activation.h"
 #include "kernel/product.h"
 
@@ -54,6 +55,15 @@ Rows Indexer::keys_of(const Rows& x, Pass& pass) const {
 }
 
 std::vector<std::vector<bool>> Indexer::choose(const Rows& x, const Rows& latent, Pass& pass) const {
+  // Rounding can change which tokens are chosen, and a pass with noise does not show how far that moves a
+  // row.
+  if (pass.leader != nullptr && std::ranges::max(pass.positions) >= chosen_) {
+    throw advise(
+        invalid(
+            "the logits differ, and past {} tokens an indexer keeps rounding from being told from a fault",
+            chosen_),
+        {}, fmt::format("compare at most {} tokens", chosen_));
+  }
   Rows queries = pass.project(latent, *query_);
   rotary_.apply(queries, key_size(), pass);
   const Rows keys = keys_of(x, pass);

@@ -15,6 +15,7 @@ from support.weights import edited, read_config, read_weights, write_weights
 
 # Longer than every window and chunk of the tiny models.
 IDS = [[(7 + 29 * i + i * i) % 96 + 3 for i in range(40)]]
+INDEXED = ("deepseek3.2", "glm5.1")
 
 
 @pytest.fixture(scope="session")
@@ -57,7 +58,7 @@ def test_every_family_meets_transformers_in_every_form(tiny, recorded, tmp_path,
     assert verdict(forms[1], "--against", forms[0], "--threads", "1")["max_abs"] == 0
 
 
-@pytest.mark.parametrize("family", families("llama3.1", "gemma2", "deepseek3", "qwen3.5-moe"))
+@pytest.mark.parametrize("family", families("llama3.1", "gemma2", "deepseek3", "qwen3.5-moe", but=INDEXED))
 def test_each_fault_fails_and_its_layer_is_named(tiny, recorded, tmp_path, family):
     bare = logits_only(recorded(family), tmp_path / "bare.safetensors")
     for fault in faults.faults_of(family):
@@ -73,7 +74,7 @@ def test_each_fault_fails_and_its_layer_is_named(tiny, recorded, tmp_path, famil
         assert all(f"layers_{layer}/" in tensor["name"] for tensor in report["differing"])
 
 
-@pytest.mark.parametrize("family", families("llama2", "gemma3", "mixtral", "gpt-oss"))
+@pytest.mark.parametrize("family", families("llama2", "gemma3", "mixtral", "gpt-oss", but=INDEXED))
 def test_rounding_passes(tiny, tmp_path, family):
     def refine(weights):
         rng = np.random.default_rng(0)
@@ -89,10 +90,22 @@ def test_rounding_passes(tiny, tmp_path, family):
             if family == "qwen3.5-moe" and bare in flags:  # Rounding ruins this random model's logits.
                 assert "magnifies rounding" in verdict(tmp_path / to, *flags, ok=False)["notes"][0]
                 continue
+            if family == "qwen3.5":  # Its delta nets may magnify rounding past the limit of the logits.
+                assert cli.report("verify", tmp_path / to, *flags, status=None)["first_bad_block"] is None
+                continue
             report = verdict(tmp_path / to, *flags)
             assert report["max_abs"] > 1e-3
             assert "rounded to bfloat16" in report["rounding"]
         verdict(tmp_path / to, "--logits", bare, "--atol", "1e-3", ok=False)
+
+
+@pytest.mark.parametrize("family", INDEXED)
+def test_a_difference_is_judged_only_while_the_indexer_keeps_every_token(tiny, recorded, tmp_path, family):
+    model, layer = faulty(tiny(family), tmp_path / "faulty", faults.transposed)
+    bare = logits_only(recorded(family), tmp_path / "bare.safetensors")
+    assert "at most 7 tokens" in cli.error("verify", model, "--logits", bare)
+    short = stock_transformers.record(tiny(family), tmp_path / "short.safetensors", [IDS[0][:7]])
+    assert verdict(model, "--logits", short, ok=False)["first_bad_layer"] == layer
 
 
 VARIANTS = {

@@ -220,9 +220,10 @@ def layouts_of(family, with_tower=False):
     return ("scanned", "unscanned") if scans else ("unscanned",)
 
 
-def families(*quick):
-    """Parameters for every family. `make test` runs those that are named."""
-    return [pytest.param(family, marks=() if family in quick else pytest.mark.full) for family in FAMILIES]
+def families(*quick, but=()):
+    """Parameters for every family `but` some. `make test` runs those that are named."""
+    chosen = [family for family in FAMILIES if family not in but]
+    return [pytest.param(family, marks=() if family in quick else pytest.mark.full) for family in chosen]
 
 
 def families_and_layouts(quick):

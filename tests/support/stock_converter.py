@@ -79,6 +79,10 @@ def convert_by_mapping(name, config, weights, staging, out, args):
     # The mapping knows only Gemma 3's newer multimodal prefixes. transformers renames the older ones.
     if config["model_type"] == "gemma3":
         options |= dict(lazy_load_tensors=False, eager_load_method="transformers")
+    elif config.get("vision_config"):
+        options |= dict(lazy_load_tensors=False, eager_load_method="safetensors")
+    if config["model_type"] == "qwen3_vl_moe":  # The mapping knows only this spelling.
+        config["text_config"]["num_local_experts"] = config["text_config"]["num_experts"]
     if config["model_type"] == "gemma3_text":
         weights = {key.replace("model.", "model.language_model.", 1): weights[key] for key in weights}
         config = dict(text_config=config)
