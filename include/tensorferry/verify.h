@@ -30,7 +30,7 @@ struct VerifyOptions {
 // The error of the hidden state after a block, for the worst token and relative to the state's norm.
 struct BlockError {
   std::optional<std::int64_t> layer;  // nullopt for the embedding
-  std::string block;  // `embedding`, `attention`, `mlp`, `experts`, or `layer` for an entire layer
+  std::string block;  // `embedding`, `attention`, `mlp`, `experts`, `input`, or `layer` for an entire layer
   double error = 0;
   double limit = 0;
 };

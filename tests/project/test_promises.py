@@ -34,7 +34,7 @@ FLAGS = dict(
     completions="--help",
 )
 CHOICES = {
-    "--to": "maxtext hf orbax safetensors peft",
+    "--to": "maxtext hf orbax safetensors peft tunix gemma",
     "--layout": "scanned unscanned",
     "--dtype": "bfloat16 float16 float32",
     "--compress": "none zstd planes",

@@ -2,13 +2,13 @@
 #pragma once
 #include <ostream>
 
-#include "view/gather.h"
 #include "engine/run.h"
 #include "format/any/open.h"
 #include "format/safetensors/writer.h"
 #include "memory_store.h"
 #include "ops/convert/convert.h"
 #include "samples.h"
+#include "view/gather.h"
 #include "view/views.h"
 
 namespace tensorferry {
