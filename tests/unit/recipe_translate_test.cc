@@ -2,6 +2,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <boost/algorithm/string/erase.hpp>
 #include <filesystem>
 #include <fstream>
 
@@ -81,9 +82,14 @@ TEST_F(Translate, EveryNamedModelGoesThereAndBack) {
       bare.files.clear();
       const Converted back = translate(bare, {.model = {.model = name}});
       EXPECT_EQ(back.tree.size(), source.tree.size());
-      // Gemma 3's config promises a tower, so its text model is exported alone.
+      // The configs of Gemma 3 and Qwen3-VL promise a tower, so their text models are exported alone.
+      Tree expected = source.tree;
+      for (Leaf& leaf : expected) {
+        if (recipe.name.starts_with("qwen3-vl"))
+          boost::erase_first(leaf.path.front().text, "language_model.");
+      }
       if (recipe.name != "gemma3") {
-        EXPECT_TRUE(types(back.tree) == types(source.tree));
+        EXPECT_TRUE(types(back.tree) == types(expected));
       }
     }
   }
