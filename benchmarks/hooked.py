@@ -1,10 +1,11 @@
-"""Times an unchanged Orbax script, as openpi has it: python -m benchmarks.hooked CONTENDER SAVES FOLDER
+"""Times an unchanged Orbax script, as openpi has it: python -m benchmarks.hooked CONTENDER SAVES RESTORES FOLDER
 
-The state is 6 GB, in two trees and a third item of assets. The script makes that many saves, and then one
-restore. It prints JSON, as benchmarks.checkpointing does.
+The state is 6 GB, in two trees and a third item of assets. The script makes that many saves, and then
+that many restores. It prints JSON, as benchmarks.checkpointing does.
 """
 
 import asyncio
+import contextlib
 import os
 import sys
 from dataclasses import dataclass
@@ -46,7 +47,7 @@ def restore_args(tree: Tree) -> Any:
     return ocp.args.PyTreeRestore(target, ocp.checkpoint_utils.construct_restore_args(target))
 
 
-def script(race: Race, contender: str, saves: int) -> None:
+def script(race: Race, contender: str, saves: int, restores: int) -> None:
     whole = make_tree(race.layout)
     items = {
         item: {name: whole.pop(name) for name in list(whole) if name.startswith(prefixes)}
@@ -57,7 +58,8 @@ def script(race: Race, contender: str, saves: int) -> None:
     resident = []
     with ocp.CheckpointManager(race.folder / "run", item_handlers=handlers, options=options) as manager:
         for step in range(saves):
-            with race.timed("save", contender):
+            # A long run is for the memory, and needs no warm-up before each save.
+            with race.timed("save", contender) if restores else contextlib.nullcontext():
                 trees = {item: ocp.args.PyTreeSave(tree) for item, tree in items.items()}
                 manager.save(step, args=ocp.args.Composite(assets=Assets(), **trees))
                 manager.wait_until_finished()
@@ -66,21 +68,22 @@ def script(race: Race, contender: str, saves: int) -> None:
             resident.append(resident_mib())
         targets = {item: restore_args(items.pop(item)) for item in list(items)}
         set_cache(race.folder / "run", warm=True)
-        with race.timed("warm", contender, race.size):
-            jax.block_until_ready(dict(manager.restore(saves - 1, args=ocp.args.Composite(**targets))))
+        for _ in range(restores):
+            with race.timed("warm", contender, race.size):
+                jax.block_until_ready(dict(manager.restore(saves - 1, args=ocp.args.Composite(**targets))))
     race.runs["creep"][contender].append(Measure(0, min(resident[-5:]) - max(resident[:5])))
     remove(race.folder / "run")
 
 
-def main(contender: str, saves: str, folder: str) -> None:
+def main(contender: str, saves: str, restores: str, folder: str) -> None:
     if contender != "Orbax":
         tensorferry.orbax.install()
     if contender == "device copies":
         os.environ["TENSORFERRY_FORCE_DEVICE_COPIES"] = "1"
     race = start_race("6GB", "1", folder)
     # Whatever each tool does only once.
-    script(Race(dict.fromkeys(("params.w", "mu.w"), ((8,), np.float32)), race.folder), contender, 1)
-    script(race, contender, int(saves))
+    script(Race(dict.fromkeys(("params.w", "mu.w"), ((8,), np.float32)), race.folder), contender, 1, 1)
+    script(race, contender, int(saves), int(restores))
     race.report()
 
 

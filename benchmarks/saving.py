@@ -8,7 +8,7 @@ from functools import partial
 
 from benchmarks.bench import Bench, Groups, Row, memory_bound
 from benchmarks.inputs import MODELS
-from benchmarks.measure import Measure, run, summary
+from benchmarks.measure import Measure, run
 
 JOB_NAMES = dict(save="save", blocked="save and next step", warm="restore", cold="restore, cold cache")
 
@@ -77,16 +77,15 @@ def creep(bench: Bench) -> Iterator[Row]:
 
 
 def under_orbax(bench: Bench) -> Iterator[Row]:
-    """Each run is a process of its own, since the hook cannot be taken out again."""
+    """Each contender is a process of its own, since the hook cannot be taken out again."""
     contenders = ("tensorferry", "device copies", "Orbax")
-    runs = [
-        jobs_of(bench, "hooked", name, 1, bench.output) for _ in range(bench.repeats) for name in contenders
-    ]
+    runs = {
+        name: jobs_of(bench, "hooked", name, bench.repeats, bench.repeats, bench.output)
+        for name in contenders
+    }
     staged_mib = sum(math.prod(shape) for _, shape in MODELS["0.6B"][0]().tensors.values()) * 10 / 2**20
     for job, most in (("save", 1 / 3), ("warm", 1 / 5)):
-        ours, copied, stock = (
-            summary([each[job][name] for each in runs if name in each[job]]) for name in contenders
-        )
+        ours, copied, stock = (runs[name][job][name] for name in contenders)
         label = f"6GB in an Orbax script, {JOB_NAMES[job]}"
         yield Row(label, ours, "Orbax", stock, most, 256)
         beyond_staging = Measure(copied.seconds, copied.peak_mib - staged_mib * (job == "save"))
@@ -94,7 +93,7 @@ def under_orbax(bench: Bench) -> Iterator[Row]:
 
 
 def creep_under_orbax(bench: Bench) -> Iterator[Row]:
-    ours = jobs_of(bench, "hooked", "device copies", 50, bench.output)["creep"]["device copies"]
+    ours = jobs_of(bench, "hooked", "device copies", 50, 0, bench.output)["creep"]["device copies"]
     yield Row("6GB in an Orbax script, device copies, growth over 50 saves", ours, most_mib=16)
 
 
