@@ -24,6 +24,8 @@ from benchmarks.measure import Measure, run
 DEVICES_PER_HOST = 4
 ELEMENT_BYTES = 4
 SAMPLED_HOSTS = 8
+# One process cannot play many more against the real service. A host's calls do not depend on the size.
+MOST_REPLAYED_HOSTS = 1024
 
 
 class Array(NamedTuple):
@@ -175,7 +177,7 @@ def coordination(bench: Bench) -> Iterator[Row]:
         runs = [pod.simulate(simulator(bench)) for _ in range(bench.repeats)]
         rounds = runs[0]["rounds"]
         blocking = 1 + sum(each["blocks_the_loop"] for each in rounds)
-        calls, _ = in_python(bench, "replay", hosts, rounds)
+        calls, _ = in_python(bench, "replay", min(hosts, MOST_REPLAYED_HOSTS), rounds)
         label = f"405B on {hosts:,} simulated hosts"
         cpu = statistics.median(max(each["cpu_seconds"][1:]) for each in runs)
         targets = {f"4 blocking rounds ({blocking})": blocking <= 4, f"20 calls ({calls})": calls <= 20}
