@@ -1,4 +1,4 @@
-"""Times an unchanged Orbax script, as openpi has it: python -m benchmarks.hooked CONTENDER SAVES RESTORES FOLDER
+"""Times a script like openpi's: python -m benchmarks.hooked CONTENDER SAVES RESTORES FOLDER
 
 The state is 6 GB, in two trees and a third item of assets. The script makes that many saves, and then
 that many restores. It prints JSON, as benchmarks.checkpointing does.
