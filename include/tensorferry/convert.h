@@ -44,6 +44,9 @@ struct ConvertOptions {
   Resources resources;
   std::vector<std::string> drop;  // patterns of the tensors to leave out, in which * stands for any text
   std::string library;            // for Target::kLibrary: one of those that `--to` takes
+  std::string scheme;             // how to quantize a Hugging Face model, such as FP8_BLOCK
+  std::string average;            // the steps of a run whose mean is converted: `STEP,STEP,...` or `last:N`
+  std::int64_t vocab_size = 0;    // the rows that the embedding and the head are grown or cut to
 };
 
 // A leaf of the source that the output does not hold.
@@ -67,6 +70,12 @@ struct Detour {
   bool via_scratch = false;  // it is read once, into the scratch folder
 };
 
+// A weight that a scheme has quantized.
+struct QuantizedWeight {
+  std::string name;
+  double relative_error = 0;  // the L2 norm of the change, over that of the weight
+};
+
 struct ConvertReport {
   std::string source;       // the folder or file that was read, with its step and item
   std::string destination;  // for MaxText, the item that `load_parameters_path` takes
@@ -88,6 +97,10 @@ struct ConvertReport {
   std::vector<std::string> files;  // the model files that the output holds, such as config.json; sorted
   std::string dtype;               // the dtype of most of the values
   std::string library;             // for Target::kLibrary
+  std::string original;            // the model that gave an export the tensors which the source never held
+  std::string scheme;
+  std::vector<QuantizedWeight> largest_errors;  // the largest first; empty in a dry run
+  std::vector<std::int64_t> averaged;           // the steps whose mean the output is
 };
 
 // The entire plan is checked before the first byte is written. When this returns, the output is synced to the
