@@ -47,6 +47,7 @@ struct ConvertOptions {
   std::string scheme;             // how to quantize a Hugging Face model, such as FP8_BLOCK
   std::string average;            // the steps of a run whose mean is converted: `STEP,STEP,...` or `last:N`
   std::int64_t vocab_size = 0;    // the rows that the embedding and the head are grown or cut to
+  bool text_only = false;         // export the text model alone, with no tower and nothing from the original
 };
 
 // A leaf of the source that the output does not hold.

@@ -27,6 +27,8 @@ struct Converted : Findings {
   std::string item;  // the name of `tree`, if the output has other items
   std::vector<ItemTree> other_trees;
   ModelFiles item_files;  // to be copied, by their names in the step
+
+  std::shared_ptr<const Checkpoint> original;  // the model that some of `tree` is taken from (original.h)
 };
 
 // Returns an output with no tree yet, which has the family, the files and the notes of `resolved`.

@@ -33,6 +33,9 @@ struct LoadOptions {
   bool measures = false;
   const Checkpoint* original = nullptr;  // they may be these, or those beside the config
   Resources resources;
+  // For an export that gets the rest of the model from its original: the config stays that of the whole
+  // model, and the names take the forms of `choices`.
+  bool gets_rest = false;
 };
 
 struct ModelWeights : ResolvedModel {

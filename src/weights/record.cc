@@ -5,6 +5,7 @@ namespace {
 
 constexpr std::string_view kChoice = "choice.";
 constexpr std::string_view kOddDType = "dtype.";
+constexpr std::string_view kOriginalSums = "original.";
 
 }  // namespace
 
@@ -16,6 +17,8 @@ ConversionRecord ConversionRecord::read(const Provenance& provenance) {
     if (key == "family") record.family = value;
     if (key == "recipe") record.user_recipe = value;
     if (key == "origin") record.origin = value;
+    if (key == "original") record.original = value;
+    if (key.starts_with(kOriginalSums)) record.original_sums[key.substr(kOriginalSums.size())] = value;
     if (key == "multimodal") record.multimodal = true;
     if (key == "complete") record.complete = true;
     if (key == "had_copies") record.had_copies = true;
@@ -36,6 +39,8 @@ Provenance ConversionRecord::write() const {
   if (!family.empty()) provenance["family"] = family;
   if (!user_recipe.empty()) provenance["recipe"] = user_recipe;
   if (!origin.empty()) provenance["origin"] = origin;
+  if (!original.empty()) provenance["original"] = original;
+  for (const auto& [part, sums] : original_sums) provenance[std::string(kOriginalSums) + part] = sums;
   if (multimodal) provenance["multimodal"] = "true";
   if (complete) provenance["complete"] = "true";
   if (had_copies) provenance["had_copies"] = "true";

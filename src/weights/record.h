@@ -20,6 +20,10 @@ struct ConversionRecord {
   bool has_trained_tokenizer =
       false;  // its tokenizer is the one that training used, and no base's replaces it
 
+  // The model that holds the tensors which these weights may lack, such as a tower. See original.h.
+  std::string original;
+  std::map<std::string, std::string> original_sums;  // by the start of the names that each covers
+
   // The launcher records these, and python/tensorferry/maxtext/_record.py says how.
   std::string run_flags;     // MaxText's flags that decide the model, as JSON. config.json follows them
   std::string run_inexact;   // those of them that config.json cannot express, as a JSON list of key=value
