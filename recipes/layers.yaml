@@ -1,54 +1,86 @@
-# Where MaxText keeps the layers under `decoder`. docs/layouts.md shows each scheme.
-#
-# A site is one place in the tree:
-#   at      its keys. `#` is a number, and a last key such as `*_local` is a suffix on the layer's modules
-#   holds   all | dense | moe | blocks (whole ones) | local (all but a block's last) | global | remainder
-#   number  what `#` counts: `block`, or `position` within a block. Without a cycle, each layer is a block
-#   stacks  the layer axes, outermost first
-# `unscanned` is `layers_#` unless it is given. `older` sites are scanned ones that are read, never written.
+# The layer patterns of MaxText's models. A recipe names one as its `scheme`, or states its own in the same words, which
+# docs/recipes.md explains. A tree with no config is tried against these. Only this file has:
+#   older          a site that is read, and never written
+#   needs          the same, for a site that MaxText loads only with this argument
+#   marks          keys that show a tree with no `decoder` to be MaxText's
+#   adapter_marks  the same, if all the weights below them are LoRA factors
 schemes:
   uniform:
     scanned:
-      - {at: layers, holds: all, stacks: [block]}
-  groups:
+      - {at: layers, stacks: [layer]}
     unscanned:
-      - {at: "dense_layers_#", holds: dense, number: block}
-      - {at: "moe_layers_#", holds: moe, number: block}
+      - {at: "layers_{layer}"}
+      - {at: "layers/layers/{layer}", needs: use_m3_model=true}
+  groups:
     scanned:
-      - {at: dense_layers, holds: dense, stacks: [block]}
-      - {at: moe_layers, holds: moe, stacks: [block]}
+      - {at: dense_layers, holds: leading, stacks: [position]}
+      - {at: moe_layers, holds: blocks, stacks: [block]}
+    unscanned:
+      - {at: "dense_layers_{position}", holds: leading}
+      - {at: "moe_layers_{block}", holds: blocks}
   cycle:
     scanned:
-      - {at: "layers/layers_#", holds: blocks, number: position, stacks: [block]}
-      - {at: "layers_remainder/layers_#", holds: remainder, number: position}
+      - {at: "layers/layers_{position}", holds: blocks, stacks: [block]}
+      - {at: "layers_remainder/layers_{position}", holds: trailing}
   halves:
     cycle: 2
-    unscanned:
-      - {at: "layers_#/*_local", holds: local, number: block}
-      - {at: "layers_#/*_global", holds: global, number: block}
     scanned:
       - {at: "layers/*_local", holds: local, stacks: [block]}
       - {at: "layers/*_global", holds: global, stacks: [block]}
+    unscanned:
+      - {at: "layers_{block}/*_local", holds: local}
+      - {at: "layers_{block}/*_global", holds: global}
   blocks:
     cycle: 6
     scanned:
       - {at: scanned_blocks/local_layers, holds: local, stacks: [block, position]}
       - {at: scanned_blocks/global_layer, holds: global, stacks: [block]}
-      - {at: layers_remainder/local_layers, holds: remainder, stacks: [position]}
-    older:
-      - {at: "scanned_blocks/layers_#", holds: blocks, number: position, stacks: [block]}
-      - {at: "layers/layers_#", holds: blocks, number: position, stacks: [block]}
-      - {at: layers/local_layers, holds: local, stacks: [block, position]}
-      - {at: layers/global_layer, holds: global, stacks: [block]}
-      - {at: "layers_remainder/layers_#", holds: remainder, number: position}
+      - {at: layers_remainder/local_layers, holds: trailing, stacks: [position]}
+      - {older: true, at: "scanned_blocks/layers_{position}", holds: blocks, stacks: [block]}
+      - {older: true, at: "layers/layers_{position}", holds: blocks, stacks: [block]}
+      - {older: true, at: layers/local_layers, holds: local, stacks: [block, position]}
+      - {older: true, at: layers/global_layer, holds: global, stacks: [block]}
+      - {older: true, at: "layers_remainder/layers_{position}", holds: trailing}
   hybrid:
     cycle: 4
     scanned:
       - {at: layers/local_layers, holds: local, stacks: [block, position]}
       - {at: layers/global_layer, holds: global, stacks: [block]}
-      - {at: layers_remainder/local_layers, holds: remainder, stacks: [position]}
-    older:
-      - {at: "layers/layers_#", holds: blocks, number: position, stacks: [block]}
+      - {at: layers_remainder/local_layers, holds: trailing, stacks: [position]}
+      - {older: true, at: "layers/layers_{position}", holds: blocks, stacks: [block]}
+  unrolled:
+    scanned:
+      - {at: "layers_{layer}", holds: outside}
+      - {at: "scanned_blocks/layers_{position}", holds: blocks, stacks: [block]}
+  segments:
+    scanned:
+      - {at: "segments_{segment}/layers_{position}", holds: blocks, stacks: [block]}
+  m3_cycles:
+    axis: 0
+    cycle: 4
+    lifted: {ple: 1}
+    scanned:
+      - {at: "cycles/gdn_{position}", holds: local, stacks: [block]}
+      - {at: "cycles/qsa_{position}", holds: global, stacks: [block]}
+  m3_stack:
+    root: ''
+    axis: 0
+    marks: [layers/block_sparse_moe/router/weight]
+    adapter_marks: [layers/self_attn]
+    scanned:
+      - {at: layers, stacks: [layer]}
+    unscanned: []
+  m3_slots:
+    root: ''
+    axis: 0
+    cycle: 4
+    marks: [prefix_layers/0/attn_hc]
+    adapter_marks: [prefix_layers, super_block, suffix_layers]
+    scanned:
+      - {at: "prefix_layers/{position}", holds: leading}
+      - {at: "super_block/slot_{position}", holds: blocks, stacks: [block]}
+      - {at: "suffix_layers/{position}", holds: trailing}
+    unscanned: []
 
 # What the classifier of paths knows of MaxText's modules.
 modules:
@@ -61,10 +93,11 @@ modules:
 spellings: {dense_layer: dense_layers, moe_layer: moe_layers}
 
 # How a tree tells its scheme with no config: the first entry whose keys all occur inside its layers.
-# An entry with no scheme is a model that resembles a later one, and is none of these.
+# An entry with no scheme is a model that resembles a later one, and needs its config to be scanned.
 markers:
   - {keys: [per_layer_input_gate]} # Gemma 4 E2B and E4B
   - {keys: [mhc_attention]} # DeepSeek V4 and its kin
+  - {keys: [attn_hyper_connection], scheme: m3_cycles, whole_blocks: true} # Qwen3.8-Flash-Next
   - {keys: [DeepSeekMoeBlock_0], scheme: groups}
   - {keys: [layer_scalar], scheme: blocks}
   - {keys: [in_proj_qkvz], scheme: hybrid}
@@ -79,4 +112,3 @@ markers:
 refused:
   pipeline: its layers are stacked by pipeline stage (it was saved with pipeline parallelism)
   engram: its layers are cut into runs around Engram layers
-  segments_: its layers are stacked in segments (DeepSeek V4.1)

@@ -7,7 +7,7 @@
 
 #include "core/text.h"
 #include "format/peft/reader.h"
-#include "maxtext/schemes.h"
+#include "maxtext/address.h"
 #include "view/views.h"
 
 namespace tensorferry::lora {
@@ -92,11 +92,13 @@ Tree wrap_factors(Tree factors) {
 std::string module_path(const Tree& tree, std::int64_t layers) {
   // Maps each module within a layer to the path prefixes of its layers, and each prefix to its layer numbers.
   std::map<std::string, std::map<std::string, std::set<std::int64_t>>> modules;
+  const LayerKeys keys = LayerKeys::of(tree);
   for (const Leaf& leaf : tree) {
-    const auto decoder = std::ranges::find(leaf.path, "decoder", &Key::text);
+    const std::optional<Address> address = keys.address_of(leaf.path);
+    const auto decoder = address ? leaf.path.begin() + static_cast<std::ptrdiff_t>(address->root)
+                                 : std::ranges::find(leaf.path, kDecoder, &Key::text);
     const auto factor = find_factor_key(leaf.path);
     if (factor == leaf.path.end() || decoder >= factor) continue;
-    const std::optional<Address> address = address_of(leaf.path);
     const auto module = address ? leaf.path.begin() + static_cast<std::ptrdiff_t>(address->end) : decoder + 1;
     const std::string place = join({decoder, module});
     const std::size_t digits = place.find_last_not_of("0123456789") + 1;

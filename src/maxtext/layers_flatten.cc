@@ -1,20 +1,19 @@
-// flatten_layers(): finds which scheme and layout a tree has, then gives each layer its own leaves.
+// flatten_layers(): finds which pattern and layout a tree has, then gives each layer its own leaves.
 #include <algorithm>
 
 #include "core/error.h"
 #include "core/text.h"
 #include "maxtext/layers.h"
-#include "maxtext/unstack.h"
+#include "maxtext/numbering.h"
 
 namespace tensorferry {
 namespace {
 
-using Holds = Site::Holds;
-
 struct Reading {
-  const Scheme* scheme;
+  SharedPattern pattern;
   Layout layout;
   bool older = false;
+  bool has_outside = false;  // the tree has layers that keep their own numbers beside a stack
   bool certain = true;
 };
 
@@ -23,30 +22,34 @@ const Site* find_site(const std::vector<Site>& sites, const Layered& item) {
   const bool has_module = item.address.end < path.size();
   if (!has_module && !item.leaf->tensor) return nullptr;
   const auto site = std::ranges::find_if(sites, [&](const Site& site) {
-    return site.keys == item.address.keys &&
+    // `layers/layers/0` and `layers/layers_0` are different places.
+    return (site.needs.empty() ? site.keys == item.address.keys : site.at == item.address.at) &&
            (site.suffix == item.address.suffix || (has_module && site.shares(path[item.address.end].text)));
   });
   return site == sites.end() ? nullptr : &*site;
 }
 
-// Returns every scheme and layout that has a site for all of the tree's layers.
-std::vector<Reading> possible_readings(const std::vector<Layered>& items) {
+// Returns every pattern that has a site for all of the tree's layers, with the layout in which it does.
+std::vector<Reading> possible_readings(const std::vector<Layered>& items, const LayerKeys& keys) {
   std::map<std::string, const Layered*> samples;
   for (const Layered& item : items) {
     if (!item.needs_site()) continue;
-    samples.emplace(item.address.keys + (item.address.suffix.empty() ? "" : "/*") + item.address.suffix,
-                    &item);
+    samples.emplace(item.address.at + (item.address.suffix.empty() ? "" : "/*") + item.address.suffix, &item);
   }
   std::vector<Reading> readings;
-  for (const Scheme& scheme : schemes()) {
-    for (const Layout layout : {Layout::kScanned, Layout::kUnscanned}) {
-      Reading reading{&scheme, layout};
+  for (const SharedPattern& pattern : keys.patterns()) {
+    for (const Layout layout : {Layout::kUnscanned, Layout::kScanned}) {
+      Reading reading{pattern, pattern->unscanned.empty() ? Layout::kScanned : layout};
       const bool covers = std::ranges::all_of(samples, [&](const auto& sample) {
-        const Site* site = find_site(scheme.sites(layout), *sample.second);
-        reading.older = reading.older || (site != nullptr && site->older);
-        return site != nullptr;
+        const Site* site = find_site(pattern->sites(layout), *sample.second);
+        if (site == nullptr) return false;
+        reading.older = reading.older || (site->older && site->needs.empty());
+        reading.has_outside = reading.has_outside || site->holds == Site::Holds::kOutside;
+        return true;
       });
-      if (covers) readings.push_back(reading);
+      if (!covers) continue;
+      readings.push_back(reading);
+      break;
     }
   }
   if (!readings.empty()) return readings;
@@ -57,64 +60,28 @@ std::vector<Reading> possible_readings(const std::vector<Layered>& items) {
 
 Reading choose_reading(std::vector<Reading> readings, const std::optional<LayerPlan>& known,
                        const Marker* marker) {
-  const auto named = [&](const std::string& name) {
-    return std::ranges::find_if(readings,
-                                [&](const Reading& reading) { return reading.scheme->name == name; });
+  for (const SharedPattern& told : {known ? known->pattern : nullptr, marker ? marker->pattern : nullptr}) {
+    const auto reading = std::ranges::find(readings, told, &Reading::pattern);
+    if (reading != readings.end()) return *reading;
+  }
+  // Most models with a place for layers outside the scan have some.
+  const auto lacks_outside = [](const Reading& reading) {
+    return !reading.has_outside && std::ranges::count(reading.pattern->sites(reading.layout),
+                                                      Site::Holds::kOutside, &Site::holds) > 0;
   };
-  if (known && named(known->scheme) != readings.end()) return *named(known->scheme);
-  if (marker != nullptr && named(marker->scheme) != readings.end()) return *named(marker->scheme);
+  if (!std::ranges::all_of(readings, lacks_outside)) std::erase_if(readings, lacks_outside);
   // All else being equal, a naming that current MaxText writes is preferred to an older one.
   if (!std::ranges::all_of(readings, &Reading::older)) std::erase_if(readings, std::mem_fn(&Reading::older));
   readings.front().certain = readings.size() == 1;
   return readings.front();
 }
 
-// Turns a piece's coordinates into its layer number. A tree may hold only some of the layers, as an adapter
-// does, so the sizes are the larger of what it shows and what is known.
-class Numbering {
- public:
-  Numbering(const std::vector<Piece>& pieces, const LayerPlan& known) : plan_(known) {
-    for (const Piece& piece : pieces) {
-      const Holds holds = piece.item->site->holds;
-      if (holds == Holds::kDense) plan_.dense_layers = std::max(plan_.dense_layers, piece.block + 1);
-      if (holds == Holds::kBlocks) plan_.cycle = std::max(plan_.cycle, piece.position + 1);
-      if (holds == Holds::kLocal) local_layers_ = std::max(local_layers_, piece.position + 1);
-      if (holds != Holds::kRemainder) blocks_ = std::max(blocks_, piece.block + 1);
-    }
-    if (local_layers_ > 0) plan_.cycle = local_layers_ + 1;
-    if (blocks_ == 0 && plan_.cycle > 0) blocks_ = known.layers / plan_.cycle;
-    for (const Piece& piece : pieces) plan_.layers = std::max(plan_.layers, layer_of(piece) + 1);
-  }
-
-  [[nodiscard]] const LayerPlan& plan() const { return plan_; }
-
-  [[nodiscard]] std::int64_t layer_of(const Piece& piece) const {
-    switch (piece.item->site->holds) {
-      case Holds::kAll:
-      case Holds::kDense:
-        return piece.block;
-      case Holds::kMoe:
-        return plan_.dense_layers + piece.block;
-      case Holds::kGlobal:
-        return (piece.block + 1) * plan_.cycle - 1;
-      case Holds::kRemainder:
-        return blocks_ * plan_.cycle + piece.position;
-      default:
-        return piece.block * plan_.cycle + piece.position;
-    }
-  }
-
- private:
-  LayerPlan plan_;
-  std::int64_t blocks_ = 0;
-  std::int64_t local_layers_ = 0;
-};
-
 // Returns the sizes that are known before the tree is measured.
-LayerPlan prior_plan(const Scheme& scheme, const std::optional<LayerPlan>& known, const Marker* marker) {
-  LayerPlan plan = known && known->scheme == scheme.name ? *known : LayerPlan{scheme.name};
-  if (plan.cycle == 0 && marker != nullptr && marker->scheme == scheme.name) plan.cycle = marker->cycle;
-  if (plan.cycle == 0) plan.cycle = scheme.cycle;
+LayerPlan prior_plan(const SharedPattern& pattern, const std::optional<LayerPlan>& known,
+                     const Marker* marker) {
+  LayerPlan plan = known && known->pattern == pattern ? *known : LayerPlan{pattern};
+  if (plan.cycle == 0 && marker != nullptr && marker->pattern == pattern) plan.cycle = marker->cycle;
+  if (plan.cycle == 0) plan.cycle = pattern->cycle;
   return plan;
 }
 
@@ -128,37 +95,87 @@ Leaf flat_leaf(const Piece& piece, std::int64_t layer) {
   const Address& address = piece.item->address;
   Path path = readdress(leaf.path, address, {{"layers_" + std::to_string(layer)}});
   if (!address.suffix.empty()) {
-    std::string& module = path[address.begin + 1].text;
+    std::string& module = path[address.root + 2].text;
     module.resize(module.size() - address.suffix.size());
   }
   return {std::move(path), piece.tensor, leaf.kind, leaf.text};
 }
 
-// Reports which old naming was read, and checks that no layer appears under two namings.
+// Puts each module that the pattern keeps apart back into its layer.
+void lower_modules(Tree& tree, const LayerPattern& pattern) {
+  for (const auto& [module, layer] : pattern.lifted) {
+    Path keys = {{module}};
+    if (!pattern.root.empty()) keys.insert(keys.begin(), {pattern.root});
+    for (Leaf& leaf : tree) {
+      const auto found = std::search(leaf.path.begin(), leaf.path.end(), keys.begin(), keys.end());
+      if (found == leaf.path.end()) continue;
+      const auto root = static_cast<std::size_t>(found - leaf.path.begin());
+      leaf.path = readdress(leaf.path, {.root = root, .end = root + keys.size() - 1},
+                            {{"layers_" + std::to_string(layer)}});
+    }
+  }
+}
+
+// Returns `plan` with a pattern that prefers the sites and the axis that the tree has.
+LayerPlan plan_as_found(LayerPlan plan, const std::vector<Layered>& items, Layout layout, int axis) {
+  std::set<const Site*> used;
+  for (const Layered& item : items) {
+    if (item.needs_site()) used.insert(item.site);
+  }
+  std::vector<Site> sites;
+  for (const Site* site : used) sites.emplace_back(*site).older = false;
+  append(sites, plan.pattern->sites(layout));
+  auto pattern = std::make_shared<LayerPattern>(*plan.pattern);
+  pattern->axis = axis;
+  (layout == Layout::kScanned ? pattern->scanned : pattern->unscanned) = std::move(sites);
+  plan.pattern = std::move(pattern);
+  return plan;
+}
+
 void report_old_naming(const std::vector<Layered>& items, FlatTree& flat) {
   const auto old = std::ranges::find_if(items, [](const Layered& item) {
-    return item.site != nullptr && (item.site->older || item.address.respelled);
+    return item.site != nullptr && (item.site->older || item.address.at != item.site->at);
   });
   if (old == items.end()) return;
   const auto keys = old->leaf->path.begin();
   flat.old_naming = printable(Path(keys + static_cast<std::ptrdiff_t>(old->address.begin),
                                    keys + static_cast<std::ptrdiff_t>(old->address.end)));
-  flat.notes.push_back(fmt::format("the layers have an older naming ({})", flat.old_naming));
+  flat.needs = old->site->needs;
+  flat.notes.push_back(
+      flat.needs.empty() ? fmt::format("the layers have an older naming ({})", flat.old_naming)
+                         : fmt::format("the layers are named as under {} ({})", flat.needs, flat.old_naming));
+}
+
+void require_distinct_paths(const Tree& flat) {
   std::set<Path> paths;
-  for (const Leaf& leaf : flat.tree) {
+  for (const Leaf& leaf : flat) {
     if (!paths.insert(leaf.path).second)
       throw invalid("{} is there twice, under two namings of its layer", printable(leaf.path));
   }
 }
 
+// Says how the blocks of `found` differ from the model's, and gives it the model's.
+std::string adopt_blocks(const LayerPlan& model, LayerPlan& found) {
+  std::string difference;
+  if (model.cycle > 0 && found.cycle != model.cycle)
+    difference = fmt::format("its blocks have {} layers, and the model's have {}", found.cycle, model.cycle);
+  if (!model.segments.empty() && found.segments != model.segments)
+    difference = "its layers form other segments than the model's";
+  if (difference.empty()) return difference;
+  found.cycle = model.cycle;
+  found.segments = model.segments;
+  return difference;
+}
+
 }  // namespace
 
 FlatTree flatten_layers(Tree tree, const std::optional<LayerPlan>& known) {
+  const LayerKeys keys = LayerKeys::of(tree, known ? known->pattern : nullptr);
   FlatTree flat;
   std::vector<Layered> items;
   std::set<std::string_view> inner_keys;
   for (const Leaf& leaf : tree) {
-    std::optional<Address> address = address_of(leaf.path);
+    std::optional<Address> address = keys.address_of(leaf.path);
     if (!address) {
       flat.tree.push_back(leaf);
       continue;
@@ -169,13 +186,15 @@ FlatTree flatten_layers(Tree tree, const std::optional<LayerPlan>& known) {
   if (std::ranges::none_of(items, &Layered::needs_site)) return {std::move(tree)};
 
   const Marker* marker = find_marker(inner_keys);
-  const Reading reading = choose_reading(possible_readings(items), known, marker);
-  for (Layered& item : items) item.site = find_site(reading.scheme->sites(reading.layout), item);
+  const Reading reading = choose_reading(possible_readings(items, keys), known, marker);
+  const LayerPattern& pattern = *reading.pattern;
+  for (Layered& item : items) item.site = find_site(pattern.sites(reading.layout), item);
+  if (reading.layout == Layout::kScanned) lower_modules(flat.tree, pattern);
 
-  const Unstacked unstacked = unstack_layers(items);
+  const Unstacked unstacked = unstack_layers(items, pattern.axis);
   for (const Leaf* leaf : unstacked.unplaced) flat.tree.push_back(*leaf);
 
-  LayerPlan prior = prior_plan(*reading.scheme, known, marker);
+  LayerPlan prior = prior_plan(reading.pattern, known, marker);
   // Only an adapter may leave layers out. Any other tree has as many as it shows.
   if (!is_adapter(items)) prior.layers = 0;
   const Numbering numbering(unstacked.pieces, prior);
@@ -183,12 +202,12 @@ FlatTree flatten_layers(Tree tree, const std::optional<LayerPlan>& known) {
     flat.tree.push_back(flat_leaf(piece, numbering.layer_of(piece)));
   flat.layout = reading.layout;
   flat.odd_stacking = unstacked.odd_axis;
+  flat.has_one_layout = pattern.unscanned.empty();
+  flat.as_found = plan_as_found(numbering.plan(), items, reading.layout, unstacked.axis);
   LayerPlan plan = numbering.plan();
-  if (known && known->scheme == plan.scheme && prior.cycle > 0 && plan.cycle != prior.cycle) {
-    flat.odd_stacking =
-        fmt::format("its blocks have {} layers, and the model's have {}", plan.cycle, prior.cycle);
-    plan.cycle = prior.cycle;
-  }
+  const bool is_known = known && known->pattern == plan.pattern;
+  if (const std::string difference = is_known ? adopt_blocks(prior, plan) : ""; !difference.empty())
+    flat.odd_stacking = difference;
   if (reading.certain) flat.plan = plan;
   if (!flat.odd_stacking.empty()) flat.notes.push_back(flat.odd_stacking);
   if (prior.cycle == 0 && numbering.plan().cycle > 0) {
@@ -196,7 +215,11 @@ FlatTree flatten_layers(Tree tree, const std::optional<LayerPlan>& known) {
         fmt::format("a block is taken to have {}, as many as the tree shows; --model or --config would tell",
                     counted(numbering.plan().cycle, "layer")));
   }
+  if (!is_known && is_adapter(items) && (reading.has_outside || !plan.segments.empty()))
+    flat.notes.emplace_back(
+        "its layers are numbered as if it adapted all of them; --model or --config would tell");
   report_old_naming(items, flat);
+  if (!flat.old_naming.empty() || reading.has_outside) require_distinct_paths(flat.tree);
   return flat;
 }
 

@@ -4,54 +4,16 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "maxtext/layers.h"
-#include "maxtext/paths.h"
-#include "maxtext/schemes.h"
+#include "maxtext/numbering.h"
 #include "view/views.h"
 
 namespace tensorferry {
 namespace {
 
-using Holds = Site::Holds;
-
-// The layers that a site holds: `blocks` times `positions` of them, from `first` on.
-struct LayerRange {
-  std::int64_t first = 0;
-  std::int64_t blocks = 0;
-  std::int64_t positions = 1;
-  std::int64_t stride = 1;  // layers from one block to the next
-
-  [[nodiscard]] std::int64_t size(Coordinate which) const {
-    return which == Coordinate::kBlock ? blocks : positions;
-  }
-  [[nodiscard]] std::int64_t index(Coordinate which, std::int64_t layer) const {
-    return which == Coordinate::kBlock ? (layer - first) / stride : (layer - first) % stride;
-  }
-  [[nodiscard]] bool holds(std::int64_t layer) const {
-    return layer >= first && index(Coordinate::kBlock, layer) < blocks &&
-           index(Coordinate::kPosition, layer) < positions;
-  }
-};
-
-LayerRange range_of(const Site& site, const LayerPlan& plan) {
-  if (site.holds == Holds::kAll) return {0, plan.layers};
-  if (site.holds == Holds::kDense) return {0, std::min(plan.dense_layers, plan.layers)};
-  if (site.holds == Holds::kMoe) return {plan.dense_layers, plan.layers - plan.dense_layers};
-  const std::int64_t cycle = plan.cycle;
-  if (cycle < 1) {
-    throw advise(invalid("nothing tells how many layers there are in one block"), "",
-                 "pass --model or --config");
-  }
-  const std::int64_t blocks = plan.layers / cycle;
-  if (site.holds == Holds::kBlocks) return {0, blocks, cycle, cycle};
-  if (site.holds == Holds::kLocal) return {0, blocks, cycle - 1, cycle};
-  if (site.holds == Holds::kGlobal) return {cycle - 1, blocks, 1, cycle};
-  return {blocks * cycle, 1, plan.layers % cycle, cycle};
-}
-
 // One leaf of the result, and the flat leaves that it is made of.
 struct Stack {
   Path path;
-  const Site* site = nullptr;
+  Shape sizes;  // of its layer axes
   std::map<std::int64_t, const Leaf*> layers;
 };
 
@@ -77,19 +39,14 @@ void require_alike(const Stack& stack, std::int64_t wanted) {
   }
 }
 
-Shape layer_axes(const Site& site, const LayerPlan& plan) {
-  Shape sizes;
-  for (const Coordinate which : site.stacks) sizes.push_back(range_of(site, plan).size(which));
-  return sizes;
-}
-
-Leaf build(Stack& stacked, const Shape& sizes) {
+Leaf build(Stack& stacked, int parameter_axis) {
+  const Shape& sizes = stacked.sizes;
   require_alike(stacked, volume(sizes));
   const Leaf& first = *stacked.layers.begin()->second;
   if (!first.tensor || sizes.empty()) return {std::move(stacked.path), first.tensor, first.kind, first.text};
 
   auto parts = mapped(stacked.layers, [](const auto& layer) { return layer.second->tensor; });
-  const int axis = role_of(first) == Role::kParameter ? 1 : 0;
+  const int axis = role_of(first) == Role::kParameter ? parameter_axis : 0;
   for (auto size = sizes.rbegin(); size != sizes.rend(); ++size) {
     std::vector<Tensor> coarser;
     for (auto part = parts.begin(); part != parts.end(); part += *size)
@@ -100,15 +57,20 @@ Leaf build(Stack& stacked, const Shape& sizes) {
   return {std::move(stacked.path), parts.front(), kind, first.text};
 }
 
-Path placed_path(const Path& flat, const Address& address, const Site& site, const LayerRange& range) {
-  const Path keys = spell(site.keys, site.number ? range.index(*site.number, address.number) : 0);
-  Path path = readdress(flat, address, keys);
-  if (address.end < flat.size() && !site.shares(flat[address.end].text))
-    path[address.begin + keys.size()].text += site.suffix;
+Path placed_path(const Path& flat, const Address& address, const LayerPlace& place, const std::string& root) {
+  Path path = readdress(flat, address, place.site->spell(place.at), root);
+  if (address.end < flat.size() && !place.site->shares(flat[address.end].text))
+    path[path.size() - (flat.size() - address.end)].text += place.site->suffix;
   return path;
 }
 
-// Most models with plain blocks have no place for a remainder.
+bool is_lifted(const Path& flat, const Address& address, const LayerPattern& pattern) {
+  if (address.end == flat.size()) return false;
+  const auto module = pattern.lifted.find(flat[address.end].text);
+  return module != pattern.lifted.end() && module->second == address.numbers.front();
+}
+
+// Most models with plain blocks have no place for trailing layers.
 void require_scannable(const std::set<std::string_view>& keys, const LayerPlan& plan) {
   const Marker* marker = find_marker(keys);
   if (marker == nullptr || !marker->whole_blocks || plan.cycle < 1 || plan.layers % plan.cycle == 0) return;
@@ -119,43 +81,50 @@ void require_scannable(const std::set<std::string_view>& keys, const LayerPlan& 
 
 }  // namespace
 
-Tree place_layers(Tree flat, LayerPlan plan, Layout layout) {
-  const Scheme& scheme = scheme_named(plan.scheme);
-  if (plan.cycle == 0) plan.cycle = scheme.cycle;
+LayerPlan uniform_plan(std::int64_t layers) { return {pattern_named("uniform"), layers}; }
 
+Tree place_layers(Tree flat, LayerPlan plan, Layout layout) {
+  const LayerPattern& pattern = *plan.pattern;
+  if (plan.cycle == 0) plan.cycle = pattern.cycle;
+
+  std::map<std::int64_t, LayerPlace> places;
   Tree placed;
   std::vector<Stack> stacks;
   std::map<Path, std::size_t> index;
   std::set<std::string_view> inner_keys;
   for (Leaf& leaf : flat) {
     const std::optional<Address> address = address_of(leaf.path);
-    if (!address || address->keys != "layers_#") {
+    if (!address || address->keys != kFlatKeys) {
       placed.push_back(std::move(leaf));
       continue;
     }
-    const std::vector<Site>& sites = scheme.sites(layout);
-    const auto site = std::ranges::find_if(
-        sites, [&](const Site& site) { return !site.older && range_of(site, plan).holds(address->number); });
-    if (site == sites.end()) {
+    if (layout == Layout::kScanned && is_lifted(leaf.path, *address, pattern)) {
+      leaf.path = readdress(leaf.path, *address, {}, pattern.root);
+      placed.push_back(std::move(leaf));
+      continue;
+    }
+    const std::int64_t layer = address->numbers.front();
+    if (!places.contains(layer)) places[layer] = locate_layer(layer, plan, layout);
+    const LayerPlace& place = places[layer];
+    if (place.site == nullptr) {
       throw mismatch("{} has no place in a model of {} laid out as `{}`", printable(leaf.path),
-                     counted(plan.layers, "layer"), scheme.name);
+                     counted(plan.layers, "layer"), printable(pattern.name));
     }
     for (std::size_t i = address->end; i < leaf.path.size(); ++i) inner_keys.insert(leaf.path[i].text);
     const auto [entry, is_new] =
-        index.try_emplace(placed_path(leaf.path, *address, *site, range_of(*site, plan)), stacks.size());
-    if (is_new) stacks.push_back({entry->first, &*site});
-    if (!stacks[entry->second].layers.emplace(address->number, &leaf).second)
+        index.try_emplace(placed_path(leaf.path, *address, place, pattern.root), stacks.size());
+    if (is_new) stacks.push_back({entry->first, place.stack});
+    if (!stacks[entry->second].layers.emplace(layer, &leaf).second)
       throw invalid("{} is there twice", printable(leaf.path));
   }
   if (layout == Layout::kScanned) require_scannable(inner_keys, plan);
   for (Stack& stacked : stacks) {
-    const Shape sizes = layer_axes(*stacked.site, plan);
     // Unscanned layers share one RNG, which is saved with the first layer that uses it. It cannot be stacked.
-    if (std::ssize(stacked.layers) < volume(sizes) &&
+    if (std::ssize(stacked.layers) < volume(stacked.sizes) &&
         role_of(*stacked.layers.begin()->second) == Role::kRandom) {
       for (const auto& [layer, leaf] : stacked.layers) placed.push_back(*leaf);
     } else {
-      placed.push_back(build(stacked, sizes));
+      placed.push_back(build(stacked, pattern.axis));
     }
   }
   return placed;

@@ -4,7 +4,7 @@
 #include <set>
 
 #include "core/text.h"
-#include "maxtext/schemes.h"
+#include "maxtext/patterns.h"
 
 namespace tensorferry {
 namespace {

@@ -4,7 +4,7 @@
 // This is the one classifier of paths, and the Python package asks it too. A leaf's Role says which kind of
 // variable it is or, in an optimizer, is a moment of. Its Use says what the state has it for, which also
 // depends on the rest of the tree. wrapping.h builds on both to find a MaxText model's weights, and layers.h
-// to rearrange its layers by a Scheme of schemes.h. The names of MaxText's modules are in
+// to rearrange its layers by a pattern of patterns.h. The names of MaxText's modules are in
 // recipes/layers.yaml.
 #pragma once
 #include <optional>

@@ -21,20 +21,34 @@ Shape layer_sizes(const Tensor& tensor, int axis, std::size_t count) {
   return sizes;
 }
 
+Coordinates coordinates_in_keys(const Layered& item) {
+  Coordinates at;
+  for (std::size_t i = 0; i < item.site->numbers.size(); ++i)
+    at[item.site->numbers[i]] = item.address.numbers[i];
+  return at;
+}
+
+// The tensors of one site and segment all hold as many layers.
+using StackKey = std::pair<const Site*, std::int64_t>;
+
+StackKey stack_key(const Layered& item) {
+  return {item.site, item.site != nullptr ? coordinates_in_keys(item)[Coordinate::kSegment] : 0};
+}
+
 // The sizes of each site's layer axes, as most of its parameters have them.
 struct Stacks {
   int parameter_axis;
-  std::map<const Site*, Shape> sizes;
+  std::map<StackKey, Shape> sizes;
   bool unanimous = true;
 };
 
 Stacks measure_stacks(const std::vector<Layered>& items, int parameter_axis) {
-  std::map<const Site*, std::map<Shape, std::pair<int, int>>> votes;  // of parameters, and of the others
+  std::map<StackKey, std::map<Shape, std::pair<int, int>>> votes;  // of parameters, and of the others
   for (const Layered& item : items) {
     if (item.site == nullptr || !item.leaf->tensor) continue;
     const bool is_parameter = item.role == Role::kParameter;
-    auto& tally = votes[item.site][layer_sizes(item.leaf->tensor, is_parameter ? parameter_axis : 0,
-                                               item.site->stacks.size())];
+    auto& tally = votes[stack_key(item)][layer_sizes(item.leaf->tensor, is_parameter ? parameter_axis : 0,
+                                                     item.site->stacks.size())];
     ++(is_parameter ? tally.first : tally.second);
   }
   Stacks stacks{parameter_axis};
@@ -50,7 +64,7 @@ Stacks measure_stacks(const std::vector<Layered>& items, int parameter_axis) {
 // Variables are stacked on axis 0. Older MaxText stacks the router bias as a parameter, so its shape decides.
 int layer_axis(const Layered& item, const Stacks& stacks) {
   const Tensor& tensor = item.leaf->tensor;
-  const Shape& sizes = stacks.sizes.at(item.site);
+  const Shape& sizes = stacks.sizes.at(stack_key(item));
   const std::size_t count = item.site->stacks.size();
   const int usual = item.role == Role::kParameter ? stacks.parameter_axis : 0;
   const auto fail = [&](const std::string& problem) {
@@ -70,14 +84,13 @@ int layer_axis(const Layered& item, const Stacks& stacks) {
 
 // Returns one piece for each layer that `item` holds. A leaf with no tensor is repeated.
 std::vector<Piece> unstack(const Layered& item, const Stacks& stacks, int axis) {
-  std::vector<Piece> pieces{{&item, item.leaf->tensor}};
-  if (item.site->number) pieces[0][*item.site->number] = item.address.number;
+  std::vector<Piece> pieces{{&item, item.leaf->tensor, coordinates_in_keys(item)}};
   for (std::size_t level = 0; level < item.site->stacks.size(); ++level) {
     std::vector<Piece> finer;
     for (const Piece& whole : pieces) {
-      for (std::int64_t index = 0; index < stacks.sizes.at(item.site).at(level); ++index) {
+      for (std::int64_t index = 0; index < stacks.sizes.at(stack_key(item)).at(level); ++index) {
         Piece& piece = finer.emplace_back(whole);
-        piece[item.site->stacks[level]] = index;
+        piece.at[item.site->stacks[level]] = index;
         if (whole.tensor) piece.tensor = take(whole.tensor, std::min(axis, whole.tensor.rank() - 1), index);
       }
     }
@@ -88,18 +101,19 @@ std::vector<Piece> unstack(const Layered& item, const Stacks& stacks, int axis) 
 
 }  // namespace
 
-Unstacked unstack_layers(const std::vector<Layered>& items) {
+Unstacked unstack_layers(const std::vector<Layered>& items, int usual_axis) {
   Unstacked result;
-  Stacks stacks = measure_stacks(items, 1);
-  if (!stacks.unanimous && measure_stacks(items, 0).unanimous) {
-    stacks = measure_stacks(items, 0);
-    result.odd_axis = "its layers are stacked on axis 0 (param_scan_axis=0)";
+  Stacks stacks = measure_stacks(items, usual_axis);
+  if (const int other = 1 - usual_axis; !stacks.unanimous && measure_stacks(items, other).unanimous) {
+    stacks = measure_stacks(items, other);
+    result.odd_axis = fmt::format("its layers are stacked on axis {0} (param_scan_axis={0})", other);
   }
+  result.axis = stacks.parameter_axis;
   // Tensors go first, because they validate the sizes by which the other leaves are repeated.
   for (const bool has_tensor : {true, false}) {
     for (const Layered& item : items) {
       if (static_cast<bool>(item.leaf->tensor) != has_tensor) continue;
-      if (!stacks.sizes.contains(item.site)) {
+      if (!stacks.sizes.contains(stack_key(item))) {
         result.unplaced.push_back(item.leaf);
         continue;
       }

@@ -3,8 +3,8 @@
 #include <string>
 #include <vector>
 
+#include "maxtext/address.h"
 #include "maxtext/paths.h"
-#include "maxtext/schemes.h"
 
 namespace tensorferry {
 
@@ -23,19 +23,17 @@ struct Layered {
 struct Piece {
   const Layered* item;
   Tensor tensor;
-  std::int64_t block = 0;
-  std::int64_t position = 0;
-
-  std::int64_t& operator[](Coordinate which) { return which == Coordinate::kBlock ? block : position; }
+  Coordinates at;
 };
 
 struct Unstacked {
   std::vector<Piece> pieces;
   std::vector<const Leaf*> unplaced;  // the leaves that belong to no single layer
+  int axis = 1;                       // the first layer axis of the parameters
   std::string odd_axis;               // how the layer axes differ from current MaxText's, or empty
 };
 
 // The result points into `items`. Throws Error if the tensors of a site disagree on its number of layers.
-[[nodiscard]] Unstacked unstack_layers(const std::vector<Layered>& items);
+[[nodiscard]] Unstacked unstack_layers(const std::vector<Layered>& items, int usual_axis);
 
 }  // namespace tensorferry

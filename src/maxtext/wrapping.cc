@@ -5,8 +5,8 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "maxtext/address.h"
 #include "maxtext/paths.h"
-#include "maxtext/schemes.h"
 #include "view/views.h"
 
 namespace tensorferry {
@@ -25,12 +25,13 @@ bool starts_with(const Path& path, const Path& prefix) {
 
 // Returns the keys before `decoder` or `token_embedder`, if the path leads into a model.
 std::optional<Path> model_prefix(const Path& path) {
+  static const LayerKeys usual;
   for (auto key = path.begin(); path.end() - key > 1; ++key) {
     const std::string& next = key[1].text;
     const bool is_decoder =
-        key->text == "decoder" &&
-        (next.find("layer") != std::string::npos ||
-         is_among(key[1].text, {"decoder_norm", "logits_dense", "scanned_blocks", "pipeline_module"}));
+        key->text == kDecoder &&
+        (next.find("layer") != std::string::npos || usual.is_layer_key(next) ||
+         is_among(next, {"decoder_norm", "logits_dense", "token_embedder", "pipeline_module"}));
     if (is_decoder || key->text == "token_embedder") return Path(path.begin(), key);
   }
   return std::nullopt;
@@ -43,6 +44,13 @@ std::set<Path> find_roots(const Tree& tree) {
     std::optional<Path> prefix = leaf.tensor ? model_prefix(leaf.path) : std::nullopt;
     if (!prefix || is_optimizer_state(leaf.path) || std::ranges::any_of(*prefix, is_collection)) continue;
     if (role_of(leaf) == Role::kParameter) roots.insert(std::move(*prefix));
+  }
+  if (roots.empty()) {
+    roots = marked_prefixes(tree);
+    std::erase_if(roots, [](Path root) {
+      root.push_back({kDecoder});
+      return is_optimizer_state(root);
+    });
   }
   const auto is_unusual = [](const Path& root) {
     return !std::ranges::all_of(root, [](const Key& key) {

@@ -8,7 +8,7 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "maxtext/paths.h"
-#include "maxtext/schemes.h"
+#include "maxtext/patterns.h"
 #include "maxtext/wrapping.h"
 #include "python/bindings.h"
 #include "train/restack.h"
@@ -112,8 +112,8 @@ nb::list restack_tree(const TreeBuilder& builder, bool scanned, bool is_cache, s
 // Returns each key under which MaxText keeps layers, with `#` for a number.
 std::set<std::string> layer_keys() {
   std::set<std::string> keys;
-  for (const Scheme& scheme : schemes()) {
-    for (const auto* sites : {&scheme.scanned, &scheme.unscanned}) {
+  for (const SharedPattern& pattern : layer_catalog().patterns) {
+    for (const auto* sites : {&pattern->scanned, &pattern->unscanned}) {
       for (const Site& site : *sites)
         std::ranges::copy(split(site.keys, '/'), std::inserter(keys, keys.end()));
     }

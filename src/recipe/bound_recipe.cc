@@ -11,6 +11,7 @@
 #include "core/model_limits.h"
 #include "core/text.h"
 #include "format/hf/config.h"
+#include "recipe/layer_section.h"
 
 namespace tensorferry {
 namespace {
@@ -236,13 +237,7 @@ std::vector<BoundRecipe::Duplicate> BoundRecipe::duplicates() const {
   return all;
 }
 
-LayerPlan BoundRecipe::plan() const {
-  const auto optional = [&](const char* key) {
-    const auto found = recipe_->layers.find(key);
-    return found == recipe_->layers.end() ? 0 : scope_.integer(found->second, 0, kMaxLayers);
-  };
-  return {recipe_->scheme, scope_.count(kLayer), optional("cycle"), optional("dense_layers")};
-}
+LayerPlan BoundRecipe::plan() const { return evaluate_plan(*recipe_, scope_); }
 
 Mapping BoundRecipe::work_out(const Rule& rule) const {
   Mapping mapping{.rule = &rule};

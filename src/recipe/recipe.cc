@@ -6,9 +6,9 @@
 #include "core/error.h"
 #include "core/model_limits.h"
 #include "core/text.h"
-#include "maxtext/schemes.h"
 #include "recipe/catalog.h"
 #include "recipe/forward_keys.h"
+#include "recipe/layer_section.h"
 #include "recipe/libraries.h"
 #include "recipe/scope.h"
 #include "recipe/yaml.h"
@@ -55,7 +55,7 @@ class Loader {
     for (const Yaml& type : file.at("model_types").items()) recipe_.model_types.push_back(type.text());
     for (const Yaml& model : file.entries("models")) read_model(model);
     if (recipe_.rules.empty()) throw file.error("`tensors` is missing");
-    if (!recipe_.indices.contains(kLayer) || recipe_.scheme.empty())
+    if (!recipe_.indices.contains(kLayer) || !recipe_.pattern)
       throw file.error("`indices.layer` or `layers.scheme` is missing; blocks/decoder gives both");
     check_names();
     for (Rule& rule : recipe_.rules) find_indices(rule);
@@ -255,15 +255,10 @@ class Loader {
   }
 
   void read_layers(const Yaml& node) {
-    node.allow_only({"scheme", "cycle", "dense_layers"});
+    recipe_.pattern = read_pattern(node, recipe_.pattern);
     for (const Yaml& entry : node.entries()) {
-      if (entry.key != "scheme") recipe_.layers[entry.key] = formula(&entry);
-    }
-    const Yaml& scheme = node.at("scheme");
-    try {
-      recipe_.scheme = scheme_named(scheme.text()).name;
-    } catch (const Error& error) {
-      throw advise(scheme.error(error.problem()), error.cause(), error.fix());
+      if (const std::string name = plan_field(entry.key); !name.empty())
+        recipe_.layers[name] = formula(&entry);
     }
   }
 

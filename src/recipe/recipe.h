@@ -1,6 +1,7 @@
 // A model family as data: a recipe file, with all that it includes. docs/recipes.md is the reference.
 #pragma once
 #include <array>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -10,6 +11,8 @@
 #include "recipe/expression.h"
 
 namespace tensorferry {
+
+struct LayerPattern;
 
 inline constexpr int kRecipeVersion = 1;
 
@@ -85,8 +88,8 @@ struct Recipe {
   Value::Map defaults;
   Definitions let;
   Definitions indices;
-  std::string scheme;  // a scheme of recipes/layers.yaml
-  Definitions layers;  // cycle and dense_layers
+  std::shared_ptr<const LayerPattern> pattern;
+  Definitions layers;  // the expressions under `layers`, which give a LayerPlan its numbers
   std::vector<Choice> choices;
   std::vector<Rule> rules;
   std::vector<Copy> copies;

@@ -141,8 +141,6 @@ class Fitting {
       out_.notes.push_back(fmt::format("its layers are {}, and are restored {}", name_of(*theirs.layout),
                                        name_of(*ours.layout)));
     }
-    const std::optional<LayerPlan> plan =
-        ours.plan || ours.layout == Layout::kUnscanned ? ours.plan : theirs.plan;
     Tree paired;
     std::vector<bool> is_paired(theirs.tree.size());
     for (std::size_t i = 0; i < partners.size(); ++i) {
@@ -151,8 +149,7 @@ class Fitting {
       is_paired[*partner] = true;
       paired.emplace_back(theirs.tree[*partner]).path = ours.tree[i].path;
     }
-    // With no plan the target is unscanned and plain, which is the flat form.
-    found_ = plan ? place_layers(std::move(paired), *plan, *ours.layout) : std::move(paired);
+    found_ = place_layers(std::move(paired), ours.as_found, *ours.layout);
     for (std::size_t i = 0; i < is_paired.size(); ++i) {
       if (!is_paired[i]) found_.push_back(theirs.tree[i]);
     }

@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "core/model_limits.h"
 #include "maxtext/layers.h"
+#include "maxtext/patterns.h"
 #include "view/lower.h"
 #include "view/views.h"
 #include "weights/resolve.h"
@@ -47,9 +48,10 @@ std::vector<Restacked> restack(Tree tree, const RestackOptions& options) {
     if (options.is_cache) leaf.path.insert(leaf.path.begin(), {"cache"});
   }
   std::optional<LayerPlan> known = plan_of(model_if_known({}, options.model));
+  const SharedPattern groups = pattern_named("groups");
   const std::int64_t dense_layers =
-      options.dense_layers > 0 || !known ? options.dense_layers : known->dense_layers;
-  if (options.is_cache) known = LayerPlan{"uniform"};
+      options.dense_layers == 0 && known && known->pattern == groups ? known->leading : options.dense_layers;
+  if (options.is_cache) known = uniform_plan(0);
 
   FlatTree flat = flatten_layers(std::move(tree), known);
   if (!flat.layout) throw invalid("the tree has no `decoder` with layers");
@@ -59,7 +61,8 @@ std::vector<Restacked> restack(Tree tree, const RestackOptions& options) {
   }
   if (options.is_cache && flat.plan) {
     const bool has_groups = options.layout == Layout::kUnscanned && dense_layers > 0;
-    flat.plan = {has_groups ? "groups" : "uniform", flat.plan->layers, 0, has_groups ? dense_layers : 0};
+    flat.plan =
+        has_groups ? LayerPlan{groups, flat.plan->layers, 0, dense_layers} : uniform_plan(flat.plan->layers);
   }
   std::vector<Restacked> results;
   for (Leaf& leaf : flat.plan ? place_layers(std::move(flat.tree), *flat.plan, options.layout) : flat.tree) {

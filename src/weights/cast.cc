@@ -4,8 +4,8 @@
 #include "core/text.h"
 #include "format/hf/quantized.h"
 #include "format/peft/reader.h"
+#include "maxtext/address.h"
 #include "maxtext/paths.h"
-#include "maxtext/schemes.h"
 #include "recipe/catalog.h"
 #include "view/views.h"
 #include "weights/export.h"
@@ -14,9 +14,9 @@ namespace tensorferry {
 namespace {
 
 // Returns what a MaxText weight's path ends with in every wrapping and layout.
-std::string ending_of(const Path& path) {
+std::string ending_of(const Path& path, const LayerKeys& layers) {
   Path keys = unboxed(path);
-  if (const std::optional<Address> address = probe([&] { return address_of(keys); })) {
+  if (const std::optional<Address> address = probe([&] { return layers.address_of(keys); })) {
     keys.erase(keys.begin(), keys.begin() + static_cast<std::ptrdiff_t>(address->end));
     if (!keys.empty()) keys[0].text.resize(keys[0].text.size() - address->suffix.size());
     keys.insert(keys.begin(), {"#"});
@@ -36,12 +36,13 @@ std::set<std::string> pinned_endings(const std::optional<ResolvedModel>& resolve
     }
   }
   if (!resolved || resolved->user_recipe.empty()) return endings;
+  const LayerKeys flat;
   BoundRecipe model = resolved->model;
   model.set_multimodal(model.has_tower());
   for (const Mapping& mapping : model.mappings()) {
     if (!mapping.rule->dtype) continue;
     for (const std::string& name : mapping.maxtext)
-      endings.insert(ending_of(parse_path(name.substr(name.find('/') + 1))));
+      endings.insert(ending_of(parse_path(name.substr(name.find('/') + 1)), flat));
     for (const Leaf& leaf : expected_hf({&mapping, 1}, DType::kFloat32))
       endings.insert("/" + lora::plain_name(leaf.path[0].text));
   }
@@ -73,13 +74,16 @@ std::optional<DType> requested_dtype(const std::string& name) {
 void cast_tree(Tree& tree, DType dtype, const std::optional<ResolvedModel>& resolved) {
   const std::set<std::string> pinned = pinned_endings(resolved);
   const std::set<Path> quantized = quantized_arrays(tree);
+  const SharedPattern known = resolved ? resolved->model.recipe().pattern : nullptr;
+  const LayerKeys layers =
+      probe([&] { return std::optional(LayerKeys::of(tree, known)); }).value_or(LayerKeys());
   for (Leaf& leaf : tree) {
     if (leaf.kind != Leaf::Kind::kArray || !is_wide_float(leaf.tensor.dtype()) ||
         leaf.tensor.dtype() == dtype) {
       continue;
     }
     const std::string name =
-        leaf.path.size() == 1 ? "/" + lora::plain_name(leaf.path[0].text) : ending_of(leaf.path);
+        leaf.path.size() == 1 ? "/" + lora::plain_name(leaf.path[0].text) : ending_of(leaf.path, layers);
     const bool stays =
         is_quantization_scale(leaf.path) || role_of(leaf) == Role::kQuantization ||
         quantized.contains({leaf.path.begin(), std::ranges::find(leaf.path, "scale", &Key::text)}) ||

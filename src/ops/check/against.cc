@@ -69,6 +69,12 @@ Diagnosis diagnose_layers(const FlatTree& flat, Layout layout) {
             fmt::format("it was saved with scan_layers={} and this run sets scan_layers={}.{}", scanned,
                         !scanned, advice)};
   }
+  if (!flat.needs.empty()) {
+    return {fmt::format("its layers have a naming ({}) that MaxText loads only with {}", flat.old_naming,
+                        flat.needs),
+            "",
+            fmt::format("it was saved with {}. It loads as it is in a run that sets that too.", flat.needs)};
+  }
   if (!flat.old_naming.empty()) {
     return {fmt::format("its layers have an older naming ({}), which MaxText does not load", flat.old_naming),
             "", "it was saved by a release of MaxText whose decoder named its layers otherwise."};
@@ -114,7 +120,7 @@ CheckReport check_layers(const Tree& stored, const FlatTree& flat, const std::st
         request, layout, true);
   }
   const bool scanned = layout == Layout::kScanned;
-  if (request.checkpoint.scan_layers.value_or(scanned) != scanned) {
+  if (!flat.has_one_layout && request.checkpoint.scan_layers.value_or(scanned) != scanned) {
     return fixable(std::move(verdict),
                    {fmt::format("its layers are {}, but its metadata says scan_layers={}, and MaxText goes "
                                 "by that when it decodes",
@@ -148,10 +154,11 @@ CheckReport against_config(const CheckRequest& request) try {
   return {.diagnosis = error.what()};
 }
 
-// An unscanned tree may not show how it would be scanned. A config does, and unscanned layers need no scheme.
+// An unscanned tree may not show how it would be scanned. A config does, and unscanned layers need no
+// pattern.
 LayerPlan plan_of_other(const Checkpoint& other, const FlatTree& flat, const CheckRequest& request) {
   if (flat.plan) return *flat.plan;
-  if (request.layout != Layout::kScanned) return {"uniform", std::ssize(flat.tree)};
+  if (request.layout != Layout::kScanned) return uniform_plan(std::ssize(flat.tree));
   return require_model(other, request.model, Prefer::kNamed).model.plan();
 }
 

@@ -292,8 +292,8 @@ class Translator {
     out_.layout = options_.layout.value_or(*flat.layout);
     append(out_.notes, std::move(flat.notes));
     if (out_.layout == flat.layout && flat.old_naming.empty() && flat.odd_stacking.empty()) return;
-    // Even if the scheme is unknown, the flat form serves as the unscanned layout.
-    if (!flat.plan && out_.layout == Layout::kUnscanned) flat.plan = {"uniform", std::ssize(flat.tree)};
+    // Even if the pattern is unknown, the flat form serves as the unscanned layout.
+    if (!flat.plan && out_.layout == Layout::kUnscanned) flat.plan = uniform_plan(std::ssize(flat.tree));
     if (!flat.plan) {
       throw advise(invalid("its tree does not tell how this model arranges its layers"), "",
                    "say which model it is with --model or --config");
