@@ -26,6 +26,16 @@ struct Difference {
   std::int64_t total = 0;
   double max_abs = 0;  // infinite where a NaN meets a number
   double max_rel = 0;
+  // These two are set if the values were compared. Where a NaN or an Inf differs, they are NaN.
+  std::optional<double> rel_l2;  // the L2 norm of a - b, over that of b
+  std::optional<double> cosine;
+};
+
+// Compares all weights of one layer of the decoder as one vector.
+struct LayerDifference {
+  std::int64_t layer = 0;
+  double rel_l2 = 0;
+  double cosine = 1;
 };
 
 struct DiffReport {
@@ -38,6 +48,7 @@ struct DiffReport {
   std::vector<std::string> only_in_b;
   std::vector<Difference> differing;  // sorted with the largest difference first
   std::vector<std::string> notes;
+  std::vector<LayerDifference> layers;
 };
 
 // Throws Error if the two could not be compared.

@@ -14,6 +14,20 @@ struct InspectOptions {
   Selection selection;
   ModelOptions model;
   Resources resources;
+  bool stats = false;  // read all data, and measure each tensor and layer
+};
+
+struct Statistics {
+  double rms = 0;  // this and `max_abs` cover the finite values
+  double max_abs = 0;
+  std::int64_t zeros = 0;
+  std::int64_t nan = 0;
+  std::int64_t inf = 0;
+  std::int64_t values = 0;
+};
+
+struct LayerStatistics : Statistics {
+  std::int64_t layer = 0;
 };
 
 // Names and keys are as the file has them: escape them before they reach a terminal.
@@ -24,6 +38,8 @@ struct TensorInfo {
   std::vector<std::int64_t> shape;
   std::string sha256;      // the digest of the little-endian bytes in C order, if it was asked for
   std::string random_key;  // the PRNG implementation, if this is the data of a typed JAX key
+  std::optional<Statistics> stats;
+  std::vector<LayerStatistics> layers;  // the statistics of each layer that a scanned tensor holds
 };
 
 // A leaf that is not an array.
@@ -58,6 +74,7 @@ struct InspectReport {
   std::vector<TensorInfo> tensors;
   std::vector<OtherLeaf> other;
   std::vector<std::string> notes;
+  std::vector<LayerStatistics> layers;  // the statistics of all weights of each layer of the decoder
 };
 
 // `checkpoint` is a run folder, a step, an item, a model folder or one file. Throws Error.

@@ -1,5 +1,5 @@
-// The public API. Each operation (check, convert, diff, generate, inspect, verify) has a header with its
-// options, its report and one function. options.h holds the options that they share, and error.h the one
+// The public API. Each operation (check, convert, diff, generate, inspect, steps, verify) has a header with
+// its options, its report and one function. options.h holds the options that they share, and error.h the one
 // exception type.
 //
 // Every operation is safe to call from several threads at once, and none prints. A checkpoint is named by a
@@ -14,4 +14,5 @@
 #include "tensorferry/generate.h"
 #include "tensorferry/inspect.h"
 #include "tensorferry/recipes.h"
+#include "tensorferry/steps.h"
 #include "tensorferry/verify.h"
