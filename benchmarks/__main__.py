@@ -13,6 +13,7 @@ from benchmarks import (
     maxtext_run,
     pods,
     proof,
+    quantizing,
     saving,
     scaling,
     slow_store,
@@ -21,7 +22,19 @@ from benchmarks.bench import Bench, Row
 from benchmarks.inputs import Inputs
 from benchmarks.measure import Measure
 
-MODULES = (converting, saving, live, maxtext_run, adapters, proof, buckets, slow_store, scaling, pods)
+MODULES = (
+    converting,
+    quantizing,
+    saving,
+    live,
+    maxtext_run,
+    adapters,
+    proof,
+    buckets,
+    slow_store,
+    scaling,
+    pods,
+)
 GROUPS = {name: group for module in MODULES for name, group in module.GROUPS.items()}
 
 COLUMNS = {"job": 50, "seconds": 7, "MiB": 5, "peer": 21, "its seconds": 11, "its MiB": 7, "ratio": 5}

@@ -11,11 +11,14 @@ defaults:
 
 let:
   expert_form: 'fused'
+  separate_experts: 'joined'
+  fp8_kernels: ends_with(model ?? '', '-fp8')
+  fp8_model_name: 'qwen3.5-35b-a3b-fp8'
   text_class: 'Qwen3_5MoeForCausalLM'
   text_type: 'qwen3_5_moe_text'
 
 arguments:
-  model_name: 'qwen3.5-35b-a3b'
+  model_name: fp8_model_name if fp8_kernels else 'qwen3.5-35b-a3b'
 
 models:
   qwen3.5-35b-a3b:
@@ -34,6 +37,8 @@ models:
     text_config: {hidden_size: 4096, num_hidden_layers: 60, num_attention_heads: 32, linear_num_value_heads: 64,
                   moe_intermediate_size: 1024, shared_expert_intermediate_size: 1024, num_experts: 512,
                   num_experts_per_tok: 10}
+  qwen3.5-35b-a3b-fp8: {like: qwen3.5-35b-a3b}
+  qwen3.5-397b-a17b-fp8: {like: qwen3.5-397b-a17b}
   qwen3.8-2.4t-a95b: {architectures: [Qwen3_5MoeForCausalLM], model_type: qwen3_5_moe_text, hidden_size: 8192,
                       num_hidden_layers: 92, num_attention_heads: 64, num_key_value_heads: 4,
                       linear_num_value_heads: 128, moe_intermediate_size: 2048, shared_expert_intermediate_size: 2048,

@@ -8,10 +8,27 @@ outer_wrappers: [module, pretrained_model]
 # Scales with which a server quantizes activations and the KV cache. They are no part of the weights.
 serving_scales: ["*.input_scale", "*.input_scale_ub", "*.activation_scale", "*.output_scale", "*.q_scale",
                  "*.k_scale", "*.v_scale", "*.kv_scale", "*.prob_scale", "*.k_zero_point", "*.v_zero_point",
-                 "*.input_zero_point", "*.qscale_act", "*.kv_fake_quantizer.qscale_act"]
+                 "*.input_zero_point", "*.qscale_act", "*.kv_fake_quantizer.qscale_act", "*.input_global_scale"]
 # Tensors that show a weight to be quantized still.
 packed_weights: ["*.qweight", "*.weight_packed", "*.weight_scale", "*.weight_scale_inv", "*.weight_scale_2",
-                 "*.weight.absmax", "*.SCB", "*.qzeros"]
+                 "*.weight.absmax", "*.SCB", "*.qzeros", "*.weight_global_scale", "*.weight_zero_point",
+                 "*.weight_g_idx", "*.pre_quant_scale", "*.bitmask", "*_proj_weight_scale"]
+# The matrices of a layer that --scheme leaves as they are in every family, by their Hugging Face name or their
+# MaxText path: routers, small gates, indexers, convolutions, and what mixes residual streams. A recipe's
+# `unquantized` adds to them.
+unquantized_weights: ["*gate/kernel", "*.gate.weight", "*_gate.weight", "*router*", "*.in_proj_a.weight",
+                      "*.in_proj_b.weight", "*.in_proj_ba.weight", "*indexer*", "*compressor*", "*conv*", "*norm*",
+                      "*embed*", "*_hc.*", "*.hc_*", "*hyper_connection*", "*.per_layer_*", "*.b_proj.weight"]
+# The matrices that servers join into one, by their names in one module. They share NVFP4's global scale, and are
+# quantized all or none. A set applies if the module has its first two, and the largest set wins.
+sibling_weights:
+  - [q_proj, k_proj, v_proj]
+  - [gate_proj, up_proj]
+  - [w1, w3]
+  - [q_a_proj, kv_a_proj_with_mqa, g_proj]
+  - [q_a_proj, kv_proj]
+  - [wq_a, wkv]
+  - [f_a_proj, b_proj, q_proj, k_proj, v_proj, g_proj]
 # The fields and the files that call a model quantized.
 quantization_fields: [quantization_config, compression_config, quantization]
 quantization_files: [hf_quant_config.json, quantize_config.json]
@@ -60,8 +77,7 @@ uncovered_models:
     names: [deepseek4-284b, deepseek4-1600b, deepseek4-tiny, deepseek4.1-flash, deepseek4.1-flash-mini, glm5.2-744b,
             glm5.3-flash, granite-3.0-1b-a400m, hy4-preview, kimi-k3, qwen3-omni-30b-a3b, qwen3.8-flash-next,
             qwen3.8-flash-next-mini, weaver-mini, weaver-max, gemma-2b, gemma-7b]
-  - reason: MaxText keeps its weights in FP8, and tensorferry dequantizes them; use the name without -fp8
-    names: [qwen3.5-35b-a3b-fp8, qwen3.5-35b-fp8, qwen3.5-397b-a17b-fp8]
+  - {reason: MaxText has no file for that name; use qwen3.5-35b-a3b-fp8, names: [qwen3.5-35b-fp8]}
   - reason: it is a way to run deepseek3-671b, which is the name to use
     names: [deepseek3-671b-2dfsdp, deepseek3-671b-batchsplit]
   - {reason: MaxText gives its weights a layout of their own, names: [deepseek3-671b-lineage]}

@@ -103,6 +103,7 @@ def convert(
     to: str | None = None,
     layout: str | None = None,
     dtype: str | None = None,
+    scheme: str | None = None,
     params_only: bool = False,
     multimodal: bool = False,
     drop: str | Iterable[str] | None = None,

@@ -11,6 +11,7 @@
 #include "core/names.h"
 #include "core/text.h"
 #include "engine/budget.h"
+#include "format/hf/weight_schemes.h"
 #include "recipe/libraries.h"
 
 namespace tensorferry::cli {
@@ -195,6 +196,11 @@ void add_convert(CLI::App& program, Arguments& arguments) {
           "How MaxText's layers are stored [as they are; scanned for an import]");
   own.add("--dtype", text("bfloat16|float16|float32", options.dtype),
           "Round the floats [nothing is rounded]");
+  const auto schemes =
+      mapped(weight_schemes(), [](const WeightScheme& each) { return std::string(each.name); });
+  own.add("--scheme",
+          choice(schemes, [&options, schemes](int position) { options.scheme = schemes[position]; }),
+          "Quantize the linear layers of a Hugging Face model");
   own.add("--params-only", options.params_only, "Keep only the weights of a training state");
   own.add("--multimodal", options.multimodal, "Carry the vision tower too");
   add_allow(

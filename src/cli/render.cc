@@ -72,6 +72,18 @@ std::string rounding_of(const ConvertReport& report) {
       table.folded(5));
 }
 
+std::string errors_of(const ConvertReport& report) {
+  if (report.scheme.empty()) return {};
+  if (report.largest_errors.empty()) return fmt::format("scheme: {}\n", report.scheme);
+  Table table;
+  for (std::size_t i = 0; i < std::min<std::size_t>(report.largest_errors.size(), 3); ++i) {
+    const QuantizedWeight& weight = report.largest_errors[i];
+    table.add(weight.name, fmt::format("{:.2f}%", 100 * weight.relative_error));
+  }
+  return fmt::format("scheme: {}, with the largest relative errors in\n{}", report.scheme,
+                     table.plain(kMostLines));
+}
+
 std::string left_out_of(const ConvertReport& report) {
   std::map<std::string, std::vector<std::string>> by_reason;
   for (const LeftOut& leaf : report.left_out) by_reason[leaf.reason].push_back(leaf.name);
@@ -125,7 +137,7 @@ std::string render(const ConvertReport& report) {
     text += fmt::format(" in {:.2f} s\n", report.seconds);
   }
   if (!report.files.empty()) text += "model files: " + listed(report.files, report.files.size()) + "\n";
-  text += detours_of(report) + left_out_of(report) + rounding_of(report);
+  text += detours_of(report) + left_out_of(report) + rounding_of(report) + errors_of(report);
   for (const std::string& warning : report.warnings) text += fmt::format("warning: {}\n", warning);
   return text;
 }

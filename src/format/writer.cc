@@ -85,6 +85,7 @@ void Writer::with_memory(MutableBytes memory, std::int64_t payload, const std::f
 
 void Writer::write(std::int64_t number, Bytes encoded) {
   if (is_written(number)) return;
+  encoded = write_apart(number, encoded);
   Place& place = places_[number];
   if (streams_) {
     const auto [object, offset] =

@@ -78,6 +78,8 @@ class Writer : public Sink {
   virtual std::vector<Entry> name_files() { return {}; }
   // Returns the lengths and checksums that encode() has noted for a unit.
   [[nodiscard]] virtual std::span<std::uint32_t> words(std::int64_t number) = 0;
+  // Writes what of an encoded unit goes elsewhere than to its place, and returns the rest.
+  virtual Bytes write_apart(std::int64_t /*number*/, Bytes encoded) { return encoded; }
   // Returns the name of a unit's own file. It is called only for a unit that has no PartedFile, or one that
   // appends.
   [[nodiscard]] virtual std::string own_file(std::int64_t /*number*/) const { return {}; }

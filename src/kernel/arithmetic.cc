@@ -14,55 +14,12 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
+#include "kernel/floats-inl.h"
+
 // Highway compiles this once for each instruction set, and the compiler vectorizes the plain loops.
 HWY_BEFORE_NAMESPACE();
 namespace tensorferry::HWY_NAMESPACE {
-using Floats = std::span<float>;
 using Operation = Step::Operation;
-
-template <class T>
-HWY_INLINE T load(const std::byte* from, std::size_t i) {
-  T value;
-  std::memcpy(&value, from + i * sizeof(T), sizeof(T));
-  return value;
-}
-
-HWY_INLINE void store_half(std::byte* to, std::size_t i, std::uint32_t bits) {
-  const auto half = static_cast<std::uint16_t>(bits);
-  std::memcpy(to + 2 * i, &half, 2);
-}
-
-// Rounding to odd lets a second rounding, to a narrower type, give what a single one would.
-float round_to_odd(double value) {
-  const auto nearest = static_cast<float>(value);
-  if (nearest == value || std::isnan(value)) return nearest;
-  return float_of((bits_of(nearest) - (std::abs(nearest) > std::abs(value) ? 1 : 0)) | 1);
-}
-
-void widen(const std::byte* HWY_RESTRICT from, DType dtype, bool rounds_again, Floats to) {
-  if (dtype == DType::kBfloat16) {
-    for (std::size_t i = 0; i < to.size(); ++i) to[i] = from_bfloat16(load<std::uint16_t>(from, i));
-  } else if (dtype == DType::kFloat16) {
-    for (std::size_t i = 0; i < to.size(); ++i) to[i] = from_float16(load<std::uint16_t>(from, i));
-  } else if (dtype == DType::kFloat32) {
-    std::memcpy(to.data(), from, to.size_bytes());
-  } else {
-    for (std::size_t i = 0; i < to.size(); ++i) {
-      const auto value = load<double>(from, i);
-      to[i] = rounds_again ? round_to_odd(value) : static_cast<float>(value);
-    }
-  }
-}
-
-void narrow(Floats from, DType dtype, std::byte* HWY_RESTRICT to) {
-  if (dtype == DType::kBfloat16) {
-    for (std::size_t i = 0; i < from.size(); ++i) store_half(to, i, bits_of(from[i]) >> 16);
-  } else if (dtype == DType::kFloat16) {
-    for (std::size_t i = 0; i < from.size(); ++i) store_half(to, i, to_float16(from[i]));
-  } else {
-    std::memcpy(to, from.data(), from.size_bytes());
-  }
-}
 
 void apply(Step step, Floats values) {
   if (step.operation == Operation::kMultiply) {
@@ -72,11 +29,7 @@ void apply(Step step, Floats values) {
   } else if (step.operation == Operation::kAdd) {
     for (float& value : values) value += step.constant;
   }
-  if (step.result == DType::kBfloat16) {
-    for (float& value : values) value = from_bfloat16(to_bfloat16(value));
-  } else if (step.result == DType::kFloat16) {
-    for (float& value : values) value = from_float16(to_float16(value));
-  }
+  round_to(step.result, values);
 }
 
 Step inverse(Step step, DType input) {

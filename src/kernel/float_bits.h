@@ -48,4 +48,12 @@ inline constexpr std::uint32_t kFloatQuiet = 0x0040'0000;
   return float_of((size < 8 ? subnormal : normal) | (bits & 0x80) << 24);
 }
 
+// `value` is from 0 to 448.
+[[gnu::always_inline]] inline std::uint32_t to_float8_e4m3fn(float value) {
+  const std::uint32_t bits = bits_of(value);
+  const std::uint32_t subnormal = bits_of(value + 0x1p14F) - bits_of(0x1p14F);
+  const std::uint32_t normal = (bits - (120U << 23) + 0x7ffff + ((bits >> 20) & 1)) >> 20;
+  return bits < bits_of(0x1p-6F) ? subnormal : normal;
+}
+
 }  // namespace tensorferry

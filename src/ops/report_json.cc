@@ -58,6 +58,7 @@ void to_json(json& out, const Damage& damage) {
 TENSORFERRY_JSON(LeftOut, name, reason)
 TENSORFERRY_JSON(Rounded, name, values, overflowed, total)
 TENSORFERRY_JSON(Detour, name, passes, via_scratch)
+TENSORFERRY_JSON(QuantizedWeight, name, relative_error)
 TENSORFERRY_JSON(Difference, name, reason, values, total, max_abs, max_rel)
 TENSORFERRY_JSON(NonFinite, name, nan, inf)
 TENSORFERRY_JSON(Misfit, name, shape, expected)
@@ -68,7 +69,7 @@ TENSORFERRY_JSON(AdapterInfo, form, rank, alpha, targets, quantize, base, with_b
 TENSORFERRY_JSON(InspectReport, path, format, step, item, family, layout, parameters, bytes, other, notes)
 TENSORFERRY_JSON(ConvertReport, source, destination, layout, family, dry_run, tensors, bytes, memory_bytes,
                  scratch_bytes, seconds, detours, rounded, left_out, notes, warnings, maxtext_args, files,
-                 dtype)
+                 dtype, scheme, largest_errors)
 TENSORFERRY_JSON(DiffReport, equal, a, b, compared, max_abs, only_in_a, only_in_b, differing, notes)
 TENSORFERRY_JSON(CheckReport, ok, path, tensors, bytes, damaged, non_finite, diagnosis, fix, missing, surplus,
                  misshapen, notes)
@@ -94,7 +95,7 @@ std::string to_json(const InspectReport& report) {
 }
 
 std::string to_json(const ConvertReport& report) {
-  json fields = with_nulls(report, {"family", "dtype"});
+  json fields = with_nulls(report, {"family", "dtype", "scheme"});
   fields["to"] = name_of(report.to, report.library);
   return dump_json(fields);
 }

@@ -8,6 +8,7 @@
 #include "engine/compare.h"
 #include "maxtext/wrapping.h"
 #include "view/views.h"
+#include "weights/fp8_kernels.h"
 
 namespace tensorferry {
 namespace {
@@ -142,6 +143,7 @@ Converted export_maxtext(const ModelWeights& weights, Layout layout, std::option
     restate_config(weights.config_text, model.config(), std::nullopt, std::nullopt, out);
   }
   out.provenance = record_of_import(weights, flat, dtype, out).write();
+  import_fp8_kernels(weights, flat.tree, out);
   out.layout = layout;
   out.tree = wrap_weights(place_layers(std::move(flat.tree), model.plan(), layout));
   return out;
@@ -233,6 +235,7 @@ void add_arguments(const ModelWeights& weights, Converted& out) {
     std::erase_if(out.maxtext_args, [&](const std::string& other) { return other.starts_with(key); });
     out.maxtext_args.push_back(flag);
   }
+  state_fp8_kernels(model, out);
   out.maxtext_args.emplace_back("override_model_config=true");
   append(out.warnings, model.warnings());
 }

@@ -6,7 +6,7 @@
 #include "format/hf/quantized.h"
 #include "format/hf/wrappers.h"
 #include "weights/export.h"
-#include "weights/ordering.h"
+#include "weights/respell.h"
 
 namespace tensorferry {
 namespace {
@@ -164,21 +164,10 @@ void rename_for_class(const ModelWeights& weights, Converted& out) {
 void respell_for_export(const ModelWeights& weights, Converted& out) {
   BoundRecipe exporting = weights.model;
   exporting.set_exporting();
-  const std::vector<Mapping> wanted = exporting.mappings();
-  const std::vector<Mapping> stored = mappings_apart(weights.mappings, wanted);
-  if (stored.empty()) return;
-  std::set<Path> old;
-  for (const Leaf& leaf : expected_hf(stored, DType::kFloat32)) old.insert(leaf.path);
-  Tensors own;
-  for (const Leaf& leaf : out.tree) own.emplace(join(leaf.path), leaf.tensor);
-  Tensors flat;
-  for (const Leaf& leaf : to_maxtext(stored, own, std::nullopt).tree)
-    flat.emplace(join(leaf.path), leaf.tensor);
-  std::erase_if(out.tree, [&](const Leaf& leaf) { return old.contains(leaf.path); });
-  const Tree respelled = to_hf(mappings_apart(wanted, weights.mappings), flat, std::nullopt, {}).tree;
-  append(out.tree, respelled);
+  const auto [removed, added] = respell(out.tree, weights.mappings, exporting.mappings());
+  if (added == 0) return;
   out.notes.push_back(fmt::format("{} are joined into {}, as transformers loads them",
-                                  counted(std::ssize(old), "tensor"), respelled.size()));
+                                  counted(static_cast<std::int64_t>(removed), "tensor"), added));
 }
 
 }  // namespace
@@ -210,7 +199,7 @@ void reexport_hf(Checkpoint source, const std::optional<ResolvedModel>& resolved
   const Value quantization = resolved ? resolved->quantization : own_quantization(source, config);
   out.tree = std::move(source.tree);
   const bool needs_renaming = weights && weights->model.variable("export_prefix").is_true();
-  if (!dtype && is_loadable && has_codes(out.tree) && !needs_renaming) return;
+  if (!dtype && options.scheme.empty() && is_loadable && has_codes(out.tree) && !needs_renaming) return;
   try {
     if (has_codes(out.tree) || has_packed_weights(out.tree))
       out.add(dequantize_tree(out.tree, quantization, dtype));

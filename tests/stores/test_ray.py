@@ -79,6 +79,25 @@ def test_the_function_gives_the_bytes_and_the_report_of_one_machine(ray, midsize
     assert all((output / path).read_bytes() == (alone / path).read_bytes() for path in files(alone))
 
 
+def test_workers_quantize_as_one_machine_does(ray, midsize, tmp_path):
+    output, alone = tmp_path / "out", tmp_path / "alone"
+    with spread(ray, midsize, output, "--scheme", "NVFP4A16") as driver:
+        report = report_of(driver)
+    assert report["largest_errors"] == cli.convert(midsize, alone, "--scheme", "NVFP4A16")["largest_errors"]
+    assert files(output) == files(alone)
+    assert all((output / path).read_bytes() == (alone / path).read_bytes() for path in files(alone))
+
+
+@pytest.mark.full
+def test_workers_quantize_into_a_bucket(s3, midsize, tmp_path):
+    flags = ("--scheme", "W4A16")
+    with local_ray.running(PACKAGE) as ray, spread(ray, midsize, s3 / "out", *flags) as driver:
+        report_of(driver)
+    copy = s3.download("out", tmp_path / "copy")
+    assert cli.digests(copy) == cli.imported(midsize, tmp_path / "alone", *flags)
+    assert files(copy) == files(tmp_path / "alone")
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("to", ["maxtext", "safetensors"])
 def test_workers_write_one_output_in_a_bucket(bucket, midsize, tmp_path, to):

@@ -12,6 +12,7 @@ BF16 = ml_dtypes.bfloat16
 FP8 = ml_dtypes.float8_e4m3fn
 INDEX = "model.safetensors.index.json"
 DTYPES = dict(BF16=BF16, F8_E4M3=FP8, F16="f2", F32="f4", F64="f8", U8="u1", I32="i4", I64="i8", BOOL="?")
+DTYPES |= dict(I8="i1", F8_E8M0=ml_dtypes.float8_e8m0fnu)
 
 
 def read_weights(path):

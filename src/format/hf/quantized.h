@@ -1,4 +1,4 @@
-// Finds the FP8 and MXFP4 weights of a Hugging Face tree, and their scales.
+// Finds the FP8, int4 and FP4 weights of a Hugging Face tree, and their scales.
 #pragma once
 #include "core/findings.h"
 #include "core/tree.h"
@@ -8,8 +8,8 @@ namespace tensorferry {
 
 // Dequantizes the weights of `tree`, and gives them the names that they had before quantization.
 // `quantization` is config.json's quantization_config, or null. The weights become bfloat16 unless another
-// dtype is `wanted`: FP8 then becomes float32, so that it is rounded at most once. Throws Error for a method
-// that is not known, and for a weight whose scales are missing or misshapen.
+// dtype is `wanted`: what bfloat16 cannot hold then becomes float32, so that it is rounded at most once.
+// Throws Error for a method that is not known, and for a weight whose scales are missing or misshapen.
 Findings dequantize_tree(Tree& tree, const Value& quantization, std::optional<DType> wanted);
 
 // Returns the dtype to ask dequantize_tree() for, if its result is to be compared with `tree` or put into it.

@@ -2,67 +2,25 @@
 
 #include <algorithm>
 
-#include "core/error.h"
-#include "core/json.h"
-#include "core/text.h"
 #include "format/safetensors/header.h"
 #include "format/safetensors/reader.h"
+#include "format/safetensors/shards.h"
 #include "format/tiling.h"
 #include "kernel/checksum.h"
 
 namespace tensorferry::safetensors {
 namespace {
 
-constexpr std::int64_t kShardBytes = 5'000'000'000;
-
-void require_storable(const Leaf& leaf, const std::string& name) {
-  if (info(leaf.tensor.dtype()).safetensors.empty()) {
-    throw advise(
-        invalid("{} is {}, which safetensors cannot hold", printable(name), name_of(leaf.tensor.dtype())), {},
-        "use --to orbax");
-  }
-  if (name == "__metadata__") throw invalid("safetensors keeps the name __metadata__ for itself");
-}
-
-// Splits the leaves into shards. Inside a shard, tensors whose size is a multiple of a page come first, and
-// wider types before narrower ones, which keeps writes and elements aligned.
-std::vector<std::vector<const Leaf*>> assign_shards(const Tree& tree, bool one_file) {
-  auto named = mapped(tree, [](const Leaf& leaf) { return std::pair(join(leaf.path), &leaf); });
-  std::ranges::sort(named, natural_less, [](const auto& pair) -> const std::string& { return pair.first; });
-  std::vector<std::vector<const Leaf*>> shards(1);
-  std::int64_t bytes = 0;
-  TensorQuota quota;
-  for (std::size_t i = 0; i < named.size(); ++i) {
-    const auto& [name, leaf] = named[i];
-    quota.add(name);
-    require_storable(*leaf, name);
-    if (i > 0 && named[i - 1].first == name)
-      throw invalid("two paths would share the stored name {}", printable(name));
-    if (!one_file && bytes > 0 && bytes + leaf->tensor.bytes() > kShardBytes) {
-      shards.emplace_back();
-      bytes = 0;
-    }
-    bytes += leaf->tensor.bytes();
-    shards.back().push_back(leaf);
-  }
-  for (auto& shard : shards) {
-    std::ranges::stable_sort(shard, {}, [](const Leaf* leaf) {
-      return std::pair(leaf->tensor.bytes() % kPageBytes != 0, -size_of(leaf->tensor.dtype()));
-    });
-  }
-  return shards;
-}
-
 class ShardWriter final : public Writer {
  public:
   ShardWriter(const Tree& tree, const Store::Traits& traits, const std::string& file)
       : Writer(traits), sidecar_name_(file.empty() ? kSidecarFile : sidecar_beside(file)) {
-    const auto assigned = assign_shards(tree, !file.empty());
-    for (const auto& leaves : assigned) {
-      const std::string numbered =
-          fmt::format("model-{:05}-of-{:05}{}", shards_.size() + 1, assigned.size(), kSuffix);
-      const std::string name = assigned.size() > 1 ? numbered : kSingleFile;
-      add_shard(file.empty() ? name : file, leaves);
+    auto assigned = assign_shards(tree, !file.empty(), [](const Leaf& leaf) { return leaf.tensor.bytes(); });
+    for (auto& leaves : assigned) {
+      std::ranges::stable_sort(leaves, {}, [](const Leaf* leaf) {
+        return alignment_rank(leaf->tensor.dtype(), leaf->tensor.bytes());
+      });
+      add_shard(file.empty() ? shard_name(shards_.size(), assigned.size()) : file, leaves);
     }
   }
 
@@ -95,32 +53,16 @@ class ShardWriter final : public Writer {
       if (shard.head_apart) shard.file.write(staging(), 0, bytes_of(shard.head));
     }
     finish_files();
-    std::string weight_map;
-    std::int64_t total = 0;
+    ShardRecords records(std::move(sidecar));
     std::size_t tensor = 0;
-    auto crc = crcs_.begin();
     for (const Shard& shard : shards_) {
-      sidecar.record(shard.file.name(), shard.head);
-      Sidecar::File& record = sidecar.files[shard.file.name()];
-      record.size = shard.file.size();
-      total += record.size - record.head_size;
+      records.add_shard(shard.file, shard.head);
       for (; tensor < shard.end_tensor; ++tensor) {
-        record.slab_elements.push_back(volume(grids_[tensor].cell));
-        record.slab_crcs.insert(record.slab_crcs.end(), crc, crcs_.begin() + slab_ends_[tensor]);
-        crc = crcs_.begin() + slab_ends_[tensor];
-        weight_map += fmt::format("{}    {}: \"{}\"", tensor > 0 ? ",\n" : "", json_string(names()[tensor]),
-                                  shard.file.name());
+        records.add_tensor(names()[tensor], grids_[tensor],
+                           std::span(crcs_).first(slab_ends_[tensor]).last(grids_[tensor].size()));
       }
     }
-    if (shards_.size() > 1) {
-      const std::string index = fmt::format(
-          "{{\n  \"metadata\": {{\n    \"total_size\": {}\n  }},\n  \"weight_map\": {{\n{}\n  }}\n}}\n",
-          total, weight_map);
-      staging().put(kIndexFile, index);
-      sidecar.record(kIndexFile, index);
-    }
-    sidecar.id.clear();  // The same tree gives the same bytes.
-    staging().put(sidecar_name_, encode_sidecar(sidecar));
+    records.put(staging(), sidecar_name_);
   }
 
  private:

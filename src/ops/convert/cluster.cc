@@ -7,6 +7,7 @@
 #include "engine/run.h"
 #include "format/any/open.h"
 #include "ops/convert/checked_units.h"
+#include "ops/convert/quantizing.h"
 
 namespace tensorferry {
 namespace {
@@ -67,6 +68,7 @@ Worker::Worker(const Location& source, const Location& destination, ConvertOptio
                const std::string& job_spec) {
   const nlohmann::json driver = parse_json(job_spec, "the driver's ticket");
   if (driver.contains("step")) options.selection.step = driver["step"];
+  settle_scheme(options);
   Checkpoint checkpoint = open_source(source, options);
   conversion_.emplace(std::move(checkpoint), destination, options);
   if (const std::string change = difference(driver.at("fingerprint"), conversion_->fingerprint());
@@ -81,6 +83,8 @@ Worker::Worker(const Location& source, const Location& destination, ConvertOptio
 std::string Worker::write(const Task& task) {
   Writer& writer = conversion_->writer();
   const Resources& resources = conversion_->options.resources;
+  if (conversion_->output.quantizer != nullptr)
+    measure_for_units(*conversion_->output.quantizer, task, resources);
   CheckedUnits units(*conversion_, task);
   std::vector<UnitResult> results(task.size());
   run(units, make_plan(units, resources), resources, {}, [&](std::int64_t place, const Losses& losses) {

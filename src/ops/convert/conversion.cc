@@ -13,6 +13,7 @@
 #include "format/safetensors/reader.h"
 #include "store/local_store.h"
 #include "store/scratch.h"
+#include "weights/scheme_plan.h"
 
 namespace tensorferry {
 namespace {
@@ -112,7 +113,11 @@ Conversion::Conversion(Checkpoint source, const Location& given, const ConvertOp
   if (!converted.item.empty()) source_ = step_folder;
   // The report keeps the user's spelling, unless that may lead through a folder that will not be there.
   const bool climbs = std::ranges::count(split(given.path, '/'), "..") > 0 && !given.stat();
-  output = make_output(converted, climbs ? destination.place : given, is_file, options.orbax);
+  std::optional<SchemePlan> scheme;
+  if (!options.scheme.empty())
+    scheme = trying_to("quantize", source_, [&] { return plan_scheme(converted, options); });
+  output =
+      make_output(converted, climbs ? destination.place : given, is_file, options.orbax, std::move(scheme));
   if (converted.tree.empty()) throw invalid("{} holds nothing to convert", source_.shown());
   this->options.resources.scratch = scratch_for(destination.place, options.resources.scratch);
 }
@@ -130,6 +135,7 @@ Fingerprint Conversion::fingerprint() const {
                   {"--to", name_of(converted.to, options.library)},
                   {"--layout", converted.layout ? name(kLayoutNames, *converted.layout) : ""},
                   {"--dtype", options.dtype},
+                  {"--scheme", options.scheme},
                   {"--params-only", flag(options.params_only)},
                   {"--multimodal", flag(options.multimodal)},
                   {"--compress", name(kCompressionNames, compression)},

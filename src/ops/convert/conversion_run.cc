@@ -3,6 +3,7 @@
 #include "engine/run.h"
 #include "ops/convert/checked_units.h"
 #include "ops/convert/convert.h"
+#include "ops/convert/quantizing.h"
 
 namespace tensorferry {
 namespace {
@@ -21,6 +22,7 @@ class ConversionRun {
         losses_(writer_.tensors().size()) {}
 
   void run(Plan plan, Cluster* cluster) {
+    total_bytes_ = plan.bytes;
     if (conversion_.can_resume) writer_.expect_interruptions();
     const bool is_resumed = begin();
     try {
@@ -35,6 +37,8 @@ class ConversionRun {
     if (is_resumed || cluster != nullptr) staging_->remove_unadopted();
     report_.rounded =
         rounded_of(writer_.tensors(), losses_, [&](std::size_t i) { return writer_.names()[i]; });
+    if (conversion_.output.quantizer != nullptr)
+      report_.largest_errors = largest_errors(*conversion_.output.quantizer);
   }
 
  private:
@@ -60,9 +64,15 @@ class ConversionRun {
       throw cannot_resume(first_line(error), "leave out --resume to start again");
     }
     resumed_bytes_ = done_bytes_;
-    report_.notes.push_back(fmt::format("resumed with {} of {} already written", format_bytes(done_bytes_),
-                                        format_bytes(report_.bytes)));
+    report_.notes.push_back(fmt::format("resumed with {} of {} already written",
+                                        format_bytes(in_output(done_bytes_)), format_bytes(report_.bytes)));
     return true;
+  }
+
+  // Units are counted by the bytes that they take in, and a scheme writes fewer.
+  [[nodiscard]] std::int64_t in_output(std::int64_t bytes) const {
+    if (report_.bytes == total_bytes_) return bytes;
+    return static_cast<std::int64_t>(static_cast<double>(bytes) / total_bytes_ * report_.bytes);
   }
 
   [[nodiscard]] Error cannot_resume(const std::string& why, const char* fix) const {
@@ -101,6 +111,8 @@ class ConversionRun {
     CheckedUnits units(conversion_, left);
     if (units.unit_count() < writer_.unit_count()) plan = make_plan(units, resources);
     if (cluster == nullptr) {
+      if (conversion_.output.quantizer != nullptr)
+        measure_for_units(*conversion_.output.quantizer, left, resources);
       tensorferry::run(units, plan, resources, {}, [&](std::int64_t place, const Losses& losses) {
         UnitResult result{writer_.record(left[place]), losses};
         count(result);
@@ -136,9 +148,10 @@ class ConversionRun {
     } catch (const Error&) {
       // The journal is still valid without its last page.
     }
-    return advise(error, {},
-                  fmt::format("{} of {} is written, and kept in {}. To go on, run it again with --resume.",
-                              format_bytes(durable), format_bytes(report_.bytes), staging_->root().shown()));
+    return advise(
+        error, {},
+        fmt::format("{} of {} is written, and kept in {}. To go on, run it again with --resume.",
+                    format_bytes(in_output(durable)), format_bytes(report_.bytes), staging_->root().shown()));
   }
 
   const Conversion& conversion_;
@@ -147,6 +160,7 @@ class ConversionRun {
   const Fingerprint fingerprint_;
   std::optional<Staging> staging_;
   Journal journal_;
+  std::int64_t total_bytes_ = 0;
   std::int64_t resumed_bytes_ = 0;
 
   std::mutex mutex_;  // guards all below

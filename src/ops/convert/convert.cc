@@ -10,6 +10,7 @@
 #include "format/any/open.h"
 #include "format/orbax/writer.h"
 #include "ops/convert/live_tree.h"
+#include "ops/convert/quantizing.h"
 #include "weights/tokenizer_files.h"
 
 namespace tensorferry {
@@ -101,7 +102,12 @@ void describe(const Conversion& conversion, const Plan& plan, ConvertReport& rep
   report.tensors = std::ssize(conversion.writer().tensors());
   report.bytes = plan.bytes;
   std::map<DType, std::int64_t> values;
-  for (const Tensor& tensor : conversion.writer().tensors()) values[tensor.dtype()] += volume(tensor.shape());
+  const safetensors::QuantizingWriter* quantizer = conversion.output.quantizer;
+  for (std::size_t i = 0; const Tensor& tensor : conversion.writer().tensors()) {
+    const bool is_quantized = quantizer != nullptr && quantizer->is_quantized(i++);
+    values[is_quantized ? quantizer->scheme().code : tensor.dtype()] += volume(tensor.shape());
+  }
+  if (quantizer != nullptr) describe_stored(*quantizer, report);
   if (!values.empty())
     report.dtype =
         name_of(std::ranges::max_element(values, {}, [](const auto& each) { return each.second; })->first);
@@ -144,6 +150,7 @@ ConvertReport convert(const Location& source, const Location& destination, Conve
                       Cluster* cluster, const Journal::Pace& pace) {
   const StopScope stop(options.resources.cancel);
   const Stopwatch watch;
+  settle_scheme(options);
   const std::string named_adapter = options.adapter.path;
   Checkpoint checkpoint = open_source(source, options);
   const Input input{"source", options.adapter.path == named_adapter ? source : checkpoint.location,
@@ -159,6 +166,7 @@ std::string convert(LiveTree& source, const std::string& destination, ConvertOpt
   options.resources = source.for_engine(options.resources);
   return source.run_in_first([&] {
     const StopScope stop(options.resources.cancel);
+    settle_scheme(options);
     Sources sources{base_or_itself(source.checkpoint(), options)};
     sources.live_adapter = source.as_adapter_of(options);
     if (const Checkpoint& base = sources.checkpoint; sources.live_adapter != nullptr)

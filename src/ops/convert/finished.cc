@@ -4,6 +4,7 @@
 #include "format/any/open.h"
 #include "format/orbax/reader.h"
 #include "ops/convert/conversion.h"
+#include "ops/convert/quantizing.h"
 #include "weights/tokenizer_files.h"
 
 namespace tensorferry {
@@ -60,7 +61,9 @@ bool is_finished(const Conversion& conversion) try {
          (!conversion.output.files_prefix || has_the_files(conversion.converted, found)) &&
          (!is_orbax(conversion.converted.to) ||
           has_the_step(conversion.converted, found, conversion.options.resources)) &&
-         has_the_values(conversion.converted.tree, found.tree, conversion.options.resources);
+         (conversion.output.quantizer != nullptr
+              ? holds_quantized(found.tree, *conversion.output.quantizer, conversion.options.resources)
+              : has_the_values(conversion.converted.tree, found.tree, conversion.options.resources));
 } catch (const Error& error) {
   if (!is_about_input(error)) throw;
   return false;

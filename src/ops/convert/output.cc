@@ -34,7 +34,7 @@ Output orbax_output(const Converted& converted, const Location& destination, con
 }
 
 Output safetensors_output(Converted& converted, const Location& destination, bool is_file,
-                          const OrbaxOptions& options) {
+                          const OrbaxOptions& options, std::optional<SchemePlan> scheme) {
   if (orbax::needs_orbax(options))
     throw invalid("--compress, --zarr and --no-ocdbt are for Orbax output, and this is safetensors");
   if (converted.to == Target::kPeft) {
@@ -48,6 +48,14 @@ Output safetensors_output(Converted& converted, const Location& destination, boo
     if (!leaf.tensor) converted.left_out.push_back({join(leaf.path), "safetensors holds only arrays"});
   }
   std::erase_if(converted.tree, [](const Leaf& leaf) { return !leaf.tensor; });
+  if (scheme) {
+    if (is_file)
+      throw invalid("--scheme writes a folder, since only config.json says how to read the weights");
+    auto writer = std::make_unique<safetensors::QuantizingWriter>(converted.tree, std::move(*scheme),
+                                                                  destination.traits());
+    safetensors::QuantizingWriter* quantizer = writer.get();
+    return {std::move(writer), destination, "", "", quantizer};
+  }
   Output output{safetensors::make_writer(converted.tree, destination.traits(),
                                          is_file ? destination.resolved().name() : ""),
                 destination};
@@ -88,7 +96,7 @@ std::string step_metadata(const Converted& converted) {
 }
 
 Output make_output(Converted& converted, const Location& destination, bool is_file,
-                   const OrbaxOptions& options) {
+                   const OrbaxOptions& options, std::optional<SchemePlan> scheme) {
   // A writer lists its units first, and a few bytes of metadata can declare any size.
   Quota bytes(std::int64_t{1} << 46, "64 TiB of tensors");
   const auto count = [&](const Tree& tree) {
@@ -96,8 +104,9 @@ Output make_output(Converted& converted, const Location& destination, bool is_fi
   };
   count(converted.tree);
   for (const ItemTree& other : converted.other_trees) count(other.tree);
-  return is_orbax(converted.to) ? orbax_output(converted, destination, options)
-                                : safetensors_output(converted, destination, is_file, options);
+  return is_orbax(converted.to)
+             ? orbax_output(converted, destination, options)
+             : safetensors_output(converted, destination, is_file, options, std::move(scheme));
 }
 
 std::vector<std::string> loading_arguments(const Converted& converted, const Location& item) {

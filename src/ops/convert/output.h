@@ -1,6 +1,6 @@
 // Chooses the writer for a translated tree, and places the model's files around it.
 #pragma once
-#include "format/writer.h"
+#include "format/safetensors/quantizing_writer.h"
 #include "ops/convert/translate.h"
 
 namespace tensorferry {
@@ -12,6 +12,7 @@ struct Output {
   std::optional<std::string>
       files_prefix;         // the prefix of the model files in `tree`; nullopt if it cannot hold them
   std::string tree_prefix;  // the prefix of the files in `tree`, relative to the staging root
+  safetensors::QuantizingWriter* quantizer = nullptr;  // it is `writer`, if the output has a scheme
 };
 
 [[nodiscard]] inline bool is_orbax(std::optional<Target> to) {
@@ -23,7 +24,7 @@ struct Output {
 
 // Moves the leaves that the format cannot hold to `converted.left_out`.
 [[nodiscard]] Output make_output(Converted& converted, const Location& destination, bool is_file,
-                                 const OrbaxOptions& options);
+                                 const OrbaxOptions& options, std::optional<SchemePlan> scheme = {});
 
 // Returns the key=value arguments with which stock MaxText loads `item`.
 [[nodiscard]] std::vector<std::string> loading_arguments(const Converted& converted, const Location& item);

@@ -10,6 +10,7 @@
 #include "lora/merge.h"
 #include "store/extent.h"
 #include "weights/drop.h"
+#include "weights/fp8_kernels.h"
 #include "weights/layout.h"
 #include "weights/tokenizer_files.h"
 
@@ -174,6 +175,7 @@ class Translator {
     }
     if (to_ == Target::kHuggingFace) {
       out_ = export_hf(*weights, dtype_);
+      if (!dtype_ && options_.scheme.empty()) export_fp8_kernels(*weights, out_);
     } else if (to_ == Target::kLibrary) {
       out_ = export_library(*weights, library_named(options_.library), dtype_, options_.resources);
     } else {

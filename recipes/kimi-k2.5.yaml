@@ -1,0 +1,19 @@
+version: 1
+name: kimi-k2.5
+summary: Kimi K2.5; text only
+model_types: [kimi_k25]
+include: [deepseek3]
+
+let:
+  prefix: ('language_model_first' if outer.text_config else 'plain')
+  peft_prefix: ('language_model_first' if is_wrapped and outer.architectures else 'plain')
+
+leave_out:
+  - hf: ["*vision_tower.*", "*mm_projector.*"]
+    say: the vision tower, which the text model has no place for
+
+export:
+  - when: outer.vision_config and not complete
+    text_only: true
+    set: {architectures: ['DeepseekV3ForCausalLM'], model_type: 'deepseek_v3'}
+    say: config.json and the names are those of the text model alone, since the export has no vision tower
