@@ -15,6 +15,9 @@ namespace {
 
 // Decoding this many times costs about as much as writing a scratch file and reading it back.
 constexpr double kMostDecodes = 3;
+// The scratch files of an array up to this size stay in the page cache, and cost less than a second decoding.
+constexpr std::int64_t kCachedArrayBytes = kGiB;
+constexpr double kMostDecodesIfCached = 1.5;
 constexpr double kMostChecksummedReads = 16;
 constexpr double kMostDownloads = 2;
 
@@ -30,7 +33,9 @@ constexpr std::int64_t kMaxUnits = 1 << 25;
 
 double most_passes(const Source& source) {
   if (source.is_remote()) return kMostDownloads;
-  return source.access() == Source::Access::kCompressed ? kMostDecodes : kMostChecksummedReads;
+  if (source.access() != Source::Access::kCompressed) return kMostChecksummedReads;
+  const bool is_cached = volume(source.grid().shape) * size_of(source.dtype()) <= kCachedArrayBytes;
+  return is_cached ? kMostDecodesIfCached : kMostDecodes;
 }
 
 // Returns the most writes in flight. Those beyond the sink's own number are paid for out of `budget`.

@@ -1,9 +1,12 @@
 #include <fcntl.h>
 #include <linux/magic.h>
+#include <sys/mman.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
+#include <cstring>
 #include <mutex>
 
 #include "store/descriptor.h"
@@ -13,12 +16,18 @@ namespace tensorferry {
 namespace {
 
 constexpr std::int64_t kWorthDirect = 256 * kKiB;
+// This much is mapped at a time, since mapped pages count as resident memory.
+constexpr std::int64_t kMappedBytes = kMiB;
+// MADV_POPULATE_WRITE, which older headers lack and kernels before 5.14 refuse.
+constexpr int kPopulateForWriting = 23;
 
 // Writes full pages with O_DIRECT, which saves a copy and leaves the final sync nothing to do.
 class LocalOutput final : public OutputFile {
  public:
   LocalOutput(Descriptor file, std::int64_t size)
-      : cached_(std::move(file)), direct_(open_direct(size), cached_.path()) {
+      : cached_(std::move(file)),
+        direct_(open_direct(size), cached_.path()),
+        mappable_(open_mappable(size), cached_.path()) {
     // Direct writes run in parallel only inside space that the file already has.
     if (direct_ && size > 0 && ::fallocate(direct_.fd(), 0, 0, size) != 0 &&
         (errno == ENOSPC || errno == EDQUOT)) {
@@ -46,6 +55,7 @@ class LocalOutput final : public OutputFile {
   }
   void close() override {
     direct_.close();
+    mappable_.close();
     cached_.close();
   }
   void flush() override { cached_.sync(); }
@@ -56,15 +66,41 @@ class LocalOutput final : public OutputFile {
     return ::open(cached_.path().c_str(), O_WRONLY | O_DIRECT | O_CLOEXEC);
   }
 
+  // tmpfs takes the writes to one file in turn, but fills its mappings in parallel.
+  [[nodiscard]] int open_mappable(std::int64_t size) const {
+    if (size < kMappedBytes || !is_tmpfs(cached_.path()) || ::ftruncate(cached_.fd(), size) != 0) return -1;
+    return ::open(cached_.path().c_str(), O_RDWR | O_CLOEXEC);
+  }
+
+  // Returns whether it wrote. The pages are allocated first, so that a lack of space is no signal.
+  [[nodiscard]] bool write_mapped(std::int64_t offset, Bytes bytes) const {
+    const std::int64_t lead = offset % ::getpagesize();
+    const std::size_t length = lead + bytes.size();
+    void* pages = ::mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_SHARED, mappable_.fd(), offset - lead);
+    if (pages == MAP_FAILED) return false;
+    const bool is_allocated = ::madvise(pages, length, kPopulateForWriting) == 0;
+    if (is_allocated) std::memcpy(static_cast<std::byte*>(pages) + lead, bytes.data(), bytes.size());
+    ::munmap(pages, length);
+    return is_allocated;
+  }
+
   void write_cached(std::int64_t offset, Bytes bytes) {
-    if (bytes.empty()) return;
     // The kernel serializes these writes too, but makes the other threads spin on a core while they wait.
-    const std::scoped_lock lock(cached_writes_);
+    std::unique_lock lock(cached_writes_, std::defer_lock);
+    while (mappable_ && std::ssize(bytes) >= kWorthDirect && !lock.try_lock()) {
+      const Bytes piece = bytes.first(std::min(std::ssize(bytes), kMappedBytes));
+      if (!write_mapped(offset, piece)) break;
+      offset += std::ssize(piece);
+      bytes = bytes.subspan(piece.size());
+    }
+    if (bytes.empty()) return;
+    if (!lock) lock.lock();
     cached_.write(offset, bytes);
   }
 
   Descriptor cached_;
   Descriptor direct_;
+  Descriptor mappable_;
   std::mutex cached_writes_;
 };
 

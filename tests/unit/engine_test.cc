@@ -43,10 +43,14 @@ class RecordingSink final : public SlabSink {
 
 class HardCase : public testing::Test {
  protected:
-  HardCase() {
+  HardCase() { store_as(Source::Access::kCompressed); }
+
+  void store_as(Source::Access access) {
+    layers_.clear();
+    wanted_.clear();
     // The last chunk is padded.
     const Grid grid{{500, kLayers, 512}, {128, kLayers, 512}};
-    source_ = std::make_shared<ChunkedSource>(DType::kBfloat16, grid, Source::Access::kCompressed,
+    source_ = std::make_shared<ChunkedSource>(DType::kBfloat16, grid, access,
                                               Random(1).bytes(kChunks * volume(grid.cell) * 2));
     for (std::int64_t layer = 0; layer < kLayers; ++layer) {
       layers_.push_back(transpose(take(stored(source_), 1, layer), std::array{1, 0}));
@@ -98,7 +102,8 @@ TEST_F(HardCase, WithAmpleMemoryEachChunkIsDecodedOnce) {
   });
 }
 
-TEST_F(HardCase, WithLessEachIsDecodedAsOftenAsThePlanSays) {
+TEST_F(HardCase, WithLessAChecksummedChunkIsReadAsOftenAsThePlanSays) {
+  store_as(Source::Access::kChecksummed);
   at_any_threads(kTight, [&](const Plan& plan) {
     ASSERT_EQ(plan.detours.size(), 1);
     EXPECT_EQ(plan.detours[0].passes, 3);
@@ -107,13 +112,15 @@ TEST_F(HardCase, WithLessEachIsDecodedAsOftenAsThePlanSays) {
   });
 }
 
-TEST_F(HardCase, WithLittleEachIsDecodedOnceIntoScratch) {
-  at_any_threads(kTiny, [&](const Plan& plan) {
-    ASSERT_EQ(plan.detours.size(), 1);
-    EXPECT_TRUE(plan.detours[0].via_scratch);
-    EXPECT_EQ(plan.scratch_bytes, 8 * kMiB);
-    EXPECT_EQ(source_->opened, kChunks);
-  });
+TEST_F(HardCase, WithLessEachIsDecodedOnceIntoScratch) {
+  for (const std::int64_t memory : {kTight, kTiny}) {
+    at_any_threads(memory, [&](const Plan& plan) {
+      ASSERT_EQ(plan.detours.size(), 1);
+      EXPECT_TRUE(plan.detours[0].via_scratch);
+      EXPECT_EQ(plan.scratch_bytes, 8 * kMiB);
+      EXPECT_EQ(source_->opened, kChunks);
+    });
+  }
 }
 
 // A request for a strip of columns brings whole rows, so each strip that goes alone downloads the array anew.

@@ -201,6 +201,29 @@ TEST(StridedCopy, MovesEachElementAndTouchesNothingElse) {
   }
 }
 
+// Whole cache lines that lie far apart are written around the cache.
+TEST(StridedCopy, TransposesIntoAlignedRowsThatSpanMegabytes) {
+  constexpr std::int64_t kLine = 64;
+  constexpr std::int64_t kColumns = 133;
+  constexpr std::int64_t kStride = 8 * kKiB;
+  Random random(2);
+  for (const std::int64_t size : {1, 2, 4, 8}) {
+    for (const std::int64_t lines : {1, 3, 17}) {
+      const std::int64_t rows = lines * kLine / size;
+      const Strides loops{{kColumns, size, kStride}, {rows, kColumns * size, size}};
+      const std::string from = random.bytes(rows * kColumns * size);
+      std::string wanted(kColumns * kStride, '?');
+      copy_naively(from.data(), wanted.data(), size, loops.data(), loops.data() + loops.size());
+      on_every_target([&] {
+        std::string to(wanted.size() + kLine, '?');
+        const std::size_t start = -reinterpret_cast<std::uintptr_t>(to.data()) % kLine;
+        strided_copy(bytes_of(from).data(), bytes_in(to) + start, size, loops);
+        EXPECT_TRUE(to.substr(start, wanted.size()) == wanted) << size << " bytes, " << rows << " rows";
+      });
+    }
+  }
+}
+
 TEST(Checksum, IsCrc32cAndMayBeContinued) {
   EXPECT_EQ(crc32c(bytes_of("123456789")), 0xe3069283);
   EXPECT_EQ(crc32c(bytes_of("6789"), crc32c(bytes_of("12345"))), 0xe3069283);
