@@ -31,7 +31,7 @@ list(FILTER library_sources EXCLUDE REGEX "/src/(cli|python)/[^/]*$")
 add_library(tensorferry STATIC ${library_sources} ${embedded_recipes})
 # The element-wise kernels are plain loops that the compiler has to vectorise.
 set_source_files_properties(src/kernel/arithmetic.cc src/kernel/low_rank.cc src/kernel/quantize.cc
-  src/kernel/values.cc PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math" SKIP_PRECOMPILE_HEADERS ON)
+  src/kernel/sums.cc src/kernel/values.cc PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math" SKIP_PRECOMPILE_HEADERS ON)
 set_source_files_properties(src/ops/convert/conversion.cc
   PROPERTIES COMPILE_DEFINITIONS TENSORFERRY_VERSION="${PROJECT_VERSION}")
 add_library(tensorferry::tensorferry ALIAS tensorferry)

@@ -56,6 +56,16 @@ vocabularies: [tokenizer.json, "tokenizer.model*", "tokenizer.*.json", "vocab*",
 tokenizer_settings: [tokenizer_config.json, special_tokens_map.json, added_tokens.json, merges.txt,
                      "tokenization*.py"]
 chat_templates: ["chat_template.*", "additional_chat_templates/*"]
+# Published models list these among their added tokens, and their embeddings have no row for them.
+tokens_without_rows: ["<image_soft_token>", "<|image|>"]
+# The fields of a config that count tokens. --vocab-size sets the first, and the others where a table follows them.
+vocabulary_fields: [vocab_size, vocab_size_per_layer_input]
+# Tensors that have a row for each token, and that a recipe may have no rule for.
+token_tables: ["*embed_tokens.weight", "*lm_head.weight", "*lm_head.bias", "*shared_head.head.weight"]
+
+# The keys that are followed by the number of a layer, and those of parts whose layers are not the decoder's.
+layer_lists: [layers, layer, h, blocks, block]
+beside_the_decoder: ["*vision*", visual, "*audio*", encoder, "mtp*"]
 
 # The fields of adapter_config.json that tensorferry follows, or that leave a trained adapter's arithmetic alone.
 # Any other field is refused if it is set.
