@@ -74,7 +74,7 @@ def test_each_fault_fails_and_its_layer_is_named(tiny, recorded, tmp_path, famil
         assert all(f"layers_{layer}/" in tensor["name"] for tensor in report["differing"])
 
 
-@pytest.mark.parametrize("family", families("llama2", "gemma3", "mixtral", "gpt-oss", but=INDEXED))
+@pytest.mark.parametrize("family", families("llama2", "gemma3", "mixtral", "gpt-oss", "qwen3.5", but=INDEXED))
 def test_rounding_passes(tiny, tmp_path, family):
     def refine(weights):
         rng = np.random.default_rng(0)
@@ -87,11 +87,9 @@ def test_rounding_passes(tiny, tmp_path, family):
     for to in ("maxtext", "hf"):
         cli.convert(fine, tmp_path / to, "--to", to, "--dtype", "bfloat16")
         for flags in (("--logits", reference), ("--against", fine), ("--logits", bare)):
-            if family == "qwen3.5-moe" and bare in flags:  # Rounding ruins this random model's logits.
+            if family in ("qwen3.5-moe", "qwen3.5", "qwen3-next") and bare in flags:
+                # Rounding ruins the logits of these random models.
                 assert "magnifies rounding" in verdict(tmp_path / to, *flags, ok=False)["notes"][0]
-                continue
-            if family == "qwen3.5":  # Its delta nets may magnify rounding past the limit of the logits.
-                assert cli.report("verify", tmp_path / to, *flags, status=None)["first_bad_block"] is None
                 continue
             report = verdict(tmp_path / to, *flags)
             assert report["max_abs"] > 1e-3

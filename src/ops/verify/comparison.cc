@@ -20,6 +20,9 @@ constexpr double kUnmovedLogits = 5e-5;
 
 // Real rounding may move a result this many times as far as one simulation of it did.
 constexpr double kMargin = 4;
+// Some models magnify the rounding of a few tokens greatly, which one simulation can miss. So a result that
+// is a little past its limits gets up to this many.
+constexpr int kMostSimulations = 6;
 // With logits alone, the tolerance for rounding is capped at this fraction of their spread, or real faults
 // would pass too.
 constexpr double kMostForWeights = 0.4;
@@ -121,20 +124,29 @@ class Proof {
   // Runs the model again with random errors of the rounding's size, and widens the limits by what they moved.
   bool pass_with_rounding() {
     if (noise_.is_none()) return explains_rows(pass_.near_ties);
-    Pass noisy = noisy_pass();
-    Rows x;
-    for (std::size_t stage = 0; stage < network_.stages().size(); ++stage) advance(stage, x, noisy);
-    const Agreement moved = compare(logits_of(x, noisy), logits_of(last_state_, pass_));
-    report_.abs_limit = std::max(*report_.abs_limit, kMargin * largest(moved.max_abs));
-    report_.kl_limit = std::max(*report_.kl_limit, 2 * kMargin * kMargin * largest(moved.kl));
     report_.rounding = describe(noise_);
     const double most = seen_.spread * (noise_.activations > 0 ? kMostForActivations : kMostForWeights);
-    if (!reference_.has_states && *report_.abs_limit > most) {
-      report_.abs_limit = most;
-      report_.notes.emplace_back(
-          "this model magnifies rounding so much that logits alone may not tell it from a fault");
+    Pass noisy = noisy_pass();
+    for (int simulation = 0; simulation < kMostSimulations; ++simulation) {
+      noisy.near_ties.assign(noisy.near_ties.size(), false);
+      Rows x;
+      for (std::size_t stage = 0; stage < network_.stages().size(); ++stage) advance(stage, x, noisy);
+      const Agreement moved = compare(logits_of(x, noisy), logits_of(last_state_, pass_));
+      report_.abs_limit = std::max(*report_.abs_limit, kMargin * largest(moved.max_abs));
+      report_.kl_limit = std::max(*report_.kl_limit, 2 * kMargin * kMargin * largest(moved.kl));
+      if (!reference_.has_states && *report_.abs_limit > most) {
+        report_.abs_limit = most;
+        report_.notes.emplace_back(
+            "this model magnifies rounding so much that logits alone may not tell it from a fault");
+        return explains_rows(noisy.near_ties);
+      }
+      if (explains_rows(noisy.near_ties)) return true;
+      // Magnified rounding shows in a few tokens, and most faults in all.
+      if (report_.max_abs > kMargin * *report_.abs_limit ||
+          4 * rows_past_limits() > std::ssize(seen_.max_abs))
+        break;
     }
-    return explains_rows(noisy.near_ties);
+    return false;
   }
 
   // A row may exceed the limits if rounding could have routed it to other experts, or if it attends to such a
