@@ -1,8 +1,8 @@
 version: 1
 name: gemma4
-summary: Gemma 4, dense, mixture of experts, E2B and E4B; text only
+summary: Gemma 4, dense, mixture of experts, E2B and E4B; the vision tower of 26B and 31B with --multimodal
 model_types: [gemma4, gemma4_text]
-include: [blocks/gemma]
+include: [blocks/gemma, blocks/gemma4-vision]
 
 defaults:
   vocab_size: 262144
@@ -93,8 +93,6 @@ tensors:
       - {hf: post_feedforward_layernorm_2.weight, maxtext: post_feedforward_layernorm_2/scale, axes: embed}
 
 leave_out:
-  - hf: ["*vision_tower.*", "*embed_vision.*", "*audio_tower.*", "*embed_audio.*"]
-    say: a tower, which the text model has no place for
   - when: not has_key
     hf: ["*layers.{layer}.self_attn.k_*", "*layers.{layer}.self_attn.v_*"]
     say: unused, since its layer has the keys and values of an earlier one
@@ -116,7 +114,7 @@ inexact:
     say: its per-layer inputs are gated by GELU, not {activation}
 
 export:
-  - when: outer.vision_config or outer.audio_config
+  - when: (outer.vision_config or outer.audio_config) and not multimodal
     text_only: true
     set: {architectures: ['Gemma4ForCausalLM'], model_type: 'gemma4_text'}
     say: config.json and the names are those of the text model alone, since the export has no tower
@@ -156,10 +154,12 @@ models:
   gemma4-31b:
     architectures: [Gemma4ForConditionalGeneration]
     eos_token_id: [1, 106]
+    vision_config: {model_type: gemma4_vision, hidden_size: 1152, intermediate_size: 4304, num_hidden_layers: 27,
+                    num_attention_heads: 16, num_key_value_heads: 16, head_dim: 72, standardize: true}
     text_config: {model_type: gemma4_text, hidden_size: 5376, intermediate_size: 21504, num_hidden_layers: 60,
                   num_attention_heads: 32, num_key_value_heads: 16, num_global_key_value_heads: 4,
                   attention_k_eq_v: true, sliding_window: 1024, final_logit_softcapping: 30.0,
-                  hidden_size_per_layer_input: 0, max_position_embeddings: 262144}
+                  hidden_size_per_layer_input: 0, max_position_embeddings: 262144, use_bidirectional_attention: vision}
   gemma4-26b:
     like: gemma4-31b
     text_config: {hidden_size: 2816, intermediate_size: 2112, num_hidden_layers: 30, num_attention_heads: 16,

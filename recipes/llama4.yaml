@@ -1,8 +1,8 @@
 version: 1
 name: llama4
-summary: Llama 4; text only
+summary: Llama 4; its vision tower with --multimodal
 model_types: [llama4, llama4_text]
-include: [blocks/decoder, blocks/norms]
+include: [blocks/decoder, blocks/norms, blocks/llama4-vision]
 
 defaults:
   vocab_size: 202048
@@ -78,10 +78,6 @@ tensors:
           - {hf: up_proj.weight, maxtext: wi_1, axes: experts mlp embed -> experts embed mlp}
           - {hf: down_proj.weight, maxtext: wo, axes: experts embed mlp -> experts mlp embed}
 
-leave_out:
-  - hf: [vision_model.*, multi_modal_projector.*]
-    say: the vision tower, which the text model has no place for
-
 refuse:
   - when: config.moe_layers != null and any_layer((layer in config.moe_layers) != sparse)
     say: its moe_layers do not follow interleave_moe_layer_step, as MaxText's do
@@ -93,7 +89,7 @@ inexact:
     say: its layers without rotary embedding come at one interval, and the config's no_rope_layers do not
 
 export:
-  - when: outer.vision_config and not complete
+  - when: outer.vision_config and not multimodal and not complete
     text_only: true
     set: {architectures: ['Llama4ForCausalLM'], model_type: 'llama4_text'}
     say: config.json and the names are those of the text model alone, since the export has no vision tower
@@ -131,7 +127,7 @@ forward:
 models:
   llama4-17b-16e:
     architectures: [Llama4ForConditionalGeneration]
-    vision_config: {model_type: llama4_vision_model}
+    vision_config: {model_type: llama4_vision_model, hidden_size: 1408, image_size: 336, vision_output_dim: 4096}
     text_config:
       model_type: llama4_text
       max_position_embeddings: 262144

@@ -2,21 +2,18 @@ version: 1
 name: qwen3-vl-moe
 summary: Qwen3-VL, mixture of experts; its vision tower with --multimodal
 model_types: [qwen3_vl_moe]
-include: [blocks/decoder, blocks/norms, blocks/qwen3-vl]
+include: [blocks/decoder, blocks/norms, blocks/qwen3-vl, blocks/qwen3-moe-layer]
 
 defaults:
-  hidden_size: 2048
   num_hidden_layers: 24
   num_attention_heads: 16
   num_key_value_heads: 16
   moe_intermediate_size: 1408
   num_experts: 60
   num_experts_per_tok: 4
-  decoder_sparse_step: 1
 
 let:
-  head_norms: true
-  mlp: expert_mlp
+  normalizes: true
   # The published files have each expert as [in, out]. transformers goes by the shape, and its Qwen3-MoE reads
   # only [out, in].
   stacks: 'model.language_model.layers.0.mlp.experts'
@@ -30,38 +27,21 @@ choices:
   expert_order: {in_out: {}, out_in: {}}
 
 tensors:
-  - hf: model.layers.{layer}
+  - when: in_out
+    hf: model.layers.{layer}.mlp.experts
+    maxtext: moe_block
     tensors:
-      - {hf: self_attn, maxtext: self_attention, include: blocks/attention}
-      - {hf: mlp.gate.weight, maxtext: moe_block/gate/kernel, axes: experts embed -> embed experts}
-      - {when: not in_out, hf: mlp.experts, maxtext: moe_block, include: blocks/experts}
-      - when: in_out
-        hf: mlp.experts.gate_up_proj
-        maxtext: [moe_block/wi_0, moe_block/wi_1]
+      - hf: gate_up_proj
+        maxtext: [wi_0, wi_1]
         axes: experts embed (expert_mlp + expert_mlp) -> experts embed expert_mlp, experts embed expert_mlp
-      - {when: in_out, hf: mlp.experts.down_proj, maxtext: moe_block/wo, axes: experts expert_mlp embed}
+      - {hf: down_proj, maxtext: wo, axes: experts expert_mlp embed}
 
 refuse:
-  - when: config.decoder_sparse_step != 1 or config.mlp_only_layers
-    say: its config has dense layers (decoder_sparse_step, mlp_only_layers), and MaxText's Qwen3-MoE has none
   - when: in_out and is_square
     say: one of each expert's matrices is square and stored as [in, out], which transformers 4 and 5 read differently
 
-export:
-  - when: not multimodal
-    text_only: true
-    set: {architectures: ['Qwen3MoeForCausalLM'], model_type: 'qwen3_moe', rope_theta: theta, norm_topk_prob: true,
-          max_position_embeddings: config.max_position_embeddings, num_attention_heads: heads,
-          num_key_value_heads: kv_heads, moe_intermediate_size: expert_mlp, num_experts: experts,
-          num_experts_per_tok: config.num_experts_per_tok}
-    say: config.json and the names are those of a Qwen3-MoE, since the export has no vision tower
-
 arguments:
   model_name: 'qwen3-vl-30b-a3b'
-
-forward:
-  mlp: null
-  experts: 'moe_block'
 
 models:
   qwen3-vl-30b-a3b:

@@ -2,7 +2,7 @@ version: 1
 name: qwen3-vl
 summary: Qwen3-VL, dense; its vision tower with --multimodal
 model_types: [qwen3_vl]
-include: [blocks/dense, blocks/qwen3-vl]
+include: [blocks/decoder, blocks/norms, blocks/qwen3-vl]
 
 defaults:
   hidden_size: 4096
@@ -14,6 +14,13 @@ defaults:
 
 let:
   head_norms: true
+  diffusers_names: false # Weaver has them
+
+tensors:
+  - hf: model.layers.{layer}
+    tensors:
+      - {when: not diffusers_names, hf: self_attn, maxtext: self_attention, include: blocks/attention}
+      - {hf: mlp, maxtext: mlp, include: blocks/mlp}
 
 export:
   - when: not multimodal

@@ -12,6 +12,7 @@ let:
   image: vision.image_size ?? 224
   patch_height: vision.patch_size ?? 16
   patch_width: patch_height
+  tower_out_name: 'out_proj'
   patches: (image // patch_height) * (image // patch_width)
 
 indices:
@@ -38,15 +39,12 @@ tensors:
         axes: width colours patch_height patch_width -> patch_height patch_width colours width
       - {hf: embeddings.patch_embedding.bias, maxtext: embedding/bias, axes: width}
       - {hf: embeddings.position_embedding.weight, maxtext: pos_embedding, axes: patches width -> 1 patches width}
-      - {hf: post_layernorm.weight, maxtext: Transformer/encoder_norm/scale, axes: width}
-      - {hf: post_layernorm.bias, maxtext: Transformer/encoder_norm/bias, axes: width}
+      - {hf: post_layernorm, maxtext: Transformer/encoder_norm, include: blocks/layer-norm}
       - hf: encoder.layers.{block}
         maxtext: Transformer/encoderblock_{block}
         tensors:
-          - {hf: layer_norm1.weight, maxtext: LayerNorm_0/scale, axes: width}
-          - {hf: layer_norm1.bias, maxtext: LayerNorm_0/bias, axes: width}
-          - {hf: layer_norm2.weight, maxtext: LayerNorm_1/scale, axes: width}
-          - {hf: layer_norm2.bias, maxtext: LayerNorm_1/bias, axes: width}
+          - {hf: layer_norm1, maxtext: LayerNorm_0, include: blocks/layer-norm}
+          - {hf: layer_norm2, maxtext: LayerNorm_1, include: blocks/layer-norm}
           - {hf: mlp.fc1.weight, maxtext: MlpBlockViT_0/Dense_0/kernel, axes: tower_mlp width -> width tower_mlp}
           - {hf: mlp.fc1.bias, maxtext: MlpBlockViT_0/Dense_0/bias, axes: tower_mlp}
           - {hf: mlp.fc2.weight, maxtext: MlpBlockViT_0/Dense_1/kernel, axes: width tower_mlp -> tower_mlp width}
@@ -54,15 +52,7 @@ tensors:
           - hf: self_attn
             maxtext: MultiHeadDotProductAttention_0
             sizes: {heads: tower_heads, head: tower_head}
-            tensors:
-              - {hf: q_proj.weight, maxtext: query/kernel, axes: (heads head) width -> width heads head}
-              - {hf: k_proj.weight, maxtext: key/kernel, axes: (heads head) width -> width heads head}
-              - {hf: v_proj.weight, maxtext: value/kernel, axes: (heads head) width -> width heads head}
-              - {hf: out_proj.weight, maxtext: out/kernel, axes: width (heads head) -> heads head width}
-              - {hf: q_proj.bias, maxtext: query/bias, axes: (heads head) -> heads head}
-              - {hf: k_proj.bias, maxtext: key/bias, axes: (heads head) -> heads head}
-              - {hf: v_proj.bias, maxtext: value/bias, axes: (heads head) -> heads head}
-              - {hf: out_proj.bias, maxtext: out/bias, axes: width}
+            include: blocks/tower-attention
 
 refuse:
   - when: multimodal and has_tower and (vision.vision_use_head ?? true)

@@ -9,6 +9,7 @@ defaults:
 
 let:
   tower_name: 'Qwen3VLVision'
+  merger_list: 'deepstack_merger_list'
   sections: rope.mrope_section ?? [24, 20, 20]
   # The outputs of these layers of the tower are added to the first layers of the text model.
   deepstack: vision.deepstack_visual_indexes ?? [8, 16, 24]
@@ -18,7 +19,7 @@ indices:
 
 tensors:
   - when: multimodal
-    hf: visual.deepstack_merger_list.{merger}
+    hf: visual.{merger_list}.{merger}
     maxtext: vision_encoder/{tower_name}Encoder_0/merger_{merger}
     sizes: {normed: merged}
     include: blocks/qwen-merger

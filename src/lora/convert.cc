@@ -337,7 +337,7 @@ Converted export_adapter(Adapter adapter, const ConvertOptions& options) {
     }
   }
   const std::string base = base_name(adapter, resolved, options);
-  const bool has_tower = !model.config()["text_config"].is_null();
+  const bool has_tower = text_model_alone(model.config()) != model.config();
   const Value classes = model.config()["architectures"];
   const bool is_wrapped = has_tower && model.respelled("model.") != "model." && !classes.list().empty();
   PeftFiles files = as_peft(factors, rank, alpha, others, has_tower,

@@ -38,6 +38,8 @@ MODEL_NAMES = {
     "qwen3-next": "qwen3-next-80b-a3b",
     "qwen3-vl": "qwen3-vl-2b",
     "qwen3-vl-moe": "qwen3-vl-30b-a3b",
+    "qwen3-omni": "qwen3-omni-30b-a3b",
+    "weaver": "weaver-mini",
     "gemma4-e2b": "gemma4-e2b",
     "gemma4-e4b": "gemma4-e4b",
     "deepseek3.2": "deepseek3.2-671b",
@@ -61,13 +63,18 @@ def convert_by_script(name, config, weights, staging, out, scanned):
     sizes.update(num_layers=layers, num_heads=heads, num_kv_heads=text["num_key_value_heads"])
     sizes.update(dims_per_head=hidden // heads, vocab=text["vocab_size"], base_emb_dim=hidden)
     llama4 = name.startswith("llama4")
+    tower = config.get("vision_config")
     if llama4:
         sizes.update(num_experts=text["num_local_experts"], num_layers_vit=0)
-        weights |= {name: np.zeros((1, 1), BF16) for name in LLAMA4_TOWER}
+        weights = {name: np.zeros((1, 1), BF16) for name in LLAMA4_TOWER} | weights
+    if tower:
+        sizes.update(num_layers_vit=tower["num_hidden_layers"], hidden_size_vit=tower["hidden_size"])
+        sizes.update(num_att_head_vit=tower["num_attention_heads"])
     write_model(staging, config, weights)
     script = llama4_ckpt_unscanned if llama4 and not scanned else llama_or_mistral_ckpt
     tree = script.convert_to_jax_weights(str(staging), name, True)
-    tree.pop("vision_encoder", None)
+    if not tower:
+        tree.pop("vision_encoder", None)
     if not scanned and not llama4:  # There is no script for these.
         stack = tree["decoder"].pop("layers")
         tree["decoder"] |= {f"layers_{i}": jax.tree.map(lambda x, i=i: x[:, i], stack) for i in range(layers)}
@@ -79,7 +86,7 @@ def convert_by_mapping(name, config, weights, staging, out, args):
     # The mapping knows only Gemma 3's newer multimodal prefixes. transformers renames the older ones.
     if config["model_type"] == "gemma3":
         options |= dict(lazy_load_tensors=False, eager_load_method="transformers")
-    elif config.get("vision_config"):
+    elif config.get("vision_config") or config.get("thinker_config"):
         options |= dict(lazy_load_tensors=False, eager_load_method="safetensors")
     if config["model_type"] == "qwen3_vl_moe":  # The mapping knows only this spelling.
         config["text_config"]["num_local_experts"] = config["text_config"]["num_experts"]

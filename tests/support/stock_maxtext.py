@@ -63,6 +63,13 @@ def image_features(args, image):
 
 
 @forked
+def audio_features(args, spectrograms):
+    config, model = load(args, dtype_mm="float32")
+    with linen.logical_axis_rules(config.logical_axis_rules):
+        return np.asarray(nnx.jit(lambda model: model.audio_encoder(spectrograms, deterministic=True))(model))
+
+
+@forked
 def logits(args, ids, **flags):
     config, model = load(args, **flags)
     ids = np.asarray(ids, np.int32)

@@ -84,6 +84,11 @@ LLAMA3_SCALING = dict(
 )
 
 
+def _text_fields(config: Fields) -> Fields:
+    holder = config.get("thinker_config") or config
+    return holder.get("text_config") or holder
+
+
 def following(model: _core.Model, flags: Flags, fixed: Collection[str] | None) -> _core.Model:
     """Returns `model` with a config that agrees with the `fixed` flags, or with all, as far as one can."""
 
@@ -97,7 +102,7 @@ def following(model: _core.Model, flags: Flags, fixed: Collection[str] | None) -
         tried.add(key)
         for edit in _edits(key, flags):
             config = json.loads(model.config)
-            edit(config.get("text_config") or config)
+            edit(_text_fields(config))
             if "tie_word_embeddings" in config and key == "logits_via_embedding":
                 config["tie_word_embeddings"] = flags[key]
             try:
@@ -114,7 +119,7 @@ def following(model: _core.Model, flags: Flags, fixed: Collection[str] | None) -
 def long_enough(model: _core.Model, flags: Flags) -> _core.Model:
     """Raises max_position_embeddings to the run's length, unless the arithmetic depends on it."""
     config = json.loads(model.config)
-    fields = config.get("text_config") or config
+    fields = _text_fields(config)
     if fields.get("max_position_embeddings", math.inf) >= flags["max_target_length"]:
         return model
     fields["max_position_embeddings"] = flags["max_target_length"]

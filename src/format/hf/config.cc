@@ -11,6 +11,8 @@ namespace tensorferry {
 namespace {
 
 constexpr const char* kText = "text_config";
+// Qwen3-Omni has its text model and its towers one level further down.
+constexpr const char* kThinker = "thinker_config";
 constexpr std::array kDTypeFields{"dtype", "torch_dtype"};
 
 bool is_composite(const Value& config) { return config[kText].is_true() || config[kText] == Value::Map(); }
@@ -41,6 +43,7 @@ Value load_config(const Location& file) { return parse_config(read_config(file),
 std::string config_text(const Value& config) { return config.json(2) + "\n"; }
 
 Value text_fields(const Value& config, const Value::Map& defaults) {
+  if (config[kThinker].is_true()) return text_fields(config[kThinker], defaults);
   Value::Map fields = (is_composite(config) ? config[kText] : config).map();
   for (const auto& [key, fallback] : defaults) {
     const Value& value = fields.try_emplace(key, fallback).first->second;
@@ -53,12 +56,15 @@ Value text_fields(const Value& config, const Value::Map& defaults) {
 
 Value with_text_fields(const Value& config, const Value::Map& changes) {
   if (changes.empty()) return config;
+  if (config[kThinker].is_true())
+    return config.merged(Value::Map{{kThinker, with_text_fields(config[kThinker], changes)}});
   return config.merged(is_composite(config) ? Value::Map{{kText, changes}} : changes);
 }
 
 Value text_model_alone(const Value& config) {
-  if (!is_composite(config)) return config;
-  Value::Map fields = config[kText].map();
+  const bool has_thinker = config[kThinker].is_true();
+  if (!is_composite(config) && !has_thinker) return config;
+  Value::Map fields = (has_thinker ? text_model_alone(config[kThinker]) : config[kText]).map();
   for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings", "dtype",
                           "torch_dtype", "transformers_version"}) {
     if (!config[key].is_null()) fields[key] = config[key];
@@ -87,7 +93,7 @@ Value without_quantization(const Value& config) {
 }
 
 std::optional<DType> stated_dtype(const Value& config) {
-  for (const Value& part : {config, config[kText]}) {
+  for (const Value& part : {config, config[kText], config[kThinker]}) {
     for (const char* key : kDTypeFields) {
       if (const auto dtype = find_dtype(part[key].plain())) return dtype;
     }

@@ -302,8 +302,8 @@ class Peft::Resolver {
 std::string plain_name(std::string_view name) {
   std::string plain;
   for (const std::string& key : split(without_wrappers(name, true), '.')) {
-    const bool wraps =
-        is_among(key, {"model", "language_model"}) || (key == "vision_model" && plain == "vision_tower.");
+    const bool wraps = is_among(key, {"model", "language_model", "thinker"}) ||
+                       (key == "vision_model" && plain == "vision_tower.");
     if (!wraps) plain += key + ".";
   }
   return plain.substr(0, plain.size() - (plain.empty() ? 0 : 1));

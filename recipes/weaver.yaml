@@ -1,0 +1,52 @@
+version: 1
+name: weaver
+summary: The language model of Weaver and Cosmos 3, a Qwen3-VL under other names; its vision tower with --multimodal
+model_types: [weaver_omni, cosmos3_omni]
+include: [qwen3-vl]
+
+let:
+  prefix: ('diffusers' if outer.text_config else 'plain')
+  export_prefix: null # transformers loads each of these forms
+  diffusers_names: prefix == 'diffusers'
+
+choices:
+  prefix:
+    plain: {}
+    diffusers: {model.: "", visual.: ""}
+    headless: {model.: "", visual.: ""}
+    language_model_inside: {model.: model.language_model.}
+
+tensors:
+  - when: diffusers_names
+    hf: model.layers.{layer}.self_attn
+    maxtext: self_attention
+    tensors:
+      - {hf: to_q.weight, maxtext: query/kernel, axes: (heads head_dim) embed -> embed heads head_dim}
+      - {hf: to_k.weight, maxtext: key/kernel, axes: (kv_heads head_dim) embed -> embed kv_heads head_dim}
+      - {hf: to_v.weight, maxtext: value/kernel, axes: (kv_heads head_dim) embed -> embed kv_heads head_dim}
+      - {hf: to_out.weight, maxtext: out/kernel, axes: embed (heads head_dim) -> heads head_dim embed}
+      - {hf: norm_q.weight, maxtext: query_norm/scale, axes: head_dim}
+      - {hf: norm_k.weight, maxtext: key_norm/scale, axes: head_dim}
+
+leave_out:
+  - when: not multimodal
+    hf: [blocks.*, merger.*, patch_embed.*, pos_embed.*, deepstack_merger_list.*]
+    say: the vision tower, which the text model has no place for; --multimodal carries it
+  - hf: ["*moe_gen*", "*.add_*_proj.*", "*.to_add_out.*", "*.norm_added_*", proj_in.*, proj_out.*, time_embedder.*,
+         audio_*, action_*]
+    say: it generates images, sound or actions, which the language model has no place for
+
+arguments:
+  model_name: 'weaver-mini'
+
+models:
+  weaver-mini:
+    architectures: [WeaverOmniForConditionalGeneration]
+    tie_word_embeddings: false
+    vision_config: {model_type: qwen3_vl_vision, out_hidden_size: 4096}
+    text_config: {model_type: qwen3_vl_text, intermediate_size: 12288, num_hidden_layers: 36, num_key_value_heads: 8,
+                  max_position_embeddings: 262144, rope_theta: 5000000.0, bos_token_id: 151643, eos_token_id: 151645}
+  weaver-max:
+    like: weaver-mini
+    vision_config: {out_hidden_size: 5120}
+    text_config: {hidden_size: 5120, intermediate_size: 25600, num_hidden_layers: 64, num_attention_heads: 64}
