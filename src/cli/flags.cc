@@ -203,6 +203,7 @@ void add_convert(CLI::App& program, Arguments& arguments) {
           "Quantize the linear layers of a Hugging Face model");
   own.add("--params-only", options.params_only, "Keep only the weights of a training state");
   own.add("--multimodal", options.multimodal, "Carry the vision tower too");
+  own.add("--text-only", options.text_only, "Export the text model alone, with nothing from its original");
   add_allow(
       own, arguments.model.allow, {"nan", "base", "mismatch", "inexact"},
       "Go on despite NaN or Inf, another base than the adapter's, tensors that are not the config's, or a "

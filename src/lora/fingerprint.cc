@@ -3,13 +3,9 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <cstring>
-#include <mutex>
 
 #include "core/error.h"
-#include "engine/run.h"
-#include "engine/slab_sink.h"
-#include "kernel/arithmetic.h"
+#include "engine/sums.h"
 #include "kernel/checksum.h"
 #include "maxtext/layers.h"
 #include "maxtext/paths.h"
@@ -25,44 +21,6 @@ constexpr std::int64_t kMostSummedBytes = kGiB;
 struct Term {
   std::string kind;
   std::optional<std::uint32_t> multiplier;
-};
-
-std::uint32_t unordered_sum(Bytes bytes) {
-  std::uint32_t sum = 0;
-  for (std::size_t i = 0; i < bytes.size(); i += 2) {
-    std::uint16_t bits = 0;
-    std::memcpy(&bits, &bytes[i], 2);
-    const std::uint32_t mixed = bits * 0x9E3779B1U;
-    sum += (mixed ^ mixed >> 15) * 0x85EBCA6BU;
-  }
-  return sum;
-}
-
-class SumSink final : public SlabSink {
- public:
-  SumSink(std::vector<Tensor> tensors, std::vector<Term> terms)
-      : SlabSink(std::move(tensors), 1), terms_(std::move(terms)) {}
-
-  [[nodiscard]] const std::map<std::string, std::uint32_t>& sums() const { return sums_; }
-
-  Bytes encode(std::int64_t number, MutableBytes buffer) override {
-    const Segment segment = unit(number).segments.front();
-    const Bytes bytes = data_of(segment, buffer);
-    const auto& [kind, multiplier] = terms_[segment.tensor];
-    // A slab is contiguous in its tensor.
-    const std::int64_t first = dot(segment.box.origin, strides_of(tensors()[segment.tensor].shape()));
-    const std::uint32_t sum = multiplier
-                                  ? *multiplier * sum_by_position(bytes.data(), first, std::ssize(bytes) / 2)
-                                  : unordered_sum(bytes);
-    const std::scoped_lock lock(mutex_);
-    sums_[kind] += sum;
-    return {};
-  }
-
- private:
-  std::vector<Term> terms_;  // one for each tensor
-  std::mutex mutex_;
-  std::map<std::string, std::uint32_t> sums_;
 };
 
 // A tower or a prediction head has kinds of its own, since a base may come without it.
@@ -141,20 +99,13 @@ std::vector<std::string> differing_kinds(const Tree& flat, const Value& base, co
     wanted = kinds_to_read(bytes, sums, check.reads_little ? std::set<std::string>() : check.adapted);
   }
 
-  std::vector<Tensor> tensors;
-  std::vector<Term> terms;
+  std::vector<Summand> summands;
   for (const Leaf& leaf : flat) {
-    Term term = term_of(leaf.path);
-    if (!wanted.contains(term.kind) || sums[term.kind].is_null() || !is_wide_float(leaf.tensor.dtype()))
-      continue;
-    tensors.push_back(leaf.tensor.dtype() == DType::kBfloat16 ? leaf.tensor
-                                                              : cast(leaf.tensor, DType::kBfloat16));
-    terms.push_back(std::move(term));
+    const Term term = term_of(leaf.path);
+    if (wanted.contains(term.kind) && !sums[term.kind].is_null() && is_wide_float(leaf.tensor.dtype()))
+      summands.push_back({leaf.tensor, term.kind, term.multiplier});
   }
-  SumSink sink(std::move(tensors), std::move(terms));
-  resources.progress = {};
-  run(sink, make_plan(sink, resources), resources);
-  for (const auto& [kind, sum] : sink.sums()) {
+  for (const auto& [kind, sum] : add_up(std::move(summands), std::move(resources))) {
     if (sums[kind] != Value(fmt::format("{:08x}", sum))) differing.push_back(kind);
   }
   return differing;

@@ -69,7 +69,7 @@ TENSORFERRY_JSON(AdapterInfo, form, rank, alpha, targets, quantize, base, with_b
 TENSORFERRY_JSON(InspectReport, path, format, step, item, family, layout, parameters, bytes, other, notes)
 TENSORFERRY_JSON(ConvertReport, source, destination, layout, family, dry_run, tensors, bytes, memory_bytes,
                  scratch_bytes, seconds, detours, rounded, left_out, notes, warnings, maxtext_args, files,
-                 dtype, scheme, largest_errors)
+                 dtype, scheme, largest_errors, original)
 TENSORFERRY_JSON(DiffReport, equal, a, b, compared, max_abs, only_in_a, only_in_b, differing, notes)
 TENSORFERRY_JSON(CheckReport, ok, path, tensors, bytes, damaged, non_finite, diagnosis, fix, missing, surplus,
                  misshapen, notes)
@@ -95,7 +95,7 @@ std::string to_json(const InspectReport& report) {
 }
 
 std::string to_json(const ConvertReport& report) {
-  json fields = with_nulls(report, {"family", "dtype", "scheme"});
+  json fields = with_nulls(report, {"family", "dtype", "scheme", "original"});
   fields["to"] = name_of(report.to, report.library);
   return dump_json(fields);
 }

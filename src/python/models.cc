@@ -10,6 +10,7 @@
 #include "python/interruptible.h"
 #include "store/any/locate.h"
 #include "weights/load.h"
+#include "weights/rest.h"
 #include "weights/tokenizer_files.h"
 
 namespace tensorferry::python {
@@ -33,6 +34,14 @@ ResolvedModel with_config(ResolvedModel resolved, const std::string& text) {
 ResolvedModel with_tower(ResolvedModel resolved, bool is_wanted) {
   resolved.model.set_multimodal(is_wanted && resolved.model.has_tower());
   return resolved;
+}
+
+// Every process of a run calls this, so it reads only samples.
+Provenance original_record(const Checkpoint& source, const ResolvedModel& resolved) {
+  return interruptibly([&] {
+    const auto weights = probe([&] { return load_weights(source, resolved); });
+    return weights ? record_as_original(source, *weights, /*only_samples=*/true, {}).write() : Provenance();
+  });
 }
 
 nb::dict contents_of(const ModelFiles& files) {
@@ -68,6 +77,7 @@ void bind_models(nb::module_& module) {
       .def("inexact", [](const ResolvedModel& self) { return self.model.inexact(); });
   module.def("model_files", [](const Checkpoint& checkpoint) { return contents_of(checkpoint.files); });
   module.def("is_of_tokenizer", is_of_tokenizer);
+  module.def("original_record", original_record);
   module.def("tokenizer_files", [](const std::string& folder) {
     return contents_of(interruptibly([&] { return tokenizer_files(find_model_files(locate(folder))); }));
   });

@@ -8,6 +8,7 @@
 #include "match/diagnosis.h"
 #include "maxtext/wrapping.h"
 #include "weights/ordering.h"
+#include "weights/rest.h"
 
 namespace tensorferry {
 namespace {
@@ -60,10 +61,20 @@ void import_hf(Tree stored, const LoadOptions& options, ModelWeights& weights) {
   if (!options.keeps_all) set_duplicates_aside(weights);
 }
 
+void edit_config(const LoadOptions& options, ModelWeights& weights) {
+  BoundRecipe& model = weights.model;
+  weights.config_edits = options.gets_rest ? edit_config_of_whole(model) : model.edit_config_for_export();
+}
+
 void import_maxtext(Unwrapped unwrapped, const LoadOptions& options, ModelWeights& weights) {
   BoundRecipe& model = weights.model;
   weights.naming = Naming::kMaxText;
+  if (options.multimodal == false && weights.record.multimodal) weights.record.complete = false;
   weights.record.apply_to(model);
+  if (options.gets_rest) {
+    model.set_maxtext_source(weights.record.family == model.recipe().name, /*is_complete=*/true);
+    model.choose(options.choices);
+  }
   if (options.multimodal) model.set_multimodal(*options.multimodal);
   if (options.is_export) model.set_exporting();
   weights.findings.add(unwrapped);
@@ -74,7 +85,7 @@ void import_maxtext(Unwrapped unwrapped, const LoadOptions& options, ModelWeight
   if (const auto refusal = refusal_of([&] { weights.found = flatten_layers(weights.stored, plan); }))
     throw with_kind(Error::Kind::kMismatch, *refusal);
   model.bind_tensors(weights.found.tree);
-  if (options.edits_config) weights.config_edits = model.edit_config_for_export();
+  if (options.edits_config) edit_config(options, weights);
   if (options.is_export) model.choose_export_prefix();
 }
 
@@ -91,6 +102,7 @@ void import_library(LibraryTree stored, const LoadOptions& options, ModelWeights
   }
   const bool is_recorded = record.family == model.recipe().name;
   if (is_recorded) model.choose(record.choices);
+  if (options.gets_rest) model.choose(options.choices);
   model.set_multimodal(options.multimodal.value_or(is_recorded && record.multimodal));
   if (options.is_export) model.set_exporting();
   model.check_refusals({}, Naming::kLibrary);
@@ -110,7 +122,7 @@ void import_library(LibraryTree stored, const LoadOptions& options, ModelWeights
   }
   model.bind_tensors(tree);
   append(weights.findings.warnings, follow_library(*weights.library, record, weights));
-  weights.config_edits = model.edit_config_for_export();
+  edit_config(options, weights);
   model.choose_export_prefix();
 }
 

@@ -28,8 +28,8 @@ from tensorferry.maxtext._arithmetic import (
 )
 from tensorferry.maxtext._plan import Plan
 
-# A step inherits these entries of the record of its first weights.
-INHERITED = ("had_copies", "run.changed")
+# A step inherits the entries of its first weights' record that start with one of these.
+INHERITED = ("had_copies", "run.changed", "choice.", "original")
 
 
 def complete(plan: Plan, raw_keys: dict[str, Any], defaults: Flags, resumes: bool) -> None:
@@ -39,7 +39,9 @@ def complete(plan: Plan, raw_keys: dict[str, Any], defaults: Flags, resumes: boo
     source, plan.is_resume = _sources.first_checkpoint(flags, resumes)
     loaded = source and _sources.model_in(source, flags)
     inherited = source.provenance if source else {}
-    record = {key: value for key, value in inherited.items() if key in INHERITED or key.startswith("choice.")}
+    record = {key: value for key, value in inherited.items() if key.startswith(INHERITED)}
+    if source and loaded and source.is_safetensors:
+        record |= _core.original_record(source, loaded)
     # Only an adapter leaves the weights of the original as they are.
     if source and (flags.get("lora") or {}).get("enable_lora"):
         record["origin"] = absolute(source.path) if source.is_safetensors else inherited.get("origin", "")

@@ -89,6 +89,7 @@ std::string stamp(const Writer& writer) {
 // These fingerprint entries are hashes, so errors do not show their values.
 constexpr const char* kSourceFiles = "the source's files";
 constexpr const char* kAdapterFiles = "the adapter's files";
+constexpr const char* kOriginalFiles = "the files of the original model";
 constexpr const char* kModel = "the config or the recipe";
 constexpr const char* kUnits = "the output's tensors";
 
@@ -138,6 +139,8 @@ Fingerprint Conversion::fingerprint() const {
                   {"--scheme", options.scheme},
                   {"--params-only", flag(options.params_only)},
                   {"--multimodal", flag(options.multimodal)},
+                  {"--text-only", flag(options.text_only)},
+                  {kOriginalFiles, ""},
                   {"--compress", name(kCompressionNames, compression)},
                   {"--zarr", std::to_string(options.orbax.zarr)},
                   {"--no-ocdbt", flag(!options.orbax.ocdbt)},
@@ -149,6 +152,10 @@ Fingerprint Conversion::fingerprint() const {
                   {kAdapterFiles, ""},
                   {kModel, stamp(converted)},
                   {kUnits, stamp(writer())}};
+  if (const auto& original = converted.original) {
+    all[kOriginalFiles] =
+        stamp(original->location, original->format == Checkpoint::Format::kOrbax, destination.place);
+  }
   if (!adapter.path.empty()) {
     const Checkpoint opened = open_checkpoint(adapter.path);
     all["--adapter"] = opened.location.resolved().path;
@@ -164,7 +171,7 @@ std::string difference(const Fingerprint& before, const Fingerprint& now) {
     return found == all.end() || found->second.empty() ? "not given" : printable(found->second);
   };
   std::vector<std::string> changes;
-  const std::array hashed{kSourceFiles, kAdapterFiles, kModel, kUnits};
+  const std::array hashed{kSourceFiles, kAdapterFiles, kOriginalFiles, kModel, kUnits};
   for (const auto& [key, value] : now) {
     if (value_in(before, key) != value_in(now, key) && std::ranges::count(hashed, key) == 0)
       changes.push_back(fmt::format("{} was {} and is {}", key, value_in(before, key), value_in(now, key)));

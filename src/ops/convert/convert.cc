@@ -40,6 +40,8 @@ void require_inputs_spared(const Conversion& conversion, const Sources& sources)
     inputs.push_back({"recipe", locate(path), locate(path)});
   if (const std::string& path = options.model.tokenizer; !path.empty())
     inputs.push_back({"tokenizer", locate(path), locate(path)});
+  if (const auto& original = conversion.converted.original)
+    inputs.push_back({"original model", original->location, original->location, original->nested_shards});
   for (const Input& input : inputs)
     require_spared(conversion.destination, is_orbax(conversion.converted.to), input);
   // The model's files may come from yet another place, such as the base that an adapter names.
@@ -99,6 +101,7 @@ void describe(const Conversion& conversion, const Plan& plan, ConvertReport& rep
   if (converted.library != nullptr) report.library = converted.library->name;
   report.layout = converted.layout;
   report.family = converted.family;
+  if (converted.original) report.original = converted.original->location.path;
   report.tensors = std::ssize(conversion.writer().tensors());
   report.bytes = plan.bytes;
   std::map<DType, std::int64_t> values;

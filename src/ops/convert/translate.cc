@@ -12,6 +12,7 @@
 #include "weights/drop.h"
 #include "weights/fp8_kernels.h"
 #include "weights/layout.h"
+#include "weights/original.h"
 #include "weights/tokenizer_files.h"
 
 namespace tensorferry {
@@ -43,6 +44,10 @@ class Translator {
   Converted run(const Checkpoint* adapter) && {
     const bool rounds =
         !options_.adapter.path.empty() || (dtype_ && dtype_ != DType::kFloat32) || record_.rounded;
+    if (options_.text_only && options_.multimodal)
+      throw invalid("--text-only and --multimodal exclude each other");
+    if (options_.text_only && (to_ != Target::kHuggingFace || !renames()))
+      throw invalid("--text-only is for an export to Hugging Face, from MaxText or a library");
     if (!options_.model.allow.mismatch) require_indexed(source_);
     const std::vector<LeftOut> dropped = drop_tensors(source_.tree, options_.drop);
     if (options_.adapter.path.empty()) require_dropped(dropped, options_.drop);
@@ -162,19 +167,24 @@ class Translator {
     }
     const bool is_original =
         source_.format == Checkpoint::Format::kHuggingFace && options_.adapter.path.empty();
-    const std::string origin = is_original ? source_.location.resolved().path : "";
+    const ConversionRecord record{.origin = is_original ? source_.location.resolved().path : "",
+                                  .original = record_.original,
+                                  .original_sums = record_.original_sums};
+    std::optional<Original> original;
     LoadOptions how = load_options();
     how.is_export = how.edits_config = is_maxtext_;
     std::shared_ptr<const ModelWeights> weights;
     try {
       ResolvedModel resolved = require_model(source_, options_.model, Prefer::kCarried, merged_.config);
-      weights = load_weights(std::move(source_), std::move(resolved), how);
+      if (to_ == Target::kHuggingFace) how = original.emplace(source_, resolved, options_).adjusted(how);
+      weights = load_weights(source_, std::move(resolved), how);
     } catch (const Error& error) {
       if (!is_about_input(error) || error.fix().empty()) throw;
       throw advise(error, {}, "or copy the tensors as they are with --to orbax or --to safetensors");
     }
-    if (to_ == Target::kHuggingFace) {
+    if (original) {
       out_ = export_hf(*weights, dtype_);
+      original->complete(*weights, out_);
       if (!dtype_ && options_.scheme.empty()) export_fp8_kernels(*weights, out_);
     } else if (to_ == Target::kLibrary) {
       out_ = export_library(*weights, library_named(options_.library), dtype_, options_.resources);
@@ -183,7 +193,11 @@ class Translator {
           export_maxtext(*weights, layout_for(weights->model, options_.layout), dtype_, options_.resources);
       add_arguments(*weights, out_);
     }
-    out_.provenance.merge(ConversionRecord{.origin = origin}.write());
+    if (to_ == Target::kHuggingFace) return;
+    if (weights->naming == Naming::kHuggingFace && !options_.dry_run)
+      out_.provenance.merge(
+          record_as_original(source_, *weights, /*only_samples=*/false, options_.resources).write());
+    out_.provenance.merge(record.write());
   }
 
   // This works for any family. The model is needed only for the report's name and for options that change the

@@ -1,0 +1,266 @@
+#include "weights/original.h"
+
+#include <fmt/format.h>
+
+#include "core/text.h"
+#include "format/any/open.h"
+#include "match/diagnosis.h"
+#include "maxtext/paths.h"
+#include "maxtext/wrapping.h"
+
+namespace tensorferry {
+namespace {
+
+// Returns the weights outside the text model that the recipe would not export, even with --multimodal.
+std::vector<std::string> stranded_weights(Tree own, BoundRecipe model, bool holds_tower) {
+  std::erase_if(own, [](const Leaf& leaf) { return !leaf.tensor || leaf.tensor.rank() == 0; });
+  model.set_multimodal(holds_tower && model.has_tower());
+  model.bind_tensors(own);
+  std::vector<std::string> names;
+  for (const LeftOut& leaf : model.leave_out(own, Naming::kMaxText)) {
+    if (leaf.name.starts_with("params/") && !leaf.name.starts_with("params/decoder/"))
+      names.push_back(leaf.name);
+  }
+  return names;
+}
+
+// Returns the first field in which two configs describe different towers, or an empty text.
+std::string differing_tower(const Value& ours, const Value& theirs, bool holds_tower) {
+  if (ours["model_type"] != theirs["model_type"]) return "model_type";
+  for (const auto& [key, value] : theirs.map()) {
+    if (!key.ends_with("_config") || key == "text_config" || is_known("quantization_fields", key)) continue;
+    if (value.is_true() != ours[key].is_true()) return key;
+    if (holds_tower || !value.is_true() || key == "thinker_config") continue;
+    // Saving a config again adds the defaults, and may change the dtype and the names of its classes.
+    for (const auto& [field, setting] : value.map()) {
+      const Value own = ours[key][field];
+      if (setting.text() == nullptr && !setting.is_null() && !own.is_null() && own != setting)
+        return fmt::format("{}.{}", key, field);
+    }
+  }
+  return "";
+}
+
+// Returns how the text model of `theirs` differs from that of `model`, or an empty text. A run may have
+// changed the vocabulary and untied the head, which the rest does not depend on.
+std::string differing_text_model(const ModelWeights& theirs, BoundRecipe model) {
+  if (model.config() == theirs.model.config()) return "";
+  const auto layers_of = [&](BoundRecipe each) {
+    each.choose(theirs.model.choices());
+    each.set_multimodal(false);
+    each.bind_tensors({});
+    std::vector<Mapping> mappings = each.mappings();
+    std::erase_if(mappings, [](const Mapping& mapping) { return mapping.sizes.contains("vocab"); });
+    return expected_hf(mappings, DType::kBfloat16);
+  };
+  const Tree found = layers_of(theirs.model);
+  const Tree wanted = layers_of(std::move(model));
+  const Match fit = match(found, wanted);
+  return fit.ok() ? "" : first_line(diagnose(found, wanted, fit).error());
+}
+
+}  // namespace
+
+Original::Original(const Checkpoint& source, const ResolvedModel& resolved, const ConvertOptions& options)
+    : options_(options) {
+  if (options.text_only) return;
+  ConversionRecord record = ConversionRecord::read(source.provenance);
+  BoundRecipe model = resolved.model;
+  Tree own;
+  if (std::optional<Unwrapped> maxtext = unwrap_weights(source.tree)) {
+    own = std::move(maxtext->weights);
+    record.apply_to(model);
+    holds_tower_ = std::ranges::any_of(own, is_in_tower);
+  } else if (std::optional<LibraryTree> other = unwrap_library(source.tree)) {
+    holds_tower_ = !leave_out_tower(other->weights, *other->library).empty();
+  }
+  for (const Leaf& leaf : own) held_paths_.insert(join(leaf.path));
+  if (const auto stranded = stranded_weights(std::move(own), model, holds_tower_); !stranded.empty()) {
+    findings_.notes.push_back(fmt::format(
+        "nothing is taken from an original model, since the checkpoint has its own {}", listed(stranded, 1)));
+    return;
+  }
+  // A user's recipe may make every export a text model.
+  std::ignore = edit_config_of_whole(model);
+  if (model.config()["model_type"] != resolved.model.config()["model_type"]) return;
+  can_complete_ = true;
+
+  if (std::optional<Checkpoint> named = named_checkpoint(resolved.config_path)) {
+    const ConversionRecord theirs = ConversionRecord::read(named->provenance);
+    if (record.original.empty() && !theirs.original.empty()) record = theirs;
+    try_named(std::move(*named), record, resolved);
+  }
+  if (!found_ && !record.original.empty()) try_recorded(record, resolved);
+}
+
+std::optional<Original::Found> Original::with_rest(Checkpoint candidate,
+                                                   const ResolvedModel& resolved) const {
+  if (holds_maxtext_model(candidate.tree) || library_of(candidate.tree) != nullptr) return std::nullopt;
+  ResolvedModel described = resolved;
+  const bool has_config = candidate.files.contains(kConfigFile);
+  const Value config = has_config ? load_config(candidate.files.at(kConfigFile)) : resolved.model.config();
+  described.model = BoundRecipe(resolved.model.shared_recipe(), config);
+  described.quantization = own_quantization(candidate, config);
+  described.allow = {};
+  const std::optional<DType> dtype = requested_dtype(options_.dtype);
+  auto weights = load_weights(candidate, described, {.dtype = dtype});
+  RestOfModel rest(candidate.tree, *weights, dtype);
+  if (rest.parts().empty()) return std::nullopt;
+  // With its tower, the model shows how the tower's names are spelled, and whether it fits the config.
+  if (weights->model.has_tower()) {
+    const auto whole =
+        probe([&] { return load_weights(candidate, described, {.multimodal = true, .dtype = dtype}); });
+    if (whole && whole->found.tree.size() > weights->found.tree.size()) weights = whole;
+  }
+  std::set<std::string> held = parts_held(rest, *weights);
+  return Found{std::make_shared<const Checkpoint>(std::move(candidate)), std::move(weights), std::move(rest),
+               std::move(held)};
+}
+
+std::set<std::string> Original::parts_held(const RestOfModel& rest, const ModelWeights& theirs) const {
+  std::vector<Mapping> mappings = theirs.mappings;
+  // Towers and prediction layers are never stacked. A library has other paths for its tower.
+  std::erase_if(mappings, [&](const Mapping& mapping) {
+    return !held_paths_.contains(mapping.maxtext[0]) &&
+           !(holds_tower_ && is_in_tower({parse_path(mapping.maxtext[0])}));
+  });
+  std::set<Path> held;
+  for (const Leaf& leaf : expected_hf(mappings, DType::kBfloat16)) held.insert(leaf.path);
+  for (const Leaf& leaf : theirs.duplicates) held.insert(leaf.path);
+  std::set<std::string> parts;
+  for (const auto& [part, tree] : rest.parts()) {
+    if (std::ranges::all_of(tree, [&](const Leaf& leaf) { return held.contains(leaf.path); }))
+      parts.insert(part);
+  }
+  return parts;
+}
+
+std::string Original::objection_to(const Found& found, const ConversionRecord& record,
+                                   const ResolvedModel& resolved) const {
+  const ModelWeights& theirs = *found.weights;
+  if (found.held.size() == found.rest.parts().size()) return "";
+  if (const std::string how = differing_text_model(theirs, resolved.model); !how.empty())
+    return "its text model has other sizes: " + how;
+  if (const std::string field = differing_tower(resolved.model.config(), theirs.model.config(), holds_tower_);
+      !field.empty())
+    return "its config has another " + printable(field);
+  if (record.original.empty()) {
+    if (const std::optional<Error> lack = refusal_of([&] { require_indexed(*found.checkpoint); }))
+      return first_line(*lack);
+    const bool fits_config = theirs.fit.missing.empty() && theirs.fit.misshapen.empty();
+    return fits_config ? "" : "its tensors are not those of its config: " + first_line(theirs.misfit());
+  }
+  const std::vector<std::string> differing =
+      found.rest.differing_parts(record.original_sums, found.held,
+                                 found.checkpoint->location.store->traits().is_remote, options_.resources);
+  if (differing.empty()) return "";
+  return fmt::format("its {} is not that of {}, which the checkpoint was made from", listed(differing, 3),
+                     printable(record.original));
+}
+
+void Original::try_named(Checkpoint named, const ConversionRecord& record, const ResolvedModel& resolved) {
+  const std::string name = named.location.shown();
+  std::optional<Found> found;
+  if (const auto refusal = refusal_of([&] { found = with_rest(std::move(named), resolved); }))
+    findings_.notes.push_back(fmt::format("nothing is taken from {}: {}", name, first_line(*refusal)));
+  if (!found) return;
+  if (const std::string objection = objection_to(*found, record, resolved); !objection.empty()) {
+    const Error error = mismatch("the rest of the model cannot come from {}: {}", name, objection);
+    if (!options_.model.allow.base && !options_.model.allow.mismatch) {
+      throw advise(
+          error, {},
+          "pass --config with the original model; or export the text model alone with --text-only; or, "
+          "if this one is meant, add --allow base");
+    }
+    findings_.warnings.push_back(
+        fmt::format("the rest of the model comes from {}, though {}", name, objection));
+  }
+  found_ = std::move(found);
+}
+
+void Original::try_recorded(const ConversionRecord& record, const ResolvedModel& resolved) {
+  const std::string name = printable(record.original);
+  // A record is data from a file, so it never makes a request.
+  if (!record.original.starts_with('/')) {
+    findings_.notes.push_back(
+        fmt::format("the original is {}, which is downloaded only if --config names it", name));
+    return;
+  }
+  std::optional<Found> found;
+  std::string objection;
+  try {
+    found = with_rest(open_checkpoint(record.original), resolved);
+    objection = found ? objection_to(*found, record, resolved) : "it no longer has the rest of the model";
+  } catch (const Error& error) {
+    if (error.kind() == Error::Kind::kCancelled) throw;
+    findings_.notes.push_back(fmt::format("the original {} is not at hand: {}", name, first_line(error)));
+    return;
+  }
+  if (found && objection.empty()) {
+    for (const auto& [part, tree] : found->rest.parts()) {
+      if (!record.original_sums.contains(part) && !found->held.contains(part))
+        objection = "the conversion did not have its " + printable(part);
+    }
+  }
+  if (objection.empty()) {
+    found_ = std::move(found);
+  } else {
+    findings_.warnings.push_back(fmt::format("nothing is taken from {}, since {}", name, objection));
+  }
+}
+
+LoadOptions Original::adjusted(LoadOptions options) const {
+  if (options_.text_only) options.multimodal = false;
+  if (!found_) return options;
+  const BoundRecipe& theirs = found_->weights->model;
+  options.gets_rest = true;
+  options.multimodal = options.multimodal.value_or(holds_tower_ && theirs.has_tower());
+  options.choices = theirs.choices();
+  for (const auto& [choice, form] : theirs.hidden_choices()) options.choices.erase(choice);
+  return options;
+}
+
+void Original::complete(const ModelWeights& weights, Converted& out) const {
+  if (!found_) {
+    BoundRecipe whole(weights.model.shared_recipe(), parse_config(weights.config_text, kConfigFile));
+    whole.bind_tensors(weights.found.tree);
+    const bool is_cut = edit_config_of_whole(whole).size() < weights.config_edits.size();
+    const auto is_lacking = [&](const auto& part) {
+      return std::ranges::none_of(out.tree,
+                                  [&](const Leaf& leaf) { return join(leaf.path).starts_with(part.first); });
+    };
+    if (!is_cut && std::ranges::none_of(weights.record.original_sums, is_lacking)) return;
+    out.add(findings_);
+    if (can_complete_)
+      out.notes.emplace_back(
+          "to get the rest of the model, pass --config with the original's folder, weights included");
+    return;
+  }
+  Tensors own;
+  for (const Leaf& leaf : out.tree) own.emplace(join(leaf.path), leaf.tensor);
+  std::map<std::string, std::string> repeats;
+  for (const auto& [name, original, fix] : found_->weights->model.duplicates()) repeats[name] = original;
+  Tree taken;
+  std::vector<std::string> parts;
+  for (const auto& [part, tree] : found_->rest.parts()) {
+    const std::size_t before = taken.size();
+    for (const Leaf& leaf : tree) {
+      const std::string name = join(leaf.path);
+      if (own.contains(name) || (found_->held.contains(part) && !repeats.contains(name))) continue;
+      // A prediction layer's copy of the embedding follows the one that was trained.
+      const bool follows = repeats.contains(name) && own.contains(repeats.at(name));
+      taken.push_back({leaf.path, follows ? own.at(repeats.at(name)) : leaf.tensor});
+    }
+    if (taken.size() > before) parts.push_back(part);
+  }
+  if (taken.empty()) return;
+  if (const std::optional<DType> dtype = requested_dtype(options_.dtype)) cast_tree(taken, *dtype, weights);
+  out.add(findings_);
+  out.notes.push_back(fmt::format("{} of the original {} complete the model: {}",
+                                  counted(std::ssize(taken), "tensor"), found_->checkpoint->location.shown(),
+                                  listed(parts, 3)));
+  append(out.tree, std::move(taken));
+  out.original = found_->checkpoint;
+}
+
+}  // namespace tensorferry

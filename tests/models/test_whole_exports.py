@@ -1,0 +1,191 @@
+"""An export takes what its checkpoint never held from the original."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+import tensorferry
+from support import cli, named_class
+from support.families import TOKENS
+from support.weights import BF16, assert_same_weights, edited, read_config, read_weights
+
+TOWER = "model.visual.blocks.1.mlp.linear_fc1.weight"
+PREDICTION = {"mtp.fc.weight": np.arange(48 * 96).reshape(48, 96).astype(BF16)}
+
+
+@pytest.fixture
+def original(tiny, tmp_path):
+    """A Qwen3.5 with a tower and a prediction layer."""
+    text = read_config(tiny("qwen3.5"))["text_config"] | dict(mtp_num_hidden_layers=1)
+    return edited(tiny("qwen3.5"), tmp_path / "original", lambda w: w.update(PREDICTION), text_config=text)
+
+
+@pytest.fixture
+def checkpoint(original, tmp_path):
+    cli.convert(original, tmp_path / "maxtext")
+    return tmp_path / "maxtext"
+
+
+def unrecorded(checkpoint):
+    """Makes it a checkpoint such as stock MaxText saves."""
+    (checkpoint / "0/items/tensorferry.json").unlink()
+    shutil.rmtree(checkpoint / "0/items/huggingface")
+    return checkpoint
+
+
+def with_last_value_changed(weights):
+    weights[TOWER] = weights[TOWER].copy()
+    weights[TOWER][-1, -1] += 1
+
+
+def assert_whole(folder, original):
+    assert_same_weights(folder, original)
+    assert (folder / "config.json").read_bytes() == (original / "config.json").read_bytes()
+
+
+def assert_text_model(folder, report):
+    assert report["original"] is None
+    assert read_config(folder)["architectures"] == ["Qwen3_5ForCausalLM"]
+    assert read_config(folder)["mtp_num_hidden_layers"] == 0
+    assert not any("visual" in name or "mtp" in name for name in read_weights(folder))
+
+
+@pytest.mark.parametrize("flags", [[], ["--multimodal"]], ids=["text", "multimodal"])
+def test_the_record_leads_to_the_original(original, tmp_path, flags):
+    cli.convert(original, tmp_path / "maxtext", *flags)
+    cli.convert(tmp_path / "maxtext", tmp_path / "unscanned", "--layout", "unscanned", *flags)
+    report = cli.convert(tmp_path / "unscanned", tmp_path / "back")
+    assert (report["original"], report["warnings"]) == (str(original), [])
+    assert_whole(tmp_path / "back", original)
+
+
+@pytest.mark.parametrize("flags", [[], ["--multimodal"]], ids=["text", "multimodal"])
+@pytest.mark.parametrize("name", ["", "config.json"])
+def test_config_names_the_original_of_a_stock_checkpoint(original, tmp_path, flags, name):
+    cli.convert(original, tmp_path / "maxtext", *flags)
+    report = cli.convert(unrecorded(tmp_path / "maxtext"), tmp_path / "back", "--config", original / name)
+    assert (report["original"], report["left_out"]) == (str(original), [])
+    assert_whole(tmp_path / "back", original)
+
+
+@pytest.mark.parametrize("is_recorded", [True, False])
+def test_a_tower_of_its_own_is_never_replaced(original, tmp_path, is_recorded):
+    tuned = edited(original, tmp_path / "tuned", with_last_value_changed)
+    cli.convert(tuned, tmp_path / "maxtext", "--multimodal")
+    if not is_recorded:
+        unrecorded(tmp_path / "maxtext")
+    cli.convert(tmp_path / "maxtext", tmp_path / "back", "--config", original)
+    assert_same_weights(tmp_path / "back", tuned)
+
+
+def test_an_original_that_has_moved_is_asked_for(original, checkpoint, tmp_path):
+    moved = original.rename(tmp_path / "moved")
+    report = cli.convert(checkpoint, tmp_path / "text")
+    assert_text_model(tmp_path / "text", report)
+    assert all(any(word in note for note in report["notes"]) for word in (str(original), "--config"))
+    cli.convert(checkpoint, tmp_path / "back", "--config", moved)
+    assert_whole(tmp_path / "back", moved)
+
+
+def test_a_config_without_weights_leaves_the_record_in_force(original, checkpoint, tmp_path):
+    (tmp_path / "bare").mkdir()
+    shutil.copy(original / "config.json", tmp_path / "bare")
+    cli.convert(checkpoint, tmp_path / "back", "--config", tmp_path / "bare")
+    assert_whole(tmp_path / "back", original)
+
+
+def test_a_text_models_config_gets_no_tower(checkpoint, tmp_path):
+    cli.convert(checkpoint, tmp_path / "text", "--text-only")
+    report = cli.convert(checkpoint, tmp_path / "again", "--config", tmp_path / "text")
+    assert_text_model(tmp_path / "again", report)
+
+
+@pytest.mark.parametrize("flags", [[], ["--multimodal"]], ids=["text", "multimodal"])
+def test_text_only_gives_the_text_model(original, tmp_path, flags):
+    cli.convert(original, tmp_path / "maxtext", *flags)
+    assert_text_model(tmp_path / "text", cli.convert(tmp_path / "maxtext", tmp_path / "text", "--text-only"))
+    assert "--multimodal" in cli.refusal(tmp_path / "maxtext", tmp_path / "no", "--text-only", "--multimodal")
+    assert "--text-only" in cli.refusal(original, tmp_path / "no", "--text-only", "--to", "hf")
+
+
+def test_the_fingerprint_sees_one_value(original, checkpoint, tmp_path):
+    other = edited(original, tmp_path / "other", with_last_value_changed)
+    message = cli.refusal(checkpoint, tmp_path / "output", "--config", other)
+    assert all(word in message for word in ("model.visual", str(other), str(original), "--allow base"))
+    report = cli.convert(checkpoint, tmp_path / "meant", "--config", other, "--allow", "base")
+    assert "model.visual" in report["warnings"][0]
+    assert_whole(tmp_path / "meant", other)
+
+    shutil.rmtree(original)
+    other.rename(original)
+    report = cli.convert(checkpoint, tmp_path / "text")
+    assert "model.visual" in report["warnings"][0]
+    assert_text_model(tmp_path / "text", report)
+
+
+def test_the_fingerprint_is_not_of_the_files(original, checkpoint, tmp_path):
+    cli.convert(original, tmp_path / "wide", "--to", "hf", "--dtype", "float32")
+    resharded = edited(tmp_path / "wide", tmp_path / "resharded", shards=3)
+    cli.convert(checkpoint, tmp_path / "back", "--config", resharded, "--dtype", "bfloat16")
+    assert_same_weights(tmp_path / "back", original)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda weights: weights.pop(TOWER), lambda weights: weights.update({TOWER: weights[TOWER].T})],
+    ids=["missing", "misshapen"],
+)
+def test_without_a_record_names_and_shapes_are_checked(original, checkpoint, tmp_path, change):
+    broken = edited(original, tmp_path / "broken", change)
+    assert "linear_fc1" in cli.refusal(unrecorded(checkpoint), tmp_path / "output", "--config", broken)
+
+
+def test_the_original_is_not_overwritten(original, checkpoint, tmp_path):
+    before = cli.digests(original)
+    assert "original" in cli.error("convert", checkpoint, original, "--overwrite")
+    assert cli.digests(original) == before
+
+
+def test_a_record_downloads_nothing(original, hub, tmp_path):
+    hub.revisions["main"] = original
+    cli.convert(hub.URL, tmp_path / "maxtext")
+    hub.api.requests.clear()
+    report = cli.convert(tmp_path / "maxtext", tmp_path / "text")
+    assert hub.api.requests == []
+    assert_text_model(tmp_path / "text", report)
+    assert any(hub.URL in note for note in report["notes"])
+    cli.convert(tmp_path / "maxtext", tmp_path / "back", "--config", hub.URL)
+    assert_whole(tmp_path / "back", original)
+
+
+def test_a_merge_and_a_tree_in_memory_get_the_rest_too(original, checkpoint, tmp_path):
+    named_class.make_adapter(original, tmp_path / "adapter", TOKENS)
+    cli.convert(original, tmp_path / "wanted", "--to", "hf", "--adapter", tmp_path / "adapter")
+    cli.convert(checkpoint, tmp_path / "merged", "--adapter", tmp_path / "adapter")
+    assert_whole(tmp_path / "merged", tmp_path / "wanted")
+
+    tree = tensorferry.restore(checkpoint)
+    tensorferry.convert(tree, tmp_path / "live", config=original)
+    assert_whole(tmp_path / "live", original)
+    assert not any(
+        "visual" in name for name, _ in tensorferry.hf_weights(tree, config=original, text_only=True)
+    )
+
+
+@pytest.mark.parametrize("to", ["maxtext", "gemma", "tunix"])
+def test_gemma_3_comes_back_whole_from_every_library(tiny, tmp_path, to):
+    cli.convert(tiny("gemma3-vision"), tmp_path / to, "--to", to)
+    cli.convert(tmp_path / to, tmp_path / "back")
+    assert_whole(tmp_path / "back", tiny("gemma3-vision"))
+
+
+def test_gemma_4_s_unused_keys_and_values_come_back(tiny, tmp_path):
+    attention = "model.language_model.layers.{}.self_attn.{}.weight"
+    unused = [attention.format(i, part) for i in range(5, 10) for part in ("k_proj", "v_proj", "k_norm")]
+    rest = {name: np.full(4, i, BF16) for i, name in enumerate(unused)}
+    rest["model.audio_tower.layers.0.input_min"] = np.array(-3, BF16)
+    model = edited(tiny("gemma4-e2b"), tmp_path / "hf", lambda weights: weights.update(rest))
+    cli.convert(model, tmp_path / "maxtext")
+    cli.convert(tmp_path / "maxtext", tmp_path / "back")
+    assert_whole(tmp_path / "back", model)
