@@ -20,8 +20,10 @@ POOL_VALUES = 16_777_213
 def pool(kind: str) -> memoryview:
     """Random bytes that look like trained tensors of one kind."""
     rng = np.random.default_rng(0)
-    if kind in ("U8", "exponents"):
-        low, high = (0, 256) if kind == "U8" else (118, 124)
+    if kind == "I64":  # the numbers of experts
+        return memoryview(rng.integers(0, 8, POOL_VALUES, np.int64).tobytes())
+    if kind in ("U8", "I8", "F8_E8M0"):
+        low, high = (118, 124) if kind == "F8_E8M0" else (0, 256)
         return memoryview(rng.integers(low, high, POOL_VALUES, np.uint8).tobytes())
     normal = rng.standard_normal(POOL_VALUES, np.float32)
     if kind == "F8_E4M3":
@@ -32,7 +34,7 @@ def pool(kind: str) -> memoryview:
 
 
 def write_values(file: BinaryIO, name: str, dtype: str, size: int) -> None:
-    values = pool("exponents" if name.endswith("_scales") else dtype)
+    values = pool("F8_E8M0" if name.endswith("_scales") else dtype)
     start = zlib.crc32(name.encode()) % POOL_VALUES * (len(values) // POOL_VALUES)
     while size:
         size -= file.write(values[start : start + size])

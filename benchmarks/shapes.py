@@ -7,7 +7,7 @@ from typing import Any
 Shape = tuple[int, ...]
 Tensors = dict[str, tuple[str, Shape]]  # name -> (safetensors dtype, shape)
 
-ITEM_BYTES = {"BF16": 2, "F32": 4, "F8_E4M3": 1, "U8": 1}
+ITEM_BYTES = {"BF16": 2, "F32": 4, "F8_E4M3": 1, "U8": 1, "I8": 1, "F8_E8M0": 1, "I64": 8}
 FP8_BLOCK = 128
 
 

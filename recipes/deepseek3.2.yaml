@@ -12,12 +12,14 @@ defaults:
 
 let:
   layer_type: 'indexed_attention'
+  has_indexer: true
   index_heads: config.index_n_heads
   index_head: config.index_head_dim
   index_pairs: false # whether the indexer turns neighbouring entries of a head, or its two halves
 
 tensors:
-  - hf: model.layers.{layer}.self_attn.indexer
+  - when: has_indexer
+    hf: model.layers.{layer}.self_attn.indexer
     maxtext: self_attention/indexer
     tensors:
       - {hf: wq_b.weight, maxtext: wq_b/kernel, axes: (index_heads index_head) q_rank -> q_rank index_heads index_head}

@@ -2,7 +2,7 @@ version: 1
 name: deepseek3
 summary: DeepSeek V3 and R1, and Kimi K2
 model_types: [deepseek_v3, kimi_k2]
-include: [blocks/deepseek]
+include: [blocks/deepseek, blocks/prediction]
 
 defaults:
   vocab_size: 129280
@@ -26,30 +26,40 @@ defaults:
 
 let:
   grouped: config.n_group and config.topk_group != config.n_group
+  has_copies: true # whether the published prediction layers repeat the embedding and the head
 
 tensors:
   - when: sparse
     hf: model.layers.{layer}.mlp.gate.e_score_correction_bias
-    maxtext: DeepSeekMoeBlock_0/MoeBlock_0/gate/bias
+    maxtext: "{moe_block}/MoeBlock_0/gate/bias"
     collection: MoEBiasVar
     axes: experts
     dtype: float32
+  - hf: model.layers.{layers + prediction}
+    maxtext: mtp_block/mtp_layer_{prediction + 1}
+    tensors:
+      - {hf: enorm.weight, maxtext: "{mtp}_embedding_norm/scale", axes: embed}
+      - {hf: hnorm.weight, maxtext: "{mtp}_hidden_state_norm/scale", axes: embed}
+      - {hf: eh_proj.weight, maxtext: "{mtp}_projection/kernel", axes: embed (2 inputs) -> (2 inputs) embed}
+      - {hf: shared_head.norm.weight, maxtext: "{mtp}_final_norm/scale", axes: embed}
+    sizes: {inputs: embed}
 
-leave_out:
-  # It is numbered as one more layer. Its own tensors tell it from a layer that the config forgot.
-  - when: shape('model.layers.{layers}.eh_proj.weight') or shape('model.layers.{layers}.enorm.weight')
-    hf: model.layers.{layers}.*
-    say: the multi-token-prediction layer, which the text model has no place for
+copies:
+  - hf: model.layers.{layers + prediction}.embed_tokens.weight
+    of: model.embed_tokens.weight
+    expected: has_copies and not complete
+    may_differ: true
+    say: &shared MaxText's prediction layer uses the model's own, which also takes its place in an export
+  - hf: model.layers.{layers + prediction}.shared_head.head.weight
+    of: "{'model.embed_tokens' if tied else 'lm_head'}.weight"
+    expected: has_copies and not complete
+    may_differ: true
+    say: *shared
 
 # DeepSeek's own code heeds these fields, and transformers does not.
 inexact:
   - when: config.scoring_func != 'sigmoid' or config.topk_method != 'noaux_tc'
     say: it has no {config.topk_method} routing by {config.scoring_func} for DeepSeek V3
-
-export:
-  - when: config.num_nextn_predict_layers and not complete
-    set: {num_nextn_predict_layers: 0}
-    say: config.json now has no multi-token-prediction layer, since the export has none
 
 arguments:
   model_name: 'deepseek3-671b'

@@ -86,8 +86,9 @@ schemes:
 modules:
   roots: [decoder, token_embedder, vision_encoder, audio_encoder, mtp_block] # a key below these is the model's own
   tower: vision_encoder
-  routers: [DeepSeekMoeBlock_0] # their `gate/bias` is not trained by gradients
+  routers: [DeepSeekMoeBlock_0, MoeBlock_0] # their `gate/bias` is not trained by gradients
   router_biases: MoEBiasVar # the collection that MaxText loads those biases from
+  tables: {tid2eid: Tid2EidVar} # other such weights, by their last key, and their collections
 
 # Keys that faulty decoders wrote. `layers/0` and `layers.0` are read as `layers_0` too.
 spellings: {dense_layer: dense_layers, moe_layer: moe_layers}

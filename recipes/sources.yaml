@@ -84,8 +84,7 @@ transposed_experts: [gpt_oss, aria, aria_text]
 # MaxText's models that no recipe covers. `--model` refuses each with its reason.
 uncovered_models:
   - reason: none exists for its family yet
-    names: [deepseek4-284b, deepseek4-1600b, deepseek4-tiny, deepseek4.1-flash, deepseek4.1-flash-mini, glm5.2-744b,
-            glm5.3-flash, granite-3.0-1b-a400m, hy4-preview, kimi-k3, qwen3-omni-30b-a3b, qwen3.8-flash-next,
+    names: [glm5.3-flash, granite-3.0-1b-a400m, kimi-k3, qwen3-omni-30b-a3b, qwen3.8-flash-next,
             qwen3.8-flash-next-mini, weaver-mini, weaver-max, gemma-2b, gemma-7b]
   - {reason: MaxText has no file for that name; use qwen3.5-35b-a3b-fp8, names: [qwen3.5-35b-fp8]}
   - reason: it is a way to run deepseek3-671b, which is the name to use
@@ -97,8 +96,9 @@ uncovered_models:
   - reason: it makes audio or images, and transformers has no class for it
     names: [ming-3.0-audio-tiny, ming-3.0-audio-tiny-talker, weaver, weaver-mini-diffuser]
   - reason: it is a model for tests or research, with no twin on Hugging Face
-    names: [deepseek-custom, deepseek3-test, deepseek3-tiny, envy-test, envy-switch-base, envy-switch-large,
-            envy-switch-xxl, gpt3-52k, gpt3-6b, gpt3-22b, gpt3-175b, maxtext-omni-gemma3-qwen3, qwen3-custom-30b-a3b]
+    names: [deepseek-custom, deepseek3-test, deepseek3-tiny, deepseek4-tiny, envy-test, envy-switch-base,
+            envy-switch-large, envy-switch-xxl, gpt3-52k, gpt3-6b, gpt3-22b, gpt3-175b,
+            maxtext-omni-gemma3-qwen3, qwen3-custom-30b-a3b]
 
 # Why files do not open, or do not fit their config. The first entry with all of its evidence names the cause.
 #   files, tensors   some file of the folder, or some tensor, fits one of the patterns

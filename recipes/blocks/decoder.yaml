@@ -30,6 +30,7 @@ let:
   layer_type: 'full_attention' # what MaxText makes of each layer, in the words of config.json
   layer_fields: 0 # how many fields of a layer's per_layer_config the recipe follows
   qkv_bias: false
+  predictions: 0 # how many multi-token-prediction layers it has rules for; see blocks/prediction
   has_tower: false # whether the recipe has rules for one
   # Whether the class that the config names holds the text model as one part among others.
   is_wrapped: outer.text_config and not ends_with(outer.architectures[0] ?? '', 'ForCausalLM')
@@ -84,7 +85,8 @@ leave_out:
   - when: not multimodal
     maxtext: [vision_encoder/*, audio_encoder/*]
     say: a tower, which the text model has no place for{'; --multimodal carries it' if has_tower else ''}
-  - maxtext: mtp_block/*
+  - when: not predictions
+    maxtext: mtp_block/*
     say: the multi-token-prediction layer, which the text model has no place for
 
 refuse:

@@ -13,6 +13,7 @@ let:
   dense_layers: min(config.first_k_dense_replace, layers)
   sparse: layer >= dense_layers
   experts: config.num_local_experts ?? config.num_experts ?? config.n_routed_experts
+  moe_block: 'DeepSeekMoeBlock_0'
   q_rank: config.q_lora_rank
   kv_rank: config.kv_lora_rank
   latent: kv_rank + config.qk_rope_head_dim
@@ -43,7 +44,7 @@ tensors:
   - {when: not sparse, hf: "model.layers.{layer}.mlp", maxtext: mlp, include: blocks/mlp}
   - when: sparse
     hf: model.layers.{layer}.mlp
-    maxtext: DeepSeekMoeBlock_0
+    maxtext: "{moe_block}"
     tensors:
       - {hf: gate.weight, maxtext: MoeBlock_0/gate/kernel, axes: experts embed -> embed experts}
       - {hf: experts, maxtext: MoeBlock_0, include: blocks/experts}

@@ -5,6 +5,7 @@
 #include "engine/run.h"
 #include "engine/spill.h"
 #include "lora/merge.h"
+#include "maxtext/predictions.h"
 #include "store/any/locate.h"
 #include "store/scratch.h"
 
@@ -88,6 +89,7 @@ LoadedNetwork load_network(Checkpoint checkpoint, const ModelOptions& options, c
   const std::vector<Mapping> mappings =
       weights->library != nullptr ? weights->model.mappings() : weights->mappings;
   cut_padding(mappings, flat);
+  leave_out_predictions(flat, {});
   for (const Mapping& mapping : mappings) {
     for (const std::string& path : mapping.maxtext) {
       if (mapping.folds()) loaded.folded.insert(path.substr(path.find('/') + 1));

@@ -6,6 +6,7 @@
 #pragma once
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -31,6 +32,9 @@ struct LayerPlan {
   std::int64_t cycle = 0;    // layers in a repeating block; 0 for the pattern's own number
   std::int64_t leading = 0;  // layers before the first block
   std::vector<LayerSegment> segments;
+  Path borrowed;                     // a module that some layers lack; see borrowed.h
+  std::set<std::int64_t> borrowers;  // those layers
+  bool always_copies = false;        // they hold copies of it in the unscanned layout too
 };
 
 // Returns the plan of layers that are all alike. Its unscanned layout is the flat form.

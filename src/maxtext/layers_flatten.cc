@@ -3,6 +3,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "maxtext/borrowed.h"
 #include "maxtext/layers.h"
 #include "maxtext/numbering.h"
 
@@ -204,6 +205,12 @@ FlatTree flatten_layers(Tree tree, const std::optional<LayerPlan>& known) {
   flat.odd_stacking = unstacked.odd_axis;
   flat.has_one_layout = pattern.unscanned.empty();
   flat.as_found = plan_as_found(numbering.plan(), items, reading.layout, unstacked.axis);
+  if (remove_borrowed(flat.tree, prior)) {
+    flat.as_found.always_copies = true;
+    flat.notes.push_back(fmt::format("the unused {} of {} is not part of the model",
+                                     printable(prior.borrowed),
+                                     counted(std::ssize(prior.borrowers), "layer")));
+  }
   LayerPlan plan = numbering.plan();
   const bool is_known = known && known->pattern == plan.pattern;
   if (const std::string difference = is_known ? adopt_blocks(prior, plan) : ""; !difference.empty())

@@ -3,6 +3,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "maxtext/borrowed.h"
 #include "maxtext/layers.h"
 #include "maxtext/numbering.h"
 #include "view/views.h"
@@ -86,6 +87,7 @@ LayerPlan uniform_plan(std::int64_t layers) { return {pattern_named("uniform"), 
 Tree place_layers(Tree flat, LayerPlan plan, Layout layout) {
   const LayerPattern& pattern = *plan.pattern;
   if (plan.cycle == 0) plan.cycle = pattern.cycle;
+  if (layout == Layout::kScanned || plan.always_copies) add_borrowed(flat, plan);
 
   std::map<std::int64_t, LayerPlace> places;
   Tree placed;

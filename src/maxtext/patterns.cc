@@ -111,6 +111,8 @@ LayerCatalog read_catalog() {
   for (const YAML::Node& name : modules["roots"]) catalog.modules.roots.insert(name.Scalar());
   for (const YAML::Node& name : modules["routers"]) catalog.modules.routers.insert(name.Scalar());
   catalog.modules.router_biases = modules["router_biases"].Scalar();
+  for (const auto& table : modules["tables"])
+    catalog.modules.tables[table.first.Scalar()] = table.second.Scalar();
   catalog.modules.tower = modules["tower"].Scalar();
   return catalog;
 }

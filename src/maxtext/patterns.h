@@ -86,6 +86,8 @@ struct ModuleNames {
   std::set<std::string, std::less<>> routers;  // the modules whose `gate/bias` has the role kRouterBias
   std::string router_biases;                   // the collection of those biases
   std::string tower;
+  std::map<std::string, std::string>
+      tables;  // the collection of each other weight that gradients do not train
 };
 
 struct LayerCatalog {

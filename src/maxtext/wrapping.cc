@@ -66,8 +66,11 @@ std::optional<Path> collection_path(const Leaf& leaf, const Path& root) {
   const Path& path = leaf.path;
   const auto under = [&](const std::string& collection, std::size_t start) {
     Path result = unboxed({path.begin() + static_cast<std::ptrdiff_t>(start), path.end()});
-    result.insert(result.begin(),
-                  {role_of(leaf) == Role::kRouterBias ? module_names().router_biases : collection});
+    const ModuleNames& names = module_names();
+    const auto table = result.empty() ? names.tables.end() : names.tables.find(result.back().text);
+    result.insert(result.begin(), {role_of(leaf) == Role::kRouterBias ? names.router_biases
+                                   : table != names.tables.end()      ? table->second
+                                                                      : collection});
     return result;
   };
   if (starts_with(path, {{kAuxiliary}, {"model"}})) return under(kAuxiliary, 2);

@@ -181,6 +181,15 @@ void BoundRecipe::detect_choices() {
 }
 
 std::string BoundRecipe::respelled(std::string name) const {
+  for (const Renaming& renaming : recipe_->renamings) {
+    if (!scope_.holds(renaming.when)) continue;
+    name = fmt::format(".{}.", name);
+    for (const auto& [usual, other] : renaming.keys) {
+      if (const std::size_t at = name.find(usual); at != std::string::npos)
+        name.replace(at, usual.size(), other);
+    }
+    name = name.substr(1, name.size() - 2);
+  }
   for (const Choice& choice : recipe_->choices) {
     for (const auto& [usual, other] : chosen(choice).prefixes) {
       if (name.starts_with(usual)) return name.replace(0, usual.size(), other);
@@ -227,14 +236,27 @@ std::vector<LeftOut> BoundRecipe::leave_out(Tree& tree, Naming naming) const {
   return left_out;
 }
 
-std::vector<BoundRecipe::Duplicate> BoundRecipe::duplicates() const {
+std::vector<BoundRecipe::Duplicate> BoundRecipe::duplicates(Copies which) const {
   std::vector<Duplicate> all;
   for (const Copy& copy : recipe_->copies) {
-    if (scope_.holds(copy.when))
+    const auto add = [&] {
+      const bool is_wanted = which == Copies::kExpected
+                                 ? copy.expected && scope_.holds(copy.expected)
+                                 : which == Copies::kAll || copy.may_differ == (which == Copies::kMayDiffer);
+      if (!is_wanted || !scope_.holds(copy.when)) return;
       all.push_back(
           {respelled(scope_.text(copy.hf)), respelled(scope_.text(copy.of)), scope_.text(copy.say)});
+    };
+    copy.hf.mentions(kPrediction) && recipe_->indices.contains(kPrediction)
+        ? scope_.for_each(kPrediction, add)
+        : add();
   }
   return all;
+}
+
+std::int64_t BoundRecipe::predictions() const {
+  const auto count = recipe_->indices.find(kPrediction);
+  return count == recipe_->indices.end() ? 0 : scope_.integer(count->second, 0, kMaxLayers);
 }
 
 LayerPlan BoundRecipe::plan() const { return evaluate_plan(*recipe_, scope_); }
@@ -254,6 +276,7 @@ Mapping BoundRecipe::work_out(const Rule& rule) const {
     mapping.hf.push_back({respelled(text.head), text.tail});
   }
   for (const Expression& path : rule.maxtext) mapping.maxtext.push_back(scope_.text(path));
+  if (rule.gain) mapping.gain = scope_.text(rule.gain);
   if (!rule.stacks.empty())
     mapping.stacked = scope_.integer(recipe_->indices.at(rule.stacks), 1, kMaxModelTensors);
   for (const auto& [axis, size] : rule.sizes) mapping.sizes[axis] = scope_.integer(size, 1, kMaxAxisSize);
@@ -267,7 +290,9 @@ Mapping BoundRecipe::work_out(const Rule& rule) const {
 void BoundRecipe::repeat(const Rule& rule, std::size_t level, const std::function<void()>& action) const {
   const auto holds = [&](const Expression& condition) { return scope_.holds(condition); };
   if (level < rule.repeats.size()) {
-    scope_.for_each(rule.repeats[level], [&] { repeat(rule, level + 1, action); });
+    const std::string& index = rule.repeats[level];
+    scope_.for_each(
+        index, [&] { repeat(rule, level + 1, action); }, index == kLayer ? predictions() : 0);
   } else if (std::ranges::all_of(rule.conditions, holds)) {
     action();
   }
@@ -308,6 +333,7 @@ std::vector<Mapping> BoundRecipe::expand(const std::vector<Rule>& rules) const {
       const Mapping& mapping = mappings.emplace_back(work_out(rule));
       for (std::size_t part = 0; part < mapping.hf.size(); ++part) claim(mapping.hf_name(part, 0));
       std::ranges::for_each(mapping.maxtext, claim);
+      if (rule.gain) claim(mapping.gain);
       tensors += std::max(mapping.members() * std::ssize(mapping.hf), std::ssize(mapping.maxtext));
       if (tensors > kMaxModelTensors)
         throw invalid("the config describes more than {} tensors", kMaxModelTensors);

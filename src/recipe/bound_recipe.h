@@ -29,8 +29,11 @@ class BoundRecipe {
   struct Duplicate {
     std::string name;
     std::string original;
-    std::string fix;  // what to suggest if the two differ
+    std::string fix;  // what to suggest if the two differ, or the warning if they may
   };
+
+  // Selects duplicates by the keys of their Copy.
+  enum class Copies : std::uint8_t { kAll, kExact, kMayDiffer, kExpected };
 
   // `config` is all of config.json, and `model` is a MaxText model name or empty. Throws Error if a field is
   // of another kind than its default.
@@ -78,7 +81,7 @@ class BoundRecipe {
   [[nodiscard]] Forms hidden_choices() const;
   // Returns the error that a choice is open, with the recipe's advice.
   [[nodiscard]] Error unsettled() const;
-  // Returns a rule's Hugging Face name as the chosen forms spell it.
+  // Returns a rule's Hugging Face name as the chosen forms and the recipe's `renames` spell it.
   [[nodiscard]] std::string respelled(std::string name) const;
 
   // Throws Error if the config spells one setting in two ways that conflict.
@@ -91,9 +94,11 @@ class BoundRecipe {
   [[nodiscard]] std::vector<std::string> warnings() const { return messages(recipe_->warnings); }
   // Returns each way in which MaxText, even under the launcher, would compute another model.
   [[nodiscard]] std::vector<std::string> inexact() const { return messages(recipe_->inexact); }
-  [[nodiscard]] std::vector<Duplicate> duplicates() const;
+  [[nodiscard]] std::vector<Duplicate> duplicates(Copies which = Copies::kAll) const;
 
   [[nodiscard]] LayerPlan plan() const;
+  // Returns how many multi-token-prediction layers follow the layers of plan().
+  [[nodiscard]] std::int64_t predictions() const;
   // Throws Error if the model has an absurd number of tensors, or if two rules give one name.
   [[nodiscard]] std::vector<Mapping> mappings() const;
   // Returns the mappings between Hugging Face's names and those of `library`. Throws Error if the recipe has

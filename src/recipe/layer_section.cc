@@ -59,11 +59,25 @@ std::vector<LayerSegment> evaluate_segments(const Recipe& recipe, Scope& scope, 
   return segments;
 }
 
+void evaluate_borrowers(const Expression& borrows, Scope& scope, LayerPlan& plan) {
+  std::int64_t layer = 0;
+  scope.for_each(kLayer, [&] {
+    if (scope.holds(borrows)) {
+      const Path module = parse_path(scope.text(borrows));
+      if (layer == 0 || (!plan.borrowers.empty() && module != plan.borrowed))
+        throw invalid("{}: layers can borrow one module, and the first layer has its own", borrows.where);
+      plan.borrowed = module;
+      plan.borrowers.insert(layer);
+    }
+    ++layer;
+  });
+}
+
 }  // namespace
 
 SharedPattern read_pattern(const Yaml& section, SharedPattern inherited) {
   section.allow_only({"scheme", "scanned", "unscanned", "root", "axis", "lifted", "cycle", "leading",
-                      "dense_layers", "starts_block", "kind"});
+                      "dense_layers", "starts_block", "kind", "borrows"});
   if (const Yaml* scheme = section.find("scheme")) {
     const std::string& name = scheme->text();
     inherited = at_line_of(*scheme, [&] { return pattern_named(name); });
@@ -90,7 +104,7 @@ SharedPattern read_pattern(const Yaml& section, SharedPattern inherited) {
 
 std::string plan_field(std::string_view key) {
   if (key == "dense_layers") return "leading";
-  return std::string(is_among(key, {"cycle", "leading", "starts_block", "kind"}) ? key : "");
+  return std::string(is_among(key, {"cycle", "leading", "starts_block", "kind", "borrows"}) ? key : "");
 }
 
 LayerPlan evaluate_plan(const Recipe& recipe, Scope& scope) {
@@ -101,6 +115,8 @@ LayerPlan evaluate_plan(const Recipe& recipe, Scope& scope) {
   LayerPlan plan{recipe.pattern, scope.count(kLayer), number("cycle"),
                  recipe.pattern->has_leading() ? number("leading") : 0};
   if (recipe.pattern->has_segments()) plan.segments = evaluate_segments(recipe, scope, plan.leading);
+  if (const auto borrows = recipe.layers.find("borrows"); borrows != recipe.layers.end())
+    evaluate_borrowers(borrows->second, scope, plan);
   return plan;
 }
 

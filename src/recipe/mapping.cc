@@ -5,18 +5,26 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "view/computed.h"
 #include "view/views.h"
 
 namespace tensorferry {
 namespace {
 
 Tensor as(const Tensor& tensor, DType dtype) {
-  return tensor.dtype() == dtype || dtype == DType::kFloat64 ? tensor : cast(tensor, dtype);
+  if (tensor.dtype() == dtype || dtype == DType::kFloat64) return tensor;
+  return is_wide_float(tensor.dtype()) && is_wide_float(dtype) ? cast(tensor, dtype)
+                                                               : cast_exactly(tensor, dtype);
 }
 
-const Tensor& weight(const Tensors& tensors, const std::string& name) {
+bool can_have(const Mapping& mapping, DType dtype) {
+  return is_wide_float(dtype) ||
+         (mapping.rule->integers && (dtype == DType::kInt32 || dtype == DType::kInt64));
+}
+
+const Tensor& weight(const Mapping& mapping, const Tensors& tensors, const std::string& name) {
   const Tensor& tensor = tensors.at(name);
-  if (is_wide_float(tensor.dtype())) return tensor;
+  if (can_have(mapping, tensor.dtype())) return tensor;
   throw advise(invalid("{} is {}, and a weight must be a float of 16 bits or more", printable(name),
                        format_type(tensor.dtype(), tensor.shape())),
                "the checkpoint is quantised in a way that its config does not state",
@@ -48,9 +56,13 @@ class Census {
 };
 
 DType dtype_on_return(const Mapping& mapping, DType stored, DType commonest) {
+  if (mapping.rule->integers) return *mapping.rule->integers;
+  if (!mapping.gain.empty()) return DType::kFloat32;  // The products need more bits than their factors.
   const bool was_widened = mapping.folds() && !mapping.rule->dtype && stored == DType::kFloat32;
   return was_widened && commonest != DType::kFloat64 ? commonest : stored;
 }
+
+Shape gain_shape(const Mapping& mapping) { return {mapping.maxtext_shape(0)[0]}; }
 
 void for_each_hf_name(const Mapping& mapping, const auto& action) {
   for (std::size_t part = 0; part < mapping.hf.size(); ++part) {
@@ -82,6 +94,7 @@ std::vector<Tensor> backward(const Mapping& mapping, const Tensors& source, DTyp
   std::vector<Tensor> parts;
   for (std::size_t part = 0; part < mapping.maxtext.size(); ++part) {
     Tensor tensor = as(source.at(mapping.maxtext[part]), shared);
+    if (!mapping.gain.empty()) tensor = multiply_rows(tensor, weight(mapping, source, mapping.gain));
     if (mapping.padded > 0) tensor = resized(tensor, 0, shape_of(axes.maxtext[part], mapping.sizes)[0]);
     if (mapping.offset != 0) tensor = add(tensor, -mapping.offset);
     if (mapping.scale != 1) tensor = divide(tensor, mapping.scale);
@@ -131,7 +144,8 @@ Tree expected_hf(std::span<const Mapping> mappings, DType dtype) {
   Tree tree;
   for (const Mapping& mapping : mappings) {
     for (std::size_t part = 0; part < mapping.hf.size(); ++part) {
-      const Tensor tensor = zeros(mapping.rule->dtype.value_or(dtype), mapping.hf_shape(part));
+      const Tensor tensor =
+          zeros(mapping.rule->integers.value_or(mapping.rule->dtype.value_or(dtype)), mapping.hf_shape(part));
       for (std::int64_t i = 0; i < mapping.members(); ++i)
         tree.push_back({{{mapping.hf_name(part, i)}}, tensor});
     }
@@ -146,6 +160,7 @@ Tree expected_maxtext(std::span<const Mapping> mappings, DType dtype) {
       tree.push_back({parse_path(mapping.maxtext[part]),
                       zeros(mapping.rule->dtype.value_or(dtype), mapping.maxtext_shape(part))});
     }
+    if (!mapping.gain.empty()) tree.push_back({parse_path(mapping.gain), zeros(dtype, gain_shape(mapping))});
   }
   return tree;
 }
@@ -155,7 +170,7 @@ std::vector<Mapping> mappings_within(std::vector<Mapping> mappings, const Tensor
     return std::ranges::any_of(expected_hf({&mapping, 1}, DType::kFloat32), [&](const Leaf& expected) {
       const auto found = tensors.find(expected.path[0].text);
       return found == tensors.end() || found->second.shape() != expected.tensor.shape() ||
-             !is_wide_float(found->second.dtype());
+             !can_have(mapping, found->second.dtype());
     });
   });
   return mappings;
@@ -164,7 +179,8 @@ std::vector<Mapping> mappings_within(std::vector<Mapping> mappings, const Tensor
 Mapped to_maxtext(std::span<const Mapping> mappings, const Tensors& source, std::optional<DType> dtype) {
   Census before;
   for (const Mapping& mapping : mappings)
-    for_each_hf_name(mapping, [&](const std::string& name) { before.count(mapping, weight(source, name)); });
+    for_each_hf_name(mapping,
+                     [&](const std::string& name) { before.count(mapping, weight(mapping, source, name)); });
   Mapped result{.source_dtype = before.commonest()};
   Census after;
   for (const Mapping& mapping : mappings) {
@@ -173,6 +189,9 @@ Mapped to_maxtext(std::span<const Mapping> mappings, const Tensors& source, std:
       after.count(mapping, parts[part]);
       result.tree.push_back({parse_path(mapping.maxtext[part]), parts[part]});
     }
+    if (mapping.gain.empty()) continue;
+    const Tensor ones = add(zeros(DType::kFloat32, gain_shape(mapping)), 1);
+    result.tree.push_back({parse_path(mapping.gain), as(ones, dtype.value_or(result.source_dtype))});
   }
   if (dtype) return result;
   for (const Mapping& mapping : mappings) {
@@ -190,7 +209,7 @@ Mapped to_hf(std::span<const Mapping> mappings, const Tensors& source, std::opti
              const std::map<std::string, DType>& odd_dtypes) {
   Census census;
   for (const Mapping& mapping : mappings) {
-    for (const std::string& path : mapping.maxtext) census.count(mapping, weight(source, path));
+    for (const std::string& path : mapping.maxtext) census.count(mapping, weight(mapping, source, path));
   }
   Mapped result{.source_dtype = census.commonest()};
   for (const Mapping& mapping : mappings) {
@@ -201,7 +220,7 @@ Mapped to_hf(std::span<const Mapping> mappings, const Tensors& source, std::opti
       for (std::int64_t i = 0; i < mapping.members(); ++i) {
         std::string name = mapping.hf_name(part, i);
         const auto odd = odd_dtypes.find(name);
-        DType wanted = odd != odd_dtypes.end() ? odd->second : usual;
+        DType wanted = odd != odd_dtypes.end() && can_have(mapping, odd->second) ? odd->second : usual;
         if (dtype && !mapping.rule->dtype) wanted = *dtype;
         const Tensor tensor = mapping.stacked > 0 ? take(parts[part], 0, i) : parts[part];
         result.tree.push_back({{{std::move(name)}}, as(tensor, wanted)});

@@ -28,6 +28,7 @@ struct Mapping {
   float scale = 1;
   float offset = 0;
   std::int64_t padded = 0;
+  std::string gain;  // see Rule; it is written as ones, and multiplied in on the way back
 
   [[nodiscard]] bool folds() const { return scale != 1 || offset != 0; }
   [[nodiscard]] std::int64_t members() const { return std::max<std::int64_t>(stacked, 1); }
@@ -43,7 +44,8 @@ struct Mapping {
 [[nodiscard]] Tree expected_hf(std::span<const Mapping> mappings, DType dtype);
 [[nodiscard]] Tree expected_maxtext(std::span<const Mapping> mappings, DType dtype);
 
-// Returns those of `mappings` whose Hugging Face weights are all in `tensors`, as floats of the right shape.
+// Returns those of `mappings` whose Hugging Face weights are all in `tensors`, with the right shape and kind
+// of dtype.
 [[nodiscard]] std::vector<Mapping> mappings_within(std::vector<Mapping> mappings, const Tensors& tensors);
 
 struct Mapped {

@@ -57,6 +57,7 @@ class Loader {
     if (recipe_.rules.empty()) throw file.error("`tensors` is missing");
     if (!recipe_.indices.contains(kLayer) || !recipe_.pattern)
       throw file.error("`indices.layer` or `layers.scheme` is missing; blocks/decoder gives both");
+    recipe_.let.try_emplace("layer_path", parse_template("decoder/layers_{layer}", file.where));
     check_names();
     for (Rule& rule : recipe_.rules) find_indices(rule);
     for (auto& [name, library] : recipe_.libraries) {
@@ -108,10 +109,10 @@ class Loader {
       throw version.error(fmt::format("this is version {} of the language, and this program reads version {}",
                                       printable(version.text()), kRecipeVersion));
     }
-    file.allow_only({"version", "name",      "summary",   "model_types", "include", "defaults",
-                     "let",     "indices",   "layers",    "choices",     "tensors", "copies",
-                     "refuse",  "leave_out", "warnings",  "notes",       "export",  "arguments",
-                     "forward", "models",    "ambiguous", "inexact",     "ask",     "libraries"});
+    file.allow_only({"version",  "name",   "summary", "model_types", "include", "defaults", "let",
+                     "indices",  "layers", "choices", "tensors",     "copies",  "refuse",   "leave_out",
+                     "warnings", "notes",  "export",  "arguments",   "forward", "models",   "ambiguous",
+                     "inexact",  "ask",    "renames", "libraries"});
     read_members(file, group);
     if (first_time) read_sections(file);
   }
@@ -150,9 +151,9 @@ class Loader {
 
   void read_rule(const Yaml& node, const Group& group) {
     const bool is_maxtexts = group.library == nullptr;
-    is_maxtexts
-        ? node.allow_only({"when", "hf", "maxtext", "axes", "scale", "offset", "pad", "dtype", "collection"})
-        : node.allow_only({"when", "hf", "path", "axes", "rows", "inputs_first"});
+    is_maxtexts ? node.allow_only({"when", "hf", "maxtext", "axes", "scale", "offset", "pad", "dtype",
+                                   "collection", "gain"})
+                : node.allow_only({"when", "hf", "path", "axes", "rows", "inputs_first"});
     require_at_most(++rules_, kMaxRules, "rules", node.where);
     for (const Expression& condition : group.conditions) note_names(condition);
     Rule rule{.where = node.where, .conditions = group.conditions};
@@ -160,7 +161,7 @@ class Loader {
     for (const Yaml& name : node.at("hf").items()) rule.hf.push_back(name_in(group.hf, '.', name));
     const Yaml* collection = node.find("collection");
     std::string root = collection != nullptr ? collection->text() : "params";
-    if (!rule.hf.empty() && rule.hf[0].mentions(kLayer)) root += "/decoder/layers_{layer}";
+    if (!rule.hf.empty() && rule.hf[0].mentions(kLayer)) root += "/{layer_path}";
     if (!group.maxtext.empty()) root += "/" + group.maxtext;
     for (const Yaml& path : node.at(group.path_key()).items())
       rule.maxtext.push_back(name_in(is_maxtexts ? root : group.maxtext, '/', path));
@@ -182,12 +183,35 @@ class Loader {
     rule.pad = formula(node.find(is_maxtexts ? "pad" : "rows"));
     rule.cuts = !is_maxtexts;
     if (const Yaml* flag = node.find("inputs_first")) rule.inputs_first = to_value(*flag).is_true();
-    if (const Yaml* dtype = node.find("dtype")) {
-      rule.dtype = find_dtype(dtype->text());
-      if (!rule.dtype || !is_wide_float(*rule.dtype) || rule.dtype == DType::kFloat64)
-        throw dtype->error("`dtype` is bfloat16, float16 or float32");
-    }
+    if (const Yaml* dtype = node.find("dtype")) read_dtype(*dtype, rule);
+    if (const Yaml* gain = node.find("gain")) rule.gain = name_in(root, '/', *gain);
     (is_maxtexts ? recipe_.rules : group.library->rules).push_back(std::move(rule));
+  }
+
+  static void read_dtype(const Yaml& node, Rule& rule) {
+    const std::vector<std::string> words = split(node.text(), ' ');
+    if (is_among(node.text(), {"int32 -> float32", "int64 -> float32"})) rule.integers = find_dtype(words[0]);
+    rule.dtype = find_dtype(rule.integers ? words.back() : node.text());
+    if (!rule.dtype || !is_wide_float(*rule.dtype) || rule.dtype == DType::kFloat64)
+      throw node.error(
+          "`dtype` is bfloat16, float16 or float32, or `int64 -> float32` or `int32 -> float32`");
+  }
+
+  void read_copy(const Yaml& node) {
+    node.allow_only({"when", "hf", "of", "say", "expected", "may_differ"});
+    const Yaml* may_differ = node.find("may_differ");
+    recipe_.copies.push_back({formula(node.find("when")), text(node.at("hf")), text(node.at("of")),
+                              text(node.at("say")), formula(node.find("expected")),
+                              may_differ != nullptr && to_value(*may_differ).is_true()});
+  }
+
+  void read_renaming(const Yaml& node) {
+    node.allow_only({"when", "keys"});
+    Renaming& renaming = recipe_.renamings.emplace_back(Renaming{formula(node.find("when")), {}});
+    for (const Yaml& entry : node.at("keys").entries()) {
+      require_at_most(++spellings_, kMaxSpellings, "forms, prefixes and renamed keys", entry.where);
+      renaming.keys.emplace_back("." + entry.key + ".", "." + entry.text() + ".");
+    }
   }
 
   void read_edits(std::vector<Edit>& edits, std::span<const Yaml> nodes) {
@@ -218,11 +242,8 @@ class Loader {
     require_at_most(std::ssize(recipe_.indices), kMaxIndices, "indices", file.where);
     if (const Yaml* layers = file.find("layers")) read_layers(*layers);
     for (const Yaml& choice : file.entries("choices")) read_choice(choice);
-    for (const Yaml& copy : file.items("copies")) {
-      copy.allow_only({"when", "hf", "of", "say"});
-      recipe_.copies.push_back(
-          {formula(copy.find("when")), text(copy.at("hf")), text(copy.at("of")), text(copy.at("say"))});
-    }
+    for (const Yaml& renaming : file.items("renames")) read_renaming(renaming);
+    for (const Yaml& copy : file.items("copies")) read_copy(copy);
     read_remarks(recipe_.refuse, file.items("refuse"));
     read_remarks(recipe_.leave_out, file.items("leave_out"));
     read_remarks(recipe_.ambiguous, file.items("ambiguous"));
@@ -319,7 +340,11 @@ class Loader {
     for (const auto& entry : recipe_.indices) {
       const std::string& index = entry.first;
       const auto has_index = [&](const Expression& name) { return name.mentions(index); };
-      if (std::ranges::any_of(rule.maxtext, has_index)) {
+      // The paths of a layer start with `layer_path`, which depends on the layer.
+      const auto repeats = [&](const Expression& path) {
+        return has_index(path) || (index == kLayer && path.mentions("layer_path"));
+      };
+      if (std::ranges::any_of(rule.maxtext, repeats)) {
         rule.repeats.push_back(index);
       } else if (std::ranges::any_of(rule.hf, has_index)) {
         const auto has_it_once = [&](const Expression& name) {

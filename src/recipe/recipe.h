@@ -35,6 +35,9 @@ struct Rule {
   Expression offset;
   Expression pad;  // the length of MaxText's first axis
   std::optional<DType> dtype;
+  std::optional<DType> integers;  // the usual dtype of a Hugging Face table that MaxText holds as floats
+  // The path of a vector that only MaxText has, and that multiplies the first axis of the rule's tensors.
+  Expression gain;
   bool cuts = false;          // `pad` is a library's `rows`, which may be fewer than Hugging Face has
   bool inputs_first = false;  // Hugging Face stores the matrix as [in, out]
 };
@@ -47,6 +50,12 @@ struct Choice {
   };
   std::string name;
   std::vector<Form> forms;
+};
+
+// Replaces keys inside the rules' Hugging Face names, one pair after the other.
+struct Renaming {
+  Expression when;
+  std::vector<std::pair<std::string, std::string>> keys;  // each has a dot at both ends
 };
 
 // An entry of `refuse`, `leave_out`, `inexact` and the like. In a pattern, * stands for any text.
@@ -62,7 +71,9 @@ struct Copy {
   Expression when;
   Expression hf;
   Expression of;
-  Expression say;  // the fix to suggest if the two differ
+  Expression say;       // the fix to suggest if the two differ, or the warning if they may
+  Expression expected;  // whether an export writes it though no record says that the source had it
+  bool may_differ = false;
 };
 
 // A change to config.json that makes it describe an export correctly.
@@ -91,6 +102,7 @@ struct Recipe {
   std::shared_ptr<const LayerPattern> pattern;
   Definitions layers;  // the expressions under `layers`, which give a LayerPlan its numbers
   std::vector<Choice> choices;
+  std::vector<Renaming> renamings;
   std::vector<Rule> rules;
   std::vector<Copy> copies;
   std::vector<Remark> refuse, leave_out, ambiguous, inexact, ask, warnings, notes;

@@ -25,11 +25,14 @@ std::int64_t steps_in(const Value& value) {
 
 std::string shown(const Value& value) { return printable(value.json().substr(0, 100)); }
 
-// A number picks from a list, or from a map whose keys are numerals ("05").
+// A number picks from a list, from the letters of a text, or from a map whose keys are numerals ("05").
 Value item_of(const Value& container, const Value& key) {
   if (key.text() != nullptr) return container[*key.text()];
   const std::int64_t position = key.integer().value_or(-1);
   if (position >= 0 && position < std::ssize(container.list())) return container.list()[position];
+  if (const std::string* text = container.text();
+      text != nullptr && position >= 0 && position < std::ssize(*text))
+    return text->substr(position, 1);
   for (const auto& [name, value] : container.map()) {
     if (parse_index(name) == position) return value;
   }
@@ -119,8 +122,8 @@ std::int64_t Scope::count(const std::string& index) {
                          : integer(counts_->at(index), 0, kMaxModelTensors);
 }
 
-void Scope::for_each(const std::string& index, const std::function<void()>& action) {
-  const std::int64_t values = count(index);
+void Scope::for_each(const std::string& index, const std::function<void()>& action, std::int64_t further) {
+  const std::int64_t values = count(index) + further;
   spend(values, counts_->at(index));
   const Value::Map before = indices_;
   const bool used_before = used_index_;
@@ -155,6 +158,12 @@ Value Scope::call(const Expression& expression) {
   if (name == "starts_with") return all_of(0).plain().starts_with(all_of(1).plain());
   if (name == "ends_with") return all_of(0).plain().ends_with(all_of(1).plain());
   if (name == "shape") return shapes_(all_of(0).plain());
+  if (name == "join") {
+    const Value items = all_of(0);
+    std::string joined;
+    for (const Value& item : items.list()) joined += item.plain();
+    return joined;
+  }
   if (name == "len") {
     const Value value = operand(0);
     return std::int64_t{std::ssize(value.list()) + std::ssize(value.map())};

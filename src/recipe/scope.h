@@ -7,6 +7,8 @@
 namespace tensorferry {
 
 inline constexpr const char* kLayer = "layer";
+// This index counts the multi-token-prediction layers, over which the rules for kLayer go on.
+inline constexpr const char* kPrediction = "prediction";
 
 // Every Error that it throws names the recipe's file and line.
 class Scope {
@@ -33,8 +35,8 @@ class Scope {
   [[nodiscard]] std::int64_t integer(const Expression& expression, std::int64_t least, std::int64_t most);
   [[nodiscard]] std::int64_t count(const std::string& index);
 
-  // Calls `action` with `index` set to each of its values.
-  void for_each(const std::string& index, const std::function<void()>& action);
+  // Calls `action` with `index` set to each of its values, and to `further` more after them.
+  void for_each(const std::string& index, const std::function<void()>& action, std::int64_t further = 0);
 
  private:
   void spend(std::int64_t steps, const Expression& expression);

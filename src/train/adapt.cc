@@ -11,6 +11,7 @@
 #include "lora/convert.h"
 #include "match/fold.h"
 #include "maxtext/paths.h"
+#include "maxtext/predictions.h"
 #include "train/adapt_library.h"
 #include "view/views.h"
 
@@ -53,6 +54,7 @@ class Fitting {
     require_named_ordering();
     if (!match(found_, target_).ok() && !adapt_to_library()) {
       if (needs_import()) import_weights();
+      skip_predictions();
       rearrange_layers();
     }
     const Partners partners = reconcile(found_, target_, leniency_, listed_);
@@ -124,6 +126,12 @@ class Fitting {
                                      weights->library != nullptr ? weights->library->title : "Hugging Face",
                                      converted.family));
     take_findings(converted, true);
+  }
+
+  // A run takes only the prediction layers that it asks for, unless it goes on with a run that trained them.
+  void skip_predictions() {
+    const bool resumes = !leniency_.weights_only && has_optimizer(found_) && has_optimizer(target_);
+    if (!resumes) take_findings({.left_out = leave_out_predictions(found_, target_)}, false);
   }
 
   // Converts the layers to the target's layout. The trees are first compared layer by layer, so that an extra

@@ -25,9 +25,12 @@ std::string ending_of(const Path& path, const LayerKeys& layers) {
 }
 
 // Returns the endings of the names of pinned tensors.
-std::set<std::string> pinned_endings(const std::optional<ResolvedModel>& resolved) {
+std::set<std::string> pinned_endings(const Tree& tree, const std::optional<ResolvedModel>& resolved) {
   std::set<std::string> endings;
-  for (const auto& recipe : builtin_recipes("dtype")) {
+  // One family may pin a tensor whose name another family has too.
+  const bool is_built_in = resolved && resolved->user_recipe.empty();
+  for (const auto& recipe :
+       is_built_in ? std::vector{resolved->model.shared_recipe()} : builtin_recipes("dtype")) {
     for (const Rule& rule : recipe->rules) {
       if (!rule.dtype) continue;
       for (const auto* names : {&rule.hf, &rule.maxtext}) {
@@ -35,10 +38,12 @@ std::set<std::string> pinned_endings(const std::optional<ResolvedModel>& resolve
       }
     }
   }
-  if (!resolved || resolved->user_recipe.empty()) return endings;
+  if (!resolved || (is_built_in && resolved->model.recipe().renamings.empty())) return endings;
   const LayerKeys flat;
   BoundRecipe model = resolved->model;
   model.set_multimodal(model.has_tower());
+  model.bind_tensors(tree);
+  model.detect_choices();
   for (const Mapping& mapping : model.mappings()) {
     if (!mapping.rule->dtype) continue;
     for (const std::string& name : mapping.maxtext)
@@ -72,7 +77,7 @@ std::optional<DType> requested_dtype(const std::string& name) {
 }
 
 void cast_tree(Tree& tree, DType dtype, const std::optional<ResolvedModel>& resolved) {
-  const std::set<std::string> pinned = pinned_endings(resolved);
+  const std::set<std::string> pinned = pinned_endings(tree, resolved);
   const std::set<Path> quantized = quantized_arrays(tree);
   const SharedPattern known = resolved ? resolved->model.recipe().pattern : nullptr;
   const LayerKeys layers =

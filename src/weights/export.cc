@@ -5,9 +5,9 @@
 #include <set>
 
 #include "core/text.h"
-#include "engine/compare.h"
 #include "maxtext/wrapping.h"
 #include "view/views.h"
+#include "weights/copies.h"
 #include "weights/fp8_kernels.h"
 
 namespace tensorferry {
@@ -18,17 +18,6 @@ std::vector<std::string> unexpressed_flags(const ConversionRecord& record) {
   if (record.run_inexact.empty()) return {};
   const Value flags = parse_json(record.run_inexact);
   return mapped(flags.list(), [](const Value& flag) { return printable(flag.plain()); });
-}
-
-void require_true_duplicates(const ModelWeights& weights, const Resources& resources) {
-  for (const auto& [name, original, fix] : weights.model.duplicates()) {
-    const auto leaf = std::ranges::find(weights.duplicates, Path{{name}}, &Leaf::path);
-    if (leaf == weights.duplicates.end() ||
-        same_weight(leaf->tensor, weights.model.tensors().at(original), resources))
-      continue;
-    throw advise(mismatch("{} differs from {}, which it should repeat", printable(name), printable(original)),
-                 {}, printable(fix));
-  }
 }
 
 std::string folding_note(std::span<const Mapping> mappings, const Tree& flat, bool exporting) {
@@ -165,10 +154,7 @@ Converted export_hf(const ModelWeights& weights, std::optional<DType> dtype) {
     std::ignore = mapping.hf_shape(0);  // This checks a stack's axis.
   Mapped mapped = to_hf(weights.mappings, model.tensors(), dtype, weights.record.odd_dtypes);
   out.tree = std::move(mapped.tree);
-  for (const auto& [name, original, fix] : model.duplicates()) {
-    const auto leaf = std::ranges::find(out.tree, Path{{original}}, &Leaf::path);
-    if (weights.record.had_copies && leaf != out.tree.end()) out.tree.push_back({{{name}}, leaf->tensor});
-  }
+  add_copies(weights, out.tree);
   append(out.left_out, cut_padding(weights.mappings, flat));
   if (weights.library == nullptr) add_notes(model, folding_note(weights.mappings, flat, true), out);
   // MaxText has no head for another task, so the export is a language model.

@@ -29,7 +29,7 @@ ConversionRecord ConversionRecord::read(const Provenance& provenance) {
     if (key == "run.changed") record.run_changed = true;
     if (key == "dtype" && is_float) record.dtype = dtype;
     if (key.starts_with(kChoice)) record.choices[key.substr(kChoice.size())] = value;
-    if (key.starts_with(kOddDType) && is_float) record.odd_dtypes[key.substr(kOddDType.size())] = *dtype;
+    if (key.starts_with(kOddDType) && dtype) record.odd_dtypes[key.substr(kOddDType.size())] = *dtype;
   }
   return record;
 }

@@ -26,9 +26,11 @@ void require_flat_names(const Checkpoint& source) {
                {}, "keep the tree as it is with --to orbax or --to safetensors");
 }
 
+// No quantization packs its codes into int64, which is the dtype of tables.
 bool has_codes(const Tree& tree) {
   return std::ranges::any_of(tree, [](const Leaf& leaf) {
-    return leaf.tensor && leaf.tensor.rank() > 1 && !is_wide_float(leaf.tensor.dtype());
+    return leaf.tensor && leaf.tensor.rank() > 1 && !is_wide_float(leaf.tensor.dtype()) &&
+           leaf.tensor.dtype() != DType::kInt64;
   });
 }
 
@@ -100,7 +102,8 @@ void check_roughly(Checkpoint source, ResolvedModel resolved, const Resources& r
   }
   const bool lacks_part = std::ranges::any_of(is_there, [](const auto& part) { return !part.second; });
   const bool has_misfits = !weights->fit.missing.empty() || !weights->fit.misshapen.empty();
-  const std::string next_layer = fmt::format("*layers.{}.*", weights->model.plan().layers);
+  const std::string next_layer =
+      fmt::format("*layers.{}.*", weights->model.plan().layers + weights->model.predictions());
   const bool has_strays = std::ranges::any_of(weights->fit.surplus, [&](std::size_t i) {
     const std::string name = join(weights->found.tree[i].path);
     Tree alone{weights->found.tree[i]};
@@ -132,8 +135,12 @@ std::shared_ptr<const ModelWeights> checked_weights(const Checkpoint& source, Re
   }
   if (weights->fit.ok() || !differs_only_by_task(*weights)) require_fit(*weights, resources);
   require_parts_of_class(*weights);
+  std::set<Path> tables;
+  for (const Mapping& mapping : weights->mappings) {
+    if (mapping.rule->integers) tables.insert({{mapping.hf_name(0, 0)}});
+  }
   for (const Leaf& leaf : weights->found.tree) {
-    if (leaf.tensor && !is_wide_float(leaf.tensor.dtype()) &&
+    if (leaf.tensor && !is_wide_float(leaf.tensor.dtype()) && !tables.contains(leaf.path) &&
         !quantization_of(weights->model.config())["quant_method"].is_true())
       throw mismatch("{} is {}, and nothing says how it is quantized", printable(leaf.path),
                      name_of(leaf.tensor.dtype()));

@@ -144,9 +144,9 @@ def test_a_module_that_does_not_exist_is_named(tmp_path):
 
 
 def test_a_model_without_a_recipe_is_left_to_maxtexts_converter(tiny, tmp_path):
-    model = edited(tiny("qwen3"), tmp_path / "hf", model_type="hy_v4", architectures=None)
+    model = edited(tiny("qwen3"), tmp_path / "hf", model_type="bailing_hybrid", architectures=None)
     words = [
-        "model_name=hy4-preview",
+        "model_name=ming-3.0-audio-tiny",
         f"base_output_directory={tmp_path}/out",
         f"--hf_model_path={model}",
     ]

@@ -65,20 +65,18 @@ def test_a_model_without_a_head_must_be_marked_tied(tiny, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "name", "config"),
+    ("family", "name"),
     [
-        ("llama2", "model.layers.0.self_attn.rotary_emb.inv_freq", {}),
-        ("deepseek3", "model.layers.5.eh_proj.weight", dict(num_nextn_predict_layers=1)),
-        ("glm5.1", "model.layers.4.eh_proj.weight", dict(num_nextn_predict_layers=1)),
-        ("gemma4", "model.vision_tower.std_scale", {}),
-        ("llama4", "vision_model.class_embedding", {}),
-        ("qwen3.5-moe", "model.visual.pos_embed.weight", {}),
-        ("qwen3.5-moe", "model.language_model.visual.pos_embed.weight", {}),
-        ("qwen3.5-moe", "mtp.fc.weight", {}),
+        ("llama2", "model.layers.0.self_attn.rotary_emb.inv_freq"),
+        ("gemma4", "model.vision_tower.std_scale"),
+        ("llama4", "vision_model.class_embedding"),
+        ("qwen3.5-moe", "model.visual.pos_embed.weight"),
+        ("qwen3.5-moe", "model.language_model.visual.pos_embed.weight"),
+        ("qwen3.5-moe", "mtp.fc.weight"),
     ],
 )
-def test_what_maxtext_has_no_place_for_is_listed(tiny, tmp_path, family, name, config):
-    model = edited(tiny(family), tmp_path / "hf", lambda w: w.update({name: np.ones(4, BF16)}), **config)
+def test_what_maxtext_has_no_place_for_is_listed(tiny, tmp_path, family, name):
+    model = edited(tiny(family), tmp_path / "hf", lambda w: w.update({name: np.ones(4, BF16)}))
     (left_out,) = cli.convert(model, tmp_path / "output")["left_out"]
     assert left_out["name"] == name
     assert left_out["reason"]

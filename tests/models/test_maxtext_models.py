@@ -21,6 +21,8 @@ MODELS = {*PARAM_MAPPING, *typing.get_args(ModelName), *FILES} - {"default"}
 GROUPS = ["n_routing_groups", "topk_routing_group"]
 UNLIKE_THE_FILE = {"deepseek3-671b": GROUPS, "deepseek3.2-671b": GROUPS}
 UNLIKE_THE_FILE["deepseek2-236b"] = ["tensorferry.expert_groups.count", "tensorferry.expert_groups.kept"]
+# Hy4's turns the halves of a head, where transformers and vLLM turn pairs.
+UNLIKE_THE_FILE["hy4-preview"] = ["rope_type"]
 # They also pad Gemma 2's embedding past its vocabulary.
 UNLIKE_THE_FILE |= {f"gemma2-{size}": ["vocab_size"] for size in ("2b", "9b", "27b")}
 

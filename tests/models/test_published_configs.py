@@ -163,8 +163,6 @@ def test_two_spellings_that_agree_give_the_logits_of_transformers(tiny, tmp_path
 @pytest.mark.parametrize(
     ("family", "fields", "word"),
     [
-        ("glm5.1", dict(indexer_types=2 * ["full", "shared"]), "share indexers"),
-        ("glm5.1", dict(index_topk_freq=4), "share indexers"),
         ("qwen3-next", dict(mlp_only_layers=[0]), "mlp_only_layers"),
         ("gemma4-e2b", dict(attention_k_eq_v=True), "attention_k_eq_v"),
         ("gemma4-e2b", dict(num_kv_shared_layers=6), "no global layer"),

@@ -27,7 +27,8 @@ STRUCTURE = _names("""
     kv_lora_rank qk_nope_head_dim qk_rope_head_dim v_head_dim global_head_dim global_num_kv_heads
     share_kv_projections gdn_conv_kernel_dim gdn_key_head_dim gdn_value_head_dim gdn_num_key_heads
     gdn_num_value_heads inhomogeneous_layer_cycle_interval indexer_n_heads indexer_head_dim
-    hidden_size_per_layer_input vocab_size_per_layer_input use_double_wide_mlp
+    hidden_size_per_layer_input vocab_size_per_layer_input use_double_wide_mlp o_groups o_lora_rank
+    ds41_engram_vocab_size ds41_engram_max_ngram_size ds41_engram_n_heads ds41_engram_head_dim
 """)
 YARN = _names("""
     rope_factor original_max_position_embeddings max_position_embeddings beta_fast beta_slow mscale
@@ -47,6 +48,9 @@ OTHERS = _names("""
     mhc_expansion_rate engram_layers trainable_position_size rope_type rope_use_scale
     rope_linear_scaling_factor rope_min_timescale rope_max_timescale local_rope_max_timescale
     global_rope_max_timescale global_rope_proportion local_rope_proportion partial_rotary_factor
+    sinkhorn_iterations enable_mhc_lite use_index_share index_share_pattern ds41_kv_source_layers
+    ds41_index_source_layers ds41_candidate_source_layer ds41_candidate_topk_blocks ds41_candidate_block_size
+    ds41_compressed_rope_yarn ds41_hc_sinkhorn_iters ds41_hc_eps ds41_engram_layers ds41_engram_pad_id
 """)
 
 
@@ -103,7 +107,7 @@ def is_listed(key: str) -> bool:
 def deciding(flags: Mapping[str, Any]) -> Flags:
     """Returns the flags that have an effect on the model, with one spelling for each effect."""
     kept = {key: value for key, value in flags.items() if is_listed(key)}
-    is_hybrid = kept.get("decoder_block") in ("qwen3_5", "qwen3_next")
+    is_hybrid = kept.get("decoder_block") in ("qwen3_5", "qwen3_next", "hy4")
     idle = set() if is_hybrid else {"inhomogeneous_layer_cycle_interval"}
     if turns_pairs(flags):
         kept["rope_type"] = "llama3.1"
@@ -114,8 +118,10 @@ def deciding(flags: Mapping[str, Any]) -> Flags:
         kept["max_position_embeddings"] = (
             flags["max_position_embeddings"] > flags["original_max_position_embeddings"]
         )
-    else:
+    elif not kept.get("ds41_compressed_rope_yarn"):
         idle |= YARN
+    if not kept.get("use_index_share"):
+        idle.add("index_share_pattern")
     if kept.get("num_experts", 1) <= 1:
         idle |= ROUTING | {"base_moe_mlp_dim"}
     if kept.get("decoder_block") in ("qwen3_moe", "mixtral"):

@@ -7,6 +7,7 @@
 #include "lora/merge.h"
 #include "match/diagnosis.h"
 #include "maxtext/paths.h"
+#include "maxtext/predictions.h"
 
 namespace tensorferry {
 namespace {
@@ -180,6 +181,7 @@ CheckReport against_checkpoint(const Checkpoint& other, CheckRequest request) {
   if (!theirs) return compare(checkpoint.tree, other.tree);
   if (!ours && !is_importable) return compare(checkpoint.tree, theirs->weights);
 
+  if (ours) append(ours->left_out, leave_out_predictions(ours->weights, theirs->weights));
   // Whatever loads the other checkpoint loads an identical tree, however unusual its naming or wrapping.
   if (ours && ours->odd_wrapping == theirs->odd_wrapping && !request.layout) {
     if (CheckReport verdict = compare(ours->weights, theirs->weights); verdict.ok) {
@@ -190,9 +192,10 @@ CheckReport against_checkpoint(const Checkpoint& other, CheckRequest request) {
   FlatTree flat = flatten_layers(theirs->weights, std::nullopt);
   if (!request.layout) request.layout = flat.layout;
   if (!ours) {
-    const Tree imported = trying_to("check", checkpoint.location, [&] {
+    Tree imported = trying_to("check", checkpoint.location, [&] {
       return flat_weights(*load_weights(checkpoint, require_model(checkpoint, request.model)), {}, {}).tree;
     });
+    leave_out_predictions(imported, flat.tree);
     const CheckReport verdict = compare(imported, flat.tree);
     return verdict.ok ? needs_import(request, request.layout.value_or(Layout::kScanned)) : verdict;
   }
