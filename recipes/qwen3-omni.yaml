@@ -32,7 +32,6 @@ let:
 
 choices:
   prefix:
-    plain: {}
     thinker: {model.: thinker.model., lm_head.: thinker.lm_head., visual.: thinker.visual.,
               audio_tower.: thinker.audio_tower.}
     thinker_inside: {model.: thinker.model.language_model., lm_head.: thinker.lm_head., visual.: thinker.model.visual.,

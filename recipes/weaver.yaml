@@ -11,10 +11,8 @@ let:
 
 choices:
   prefix:
-    plain: {}
     diffusers: {model.: "", visual.: ""}
     headless: {model.: "", visual.: ""}
-    language_model_inside: {model.: model.language_model.}
 
 tensors:
   - when: diffusers_names

@@ -148,7 +148,7 @@ std::string Original::objection_to(const Found& found, const ConversionRecord& r
     if (const std::optional<Error> lack = refusal_of([&] { require_indexed(*found.checkpoint); }))
       return first_line(*lack);
     const bool fits_config = theirs.fit.missing.empty() && theirs.fit.misshapen.empty();
-    return fits_config ? "" : "its tensors are not those of its config: " + first_line(theirs.misfit());
+    return fits_config ? "" : "its tensors are not those of its config: " + theirs.misfit().problem();
   }
   const std::vector<std::string> differing =
       found.rest.differing_parts(record.original_sums, found.held,

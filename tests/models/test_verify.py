@@ -87,7 +87,7 @@ def test_rounding_passes(tiny, tmp_path, family):
     for to in ("maxtext", "hf"):
         cli.convert(fine, tmp_path / to, "--to", to, "--dtype", "bfloat16")
         for flags in (("--logits", reference), ("--against", fine), ("--logits", bare)):
-            if family in ("qwen3.5-moe", "qwen3.5", "qwen3-next") and bare in flags:
+            if family in ("qwen3.5-moe", "qwen3-next") and bare in flags:
                 # Rounding ruins the logits of these random models.
                 assert "magnifies rounding" in verdict(tmp_path / to, *flags, ok=False)["notes"][0]
                 continue

@@ -65,7 +65,7 @@ def test_the_record_leads_to_the_original(original, tmp_path, flags):
 def test_config_names_the_original_of_a_stock_checkpoint(original, tmp_path, flags, name):
     cli.convert(original, tmp_path / "maxtext", *flags)
     report = cli.convert(unrecorded(tmp_path / "maxtext"), tmp_path / "back", "--config", original / name)
-    assert (report["original"], report["left_out"]) == (str(original), [])
+    assert (report["original"], [each["name"] for each in report["left_out"]]) == (str(original), ["step"])
     assert_whole(tmp_path / "back", original)
 
 
