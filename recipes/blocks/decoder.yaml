@@ -91,7 +91,7 @@ leave_out:
 
 refuse:
   - when: multimodal and not has_tower
-    say: --multimodal carries the vision towers of Gemma 3, Qwen3-VL and Qwen3.5, and this model has none of them
+    say: --multimodal carries a vision tower, and this model has none that MaxText has a place for
   - when: config.attention_bias and not qkv_bias
     say: its config has attention_bias, and MaxText's attention for this family has no biases
   - when: config.mlp_bias
@@ -101,7 +101,7 @@ refuse:
     say: that is a LoRA factor, and without it the model would not be the one that was trained; merge it first
   - maxtext: "*/qkv_proj/*"
     say: query, key and value are fused (it was saved with fused_qkv=true), which no recipe covers
-  - maxtext: ["*/wi/kernel", "*/wi"]
+  - maxtext: [decoder/*/wi/kernel, mtp_block/*/wi/kernel, "*/wi"]
     say: gate and up are fused (it was saved with fused_mlp or prefuse_moe_weights), which no recipe covers
   - maxtext: [AqtDotGeneral*, "*/AqtDotGeneral*", "*/qvalue"]
     say: its weights are quantised for serving; export the checkpoint that they were made from

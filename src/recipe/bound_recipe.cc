@@ -16,6 +16,8 @@
 namespace tensorferry {
 namespace {
 
+constexpr std::string_view kOuterField = "outer.";
+
 // The remarks that apply to one naming, ready to be tried on many tensors.
 class Patterns {
  public:
@@ -364,7 +366,12 @@ std::vector<std::string> BoundRecipe::apply(const std::vector<Edit>& edits) {
     if (!scope_.holds(edit.when)) continue;
     notes.push_back(printable(scope_.text(edit.say)));
     Value::Map changes;
-    for (const auto& [key, expression] : edit.set) changes[key] = scope_.traversed(expression);
+    Value::Map outer_changes;
+    for (const auto& [key, expression] : edit.set) {
+      const bool is_outer = key.starts_with(kOuterField);
+      (is_outer ? outer_changes : changes)[key.substr(is_outer ? kOuterField.size() : 0)] =
+          scope_.traversed(expression);
+    }
     if (edit.text_only && scope_.holds(edit.text_only)) {
       config_ = text_model_alone(config_);
       // The detected prefixes belonged to a part of a larger model.
@@ -372,7 +379,7 @@ std::vector<std::string> BoundRecipe::apply(const std::vector<Edit>& edits) {
         if (!chosen(choice).prefixes.empty()) choose({{choice.name, choice.forms.front().name}});
       }
     }
-    set_config(with_text_fields(config_, changes));
+    set_config(with_text_fields(config_, changes).merged(outer_changes));
   }
   return notes;
 }

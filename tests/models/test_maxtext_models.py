@@ -45,5 +45,6 @@ def test_a_preset_has_the_values_of_maxtexts_file(name):
     # The others are the sizes of the tower, and the like.
     others = {key: value for key, value in parsed(arguments).items() if not is_listed(key)}
     idle = set() if theirs["use_mrope"] else {"mrope_section"}
+    idle |= {"use_audio"}  # MaxText's audio tower has a shorter window than the published one.
     for key in others.keys() - {"use_multimodal", "scan_layers", *idle}:
         assert others[key] == theirs[key], key
