@@ -27,6 +27,7 @@ defaults:
 let:
   prefix: ('language_model_first' if outer.text_config else 'plain')
   peft_prefix: ('language_model_first' if is_wrapped and outer.architectures else 'plain')
+  separate_experts: 'modules'
   experts: config.num_local_experts
   expert_mlp: config.intermediate_size
   mlp: config.intermediate_size_mlp

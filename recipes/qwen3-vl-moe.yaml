@@ -20,7 +20,7 @@ let:
   is_square: embed in [expert_mlp, 2 * expert_mlp]
   expert_order: ('in_out' if shape('{stacks}.down_proj') == [experts, expert_mlp, embed] and
     shape('{stacks}.gate_up_proj') == [experts, embed, 2 * expert_mlp] or is_maxtext and not is_square else 'out_in')
-  in_out: expert_order == 'in_out' and outer.text_config
+  in_out: expert_order == 'in_out' and outer.text_config and expert_form == 'fused'
   expert_form: 'fused'
 
 choices:

@@ -23,6 +23,16 @@ Path scale_path_of(Path kernel) {
 
 bool is_fp8_kernel(const Leaf& leaf) { return leaf.tensor && leaf.tensor.dtype() == DType::kFloat8E4m3fn; }
 
+// Leaving such scales out as surplus would take the codes for the weights.
+void require_no_kernel_scales(const Tree& weights) {
+  for (const Leaf& leaf : weights) {
+    if (!leaf.tensor || leaf.tensor.rank() < 2 || leaf.path.back().text != "kernel_scale") continue;
+    throw advise(invalid("it has {}, and no kernel in float8_e4m3fn", printable(leaf.path)),
+                 "MaxText's converter has saved an FP8 model without --save_dtype float8_e4m3fn.",
+                 "convert the Hugging Face model again");
+  }
+}
+
 // MaxText divides each axis of a kernel evenly among its scales.
 Tensor dequantized_kernel(const Tensor& kernel, Tensor scales, DType dtype) {
   if (scales.rank() == 0) scales = reshape(scales, Shape(kernel.rank(), 1));
@@ -144,7 +154,10 @@ Error needs_block_fp8(const std::string& problem) {
 }  // namespace
 
 Findings dequantize_kernels(Tree& weights, std::optional<DType> wanted) {
-  if (std::ranges::none_of(weights, is_fp8_kernel)) return {};
+  if (std::ranges::none_of(weights, is_fp8_kernel)) {
+    require_no_kernel_scales(weights);
+    return {};
+  }
   const DType dtype =
       wanted.value_or(DType::kBfloat16) == DType::kBfloat16 ? DType::kBfloat16 : DType::kFloat32;
   std::map<Path, Tensor> by_path;
@@ -244,6 +257,15 @@ void export_fp8_kernels(const ModelWeights& weights, Converted& out) {
   }
   if (replaced.empty()) return;
   std::erase_if(out.tree, [&](const Leaf& leaf) { return replaced.contains(leaf.path); });
+  // What the original has given to complete the model keeps its codes too.
+  for (Leaf& leaf : out.tree) {
+    const BlockCodes* parts = leaf.tensor ? codes_of(leaf.tensor) : nullptr;
+    if (parts == nullptr || parts->kind != BlockCodes::Kind::kFloat8 || parts->block != Shape{block, block} ||
+        !is_wide_float(parts->scales.dtype()) || !join(leaf.path).ends_with(".weight"))
+      continue;
+    matrices.push_back({{{join(leaf.path) + "_scale_inv"}}, parts->scales});
+    leaf.tensor = Tensor(parts->codes);
+  }
   append(out.tree, std::move(matrices));
   state_fp8_blocks(weights, block, out);
   forget_dequantizing(out);

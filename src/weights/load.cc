@@ -7,6 +7,7 @@
 #include "format/hf/wrappers.h"
 #include "match/diagnosis.h"
 #include "maxtext/wrapping.h"
+#include "weights/fp8_kernels.h"
 #include "weights/ordering.h"
 #include "weights/rest.h"
 
@@ -81,6 +82,7 @@ void import_maxtext(Unwrapped unwrapped, const LoadOptions& options, ModelWeight
   weights.odd_wrapping = std::move(unwrapped.odd_wrapping);
   weights.stored = std::move(unwrapped.weights);
   apply_recipe(weights.stored, options, weights);
+  weights.findings.add(dequantize_kernels(weights.stored, options.dtype));
   const LayerPlan plan = model.plan();
   if (const auto refusal = refusal_of([&] { weights.found = flatten_layers(weights.stored, plan); }))
     throw with_kind(Error::Kind::kMismatch, *refusal);
