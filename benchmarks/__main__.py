@@ -7,6 +7,7 @@ from pathlib import Path
 
 from benchmarks import (
     adapters,
+    averaging,
     buckets,
     converting,
     live,
@@ -24,6 +25,7 @@ from benchmarks.measure import Measure
 
 MODULES = (
     converting,
+    averaging,
     quantizing,
     saving,
     live,

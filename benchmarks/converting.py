@@ -1,6 +1,7 @@
 """The rows for conversions on one machine, and for reading metadata."""
 
 import json
+import sys
 import tempfile
 from collections.abc import Iterator
 from functools import partial
@@ -9,21 +10,21 @@ from pathlib import Path
 from benchmarks import peers
 from benchmarks.bench import Bench, Groups, Row, memory_bound
 from benchmarks.inputs import Inputs
-from benchmarks.measure import measure, remove, run
+from benchmarks.measure import Measure, remove, run
 
 
-def both_ways(model: str, bench: Bench, where: str = "") -> Iterator[Row]:
-    targets = 1.1, memory_bound(model)
-    yield bench.versus_copy(f"{model} to MaxText{where}", bench.inputs.hf(model), (), *targets)
+def both_ways(model: str, bench: Bench, where: str = "", most_for_export: float = 1.1) -> Iterator[Row]:
+    bound = memory_bound(model)
+    yield bench.versus_copy(f"{model} to MaxText{where}", bench.inputs.hf(model), (), 1.1, bound)
     maxtext = bench.inputs.converted(model)
-    yield bench.versus_copy(f"{model} to Hugging Face{where}", maxtext, (), *targets)
+    yield bench.versus_copy(f"{model} to Hugging Face{where}", maxtext, (), most_for_export, bound)
     remove(maxtext)
 
 
 def on_tmpfs(bench: Bench) -> Iterator[Row]:
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         in_memory = Bench(Inputs(bench.inputs.program, Path(folder)), bench.repeats)
-        yield from both_ways("0.6B", in_memory, ", tmpfs")
+        yield from both_ways("0.6B", in_memory, ", tmpfs", most_for_export=1)
 
 
 def scan_for_nan(bench: Bench) -> Iterator[Row]:
@@ -51,6 +52,17 @@ def against_maxtext(bench: Bench) -> Iterator[Row]:
     yield bench.versus(job, bench.convert(frames), "to_huggingface", peer, None, memory_bound("0.6B"))
 
 
+def from_stock_maxtext(model: str, bench: Bench) -> Iterator[Row]:
+    """The peer is the slower of copying the checkpoint and only decoding it."""
+    frames = bench.inputs.in_zstd_frames(model)
+    ours, copy = bench.race(bench.convert(frames), peers.copy(frames, bench.output))
+    seconds = run([sys.executable, "-m", "benchmarks.bare_zstd", frames / "0/items", bench.repeats])
+    floors = {"cp + sync": copy, "bare zstd decoding": Measure(float(seconds), 0)}
+    for name, floor in floors.items():
+        most = 1.25 if floor.seconds == max(each.seconds for each in floors.values()) else None
+        yield Row(f"{model} in zstd frames to Hugging Face", ours, name, floor, most, memory_bound(model))
+
+
 def hard_case(bench: Bench) -> Iterator[Row]:
     frames = bench.inputs.in_zstd_frames("4B")
     tight, ample = (bench.convert(frames, "--memory", budget) for budget in ("128MiB", "8GiB"))
@@ -66,8 +78,10 @@ def in_little_memory(model: str, bench: Bench) -> Iterator[Row]:
         "in zstd frames to Hugging Face": frames,
     }
     for job, source in sources.items():
-        ours = measure(bench.convert(source, "--memory", "64MiB"), bench.output)
-        yield Row(f"{model} {job}, 64 MiB", ours, most_mib=memory_bound(model, 64))
+        tight, ample = (bench.convert(source, "--memory", budget) for budget in ("64MiB", "8GiB"))
+        yield bench.versus(
+            f"{model} {job}, 64 MiB", tight, "the same in 8 GiB", ample, 1.5, memory_bound(model, 64)
+        )
     remove(maxtext)
     remove(bench.output)
 
@@ -131,9 +145,11 @@ GROUPS: Groups = {
     "0.6B-tmpfs": on_tmpfs,
     "0.6B-nan": scan_for_nan,
     "0.6B-maxtext": against_maxtext,
+    "0.6B-stock": partial(from_stock_maxtext, "0.6B"),
     "0.6B-memory": partial(in_little_memory, "0.6B"),
     "4B": partial(both_ways, "4B"),
     "4B-hard": hard_case,
+    "4B-stock": partial(from_stock_maxtext, "4B"),
     "4B-memory": partial(in_little_memory, "4B"),
     "moe": mixture_of_experts,
     "fp8": partial(widened, "FP8"),

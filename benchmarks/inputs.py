@@ -1,5 +1,6 @@
 """The checkpoints that the rows read. Each is made on first use and kept in the work folder."""
 
+import shutil
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -49,6 +50,15 @@ class Inputs:
         """Our own output, made afresh so that it follows the program. The caller removes it."""
         path = self.folder / f"{model}-{to}"
         run([self.program, "convert", self.hf(model), path, "--to", to, "--overwrite"])
+        return path
+
+    def run_of(self, model: str, steps: int) -> Path:
+        """A run whose steps are copies of the converted model. The caller removes it."""
+        path, step = self.folder / f"{model}-run", self.converted(model)
+        remove(path)
+        for number in range(steps):
+            shutil.copytree(step / "0", path / str(number))
+        remove(step)
         return path
 
     def in_zstd_frames(self, model: str) -> Path:
