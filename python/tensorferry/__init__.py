@@ -2,7 +2,7 @@
 
 from tensorferry import _core, orbax
 from tensorferry._checkpoint import open, restore, save
-from tensorferry._commands import check, convert, diff, generate, hf_weights, inspect, recipes, verify
+from tensorferry._commands import check, convert, diff, generate, hf_weights, inspect, recipes, steps, verify
 from tensorferry._errors import DamagedError, Error, MismatchError
 from tensorferry._layers import stack_layers, unstack_layers
 from tensorferry._lazy import LazyArray
@@ -38,6 +38,7 @@ __all__ = [
     "restore",
     "save",
     "stack_layers",
+    "steps",
     "unstack_layers",
     "verify",
 ]

@@ -13,10 +13,12 @@ from tensorferry._lazy import LazyArray
 from tensorferry._options import (
     PathLike,
     Size,
+    Step,
     check_arguments,
     checked,
     metadata_json,
     model_options,
+    number_of,
     resources,
     text_of,
 )
@@ -77,7 +79,7 @@ def restore(
     *,
     partial: bool = False,
     init: Callable[[], Any] | None = None,
-    step: int | None = None,
+    step: Step | None = None,
     item: str | None = None,
     config: PathLike | None = None,
     model: str | None = None,
@@ -94,6 +96,7 @@ def restore(
 
     Of a run, it takes the newest step that is intact, as `CheckpointManager.restore` does.
     """
+    step = number_of(step)
     request = RestoreRequest(
         target, partial, init, model_options(config, model, recipe), resources(memory, threads)
     )
@@ -110,11 +113,11 @@ def restore(
 
 
 @checked
-def open(path: PathLike, *, step: int | None = None, item: str | None = None) -> Any:
+def open(path: PathLike, *, step: Step | None = None, item: str | None = None) -> Any:
     """The stored tree, as dicts and lists of LazyArray. Only metadata is read."""
     # The arrays may be read after the working folder has changed.
     where = str(Path(path).absolute()) if Path(path).exists() else text_of(path)
-    checkpoint = _core.Checkpoint(where, step, item or "")
+    checkpoint = _core.Checkpoint(where, number_of(step), item or "")
     report(checkpoint.notes)
 
     def value_of(index: int, kind: str, text: str, dtype: str, shape: tuple[int, ...]) -> Any:

@@ -7,11 +7,12 @@ from typing import Any, TypedDict, Unpack
 
 from tensorferry import _core
 from tensorferry._live import Call, Weight, convert_tree, stream_weights
-from tensorferry._options import PathLike, Size, check_arguments, checked, text_of
+from tensorferry._options import PathLike, Size, Step, check_arguments, checked, text_of
 
 ONLY_FOR_TREES = ("lora", "processes")
 ONLY_FOR_FILES = dict(
     step="it is not a run",
+    average="it is not a run",
     item="pass the part of the tree that you mean",
     resume="nothing shows that an earlier attempt had the same values",
     ray="Ray's workers cannot read it",
@@ -19,7 +20,7 @@ ONLY_FOR_FILES = dict(
 
 
 class Common(TypedDict, total=False):
-    step: int | None
+    step: Step | None
     item: str | None
     config: PathLike | None
     model: str | None
@@ -104,6 +105,8 @@ def convert(
     layout: str | None = None,
     dtype: str | None = None,
     scheme: str | None = None,
+    average: str | Iterable[int] | None = None,
+    vocab_size: int | None = None,
     params_only: bool = False,
     multimodal: bool = False,
     text_only: bool = False,
@@ -126,6 +129,8 @@ def convert(
     would, and needs `config` or `model` to say which model it is. If it has LoRA factors, `lora` is their
     qwix.LoraRule or the record that `load_state` returns.
 
+    `average` is the numbers of some steps of the run `src`, or text such as "last:4".
+
     Under jax.distributed every process passes its part of the tree, the first writes `dst`, and all return
     the report. If only some make the call, `processes` lists their `jax.process_index()`.
     """
@@ -138,6 +143,8 @@ def convert(
     for name in ONLY_FOR_TREES:
         if arguments.pop(name) is not None:
             raise ValueError(f"{name} is for a tree in memory, and src is a path")
+    if not isinstance(average, str):
+        arguments["average"] = _listed(average)
     return _run("convert", arguments, "src", "dst")
 
 
@@ -173,8 +180,16 @@ def hf_weights(
 
 
 @checked
-def inspect(path: PathLike, *, digest: bool = False, **common: Unpack[Common]) -> dict[str, Any]:
-    """Lists a checkpoint's tensors."""
+def steps(run: PathLike) -> dict[str, Any]:
+    """Lists a run's steps, the oldest first, in `steps`."""
+    return _run("steps", locals(), "run")
+
+
+@checked
+def inspect(
+    path: PathLike, *, digest: bool = False, stats: bool = False, **common: Unpack[Common]
+) -> dict[str, Any]:
+    """Lists a checkpoint's tensors. With `stats` it measures each, and each layer."""
     return _run("inspect", locals(), "path")
 
 
@@ -226,6 +241,7 @@ def generate(
     path: PathLike,
     *,
     prompt: str | None = None,
+    chat: bool = False,
     ids: Iterable[int] | None = None,
     max_tokens: int | None = None,
     tokenizer: PathLike | None = None,

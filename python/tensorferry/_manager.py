@@ -16,11 +16,13 @@ from tensorferry._linen import as_saved, has_linen_layout
 from tensorferry._options import (
     PathLike,
     Size,
+    Step,
     bytes_in,
     check_arguments,
     checked,
     metadata_json,
     model_options,
+    number_of,
     resources,
     text_of,
 )
@@ -179,7 +181,7 @@ class CheckpointManager:
 
     def restore(
         self,
-        step: int | None = None,
+        step: Step | None = None,
         target: Any = None,
         *,
         iterator: _iterator.Resumable | None = None,
@@ -194,7 +196,7 @@ class CheckpointManager:
                 target, partial, init, model_options(None, None, None), self._resources, self._channel
             )
         with Candidates(request.read, iterator, self._channel) as candidates:
-            if not candidates.from_run(self._run, step):
+            if not candidates.from_run(self._run, number_of(step)):
                 raise Error(f"{self._directory!r} has no step to restore")
             return request.tree_of(candidates.values)
 
@@ -208,14 +210,20 @@ class CheckpointManager:
     def latest_step(self) -> int | None:
         return max(self._run.steps(), default=None)
 
-    @checked
-    def metadata(self, step: int) -> dict[str, Any]:
-        return dict(json.loads(self._run.peek(step).metadata))
+    def _peek(self, step: Step) -> _core.Checkpoint:
+        number = self.latest_step() if isinstance(step, str) else step
+        if number is None:
+            raise Error(f"{self._directory!r} has no step")
+        return self._run.peek(number)
 
     @checked
-    def iterator_states(self, step: int) -> list[Any]:
+    def metadata(self, step: Step) -> dict[str, Any]:
+        return dict(json.loads(self._peek(step).metadata))
+
+    @checked
+    def iterator_states(self, step: Step) -> list[Any]:
         """The state of each process's data iterator."""
-        checkpoint = self._run.peek(step)
+        checkpoint = self._peek(step)
         return [json.loads(checkpoint.iterator_state(index)) for index in range(checkpoint.iterator_count)]
 
     def wait_until_finished(self) -> None:

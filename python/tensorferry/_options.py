@@ -8,13 +8,14 @@ import types
 import typing
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, ParamSpec, TypeAlias, TypeVar
+from typing import Any, Literal, ParamSpec, TypeAlias, TypeVar
 
 from tensorferry import _core
 from tensorferry._errors import Error
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Size: TypeAlias = int | str
+Step: TypeAlias = int | Literal["latest"]
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -26,6 +27,8 @@ def _fits(value: Any, hint: Any) -> bool:
     kind = typing.get_origin(hint) or hint
     if kind in (types.UnionType, typing.Union):
         return any(_fits(value, each) for each in typing.get_args(hint))
+    if kind is Literal:
+        return isinstance(value, str) and value in typing.get_args(hint)
     # NumPy's and JAX's scalars serve as numbers and as truth values.
     number = value.item() if getattr(value, "shape", None) == () else value
     if kind is int:
@@ -68,6 +71,11 @@ def checked(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _
         return function(*args, **kwargs)
 
     return call
+
+
+def number_of(step: Step | None) -> int | None:
+    """Returns None for the newest step."""
+    return None if isinstance(step, str) else step
 
 
 def text_of(path: PathLike | None) -> str:

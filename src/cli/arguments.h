@@ -40,6 +40,7 @@ struct Arguments {
   VerifyOptions verify;
   GenerateOptions generate;
   std::optional<std::string> prompt;
+  bool chat = false;                     // the tokenizer puts the prompt into the model's chat template
   std::shared_ptr<Tokenizer> tokenizer;  // encodes the prompt; only the Python package can supply it
 };
 

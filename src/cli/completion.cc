@@ -49,6 +49,8 @@ complete -c tensorferry -F -n '__tensorferry_complete >/dev/null'
 // Returns the values that an option with this type name accepts.
 std::vector<std::string> choices_of(const std::string& type) {
   if (type.find('|') != std::string::npos) return split(type, '|');
+  if (type == "STEP") return {"latest"};
+  if (type == "STEPS") return {"last:"};
   if (type == "RECIPE") return builtin_names();
   std::vector<std::string> models;
   if (type != "NAME" && type != "MODEL") return models;

@@ -12,6 +12,7 @@
 #include "core/text.h"
 #include "engine/budget.h"
 #include "format/hf/weight_schemes.h"
+#include "ops/convert/average.h"
 #include "recipe/libraries.h"
 
 namespace tensorferry::cli {
@@ -34,6 +35,20 @@ Setter whole(Field& field) {
             const std::optional<std::int64_t> number = parse_index(given);
             field = number.value_or(0);
             return number.has_value();
+          }};
+}
+
+Setter step_or_latest(std::optional<std::int64_t>& field) {
+  return {"STEP", "a whole number or `latest`", [&field](const std::string& given) {
+            field = parse_index(given);
+            return field || given == "latest";
+          }};
+}
+
+Setter step_list(std::string& field) {
+  return {"STEPS", "", [&field](const std::string& given) {
+            std::ignore = parse_step_list(field = given);
+            return true;
           }};
 }
 
@@ -158,7 +173,7 @@ void add_output(CLI::App& command, Arguments& arguments) {
 
 void add_shared(CLI::App& command, Arguments& arguments) {
   const Group source{command, "Source"};
-  source.add("--step", whole(arguments.selection.step), "The step of a run [the newest]");
+  source.add("--step", step_or_latest(arguments.selection.step), "The step of a run [latest]");
   source.add("--item", text("ITEM", arguments.selection.item),
              "The item of a step [the one with the weights]");
   source.add("--config", text("PATH", arguments.model.config),
@@ -201,6 +216,13 @@ void add_convert(CLI::App& program, Arguments& arguments) {
   own.add("--scheme",
           choice(schemes, [&options, schemes](int position) { options.scheme = schemes[position]; }),
           "Quantize the linear layers of a Hugging Face model");
+  own.add("--average", step_list(options.average),
+          "Take the mean of a run's weights over the steps STEP,STEP,... or over the newest, as last:N");
+  const auto set_vocabulary = [&options](const std::string& given) {
+    return (options.vocab_size = parse_index(given).value_or(0)) > 0;
+  };
+  own.add("--vocab-size", {"N", "a whole number from 1", set_vocabulary},
+          "Grow or cut the embedding and the head to N tokens. New rows are the mean of the old");
   own.add("--params-only", options.params_only, "Keep only the weights of a training state");
   own.add("--multimodal", options.multimodal, "Carry the vision tower too");
   own.add("--text-only", options.text_only, "Export the text model alone, with nothing from its original");
@@ -244,7 +266,15 @@ void add_inspect(CLI::App& program, Arguments& arguments) {
   const Group own = add_command(program, "inspect", "List a checkpoint's tensors");
   own.add_path("CKPT", arguments.first, kCheckpointHelp);
   own.add("--digest", arguments.inspect.digest, "Read every tensor and give its SHA-256");
+  own.add("--stats", arguments.inspect.stats,
+          "Read every tensor, and give its rms, largest magnitude, zeros, NaN and Inf, by layer too");
   add_shared(own.command, arguments);
+}
+
+void add_steps(CLI::App& program, Arguments& arguments) {
+  const Group own = add_command(program, "steps", "List a run's steps, with their items, sizes and times");
+  own.add_path("RUN", arguments.first, "The folder that holds the steps: a path, or a gs:// or s3:// URL");
+  add_output(own.command, arguments);
 }
 
 void add_check(CLI::App& program, Arguments& arguments) {
@@ -260,7 +290,8 @@ void add_check(CLI::App& program, Arguments& arguments) {
 
 void add_diff(CLI::App& program, Arguments& arguments) {
   const Group own = add_command(program, "diff", "Compare two checkpoints, across formats and layouts",
-                                "With no tolerance, dtypes and bits must be the same.");
+                                "With no tolerance, dtypes and bits must be the same. Where they differ, "
+                                "charts show how far each layer is from B's.");
   own.add_path("A", arguments.first, kCheckpointHelp);
   own.add_path("B", arguments.second, "Another");
   own.add("--atol", real(arguments.diff.atol), "Allow this absolute difference");
@@ -295,12 +326,16 @@ void add_generate(CLI::App& program, Arguments& arguments) {
                   "It needs --prompt or --ids. Weights that do not fit --memory are read again for "
                   "each token, so its default is larger here than in the other commands.");
   own.add_path("CKPT", arguments.first, kCheckpointHelp);
+  CLI::Option* prompt =
+      own.command.add_option("--prompt", arguments.prompt, "Text to go on from. It needs the Python package")
+          ->type_name("TEXT")
+          ->group(own.heading)
+          ->excludes(own.add("--ids", tokens(options.ids), "The prompt as tokens"));
   own.command
-      .add_option("--prompt", arguments.prompt,
-                  "Text to go on from, as it is: no chat template is applied. It needs the Python package")
-      ->type_name("TEXT")
+      .add_flag("--chat", arguments.chat,
+                "Put the prompt into the model's chat template, as a user's message")
       ->group(own.heading)
-      ->excludes(own.add("--ids", tokens(options.ids), "The prompt as tokens"));
+      ->needs(prompt);
   own.add("--max-tokens", whole(options.max_tokens), "The most new tokens [64]");
   add_tokenizer(own, arguments.model);
   add_allow_to_run(own, arguments.model.allow);
@@ -341,8 +376,8 @@ std::unique_ptr<CLI::App> define_program(Arguments& arguments) {
   program->set_version_flag("--version", "tensorferry " TENSORFERRY_VERSION, "Print the version")
       ->group("Flags");
   program->require_subcommand(1);
-  for (const auto add : {add_convert, add_inspect, add_check, add_diff, add_verify, add_generate, add_recipes,
-                         add_completions})
+  for (const auto add : {add_convert, add_steps, add_inspect, add_check, add_diff, add_verify, add_generate,
+                         add_recipes, add_completions})
     add(*program, arguments);
   for (CLI::App* command : program->get_subcommands({})) command->get_help_ptr()->group("Output");
   program->footer(

@@ -37,6 +37,7 @@ Report perform(const Arguments& arguments) {
   if (arguments.command == "verify") return verify(arguments.first, completed(arguments.verify));
   if (arguments.command == "generate") return generate_text(arguments, completed(arguments.generate));
   if (arguments.command == "inspect") return inspect(arguments.first, completed(arguments.inspect));
+  if (arguments.command == "steps") return steps(arguments.first, arguments.resources);
   if (arguments.first.empty()) return list_recipes();
   return RecipeText{arguments.first, recipe_text(arguments.first)};
 }

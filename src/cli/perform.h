@@ -25,7 +25,7 @@ struct RecipeText {
 };
 
 using Report = std::variant<ConvertReport, InspectReport, CheckReport, DiffReport, VerifyReport, Generation,
-                            std::vector<RecipeInfo>, RecipeText>;
+                            StepsReport, std::vector<RecipeInfo>, RecipeText>;
 
 // Runs any command except `completions`.
 [[nodiscard]] Report perform(const Arguments& arguments);

@@ -3,8 +3,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 
+#include "cli/chart.h"
 #include "cli/screen.h"
 #include "cli/table.h"
 #include "core/lists.h"
@@ -100,6 +102,49 @@ std::string only_in(const std::vector<std::string>& names, const std::string& pa
   return fmt::format("only in {} ({}):\n{}", printable(path), names.size(), list_of(names, kMostLines));
 }
 
+std::string statistics_of(const Statistics& stats) {
+  std::string text = fmt::format("rms {:<9.3g} max {:<9.3g} {} zeros", stats.rms, stats.max_abs,
+                                 fmt::group_digits(stats.zeros));
+  if (stats.nan > 0) text += fmt::format(", {} NaN", fmt::group_digits(stats.nan));
+  if (stats.inf > 0) text += fmt::format(", {} Inf", fmt::group_digits(stats.inf));
+  return text;
+}
+
+// A scanned tensor takes one line, and another for each of its layers.
+std::string statistics_table(const InspectReport& report) {
+  Table table;
+  std::size_t lines = 0;
+  for (const TensorInfo& tensor : report.tensors) {
+    if (!tensor.stats) continue;
+    table.add(tensor.name, statistics_of(*tensor.stats));
+    for (const LayerStatistics& layer : tensor.layers)
+      table.add(fmt::format("{} in layer {}", tensor.name, layer.layer), statistics_of(layer));
+    lines += 1 + tensor.layers.size();
+  }
+  if (lines == 0) return "";
+  const auto bar = [](const LayerStatistics& layer) {
+    return ChartBar{layer.layer, layer.nan + layer.inf > 0 ? NAN : layer.rms};
+  };
+  return "\n" + table.plain(lines) + bar_chart("rms by layer", mapped(report.layers, bar));
+}
+
+std::string layer_charts(const std::vector<LayerDifference>& layers) {
+  if (layers.empty()) return "";
+  const auto size = [](const LayerDifference& layer) {
+    return std::isnan(layer.rel_l2) ? HUGE_VAL : layer.rel_l2;
+  };
+  const LayerDifference furthest = std::ranges::max(layers, {}, size);
+  if (furthest.rel_l2 == 0) return "";
+  const auto distance = [](const LayerDifference& layer) { return ChartBar{layer.layer, layer.rel_l2}; };
+  const auto angle = [](const LayerDifference& layer) { return ChartBar{layer.layer, 1 - layer.cosine}; };
+  return bar_chart("relative L2 by layer", mapped(layers, distance)) +
+         bar_chart("1 - cosine by layer", mapped(layers, angle)) +
+         (std::isnan(furthest.rel_l2)
+              ? fmt::format("layer {} is the first that differs in NaN or Inf\n", furthest.layer)
+              : fmt::format("layer {} differs most: relative L2 {:.3g}, cosine {:.6g}\n", furthest.layer,
+                            furthest.rel_l2, furthest.cosine));
+}
+
 }  // namespace
 
 std::string render(const InspectReport& report) {
@@ -120,7 +165,7 @@ std::string render(const InspectReport& report) {
     table.add(leaf.name, leaf.kind == "string" ? fmt::format("\"{}\"", printable(leaf.value.substr(0, 200)))
                                                : leaf.kind);
   }
-  return text + table.folded(report.tensors.size() + report.other.size());
+  return text + table.folded(report.tensors.size() + report.other.size()) + statistics_table(report);
 }
 
 std::string render(const ConvertReport& report) {
@@ -136,6 +181,8 @@ std::string render(const ConvertReport& report) {
   } else {
     text += fmt::format(" in {:.2f} s\n", report.seconds);
   }
+  if (!report.averaged.empty())
+    text += fmt::format("the mean of the steps {}\n", fmt::join(report.averaged, ", "));
   if (!report.files.empty()) text += "model files: " + listed(report.files, report.files.size()) + "\n";
   text += detours_of(report) + left_out_of(report) + rounding_of(report) + errors_of(report);
   for (const std::string& warning : report.warnings) text += fmt::format("warning: {}\n", warning);
@@ -201,15 +248,17 @@ std::string render(const DiffReport& report) {
     std::vector<std::string> parts;
     if (tensor.reason != "values") parts.push_back(tensor.reason);
     if (tensor.values > 0) {
-      parts.push_back(fmt::format("{} of {}, max abs {:.3g}, max rel {:.3g}",
+      parts.push_back(fmt::format("{} of {}, max abs {:.3g}, max rel {:.3g}, rel L2 {:.3g}, cosine {:.6g}",
                                   fmt::group_digits(tensor.values), counted(tensor.total, "value"),
-                                  tensor.max_abs, tensor.max_rel));
+                                  tensor.max_abs, tensor.max_rel, tensor.rel_l2.value_or(NAN),
+                                  tensor.cosine.value_or(NAN)));
     }
     table.add(tensor.name, fmt::to_string(fmt::join(parts, "; ")));
   }
-  return fmt::format("{} differ: {} of the {} that both have\n{}{}{}", pair, report.differing.size(),
+  return fmt::format("{} differ: {} of the {} that both have\n{}{}{}{}", pair, report.differing.size(),
                      counted(report.compared, "tensor"), table.plain(kMostLines),
-                     only_in(report.only_in_a, report.a), only_in(report.only_in_b, report.b));
+                     only_in(report.only_in_a, report.a), only_in(report.only_in_b, report.b),
+                     layer_charts(report.layers));
 }
 
 std::string render(const std::vector<RecipeInfo>& recipes) {

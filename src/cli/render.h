@@ -5,6 +5,7 @@
 namespace tensorferry::cli {
 
 [[nodiscard]] std::string render(const InspectReport& report);
+[[nodiscard]] std::string render(const StepsReport& report);
 [[nodiscard]] std::string render(const ConvertReport& report);
 [[nodiscard]] std::string render(const CheckReport& report);
 [[nodiscard]] std::string render(const DiffReport& report);

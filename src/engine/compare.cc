@@ -4,8 +4,8 @@
 #include <cmath>
 #include <complex>
 #include <cstring>
-#include <mutex>
 
+#include "core/lists.h"
 #include "engine/run.h"
 #include "engine/slab_sink.h"
 #include "kernel/values.h"
@@ -34,73 +34,115 @@ double long_distance(Bytes a, DType type_a, Bytes b, DType type_b, std::int64_t 
   return std::isnan(gap) ? HUGE_VAL : static_cast<double>(gap);
 }
 
+// Leaves out what is NaN or Inf on both sides alike.
+void add_products(double a, double b, InnerProducts& products) {
+  if (std::isfinite(a) && std::isfinite(b)) {
+    products += {a * a, b * b, a * b, (a - b) * (a - b)};
+  } else if (distance(a, b) > 0) {
+    products.ab = products.gap = NAN;
+  }
+}
+
+// Takes any dtypes and values, one value at a time.
+Gaps measure_any_gaps(Bytes a, DType type_a, Bytes b, DType type_b,
+                      const std::optional<Tolerance>& tolerance) {
+  const bool is_long = is_long_integer(type_a) || is_long_integer(type_b);
+  const std::int64_t size = size_of(type_a);
+  Gaps found;
+  for (std::int64_t i = 0, count = std::ssize(a) / size; i < count; ++i) {
+    const auto [real_a, imaginary_a] = value_at(a.data(), type_a, i);
+    const auto [real_b, imaginary_b] = value_at(b.data(), type_b, i);
+    add_products(real_a, real_b, found.products);
+    add_products(imaginary_a, imaginary_b, found.products);
+    if (type_a == type_b && std::memcmp(&a[i * size], &b[i * size], size) == 0) continue;
+    const double gap = is_long ? long_distance(a, type_a, b, type_b, i)
+                               : std::max(distance(real_a, real_b), distance(imaginary_a, imaginary_b));
+    const double scale = std::max(std::abs(real_b), std::abs(imaginary_b));
+    if (!tolerance || std::isinf(gap) || gap > tolerance->absolute + tolerance->relative * scale)
+      ++found.values;
+    found.max_abs = std::max(found.max_abs, gap);
+    if (gap > 0) found.max_rel = std::max(found.max_rel, std::isinf(gap) ? gap : gap / scale);
+  }
+  return found;
+}
+
 class DiffSink final : public SlabSink {
  public:
-  // The tensors come in pairs, and `results` has an entry for each pair.
-  DiffSink(std::vector<Tensor> pairs, const DiffOptions& options, std::vector<Difference>& results,
-           bool measures)
-      : SlabSink(std::move(pairs), 2), options_(options), results_(results), measures_(measures) {}
+  // The tensors come in pairs.
+  DiffSink(std::vector<Tensor> pairs, const DiffOptions& options, bool measures)
+      : SlabSink(std::move(pairs), 2), options_(options), measures_(measures), by_unit_(unit_count()) {}
 
   Bytes encode(std::int64_t number, MutableBytes buffer) override {
     const Unit pair = unit(number);
-    const Difference found = compare(pair.segments[0], pair.segments[1], buffer);
-    const std::scoped_lock lock(mutex_);
-    Difference& result = results_[pair.segments[0].tensor / 2];
-    result.values += found.values;
-    result.max_abs = std::max(result.max_abs, found.max_abs);
-    result.max_rel = std::max(result.max_rel, found.max_rel);
+    by_unit_[number] = compare(pair.segments[0], pair.segments[1], buffer);
     return {};
   }
 
+  // Adds the units up in their order, so that the sums do not depend on the threads.
+  [[nodiscard]] std::vector<Gaps> by_pair() const {
+    std::vector<Gaps> all(tensors().size() / 2);
+    for (std::int64_t number = 0; number < unit_count(); ++number) {
+      const Gaps& found = by_unit_[number];
+      Gaps& pair = all[unit(number).segments.front().tensor / 2];
+      pair.products += found.products;
+      pair.values += found.values;
+      pair.max_abs = std::max(pair.max_abs, found.max_abs);
+      pair.max_rel = std::max(pair.max_rel, found.max_rel);
+    }
+    return all;
+  }
+
  private:
-  [[nodiscard]] Difference compare(const Segment& first, const Segment& second, MutableBytes buffer) const {
+  [[nodiscard]] Gaps compare(const Segment& first, const Segment& second, MutableBytes buffer) const {
     const DType type_a = tensors()[first.tensor].dtype();
     const DType type_b = tensors()[second.tensor].dtype();
     const MutableBytes a = data_of(first, buffer);
     const MutableBytes b = data_of(second, buffer);
     clear_unused_bits(a, type_a);
     clear_unused_bits(b, type_b);
-    Difference found;
-    if (type_a == type_b && std::memcmp(a.data(), b.data(), a.size()) == 0) return found;
-    if (!measures_) return {.values = 1};
-    const bool by_bits = type_a == type_b && !options_.atol && !options_.rtol;
-    const bool is_long = is_long_integer(type_a) || is_long_integer(type_b);
-    const std::int64_t size = size_of(type_a);
-    for (std::int64_t i = 0, count = volume(first.box.shape); i < count; ++i) {
-      if (type_a == type_b && std::memcmp(&a[i * size], &b[i * size], size) == 0) continue;
-      const auto [real_a, imaginary_a] = value_at(a.data(), type_a, i);
-      const auto [real_b, imaginary_b] = value_at(b.data(), type_b, i);
-      const double gap = is_long ? long_distance(a, type_a, b, type_b, i)
-                                 : std::max(distance(real_a, real_b), distance(imaginary_a, imaginary_b));
-      const double scale = std::max(std::abs(real_b), std::abs(imaginary_b));
-      if (by_bits || std::isinf(gap) || gap > options_.atol.value_or(0) + options_.rtol.value_or(0) * scale)
-        ++found.values;
-      found.max_abs = std::max(found.max_abs, gap);
-      if (gap > 0) found.max_rel = std::max(found.max_rel, std::isinf(gap) ? gap : gap / scale);
+    if (type_a == type_b && std::memcmp(a.data(), b.data(), a.size()) == 0) {
+      const double squares = measures_ ? measure_values(a, type_a).squares : 0;
+      return {{squares, squares, squares}};
     }
-    return found;
+    if (!measures_) return {.values = 1};
+    std::optional<Tolerance> tolerance;
+    if (type_a != type_b || options_.atol || options_.rtol)
+      tolerance = {options_.atol.value_or(0), options_.rtol.value_or(0)};
+    const std::optional<Gaps> finite =
+        is_wide_float(type_a) && is_wide_float(type_b)
+            ? measure_gaps({a.data(), type_a}, {b.data(), type_b}, volume(first.box.shape), tolerance)
+            : std::nullopt;
+    return finite ? *finite : measure_any_gaps(a, type_a, b, type_b, tolerance);
   }
 
   const DiffOptions& options_;
-  std::vector<Difference>& results_;
   bool measures_;  // if false, the sink only tells whether any bit differs
-  std::mutex mutex_;
+  std::vector<Gaps> by_unit_;
 };
 
 }  // namespace
 
-void compare_values(std::vector<Tensor> pairs, const DiffOptions& options, std::vector<Difference>& results) {
-  DiffSink sink(std::move(pairs), options, results, true);
+std::vector<InnerProducts> compare_values(std::vector<Tensor> pairs, const DiffOptions& options,
+                                          std::vector<Difference>& results) {
+  DiffSink sink(std::move(pairs), options, true);
   run(sink, make_plan(sink, options.resources), options.resources);
+  const std::vector<Gaps> found = sink.by_pair();
+  for (std::size_t i = 0; i < found.size(); ++i) {
+    results[i].values = found[i].values;
+    results[i].max_abs = found[i].max_abs;
+    results[i].max_rel = found[i].max_rel;
+    results[i].rel_l2 = found[i].products.relative_l2();
+    results[i].cosine = found[i].products.cosine();
+  }
+  return mapped(found, &Gaps::products);
 }
 
 bool same_bits(std::vector<Tensor> pairs, Resources resources) {
   resources.progress = {};
   const DiffOptions options;
-  std::vector<Difference> results(pairs.size() / 2);
-  DiffSink sink(std::move(pairs), options, results, false);
+  DiffSink sink(std::move(pairs), options, false);
   run(sink, make_plan(sink, resources), resources);
-  return std::ranges::all_of(results, [](const Difference& result) { return result.values == 0; });
+  return std::ranges::all_of(sink.by_pair(), [](const Gaps& pair) { return pair.values == 0; });
 }
 
 bool same_weight(const Tensor& a, const Tensor& b, const Resources& resources) {

@@ -31,6 +31,12 @@ class DecodedOnce final : public Source {
 
 }  // namespace
 
+std::int64_t used_bytes(const Source& source, std::int64_t chunk) {
+  Shape last = source.grid().box(chunk).shape;
+  for (std::int64_t& index : last) --index;
+  return (dot(last, strides_of(source.grid().cell)) + 1) * size_of(source.dtype());
+}
+
 std::shared_ptr<const UnnamedFile> Spill::file() {
   const std::scoped_lock lock(mutex_);
   if (!file_) file_ = std::make_shared<UnnamedFile>(folder_);
@@ -39,15 +45,11 @@ std::shared_ptr<const UnnamedFile> Spill::file() {
 
 std::unique_ptr<ChunkReader> Spill::open(std::int64_t chunk, MutableBytes window,
                                          const std::function<std::unique_ptr<ChunkReader>()>& decode) {
-  const Grid& grid = source_.grid();
-  const std::int64_t size = size_of(source_.dtype());
   const std::int64_t start = (chunk - first_) * source_.chunk_bytes();
   Chunk& state = chunks_[chunk - first_];
   const std::scoped_lock lock(state.mutex);
   if (!state.is_decoded) {
-    Shape last = grid.box(chunk).shape;
-    for (std::int64_t& index : last) --index;
-    const std::int64_t end = dot(last, strides_of(grid.cell, size)) + size;
+    const std::int64_t end = used_bytes(source_, chunk);
     const std::unique_ptr<ChunkReader> reader = decode();
     reader->expect(0, end);
     const std::int64_t step = std::min(std::ssize(window), kMiB);

@@ -8,6 +8,9 @@
 
 namespace tensorferry {
 
+// Returns the bytes of a decoded chunk up to its last element. The padding of one at an edge may follow.
+[[nodiscard]] std::int64_t used_bytes(const Source& source, std::int64_t chunk);
+
 // Holds the chunks [first, first + count) of `source`. They share one file, as a process may open only so
 // many.
 class Spill {

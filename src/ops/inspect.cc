@@ -4,15 +4,18 @@
 #include <openssl/evp.h>
 
 #include <array>
+#include <cmath>
 
 #include "core/error.h"
 #include "core/stop.h"
 #include "core/text.h"
 #include "engine/run.h"
 #include "engine/slab_sink.h"
+#include "engine/statistics.h"
 #include "format/any/open.h"
 #include "kernel/values.h"
 #include "lora/adapter.h"
+#include "weights/by_layer.h"
 
 namespace tensorferry {
 namespace {
@@ -58,6 +61,52 @@ class DigestSink final : public SlabSink {
   std::size_t current_ = 0;
 };
 
+struct Tally {
+  Magnitudes magnitudes;
+  std::int64_t values = 0;
+
+  void add(const Magnitudes& more, const Tensor& tensor) {
+    magnitudes += more;
+    values += volume(tensor.shape());
+  }
+
+  [[nodiscard]] Statistics statistics() const {
+    const auto& [squares, largest, zeros, nan, inf] = magnitudes;
+    const auto finite = static_cast<double>(std::max<std::int64_t>(values - nan - inf, 1));
+    return {std::sqrt(squares / finite), largest, zeros, nan, inf, values};
+  }
+};
+
+std::vector<LayerStatistics> listed_by_layer(const std::map<std::int64_t, Tally>& layers) {
+  return mapped(layers, [](const auto& each) {
+    return LayerStatistics{each.second.statistics(), each.first};
+  });
+}
+
+// `pieces` are the `tensors` of the report, with each layer of a scanned one on its own.
+void add_statistics(const std::vector<Tensor>& tensors, Tree pieces, const Resources& resources,
+                    InspectReport& report) {
+  std::erase_if(pieces, [](const Leaf& leaf) { return !leaf.tensor; });
+  const std::vector<Magnitudes> measured = measure_tensors(tensors_of(pieces), resources);
+  std::map<const Source*, std::vector<std::size_t>> pieces_of;
+  for (std::size_t i = 0; i < pieces.size(); ++i) pieces_of[&source_of(pieces[i].tensor)].push_back(i);
+  std::map<std::int64_t, Tally> model_layers;
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    Tally all;
+    std::map<std::int64_t, Tally> layers;
+    for (const std::size_t piece : pieces_of[&source_of(tensors[i])]) {
+      const Leaf& leaf = pieces[piece];
+      all.add(measured[piece], leaf.tensor);
+      const std::optional<std::int64_t> layer = decoder_layer_of(leaf.path);
+      if (layer && leaf.tensor.rank() < tensors[i].rank()) layers[*layer].add(measured[piece], leaf.tensor);
+      if (layer && is_layer_weight(leaf)) model_layers[*layer].add(measured[piece], leaf.tensor);
+    }
+    report.tensors[i].stats = all.statistics();
+    report.tensors[i].layers = listed_by_layer(layers);
+  }
+  report.layers = listed_by_layer(model_layers);
+}
+
 const char* format_name(const Checkpoint& checkpoint) {
   if (checkpoint.format == Checkpoint::Format::kOrbax)
     return checkpoint.has_bare_arrays ? "tensorstore" : "orbax";
@@ -82,6 +131,7 @@ InspectReport inspect(const std::string& checkpoint, const InspectOptions& optio
   if (const Library* library = library_of(opened.tree))
     report.notes.push_back("it has the names of " + library->title);
   report.adapter = lora::info_of(opened, report.notes);
+  Tree pieces = options.stats ? layer_by_layer(opened.tree, resolved).value_or(opened.tree) : Tree();
   std::vector<Tensor> tensors;
   for (Leaf& leaf : opened.tree) {
     std::string name = join(leaf.path);
@@ -101,9 +151,10 @@ InspectReport inspect(const std::string& checkpoint, const InspectOptions& optio
     report.bytes += leaf.tensor.bytes();
     tensors.push_back(leaf.tensor);
   }
+  if (options.digest || options.stats) append(report.notes, survey(tensors));
+  if (options.stats) add_statistics(tensors, std::move(pieces), options.resources, report);
   if (!options.digest) return report;
 
-  append(report.notes, survey(tensors));
   DigestSink sink(std::move(tensors), report.tensors);
   run(sink, make_plan(sink, options.resources), options.resources);
   sink.close_before(report.tensors.size());

@@ -30,6 +30,17 @@ json with_nulls(json object, std::initializer_list<const char*> keys) {
   return object;
 }
 
+json fields_of(const Statistics& stats) {
+  return {{"rms", stats.rms}, {"max_abs", stats.max_abs}, {"zeros", stats.zeros},
+          {"nan", stats.nan}, {"inf", stats.inf},         {"values", stats.values}};
+}
+
+json fields_of(const std::vector<LayerStatistics>& layers) {
+  json list = json::array();
+  for (const LayerStatistics& layer : layers) list.emplace_back(fields_of(layer))["layer"] = layer.layer;
+  return list;
+}
+
 void append_tensor(const TensorInfo& tensor, std::string& out) {
   out += R"({"name":)" + json_string(tensor.name) + R"(,"path":[)";
   for (const std::string& key : tensor.path)
@@ -38,6 +49,12 @@ void append_tensor(const TensorInfo& tensor, std::string& out) {
                  fmt::join(tensor.shape, ","));
   if (!tensor.sha256.empty()) out += R"(,"sha256":)" + json_string(tensor.sha256);
   if (!tensor.random_key.empty()) out += R"(,"random_key":)" + json_string(tensor.random_key);
+  if (tensor.stats) {
+    json fields = fields_of(*tensor.stats);
+    if (!tensor.layers.empty()) fields["layers"] = fields_of(tensor.layers);
+    const std::string text = dump_json(fields);
+    out += "," + text.substr(1, text.size() - 2);
+  }
   out += '}';
 }
 
@@ -59,7 +76,8 @@ TENSORFERRY_JSON(LeftOut, name, reason)
 TENSORFERRY_JSON(Rounded, name, values, overflowed, total)
 TENSORFERRY_JSON(Detour, name, passes, via_scratch)
 TENSORFERRY_JSON(QuantizedWeight, name, relative_error)
-TENSORFERRY_JSON(Difference, name, reason, values, total, max_abs, max_rel)
+TENSORFERRY_JSON(Difference, name, reason, values, total, max_abs, max_rel, rel_l2, cosine)
+TENSORFERRY_JSON(LayerDifference, layer, rel_l2, cosine)
 TENSORFERRY_JSON(NonFinite, name, nan, inf)
 TENSORFERRY_JSON(Misfit, name, shape, expected)
 TENSORFERRY_JSON(OtherLeaf, name, path, kind, value)
@@ -69,8 +87,8 @@ TENSORFERRY_JSON(AdapterInfo, form, rank, alpha, targets, quantize, base, with_b
 TENSORFERRY_JSON(InspectReport, path, format, step, item, family, layout, parameters, bytes, other, notes)
 TENSORFERRY_JSON(ConvertReport, source, destination, layout, family, dry_run, tensors, bytes, memory_bytes,
                  scratch_bytes, seconds, detours, rounded, left_out, notes, warnings, maxtext_args, files,
-                 dtype, scheme, largest_errors, original)
-TENSORFERRY_JSON(DiffReport, equal, a, b, compared, max_abs, only_in_a, only_in_b, differing, notes)
+                 averaged, dtype, scheme, largest_errors, original)
+TENSORFERRY_JSON(DiffReport, equal, a, b, compared, max_abs, only_in_a, only_in_b, differing, notes, layers)
 TENSORFERRY_JSON(CheckReport, ok, path, tensors, bytes, damaged, non_finite, diagnosis, fix, missing, surplus,
                  misshapen, notes)
 TENSORFERRY_JSON(VerifyReport, ok, path, reference, family, tokens, precision, rounding, max_abs, max_kl,
@@ -81,6 +99,7 @@ TENSORFERRY_JSON(GenerateReport, path, family, ids, stopped, tokens_per_second, 
 std::string to_json(const InspectReport& report) {
   json fields = with_nulls(report, {"item", "family"});
   fields["adapter"] = report.adapter ? with_nulls(*report.adapter, {"quantize", "base"}) : json();
+  fields["layers"] = fields_of(report.layers);
   std::string text = dump_json(fields);
   // The tensors go straight into the text: a JSON document of 100,000 would take more memory than all the
   // rest.

@@ -4,6 +4,7 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "format/any/open.h"
+#include "format/hf/token_ids.h"
 #include "lora/adapter.h"
 #include "python/bindings.h"
 #include "weights/resolve.h"
@@ -12,22 +13,48 @@
 namespace tensorferry::python {
 namespace {
 
-constexpr const char* kTokenizerFile = "tokenizer.json";
-constexpr std::int64_t kMaxTokenizerBytes = 256 * kMiB;
+// Returns the content of the files that a chat template is made from.
+std::map<std::string, std::string> chat_files(const ModelFiles& files) {
+  std::map<std::string, std::string> texts;
+  for (const auto& [name, file] : files) {
+    if (is_known("chat_templates", name) || (is_known("tokenizer_settings", name) && name.ends_with(".json")))
+      texts[name] = file.read(kMaxTokenizerBytes);
+  }
+  return texts;
+}
+
+Error error_in_package(const nb::python_error& error) {
+  const nb::gil_scoped_acquire gil;
+  return error_from(error).value_or(invalid("{}", printable(nb::str(error.value()).c_str())));
+}
 
 // Wraps a tokenizer of the `tokenizers` package.
 class PackageTokenizer final : public cli::Tokenizer {
  public:
-  explicit PackageTokenizer(const Location& file) {
+  PackageTokenizer(const ModelFiles& files, bool chat)
+      : chat_files_(chat ? std::optional(chat_files(files)) : std::nullopt) {
+    const Location& file = files.at(kTokenizerFile);
     const std::string text = file.read(kMaxTokenizerBytes);
     const nb::gil_scoped_acquire gil;
     tokenizer_ = keep(nb::module_::import_("tensorferry._logits")
                           .attr("load_tokenizer")(nb::bytes(text.data(), text.size()), file.shown()));
   }
 
-  [[nodiscard]] std::vector<std::int64_t> encode(const std::string& text) const override {
+  [[nodiscard]] std::vector<std::int64_t> encode(const std::string& text) const override try {
     const nb::gil_scoped_acquire gil;
-    return nb::cast<std::vector<std::int64_t>>(tokenizer_->attr("encode")(text).attr("ids"));
+    nb::object whole = nb::cast(text);
+    if (chat_files_) {
+      nb::dict files;
+      for (const auto& [name, content] : *chat_files_)
+        files[nb::cast(name)] = nb::bytes(content.data(), content.size());
+      whole = nb::module_::import_("tensorferry._chat").attr("as_chat")(files, text);
+    }
+    // A template writes the special tokens itself.
+    const nb::object encoded =
+        tokenizer_->attr("encode")(whole, nb::arg("add_special_tokens") = !chat_files_);
+    return nb::cast<std::vector<std::int64_t>>(encoded.attr("ids"));
+  } catch (const nb::python_error& error) {
+    throw error_in_package(error);
   }
 
   [[nodiscard]] std::string decode(const std::vector<std::int64_t>& ids) const override {
@@ -36,6 +63,7 @@ class PackageTokenizer final : public cli::Tokenizer {
   }
 
  private:
+  std::optional<std::map<std::string, std::string>> chat_files_;
   std::shared_ptr<nb::object> tokenizer_;
 };
 
@@ -52,10 +80,9 @@ std::shared_ptr<cli::Tokenizer> tokenizer_for(const cli::Arguments& arguments) {
                  {}, "name the model's folder with --tokenizer, or give the tokens with --ids");
   }
   try {
-    return std::make_shared<PackageTokenizer>(files.at(kTokenizerFile));
+    return std::make_shared<PackageTokenizer>(files, arguments.chat);
   } catch (const nb::python_error& error) {
-    const nb::gil_scoped_acquire gil;
-    throw invalid("{}", printable(nb::str(error.value()).c_str()));
+    throw error_in_package(error);
   }
 }
 

@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "maxtext/paths.h"
 
 namespace tensorferry {
 namespace {
@@ -30,6 +31,16 @@ std::vector<LeftOut> drop_tensors(Tree& tree, const std::vector<std::string>& pa
     std::erase_if(tree, is_named);
   }
   return dropped;
+}
+
+std::vector<LeftOut> leave_out_optimizer(Tree& tree, const std::string& reason) {
+  std::vector<LeftOut> left_out;
+  std::erase_if(tree, [&](const Leaf& leaf) {
+    if (!is_optimizer_state(leaf.path)) return false;
+    left_out.push_back({join(leaf.path), reason});
+    return true;
+  });
+  return left_out;
 }
 
 void require_dropped(const std::vector<LeftOut>& left_out, const std::vector<std::string>& patterns) {

@@ -18,6 +18,7 @@ def with_tokenizer(model, folder):
     shutil.copytree(model, folder)
     letters = {letter: number for number, letter in enumerate(string.printable)}
     tokenizers.Tokenizer(tokenizers.models.BPE(letters, [])).save(str(folder / "tokenizer.json"))
+    (folder / "chat_template.jinja").write_text("Q: {{ messages[0].content }} A:")
 
 
 def save_run(checkpoint, folder):

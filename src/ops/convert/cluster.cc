@@ -69,8 +69,8 @@ Worker::Worker(const Location& source, const Location& destination, ConvertOptio
   const nlohmann::json driver = parse_json(job_spec, "the driver's ticket");
   if (driver.contains("step")) options.selection.step = driver["step"];
   settle_scheme(options);
-  Checkpoint checkpoint = open_source(source, options);
-  conversion_.emplace(std::move(checkpoint), destination, options);
+  OpenedSource opened = open_source(source, options);
+  conversion_.emplace(std::move(opened), destination, options);
   if (const std::string change = difference(driver.at("fingerprint"), conversion_->fingerprint());
       !change.empty()) {
     throw advise(invalid("this worker would not write what the driver has planned: {}", change),

@@ -100,17 +100,20 @@ Destination::Kind kind_for(const Location& destination, const ConvertOptions& op
 
 }  // namespace
 
-Conversion::Conversion(Checkpoint source, const Location& given, const ConvertOptions& options,
+Conversion::Conversion(OpenedSource source, const Location& given, const ConvertOptions& options,
                        const Checkpoint* adapter)
     : destination(resolve_destination(given, kind_for(given, options))),
-
       options(options),
-      source_(source.location),
-      is_orbax_source_(source.format == Checkpoint::Format::kOrbax) {
+      source_(source.checkpoint.location),
+      is_orbax_source_(source.checkpoint.format == Checkpoint::Format::kOrbax) {
   const bool is_file = destination.kind == Destination::Kind::kFile;
   if (is_file && !options.to) this->options.to = Target::kSafetensors;
-  const Location step_folder = source.step_folder;
-  converted = translate_step(std::move(source), this->options, adapter);
+  this->options.resources.scratch = scratch_for(destination.place, options.resources.scratch);
+  const Location step_folder = source.checkpoint.step_folder;
+  if (!options.average.empty())
+    averaged = average_steps(std::move(source.earlier_steps), source.checkpoint, this->options);
+  converted = translate_step(std::move(source.checkpoint), this->options, adapter);
+  converted.add(averaged);
   if (!converted.item.empty()) source_ = step_folder;
   // The report keeps the user's spelling, unless that may lead through a folder that will not be there.
   const bool climbs = std::ranges::count(split(given.path, '/'), "..") > 0 && !given.stat();
@@ -120,7 +123,6 @@ Conversion::Conversion(Checkpoint source, const Location& given, const ConvertOp
   output =
       make_output(converted, climbs ? destination.place : given, is_file, options.orbax, std::move(scheme));
   if (converted.tree.empty()) throw invalid("{} holds nothing to convert", source_.shown());
-  this->options.resources.scratch = scratch_for(destination.place, options.resources.scratch);
 }
 
 Fingerprint Conversion::fingerprint() const {
@@ -148,6 +150,8 @@ Fingerprint Conversion::fingerprint() const {
                   {"--allow nan", flag(options.model.allow.nan)},
                   {"--lora-alpha", adapter.alpha ? fmt::to_string(*adapter.alpha) : ""},
                   {"--quantize", adapter.quantize},
+                  {"--average", options.average},
+                  {"--vocab-size", options.vocab_size == 0 ? "" : std::to_string(options.vocab_size)},
                   {"--adapter", ""},
                   {kAdapterFiles, ""},
                   {kModel, stamp(converted)},
@@ -156,6 +160,8 @@ Fingerprint Conversion::fingerprint() const {
     all[kOriginalFiles] =
         stamp(original->location, original->format == Checkpoint::Format::kOrbax, destination.place);
   }
+  for (const Location& item : averaged.earlier_items)
+    all[kSourceFiles] += stamp(item, true, destination.place);
   if (!adapter.path.empty()) {
     const Checkpoint opened = open_checkpoint(adapter.path);
     all["--adapter"] = opened.location.resolved().path;

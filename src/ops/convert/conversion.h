@@ -1,6 +1,7 @@
 // A conversion that is planned but has written nothing. Every process that takes part in it, or resumes it,
 // derives the same one.
 #pragma once
+#include "ops/convert/average.h"
 #include "ops/convert/output.h"
 
 namespace tensorferry {
@@ -11,7 +12,7 @@ using Fingerprint = std::map<std::string, std::string>;
 class Conversion {
  public:
   // `source` was opened with `options.selection`. `adapter` is as for translate().
-  Conversion(Checkpoint source, const Location& given, const ConvertOptions& options,
+  Conversion(OpenedSource source, const Location& given, const ConvertOptions& options,
              const Checkpoint* adapter = nullptr);
   Conversion(const Conversion&) = delete;
 
@@ -21,6 +22,7 @@ class Conversion {
   Destination destination;  // replaces nothing until the caller has checked the existing files
 
   ConvertOptions options;  // with the target and the scratch folder resolved
+  Averaged averaged;
   Converted converted;
   Output output;
   bool can_resume = true;  // false if a later attempt could not tell whether it has the same source

@@ -12,6 +12,7 @@
 #include "ops/convert/live_tree.h"
 #include "ops/convert/quantizing.h"
 #include "weights/tokenizer_files.h"
+#include "weights/vocabulary.h"
 
 namespace tensorferry {
 namespace {
@@ -26,12 +27,14 @@ struct Sources {
   Checkpoint checkpoint;
   std::optional<Input> stored;  // where `checkpoint` is, unless it is in memory
   const Checkpoint* live_adapter = nullptr;
+  std::vector<Checkpoint> earlier_steps;
 };
 
 void require_inputs_spared(const Conversion& conversion, const Sources& sources) {
   const ConvertOptions& options = conversion.options;
   std::vector<Input> inputs;
   if (sources.stored) inputs.push_back(*sources.stored);
+  for (const Location& item : conversion.averaged.earlier_items) inputs.push_back({"source", item, item});
   if (const std::string& path = options.adapter.path; !path.empty() && sources.live_adapter == nullptr)
     inputs.push_back({"adapter", locate(path), open_checkpoint(path).location});
   if (const std::string& path = options.model.config; !path.empty())
@@ -114,12 +117,17 @@ void describe(const Conversion& conversion, const Plan& plan, ConvertReport& rep
   if (!values.empty())
     report.dtype =
         name_of(std::ranges::max_element(values, {}, [](const auto& each) { return each.second; })->first);
-  report.memory_bytes = plan.memory_bytes();
-  report.scratch_bytes = plan.scratch_bytes;
+  report.memory_bytes = plan.memory_bytes() + conversion.averaged.memory_bytes;
+  report.scratch_bytes = plan.scratch_bytes + conversion.averaged.scratch_bytes;
   report.detours = plan.detours;
+  append(report.detours, conversion.averaged.detours);
+  report.averaged = conversion.averaged.steps;
   report.left_out = converted.left_out;
   report.warnings = converted.warnings;
-  if (conversion.output.files_prefix) describe_files(converted, report);
+  if (conversion.output.files_prefix) {
+    describe_files(converted, report);
+    append(report.warnings, check_tokenizer(converted, conversion.options));
+  }
   report.maxtext_args = loading_arguments(converted, conversion.output.tree);
 }
 
@@ -128,7 +136,8 @@ ConvertReport convert_opened(Sources sources, const Location& destination, const
   ConvertReport report{.source = sources.checkpoint.location.path,
                        .dry_run = options.dry_run,
                        .notes = std::exchange(sources.checkpoint.notes, {})};
-  Conversion conversion(std::move(sources.checkpoint), destination, options, sources.live_adapter);
+  Conversion conversion({std::move(sources.checkpoint), std::move(sources.earlier_steps)}, destination,
+                        options, sources.live_adapter);
   conversion.can_resume = sources.stored && sources.live_adapter == nullptr;
   require_inputs_spared(conversion, sources);
   const std::optional<Error> refusal = refusal_unless_finished(conversion.destination, options);
@@ -155,10 +164,11 @@ ConvertReport convert(const Location& source, const Location& destination, Conve
   const Stopwatch watch;
   settle_scheme(options);
   const std::string named_adapter = options.adapter.path;
-  Checkpoint checkpoint = open_source(source, options);
+  auto [checkpoint, earlier_steps] = open_source(source, options);
   const Input input{"source", options.adapter.path == named_adapter ? source : checkpoint.location,
                     checkpoint.location, checkpoint.nested_shards};
-  ConvertReport report = convert_opened({std::move(checkpoint), input}, destination, options, cluster, pace);
+  ConvertReport report = convert_opened({std::move(checkpoint), input, nullptr, std::move(earlier_steps)},
+                                        destination, options, cluster, pace);
   report.seconds = watch.seconds();
   return report;
 }

@@ -8,12 +8,14 @@
 #include "lora/convert.h"
 #include "lora/maxtext_factors.h"
 #include "lora/merge.h"
+#include "ops/convert/average.h"
 #include "store/extent.h"
 #include "weights/drop.h"
 #include "weights/fp8_kernels.h"
 #include "weights/layout.h"
 #include "weights/original.h"
 #include "weights/tokenizer_files.h"
+#include "weights/vocabulary.h"
 
 namespace tensorferry {
 namespace {
@@ -54,6 +56,7 @@ class Translator {
     merge_adapter(adapter);
     append(merged_.left_out, dropped);
     require_dropped(merged_.left_out, options_.drop);
+    if (options_.vocab_size != 0) resize();
     if (to_ == Target::kHuggingFace && options_.layout)
       merged_.notes.emplace_back("--layout has no effect on a Hugging Face model");
     if (to_ == Target::kLibrary && options_.layout)
@@ -147,6 +150,15 @@ class Translator {
     record_ = ConversionRecord::read(source_.provenance);
   }
 
+  void resize() {
+    if (content_ != Content::kNoAdapter) {
+      throw advise(invalid("--vocab-size is for a model, and this holds an adapter"), {},
+                   "merge it as you resize: tensorferry convert BASE DST --adapter ADAPTER --vocab-size N");
+    }
+    merged_.add(resize_vocabulary(source_, merged_.config, options_));
+    record_ = ConversionRecord::read(source_.provenance);
+  }
+
   [[nodiscard]] LoadOptions load_options() const {
     return {.multimodal = options_.multimodal ? std::optional(true) : std::nullopt,
             .dtype = dtype_,
@@ -165,8 +177,8 @@ class Translator {
       throw advise(invalid("it holds no model's weights under MaxText's or Hugging Face's names"), "",
                    "keep the tree as it is with --to orbax or --to safetensors");
     }
-    const bool is_original =
-        source_.format == Checkpoint::Format::kHuggingFace && options_.adapter.path.empty();
+    const bool is_original = source_.format == Checkpoint::Format::kHuggingFace &&
+                             options_.adapter.path.empty() && options_.vocab_size == 0;
     const ConversionRecord record{.origin = is_original ? source_.location.resolved().path : "",
                                   .original = record_.original,
                                   .original_sums = record_.original_sums};
@@ -217,7 +229,7 @@ class Translator {
     }
     const AdapterOptions& adapter = options_.adapter;
     const bool is_changed = options_.layout || dtype_ || options_.params_only || !adapter.path.empty() ||
-                            adapter.alpha || !adapter.quantize.empty();
+                            adapter.alpha || !adapter.quantize.empty() || options_.vocab_size != 0;
     if (!is_changed && (to_ == Target::kOrbax || to_ == Target::kSafetensors)) return copy_plainly();
     if (library_ != nullptr && options_.params_only)
       throw advise(invalid("--params-only is for a MaxText model, and this is one of {}", library_->title),
@@ -333,7 +345,7 @@ class Translator {
     if (refusal) {
       out_.warnings.push_back("MaxText's arguments cannot be taken from the config: " + first_line(*refusal));
       out_.files = source_.files;
-      if (options_.adapter.path.empty()) out_.config.reset();
+      if (options_.adapter.path.empty() && options_.vocab_size == 0) out_.config.reset();
       return;
     }
     if (out_.layout) out_.layout = layout_for(weights->model, out_.layout);
@@ -369,11 +381,18 @@ Converted translate(Checkpoint source, const ConvertOptions& options, const Chec
                    [&] { return Translator(std::move(source), options).run(adapter); });
 }
 
-Checkpoint open_source(const Location& source, ConvertOptions& options) {
+OpenedSource open_source(const Location& source, ConvertOptions& options) {
+  if (!options.average.empty()) {
+    std::vector<Checkpoint> steps = open_averaged_steps(source, options);
+    Checkpoint newest = std::move(steps.back());
+    steps.pop_back();
+    options.selection.step = newest.step;
+    return {std::move(newest), std::move(steps)};
+  }
   Checkpoint checkpoint =
       open_checkpoint(source, {options.selection.step, options.selection.item, keeps_step(options)});
   options.selection.step = checkpoint.step;
-  return base_or_itself(std::move(checkpoint), options);
+  return {base_or_itself(std::move(checkpoint), options)};
 }
 
 Checkpoint base_or_itself(Checkpoint checkpoint, ConvertOptions& options) {

@@ -11,8 +11,13 @@ namespace tensorferry {
 [[nodiscard]] Converted translate(Checkpoint source, const ConvertOptions& options,
                                   const Checkpoint* adapter = nullptr);
 
-// Opens the source of a conversion, sets the step in `options`, and calls base_or_itself().
-[[nodiscard]] Checkpoint open_source(const Location& source, ConvertOptions& options);
+struct OpenedSource {
+  Checkpoint checkpoint;
+  std::vector<Checkpoint> earlier_steps;  // those that --average adds to it, the oldest first
+};
+
+// Opens the source of a conversion, sets the steps in `options`, and calls base_or_itself().
+[[nodiscard]] OpenedSource open_source(const Location& source, ConvertOptions& options);
 
 // If `checkpoint` is a run's adapter which makes sense only as a whole model, this returns the base that it
 // records, and names the adapter in `options`.
@@ -24,10 +29,11 @@ namespace tensorferry {
 [[nodiscard]] Converted translate_step(Checkpoint source, const ConvertOptions& options,
                                        const Checkpoint* adapter = nullptr);
 
-// Returns whether a conversion carries all the items of a step. Merged weights are no longer those that the
+// Returns whether a conversion carries all the items of a step. Changed weights are no longer those that the
 // optimizer's state belongs to.
 [[nodiscard]] inline bool keeps_step(const ConvertOptions& options) {
-  return options.to == Target::kOrbax && !options.params_only && options.adapter.path.empty();
+  return options.to == Target::kOrbax && !options.params_only && options.adapter.path.empty() &&
+         options.average.empty() && options.vocab_size == 0;
 }
 
 }  // namespace tensorferry

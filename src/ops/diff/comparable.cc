@@ -9,6 +9,7 @@
 #include "format/hf/wrappers.h"
 #include "lora/adapter.h"
 #include "maxtext/paths.h"
+#include "weights/by_layer.h"
 #include "weights/ordering.h"
 
 namespace tensorferry {
@@ -39,6 +40,17 @@ Forms other_ordering(const Checkpoint& a, const Checkpoint& b) {
       forms[choice] = ours.at(choice);
   }
   return forms;
+}
+
+// Trees that share their names keep them, but for the keys of MaxText's layers.
+Comparable under_own_names(Checkpoint a, Checkpoint b, const ModelOptions& options) {
+  if (!layout_of(a.tree)) return {std::move(a.tree), std::move(b.tree)};
+  const std::optional<ResolvedModel> resolved =
+      model_if_known(a.files.contains(kConfigFile) ? a : b, options);
+  std::optional<Tree> first = layer_by_layer(a.tree, resolved);
+  std::optional<Tree> second = layer_by_layer(b.tree, resolved);
+  if (first && second) return {std::move(*first), std::move(*second)};
+  return {std::move(a.tree), std::move(b.tree)};
 }
 
 class Comparer {
@@ -223,7 +235,7 @@ Comparable make_comparable(Checkpoint a, Checkpoint b, const ModelOptions& model
   if (are_adapters && !forms.empty()) b.provenance.clear();
   const bool stays =
       (same_names(a.tree, b.tree) && (forms.empty() || are_adapters)) || lora::is_peft(a) || lora::is_peft(b);
-  Comparable result = stays ? Comparable{std::move(a.tree), std::move(b.tree)}
+  Comparable result = stays ? under_own_names(std::move(a), std::move(b), model)
                             : Comparer(std::move(a), std::move(b), model).run();
   append(result.a, std::move(settings.a));
   append(result.b, std::move(settings.b));

@@ -8,7 +8,7 @@
 
 namespace tensorferry {
 
-// Two checkpoints under one naming, for comparing. Trees that share their naming stay as they are.
+// Two checkpoints under one naming, for comparing. Scanned layers are cut apart.
 struct Comparable {
   Tree a;
   Tree b;

@@ -12,6 +12,7 @@
 #include "format/orbax/reader.h"
 #include "match/match.h"
 #include "ops/diff/comparable.h"
+#include "weights/by_layer.h"
 
 namespace tensorferry {
 namespace {
@@ -63,6 +64,18 @@ void add_other_items(const Checkpoint& a, const Checkpoint& b, const ModelOption
   }
 }
 
+// `layers` has the layer of each pair of tensors, if it counts in one.
+std::vector<LayerDifference> layer_differences(const std::vector<std::optional<std::int64_t>>& layers,
+                                               const std::vector<InnerProducts>& products) {
+  std::map<std::int64_t, InnerProducts> sums;
+  for (std::size_t i = 0; i < layers.size(); ++i) {
+    if (const std::optional<std::int64_t>& layer = layers[i]) sums[*layer] += products[i];
+  }
+  return mapped(sums, [](const auto& sum) {
+    return LayerDifference{sum.first, sum.second.relative_l2(), sum.second.cosine()};
+  });
+}
+
 }  // namespace
 
 DiffReport diff(const std::string& a, const std::string& b, const DiffOptions& options) {
@@ -87,6 +100,7 @@ DiffReport diff(const std::string& a, const std::string& b, const DiffOptions& o
 
   std::vector<Tensor> tensors;
   std::vector<Difference> results;
+  std::vector<std::optional<std::int64_t>> layers;
   for (const Match::Pair& pair : pairs.matched) {
     const Leaf& left = trees.a[pair.found];
     const Leaf& right = trees.b[pair.expected];
@@ -95,13 +109,14 @@ DiffReport diff(const std::string& a, const std::string& b, const DiffOptions& o
       const bool types_differ = left.tensor.dtype() != right.tensor.dtype() && !options.atol && !options.rtol;
       results.push_back({join(left.path), types_differ ? contrast() : "", 0, volume(left.tensor.shape())});
       tensors.insert(tensors.end(), {left.tensor, right.tensor});
+      layers.push_back(is_layer_weight(left) ? decoder_layer_of(left.path) : std::nullopt);
     } else if (left.tensor || left.kind != right.kind || left.text != right.text) {
       report.differing.push_back({join(left.path), contrast()});
     }
   }
 
   append(report.notes, survey(tensors));
-  compare_values(std::move(tensors), options, results);
+  report.layers = layer_differences(layers, compare_values(std::move(tensors), options, results));
   std::ranges::stable_sort(results, std::greater<>(), &Difference::max_abs);
   for (Difference& result : results) {
     report.max_abs = std::max(report.max_abs, result.max_abs);
