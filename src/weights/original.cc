@@ -59,6 +59,25 @@ std::string differing_text_model(const ModelWeights& theirs, BoundRecipe model) 
   return fit.ok() ? "" : first_line(diagnose(found, wanted, fit).error());
 }
 
+// A 16-bit model may have a few float32 weights, such as a delta net's decay rates. A run stores them like
+// all others, so only the original shows which they are.
+void keep_float32(const ModelWeights& theirs, const ModelWeights& weights, Converted& out) {
+  if (size_of(stated_dtype(theirs.model.config()).value_or(DType::kFloat32)) != 2) return;
+  const Tensors& published = theirs.model.tensors();
+  const auto is_float32 = [&](const Mapping& mapping) {
+    const auto found = published.find(mapping.hf_name(0, 0));
+    return found != published.end() && found->second.dtype() == DType::kFloat32 && found->second.rank() == 1;
+  };
+  std::vector<Mapping> mappings;
+  std::ranges::copy_if(weights.mappings, std::back_inserter(mappings), is_float32);
+  // The config's dtype may be untrue.
+  if (4 * mappings.size() > weights.mappings.size()) return;
+  for (Leaf& wide : to_hf(mappings, weights.model.tensors(), DType::kFloat32, {}).tree) {
+    const auto leaf = std::ranges::find(out.tree, wide.path, &Leaf::path);
+    if (leaf != out.tree.end()) leaf->tensor = std::move(wide.tensor);
+  }
+}
+
 }  // namespace
 
 Original::Original(const Checkpoint& source, const ResolvedModel& resolved, const ConvertOptions& options)
@@ -236,6 +255,7 @@ void Original::complete(const ModelWeights& weights, Converted& out) const {
           "to get the rest of the model, pass --config with the original's folder, weights included");
     return;
   }
+  keep_float32(*found_->weights, weights, out);
   Tensors own;
   for (const Leaf& leaf : out.tree) own.emplace(join(leaf.path), leaf.tensor);
   std::map<std::string, std::string> repeats;

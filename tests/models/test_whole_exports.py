@@ -189,3 +189,22 @@ def test_gemma_4_s_unused_keys_and_values_come_back(tiny, tmp_path):
     cli.convert(model, tmp_path / "maxtext")
     cli.convert(tmp_path / "maxtext", tmp_path / "back")
     assert_whole(tmp_path / "back", model)
+
+
+def test_what_was_published_in_float32_stays_so(original, tmp_path):
+    def refine(weights):
+        for name in [name for name in weights if name.endswith(("A_log", "linear_attn.norm.weight"))]:
+            weights[name] = weights[name].astype("f4") + np.float32(1e-4)
+
+    published = edited(original, tmp_path / "published", refine)
+    cli.convert(published, tmp_path / "trained", "--dtype", "float32")
+    cli.convert(tmp_path / "trained", tmp_path / "back", "--dtype", "bfloat16")
+    assert_whole(tmp_path / "back", published)
+
+
+def test_a_dropped_tower_leaves_a_true_config(tiny, tmp_path):
+    model = edited(tiny("qwen3.5"), tmp_path / "hf")
+    cli.convert(model, tmp_path / "maxtext", "--multimodal")
+    shutil.rmtree(model)
+    cli.convert(tmp_path / "maxtext", tmp_path / "back", "--drop", "vision_encoder")
+    assert read_config(tmp_path / "back")["architectures"] == ["Qwen3_5ForCausalLM"]
