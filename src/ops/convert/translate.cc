@@ -8,6 +8,7 @@
 #include "lora/convert.h"
 #include "lora/maxtext_factors.h"
 #include "lora/merge.h"
+#include "maxtext/paths.h"
 #include "ops/convert/average.h"
 #include "store/extent.h"
 #include "weights/drop.h"
@@ -53,6 +54,7 @@ class Translator {
     if (!options_.model.allow.mismatch) require_indexed(source_);
     const std::vector<LeftOut> dropped = drop_tensors(source_.tree, options_.drop);
     if (options_.adapter.path.empty()) require_dropped(dropped, options_.drop);
+    if (is_maxtext_ && !dropped.empty()) forget_dropped();
     merge_adapter(adapter);
     append(merged_.left_out, dropped);
     require_dropped(merged_.left_out, options_.drop);
@@ -98,6 +100,15 @@ class Translator {
   [[nodiscard]] bool renames() const {
     if (to_ == Target::kHuggingFace) return is_maxtext_ || library_ != nullptr;
     return to_ == Target::kLibrary || (to_ == Target::kMaxText && !is_maxtext_);
+  }
+
+  // The record must not vouch for a tower or a prediction layer that --drop has removed.
+  void forget_dropped() {
+    record_.complete = false;
+    source_.provenance.erase("complete");
+    if (std::ranges::any_of(source_.tree, is_in_tower)) return;
+    record_.multimodal = false;
+    source_.provenance.erase("multimodal");
   }
 
   void complete_files() {
