@@ -41,6 +41,11 @@ SeparateExperts separate_experts_of(const BoundRecipe& model) {
   return is_joined ? SeparateExperts::kJoined : SeparateExperts::kUnread;
 }
 
+bool is_stack_of_experts(const Mapping& mapping, std::size_t part) {
+  return mapping.hf_shape(part).size() == 3 &&
+         (fits(mapping.hf_name(part, 0), "*experts*") || mapping.maxtext[0].ends_with("/wo"));
+}
+
 class SchemePlanner {
  public:
   SchemePlanner(Converted& out, const ConvertOptions& options)
@@ -85,7 +90,7 @@ class SchemePlanner {
     for (const Mapping& mapping : model_.mappings()) {
       for (std::size_t part = 0; part < mapping.hf.size(); ++part) {
         const std::string first = mapping.hf_name(part, 0);
-        if (fused.empty() && fits(first, "*experts*") && mapping.hf_shape(part).size() == 3) fused = first;
+        if (fused.empty() && is_stack_of_experts(mapping, part)) fused = first;
         if (!may_be_quantized(model_, mapping, part)) continue;
         for (std::int64_t member = 0; member < mapping.members(); ++member) {
           const auto found = tensors_.find(mapping.hf_name(part, member));

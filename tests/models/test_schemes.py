@@ -224,6 +224,18 @@ def test_an_adapter_and_a_dtype_come_first(tiny, tmp_path):
     assert_like_the_peer(model, tmp_path / "merged", "NVFP4A16", tmp_path, *flags)
 
 
+def test_steps_are_averaged_first(tiny, tmp_path):
+    model = tiny("qwen3", **DENSE)
+    other = edited(model, tmp_path / "other", with_hard_values())
+    with tensorferry.CheckpointManager(tmp_path / "run") as manager:
+        for step, source in enumerate((model, other), 1):
+            cli.convert(source, tmp_path / f"step-{step}")
+            manager.save(step, tensorferry.restore(tmp_path / f"step-{step}"))
+    flags = ("--average", "last:2", "--config", model)
+    cli.convert(tmp_path / "run", tmp_path / "mean", *flags)
+    assert_like_the_peer(tmp_path / "run", tmp_path / "mean", "NVFP4A16", tmp_path, *flags)
+
+
 @pytest.mark.parametrize("value", [np.nan, -np.inf])
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_nan_and_inf_stop_it_and_never_vanish(tiny, tmp_path, scheme, value):
