@@ -86,9 +86,9 @@ schemes:
 modules:
   roots: [decoder, token_embedder, vision_encoder, audio_encoder, mtp_block] # a key below these is the model's own
   tower: vision_encoder
-  routers: [DeepSeekMoeBlock_0, MoeBlock_0] # their `gate/bias` is not trained by gradients
+  routers: [DeepSeekMoeBlock_0, MoeBlock_0, routed_experts] # their `gate/bias` is not trained by gradients
   router_biases: MoEBiasVar # the collection that MaxText loads those biases from
-  tables: {tid2eid: Tid2EidVar} # other such weights, by their last key, and their collections
+  tables: {tid2eid: Tid2EidVar, e_score_correction_bias: params} # other such weights, by their last key, and their collections
 
 # Keys that faulty decoders wrote. `layers/0` and `layers.0` are read as `layers_0` too.
 spellings: {dense_layer: dense_layers, moe_layer: moe_layers}
@@ -98,6 +98,7 @@ spellings: {dense_layer: dense_layers, moe_layer: moe_layers}
 markers:
   - {keys: [per_layer_input_gate]} # Gemma 4 E2B and E4B
   - {keys: [mhc_attention]} # DeepSeek V4 and its kin
+  - {keys: [self_attention_res_proj]} # Kimi K3
   - {keys: [attn_hyper_connection], scheme: m3_cycles, whole_blocks: true} # Qwen3.8-Flash-Next
   - {keys: [DeepSeekMoeBlock_0], scheme: groups}
   - {keys: [layer_scalar], scheme: blocks}

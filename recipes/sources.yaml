@@ -83,8 +83,6 @@ transposed_experts: [gpt_oss, aria, aria_text]
 
 # MaxText's models that no recipe covers. `--model` refuses each with its reason.
 uncovered_models:
-  - reason: none exists for its family yet
-    names: [glm5.3-flash, granite-3.0-1b-a400m, kimi-k3, qwen3.8-flash-next, qwen3.8-flash-next-mini]
   - {reason: MaxText has deprecated Gemma 1 and has no mapping for it, names: [gemma-2b, gemma-7b]}
   - {reason: MaxText has no file for that name; use qwen3.5-35b-a3b-fp8, names: [qwen3.5-35b-fp8]}
   - reason: it is a way to run deepseek3-671b, which is the name to use

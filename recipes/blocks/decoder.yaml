@@ -24,6 +24,9 @@ let:
     else 'silu' if activation == 'swish' else 'hard_swish' if activation == 'hardswish'
     else activation if activation in ['silu', 'relu', 'relu6', 'leaky_relu', 'mish', 'sigmoid', 'tanh'])
   epsilon: config.rms_norm_eps
+  embedding_path: 'token_embedder/embedding'
+  norm_path: 'decoder/decoder_norm/scale' # null if the recipe has its own rule
+  head_path: 'decoder/logits_dense/kernel'
   embedding_scale: 1
   embedding_rows: null # of MaxText's table, where it is padded
   norm_offset: 0
@@ -66,12 +69,12 @@ choices:
 
 tensors:
   - hf: model.embed_tokens.weight
-    maxtext: token_embedder/embedding
+    maxtext: "{embedding_path}"
     axes: vocab embed
     scale: embedding_scale
     pad: embedding_rows
-  - {hf: model.norm.weight, maxtext: decoder/decoder_norm/scale, axes: embed, offset: norm_offset}
-  - {when: not tied, hf: lm_head.weight, maxtext: decoder/logits_dense/kernel, axes: vocab embed -> embed vocab}
+  - {when: norm_path, hf: model.norm.weight, maxtext: "{norm_path}", axes: embed, offset: norm_offset}
+  - {when: not tied, hf: lm_head.weight, maxtext: "{head_path}", axes: vocab embed -> embed vocab}
 
 copies:
   - when: tied

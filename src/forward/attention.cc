@@ -99,7 +99,7 @@ class GroupedAttention final : public Attention {
         value_(builder.has(module + "/value/kernel") ? builder.matrix(module + "/value", width) : nullptr) {
     const Shape keys = key_ != nullptr ? builder.take(module + "/key/kernel").shape()
                                        : builder.shared_keys.at(shared_cache_);
-    key_size_ = value_size_ = keys.back();
+    key_size_ = value_size_ = std::max<std::int64_t>(builder.count("head_size", keys.back()), 1);
     key_heads_ = volume(keys) / width / key_size_;
     if (key_ != nullptr && shares_cache())
       builder.require_shapes(builder.shared_keys.emplace(shared_cache_, keys).second, module);

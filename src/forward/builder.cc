@@ -16,6 +16,19 @@ constexpr const char* kRecipeAdvice = "say in the recipe's `forward` section wha
 Builder::Builder(const BoundRecipe& model, const Tree& flat, Weights& weights)
     : weights(weights), model_(model) {
   for (const Leaf& leaf : flat) tensors_[join({leaf.path.begin() + 1, leaf.path.end()})] = leaf.tensor;
+  const Value pairs = value("paths");
+  for (const Value& pair : pairs.list()) {
+    if (pair.list().size() != 2) throw wrong("paths", "a list of pairs");
+    spellings_.emplace_back("/" + pair.list()[0].plain() + "/", "/" + pair.list()[1].plain() + "/");
+  }
+}
+
+std::string Builder::full_path(const std::string& path) const {
+  std::string full = "/" + prefix + path + "/";
+  for (const auto& [usual, own] : spellings_) {
+    if (const std::size_t at = full.find(usual); at != std::string::npos) full.replace(at, usual.size(), own);
+  }
+  return full.substr(1, full.size() - 2);
 }
 
 Value Builder::value(std::string_view key) {
@@ -54,11 +67,11 @@ std::size_t Builder::choice(std::string_view key, std::initializer_list<std::str
 }
 
 Tensor Builder::take(const std::string& path) {
-  const auto found = tensors_.find(prefix + path);
+  const auto found = tensors_.find(full_path(path));
   if (found == tensors_.end()) {
     throw advise(
-        invalid("the forward pass needs {}, for which the recipe has no rule", printable(prefix + path)), {},
-        kRecipeAdvice);
+        invalid("the forward pass needs {}, for which the recipe has no rule", printable(full_path(path))),
+        {}, kRecipeAdvice);
   }
   if (!is_wide_float(found->second.dtype())) {
     throw invalid("{} is {}, and a weight must be a float of 16 bits or more", printable(found->first),
@@ -71,7 +84,7 @@ Tensor Builder::take(const std::string& path) {
 const SmallWeight* Builder::small(const std::string& path, std::int64_t size) {
   const Tensor tensor = take(path);
   require_shapes(size == 0 || volume(tensor.shape()) == size, path);
-  return weights.add_small(prefix + path, tensor);
+  return weights.add_small(full_path(path), tensor);
 }
 
 Matrix* Builder::matrix(const std::string& module, std::int64_t inputs, bool adds_bias) {
@@ -80,7 +93,7 @@ Matrix* Builder::matrix(const std::string& module, std::int64_t inputs, bool add
   const std::int64_t outputs = volume(kernel.shape()) / inputs;
   require_shapes(outputs * inputs == volume(kernel.shape()) && (!bias || volume(bias.shape()) == outputs),
                  module);
-  return weights.add_matrix(prefix + module + "/kernel", reshape(kernel, {inputs, outputs}), bias);
+  return weights.add_matrix(full_path(module + "/kernel"), reshape(kernel, {inputs, outputs}), bias);
 }
 
 Norm Builder::norm(const std::string& module, std::int64_t width) {
@@ -98,7 +111,7 @@ Norm Builder::weightless_norm(std::int64_t size) {
 void Builder::require_shapes(bool holds, const std::string& module) const {
   if (holds) return;
   throw advise(
-      invalid("the sizes of {} do not fit its place in the forward pass", printable(prefix + module)),
+      invalid("the sizes of {} do not fit its place in the forward pass", printable(full_path(module))),
       "the config's sizes contradict each other, or the recipe's `forward` section is not this model's");
 }
 

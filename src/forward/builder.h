@@ -35,7 +35,9 @@ class Builder {
   // Returns the index of the key's value in `forms`, or 0 if the key has no value.
   [[nodiscard]] std::size_t choice(std::string_view key, std::initializer_list<std::string_view> forms);
 
-  [[nodiscard]] bool has(const std::string& path) const { return tensors_.contains(prefix + path); }
+  // Returns the full path of a tensor, as the recipe's `paths` spell it for this model.
+  [[nodiscard]] std::string full_path(const std::string& path) const;
+  [[nodiscard]] bool has(const std::string& path) const { return tensors_.contains(full_path(path)); }
   [[nodiscard]] Tensor take(const std::string& path);
   // Returns an unset Tensor if the model has none at `path`.
   [[nodiscard]] Tensor take_any(const std::string& path) { return has(path) ? take(path) : Tensor(); }
@@ -69,6 +71,7 @@ class Builder {
 
   const BoundRecipe& model_;
   std::map<std::string, Tensor> tensors_;
+  std::vector<std::pair<std::string, std::string>> spellings_;  // each has a slash at both ends
   std::set<std::string> taken_;
   std::vector<std::string> names_;
 };

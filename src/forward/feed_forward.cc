@@ -48,12 +48,17 @@ class Experts {
  public:
   Experts(Builder& builder, const std::string& module, std::int64_t width)
       : weights_(builder.weights),
-        name_(builder.prefix + module),
         router_(builder, module, width),
         weighs_input_(builder.flag("weights_on_input")) {
     for (std::size_t part = 0; part < kParts.size(); ++part) {
+      names_.at(part) = builder.full_path(module + kParts.at(part));
       stacks_.at(part) = builder.take(module + kParts.at(part));
       biases_.at(part) = builder.take_any(module + kParts.at(part) + "_bias");
+    }
+    // One tensor may hold both the gate and the up matrices, as [experts, inputs, 2, outputs].
+    if (names_[0] == names_[1]) {
+      builder.require_shapes(stacks_[0].rank() == 4 && stacks_[0].shape()[2] == 2, module);
+      for (const int part : {0, 1}) stacks_.at(part) = take(stacks_.at(part), 2, part);
     }
     const Shape in{router_.experts(), width, stacks_[0].shape().back()};
     builder.require_shapes(stacks_[0].shape() == in && stacks_[1].shape() == in &&
@@ -91,14 +96,14 @@ class Experts {
     std::vector<Matrix>& made = matrices_[expert];
     for (std::size_t part = made.size(); part < kParts.size(); ++part) {
       const Tensor& bias = biases_.at(part);
-      made.emplace_back(name_ + kParts.at(part), take(stacks_.at(part), 0, expert),
+      made.emplace_back(names_.at(part), take(stacks_.at(part), 0, expert),
                         bias ? take(bias, 0, expert) : bias);
     }
     return {made.data(), &made[1], &made[2]};
   }
 
   Weights& weights_;
-  std::string name_;
+  std::array<std::string, 3> names_;
   Router router_;
   bool weighs_input_;
   std::array<Tensor, 3> stacks_;

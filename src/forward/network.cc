@@ -42,8 +42,10 @@ Network::Network(const BoundRecipe& model, const Tree& flat) {
     throw invalid("the forward pass has no {}", printable(builder.text("unsupported")));
   const Tensor table = builder.take(kTable);
   builder.require_shapes(table.rank() == 2, kTable);
-  table_ = {{{kTable}}, cast(table, DType::kFloat32)};
-  embedding_ = &untied_.emplace(kTable, transpose(table, {{1, 0}}), Tensor());
+  const std::string table_name = builder.full_path(kTable);
+  embedding_gain_ = static_cast<float>(builder.number("embedding_gain", 1));
+  table_ = {{{table_name}}, cast(table, DType::kFloat32)};
+  embedding_ = &untied_.emplace(table_name, transpose(table, {{1, 0}}), Tensor());
   stages_.push_back({std::nullopt, "embedding", builder.drain_names()});
 
   std::int64_t layer = 0;
@@ -54,12 +56,12 @@ Network::Network(const BoundRecipe& model, const Tree& flat) {
   if (builder.has(std::string(kHead) + "/kernel")) {
     head_ = builder.matrix(kHead, width());
   } else {
-    head_ = embedding_ = weights_.add_matrix(kTable, transpose(table, {{1, 0}}), Tensor());
+    head_ = embedding_ = weights_.add_matrix(table_name, transpose(table, {{1, 0}}), Tensor());
   }
   logit_scale_ = static_cast<float>(builder.number("logit_scale", 1));
   logit_cap_ = static_cast<float>(builder.number("logit_cap"));
   head_tensors_ = builder.drain_names();
-  if (head_ == embedding_) head_tensors_.emplace_back(kTable);
+  if (head_ == embedding_) head_tensors_.push_back(table_name);
   builder.require_all_taken();
   tensors_ = builder.tensors();
 }
@@ -68,13 +70,14 @@ void Network::add_layer(Builder& builder, std::int64_t layer) {
   constexpr std::array kKinds{make_grouped_attention, make_latent_attention, make_delta_net};
   builder.prefix = fmt::format("decoder/layers_{}/", layer);
   const auto norm = [&](const char* key) { return builder.norm(builder.text(key), width()); };
+  const auto gain = static_cast<float>(builder.number("residual_gain", 1));
   const auto make_attention = kKinds.at(builder.choice("attention_kind", {"grouped", "latent", "delta"}));
   residuals_.push_back({norm("attention_norm"), make_attention(builder, builder.text("attention"), width()),
-                        norm("attention_post_norm")});
+                        norm("attention_post_norm"), nullptr, gain});
   windows_.insert({builder.count("window"), builder.count("chunk")});
   windows_.erase(0);
   stages_.push_back({layer, "attention", builder.drain_names(), false});
-  residuals_.push_back({{}, make_feed_forward(builder, width()), norm("mlp_post_norm")});
+  residuals_.push_back({{}, make_feed_forward(builder, width()), norm("mlp_post_norm"), nullptr, gain});
   std::string name = builder.flag("experts") ? "experts" : "mlp";
   if (builder.flag("layer_inputs")) {
     stages_.push_back({layer, std::exchange(name, "input"), builder.drain_names(), false});
@@ -118,7 +121,8 @@ Rows Network::embed(std::span<const std::int64_t> ids, Pass& pass) const {
   Rows x = embedding_->kept != nullptr ? Rows{std::ssize(ids), width()} : weights_.look_up(table_, ids);
   for (std::int64_t row = 0; embedding_->kept != nullptr && row < x.count; ++row)
     copy_column(*embedding_, ids[row], x[row]);
-  pass.add_noise(x.values, kTable);
+  pass.add_noise(x.values, table_.path.front().text);
+  if (embedding_gain_ != 1) scale(x.values, embedding_gain_);
   return x;
 }
 
@@ -130,7 +134,9 @@ void Network::advance(std::size_t stage, std::span<const std::int64_t> ids, Rows
     return;
   }
   const Residual& residual = residuals_[stage - 1];
-  x += pass.normed(residual.block->apply(pass.normed(x, residual.before), pass), residual.after);
+  Rows change = pass.normed(residual.block->apply(pass.normed(x, residual.before), pass), residual.after);
+  if (residual.gain != 1) scale(change.values, residual.gain);
+  x += change;
   if (residual.scale != nullptr) scale(x.values, residual.scale->values[0]);
   pass.add_noise(x.values, residual.scale != nullptr ? residual.scale->name() : "");
   if (cached_tokens_ == 0) pass.kv_caches.clear();

@@ -60,6 +60,7 @@ class Network {
     std::unique_ptr<Block> block;
     Norm after;
     const SmallWeight* scale = nullptr;
+    float gain = 1;  // the factor of the block's output
   };
 
   void add_layer(Builder& builder, std::int64_t layer);
@@ -75,6 +76,7 @@ class Network {
   Matrix* embedding_ = nullptr;  // the table, transposed
   const Matrix* head_ = nullptr;
   Norm last_norm_;
+  float embedding_gain_ = 1;
   float logit_scale_ = 1;
   float logit_cap_ = 0;
   std::int64_t cached_tokens_ = 0;

@@ -111,6 +111,7 @@ Numbering::Numbering(const std::vector<Piece>& pieces, LayerPlan known) : plan_(
     }
     starts_.push_back(starts_.back() + segment.blocks * segment.cycle);
   }
+  plan_.layers = std::max(plan_.layers, starts_.back());
   for (const Piece& piece : pieces) plan_.layers = std::max(plan_.layers, layer_of(piece) + 1);
 }
 

@@ -3,11 +3,16 @@
 #include <algorithm>
 #include <set>
 
+#include "maxtext/paths.h"
+
 namespace tensorferry {
 namespace {
 
 // Returns the key of the prediction layer that holds the leaf, or an empty string.
 std::string prediction_layer_of(const Leaf& leaf) {
+  // An m3 model has only one.
+  const Path path = canonical_path(leaf.path);
+  if (!path.empty() && path.front().text == "mtp") return "mtp";
   const auto block = std::ranges::find(leaf.path, "mtp_block", &Key::text);
   return leaf.path.end() - block > 1 ? block[1].text : "";
 }

@@ -18,10 +18,24 @@ const std::vector<std::vector<std::string_view>> kLevels = {
     {"or"}, {"and"}, {"==", "!=", "<", "<=", ">", ">=", "in"}, {"??"}, {"+", "-"}, {"*", "/", "//", "%"}};
 constexpr std::size_t kComparisons = 2;
 
-const std::map<std::string_view, std::size_t> kArities = {
-    {"abs", 1},       {"any_layer", 1},  {"find", 2},  {"len", 1},   {"log", 1},
-    {"max", 2},       {"min", 2},        {"round", 1}, {"shape", 1}, {"starts_with", 2},
-    {"ends_with", 2}, {"each_layer", 1}, {"sqrt", 1},  {"join", 1}};
+const std::map<std::string_view, std::size_t> kArities = {{"abs", 1},
+                                                          {"any_layer", 1},
+                                                          {"find", 2},
+                                                          {"len", 1},
+                                                          {"log", 1},
+                                                          {"max", 2},
+                                                          {"min", 2},
+                                                          {"round", 1},
+                                                          {"shape", 1},
+                                                          {"starts_with", 2},
+                                                          {"ends_with", 2},
+                                                          {"each_layer", 1},
+                                                          {"sqrt", 1},
+                                                          {"layers_where", 1},
+                                                          {"sums_before", 1},
+                                                          {"primes", 2},
+                                                          {"hash_multipliers", 3},
+                                                          {"join", 1}};
 
 Expression constant(Value value, const std::string& where) {
   std::string source = value.plain();

@@ -151,7 +151,7 @@ class Loader {
 
   void read_rule(const Yaml& node, const Group& group) {
     const bool is_maxtexts = group.library == nullptr;
-    is_maxtexts ? node.allow_only({"when", "hf", "maxtext", "axes", "scale", "offset", "pad", "dtype",
+    is_maxtexts ? node.allow_only({"when", "hf", "maxtext", "axes", "scale", "offset", "pad", "rows", "dtype",
                                    "collection", "gain"})
                 : node.allow_only({"when", "hf", "path", "axes", "rows", "inputs_first"});
     require_at_most(++rules_, kMaxRules, "rules", node.where);
@@ -180,8 +180,11 @@ class Loader {
     }
     rule.scale = formula(node.find("scale"));
     rule.offset = formula(node.find("offset"));
-    rule.pad = formula(node.find(is_maxtexts ? "pad" : "rows"));
-    rule.cuts = !is_maxtexts;
+    rule.cuts = !is_maxtexts || node.find("rows") != nullptr;
+    rule.pad = formula(node.find(rule.cuts ? "rows" : "pad"));
+    if (is_maxtexts && rule.cuts &&
+        (node.find("pad") != nullptr || rule.hf.size() != 1 || rule.axes.names.size() != 1))
+      throw node.error("`rows` is for a single vector, and does not go with `pad`");
     if (const Yaml* flag = node.find("inputs_first")) rule.inputs_first = to_value(*flag).is_true();
     if (const Yaml* dtype = node.find("dtype")) read_dtype(*dtype, rule);
     if (const Yaml* gain = node.find("gain")) rule.gain = name_in(root, '/', *gain);

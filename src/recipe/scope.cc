@@ -5,8 +5,10 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/lists.h"
 #include "core/model_limits.h"
 #include "core/text.h"
+#include "recipe/hashing.h"
 
 namespace tensorferry {
 namespace {
@@ -37,6 +39,15 @@ Value item_of(const Value& container, const Value& key) {
     if (parse_index(name) == position) return value;
   }
   return {};
+}
+
+Value sums_before(const Value& numbers) {
+  double sum = 0;
+  return mapped(numbers.list(), [&](const Value& number) {
+    const Value before(std::exchange(sum, sum + number.number().value_or(0)));
+    const std::optional<std::int64_t> integer = before.integer();
+    return integer ? Value(*integer) : before;
+  });
 }
 
 Value position_in(const Value& list, const Value& item) {
@@ -173,6 +184,24 @@ Value Scope::call(const Expression& expression) {
     for_each(kLayer, [&] { found = found || operand(0).is_true(); });
     return found;
   }
+  if (name == "layers_where") {
+    Value::List layers;
+    for_each(kLayer, [&] {
+      if (operand(0).is_true()) layers.push_back(indices_.at(kLayer));
+    });
+    return layers;
+  }
+  if (name == "sums_before") return sums_before(all_of(0));
+  const auto whole = [&](std::size_t i, std::int64_t least, std::int64_t most) {
+    return integer(expression.operands[i], least, most);
+  };
+  if (name == "primes") {
+    constexpr std::int64_t kStepsInPrime = 1000;
+    spend(whole(1, 1, kMaxHashHeads) * kStepsInPrime, expression);
+    return primes_from(whole(0, 0, kMaxHashRows), whole(1, 1, kMaxHashHeads));
+  }
+  if (name == "hash_multipliers")
+    return hash_multipliers(whole(0, 0, INT64_MAX), whole(1, 1, kMaxHashRows), whole(2, 1, kMaxHashHeads));
   if (name == "each_layer") {
     Value::List values;
     for_each(kLayer, [&] { values.push_back(all_of(0)); });

@@ -7,6 +7,7 @@
 #include "core/text.h"
 #include "maxtext/wrapping.h"
 #include "view/views.h"
+#include "weights/constants.h"
 #include "weights/copies.h"
 #include "weights/fp8_kernels.h"
 
@@ -78,7 +79,10 @@ ConversionRecord record_of_import(const ModelWeights& weights, const Mapped& map
 }  // namespace
 
 void require_fit(const ModelWeights& weights, const Resources& resources) {
-  if (weights.fit.ok()) return require_true_duplicates(weights, resources);
+  if (weights.fit.ok()) {
+    require_true_constants(weights, resources);
+    return require_true_duplicates(weights, resources);
+  }
   const bool is_preset = weights.origin == ResolvedModel::Origin::kPreset;
   throw advise(
       about("its tensors are not those of its config", weights.misfit()), {},
@@ -155,6 +159,7 @@ Converted export_hf(const ModelWeights& weights, std::optional<DType> dtype) {
   Mapped mapped = to_hf(weights.mappings, model.tensors(), dtype, weights.record.odd_dtypes);
   out.tree = std::move(mapped.tree);
   add_copies(weights, out.tree);
+  append(out.tree, constants_of(model));
   append(out.left_out, cut_padding(weights.mappings, flat));
   if (weights.library == nullptr) add_notes(model, folding_note(weights.mappings, flat, true), out);
   // MaxText has no head for another task, so the export is a language model.

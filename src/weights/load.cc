@@ -7,6 +7,7 @@
 #include "format/hf/wrappers.h"
 #include "match/diagnosis.h"
 #include "maxtext/wrapping.h"
+#include "weights/constants.h"
 #include "weights/fp8_kernels.h"
 #include "weights/ordering.h"
 #include "weights/rest.h"
@@ -59,7 +60,9 @@ void import_hf(Tree stored, const LoadOptions& options, ModelWeights& weights) {
   }
   model.bind_tensors(tree);
   model.detect_choices();
-  if (!options.keeps_all) set_duplicates_aside(weights);
+  if (options.keeps_all) return;
+  set_duplicates_aside(weights);
+  set_constants_aside(weights);
 }
 
 void edit_config(const LoadOptions& options, ModelWeights& weights) {

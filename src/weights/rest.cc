@@ -8,6 +8,7 @@
 #include "format/hf/wrappers.h"
 #include "kernel/checksum.h"
 #include "view/views.h"
+#include "weights/constants.h"
 
 namespace tensorferry {
 namespace {
@@ -28,6 +29,7 @@ std::set<std::string> text_names(BoundRecipe model) {
   model.bind_tensors({});  // The rules for a prediction layer apply only where its tensors are.
   std::set<std::string> names = names_in(expected_hf(model.mappings(), DType::kBfloat16));
   for (const BoundRecipe::Duplicate& duplicate : model.duplicates()) names.insert(duplicate.name);
+  names.merge(names_in(constants_of(model)));
   return names;
 }
 

@@ -57,7 +57,7 @@ def test_each_layer_of_gemma3_lands_at_its_own_index(tiny, tmp_path):
     assert weight_digests(tmp_path / "back") == weight_digests(tmp_path / "direct")
 
 
-@pytest.mark.parametrize("family", [family for family in FAMILIES if "scanned" in layouts_of(family)])
+@pytest.mark.parametrize("family", [family for family in FAMILIES if len(layouts_of(family)) == 2])
 def test_a_change_of_layout_needs_no_config_and_equals_a_direct_import(tiny, tmp_path, family):
     direct = {
         layout: imported(tiny(family), tmp_path / layout, layout) for layout in ("scanned", "unscanned")

@@ -176,6 +176,14 @@ def mixtral():
     return config | dict(num_local_experts=5, num_experts_per_tok=2)
 
 
+def granite():
+    config = decoder(
+        "granitemoe", 48, 4, 2, 28, 3, num_local_experts=5, num_experts_per_tok=2, rope_theta=1e3
+    )
+    config |= dict(embedding_multiplier=12.0, attention_multiplier=1 / 64, residual_multiplier=0.22)
+    return config | dict(logits_scaling=6.0, tie_word_embeddings=True)
+
+
 QWEN3 = decoder("qwen3", 48, 4, 2, 80, 3, head_dim=14, rope_theta=1e6, tie_word_embeddings=True)
 FAMILIES = {
     "llama2": decoder("llama", 48, 6, 2, 72, 3, rope_scaling=None),
@@ -196,6 +204,7 @@ FAMILIES = {
     "llama4": llama4(interleave_moe_layer_step=1, use_qk_norm=True, rope_scaling=LLAMA3_SCALING),
     "llama4-interleaved": llama4(interleave_moe_layer_step=2, use_qk_norm=False, rope_scaling=None),
     "mixtral": mixtral(),
+    "granite-moe": granite(),
     "qwen3-moe": qwen3_moe(),
     "qwen3.5-moe": qwen3_5_moe(),
     "qwen3.5": qwen3_5(),
@@ -216,6 +225,8 @@ def carry_all(family):
 
 def layouts_of(family, with_tower=False):
     """The layouts that MaxText has for a family, the default first."""
+    if family == "granite-moe":  # It has one tree, whatever scan_layers says.
+        return ("scanned",)
     scans = not family.startswith("gemma4-e") and not (with_tower and family.startswith("qwen3-vl"))
     return ("scanned", "unscanned") if scans else ("unscanned",)
 

@@ -32,6 +32,7 @@ MODEL_NAMES = {
     "llama4": "llama4-17b-16e",
     "llama4-interleaved": "llama4-17b-128e",
     "mixtral": "mixtral-8x7b",
+    "granite-moe": "granite-3.0-1b-a400m",
     "qwen3-moe": "qwen3-30b-a3b",
     "qwen3.5-moe": "qwen3.5-35b-a3b",
     "qwen3.5": "qwen3.5-9b",

@@ -39,7 +39,7 @@ def distribution(name, shape, model_type, hidden):
         return 1, 0.05
     # Some norms are damped, or a deep stack would magnify rounding errors.
     scale = 0.4 if "linear_attn" in name or (gemma and ("q_norm" in name or "post_" in name)) else 1
-    adds_one = model_type.startswith(("gemma2", "gemma3", "qwen3_5", "qwen3_next"))
+    adds_one = model_type.startswith(("gemma2", "gemma3", "qwen3_5", "qwen3_next", "qwen4"))
     is_plain = any(word in name for word in ("linear_attn", "vision_tower", "visual"))
     return scale - (adds_one and not is_plain), scale / 4
 
@@ -49,8 +49,8 @@ def has_qwen_tower(config):
 
 
 def auto_class(config):
-    """The causal LM of a Qwen has no tower, and Qwen3-VL has no causal LM."""
-    whole = has_qwen_tower(config)
+    """The causal LM of a Qwen has no tower, and Qwen3-VL and GLM-5.3 have no causal LM."""
+    whole = has_qwen_tower(config) or config["model_type"] == "glm5_next"
     return transformers.AutoModelForImageTextToText if whole else transformers.AutoModelForCausalLM
 
 
@@ -61,7 +61,8 @@ def make_model(folder, config):
     model = auto_class(config).from_config(transformers.AutoConfig.for_model(**copy.deepcopy(config)))
     with tempfile.TemporaryDirectory() as saved:
         model.save_pretrained(saved, save_original_format=model_type not in PUBLISHED_FUSED)
-        shapes = {name: array.shape for name, array in read_weights(Path(saved)).items()}
+        initial = read_weights(Path(saved))
+    shapes = {name: array.shape for name, array in initial.items()}
     hidden = config.get("text_config", config)["hidden_size"]
     old, new = ("", "") if has_qwen_tower(config) else PUBLISHED_PREFIXES.get(model_type, ("", ""))
     rng = np.random.default_rng(list(json.dumps(config).encode()))
@@ -75,6 +76,8 @@ def make_model(folder, config):
             values = np.ascontiguousarray(values.swapaxes(1, 2))
         is_wide = any(word in name for word in FLOAT32_WEIGHTS)
         weights[published] = values.astype(np.float32 if is_wide else BF16)
+        if name.endswith(("layer_multipliers", "ngram_heads_vocab_sizes", "ngram_heads_offsets")):
+            weights[published] = initial[name]  # These follow from the config.
     return write_model(folder, dict(config, architectures=[type(model).__name__]), weights)
 
 

@@ -29,6 +29,9 @@ STRUCTURE = _names("""
     gdn_num_value_heads inhomogeneous_layer_cycle_interval indexer_n_heads indexer_head_dim
     hidden_size_per_layer_input vocab_size_per_layer_input use_double_wide_mlp o_groups o_lora_rank
     ds41_engram_vocab_size ds41_engram_max_ngram_size ds41_engram_n_heads ds41_engram_head_dim
+    hc_count hc_lowrank index_n_heads index_kv_heads index_head_dim use_ple_layer ple_layer_id ple_embed_dim
+    ple_conv_kernel_size ngram_size heads_per_ngram ngram_vocab_size_base make_ngram_vocab_size_divisible_by
+    full_attn_layers routed_expert_hidden_size short_conv_kernel_size
 """)
 YARN = _names("""
     rope_factor original_max_position_embeddings max_position_embeddings beta_fast beta_slow mscale
@@ -51,6 +54,8 @@ OTHERS = _names("""
     sinkhorn_iterations enable_mhc_lite use_index_share index_share_pattern ds41_kv_source_layers
     ds41_index_source_layers ds41_candidate_source_layer ds41_candidate_topk_blocks ds41_candidate_block_size
     ds41_compressed_rope_yarn ds41_hc_sinkhorn_iters ds41_hc_eps ds41_engram_layers ds41_engram_pad_id
+    index_select_block_size index_select_budget ple_seed ple_eos_token_id gdn_output_gate_activation
+    attn_res_block_size kda_gate_lower_bound
 """)
 
 
@@ -107,7 +112,7 @@ def is_listed(key: str) -> bool:
 def deciding(flags: Mapping[str, Any]) -> Flags:
     """Returns the flags that have an effect on the model, with one spelling for each effect."""
     kept = {key: value for key, value in flags.items() if is_listed(key)}
-    is_hybrid = kept.get("decoder_block") in ("qwen3_5", "qwen3_next", "hy4")
+    is_hybrid = kept.get("decoder_block") in ("qwen3_5", "qwen3_next", "hy4", "kimi_linear")
     idle = set() if is_hybrid else {"inhomogeneous_layer_cycle_interval"}
     if turns_pairs(flags):
         kept["rope_type"] = "llama3.1"
