@@ -379,7 +379,8 @@ std::vector<std::string> BoundRecipe::apply(const std::vector<Edit>& edits) {
         if (!chosen(choice).prefixes.empty()) choose({{choice.name, choice.forms.front().name}});
       }
     }
-    set_config(with_text_fields(config_, changes).merged(outer_changes));
+    const Value edited = with_text_fields(config_, changes);
+    set_config(outer_changes.empty() ? edited : edited.merged(outer_changes));
   }
   return notes;
 }
