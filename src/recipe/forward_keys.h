@@ -6,9 +6,11 @@ namespace tensorferry {
 
 inline constexpr std::array kForwardKeys{
     // The whole model.
-    "unsupported", "epsilon", "norm_offset", "activation", "logit_scale", "logit_cap", "paths", "embedding_gain",
+    "unsupported", "epsilon", "norm_offset", "activation", "logit_scale", "logit_cap", "paths",
+    "embedding_gain",
     // The norms and the scale around a layer's blocks.
-    "attention_norm", "attention_post_norm", "mlp_norm", "mlp_post_norm", "layer_scale", "layer_inputs", "residual_gain",
+    "attention_norm", "attention_post_norm", "mlp_norm", "mlp_post_norm", "layer_scale", "layer_inputs",
+    "residual_gain",
     // Attention.
     "attention", "attention_kind", "score_scale", "score_cap", "window", "chunk", "output_gate", "value_norm",
     "rotated_norm", "query_growth", "query_growth_length", "query_growth_from_zero", "latent_epsilon",

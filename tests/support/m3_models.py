@@ -1,4 +1,4 @@
-"""Tiny models of Qwen3.8-Flash-Next, GLM-5.3 and Kimi K3, as they are published, and MaxText's ways with them."""
+"""Tiny models of Qwen3.8-Flash-Next, GLM-5.3 and Kimi K3, and how stock MaxText converts and runs them."""
 
 import functools
 import json
