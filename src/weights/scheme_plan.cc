@@ -204,6 +204,30 @@ class SchemePlanner {
     }
   }
 
+  // Files may spell a module otherwise than transformers, whose names are the recipe's plain ones.
+  [[nodiscard]] KeptModules with_plain_names(KeptModules modules) const {
+    BoundRecipe plain = model_;
+    if (refusal_of([&] { plain.choose({{"prefix", "plain"}}); })) return modules;
+    std::map<std::string, Mapping> plain_mappings;
+    for (const Mapping& mapping : plain.mappings()) plain_mappings.emplace(mapping.maxtext[0], mapping);
+    Tree tree;
+    std::set<std::string> quantized;
+    for (const Mapping& mapping : model_.mappings()) {
+      const auto other = plain_mappings.find(mapping.maxtext[0]);
+      if (other == plain_mappings.end() || other->second.hf.size() != mapping.hf.size()) continue;
+      for (std::size_t part = 0; part < mapping.hf.size(); ++part) {
+        const auto found = tensors_.find(mapping.hf_name(part, 0));
+        if (found == tensors_.end()) continue;
+        tree.push_back({{{other->second.hf_name(part, 0)}}, *found->second});
+        if (plan_.weights.contains(found->first)) quantized.insert(other->second.hf_name(part, 0));
+      }
+    }
+    KeptModules more = modules_of(tree, [&](const std::string& name) { return quantized.contains(name); });
+    modules.quantized.merge(more.quantized);
+    modules.kept.merge(more.kept);
+    return modules;
+  }
+
   void state_quantization() {
     const WeightScheme& scheme = *plan_.scheme;
     if (scheme.rule.rows > 1) choose_block_spelling();
@@ -212,9 +236,10 @@ class SchemePlanner {
     const bool divides_inputs = std::ranges::all_of(plan_.weights, [&](const auto& weight) {
       return shape_of_weight(weight.first)[1] % std::max<std::int64_t>(scheme.rule.columns, 1) == 0;
     });
-    Value quantization = plan_.is_fp8_method
-                             ? fp8_method_config(scheme.rule.rows, modules_to_not_convert(modules))
-                             : compressed_tensors_config(scheme, ignored_modules(modules), divides_inputs);
+    Value quantization =
+        plan_.is_fp8_method
+            ? fp8_method_config(scheme.rule.rows, modules_to_not_convert(modules))
+            : compressed_tensors_config(scheme, ignored_modules(with_plain_names(modules)), divides_inputs);
     if (scheme.rule.kind == CodeKind::kNvFloat4 && has_joined_experts()) {
       if (!allows_inexact_) quantization = with_experts_guard(quantization);
       out_.warnings.push_back(fmt::format(

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tensorferry
-from support import cli, stock_compressor, stock_peft
+from support import cli, named_class, stock_compressor, stock_peft, towers
 from support.conditions import assert_mentions
 from support.families import TOKENS, families
 from support.stock_compressor import KEPT, SCHEMES
@@ -142,6 +142,15 @@ def test_every_family_loads_in_transformers(tiny, tmp_path, family, scheme):
         digests({name: found[name] for name in found.keys() & wanted.keys()}).items()
         <= digests(wanted).items()
     )
+
+
+@full
+@pytest.mark.parametrize("name", towers.WHOLE)
+def test_transformers_finds_every_tensor_of_a_whole_model(tmp_path, name):
+    model = named_class.make_model(tmp_path / "hf", towers.WHOLE[name])
+    cli.convert(model, tmp_path / "maxtext")
+    cli.convert(tmp_path / "maxtext", tmp_path / "ours", "--scheme", "FP8_DYNAMIC")
+    assert stock_compressor.loading_problems(tmp_path / "ours") == {}
 
 
 @pytest.mark.parametrize("family", ["qwen3.5-moe", "qwen3.5", pytest.param("deepseek3.2", marks=full)])

@@ -10,7 +10,7 @@ from compressed_tensors.entrypoints.convert import CompressedTensorsDequantizer
 from compressed_tensors.quantization import QuantizationScheme
 from llmcompressor import model_free_ptq
 
-from support import stock_transformers
+from support import named_class, stock_transformers
 from support.forked import forked
 from support.weights import BF16, read_config, write_model
 
@@ -66,3 +66,10 @@ def answer(folder, question):
     prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     return tokenizer.decode(model.generate(**prompt, max_new_tokens=12, do_sample=False)[0])
+
+
+@forked
+def loading_problems(folder):
+    """The tensors that the config's own class lacks or has no place for."""
+    found = named_class.class_of(read_config(folder)).from_pretrained(folder, output_loading_info=True)[1]
+    return {kind: sorted(names) for kind, names in found.items() if names}

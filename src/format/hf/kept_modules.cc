@@ -17,7 +17,7 @@ constexpr char kAnyNumber = '\0';
 std::string outline_of(const std::string& module, int numbers) {
   std::string outline = ".";
   for (const std::string& key : split(module, '.')) {
-    if (outline == "." && is_among(key, {"model", "language_model"})) continue;
+    if (outline == "." && is_among(key, {"model", "language_model", "thinker"})) continue;
     outline += (parse_index(key) && numbers-- <= 0 ? std::string(1, kAnyNumber) : key) + ".";
   }
   return outline;
@@ -74,8 +74,8 @@ Value::List ignored_modules(const KeptModules& modules) {
   for (const std::string& module : modules.quantized) {
     for (const int numbers : {0, 1}) taken.at(numbers).insert(outline_of(module, numbers));
   }
-  const bool is_wrapped =
-      !modules.quantized.empty() && !modules.quantized.begin()->starts_with("model.layers.");
+  const bool is_wrapped = !std::ranges::all_of(
+      modules.quantized, [](const std::string& module) { return module.starts_with("model.layers."); });
   std::set<std::string> entries{kHeadModule};
   for (const std::string& module : modules.kept) {
     std::string start = free_beginning(outline_of(module, 0), taken[0]);
