@@ -1,7 +1,7 @@
 version: 1
 name: deepseek4.1
 summary: DeepSeek 4.1, whose layers share compressed keys and look up n-grams
-model_types: [deepseek_v41_text, deepseek_v41]
+model_types: [deepseek_v41, deepseek_v41_text]
 include: [blocks/deepseek4]
 
 defaults:
@@ -14,8 +14,7 @@ defaults:
   n_routed_experts: 384
 
 let:
-  export_prefix: ('deepseek' if is_maxtext) # transformers has no class, and so no other names
-  peft_prefix: 'deepseek'
+  peft_prefix: 'deepseek' # transformers has no class, and so no other names
   ratio: config.compress_ratios[layer] ?? 0
   has_keys: ratio and layer in config.kv_source_layer_ids
   has_indexer: ratio and layer in config.index_source_layer_ids
@@ -75,8 +74,8 @@ export:
     set: {num_nextn_predict_layers: 0}
     say: config.json now has no draft layers, since the checkpoint has none
   - when: outer.vision_config and not complete
-    text_only: true
-    say: config.json now describes the text model alone, since the checkpoint has no tower
+    set: {outer.vision_config: null}
+    say: config.json now has no vision tower, since the checkpoint has none
 
 arguments:
   model_name: 'deepseek4.1-flash'
@@ -100,28 +99,31 @@ arguments:
 models:
   deepseek4.1-flash:
     architectures: [DeepseekV41ForCausalLM]
-    compress_ratios: [0, 0, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1,
-                      1, 1, 1, 1, 1, 1, 1, 1]
-    kv_source_layer_ids: [2, 8, 14, 20]
-    index_source_layer_ids: [2, 8, 14, 20, 24, 28, 32, 36]
-    candidate_source_layer_id: 20
-    candidate_topk_blocks: 2048
-    candidate_block_size: 8
-    engram_layer_ids: [1, 14]
-    engram_num_embeddings: [384006168, 384016682]
-    engram_vocab_size: 16000000
-    engram_max_ngram_size: 4
-    engram_n_heads: 8
-    engram_head_dim: 256
-    engram_pad_token_id: 2
-    engram_compressed_vocab_size: 99092
-    qk_rope_head_dim: 64
-    rope_scaling: {rope_type: yarn, factor: 16, beta_fast: 32, beta_slow: 1, original_max_position_embeddings: 65536}
     bos_token_id: 0
     eos_token_id: 1
     pad_token_id: 2
+    text_config:
+      model_type: deepseek_v41_text
+      compress_ratios: [0, 0, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2,
+                        1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1]
+      kv_source_layer_ids: [2, 8, 14, 20]
+      index_source_layer_ids: [2, 8, 14, 20, 24, 28, 32, 36]
+      candidate_source_layer_id: 20
+      candidate_topk_blocks: 2048
+      candidate_block_size: 8
+      engram_layer_ids: [1, 14]
+      engram_num_embeddings: [384006168, 384016682]
+      engram_vocab_size: 16000000
+      engram_max_ngram_size: 4
+      engram_n_heads: 8
+      engram_head_dim: 256
+      engram_pad_token_id: 2
+      engram_compressed_vocab_size: 99092
+      qk_rope_head_dim: 64
+      rope_scaling: {rope_type: yarn, factor: 16, beta_fast: 32, beta_slow: 1, original_max_position_embeddings: 65536}
   deepseek4.1-flash-mini:
-    {like: deepseek4.1-flash, num_hidden_layers: 14, n_routed_experts: 8, index_topk: 4, engram_vocab_size: 10000,
-     compress_ratios: [0, 0, 2, 2, 2, 2, 2, 2, 1, 1, 1, 1, 1, 1], kv_source_layer_ids: [2, 4, 6, 8],
-     index_source_layer_ids: [2, 4, 6, 8, 10, 12], candidate_source_layer_id: 8, candidate_topk_blocks: 8,
-     engram_layer_ids: [1, 6], engram_num_embeddings: [242682, 247712]}
+    like: deepseek4.1-flash
+    text_config: {num_hidden_layers: 14, n_routed_experts: 8, index_topk: 4, engram_vocab_size: 10000,
+                  compress_ratios: [0, 0, 2, 2, 2, 2, 2, 2, 1, 1, 1, 1, 1, 1], kv_source_layer_ids: [2, 4, 6, 8],
+                  index_source_layer_ids: [2, 4, 6, 8, 10, 12], candidate_source_layer_id: 8, candidate_topk_blocks: 8,
+                  engram_layer_ids: [1, 6], engram_num_embeddings: [242682, 247712]}

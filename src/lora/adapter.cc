@@ -291,6 +291,13 @@ ResolvedModel model_of(const Adapter& adapter, ModelOptions options) {
   return resolved;
 }
 
+void choose_loaded_prefix(BoundRecipe& model) {
+  const auto choice = std::ranges::find(model.recipe().choices, "prefix", &Choice::name);
+  if (choice == model.recipe().choices.end()) return;
+  const std::string form = model.variable("peft_prefix").plain();
+  if (std::ranges::count(choice->forms, form, &Choice::Form::name) > 0) model.choose({{choice->name, form}});
+}
+
 std::vector<Mapping> plain_mappings(const BoundRecipe& model, bool all_forms) {
   std::vector<Mapping> all;
   std::set<std::string> names;

@@ -95,4 +95,8 @@ void require_kernels(const FactorMap& factors, std::span<const Mapping> mappings
 // Throws Error if one of MaxText's `factors` depends on a choice of `model` that is open.
 void require_settled(const FactorMap& factors, const BoundRecipe& model);
 
+// Gives `prefix` the form under which transformers holds the modules, and PEFT names them. Their files may
+// have another.
+void choose_loaded_prefix(BoundRecipe& model);
+
 }  // namespace tensorferry::lora

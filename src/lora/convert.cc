@@ -92,14 +92,6 @@ void detect_prefixes(const Tree& tensors, BoundRecipe& model) {
   model.detect_choices();
 }
 
-// PEFT names modules as transformers holds them, which is not always as their files do.
-void choose_loaded_prefix(BoundRecipe& model) {
-  const auto choice = std::ranges::find(model.recipe().choices, "prefix", &Choice::name);
-  if (choice == model.recipe().choices.end()) return;
-  const std::string form = model.variable("peft_prefix").plain();
-  if (std::ranges::count(choice->forms, form, &Choice::Form::name) > 0) model.choose({{choice->name, form}});
-}
-
 // Returns the name under which transformers loads the adapter's base, or an empty string. A run may record a
 // MaxText checkpoint, which it cannot load.
 std::string base_name(const Adapter& adapter, const ResolvedModel& resolved, const ConvertOptions& options) {

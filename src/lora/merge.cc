@@ -4,6 +4,7 @@
 #include "engine/compare.h"
 #include "engine/spill.h"
 #include "lora/merger.h"
+#include "maxtext/borrowed.h"
 #include "maxtext/paths.h"
 #include "store/scratch.h"
 #include "view/gather.h"
@@ -234,7 +235,14 @@ void Merger::check_sums(const std::function<Tree()>& weights, const BaseCheck& c
   const Value recorded = adapter_.settings["base"];
   // A placeholder base that was made from a config has no store and no values.
   if (!recorded["sums"].is_true() || !base_.location.store) return;
-  const std::vector<std::string> kinds = differing_kinds(weights(), recorded, check, options_.resources);
+  Tree flat = weights();
+  std::vector<std::string> kinds = differing_kinds(flat, recorded, check, options_.resources);
+  if (const std::optional<LayerPlan> plan = plan_of(resolved_);
+      !kinds.empty() && plan && !plan->borrowers.empty()) {
+    // The sums of a scanned run include the copies that fill its stacks.
+    add_borrowed(flat, *plan);
+    kinds = differing_kinds(flat, recorded, check, options_.resources);
+  }
   if (kinds.empty()) return;
   const Error error =
       mismatch("the adapter was trained on other weights than these, namely {}: they differ in {}",

@@ -5,6 +5,23 @@
 #include "lora/merger.h"
 
 namespace tensorferry::lora {
+namespace {
+
+// An adapter has the names of transformers' modules, which a recipe with `renames` does not find in the
+// files. This maps the first to the second, as plain names.
+std::map<std::string, std::string> module_names_of(const BoundRecipe& model) {
+  if (model.recipe().renamings.empty()) return {};
+  BoundRecipe loaded = model;
+  choose_loaded_prefix(loaded);
+  const Tree modules = expected_hf(plain_mappings(loaded, false), DType::kFloat32);
+  const Tree stored = expected_hf(plain_mappings(model, false), DType::kFloat32);
+  std::map<std::string, std::string> names;
+  for (std::size_t i = 0; i < std::min(modules.size(), stored.size()); ++i)
+    names[modules[i].path[0].text] = stored[i].path[0].text;
+  return names;
+}
+
+}  // namespace
 
 void Merger::merge_into_hf() {
   const Value quantization = resolved_ ? resolved_->quantization : own_quantization(base_, config_);
@@ -31,6 +48,11 @@ void Merger::merge_into_hf() {
       append(out_.notes, settle_choices(adapter_, *resolved_, base_.location.store ? &base_ : nullptr,
                                         options_.resources));
     load_base(base_, {.multimodal = true, .keeps_all = true});
+    for (const auto& [module, stored] : module_names_of(resolved_->model)) {
+      if (!leaves.contains(stored)) continue;
+      leaves.emplace(module, leaves.at(stored));
+      weights_.emplace(module, weights_.at(stored));
+    }
   }
   find_embedding(shapes);
   // A tied model's files may hold either name, or both.

@@ -52,6 +52,21 @@ FIELDS = dict(
     indexer_n_heads="index_n_heads",
     indexer_head_dim="index_head_dim",
     indexer_topk="index_topk",
+    o_groups="o_groups",
+    o_lora_rank="o_lora_rank",
+    mhc_expansion_rate="hc_mult",
+    sinkhorn_iterations="hc_sinkhorn_iters",
+    first_num_hash_layers="num_hash_layers",
+    compress_ratios="compress_ratios",
+    compressed_rope_max_timescale="compress_rope_theta",
+    routed_score_func="scoring_func",
+    ds41_kv_source_layers="kv_source_layer_ids",
+    ds41_index_source_layers="index_source_layer_ids",
+    ds41_candidate_source_layer="candidate_source_layer_id",
+    ds41_candidate_topk_blocks="candidate_topk_blocks",
+    ds41_candidate_block_size="candidate_block_size",
+    ds41_hc_sinkhorn_iters="hc_sinkhorn_iters",
+    ds41_hc_eps="hc_eps",
     hidden_size_per_layer_input="hidden_size_per_layer_input",
     vocab_size_per_layer_input="vocab_size_per_layer_input",
     num_kv_shared_layers="num_kv_shared_layers",
@@ -133,6 +148,8 @@ def _edits(key: str, flags: Flags) -> Iterator[Callable[[Fields], None]]:
         yield lambda fields, name=name: _set(fields, name, value)  # type: ignore[misc]
     if key == "base_num_decoder_layers":  # Gemma 2 counts its layers in pairs.
         yield lambda fields: _set(fields, "num_hidden_layers", 2 * flags[key])
+    if key in ("use_index_share", "index_share_pattern"):
+        yield lambda fields: _set_indexer_types(fields, flags)
     if key == "mlp_activations" and flags[key][1:] == ["linear"]:
         yield lambda fields: _set(
             fields, "hidden_act", {"gelu": "gelu_pytorch_tanh"}.get(flags[key][0], flags[key][0])
@@ -158,6 +175,13 @@ def _set(fields: Fields, name: str, value: Any) -> None:
     for each in LISTS_BY_LAYER if name == "num_hidden_layers" else ():
         if pattern := fields.get(each):
             fields[each] = (pattern * value)[:value]
+
+
+def _set_indexer_types(fields: Fields, flags: Flags) -> None:
+    """MaxText repeats its pattern of full and shared indexers over the layers."""
+    letters = flags["index_share_pattern"].upper() if flags["use_index_share"] else "F"
+    types = ["shared" if letter == "S" else "full" for letter in letters if letter in "FS"]
+    fields["indexer_types"] = (types * fields["num_hidden_layers"])[: fields["num_hidden_layers"]]
 
 
 def _rope_of(fields: Fields, kind: str = "full_attention") -> Fields | None:

@@ -11,6 +11,7 @@
 #include "maxtext/paths.h"
 #include "ops/convert/average.h"
 #include "store/extent.h"
+#include "weights/copies.h"
 #include "weights/drop.h"
 #include "weights/fp8_kernels.h"
 #include "weights/layout.h"
@@ -215,6 +216,7 @@ class Translator {
       out_ =
           export_maxtext(*weights, layout_for(weights->model, options_.layout), dtype_, options_.resources);
       add_arguments(*weights, out_);
+      if (!options_.dry_run) append(out_.warnings, differing_copies(*weights, options_.resources));
     }
     if (to_ == Target::kHuggingFace) return;
     if (weights->naming == Naming::kHuggingFace && !options_.dry_run)

@@ -9,6 +9,7 @@
 #include "format/hf/wrappers.h"
 #include "lora/adapter.h"
 #include "maxtext/paths.h"
+#include "maxtext/predictions.h"
 #include "weights/by_layer.h"
 #include "weights/ordering.h"
 
@@ -152,6 +153,8 @@ class Comparer {
                              {.multimodal = model.is_multimodal(),
                               .dtype = precision_of(maxtext.tree),
                               .choices = model.choices()});
+    note_left_out(hf, leave_out_predictions(hf.tree, maxtext.tree));
+    note_left_out(maxtext, leave_out_predictions(maxtext.tree, hf.tree));
     note_left_out(maxtext, cut_padding(theirs->mappings, maxtext.tree));
     cut_padding(ours->mappings, hf.tree);
     notes_.emplace_back(
