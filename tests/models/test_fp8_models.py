@@ -8,7 +8,16 @@ import pytest
 from support import cli, stock_converter, stock_maxtext, stock_orbax, stock_transformers
 from support.conditions import assert_mentions
 from support.families import FAMILIES, TOKENS, cycle
-from support.weights import BF16, FP8, assert_same_weights, digests, edited, flatten, read_config
+from support.weights import (
+    BF16,
+    FP8,
+    assert_same_weights,
+    digests,
+    edited,
+    flatten,
+    read_config,
+    read_weights,
+)
 
 NAME = ("--model", "qwen3.5-35b-a3b-fp8")
 FLOAT32 = ("--to", "hf", "--dtype", "float32")
@@ -35,6 +44,10 @@ def fp8(tmp_path_factory):
         stock_transformers.make_model(folder / "plain", config), folder / "hf", "--scheme", "FP8_BLOCK"
     )
     return folder / "hf"
+
+
+def values_of(arrays):
+    return digests({name: array.astype("f4") for name, array in arrays.items()})
 
 
 def stored(checkpoint):
@@ -85,11 +98,10 @@ def test_stock_maxtext_has_the_same_tree_and_computes_the_model(fp8, tmp_path, l
     assert {name for name in ours if ours[name].dtype == FP8} == {
         name for name in theirs if theirs[name].dtype == FP8
     }
-    assert digests({name: ours[name].astype("f4") for name in ours}) == digests(
-        {name: theirs[name].astype("f4") for name in theirs}
-    )
+    assert values_of(ours) == values_of(theirs)
     cli.convert(stock, tmp_path / "back", "--config", fp8)
-    assert cli.report("diff", tmp_path / "back", fp8)["equal"]
+    # Without our record the scales come back as MaxText has them, in float32.
+    assert values_of(read_weights(tmp_path / "back")) == values_of(read_weights(fp8))
     assert read_config(tmp_path / "back")["quantization_config"] == read_config(fp8)["quantization_config"]
     shutil.rmtree(tmp_path)
 
