@@ -10,6 +10,7 @@ from benchmarks import (
     averaging,
     buckets,
     converting,
+    families,
     live,
     maxtext_run,
     pods,
@@ -25,6 +26,7 @@ from benchmarks.measure import Measure
 
 MODULES = (
     converting,
+    families,
     averaging,
     quantizing,
     saving,

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks import shapes
+from benchmarks import shapes, shapes_deepseek4, shapes_qwen3_5
 from benchmarks.generate import write_model
 from benchmarks.measure import remove, run
 
@@ -24,6 +24,9 @@ MODELS: dict[str, tuple[Callable[[], shapes.Model], int]] = {
     "10-layer-MoE": (lambda: shapes.qwen3_moe(10, vocab=1024, hidden=32, width=32, experts=330), 1),
     "100-layer-MoE": (lambda: shapes.qwen3_moe(100, vocab=1024, hidden=32, width=32, experts=330), 1),
     "671B-sparse": (shapes.deepseek3_fp8, 163),
+    "Qwen3.5": (shapes_qwen3_5.qwen3_5, 2),
+    "DeepSeek-V4": (shapes_deepseek4.deepseek4_4gb, 2),
+    "1.6T-sparse": (shapes_deepseek4.deepseek4_1600b, 64),
 }
 
 
