@@ -35,16 +35,23 @@ def mergekit(bench: Bench, models: list[Path]) -> Command:
     return peers.synced(bench.output, *peers.OFFLINE, *script, settings, bench.output, "--no-copy-tokenizer")
 
 
+def named_copy(model: Path, copy: Path) -> Path:
+    """mergekit needs the config to name the model's class."""
+    shutil.copytree(model, copy, dirs_exist_ok=True)
+    config = json.loads((model / "config.json").read_text())
+    (copy / "config.json").write_text(json.dumps(config | dict(architectures=["Qwen3ForCausalLM"])))
+    return copy
+
+
 def against_mergekit(bench: Bench) -> Iterator[Row]:
     """mergekit reads only Hugging Face folders, so it gets the two steps in that form."""
-    steps, first = bench.inputs.run_of(MODEL, 2), bench.inputs.hf(MODEL)
-    second = bench.inputs.folder / f"{MODEL}-second"
-    shutil.copytree(first, second, dirs_exist_ok=True)
-    mean, peer = bench.convert(steps, "--average", "last:2"), mergekit(bench, [first, second])
+    steps = bench.inputs.run_of(MODEL, 2)
+    models = [named_copy(bench.inputs.hf(MODEL), bench.inputs.folder / f"{MODEL}-{step}") for step in (0, 1)]
+    mean, peer = bench.convert(steps, "--average", "last:2"), mergekit(bench, models)
     job = f"{MODEL}, the mean of 2 steps to Hugging Face"
     yield bench.versus(job, mean, "mergekit", peer, 0.1, memory_bound(MODEL, copies=2))
-    remove(steps)
-    remove(second)
+    for folder in (steps, *models):
+        remove(folder)
 
 
 GROUPS: Groups = {"average": mean_of_steps, "average-mergekit": against_mergekit}

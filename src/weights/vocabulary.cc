@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <set>
 
 #include "core/memory_source.h"
 #include "core/model_limits.h"
@@ -139,9 +140,14 @@ std::vector<TokenTable> token_tables(const ModelWeights& weights) {
   }
   if (tables.empty()) throw invalid("it has no embedding for --vocab-size to resize");
   const std::int64_t tokens = tables.front().tokens;
+  std::set<std::string> copies;
+  for (const BoundRecipe::Duplicate& copy : weights.model.duplicates()) {
+    if (std::ranges::count(tables, copy.original, &TokenTable::name) > 0) copies.insert(copy.name);
+  }
   for (const std::size_t i : weights.fit.surplus) {
     const auto& [path, tensor, kind, text] = weights.found.tree[i];
-    if (tensor && tensor.rank() > 0 && tensor.shape()[0] == tokens && is_known("token_tables", join(path)))
+    if (tensor && tensor.rank() > 0 && tensor.shape()[0] == tokens &&
+        (copies.contains(join(path)) || is_known("token_tables", join(path))))
       tables.push_back({join(path), tensor, 0, tokens});
   }
   return tables;

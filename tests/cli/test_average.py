@@ -90,6 +90,15 @@ def test_constants_that_are_folded_into_bfloat16_cost_no_second_rounding(tiny, t
     assert np.isfinite(stock_transformers.logits(tmp_path / "out", TOKENS)).all()
 
 
+@pytest.mark.parametrize("scheme", ["FP8_DYNAMIC", "NVFP4A16"])
+def test_a_scheme_quantizes_the_mean_as_it_would_be_exported(tiny, tmp_path, scheme):
+    run, _ = imported_run(tiny("qwen3", head_dim=16), tmp_path)
+    cli.convert(run, tmp_path / "mean", "--average", "last:3")
+    cli.convert(tmp_path / "mean", tmp_path / "apart", "--scheme", scheme)
+    cli.convert(run, tmp_path / "together", "--average", "last:3", "--scheme", scheme)
+    assert cli.digests(tmp_path / "together") == cli.digests(tmp_path / "apart")
+
+
 def test_steps_of_other_layouts_and_dtypes(tiny, tmp_path):
     flags = ("--layout", "unscanned"), ("--dtype", "float32", "--compress", "zstd"), ()
     run, models = imported_run(tiny("deepseek3"), tmp_path, *flags)

@@ -234,7 +234,7 @@ def test_links_to_real_configs_and_tokenizers_are_followed(tiny, model, tmp_path
     names = [name for name in model_files(real) if not name.endswith((".safetensors", INDEX))]
     for name in names:
         link(model / name, real / name)
-    report = cli.convert(model, tmp_path / "maxtext")
+    report = cli.convert(model, tmp_path / "maxtext", "--vocab-size", 151_669)  # That of Qwen3's tokenizer.
     assert (report["files"], report["warnings"]) == (names, [])
 
 

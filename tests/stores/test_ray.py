@@ -99,6 +99,20 @@ def test_workers_quantize_into_a_bucket(s3, midsize, tmp_path):
 
 
 @pytest.mark.full
+def test_workers_average_and_resize_as_one_machine_does(ray, midsize, tmp_path):
+    run = tmp_path / "run"
+    run.mkdir()
+    for step, dtype in ((1, "float16"), (2, "bfloat16")):
+        cli.convert(midsize, tmp_path / dtype, "--dtype", dtype)
+        (tmp_path / dtype / "0").rename(run / f"{step}")
+    flags = "--average", "last:2", "--vocab-size", 8100
+    with spread(ray, run, tmp_path / "out", *flags) as driver:
+        assert report_of(driver)["averaged"] == [1, 2]
+    cli.convert(run, tmp_path / "alone", *flags)
+    assert cli.digests(tmp_path / "out") == cli.digests(tmp_path / "alone")
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("to", ["maxtext", "safetensors"])
 def test_workers_write_one_output_in_a_bucket(bucket, midsize, tmp_path, to):
     with local_ray.running(PACKAGE) as ray, spread(ray, midsize, bucket / "out", "--to", to) as driver:
