@@ -1,6 +1,7 @@
 """The models of MaxText's m3 code, and Kimi K3. Granite is also among the families of test_families.py."""
 
 import functools
+import itertools
 
 import numpy as np
 import pytest
@@ -66,15 +67,8 @@ def test_kimi_k3_computes_the_same_in_both_layouts(published, tmp_path):
     assert_close(scanned, unscanned)
 
 
-@pytest.mark.parametrize(
-    ("name", "layout"),
-    [
-        (KIMI, "scanned"),
-        full(KIMI, "unscanned"),
-        *(full(QWEN, each) for each in LAYOUTS),
-        full(GLM, "scanned"),
-    ],
-)
+@pytest.mark.full
+@pytest.mark.parametrize(("name", "layout"), [*itertools.product((QWEN, KIMI), LAYOUTS), (GLM, "scanned")])
 def test_both_converters_agree_in_both_directions(published, tmp_path, name, layout):
     args = cli.convert(published(name), tmp_path / "ours", "--layout", layout)["maxtext_args"]
     stock = m3_models.stock_conversion(name, published(name), tmp_path / "stock", args, devices=16)

@@ -160,8 +160,8 @@ def stock_conversion(name, model, out, args):
         index = dict(weight_map=dict.fromkeys(weights, "model.safetensors"))
         (staging / "model.safetensors.index.json").write_text(json.dumps(index))
         sizes = use_portable_kernel().from_maxtext_config(flags)
-        options = dict(ignore_mtp_layer=False, slice_to_config_layers=False)
-        glm5_ckpt._convert_hf_checkpoint_to_orbax_in_memory(str(staging), str(out), sizes, **options)
+        options = dict(ignore_mtp_layer=False, slice_to_config_layers=False, num_workers=1)
+        glm5_ckpt.convert_hf_checkpoint_to_orbax(str(staging), str(out), sizes, **options, max_inflight_bytes=2**30)
         return out
 
 
