@@ -88,7 +88,9 @@ std::vector<std::string> differing_kinds(const Tree& flat, const Value& base, co
   std::set<std::string> wanted;
   if (is_ordered) {
     for (const auto& [kind, sum] : sums.map()) {
-      if (!check.reads_little || kind.ends_with("/scale") || kind.ends_with("norm/w")) wanted.insert(kind);
+      if (!check.reads_little || kind.ends_with("/scale") || kind.ends_with("norm/w") ||
+          kind.ends_with("norm/weight"))
+        wanted.insert(kind);
       // Only MaxText's kinds tell a tower, which a base may lack, from the text model.
       if (check.is_maxtexts && !bytes.contains(kind) && kind.ends_with("/kernel") &&
           kind.find(':') == std::string::npos)

@@ -22,6 +22,7 @@ from support.weights import (
 )
 
 QWEN, GLM, KIMI = CONFIGS
+FROZEN = dict(learning_rate=0, checkpoint_period=1)
 LAYOUTS = ("scanned", "unscanned")
 full = functools.partial(pytest.param, marks=pytest.mark.full)
 
@@ -224,30 +225,35 @@ def test_granite_converts_under_the_names_that_transformers_5_holds(tiny, tmp_pa
     assert cli.imported(fused, tmp_path / "a") == cli.imported(tiny("granite-moe"), tmp_path / "b")
 
 
-@pytest.mark.parametrize(
-    ("family", "flags"),
-    [
-        ("granite-moe", {}),
-        full("qwen3", dict(use_m3_model=True, scan_layers=False)),
-        full("qwen3-vl", dict(use_m3_model=True, scan_layers=False)),
-    ],
-)
-def test_what_stock_maxtext_saves_exports_and_resumes_under_the_launcher(tiny, tmp_path, family, flags):
-    layout = ("--layout", "unscanned") if flags else ()
-    flags = launched.flags_of(cli.convert(tiny(family), tmp_path / "maxtext", *layout)) | flags
-    frozen = flags | dict(learning_rate=0, checkpoint_period=1)
-    stock = launched.run(launched.TRAIN, tmp_path, ours=False, steps=1, **frozen)
-    cli.convert(stock.checkpoints, tmp_path / "back", "--config", tiny(family), "--dtype", "bfloat16")
-    assert digests(text_weights(tmp_path / "back")) == digests(text_weights(tiny(family)))
-    resumed = launched.run(launched.TRAIN, tmp_path, steps=2, **frozen)
+def test_granite_as_stock_maxtext_saves_it_exports_and_resumes_under_the_launcher(tiny, tmp_path):
+    model = tiny("granite-moe")
+    flags = launched.flags_of(cli.convert(model, tmp_path / "maxtext")) | FROZEN
+    stock = launched.run(launched.TRAIN, tmp_path, ours=False, steps=1, **flags)
+    cli.run("check", stock.checkpoints, "--against", model, "--layout", "unscanned")
+    cli.convert(stock.checkpoints, tmp_path / "back", "--config", model, "--dtype", "bfloat16")
+    assert_same_weights(tmp_path / "back", model)
+    resumed = launched.run(launched.TRAIN, tmp_path, steps=2, **flags)
     assert resumed.losses == {1: pytest.approx(stock.losses[0])}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", ["qwen3", "qwen3-vl"])
+def test_a_qwen3_goes_through_runs_with_use_m3_model(tiny, tmp_path, family):
+    report = cli.convert(tiny(family), tmp_path / "maxtext", "--layout", "unscanned")
+    flags = launched.flags_of(report) | FROZEN | dict(use_m3_model=True)
+    first = launched.run(launched.TRAIN, tmp_path, steps=1, **flags)
+    stock = launched.run(launched.TRAIN, tmp_path, ours=False, steps=2, **flags)
+    assert stock.losses == {1: pytest.approx(first.losses[0])}
+    assert "use_m3_model" in cli.run("check", stock.checkpoints, "--against", tiny(family), status=1).stdout
+    cli.convert(stock.checkpoints, tmp_path / "back", "--config", tiny(family), "--dtype", "bfloat16")
+    assert_same_weights(tmp_path / "back", tiny(family))
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["granite-moe", *CONFIGS])
 def test_the_launcher_trains_from_hugging_face_and_its_step_exports(tiny, published, tmp_path, name):
     model = published(name) if name in CONFIGS else tiny(name)
-    flags = dict(load_parameters_path=model, learning_rate=0, steps=1, checkpoint_period=1)
+    flags = dict(load_parameters_path=model, steps=1, **FROZEN)
     run = launched.run(launched.TRAIN, tmp_path, before=m3_models.use_portable_kernel, **flags)
     assert np.isfinite(run.losses[0])
     cli.convert(run.checkpoints, tmp_path / "back", "--dtype", "float32")

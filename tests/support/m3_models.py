@@ -161,7 +161,9 @@ def stock_conversion(name, model, out, args):
         (staging / "model.safetensors.index.json").write_text(json.dumps(index))
         sizes = use_portable_kernel().from_maxtext_config(flags)
         options = dict(ignore_mtp_layer=False, slice_to_config_layers=False, num_workers=1)
-        glm5_ckpt.convert_hf_checkpoint_to_orbax(str(staging), str(out), sizes, **options, max_inflight_bytes=2**30)
+        glm5_ckpt.convert_hf_checkpoint_to_orbax(
+            str(staging), str(out), sizes, **options, max_inflight_bytes=2**30
+        )
         return out
 
 

@@ -262,7 +262,8 @@ CheckReport adapter_against(std::optional<Checkpoint> base, const CheckRequest& 
     if (layout)
       verdict.diagnosis = fmt::format("it fits the model, but it is in {}'s form, and MaxText's is expected",
                                       library != nullptr ? library->title : "PEFT");
-  } else if (stored && layout && stored != layout) {
+  } else if (stored && layout && stored != layout &&
+             !flatten_layers(adapter.tree, std::nullopt).has_one_layout) {
     verdict.diagnosis = fmt::format("it fits the model, but its layers are {} and the model expects them {}",
                                     name_of(*stored), name_of(*layout));
   } else if (std::ranges::any_of(adapter.tree, is_wrapped)) {
