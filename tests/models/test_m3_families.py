@@ -253,7 +253,7 @@ def test_a_qwen3_goes_through_runs_with_use_m3_model(tiny, tmp_path, family):
 @pytest.mark.parametrize("name", ["granite-moe", *CONFIGS])
 def test_the_launcher_trains_from_hugging_face_and_its_step_exports(tiny, published, tmp_path, name):
     model = published(name) if name in CONFIGS else tiny(name)
-    flags = dict(load_parameters_path=model, steps=1, **FROZEN)
+    flags = dict(load_parameters_path=model, steps=1, enable_dropout=False, **FROZEN)
     run = launched.run(launched.TRAIN, tmp_path, before=m3_models.use_portable_kernel, **flags)
     assert np.isfinite(run.losses[0])
     cli.convert(run.checkpoints, tmp_path / "back", "--dtype", "float32")

@@ -43,7 +43,6 @@ RESHAPING = (
     "checkpoint_is_quantized",
     "lora_input_adapters_path",
     "use_lineage",
-    "use_m3_model",
 )
 # Our manager honours these, or they do not concern a manager.
 HONOURED = re.compile(
