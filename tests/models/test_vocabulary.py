@@ -8,7 +8,7 @@ import pytest
 import tokenizers
 
 import tensorferry
-from support import cli, rewrite, stock_transformers
+from support import cli, rewrite, stock_transformers, stream_models
 from support.conditions import assert_mentions
 from support.families import TOKENS, carry_all, families
 from support.weights import BF16, assert_same_weights, edited, read_config, read_weights
@@ -55,6 +55,18 @@ def test_every_direction_gives_the_same_model(tiny, tmp_path, family, rows):
         cli.convert(tmp_path / source, tmp_path / f"{source}-hf", *flags, *tower)
         assert_resized(tmp_path / f"{source}-hf", model, rows)
         assert_same_weights(tmp_path / f"{source}-hf", tmp_path / "imported-hf")
+
+
+def test_a_prediction_layer_s_copies_follow(tmp_path):
+    model = stream_models.make_model(tmp_path / "hf", stream_models.CONFIGS["deepseek3"])
+    cli.convert(model, tmp_path / "direct", "--to", "hf", "--vocab-size", 131)
+    tables = [array for array in read_weights(tmp_path / "direct").values() if len(array) == 131]
+    assert len(tables) == 4
+    assert cli.convert(model, tmp_path / "imported", "--vocab-size", 131)["warnings"] == []
+    cli.convert(model, tmp_path / "maxtext")
+    for source, flags in dict(imported=(), maxtext=("--vocab-size", 131)).items():
+        cli.convert(tmp_path / source, tmp_path / f"{source}-hf", *flags)
+        assert_same_weights(tmp_path / f"{source}-hf", tmp_path / "direct")
 
 
 def test_maxtext_s_padding_is_no_part_of_the_mean(tiny, tmp_path):

@@ -17,19 +17,21 @@ from support.forked import forked
 from support.weights import BF16, digests, read_config, read_weights
 
 HERE = cli.ROOT / "tests/promises"
-REPORTED = ["inspect", "convert", "check", "diff", "verify", "generate", "recipes"]
+REPORTED = ["inspect", "convert", "check", "diff", "verify", "generate", "recipes", "steps"]
 
 OUTPUT = "--help --json --quiet"
 SHARED = f"{OUTPUT} --step --item --config --model --recipe --memory --threads --scratch"
 ADAPTER = "--adapter --lora-alpha --quantize"
 FLAGS = dict(
     convert=f"{SHARED} {ADAPTER} --to --layout --dtype --params-only --multimodal --compress --zarr"
-    " --no-ocdbt --dry-run --overwrite --resume --ray --allow --drop --tokenizer",
-    inspect=f"{SHARED} --digest",
+    " --no-ocdbt --dry-run --overwrite --resume --ray --allow --drop --tokenizer"
+    " --scheme --text-only --average --vocab-size",
+    steps=OUTPUT,
+    inspect=f"{SHARED} --digest --stats",
     check=f"{SHARED} --against --layout",
     diff=f"{SHARED} --atol --rtol",
     verify=f"{SHARED} {ADAPTER} --logits --against --ids --atol --max-kl --plot --allow",
-    generate=f"{SHARED} {ADAPTER} --prompt --ids --max-tokens --allow --tokenizer",
+    generate=f"{SHARED} {ADAPTER} --prompt --ids --max-tokens --allow --tokenizer --chat",
     recipes=OUTPUT,
     completions="--help",
 )
@@ -78,7 +80,7 @@ def test_the_headers_and_the_json_of_their_reports(tmp_path):
 def test_each_command_prints_the_fields_of_its_report(stored, tmp_path):
     model = stored / "maxtext"
     words = dict(convert=[model, tmp_path / "out"], diff=[model, model], verify=[model, "--against", model])
-    words |= dict(generate=[model, "--ids", "3", "--max-tokens", "2"], recipes=[])
+    words |= dict(generate=[model, "--ids", "3", "--max-tokens", "2"], recipes=[], steps=[stored / "run"])
     for command, report in pinned_reports().items():
         fields = {*report, "text"} if command == "generate" else set(report)
         assert set(cli.report(command, *words.get(command, [model]))) == fields

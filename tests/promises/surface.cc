@@ -76,14 +76,23 @@ void fill_options() {
 
 int main() {
   fill_options();
-  const Difference difference{
-      .name = "w", .reason = "values", .values = 1, .total = many, .max_abs = half, .max_rel = 2};
+  const Difference difference{.name = "w",
+                              .reason = "values",
+                              .values = 1,
+                              .total = many,
+                              .max_abs = half,
+                              .max_rel = 2,
+                              .rel_l2 = half,
+                              .cosine = half};
+  const Statistics stats{.rms = half, .max_abs = 2, .zeros = many, .nan = 3, .inf = 4, .values = many};
   const TensorInfo tensor{.name = "a/w",
                           .path = {"a", "w"},
                           .dtype = "uint32",
                           .shape = {many, 2},
                           .sha256 = "ab",
-                          .random_key = "threefry2x32"};
+                          .random_key = "threefry2x32",
+                          .stats = stats,
+                          .layers = {{stats, 1}}};
   const AdapterInfo adapter{.form = "peft",
                             .rank = 4,
                             .alpha = half,
@@ -104,7 +113,8 @@ int main() {
                 .bytes = 2,
                 .tensors = {tensor},
                 .other = {OtherLeaf{.name = "s", .path = {"s"}, .kind = "string", .value = "v"}},
-                .notes = {"n"}});
+                .notes = {"n"},
+                .layers = {{stats, 1}}});
   print<ConvertReport, std::string, std::string, ConvertOptions>(
       convert, {.source = "a",
                 .destination = "b",
@@ -124,7 +134,8 @@ int main() {
                 .warnings = {"w"},
                 .maxtext_args = {"k=v"},
                 .files = {"config.json"},
-                .dtype = "bfloat16"});
+                .dtype = "bfloat16",
+                .averaged = {many}});
   const std::vector<std::int64_t> sizes{2, 3};
   print<CheckReport, std::string, CheckOptions>(
       check, {.ok = true,
@@ -139,15 +150,17 @@ int main() {
               .surplus = {Misfit{.name = "s", .shape = sizes, .expected = {}}},
               .misshapen = {Misfit{.name = "w", .shape = sizes, .expected = sizes}},
               .notes = {"n"}});
-  print<DiffReport, std::string, std::string, DiffOptions>(diff, {.equal = true,
-                                                                  .a = "a",
-                                                                  .b = "b",
-                                                                  .compared = many,
-                                                                  .max_abs = half,
-                                                                  .only_in_a = {"x"},
-                                                                  .only_in_b = {"y"},
-                                                                  .differing = {difference},
-                                                                  .notes = {"n"}});
+  print<DiffReport, std::string, std::string, DiffOptions>(
+      diff, {.equal = true,
+             .a = "a",
+             .b = "b",
+             .compared = many,
+             .max_abs = half,
+             .only_in_a = {"x"},
+             .only_in_b = {"y"},
+             .differing = {difference},
+             .notes = {"n"},
+             .layers = {{.layer = 1, .rel_l2 = half, .cosine = half}}});
   print<VerifyReport, std::string, VerifyOptions>(
       verify, {.ok = true,
                .path = "a",
@@ -178,6 +191,15 @@ int main() {
                                                                  .notes = {"n"}});
   print<std::vector<RecipeInfo>>(list_recipes,
                                  {{.name = "qwen3", .summary = "s", .model_types = {"t"}, .models = {"m"}}});
+  const StepInfo step{.step = many,
+                      .path = "a/1",
+                      .finished = true,
+                      .items = {"items"},
+                      .bytes = many,
+                      .time = half,
+                      .metrics = R"({"loss":2})",
+                      .metadata = "{}"};
+  print<StepsReport, std::string, Resources>(steps, {.path = "a", .steps = {step}, .notes = {"n"}});
 
   try {
     return static_cast<int>(recipe_text("no such family").size());
