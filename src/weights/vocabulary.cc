@@ -12,8 +12,10 @@
 #include "format/hf/token_ids.h"
 #include "kernel/sums.h"
 #include "recipe/catalog.h"
+#include "view/gather.h"
 #include "view/mean.h"
 #include "view/views.h"
+#include "weights/constants.h"
 #include "weights/drop.h"
 
 namespace tensorferry {
@@ -93,16 +95,17 @@ struct TokenTable {
   std::string name;
   Tensor tensor;
   int axis;
-  std::int64_t tokens;  // the entries after these are padding
+  std::int64_t tokens;          // the entries after these are padding
+  bool holds_integers = false;  // even if they are stored as floats
 };
 
 Tensor resized_table(const TokenTable& table, const ConvertOptions& options) {
   const std::int64_t wanted = options.vocab_size;
   const Tensor kept = slice(table.tensor, table.axis, 0, std::min(table.tokens, wanted));
   if (wanted <= table.tokens) return kept;
-  if (!is_wide_float(kept.dtype()))
-    throw invalid("{} is {}, which has no mean to give new tokens", printable(table.name),
-                  name_of(kept.dtype()));
+  if (!is_wide_float(kept.dtype()) || table.holds_integers)
+    throw invalid("{} holds whole numbers or codes, which have no mean to give new tokens",
+                  printable(table.name));
   const Tensor added = mean_rows(with_axis_first(kept, table.axis), wanted - table.tokens, options);
   return concat({{kept, with_axis_first(added, table.axis)}}, table.axis);
 }
@@ -126,8 +129,9 @@ void add_tables(const ModelWeights& weights, const Mapping& mapping, std::vector
       throw about("its tensors are not those of its config", weights.misfit());
     if (shape[axis] != mapping.sizes.at(kVocabularyAxis))
       throw invalid("{} joins the vocabulary with another axis, and cannot be resized", printable(name));
-    tables.push_back(
-        {name, found->second, static_cast<int>(axis), std::min(shape[axis], found->second.shape()[axis])});
+    tables.push_back({name, found->second, static_cast<int>(axis),
+                      std::min(shape[axis], found->second.shape()[axis]),
+                      mapping.rule->integers.has_value()});
   }
 }
 
@@ -153,6 +157,17 @@ std::vector<TokenTable> token_tables(const ModelWeights& weights) {
   return tables;
 }
 
+// A model may derive the hashes of its n-grams from the size of its vocabulary.
+void require_same_constants(const BoundRecipe& before, const BoundRecipe& after) {
+  const Tree old = constants_of(before);
+  const Tree now = constants_of(after);
+  for (std::size_t i = 0; i < old.size(); ++i) {
+    if (i < now.size() && read_tensor(old[i].tensor) == read_tensor(now[i].tensor)) continue;
+    throw invalid("{} follows from the size of the vocabulary, so another size would give another model",
+                  printable(old[i].path));
+  }
+}
+
 // Returns the config in which every table has `tokens` entries. Further fields change only if that needs
 // them.
 Value resized_config(const ModelWeights& weights, Value config, std::int64_t tokens) {
@@ -165,7 +180,9 @@ Value resized_config(const ModelWeights& weights, Value config, std::int64_t tok
   for (const Value& field : known("vocabulary_fields")) {
     model.set_config(with_text_fields(model.config(), {{field.plain(), tokens}}));
     config = with_text_fields(config, {{field.plain(), tokens}});
-    if (std::ranges::all_of(model.mappings(), is_resized)) return config;
+    if (!std::ranges::all_of(model.mappings(), is_resized)) continue;
+    require_same_constants(weights.model, model);
+    return config;
   }
   throw invalid("the recipe {} takes the size of a vocabulary from another field than vocab_size",
                 printable(model.recipe().name));

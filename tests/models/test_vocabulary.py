@@ -8,7 +8,7 @@ import pytest
 import tokenizers
 
 import tensorferry
-from support import cli, rewrite, stock_transformers, stream_models
+from support import cli, m3_models, rewrite, stock_transformers, stream_models
 from support.conditions import assert_mentions
 from support.families import TOKENS, carry_all, families
 from support.weights import BF16, assert_same_weights, edited, read_config, read_weights
@@ -67,6 +67,22 @@ def test_a_prediction_layer_s_copies_follow(tmp_path):
     for source, flags in dict(imported=(), maxtext=("--vocab-size", 131)).items():
         cli.convert(tmp_path / source, tmp_path / f"{source}-hf", *flags)
         assert_same_weights(tmp_path / f"{source}-hf", tmp_path / "direct")
+
+
+@pytest.mark.parametrize(
+    ("models", "name", "problem"),
+    [
+        (stream_models, "deepseek4", "tid2eid holds whole numbers"),
+        (m3_models, "qwen3.8-flash-next", "another model"),
+    ],
+    ids=["deepseek4", "qwen3.8-flash-next"],
+)
+def test_a_model_that_hashes_its_tokens_cannot_grow(tmp_path, models, name, problem):
+    model = models.make_model(tmp_path / "hf", models.CONFIGS[name])
+    cli.convert(model, tmp_path / "maxtext")
+    for source in (model, tmp_path / "maxtext"):
+        for to in ("hf", "maxtext"):
+            assert problem in cli.refusal(source, tmp_path / "out", "--to", to, "--vocab-size", 131)
 
 
 def test_maxtext_s_padding_is_no_part_of_the_mean(tiny, tmp_path):
