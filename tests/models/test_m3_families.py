@@ -8,8 +8,9 @@ import pytest
 
 import tensorferry
 from support import cli, launched, m3_models, stock_maxtext, stock_orbax, stock_peft, stock_transformers
-from support.conditions import assert_mentions
+from support.conditions import assert_mentions, full
 from support.families import TOKENS, nested
+from support.forked import forked
 from support.m3_models import CONFIGS, flash_next, glm5_3, kimi_k3, maxtext_logits
 from support.weights import (
     assert_same_weights,
@@ -20,11 +21,11 @@ from support.weights import (
     read_weights,
     write_model,
 )
+from tensorferry.maxtext._launch import patch_maxtext
 
 QWEN, GLM, KIMI = CONFIGS
 FROZEN = dict(learning_rate=0, checkpoint_period=1)
 LAYOUTS = ("scanned", "unscanned")
-full = functools.partial(pytest.param, marks=pytest.mark.full)
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +59,23 @@ def test_maxtext_meets_the_logits_of_transformers(published, tmp_path, name, lay
     assert "mtp_num_layers=1" in report["maxtext_args"]
     assert report["warnings"] == []
     assert_close(maxtext_logits(report["maxtext_args"], TOKENS), m3_models.reference_logits(published(name)))
+
+
+@forked
+def launcher_logits(args):
+    launched.prepare(ours=True)
+    patch_maxtext()
+    return maxtext_logits.__wrapped__(args, TOKENS)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["granite-moe", QWEN, GLM])
+def test_the_launcher_loads_a_hugging_face_folder_for_decoding(tiny, published, name):
+    model = published(name) if name in CONFIGS else tiny(name)
+    wanted = (
+        m3_models.reference_logits(model) if name in CONFIGS else stock_transformers.logits(model, TOKENS)
+    )
+    assert_close(launcher_logits([f"load_parameters_path={model}"]), wanted)
 
 
 @pytest.mark.full
@@ -250,10 +268,10 @@ def test_a_qwen3_goes_through_runs_with_use_m3_model(tiny, tmp_path, family):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["granite-moe", *CONFIGS])
+@pytest.mark.parametrize("name", ["granite-moe", QWEN, KIMI])  # MaxText's pre-training cannot run GLM-5.3.
 def test_the_launcher_trains_from_hugging_face_and_its_step_exports(tiny, published, tmp_path, name):
     model = published(name) if name in CONFIGS else tiny(name)
-    flags = dict(load_parameters_path=model, steps=1, enable_dropout=False, **FROZEN)
+    flags = dict(load_parameters_path=model, steps=1, **FROZEN)
     run = launched.run(launched.TRAIN, tmp_path, before=m3_models.use_portable_kernel, **flags)
     assert np.isfinite(run.losses[0])
     cli.convert(run.checkpoints, tmp_path / "back", "--dtype", "float32")
