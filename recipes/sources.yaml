@@ -93,6 +93,8 @@ uncovered_models:
   - {reason: MaxText has a file for it but does not accept the name, names: [llama3-405b]}
   - reason: it makes audio or images, and transformers has no class for it
     names: [ming-3.0-audio-tiny, ming-3.0-audio-tiny-talker, weaver, weaver-mini-diffuser]
+  - reason: it is a video diffusion model of several components, not a language model
+    names: [wan2.1, wan2.1-t2v-1.3b, wan2.1-t2v-14b, wan2.1-i2v-14b-480p, wan2.2, wan2.2-t2v-5b]
   - reason: it is a model for tests or research, with no twin on Hugging Face
     names: [deepseek-custom, deepseek3-test, deepseek3-tiny, deepseek4-tiny, envy-test, envy-switch-base,
             envy-switch-large, envy-switch-xxl, gpt3-52k, gpt3-6b, gpt3-22b, gpt3-175b,

@@ -1,22 +1,19 @@
 """Each model of the installed MaxText has a preset that agrees with its file, or a reason to have none."""
 
-import typing
-from pathlib import Path
+import shutil
 
 import pytest
 from maxtext.checkpoint_conversion.utils.param_mapping import PARAM_MAPPING
-from maxtext.configs.types import ModelName
-from maxtext.utils.globals import MAXTEXT_CONFIGS_DIR
 
 import tensorferry
 from support import cli
+from support.maxtext_names import INSTALLED, SOURCE, TABLES, TYPES, models_of, table_of
 from tensorferry import _core
 from tensorferry._options import model_options
 from tensorferry.maxtext._arithmetic import differences, flags_for, is_listed, parsed
 
 PRESETS = sorted(name for recipe in tensorferry.recipes()["recipes"] for name in recipe["models"])
-FILES = {file.stem for file in Path(MAXTEXT_CONFIGS_DIR, "models").rglob("*.yml")}
-MODELS = {*PARAM_MAPPING, *typing.get_args(ModelName), *FILES} - {"default"}
+MODELS = models_of(INSTALLED)
 # MaxText's files leave out the groups of experts that the published models route by.
 GROUPS = ["n_routing_groups", "topk_routing_group"]
 UNLIKE_THE_FILE = {"deepseek3-671b": GROUPS, "deepseek3.2-671b": GROUPS}
@@ -27,13 +24,33 @@ UNLIKE_THE_FILE["hy4-preview"] = ["rope_type"]
 UNLIKE_THE_FILE |= {f"gemma2-{size}": ["vocab_size"] for size in ("2b", "9b", "27b")}
 
 
+def unaccounted(source, model, output):
+    """The models that have neither a preset nor a refusal with a reason."""
+    others = sorted(models_of(source) - set(PRESETS))
+    return [
+        name
+        for name in others
+        if f"no recipe covers {name}: " not in cli.refusal(model, output, "--model", name)
+    ]
+
+
 def test_each_model_has_a_recipe_or_a_reason(tiny, tmp_path):
-    assert len(PARAM_MAPPING) > 60
-    refusals = {
-        name: cli.refusal(tiny("qwen3"), tmp_path / "output", "--model", name)
-        for name in MODELS - set(PRESETS)
+    assert table_of(INSTALLED) == PARAM_MAPPING.keys()
+    assert unaccounted(SOURCE, tiny("qwen3"), tmp_path / "output") == []
+
+
+def test_the_new_models_of_a_newer_maxtext_are_named(tiny, tmp_path):
+    newer = tmp_path / "maxtext"
+    additions = {
+        TABLES: ("\nPARAM_MAPPING = {", '"converted": None,'),
+        TYPES: ("\nModelName = Literal[", '"accepted",'),
     }
-    assert sorted(name for name in refusals if f"no recipe covers {name}: " not in refusals[name]) == []
+    for file, (start, entry) in additions.items():
+        (newer / file).parent.mkdir(parents=True)
+        (newer / file).write_text((INSTALLED / file).read_text().replace(start, start + entry))
+    shutil.copytree(INSTALLED / "configs/models", newer / "configs/models")
+    (newer / "configs/models/described.yml").touch()
+    assert unaccounted(newer, tiny("qwen3"), tmp_path / "output") == ["accepted", "converted", "described"]
 
 
 @pytest.mark.parametrize("name", PRESETS)

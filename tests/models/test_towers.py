@@ -9,7 +9,7 @@ from support import cli, launched, named_class, stock_converter, stock_maxtext, 
 from support.conditions import full
 from support.families import TOKENS
 from support.launcher_models import changed
-from support.weights import BF16, assert_same_weights, edited, read_config, read_weights
+from support.weights import BF16, assert_same_weights, edited, read_config, read_weights, write_weights
 
 QWENS = ("qwen3-vl", "qwen3-vl-moe", "qwen3.5")
 RANDOM = np.random.default_rng(0)
@@ -129,6 +129,13 @@ def test_it_comes_back_whole_or_as_a_text_model(whole, tmp_path, name):
     cli.convert(tmp_path / "multimodal", tmp_path / "alone", "--text-only")
     assert read_config(tmp_path / "alone")["architectures"][0].endswith("ForCausalLM")
     assert_close(named_class.logits(tmp_path / "alone", TOKENS), towers.logits(model, TOKENS), 1e-5)
+
+
+@pytest.mark.parametrize("name", ["qwen3-omni", "weaver"])
+def test_verify_runs_the_text_model(whole, tmp_path, name):
+    reference = dict(input_ids=np.array(TOKENS), logits=towers.logits(whole(name), TOKENS))
+    file = write_weights(tmp_path / "reference.safetensors", reference)
+    assert cli.report("verify", whole(name), "--logits", file)["max_abs"] < 1e-4
 
 
 @pytest.mark.full

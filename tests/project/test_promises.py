@@ -201,3 +201,10 @@ def test_the_records_of_a_model_and_of_a_base_mean_what_they_meant(stored, tmp_p
     run = stored / "ordered-adapter-run"
     cli.convert(stored / "safetensors", tmp_path / "merged", "--adapter", run, "--to", "hf")
     assert "differ in query/kernel" in cli.refusal(tmp_path / "merged", tmp_path / "twice", "--adapter", run)
+
+
+def test_a_conversion_knows_its_original(tmp_path):
+    samples = HERE / "0.2.0"
+    report = cli.convert(samples / "with-original", tmp_path / "back", "--config", samples / "original")
+    assert report["warnings"] == []
+    assert cli.digests(tmp_path / "back") == cli.digests(samples / "original")

@@ -15,7 +15,7 @@ import tensorferry
 from support import cli
 from support.families import LLAMA3_SCALING, decoder
 from support.forked import forked
-from support.weights import BF16, digests, flatten, nest, write_model, write_weights
+from support.weights import BF16, digests, edited, flatten, nest, write_model, write_weights
 
 RECIPE = """\
 version: 1
@@ -129,6 +129,14 @@ def launcher_run(samples):
         )
 
 
+def with_original(samples):
+    """The conversion lacks the model's tower, and knows it by a fingerprint that a later release must repeat."""
+    model("mistral", {"self_attn.k_proj": (4, 8), "self_attn.v_proj": (4, 8)})
+    tower = drawn({"vision_tower.patch_conv.weight": (130, 130), "vision_tower.ln_pre.weight": 4})
+    edited(Path("mistral"), samples / "original", lambda weights: weights.update(tower))
+    cli.convert(shutil.copytree(samples / "original", "original"), samples / "with-original")
+
+
 def make(to):
     keys_and_values = {"self_attn.k_proj": (4, 8), "self_attn.v_proj": (4, 8)}
     sources = dict(llama=model("llama", keys_and_values, rope_scaling=LLAMA3_SCALING), lora=adapter())
@@ -147,6 +155,7 @@ def make(to):
     adapter_run(to)
     adapter_run(to, "ordered-adapter-run")
     launcher_run(to)
+    with_original(to)
     # As on a disk that fills up after the weights, and before their metadata.
     cli.error("convert", "llama", to / "unfinished", "--resume", under=("prlimit", "--fsize=3000"))
 
