@@ -1,4 +1,4 @@
-// Modules that a layer borrows from an earlier one, as GLM-5.2's layers do their indexers.
+// Modules that a layer borrows from an earlier one, such as an indexer that several layers share.
 //
 // The flat form has such a module only in the layer that owns it. The layers of a stack must be alike, so
 // there the others hold copies, which MaxText never uses. LayerPlan says which they are.

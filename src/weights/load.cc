@@ -24,6 +24,8 @@ void apply_recipe(Tree& tree, const LoadOptions& options, ModelWeights& weights)
 
 void set_duplicates_aside(ModelWeights& weights) {
   Tree& tree = weights.found.tree;
+  const auto exact =
+      mapped(weights.model.duplicates(BoundRecipe::Copies::kExact), &BoundRecipe::Duplicate::name);
   for (const auto& [name, original, fix] : weights.model.duplicates()) {
     const auto leaf = std::ranges::find(tree, Path{{name}}, &Leaf::path);
     if (leaf == tree.end() || !leaf->tensor) continue;
@@ -31,7 +33,7 @@ void set_duplicates_aside(ModelWeights& weights) {
       weights.findings.left_out.push_back({name, "a copy of " + printable(original)});
       weights.duplicates.push_back(std::move(*leaf));
       tree.erase(leaf);
-    } else {
+    } else if (std::ranges::count(exact, name) > 0) {
       weights.findings.notes.push_back(
           fmt::format("{} stands in for {}, which it repeats", printable(name), printable(original)));
       leaf->path = {{original}};

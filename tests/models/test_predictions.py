@@ -1,13 +1,23 @@
 """Multi-token-prediction layers, which a model is complete with or without."""
 
+import jax
 import numpy as np
 import pytest
 
+import tensorferry
 from support import cli, stock_orbax, stock_transformers
 from support.conditions import assert_mentions
 from support.families import TOKENS
 from support.stream_models import CONFIGS, make_model
-from support.weights import assert_same_weights, digests, edited, read_config, read_weights, write_weights
+from support.weights import (
+    assert_same_weights,
+    digests,
+    edited,
+    flatten,
+    read_config,
+    read_weights,
+    write_weights,
+)
 
 LAYER = "model.layers.3."
 COPIES = {f"{LAYER}embed_tokens.weight", f"{LAYER}shared_head.head.weight"}
@@ -50,9 +60,20 @@ def test_several_prediction_layers_come_back(model, tmp_path):
     assert_same_weights(tmp_path / "back", source)
 
 
-def test_an_incomplete_prediction_layer_is_an_error(model, tmp_path):
-    source = edited(model, tmp_path / "hf", without(f"{LAYER}hnorm"))
-    assert f"{LAYER}hnorm.weight" in cli.refusal(source, tmp_path / "maxtext")
+@pytest.mark.parametrize("name", [f"{LAYER}hnorm.weight", "lm_head.weight"])
+def test_a_missing_tensor_is_an_error_though_there_may_be_a_copy(model, tmp_path, name):
+    assert name in cli.refusal(edited(model, tmp_path / "hf", without(name)), tmp_path / "maxtext")
+
+
+@pytest.mark.parametrize("is_converted", [False, True])
+def test_a_restore_takes_them_only_if_its_target_has_them(model, tmp_path, is_converted):
+    cli.convert(model, tmp_path / "with")
+    cli.convert(edited(model, tmp_path / "hf", without(LAYER)), tmp_path / "without")
+    for name in ("with", "without"):
+        expected = tensorferry.restore(tmp_path / name)["params"]
+        target = dict(params=jax.tree.map(np.zeros_like, expected))
+        restored = tensorferry.restore(tmp_path / "with" if is_converted else model, target)
+        assert digests(flatten(restored["params"])) == digests(flatten(expected))
 
 
 def test_a_head_of_its_own_gets_a_warning(model, tmp_path):

@@ -5,12 +5,14 @@ import json
 import tempfile
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
+import tensorferry
 from support import cli, named_class, stock_converter, stock_maxtext, stock_orbax, stock_peft
 from support import stock_transformers as transformers
-from support.conditions import assert_mentions, full
+from support.conditions import assert_mentions, devices_of_kind, full
 from support.families import TOKENS
 from support.forked import forked
 from support.logits import assert_close
@@ -218,6 +220,29 @@ def test_the_norms_that_only_maxtext_has_are_folded_into_an_export(models, tmp_p
         assert_close(maxtext_logits(report, TOKENS), named_class.logits(tmp_path / "back", TOKENS))
 
 
+@pytest.mark.parametrize("family", ["deepseek4", "glm5.2"])
+def test_a_tree_on_devices_exports_as_its_checkpoint_does(models, tmp_path, family):
+    cli.convert(models(family), tmp_path / "maxtext")
+
+    @forked
+    def exported():
+        tree = jax.device_put(tensorferry.restore(tmp_path / "maxtext")["params"])
+        with devices_of_kind("accelerator"):
+            return digests(dict(tensorferry.hf_weights(tree, config=models(family))))
+
+    assert exported() == digests(read_weights(models(family)))
+
+
+def test_glm_5_2_is_restored_in_either_layout(models, tmp_path):
+    for layout in LAYOUTS:
+        cli.convert(models("glm5.2"), tmp_path / layout, "--layout", layout)
+    for layout, other in zip(LAYOUTS, reversed(LAYOUTS), strict=True):
+        expected = tensorferry.restore(tmp_path / layout)["params"]
+        for source in (models("glm5.2"), tmp_path / other):
+            restored = tensorferry.restore(source, dict(params=jax.tree.map(np.zeros_like, expected)))
+            assert digests(flatten(restored["params"])) == digests(flatten(expected))
+
+
 def test_a_table_of_experts_comes_back_exactly_or_not_at_all(models, tmp_path):
     model, name = models("deepseek4"), "layers.0.ffn.gate.tid2eid"
     narrow = edited(
@@ -229,6 +254,8 @@ def test_a_table_of_experts_comes_back_exactly_or_not_at_all(models, tmp_path):
     assert_mentions(cli.refusal(huge, tmp_path / "output"), name, "16777217", "float32")
     item, _ = trained(model, tmp_path, lambda name, array: array + 0.5 if "tid2eid" in name else array)
     assert_mentions(cli.refusal(item, tmp_path / "output", "--config", model), "tid2eid", ".5", "int64")
+    for source in (model, tmp_path / "maxtext"):
+        assert "tid2eid" in cli.refusal(source, tmp_path / "output", "--to", "maxtext", "--vocab-size", "120")
 
 
 @pytest.mark.parametrize("family", ["deepseek4", "hy4", "deepseek4.1"])

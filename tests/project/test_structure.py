@@ -73,7 +73,8 @@ def test_no_folder_holds_more_than_a_fifth_of_the_code():
 
 
 def test_a_family_is_a_data_file():
-    families = {re.match("[a-z]+", file.stem)[0] for file in (ROOT / "recipes").glob("*.yaml")} - {
+    # Two letters alone, as in Hy4, are a part of many words.
+    families = {re.match(r"[a-z]{3,}|\w+", file.stem)[0] for file in (ROOT / "recipes").glob("*.yaml")} - {
         "layers",
         "libraries",
         "sources",
