@@ -110,6 +110,7 @@ void Writer::write_own_file(const std::string& name, Bytes encoded) {
 }
 
 void Writer::flush() {
+  write_held();
   for (PartedFile& file : files_) {
     if (staging_->flushes_parts()) file.flush();
   }

@@ -80,6 +80,8 @@ class Writer : public Sink {
   [[nodiscard]] virtual std::span<std::uint32_t> words(std::int64_t number) = 0;
   // Writes what of an encoded unit goes elsewhere than to its place, and returns the rest.
   virtual Bytes write_apart(std::int64_t /*number*/, Bytes encoded) { return encoded; }
+  // Writes what write_apart() has held back. flush() calls it first.
+  virtual void write_held() {}
   // Returns the name of a unit's own file. It is called only for a unit that has no PartedFile, or one that
   // appends.
   [[nodiscard]] virtual std::string own_file(std::int64_t /*number*/) const { return {}; }

@@ -26,14 +26,21 @@ constexpr std::int64_t kBandWords = 5;
 
 constexpr std::int64_t kUsualBandBytes = 4 * kMiB;
 constexpr std::int64_t kMostBandBytes = 13 * kMiB;
+// Fewer codes than this would not be worth a direct write.
+constexpr std::int64_t kLeastCodeBytes = 384 * kKiB;
+constexpr std::int64_t kMostHeldBytes = 2 * kMiB;
+constexpr std::int64_t kHeldPieceBytes = 128;  // what holding a piece costs besides its own bytes
 constexpr std::int64_t kTailPartBytes = 8 * kMiB;
 
 // Returns how many rows a band has. Like a slab it ends where a chunk of the source does, if it can do so
 // between two blocks.
-std::int64_t band_rows(const Tensor& weight, std::int64_t block_rows) {
+std::int64_t band_rows(const Tensor& weight, const BlockRule& rule) {
+  const std::int64_t block_rows = rule.rows;
   const std::int64_t rows = weight.shape()[0];
-  const std::int64_t usual = slabs_for(weight).cell[0];
-  if (usual % block_rows == 0 || usual >= rows) return usual;
+  const std::int64_t slab = slabs_for(weight).cell[0];
+  const std::int64_t usual =
+      slab * ceil_div(kLeastCodeBytes, ceil_div(slab * weight.shape()[1] * rule.bits(), 8));
+  if (usual % block_rows == 0 || usual >= rows) return std::min(usual, rows);
   const std::int64_t seam = chunk_shape_in(weight)[0];
   if (seam == rows) return std::min(std::max(usual / block_rows, std::int64_t{1}) * block_rows, rows);
   const std::int64_t period = std::lcm(seam, block_rows);
@@ -91,7 +98,7 @@ std::vector<Stored> QuantizingWriter::outputs_of(const Leaf& leaf, std::size_t i
   const std::string name = join(leaf.path);
   if (!plan_.weights.contains(name)) return {{name, leaf.tensor.dtype(), slabs_for(leaf.tensor), input, 0}};
   const std::int64_t block_rows = scheme().rule.rows;
-  const std::int64_t rows = band_rows(leaf.tensor, block_rows);
+  const std::int64_t rows = band_rows(leaf.tensor, scheme().rule);
   std::vector<Stored> outputs;
   for (WeightPart& part : parts_of_weight(plan_, name, leaf.tensor)) {
     Grid slabs = one_cell(part.type.shape);
@@ -187,7 +194,7 @@ void QuantizingWriter::add_runs(Shard& shard, std::size_t first_input) {
   shard.tail = shard.file.size();
 }
 
-// A file is finished by its last part. Each write into the tail counts as one, and finish() makes the last.
+// A file is finished by its last part. Each slab of the tail counts as one, so that finish() makes the last.
 void QuantizingWriter::expect_tail(Shard& shard) {
   std::int64_t size = std::ssize(shard.head);
   for (std::size_t i = shard.first_stored; i < shard.end_stored; ++i) {
@@ -311,16 +318,45 @@ Location QuantizingWriter::share_file(std::int64_t number) const {
 
 Bytes QuantizingWriter::write_apart(std::int64_t number, Bytes encoded) {
   const Run& run = runs_[number];
-  if (!leaves_shares()) {
-    for (const Piece& piece : pieces_of(number)) {
-      if (piece.offset < run.body_bytes) continue;
-      shards_[run.shard].file.write(staging(), slab_offset(*piece.tensor, piece.slab),
-                                    encoded.subspan(piece.offset, piece.bytes));
-    }
-  } else if (std::ssize(encoded) > run.body_bytes) {
-    write_file(share_file(number), encoded.subspan(run.body_bytes));
+  if (leaves_shares()) {
+    if (std::ssize(encoded) > run.body_bytes) write_file(share_file(number), encoded.subspan(run.body_bytes));
+    return encoded.first(run.body_bytes);
   }
+  bool is_full = false;
+  for (const Piece& piece : pieces_of(number)) {
+    if (piece.offset < run.body_bytes) continue;
+    const Bytes bytes = encoded.subspan(piece.offset, piece.bytes);
+    const std::int64_t offset = slab_offset(*piece.tensor, piece.slab);
+    if (piece.bytes > kMostHeldBytes / 4) {
+      shards_[run.shard].file.write(staging(), offset, bytes);
+      continue;
+    }
+    const std::scoped_lock lock(holding_);
+    held_[{run.shard, offset}].assign(bytes.begin(), bytes.end());
+    held_bytes_ += piece.bytes + kHeldPieceBytes;
+    is_full = held_bytes_ >= kMostHeldBytes;
+  }
+  if (is_full) write_held();
   return encoded.first(run.body_bytes);
+}
+
+// A piece is forgotten only once it is written, so no flush succeeds without it.
+void QuantizingWriter::write_held() {
+  const std::scoped_lock writing(writing_held_);
+  {
+    const std::scoped_lock lock(holding_);
+    unwritten_.merge(held_);
+    held_bytes_ = 0;
+  }
+  while (!unwritten_.empty()) {
+    const auto [shard, offset] = unwritten_.begin()->first;
+    std::vector<std::byte> joined;
+    auto end = unwritten_.begin();
+    for (; end != unwritten_.end() && end->first == std::pair(shard, offset + std::ssize(joined)); ++end)
+      joined.insert(joined.end(), end->second.begin(), end->second.end());
+    shards_[shard].file.write(staging(), offset, joined);
+    unwritten_.erase(unwritten_.begin(), end);
+  }
 }
 
 std::vector<QuantizingWriter::Share> QuantizingWriter::shares_of(const Shard& shard) const {
@@ -363,6 +399,7 @@ void QuantizingWriter::join_shares(const Shard& shard) {
 }
 
 void QuantizingWriter::finish(Sidecar sidecar) {
+  write_held();
   ShardRecords records(std::move(sidecar));
   for (const Shard& shard : shards_) {
     if (leaves_shares()) join_shares(shard);

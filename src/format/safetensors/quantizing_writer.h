@@ -100,6 +100,7 @@ class QuantizingWriter final : public Writer {
   [[nodiscard]] float global_scale_of(std::size_t tensor) const;
   void encode_band(const Segment& segment, const std::byte* values, std::span<std::byte* const> outputs);
   Bytes write_apart(std::int64_t number, Bytes encoded) override;
+  void write_held() override;
   [[nodiscard]] Location share_file(std::int64_t number) const;
   [[nodiscard]] std::vector<Share> shares_of(const Shard& shard) const;
   void join_shares(const Shard& shard);
@@ -112,6 +113,15 @@ class QuantizingWriter final : public Writer {
   std::vector<std::uint32_t> words_;  // for each band, its outputs' checksums and the norms of its error
   std::map<std::size_t, std::vector<std::size_t>> sibling_sets_;
   std::map<std::size_t, float> largest_;  // by tensor
+
+  // Pieces of the tails, by their shard and offset. A small write stalls the direct ones in its file, so they
+  // wait for their neighbors.
+  using HeldPieces = std::map<std::pair<std::size_t, std::int64_t>, std::vector<std::byte>>;
+  std::mutex holding_;  // guards the next two
+  HeldPieces held_;
+  std::int64_t held_bytes_ = 0;
+  std::mutex writing_held_;  // guards the next
+  HeldPieces unwritten_;
 };
 
 }  // namespace tensorferry::safetensors
