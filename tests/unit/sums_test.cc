@@ -63,6 +63,23 @@ TEST(Sums, AMeanIsThatOfFloat64RoundedOnce) {
   });
 }
 
+TEST(Sums, InputsOfOneDTypeGiveTheSameMean) {
+  for (const DType dtype : kWideFloats) {
+    std::vector<double> values = normal_values(1301, 5);
+    values[3] = -0.0;
+    const Packed a(values, dtype);
+    values = normal_values(1301, 6);
+    values[3] = -0.0;
+    const Packed b(values, dtype);
+    for (std::int64_t i = 0; i < std::ssize(values); ++i) values[i] = (a[i] + b[i] + a[i]) / 3;
+    on_every_target([&] {
+      Packed found(std::vector<double>(values.size()), DType::kFloat64);
+      mean_values({{a.run(), b.run(), a.run()}}, std::ssize(values), DType::kFloat64, &found.bytes[1]);
+      EXPECT_EQ(found.bytes, Packed(values, DType::kFloat64).bytes);
+    });
+  }
+}
+
 TEST(Sums, AMeanSurvivesCancellationAndOverflowAndKeepsTheSignOfZero) {
   on_every_target([] {
     const Packed a({1024, 3e38, -0.0, NAN}, DType::kBfloat16);
