@@ -130,7 +130,7 @@ def launcher_run(samples):
 
 
 def with_original(samples):
-    """The conversion lacks the model's tower, and knows it by a fingerprint that a later release must repeat."""
+    """The conversion knows the tower that it lacks by a fingerprint, which a later release must repeat."""
     model("mistral", {"self_attn.k_proj": (4, 8), "self_attn.v_proj": (4, 8)})
     tower = drawn({"vision_tower.patch_conv.weight": (130, 130), "vision_tower.ln_pre.weight": 4})
     edited(Path("mistral"), samples / "original", lambda weights: weights.update(tower))

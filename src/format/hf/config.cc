@@ -11,7 +11,7 @@ namespace tensorferry {
 namespace {
 
 constexpr const char* kText = "text_config";
-// Qwen3-Omni has its text model and its towers one level further down.
+// A model that speaks has its text model and its towers one level further down.
 constexpr const char* kThinker = "thinker_config";
 constexpr std::array kDTypeFields{"dtype", "torch_dtype"};
 
