@@ -17,7 +17,7 @@ namespace tensorferry {
 namespace {
 
 using testing::Contains;
-using testing::FieldsAre;
+using testing::Field;
 using testing::HasSubstr;
 using testing::Optional;
 using Values = std::vector<std::int32_t>;
@@ -59,7 +59,9 @@ Contents placed(const LayerPlan& plan, Layout layout = Layout::kScanned) {
 
 auto is_plan(const char* name, int layers, int cycle, int leading = 0,
              const std::vector<LayerSegment>& segments = {}) {
-  return FieldsAre(pattern_named(name), layers, cycle, leading, segments);
+  return testing::AllOf(Field(&LayerPlan::pattern, pattern_named(name)), Field(&LayerPlan::layers, layers),
+                        Field(&LayerPlan::cycle, cycle), Field(&LayerPlan::leading, leading),
+                        Field(&LayerPlan::segments, segments));
 }
 
 FlatTree flatten(const Tree& tree) { return flatten_layers(tree, std::nullopt); }
@@ -320,7 +322,7 @@ TEST(Layers, AnyChainOfLayoutsGivesTheSameValues) {
       const Layout layout = up_to(2) == 0 ? Layout::kUnscanned : Layout::kScanned;
       FlatTree flat = flatten_layers(place_layers(tree, plan, layout), plan);
       ASSERT_TRUE(is_one_tree ? flat.layout.has_value() : flat.layout == layout);
-      ASSERT_THAT(flat.plan, Optional(testing::Field(&LayerPlan::layers, plan.layers)));
+      ASSERT_THAT(flat.plan, Optional(Field(&LayerPlan::layers, plan.layers)));
       tree = std::move(flat.tree);
     }
     ASSERT_EQ(contents(tree), original);
