@@ -55,7 +55,9 @@ tensors:
         hf: indexer
         maxtext: indexer
         tensors:
-          - {hf: wq_b.weight, maxtext: wq_b/kernel, axes: (index_heads index_head) q_rank -> q_rank index_heads index_head}
+          - hf: wq_b.weight
+            maxtext: wq_b/kernel
+            axes: (index_heads index_head) q_rank -> q_rank index_heads index_head
           - {hf: weights_proj.weight, maxtext: weights_proj/kernel, axes: index_heads embed -> embed index_heads}
           - {when: has_keys, hf: wk.weight, maxtext: wk/kernel, axes: index_head head_dim -> head_dim index_head}
           - {when: has_keys, hf: k_norm.weight, maxtext: k_norm/scale, axes: index_head}

@@ -102,7 +102,7 @@ refuse:
   - when: config.compress_ratios and any_layer(not listed_type)
     say: its compress_ratios do not give each layer 0, 4 or 128
   - when: sparse_ratio != 4 or heavy_ratio <= 4 or any_layer(not layer_type in kinds)
-    say: MaxText's layers slide, compress by 4 with an indexer, or compress by more without one, and its config has others
+    say: MaxText's layers slide, compress by 4 with an indexer, or by more without one, and its config has others
   - when: config.mlp_layer_types and any_layer(config.mlp_layer_types[layer] != ('hash_moe' if hashed else 'moe'))
     say: in MaxText only the first layers route by a table, and its mlp_layer_types has others
 
