@@ -52,8 +52,11 @@ std::string detours_of(const ConvertReport& report) {
     table.add(detour.name, detour.via_scratch ? "in two passes, through the scratch folder"
                                               : fmt::format("read {:.1f} times over", detour.passes));
   }
-  if (report.detours.empty())
-    return report.dry_run ? "every tensor is read once and rearranged in memory\n" : "";
+  if (report.detours.empty() && report.dry_run) {
+    return report.scheme == "NVFP4A16" ? "each weight is read twice, first for its global scale\n"
+                                       : "every tensor is read once and rearranged in memory\n";
+  }
+  if (report.detours.empty()) return "";
   return "too large to rearrange in memory at once (more --memory is faster):\n" + table.folded(kMostLines);
 }
 

@@ -43,7 +43,25 @@ SeparateExperts separate_experts_of(const BoundRecipe& model) {
 
 bool is_stack_of_experts(const Mapping& mapping, std::size_t part) {
   return mapping.hf_shape(part).size() == 3 &&
-         (fits(mapping.hf_name(part, 0), "*experts*") || mapping.maxtext[0].ends_with("/wo"));
+         (fits(mapping.hf_name(part, 0), "*experts*") || fits(mapping.maxtext[0], "*/experts/*") ||
+          mapping.maxtext[0].ends_with("/wo"));
+}
+
+bool is_matrix_of_expert(const Mapping& mapping, std::size_t part) {
+  return mapping.stacked > 0 && mapping.hf_shape(part).size() == 2 &&
+         fits(mapping.hf_name(part, 0), "*.experts.*");
+}
+
+// Returns the module in which loaders hold the routed experts that `name` belongs to. It is called `experts`
+// even where the files have a module for each stack, as Granite's do.
+std::string module_of_experts(const std::string& name) {
+  const std::size_t key = name.find(".experts.");
+  return name.substr(0, key != std::string::npos ? key : name.rfind('.', name.rfind('.') - 1)) + ".experts";
+}
+
+bool is_kept_by_recipe(const BoundRecipe& model, const std::string& name) {
+  return std::ranges::any_of(model.variable("unquantized").list(),
+                             [&](const Value& pattern) { return fits(name, pattern.plain()); });
 }
 
 class SchemePlanner {
@@ -61,6 +79,7 @@ class SchemePlanner {
 
   SchemePlan run() && {
     split_experts();
+    find_kept_experts();
     choose_weights();
     group_siblings();
     require_fitting_groups();
@@ -82,6 +101,23 @@ class SchemePlanner {
     }
   }
 
+  // Loaders join a layer's routed experts into one module, so they are quantized all or none.
+  void find_kept_experts() {
+    const bool has_patterns = model_.variable("unquantized").is_true();
+    for (const Mapping& mapping : model_.mappings()) {
+      for (std::size_t part = 0; part < mapping.hf.size(); ++part) {
+        const std::string first = mapping.hf_name(part, 0);
+        bool is_kept = is_stack_of_experts(mapping, part);
+        if (has_patterns && is_matrix_of_expert(mapping, part)) {
+          is_kept = !may_be_quantized(model_, mapping, part);
+          for (std::int64_t member = 1; !is_kept && member < mapping.members(); ++member)
+            is_kept = is_kept_by_recipe(model_, mapping.hf_name(part, member));
+        }
+        if (is_kept) kept_experts_.insert(module_of_experts(first));
+      }
+    }
+  }
+
   void choose_weights() {
     for (Leaf& leaf : out_.tree) {
       if (leaf.tensor) tensors_.emplace(join(leaf.path), &leaf.tensor);
@@ -91,7 +127,9 @@ class SchemePlanner {
       for (std::size_t part = 0; part < mapping.hf.size(); ++part) {
         const std::string first = mapping.hf_name(part, 0);
         if (fused.empty() && is_stack_of_experts(mapping, part)) fused = first;
-        if (!may_be_quantized(model_, mapping, part)) continue;
+        if (!may_be_quantized(model_, mapping, part) ||
+            (is_matrix_of_expert(mapping, part) && kept_experts_.contains(module_of_experts(first))))
+          continue;
         for (std::int64_t member = 0; member < mapping.members(); ++member) {
           const auto found = tensors_.find(mapping.hf_name(part, member));
           if (found == tensors_.end() || found->second->shape() != mapping.hf_shape(part) ||
@@ -231,8 +269,10 @@ class SchemePlanner {
   void state_quantization() {
     const WeightScheme& scheme = *plan_.scheme;
     if (scheme.rule.rows > 1) choose_block_spelling();
-    const KeptModules modules =
+    KeptModules modules =
         modules_of(out_.tree, [&](const std::string& name) { return plan_.weights.contains(name); });
+    // On a GPU, transformers makes up scales for a module of experts that is not listed by its own name.
+    modules.kept.insert(kept_experts_.begin(), kept_experts_.end());
     const bool divides_inputs = std::ranges::all_of(plan_.weights, [&](const auto& weight) {
       return shape_of_weight(weight.first)[1] % std::max<std::int64_t>(scheme.rule.columns, 1) == 0;
     });
@@ -249,6 +289,14 @@ class SchemePlanner {
                                         "weight, and makes it stop with an error; it loads MXFP4A16",
                                         kExpertsGuard)));
     }
+    if (scheme.rule.bits() == 4 && has_joined_experts() && !kept_experts_.empty()) {
+      out_.warnings.push_back(fmt::format(
+          "transformers stops with an error if only some layers have 4-bit experts, and {} is not quantized",
+          printable(*kept_experts_.begin())));
+    }
+    // The export of a quantized source has noted the removal of its field, which is now written again.
+    std::erase_if(out_.notes,
+                  [](const std::string& note) { return fits(note, "*has no quantization_config*"); });
     Value::Map fields = without_quantization(config_).map();
     fields["quantization_config"] = quantization;
     out_.config = config_text(fields);
@@ -262,6 +310,7 @@ class SchemePlanner {
   SchemePlan plan_;
   std::unordered_map<std::string, Tensor*> tensors_;  // those of `out_`, by name
   std::vector<Shape> expert_shapes_;                  // one for each stack of experts that is quantized
+  std::set<std::string> kept_experts_;                // the modules of those that are not
 };
 
 }  // namespace
@@ -278,11 +327,10 @@ bool may_be_quantized(const BoundRecipe& model, const Mapping& mapping, std::siz
   const auto is_input = [&](const std::string& axis) { return inputs.contains(axis); };
   const std::size_t first = mapping.stacked > 0 ? 1 : 0;
   if (kernel.size() <= first || std::ranges::none_of(names_in(kernel[first]), is_input)) return false;
-  const auto keeps = [&](const Value& pattern) {
-    return fits(name, pattern.plain()) || fits(path, pattern.plain());
+  const auto keeps = [&](const std::string& text) {
+    return is_known("unquantized_weights", text) || is_kept_by_recipe(model, text);
   };
-  return std::ranges::none_of(known("unquantized_weights"), keeps) &&
-         std::ranges::none_of(model.variable("unquantized").list(), keeps);
+  return !keeps(name) && !keeps(path);
 }
 
 BoundRecipe with_separate_experts(BoundRecipe model) {

@@ -176,6 +176,31 @@ def test_experts_that_transformers_would_not_find_stay_unless_that_is_allowed(ti
     assert "random" in report["warnings"][0]
 
 
+def test_granite_s_experts_stay_and_loaders_are_told(tiny, tmp_path):
+    (warning,) = cli.convert(tiny("granite-moe"), tmp_path / "ours", "--scheme", "FP8_BLOCK")["warnings"]
+    assert_mentions(warning, "input_linear", "not quantized")
+    assert stock_compressor.loading_problems_in_fp8(tmp_path / "ours") == {}
+
+
+@pytest.mark.parametrize("scheme", ["FP8_BLOCK", "W4A16", pytest.param("FP8_DYNAMIC", marks=full)])
+def test_a_recipe_keeps_all_of_a_layer_s_experts_or_none(tiny, tmp_path, scheme):
+    recipe = tmp_path / "mine.yaml"
+    recipe.write_text(
+        "{version: 1, name: mine, model_types: [qwen3_moe], include: [qwen3-moe],"
+        " let: {unquantized: ['*.layers.0.*.experts.2.down_proj.weight']}}"
+    )
+    model, ignore = tiny("qwen3-moe", **MIXTURE), [*KEPT, "re:.*layers.0.mlp.experts"]
+    report = assert_like_the_peer(model, model, scheme, tmp_path, "--recipe", recipe, ignore=ignore)
+    if scheme == "W4A16":
+        assert "stops with an error" in report["warnings"][0]
+        with pytest.raises(ChildProcessError, match="conversion"):
+            stock_compressor.loaded_weights(tmp_path / "ours")
+        return
+    assert_transformers_loads(tmp_path / "ours", tmp_path)
+    if scheme == "FP8_BLOCK":
+        assert stock_compressor.loading_problems_in_fp8(tmp_path / "ours") == {}
+
+
 def test_a_recipe_keeps_more_weights(tiny, tmp_path):
     recipe = tmp_path / "mine.yaml"
     recipe.write_text(
@@ -206,6 +231,12 @@ def test_the_report_has_the_largest_errors(tiny, tmp_path, scheme):
     assert names[0] in cli.run("convert", model, tmp_path / "printed", "--scheme", scheme).stdout
 
 
+def test_a_dry_run_says_how_often_the_weights_are_read(tiny, tmp_path):
+    command = ("convert", tiny("qwen3", **DENSE), tmp_path / "ours", "--dry-run", "--scheme")
+    assert "read twice" in cli.run(*command, "NVFP4A16").stdout
+    assert "read once" in cli.run(*command, "MXFP4A16").stdout
+
+
 def test_every_source_gives_the_same_bytes(tiny, tmp_path):
     model, flags = tiny("qwen3", **DENSE), ("--scheme", "NVFP4A16")
     cli.convert(model, tmp_path / "wanted", *flags)
@@ -221,7 +252,10 @@ def test_every_source_gives_the_same_bytes(tiny, tmp_path):
 
 def test_a_quantized_source_is_quantized_again(tiny, tmp_path):
     first = stock_compressor.quantize(tiny("qwen3", **DENSE), tmp_path / "first", "FP8_DYNAMIC")
-    assert_like_the_peer(first, stock_compressor.dequantize(first, tmp_path / "twin"), "W4A16", tmp_path)
+    report = assert_like_the_peer(
+        first, stock_compressor.dequantize(first, tmp_path / "twin"), "W4A16", tmp_path
+    )
+    assert "no quantization_config" not in str(report["notes"])
     assert list(read_config(tmp_path / "ours")["quantization_config"]["config_groups"]) == ["W4A16"]
 
 

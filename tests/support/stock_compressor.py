@@ -9,6 +9,7 @@ import transformers
 from compressed_tensors.entrypoints.convert import CompressedTensorsDequantizer
 from compressed_tensors.quantization import QuantizationScheme
 from llmcompressor import model_free_ptq
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 from support import named_class, stock_transformers
 from support.forked import forked
@@ -72,4 +73,13 @@ def answer(folder, question):
 def loading_problems(folder):
     """The tensors that the config's own class lacks or has no place for."""
     found = named_class.class_of(read_config(folder)).from_pretrained(folder, output_loading_info=True)[1]
+    return {kind: sorted(names) for kind, names in found.items() if names}
+
+
+@forked
+def loading_problems_in_fp8(folder):
+    """The same for `quant_method: fp8` as a GPU loads it, where the weights are not dequantized."""
+    FineGrainedFP8HfQuantizer.validate_environment = lambda *args, **kwargs: None
+    model_class = stock_transformers.auto_class(read_config(folder))
+    found = model_class.from_pretrained(folder, experts_implementation="eager", output_loading_info=True)[1]
     return {kind: sorted(names) for kind, names in found.items() if names}
