@@ -11,7 +11,9 @@ defaults:
   index_topk: 2048
 
 let:
-  layer_type: 'indexed_attention'
+  # Earlier releases of transformers save the first of these names.
+  layer_type: ('deepseek_sparse_attention' if config.layer_types[layer] == 'deepseek_sparse_attention'
+    else 'indexed_attention')
   has_indexer: true
   index_heads: config.index_n_heads
   index_head: config.index_head_dim

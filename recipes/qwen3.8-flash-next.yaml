@@ -32,7 +32,7 @@ let:
   stated_predictions: config.mtp_num_hidden_layers
   layer_path: ('mtp/layers_0' if predicts else 'decoder/layers_{layer}')
   cycle: (find(config.layer_types, 'full_attention') ?? find(config.layer_types, 'indexed_attention') ??
-    (config.full_attention_interval ?? 4) - 1) + 1
+    find(config.layer_types, 'qwen_sparse_attention') ?? (config.full_attention_interval ?? 4) - 1) + 1
   is_global: predicts or layer % cycle == cycle - 1
   layer_type: config.layer_types[layer]
   streams: config.hc_count

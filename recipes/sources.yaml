@@ -30,8 +30,12 @@ sibling_weights:
   - [wq_a, wkv]
   - [f_a_proj, b_proj, q_proj, k_proj, v_proj, g_proj]
 # The fields and the files that call a model quantized.
-quantization_fields: [quantization_config, compression_config, quantization]
+quantization_fields: [quantization_config, compression_config, quantization, expert_dtype]
 quantization_files: [hf_quant_config.json, quantize_config.json]
+
+# Small weights that lose too much in 16 bits. Where a 16-bit model has one in float32, --dtype leaves it so.
+float32_weights: ["*.A_log", "*.dt_bias", "*.linear_attn.norm.weight", "*.o_norm.weight", "*conv1d.weight",
+                  "*.indexer.k_norm.*", "*.indexer.weights_proj.weight", "*.hc_*"]
 
 # What an index may list though no shard holds it, since transformers makes it again.
 rebuilt_tensors: ["*.inv_freq", "*.position_ids", "*.masked_bias", "*._extra_state"]

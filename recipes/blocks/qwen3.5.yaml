@@ -24,4 +24,4 @@ export:
   - when: has_tower and not multimodal and not complete
     text_only: true
     set: {architectures: [text_class], model_type: text_type}
-    say: config.json and the names are those of the text model alone, since the checkpoint has no vision tower
+    say: config.json and the names are those of the text model alone, since the export has no vision tower

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "core/error.h"
+#include "core/knowledge.h"
 #include "core/text.h"
 #include "view/computed.h"
 #include "view/views.h"
@@ -60,6 +61,12 @@ DType dtype_on_return(const Mapping& mapping, DType stored, DType commonest) {
   if (!mapping.gain.empty()) return DType::kFloat32;  // The products need more bits than their factors.
   const bool was_widened = mapping.folds() && !mapping.rule->dtype && stored == DType::kFloat32;
   return was_widened && commonest != DType::kFloat64 ? commonest : stored;
+}
+
+// Returns whether the weights of `mapping`, which are `own` in a model of `commonest`, keep that dtype.
+bool stays_float32(const Mapping& mapping, DType own, DType commonest) {
+  return own == DType::kFloat32 && size_of(commonest) == 2 &&
+         is_known("float32_weights", mapping.hf_name(0, 0));
 }
 
 Shape gain_shape(const Mapping& mapping) { return {mapping.maxtext_shape(0)[0]}; }
@@ -184,7 +191,9 @@ Mapped to_maxtext(std::span<const Mapping> mappings, const Tensors& source, std:
   Mapped result{.source_dtype = before.commonest()};
   Census after;
   for (const Mapping& mapping : mappings) {
-    const std::vector<Tensor> parts = forward(mapping, source, before.shared(mapping), dtype);
+    const DType shared = before.shared(mapping);
+    const bool stays = dtype && stays_float32(mapping, shared, result.source_dtype);
+    const std::vector<Tensor> parts = forward(mapping, source, shared, stays ? std::nullopt : dtype);
     for (std::size_t part = 0; part < parts.size(); ++part) {
       after.count(mapping, parts[part]);
       result.tree.push_back({parse_path(mapping.maxtext[part]), parts[part]});
@@ -221,7 +230,8 @@ Mapped to_hf(std::span<const Mapping> mappings, const Tensors& source, std::opti
         std::string name = mapping.hf_name(part, i);
         const auto odd = odd_dtypes.find(name);
         DType wanted = odd != odd_dtypes.end() && can_have(mapping, odd->second) ? odd->second : usual;
-        if (dtype && !mapping.rule->dtype) wanted = *dtype;
+        if (dtype && !mapping.rule->dtype && !stays_float32(mapping, wanted, result.source_dtype))
+          wanted = *dtype;
         const Tensor tensor = mapping.stacked > 0 ? take(parts[part], 0, i) : parts[part];
         result.tree.push_back({{{std::move(name)}}, as(tensor, wanted)});
       }

@@ -82,6 +82,7 @@ void cast_tree(Tree& tree, DType dtype, const std::optional<ResolvedModel>& reso
   const SharedPattern known = resolved ? resolved->model.recipe().pattern : nullptr;
   const LayerKeys layers =
       probe([&] { return std::optional(LayerKeys::of(tree, known)); }).value_or(LayerKeys());
+  const bool has_16_bits = precision_of(tree) == DType::kBfloat16;
   for (Leaf& leaf : tree) {
     if (leaf.kind != Leaf::Kind::kArray || !is_wide_float(leaf.tensor.dtype()) ||
         leaf.tensor.dtype() == dtype) {
@@ -90,6 +91,7 @@ void cast_tree(Tree& tree, DType dtype, const std::optional<ResolvedModel>& reso
     const std::string name =
         leaf.path.size() == 1 ? "/" + lora::plain_name(leaf.path[0].text) : ending_of(leaf.path, layers);
     const bool stays =
+        (has_16_bits && leaf.tensor.dtype() == DType::kFloat32 && is_known("float32_weights", name)) ||
         is_quantization_scale(leaf.path) || role_of(leaf) == Role::kQuantization ||
         quantized.contains({leaf.path.begin(), std::ranges::find(leaf.path, "scale", &Key::text)}) ||
         std::ranges::any_of(pinned, [&](const std::string& ending) { return name.ends_with(ending); });

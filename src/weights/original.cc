@@ -4,6 +4,7 @@
 
 #include "core/text.h"
 #include "format/any/open.h"
+#include "format/hf/quantized.h"
 #include "match/diagnosis.h"
 #include "maxtext/paths.h"
 #include "maxtext/wrapping.h"
@@ -66,16 +67,34 @@ void keep_float32(const ModelWeights& theirs, const ModelWeights& weights, Conve
   const Tensors& published = theirs.model.tensors();
   const auto is_float32 = [&](const Mapping& mapping) {
     const auto found = published.find(mapping.hf_name(0, 0));
-    return found != published.end() && found->second.dtype() == DType::kFloat32 && found->second.rank() == 1;
+    return found != published.end() && found->second.dtype() == DType::kFloat32 &&
+           (found->second.rank() == 1 || is_known("float32_weights", found->first));
   };
   std::vector<Mapping> mappings;
   std::ranges::copy_if(weights.mappings, std::back_inserter(mappings), is_float32);
   // The config's dtype may be untrue.
-  if (4 * mappings.size() > weights.mappings.size()) return;
+  if (precision_of(theirs.found.tree) == DType::kFloat32 && 4 * mappings.size() > weights.mappings.size())
+    return;
+  // Norms in float32 are a trainer's habit, and no part of how the model was published.
+  if (4 * mappings.size() > weights.mappings.size())
+    std::erase_if(mappings,
+                  [](const Mapping& mapping) { return !is_known("float32_weights", mapping.hf_name(0, 0)); });
   for (Leaf& wide : to_hf(mappings, weights.model.tensors(), DType::kFloat32, {}).tree) {
     const auto leaf = std::ranges::find(out.tree, wide.path, &Leaf::path);
     if (leaf != out.tree.end()) leaf->tensor = std::move(wide.tensor);
   }
+}
+
+// Returns whether the config of `out` names a class with a vision tower, and `out` has none.
+bool lacks_tower_of_class(const ModelWeights& weights, const Converted& out) {
+  const Value& config = weights.model.config();
+  const auto is_tower = [](const Leaf& leaf) {
+    return fits(join(leaf.path), "*vis*") || fits(join(leaf.path), "*patch_embed*");
+  };
+  const Value classes = config["architectures"];
+  return config["vision_config"].is_true() && !classes.list().empty() &&
+         is_known("multimodal_classes", classes.list().front().plain()) &&
+         std::ranges::none_of(out.tree, is_tower);
 }
 
 }  // namespace
@@ -110,6 +129,12 @@ Original::Original(const Checkpoint& source, const ResolvedModel& resolved, cons
     try_named(std::move(*named), record, resolved);
   }
   if (!found_ && !record.original.empty()) try_recorded(record, resolved);
+  // Stock MaxText does not record that it has a tower, which it may have trained.
+  if (!found_ && holds_tower_ && !held_paths_.empty() && model.has_tower() && !model.is_multimodal()) {
+    const auto whole =
+        probe([&] { return load_weights(source, resolved, {.multimodal = true, .is_export = true}); });
+    tower_fits_ = whole && whole->fit.ok();
+  }
 }
 
 std::optional<Original::Found> Original::with_rest(Checkpoint candidate,
@@ -173,6 +198,11 @@ std::string Original::objection_to(const Found& found, const ConversionRecord& r
       found.rest.differing_parts(record.original_sums, found.held,
                                  found.checkpoint->location.store->traits().is_remote, options_.resources);
   if (differing.empty()) return "";
+  for (const std::string& part : differing) {
+    if (!found.rest.parts().contains(part))
+      return fmt::format("it lacks the {} of {}, which the checkpoint was made from", printable(part),
+                         printable(record.original));
+  }
   return fmt::format("its {} is not that of {}, which the checkpoint was made from", listed(differing, 3),
                      printable(record.original));
 }
@@ -230,31 +260,41 @@ void Original::try_recorded(const ConversionRecord& record, const ResolvedModel&
 
 LoadOptions Original::adjusted(LoadOptions options) const {
   if (options_.text_only) options.multimodal = false;
+  if (tower_fits_) options.multimodal = true;
   if (!found_) return options;
   const BoundRecipe& theirs = found_->weights->model;
   options.gets_rest = true;
-  options.multimodal = options.multimodal.value_or(holds_tower_ && theirs.has_tower());
+  options.multimodal = holds_tower_ && options.multimodal.value_or(theirs.has_tower());
   options.choices = theirs.choices();
   for (const auto& [choice, form] : theirs.hidden_choices()) options.choices.erase(choice);
   return options;
 }
 
 void Original::complete(const ModelWeights& weights, Converted& out) const {
-  if (!found_) {
-    BoundRecipe whole(weights.model.shared_recipe(), parse_config(weights.config_text, kConfigFile));
-    whole.bind_tensors(weights.found.tree);
-    const bool is_cut = edit_config_of_whole(whole).size() < weights.config_edits.size();
-    const auto is_lacking = [&](const auto& part) {
-      return std::ranges::none_of(out.tree,
-                                  [&](const Leaf& leaf) { return join(leaf.path).starts_with(part.first); });
-    };
-    if (!is_cut && std::ranges::none_of(weights.record.original_sums, is_lacking)) return;
-    out.add(findings_);
-    if (can_complete_)
-      out.notes.emplace_back(
-          "to get the rest of the model, pass --config with the original's folder, weights included");
-    return;
+  found_ ? take_rest(weights, out) : say_how_to_get_rest(weights, out);
+  if (!weights.record.complete && lacks_tower_of_class(weights, out)) {
+    out.warnings.emplace_back(
+        "config.json describes a vision tower that the export lacks, so transformers would give it random "
+        "weights");
   }
+}
+
+void Original::say_how_to_get_rest(const ModelWeights& weights, Converted& out) const {
+  BoundRecipe whole(weights.model.shared_recipe(), parse_config(weights.config_text, kConfigFile));
+  whole.bind_tensors(weights.found.tree);
+  const bool is_cut = edit_config_of_whole(whole).size() < weights.config_edits.size();
+  const auto is_lacking = [&](const auto& part) {
+    return std::ranges::none_of(out.tree,
+                                [&](const Leaf& leaf) { return join(leaf.path).starts_with(part.first); });
+  };
+  if (!is_cut && std::ranges::none_of(weights.record.original_sums, is_lacking)) return;
+  out.add(findings_);
+  if (can_complete_)
+    out.notes.emplace_back(
+        "to get the rest of the model, pass --config with the original's folder, weights included");
+}
+
+void Original::take_rest(const ModelWeights& weights, Converted& out) const {
   keep_float32(*found_->weights, weights, out);
   Tensors own;
   for (const Leaf& leaf : out.tree) own.emplace(join(leaf.path), leaf.tensor);

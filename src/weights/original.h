@@ -33,9 +33,12 @@ class Original {
                                          const ResolvedModel& resolved) const;
   void try_named(Checkpoint named, const ConversionRecord& record, const ResolvedModel& resolved);
   void try_recorded(const ConversionRecord& record, const ResolvedModel& resolved);
+  void take_rest(const ModelWeights& weights, Converted& out) const;
+  void say_how_to_get_rest(const ModelWeights& weights, Converted& out) const;
 
   const ConvertOptions& options_;
   bool holds_tower_ = false;
+  bool tower_fits_ = false;  // the source has MaxText's names, and the tower that its config describes
   std::set<std::string> held_paths_;  // of a source with MaxText's names
   bool can_complete_ = false;         // the right original would be used
   std::optional<Found> found_;

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tensorferry
-from support import cli, named_class
+from support import cli, named_class, stream_models
 from support.families import TOKENS
 from support.weights import BF16, assert_same_weights, edited, read_config, read_weights
 
@@ -201,6 +201,14 @@ def test_what_was_published_in_float32_stays_so(original, tmp_path):
     cli.convert(tmp_path / "trained", tmp_path / "back", "--dtype", "bfloat16")
     assert_whole(tmp_path / "back", published)
 
+    cli.convert(published, tmp_path / "copy", "--to", "hf", "--dtype", "bfloat16")
+    assert_same_weights(tmp_path / "copy", published)
+    cli.convert(published, tmp_path / "narrow", "--dtype", "bfloat16")
+    cli.convert(tmp_path / "narrow", tmp_path / "text", "--dtype", "bfloat16", "--text-only")
+    name = "layers.0.linear_attn.A_log"
+    wanted = read_weights(published)[f"model.language_model.{name}"]
+    assert read_weights(tmp_path / "text")[f"model.{name}"].tobytes() == wanted.tobytes()
+
 
 def test_a_dropped_tower_leaves_a_true_config(tiny, tmp_path):
     model = edited(tiny("qwen3.5"), tmp_path / "hf")
@@ -208,3 +216,45 @@ def test_a_dropped_tower_leaves_a_true_config(tiny, tmp_path):
     shutil.rmtree(model)
     cli.convert(tmp_path / "maxtext", tmp_path / "back", "--drop", "vision_encoder")
     assert read_config(tmp_path / "back")["architectures"] == ["Qwen3_5ForCausalLM"]
+
+
+@pytest.mark.parametrize("patterns", [["mtp.*"], ["mtp.*", "model.visual*"]], ids=["one", "all"])
+def test_what_an_import_drops_comes_back_or_leaves_the_config(original, tmp_path, patterns):
+    cli.convert(original, tmp_path / "maxtext", *(f"--drop={pattern}" for pattern in patterns))
+    cli.convert(tmp_path / "maxtext", tmp_path / "back")
+    assert_whole(tmp_path / "back", original)
+    shutil.rmtree(original)
+    assert_text_model(tmp_path / "text", cli.convert(tmp_path / "maxtext", tmp_path / "text"))
+
+
+def test_multimodal_is_content_with_the_originals_tower(original, checkpoint, tmp_path):
+    cli.convert(checkpoint, tmp_path / "back", "--multimodal")
+    assert_whole(tmp_path / "back", original)
+
+
+def test_a_stock_checkpoints_tower_is_exported_with_a_config_alone(tiny, tmp_path):
+    cli.convert(tiny("qwen3.5"), tmp_path / "maxtext", "--multimodal")
+    config = shutil.copy(tiny("qwen3.5") / "config.json", tmp_path / "alone.json")
+    cli.convert(unrecorded(tmp_path / "maxtext"), tmp_path / "back", "--config", config)
+    assert_whole(tmp_path / "back", tiny("qwen3.5"))
+    verdict = cli.run("check", tmp_path / "back", "--against", tmp_path / "maxtext", status=1).stdout
+    assert "under Hugging Face's names" in verdict
+
+
+def test_an_original_without_its_tower_is_named_as_such(original, checkpoint, tmp_path):
+    def remove_tower(weights):
+        for name in [name for name in weights if "visual" in name]:
+            del weights[name]
+
+    partial = edited(original, tmp_path / "partial", remove_tower)
+    assert "lacks the model.visual" in cli.refusal(checkpoint, tmp_path / "no", "--config", partial)
+    (warning,) = cli.convert(unrecorded(checkpoint), tmp_path / "back", "--config", partial)["warnings"]
+    assert "vision tower that the export lacks" in warning
+
+
+def test_a_resized_model_gets_the_prediction_layer_that_its_run_did_without(tmp_path):
+    model = stream_models.make_model(tmp_path, stream_models.CONFIGS["deepseek3"])
+    cli.convert(model, tmp_path / "wanted", "--to", "hf", "--vocab-size", 120)
+    cli.convert(model, tmp_path / "maxtext", "--vocab-size", 120)
+    assert cli.convert(tmp_path / "maxtext", tmp_path / "back", "--drop", "mtp_block")["warnings"] == []
+    assert_same_weights(tmp_path / "back", tmp_path / "wanted")

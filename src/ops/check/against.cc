@@ -163,6 +163,16 @@ LayerPlan plan_of_other(const Checkpoint& other, const FlatTree& flat, const Che
   return require_model(other, request.model, Prefer::kNamed).model.plan();
 }
 
+// Only a config tells which modules of a scanned tree are unused copies.
+FlatTree flatten_other(const Tree& weights, const Checkpoint& described, const CheckRequest& request) {
+  const std::optional<FlatTree> flat = probe([&]() -> std::optional<FlatTree> {
+    const LayerPlan plan = require_model(described, request.model).model.plan();
+    if (plan.borrowers.empty()) return std::nullopt;
+    return flatten_layers(weights, plan);
+  });
+  return flat ? *flat : flatten_layers(weights, std::nullopt);
+}
+
 CheckReport against_checkpoint(const Checkpoint& other, CheckRequest request) {
   const Checkpoint& checkpoint = request.checkpoint;
   const std::optional<Unwrapped> theirs = unwrap_weights(other.tree);
@@ -189,11 +199,14 @@ CheckReport against_checkpoint(const Checkpoint& other, CheckRequest request) {
       return verdict;
     }
   }
-  FlatTree flat = flatten_layers(theirs->weights, std::nullopt);
+  FlatTree flat =
+      flatten_other(theirs->weights, other.files.contains(kConfigFile) ? other : checkpoint, request);
   if (!request.layout) request.layout = flat.layout;
   if (!ours) {
     Tree imported = trying_to("check", checkpoint.location, [&] {
-      return flat_weights(*load_weights(checkpoint, require_model(checkpoint, request.model)), {}, {}).tree;
+      const ResolvedModel resolved = require_model(checkpoint, request.model);
+      const bool with_tower = resolved.model.has_tower() && std::ranges::any_of(flat.tree, is_in_tower);
+      return flat_weights(*load_weights(checkpoint, resolved, {.multimodal = with_tower}), {}, {}).tree;
     });
     leave_out_predictions(imported, flat.tree);
     const CheckReport verdict = compare(imported, flat.tree);

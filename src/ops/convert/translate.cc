@@ -53,6 +53,9 @@ class Translator {
     if (options_.text_only && (to_ != Target::kHuggingFace || !renames()))
       throw invalid("--text-only is for an export to Hugging Face, from MaxText or a library");
     if (!options_.model.allow.mismatch) require_indexed(source_);
+    if ((!options_.drop.empty() || options_.vocab_size != 0) && options_.adapter.path.empty() &&
+        !is_maxtext_ && renames())
+      unchanged_ = source_;
     const std::vector<LeftOut> dropped = drop_tensors(source_.tree, options_.drop);
     if (options_.adapter.path.empty()) require_dropped(dropped, options_.drop);
     if (is_maxtext_ && !dropped.empty()) forget_dropped();
@@ -79,6 +82,7 @@ class Translator {
     } else {
       keep_names();
     }
+    if (!dropped.empty() && renames()) out_.provenance.erase("complete");
     if (out_.library != nullptr) out_.tree = wrap_library(std::move(out_.tree), *out_.library);
     out_.to = to_;
     out_.files = with_named_tokenizer(std::move(out_.files), options_.model.tokenizer);
@@ -220,9 +224,16 @@ class Translator {
     }
     if (to_ == Target::kHuggingFace) return;
     if (weights->naming == Naming::kHuggingFace && !options_.dry_run)
-      out_.provenance.merge(
-          record_as_original(source_, *weights, /*only_samples=*/false, options_.resources).write());
+      out_.provenance.merge(record_of_source(*weights).write());
     out_.provenance.merge(record.write());
+  }
+
+  // An export will find the source as it is stored, whatever --drop and --vocab-size have made of it.
+  [[nodiscard]] ConversionRecord record_of_source(const ModelWeights& weights) const {
+    const auto stored =
+        unchanged_ ? probe([&] { return load_weights(*unchanged_, weights, load_options()); }) : nullptr;
+    return record_as_original(stored ? *unchanged_ : source_, stored ? *stored : weights,
+                              /*only_samples=*/false, options_.resources);
   }
 
   // This works for any family. The model is needed only for the report's name and for options that change the
@@ -375,6 +386,7 @@ class Translator {
   }
 
   Checkpoint source_;
+  std::optional<Checkpoint> unchanged_;  // the source before --drop and --vocab-size
   ConvertOptions options_;
   std::optional<DType> dtype_;
   ConversionRecord record_;
