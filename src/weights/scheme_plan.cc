@@ -53,7 +53,7 @@ bool is_matrix_of_expert(const Mapping& mapping, std::size_t part) {
 }
 
 // Returns the module in which loaders hold the routed experts that `name` belongs to. It is called `experts`
-// even where the files have a module for each stack, as Granite's do.
+// even where the files have a module for each stack.
 std::string module_of_experts(const std::string& name) {
   const std::size_t key = name.find(".experts.");
   return name.substr(0, key != std::string::npos ? key : name.rfind('.', name.rfind('.') - 1)) + ".experts";
