@@ -49,6 +49,7 @@ let:
   mlp: config.shared_expert_intermediate_size
   experts: config.num_experts
   expert_form: 'fused'
+  separate_experts: 'joined'
   rotates_part: true
   turned: head_dim * rotated_share // 2
   sections: rope.mrope_section ?? [11, 11, 10]

@@ -62,6 +62,8 @@ tokenizer_settings: [tokenizer_config.json, special_tokens_map.json, added_token
 chat_templates: ["chat_template.*", "additional_chat_templates/*"]
 # Published models list these among their added tokens, and their embeddings have no row for them.
 tokens_without_rows: ["<image_soft_token>", "<|image|>"]
+# Copies of Llama 2 and Mistral have gained such a token and no row. Only a padded batch would look it up.
+padding_tokens: ["<pad>", "<PAD>", "[PAD]", "<|pad|>"]
 # The fields of a config that count tokens. --vocab-size sets the first, and the others where a table follows them.
 vocabulary_fields: [vocab_size, vocab_size_per_layer_input]
 # Tensors that have a row for each token, and that a recipe may have no rule for.

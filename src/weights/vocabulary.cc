@@ -271,7 +271,9 @@ std::vector<std::string> check_tokenizer(const Converted& model, const ConvertOp
   const Error error = invalid(
       "the tokenizer has {}, and the embedding only {}{}", counted(needed, "token"), counted(*rows, "row"),
       ids.added.empty() ? "" : ": there is none for " + printable(ids.added.rbegin()->second));
-  const bool came_so = ids.ordinary <= *rows && options.vocab_size == 0 && options.model.tokenizer.empty() &&
+  const auto is_padding = [](const auto& token) { return is_known("padding_tokens", token.second); };
+  const bool came_so = ids.ordinary <= *rows && std::ranges::all_of(ids.added, is_padding) &&
+                       options.vocab_size == 0 && options.model.tokenizer.empty() &&
                        options.adapter.path.empty();
   if (came_so || options.model.allow.mismatch)
     return {fmt::format("{}. --vocab-size {} adds the rows", error.problem(), needed)};

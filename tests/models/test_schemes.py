@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tensorferry
-from support import cli, named_class, stock_compressor, stock_peft, towers
+from support import cli, m3_models, named_class, stock_compressor, stock_peft, towers
 from support.conditions import assert_mentions
 from support.families import TOKENS, families
 from support.stock_compressor import KEPT, SCHEMES
@@ -180,6 +180,16 @@ def test_granite_s_experts_stay_and_loaders_are_told(tiny, tmp_path):
     (warning,) = cli.convert(tiny("granite-moe"), tmp_path / "ours", "--scheme", "FP8_BLOCK")["warnings"]
     assert_mentions(warning, "input_linear", "not quantized")
     assert stock_compressor.loading_problems_in_fp8(tmp_path / "ours") == {}
+
+
+def test_the_experts_of_qwen3_8_are_quantized(tmp_path):
+    model = m3_models.make_model(tmp_path / "hf", m3_models.CONFIGS["qwen3.8-flash-next"])
+    flags = ("--scheme", "FP8_DYNAMIC", "--drop", "mtp.*")
+    assert cli.convert(model, tmp_path / "ours", *flags)["warnings"] == []
+    assert "model.language_model.layers.7.mlp.experts.4.up_proj.weight_scale" in read_weights(
+        tmp_path / "ours"
+    )
+    assert_transformers_loads(tmp_path / "ours", tmp_path)
 
 
 @pytest.mark.parametrize("scheme", ["FP8_BLOCK", "W4A16", pytest.param("FP8_DYNAMIC", marks=full)])

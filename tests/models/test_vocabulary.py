@@ -178,3 +178,11 @@ def test_a_model_that_came_with_added_tokens_past_its_embedding_converts(tiny, t
     other = with_tokenizer(shutil.copytree(tiny("qwen3"), tmp_path / "other"), 112, "[PAD]")
     (warning,) = cli.convert(other, tmp_path / "out")["warnings"]
     assert_mentions(warning, "[PAD]", "--vocab-size 113")
+
+
+def test_a_token_that_was_added_without_its_row_is_an_error(tiny, tmp_path):
+    model = with_tokenizer(shutil.copytree(tiny("qwen3"), tmp_path / "hf"), 112, "<tool>", "[PAD]")
+    assert "--vocab-size 114" in cli.refusal(model, tmp_path / "out")
+    cli.convert(tiny("qwen3"), tmp_path / "maxtext")
+    assert "--vocab-size 114" in cli.refusal(tmp_path / "maxtext", tmp_path / "out", "--config", model)
+    assert "114 tokens" in cli.convert(model, tmp_path / "out", "--allow", "mismatch")["warnings"][0]
