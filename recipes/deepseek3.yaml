@@ -27,6 +27,10 @@ defaults:
 let:
   grouped: config.n_group and config.topk_group != config.n_group
   has_copies: true # whether the published prediction layers repeat the embedding and the head
+  # Some files keep a few tensors of a prediction layer, and not the layer itself.
+  prediction_mark: ('model.layers.{layers + layer}.enorm.weight'
+    if shape('model.layers.{layers + layer}.self_attn.o_proj.weight') else '')
+  remnant: 'model.layers.{layers + predictions}'
 
 tensors:
   - when: sparse
@@ -44,12 +48,17 @@ tensors:
       - {hf: shared_head.norm.weight, maxtext: "{mtp}_final_norm/scale", axes: embed}
     sizes: {inputs: embed}
 
+leave_out:
+  - when: shape('{remnant}.eh_proj.weight') and not shape('{remnant}.self_attn.o_proj.weight')
+    hf: "{remnant}.*"
+    say: a part of a multi-token-prediction layer that has no attention, which MaxText has no place for
+
 copies:
   - hf: model.layers.{layers + prediction}.embed_tokens.weight
     of: model.embed_tokens.weight
     expected: has_copies and not complete
     may_differ: true
-    say: &shared MaxText's prediction layer uses the model's own, which also takes its place in an export
+    say: &shared MaxText's prediction layer uses the model's own, and only the original model keeps this one
   - hf: model.layers.{layers + prediction}.shared_head.head.weight
     of: "{'model.embed_tokens' if tied else 'lm_head'}.weight"
     expected: has_copies and not complete

@@ -10,14 +10,14 @@ namespace {
 
 using Copies = BoundRecipe::Copies;
 
+}  // namespace
+
 bool copy_differs(const BoundRecipe::Duplicate& copy, const ModelWeights& weights,
                   const Resources& resources) {
   const auto leaf = std::ranges::find(weights.duplicates, Path{{copy.name}}, &Leaf::path);
   return leaf != weights.duplicates.end() &&
          !same_weight(leaf->tensor, weights.model.tensors().at(copy.original), resources);
 }
-
-}  // namespace
 
 void require_true_duplicates(const ModelWeights& weights, const Resources& resources) {
   for (const BoundRecipe::Duplicate& copy : weights.model.duplicates(Copies::kExact)) {

@@ -4,6 +4,10 @@
 
 namespace tensorferry {
 
+// Reads `copy` and its original, if it is stored.
+[[nodiscard]] bool copy_differs(const BoundRecipe::Duplicate& copy, const ModelWeights& weights,
+                                const Resources& resources);
+
 // Reads the stored copies that must equal their originals, and throws Error if one does not.
 void require_true_duplicates(const ModelWeights& weights, const Resources& resources);
 

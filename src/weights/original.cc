@@ -8,6 +8,7 @@
 #include "match/diagnosis.h"
 #include "maxtext/paths.h"
 #include "maxtext/wrapping.h"
+#include "weights/copies.h"
 
 namespace tensorferry {
 namespace {
@@ -103,6 +104,7 @@ Original::Original(const Checkpoint& source, const ResolvedModel& resolved, cons
     : options_(options) {
   if (options.text_only) return;
   ConversionRecord record = ConversionRecord::read(source.provenance);
+  is_untrained_ = !record.family.empty() && record.run_flags.empty() && options.adapter.path.empty();
   BoundRecipe model = resolved.model;
   Tree own;
   if (std::optional<Unwrapped> maxtext = unwrap_weights(source.tree)) {
@@ -156,12 +158,20 @@ std::optional<Original::Found> Original::with_rest(Checkpoint candidate,
         probe([&] { return load_weights(candidate, described, {.multimodal = true, .dtype = dtype}); });
     if (whole && whole->found.tree.size() > weights->found.tree.size()) weights = whole;
   }
-  std::set<std::string> held = parts_held(rest, *weights);
-  return Found{std::make_shared<const Checkpoint>(std::move(candidate)), std::move(weights), std::move(rest),
-               std::move(held)};
+  Found found{std::make_shared<const Checkpoint>(std::move(candidate)), weights, std::move(rest)};
+  found.held = parts_held(found);
+  if (found.checkpoint->location.store->traits().is_remote) return found;
+  // A prediction layer that a run has trained goes with the model's own embedding and head.
+  if (!is_untrained_ && found.held.size() == found.rest.parts().size()) return found;
+  for (const auto& copy : weights->model.duplicates(BoundRecipe::Copies::kMayDiffer)) {
+    if (copy_differs(copy, *weights, options_.resources)) found.false_copies.insert(copy.name);
+  }
+  if (is_untrained_) found.held = parts_held(found);
+  return found;
 }
 
-std::set<std::string> Original::parts_held(const RestOfModel& rest, const ModelWeights& theirs) const {
+std::set<std::string> Original::parts_held(const Found& found) const {
+  const ModelWeights& theirs = *found.weights;
   std::vector<Mapping> mappings = theirs.mappings;
   // Towers and prediction layers are never stacked. A library has other paths for its tower.
   std::erase_if(mappings, [&](const Mapping& mapping) {
@@ -170,9 +180,11 @@ std::set<std::string> Original::parts_held(const RestOfModel& rest, const ModelW
   });
   std::set<Path> held;
   for (const Leaf& leaf : expected_hf(mappings, DType::kBfloat16)) held.insert(leaf.path);
-  for (const Leaf& leaf : theirs.duplicates) held.insert(leaf.path);
+  for (const Leaf& leaf : theirs.duplicates) {
+    if (!found.false_copies.contains(join(leaf.path))) held.insert(leaf.path);
+  }
   std::set<std::string> parts;
-  for (const auto& [part, tree] : rest.parts()) {
+  for (const auto& [part, tree] : found.rest.parts()) {
     if (std::ranges::all_of(tree, [&](const Leaf& leaf) { return held.contains(leaf.path); }))
       parts.insert(part);
   }
@@ -306,6 +318,12 @@ void Original::take_rest(const ModelWeights& weights, Converted& out) const {
     const std::size_t before = taken.size();
     for (const Leaf& leaf : tree) {
       const std::string name = join(leaf.path);
+      if (found_->false_copies.contains(name) && !found_->held.contains(part) &&
+          own.contains(repeats.at(name)) && own.at(repeats.at(name)).shape() == leaf.tensor.shape()) {
+        std::erase_if(out.tree, [&](const Leaf& copy) { return copy.path == leaf.path; });
+        taken.push_back(leaf);
+        continue;
+      }
       if (own.contains(name) || (found_->held.contains(part) && !repeats.contains(name))) continue;
       // A prediction layer's copy of the embedding follows the one that was trained.
       const bool follows = repeats.contains(name) && own.contains(repeats.at(name));

@@ -23,11 +23,12 @@ class Original {
     std::shared_ptr<const Checkpoint> checkpoint;
     std::shared_ptr<const ModelWeights> weights;
     RestOfModel rest;
-    std::set<std::string> held;  // the parts that the source has itself
+    std::set<std::string> held;          // the parts that the source has itself
+    std::set<std::string> false_copies;  // the tensors that should repeat another one, and do not
   };
 
   [[nodiscard]] std::optional<Found> with_rest(Checkpoint candidate, const ResolvedModel& resolved) const;
-  [[nodiscard]] std::set<std::string> parts_held(const RestOfModel& rest, const ModelWeights& theirs) const;
+  [[nodiscard]] std::set<std::string> parts_held(const Found& found) const;
   // Returns why `found` cannot be the original of a checkpoint with that record, or an empty text.
   [[nodiscard]] std::string objection_to(const Found& found, const ConversionRecord& record,
                                          const ResolvedModel& resolved) const;
@@ -38,7 +39,8 @@ class Original {
 
   const ConvertOptions& options_;
   bool holds_tower_ = false;
-  bool tower_fits_ = false;  // the source has MaxText's names, and the tower that its config describes
+  bool is_untrained_ = false;  // a conversion wrote the source
+  bool tower_fits_ = false;    // the source has MaxText's names, and the tower that its config describes
   std::set<std::string> held_paths_;  // of a source with MaxText's names
   bool can_complete_ = false;         // the right original would be used
   std::optional<Found> found_;

@@ -68,6 +68,8 @@ def test_a_model_without_a_head_must_be_marked_tied(tiny, tmp_path):
     ("family", "name"),
     [
         ("llama2", "model.layers.0.self_attn.rotary_emb.inv_freq"),
+        ("deepseek3", "model.layers.5.eh_proj.weight"),
+        ("glm5.1", "model.layers.4.eh_proj.weight"),
         ("gemma4", "model.vision_tower.std_scale"),
         ("llama4", "vision_model.class_embedding"),
         ("qwen3.5-moe", "model.visual.pos_embed.weight"),

@@ -76,11 +76,13 @@ def test_a_restore_takes_them_only_if_its_target_has_them(model, tmp_path, is_co
         assert digests(flatten(restored["params"])) == digests(flatten(expected))
 
 
-def test_a_head_of_its_own_gets_a_warning(model, tmp_path):
+def test_a_head_of_its_own_gets_a_warning_and_comes_from_the_original(model, tmp_path):
     head = f"{LAYER}shared_head.head.weight"
     source = edited(model, tmp_path / "hf", lambda weights: weights.update({head: -weights[head]}))
     (warning,) = cli.convert(source, tmp_path / "maxtext")["warnings"]
     assert_mentions(warning, head, "differs from lm_head.weight")
+    assert cli.convert(tmp_path / "maxtext", tmp_path / "back")["original"] == str(source)
+    assert_same_weights(tmp_path / "back", source)
 
 
 @pytest.mark.parametrize("has_layer", [True, False])
