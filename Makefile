@@ -48,6 +48,8 @@ sdist: packagers
 
 # These cut a job at every call, or run many histories, and take most of the unit tests' time.
 slow_unit_tests := Tiers/PowerCut.*:Outputs/Resume.*:Stores/Histories.*
+# `make test` leaves these cases of them to `make test-full`.
+full_unit_tests := Outputs/Resume.*/Planes:Outputs/Resume.*/Files:Outputs/Resume.*/OneFile
 
 unit: test-packages
 	$(configure) -B build $(ccache) -DTENSORFERRY_TESTS=ON
@@ -55,7 +57,7 @@ unit: test-packages
 	$(call unit_tests,env GTEST_FILTER='-$(slow_unit_tests)' build)
 
 test: test-build
-	$(call unit_tests,build)
+	$(call unit_tests,env GTEST_FILTER='-$(full_unit_tests)' build)
 	$(pytest) -m 'not full' $(PYTEST_ARGS)
 
 test-full: test-build overlays sanitize

@@ -49,7 +49,8 @@ tensors:
     sizes: {inputs: embed}
 
 leave_out:
-  - when: shape('{remnant}.eh_proj.weight') and not shape('{remnant}.self_attn.o_proj.weight')
+  - when: (shape('{remnant}.eh_proj.weight') or shape('{remnant}.enorm.weight')) and
+      not shape('{remnant}.self_attn.o_proj.weight')
     hf: "{remnant}.*"
     say: a part of a multi-token-prediction layer that has no attention, which MaxText has no place for
 

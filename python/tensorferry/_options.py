@@ -42,6 +42,13 @@ def _fits(value: Any, hint: Any) -> bool:
     return kind is Any or isinstance(value, kind)
 
 
+def _described(hint: Any) -> str:
+    kind, parts = typing.get_origin(hint), typing.get_args(hint)
+    if kind in (types.UnionType, typing.Union, Literal):
+        return " | ".join(map(repr if kind is Literal else _described, parts))
+    return "None" if hint is types.NoneType else hint.__name__ if isinstance(hint, type) else str(hint)
+
+
 def check_arguments(function: Callable[..., Any], arguments: Mapping[str, Any]) -> None:
     """Raises a TypeError or ValueError that names any argument which `function`'s annotations rule out.
 
@@ -54,8 +61,7 @@ def check_arguments(function: Callable[..., Any], arguments: Mapping[str, Any]) 
         if name not in hints and name not in function.__code__.co_varnames + function.__code__.co_cellvars:
             raise TypeError(f"unexpected keyword argument {name!r}")
         if not _fits(value, hint := hints.get(name, Any)):
-            wanted = hint.__name__ if isinstance(hint, type) else hint
-            raise TypeError(f"{name} is {wanted}, not a {type(value).__name__}")
+            raise TypeError(f"{name} is {_described(hint)}, not a {type(value).__name__}")
         is_number = {int, float} & {hint, *typing.get_args(hint)} and hasattr(value, "__float__")
         least, limit = int(name.endswith(COUNTS)), 2 ** (31 if name == "threads" else 63)
         if is_number and not (least <= float(value) < limit or value == float("inf")):

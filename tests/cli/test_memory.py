@@ -31,6 +31,7 @@ def in_zstd_frames(source, folder):
     return folder / "frames"
 
 
+@pytest.mark.full
 def test_a_2_gb_llama_there_and_back(tmp_path):
     model = shapes.dense("llama", 2048, 8192, 14, 16, vocab_size=32_000)
     source = generate.write_model(tmp_path / "source", model, shards=2)

@@ -10,10 +10,12 @@ import pytest
 
 from support import cli, stock_orbax
 from support.arrays import FORMS, form_flags, small_tree, values
+from support.conditions import full
 from support.forked import forked
 from support.weights import BF16, digests, flatten, write_weights
 
 DEFAULT_FORM = "ocdbt-zarr3-none"
+QUICK_FORMS = (DEFAULT_FORM, "files-zarr2-planes")
 BLOSC_START = b"\x02\x01\x81"  # two versions and the flags; the element size follows
 
 
@@ -48,7 +50,7 @@ def checksummed_files(item):
     return [file for file in files_in(item) if not file.name.startswith(bare)]
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", [form if form in QUICK_FORMS else full(form) for form in FORMS])
 def test_no_flipped_bit_gives_us_wrong_values(tmp_path, form):
     item = written(tmp_path, "--to", "orbax", *form_flags(form))
     refused = 0

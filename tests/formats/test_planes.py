@@ -94,6 +94,7 @@ def test_blocks_out_of_order_as_threads_write_them(tmp_path):
     assert cli.digests(tmp_path / "item") == digests(weights)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("length", [pytest.param(7, marks=pytest.mark.full), 300])
 def test_no_bit_of_a_frame_s_head_gives_wrong_values(tmp_path, length):
     weights = dict(w=values((length,), BF16))

@@ -41,6 +41,7 @@ def test_a_run_alternates_at_every_step(tmp_path, api, count):
     assert np.asarray(tensorferry.open(tmp_path, step=3, item="state")["step"]) == 3
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("api", "count"), [("v0", 1), ("v1", 2), full("v0", 2), full("v1", 1)])
 def test_a_run_alternates_in_a_bucket(gcs, api, count):
     for step in (1, 2, 3):

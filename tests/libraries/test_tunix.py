@@ -276,6 +276,7 @@ def export_beside_its_base(folder):
     tensorferry.hf_weights(tree | dict(model=stock_tunix.random_model(folder)), config=folder, lora=rule)
 
 
+@pytest.mark.full
 def test_a_base_under_the_usual_name_does_not_pass_for_the_adapted_model(model):
     with pytest.raises(ChildProcessError, match="2 models"):
         export_beside_its_base(model("qwen3"))

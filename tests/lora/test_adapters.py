@@ -179,6 +179,7 @@ def test_the_scale_matches_peft_and_survives_a_round_trip(tiny, tmp_path, config
         np.testing.assert_array_equal(rounded[name], weight.astype(BF16))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("family", "config", "tied"),
     [

@@ -49,7 +49,7 @@ def error_of(function, *args, **kwargs):
 @pytest.mark.parametrize(
     "setup",
     [
-        PLAIN,
+        full(PLAIN),
         NF4,
         Setup("linen", qtype=ml_dtypes.int4),
         full(Setup("linen", devices=4)),

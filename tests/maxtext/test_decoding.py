@@ -46,6 +46,7 @@ def test_unscanned_models_give_the_logits_of_transformers_under_old_names_too(ti
     )
 
 
+@pytest.mark.full
 def test_the_layout_is_the_flags_or_else_the_checkpoints(tiny, tmp_path):
     args = cli.convert(tiny("llama2"), tmp_path / "unscanned", "--layout", "unscanned")["maxtext_args"]
     expected = stock_transformers.logits(tiny("llama2"), TOKENS)
@@ -83,6 +84,7 @@ def stock_digests(item):
     return weights.digests(rewrite.leaves(item))
 
 
+@pytest.mark.full
 def test_the_standalone_checkpointer_saves_reads_back_and_resumes(tmp_path):
     stock = run(STANDALONE, tmp_path / "stock", ours=False, steps=3, **LLAMA)
     ours = run(STANDALONE, tmp_path / "ours", steps=3, **LLAMA)

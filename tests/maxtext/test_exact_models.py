@@ -77,6 +77,7 @@ def test_the_launcher_meets_the_logits_of_transformers_at_2000_positions(models,
     assert gap(launcher_logits(args, LONG), stock_transformers.logits(models(name), LONG)) < TOLERANCE
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", [name if name == "llama3.2" else full(name) for name in MODELS])
 def test_without_the_launchers_arguments_it_is_another_model(models, tmp_path, name):
     args = only_stock(arguments(models(name), tmp_path))
@@ -244,6 +245,7 @@ def test_the_arguments_are_known_by_their_full_names():
     }
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("lines", "message"),
     [

@@ -4,12 +4,24 @@ import numpy as np
 import pytest
 
 from support import cli, stock_maxtext, stock_transformers
-from support.families import FAMILIES, TOKENS, carry_all, families_and_layouts, layouts_of
+from support.families import TOKENS, carry_all, families, families_and_layouts, layouts_of
 from support.weights import assert_same_weights, read_config
+
+# Each of these differs little from another family, which `make test` runs in MaxText.
+VARIANTS = (
+    "llama2",
+    "llama3.1-tied",
+    "gemma3-vision",
+    "gemma4",
+    "gemma4-e4b",
+    "llama4",
+    "deepseek3",
+    "qwen3.5-moe",
+)
 
 
 def is_usual(family, layout):
-    return layout == layouts_of(family, with_tower=True)[0] and family != "gemma4-e4b"
+    return layout == layouts_of(family, with_tower=True)[0] and family not in VARIANTS
 
 
 @pytest.mark.parametrize(("family", "layout"), families_and_layouts(is_usual))
@@ -34,7 +46,7 @@ def test_the_round_trip_is_bit_for_bit(tiny, tmp_path, family, layout):
     assert cli.report("inspect", tmp_path / "maxtext")["layout"] == layout
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", families("llama3.1", "gemma3-vision", "gpt-oss", "qwen3-vl-moe"))
 def test_transformers_loads_the_export(tiny, tmp_path, family):
     cli.convert(tiny(family), tmp_path / "maxtext", *carry_all(family))
     cli.convert(tmp_path / "maxtext", tmp_path / "back", *carry_all(family))

@@ -128,6 +128,7 @@ def training_run(tiny, tmp_path_factory, layouts):
     return model, args, folder / "run/checkpoints", stock_maxtext.train(args, folder, steps=5, **TRAINING)
 
 
+@pytest.mark.full
 def test_maxtext_trains_and_decodes_from_params_only(training_run, layouts, tmp_path):
     model, _, checkpoints, losses = training_run
     flags = ("--step", 2, "--params-only", "--config", model)

@@ -10,7 +10,6 @@ from support.weights import BF16, digests, flatten, read_weights
 QUICK = {
     ("llama3.1", "scanned"),
     ("qwen3", "unscanned"),
-    ("gemma4-moe", "scanned"),
     ("gemma2", "unscanned"),
     ("deepseek3", "scanned"),
 }

@@ -35,7 +35,9 @@ def assert_computes(checkpoint, logits, folder):
     ],
     ids=["small", "small-saved-again", "tied-by-default", "ministral3-tied", "ministral3-defaults"],
 )
-def test_mistral_3_converts_without_its_tower_and_comes_back_as_the_text_model(tmp_path, config, stated):
+def test_mistral_3_converts_without_its_tower_and_comes_back_with_it_or_as_the_text_model(
+    tmp_path, config, stated
+):
     """`stated` is the outer tie_word_embeddings of the files. Published ones have a head and say nothing."""
     made = named_class.make_model(tmp_path / "made", config)
     config = without(config, "tie_word_embeddings") | (dict(tie_word_embeddings=stated) if stated else {})
@@ -45,7 +47,9 @@ def test_mistral_3_converts_without_its_tower_and_comes_back_as_the_text_model(t
     left_out = {each["name"] for each in cli.convert(model, tmp_path / "maxtext")["left_out"]}
     assert left_out == {name for name in read_weights(model) if not name.startswith("language_model.")}
     assert_computes(tmp_path / "maxtext", expected, tmp_path)
-    cli.convert(tmp_path / "maxtext", tmp_path / "back")
+    cli.convert(tmp_path / "maxtext", tmp_path / "whole")
+    np.testing.assert_array_equal(named_class.logits(tmp_path / "whole", TOKENS), expected)
+    cli.convert(tmp_path / "maxtext", tmp_path / "back", "--text-only")
     assert read_config(tmp_path / "back")["model_type"] == config["text_config"]["model_type"]
     np.testing.assert_allclose(named_class.logits(tmp_path / "back", TOKENS), expected, rtol=0, atol=1e-5)
 

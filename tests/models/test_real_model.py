@@ -14,6 +14,7 @@ LAYOUTS = ["scanned", "unscanned"]
 
 
 # Compiling 30 separate layers takes minutes.
+@pytest.mark.full
 @pytest.mark.parametrize("layout", ["scanned", pytest.param("unscanned", marks=pytest.mark.full)])
 def test_maxtext_meets_the_logits_of_transformers(smollm2, tmp_path, layout):
     ids = [tokenizers.Tokenizer.from_file(str(smollm2 / "tokenizer.json")).encode(TEXT).ids[:24]]

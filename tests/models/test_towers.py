@@ -103,9 +103,9 @@ def test_qwen3_omni_speaks_only_with_the_talker_of_its_original(whole, tmp_path)
 @pytest.mark.parametrize(
     ("name", "flags"),
     [
-        ("qwen3-omni", ["--multimodal"]),
+        ("qwen3-omni", []),
         ("weaver", []),
-        full("qwen3-omni", []),
+        full("qwen3-omni", ["--multimodal"]),
         full("weaver", ["--multimodal"]),
         full("llama4", ["--multimodal"]),
     ],

@@ -61,6 +61,7 @@ def scanned(tree):
     return jax.tree.map(stack, tree, is_leaf=lambda node: isinstance(node, dict))
 
 
+@pytest.mark.full
 @in_worker
 @each_mesh
 def test_a_scanned_run_resumes_unscanned_with_its_moments(tmp_path, devices):

@@ -104,6 +104,7 @@ def test_all_copies_of_a_window_start_before_one_is_awaited(tmp_path):
     restore(devices=4)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("writer", ["tensorferry", "orbax"])
 @pytest.mark.parametrize("axes", [(), ("x",), (None, "x")])
 def test_no_chunk_is_read_twice(tmp_path, writer, axes):

@@ -77,6 +77,7 @@ def test_whole_shards_are_copied_once_and_all_start_together(tmp_path):
     assert sorted(shard.shape for shard in shards) == [(512, 2048)] * 4 + [(2048, 512)] * 4 + [(2048, 2048)]
 
 
+@pytest.mark.full
 @in_worker
 @pytest.mark.parametrize("staging", ["1MB", "21MiB", "70MiB"])
 @pytest.mark.parametrize("device_kind", ["cpu", "accelerator"])

@@ -109,6 +109,7 @@ def warm_peak_mib(job):
     return growth.peak_mib(), result
 
 
+@pytest.mark.full
 @forked
 @pytest.mark.parametrize(
     ("stored", "wanted"), [("bfloat16", "float64"), ("int64", "int32"), ("int8", "int4")]
@@ -158,6 +159,7 @@ def test_a_slice_with_steps(tmp_path):
     assert peak <= OVERHEAD_MIB
 
 
+@pytest.mark.full
 @each_device_kind
 def test_replicas_that_exchange_an_array_larger_than_the_budget(tmp_path, device_kind):
     tree = [np.ones((6144, 4096), np.float32), *np.ones((32, 512, 512), np.float32)]

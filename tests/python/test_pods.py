@@ -271,6 +271,7 @@ def tiers_of(folder, host, period):
     )
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("count", "period"), [(4, 1), (4, 100), full(8, 1), full(8, 100)], ids=lambda number: str(number)
 )

@@ -122,7 +122,7 @@ def assert_read_once(counts, stored):
 
 @pytest.mark.parametrize(
     ("device_kind", "count", "devices"),
-    [("accelerator", 2, 2), ("cpu", 4, 1), full("cpu", 3, 2), full("accelerator", 4, 2)],
+    [("accelerator", 2, 2), full("cpu", 4, 1), full("cpu", 3, 2), full("accelerator", 4, 2)],
 )
 def test_a_job_reads_the_state_once(tmp_path, device_kind, count, devices):
     tree = uneven_tree()
@@ -267,6 +267,7 @@ def test_a_mesh_of_some_of_the_processes(tmp_path):
     assert processes.run(3, restore) == [0.5, 0.5, 0]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("qtype", [full(None), "nf4"])
 def test_a_hugging_face_base_and_its_adapter_are_exchanged(tmp_path, tiny, qtype):
     """The base is summed and quantised only once it is complete, so all is as in a single process."""

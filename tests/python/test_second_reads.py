@@ -32,7 +32,7 @@ def save_steps(directory, steps, **options):
             manager.save(step, dict(w=np.full(1 << 12, step)), iterator=Position(step))
 
 
-@pytest.mark.parametrize("status", [404, 503])
+@pytest.mark.parametrize("status", [404, pytest.param(503, marks=pytest.mark.full)])
 def test_no_single_bad_answer_changes_the_item_or_the_step(s3, monkeypatch, status):
     save_steps(s3 / "run", [1, 2], item="items")
     monkeypatch.setenv("TENSORFERRY_MAX_ATTEMPTS", "1")

@@ -53,6 +53,7 @@ def saved(bucket, folder, tree, **options):
     return bucket.upload(folder / "saved", "saved")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("compress", ["none", "planes"])
 def test_neighboring_chunks_share_a_request_across_tensors(s3, tmp_path, compress):
     tree = {f"w{i}": noise(512, 3000 + i) for i in range(48)}
@@ -125,6 +126,7 @@ def digests_through_windows(url, shape, **environment):
     return weights.digests(jax.device_get(tensorferry.restore(url, target, memory=128 * MIB)))
 
 
+@pytest.mark.full
 def test_a_large_foreign_chunk_comes_once_over_many_connections_within_the_budget(s3, tmp_path):
     tree = dict(w=noise(8192, 8192))
     url, out = (

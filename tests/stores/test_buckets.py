@@ -153,6 +153,7 @@ def test_many_reads_are_in_flight_on_one_thread(s3, tmp_path):
     assert not all_here.broken
 
 
+@pytest.mark.full
 def test_bucket_to_bucket_stays_within_the_budget(s3, tmp_path):
     arrays = {f"w{i}": np.full((2048, 2048), i, np.float32) for i in range(12)}
     source = s3.upload(weights.write_weights(tmp_path / "m.safetensors", arrays), "source")

@@ -72,6 +72,7 @@ def test_the_names_of_a_saves_objects_are_not_in_sequence(s3):
     assert len({number // 1000 for number in numbers}) == len(numbers) == 3
 
 
+@pytest.mark.full
 def test_parts_are_sent_side_by_side(s3):
     all_here = threading.Barrier(12, timeout=60)
     first = iter(range(12))
@@ -168,6 +169,7 @@ def test_an_old_step_is_removed_in_batches(bucket):
     assert len(save_over_many_files(bucket)) < 20
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("answer", [403, 501, (200, b"<DeleteResult/>", {})])
 def test_what_a_batch_does_not_remove_is_removed_one_by_one(bucket, answer):
     bucket.proxy.fault = lambda each: answer if is_removal(each) and each.method == "POST" else None

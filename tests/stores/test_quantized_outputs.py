@@ -41,6 +41,7 @@ def test_a_finished_output_is_told_from_another(tiny, tmp_path):
     assert "--overwrite" in cli.error("convert", other, output, *NVFP4, "--resume")
 
 
+@pytest.mark.full
 def test_a_killed_conversion_goes_on_in_a_bucket(bucket, midsize, unbroken, tmp_path):
     def is_midway():
         return any(re.search(rf"{JOURNAL}(/|%2F)2($|[?&])", each.path) for each in bucket.proxy.requests)

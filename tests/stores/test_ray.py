@@ -54,6 +54,7 @@ def held_writer(ray, driver, output, besides=None):
         time.sleep(0.005)
 
 
+@pytest.mark.full
 def test_a_killed_worker_s_lot_is_done_again(ray, midsize, tmp_path):
     with spread(ray, midsize, "out", "--compress", "planes", cwd=tmp_path) as driver:
         held_writer(ray, driver, tmp_path / "out").kill()

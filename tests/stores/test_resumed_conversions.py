@@ -69,6 +69,7 @@ def test_a_killed_conversion_goes_on_in_a_bucket(bucket, midsize, tmp_path, to):
     assert not list(tmp_path.rglob("*orbax-checkpoint-tmp*"))
 
 
+@pytest.mark.full
 def test_the_file_to_replace_is_not_taken_for_one_whose_upload_is_lost(s3, midsize, tmp_path):
     output, flags = s3 / "out.safetensors", ("--memory", "32MiB", "--overwrite")
     cli.convert(midsize, output)

@@ -218,6 +218,7 @@ def assert_ctrl_c_ends(args, is_waiting, **environment):
             process.kill()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("hung", ["all", "deletes"])
 @pytest.mark.parametrize("to", ["orbax", "safetensors"])
 def test_ctrl_c_ends_the_clean_up_on_a_server_that_hangs(s3, model, to, hung):

@@ -119,6 +119,7 @@ def test_a_stalled_write_is_raced_and_may_land_after_the_commit(bucket, part):
     assert (value_at(run), bucket.files()) == (1, committed)
 
 
+@pytest.mark.full
 def test_a_flag_and_a_page_that_land_after_the_commit_do_not_undo_it(s3):
     """The two would make the step's files look like those of an unfinished save."""
     held, gate = {}, threading.Event()

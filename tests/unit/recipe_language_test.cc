@@ -115,7 +115,7 @@ TEST(Recipe, AWrongOneIsRefusedWithItsLine) {
       {"tensors:\n  - {hf: a, maxtext: b, axes: embed, scale: 0}", "6", "cannot be undone"},
       {"tensors:\n  - {hf: a, maxtext: b, axes: embed, dtype: int8}", "6", "float32"},
       {"tensors:\n  - {hf: model.norm.weight, maxtext: b, axes: embed}", "6", "a second rule"},
-      {"tensors:\n  - include: blocks/mpl", "6", "did you mean blocks/mlp"},
+      {"tensors:\n  - include: blocks/nroms", "6", "did you mean blocks/norms"},
       {"defaults:\n  a: &loop [*loop]", "6", "inside what it stands for"},
       {"defaults:\n  a: &a {b: 1}\n  <<: *a", "7", "merges nothing"},
       {"defaults:\n  mlp_bias: no", "6", "write false"},

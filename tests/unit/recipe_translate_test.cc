@@ -2,7 +2,6 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include <boost/algorithm/string/erase.hpp>
 #include <filesystem>
 #include <fstream>
 
@@ -75,22 +74,22 @@ TEST_F(Translate, EveryNamedModelGoesThereAndBack) {
     EXPECT_THAT(recipe_text(recipe.name), HasSubstr("name: " + recipe.name));
     for (const std::string& name : recipe.models) {
       SCOPED_TRACE(name);
-      const Checkpoint source = model(name);
-      const Converted there = translate(source, {});
+      Checkpoint source = model(name);
+      BoundRecipe whole(recipe_of_model(name), preset_config(*recipe_of_model(name), name));
+      whole.set_multimodal(whole.has_tower());
+      if (whole.has_tower()) source.tree = expected_hf(whole.mappings(), DType::kBfloat16);
+      const Converted there = translate(source, {.multimodal = whole.has_tower()});
       EXPECT_THAT(there.warnings, IsEmpty());
       Checkpoint bare = saved(there);
       bare.files.clear();
-      const Converted back = translate(bare, {.model = {.model = name}});
-      EXPECT_EQ(back.tree.size(), source.tree.size());
-      // The configs of Gemma 3 and Qwen3-VL promise a tower, so their text models are exported alone.
-      Tree expected = source.tree;
-      for (Leaf& leaf : expected) {
-        if (recipe.name.starts_with("qwen3-vl"))
-          boost::erase_first(leaf.path.front().text, "language_model.");
-      }
-      if (recipe.name != "gemma3") {
-        EXPECT_TRUE(types(back.tree) == types(expected));
-      }
+      Tree back = translate(bare, {.model = {.model = name}}).tree;
+      // An export also writes the integer constants that a recipe computes.
+      std::erase_if(back, [](const Leaf& leaf) {
+        return leaf.tensor.dtype() == DType::kInt64 && leaf.tensor.rank() == 1;
+      });
+      std::vector<std::pair<std::string, std::string>> odd;
+      std::ranges::set_symmetric_difference(types(back), types(source.tree), std::back_inserter(odd));
+      EXPECT_THAT(odd, IsEmpty());
     }
   }
 }
