@@ -39,6 +39,7 @@ defaults:
   hc_sinkhorn_iters: 20
 
 let:
+  prefix: ('language_model_inside' if outer.text_config else 'plain')
   has_prediction: shape('model.language_model.layers.{layers}.enorm.weight') or
     shape('model.layers.{layers}.enorm.weight') or shape('params/mtp/enorm/weight')
   stated_predictions: config.num_nextn_predict_layers
@@ -196,5 +197,7 @@ forward:
   unsupported: 'residual streams or delta attention by channel, which GLM-5.3 needs'
 
 models:
-  glm5.3-flash: {architectures: [Glm5NextForConditionalGeneration], text_config: {model_type: glm5_next_text,
-                 index_kpool: 4, num_nextn_predict_layers: 1, pad_token_id: 154820}}
+  glm5.3-flash:
+    architectures: [Glm5NextForConditionalGeneration]
+    vision_config: {depth: 24}
+    text_config: {model_type: glm5_next_text, index_kpool: 4, num_nextn_predict_layers: 1, pad_token_id: 154820}
