@@ -101,7 +101,7 @@ struct TokenTable {
 
 Tensor resized_table(const TokenTable& table, const ConvertOptions& options) {
   const std::int64_t wanted = options.vocab_size;
-  const Tensor kept = slice(table.tensor, table.axis, 0, std::min(table.tokens, wanted));
+  Tensor kept = slice(table.tensor, table.axis, 0, std::min(table.tokens, wanted));
   if (wanted <= table.tokens) return kept;
   if (!is_wide_float(kept.dtype()) || table.holds_integers)
     throw invalid("{} holds whole numbers or codes, which have no mean to give new tokens",

@@ -50,6 +50,7 @@ TEST(Sums, AMeanIsThatOfFloat64RoundedOnce) {
       for (const std::int64_t count : kSumCounts) {
         std::vector<Packed> inputs;
         std::vector<FloatRun> runs;
+        runs.reserve(std::size(kWideFloats));
         for (const DType dtype : kWideFloats)
           runs.push_back(inputs.emplace_back(normal_values(count, runs.size()), dtype).run());
         std::vector<double> wanted(count);
