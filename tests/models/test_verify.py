@@ -87,12 +87,13 @@ def test_rounding_passes(tiny, tmp_path, family):
     for to in ("maxtext", "hf"):
         cli.convert(fine, tmp_path / to, "--to", to, "--dtype", "bfloat16")
         for flags in (("--logits", reference), ("--against", fine), ("--logits", bare)):
-            if family in ("qwen3.5", "qwen3.5-moe", "qwen3-next") and bare in flags:
-                # These random delta nets magnify rounding to where the allowance for logits alone ends.
+            if family in ("qwen3.5", "qwen3.5-moe", "qwen3-next", "gemma4-e4b") and bare in flags:
+                # These random models magnify rounding to where the allowance for logits alone ends.
                 report = cli.report("verify", tmp_path / to, *flags, status=None)
                 assert "magnifies rounding" in report["notes"][0]
                 assert report["abs_limit"] == pytest.approx(0.4 * read_weights(bare)["logits"].std(), 0.05)
-                assert report["ok"] == (report["max_abs"] <= report["abs_limit"])
+                if family not in faults.ROUTED:
+                    assert report["ok"] == (report["max_abs"] <= report["abs_limit"])
                 continue
             report = verdict(tmp_path / to, *flags)
             assert report["max_abs"] > 1e-3

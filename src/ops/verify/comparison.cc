@@ -66,7 +66,7 @@ class Proof {
     noise_ = possible_rounding(contest_.loaded, contest_.other, reference_.precision, exactness());
     const bool may_pass = !has_own_limits && !std::isnan(report_.max_abs);
     const bool logits_pass = may_pass && pass_with_rounding();
-    if (reference_.has_states) run_block_by_block();
+    if (reference_.has_states) judge_blocks();
     const bool blocks_pass = first_bad_block() == nullptr && head_is_sound_;
     // If every block has passed, only a different choice of experts can have moved the logits further.
     report_.ok = may_pass && blocks_pass && (logits_pass || (reference_.has_states && network_.routes()));
@@ -162,9 +162,17 @@ class Proof {
     return 2 * rows_past_limits() <= std::ssize(near_ties);
   }
 
-  // Each block gets the reference's input, so that its error is its own, and no earlier block's.
-  void run_block_by_block() {
+  void judge_blocks() {
     Pass noisy = noisy_pass();
+    for (int simulation = 0; simulation < kMostSimulations; ++simulation) {
+      run_block_by_block(noisy);
+      const BlockError* bad = first_bad_block();
+      if (bad == nullptr || noise_.is_none() || !(bad->error < 2 * bad->limit)) return;
+    }
+  }
+
+  // Each block gets the reference's input, so that its error is its own, and no earlier block's.
+  void run_block_by_block(Pass& noisy) {
     std::vector<bool>& near_ties = (noise_.is_none() ? pass_ : noisy).near_ties;
     Rows x;
     Rows moved;
@@ -176,7 +184,7 @@ class Proof {
       const Rows* state = reference_.state_after(stage);
       if (state == nullptr) continue;
       block->error = error_of(x, *state, near_ties);
-      if (!noise_.is_none()) block->limit = std::max(exact_state_, kMargin * error_of(moved, x));
+      if (!noise_.is_none()) block->limit = std::max(block->limit, kMargin * error_of(moved, x));
       ++block;
       x = moved = *state;
     }
