@@ -22,7 +22,7 @@ def read_weights(path):
     return {
         name: np.frombuffer(tensor["data"], DTYPES[tensor["dtype"]]).reshape(tensor["shape"])
         for file in files
-        for name, tensor in safetensors.deserialize(file.read_bytes())
+        for name, tensor in sorted(safetensors.deserialize(file.read_bytes()))  # Its own order is random.
     }
 
 
