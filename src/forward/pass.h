@@ -35,8 +35,8 @@ struct KvCache {
 // A router's decision for one row.
 struct Routing {
   std::vector<std::int64_t> experts;  // the chosen experts
-  std::vector<float> ranks;           // the selection scores, divided by their spread
-  float gap = 0;                      // the margin to a different choice, in the same unit
+  std::vector<float> ranks;           // their selection scores, less the mean of all
+  float gap = 0;                      // the margin to a different choice; 0 if float32 cannot tell
 };
 
 class Pass {

@@ -95,12 +95,12 @@ Routing Router::choose(std::span<float> scores, const Routing* lead) const {
     std::vector<float> eligible = ranks;
     const float group_gap = drop_groups(eligible);
     const Ranking ranking = rank(eligible, chosen_);
-    routing = {{ranking.order.begin(), ranking.order.begin() + chosen_},
-               {},
-               std::min(group_gap, ranking.gap) / spread};
+    const float gap = std::min(group_gap, ranking.gap);
+    routing = {
+        {ranking.order.begin(), ranking.order.begin() + chosen_}, {}, gap < kExactGap * spread ? 0 : gap};
   }
   const float mean = std::accumulate(ranks.begin(), ranks.end(), 0.0F) / static_cast<float>(ranks.size());
-  for (const std::int64_t expert : routing.experts) routing.ranks.push_back((ranks[expert] - mean) / spread);
+  for (const std::int64_t expert : routing.experts) routing.ranks.push_back(ranks[expert] - mean);
   return routing;
 }
 
@@ -112,9 +112,10 @@ void Router::mark_near_ties(Pass& pass) const {
     for (std::size_t i = 0; i < std::min(before.size(), routings[row].ranks.size()); ++i)
       moves.push_back(routings[row].ranks[i] - before[i]);
   }
-  const float margin = std::max(kExactGap, kGapsMoved * spread_of(moves));
+  // Rounding moves the ranks of all tokens about as far, however widely each token's are spread.
+  const float margin = kGapsMoved * spread_of(moves);
   for (std::size_t row = 0; row < routings.size(); ++row) {
-    if (routings[row].gap < margin) pass.near_ties[row] = true;
+    if (routings[row].gap <= margin) pass.near_ties[row] = true;
   }
 }
 
