@@ -28,7 +28,7 @@ START_SECONDS = 120
 
 # The emulator serves one request at a time, so the others must be able to queue. It also gives the size of a
 # composed object as a number, where Google gives a string and rclone insists on one. And it knows nothing of
-# preconditions or of deleteSourceObjects, nor tells the generation of a download.
+# preconditions, of deleteSourceObjects or of a copy's metadata, nor tells the generation of a download.
 GCS_EMULATOR = """
 import re, socketserver, sys
 from http import HTTPStatus
@@ -62,6 +62,9 @@ def with_generations(handler):
             response.status = HTTPStatus.NOT_FOUND if is_gone else HTTPStatus.PRECONDITION_FAILED
         else:
             handler(request, response, storage)
+            if handler is objects.rewrite and body and response.status == 200:
+                bucket = request.params["bucket_name"]
+                storage.patch_object(bucket, target, storage.get_file_obj(bucket, target) | body)
             if handler is objects.compose and body.get("deleteSourceObjects") and response.status == 200:
                 for part in body["sourceObjects"]:
                     storage.delete_file(request.params["bucket_name"], part["name"])

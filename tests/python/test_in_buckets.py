@@ -39,6 +39,26 @@ def test_a_tree_is_saved_opened_and_restored(bucket):
     assert tensorferry.restore(bucket / "tree")["step"] == 4
 
 
+@pytest.mark.parametrize("fault", [503, "lose"])
+def test_an_overwrite_whose_copies_are_sent_twice_replaces_every_file(bucket, fault):
+    """Two manifests of one size have one CRC-32C, so it must not pass for proof that a copy has worked."""
+    tensorferry.save(bucket / "tree", state(3))
+    seen = set()
+
+    def fail_once(request):
+        is_copy = "/rewriteTo/" in request.path or (request.method == "POST" and "uploadId" in request.path)
+        if is_copy and request.path not in seen:
+            seen.add(request.path)
+            return fault
+
+    bucket.proxy.fault = fail_once
+    for step in (4, 5):
+        seen.clear()
+        tensorferry.save(bucket / "tree", state(step), overwrite=True)
+        assert any("manifest.ocdbt" in path for path in seen)
+        assert tensorferry.restore(bucket / "tree")["step"] == step
+
+
 @pytest.mark.parametrize("last_request", ["_METADATA", "2/commit_success.txt"])
 def test_an_interrupted_save_is_never_taken_for_a_step(s3, last_request):
     save_steps(s3 / "run", [1])

@@ -215,8 +215,7 @@ Bucket::Page gcs_objects(const HttpResponse& response) {
 
 GcsObject gcs_object(const HttpResponse& response) {
   const Json result = gcs_result(response);
-  return {gcs_object_in(result), text_at(result, "crc32c"),
-          text_at(field_at(result, "metadata"), kGcsUploadKey)};
+  return {gcs_object_in(result), text_at(field_at(result, "metadata"), kGcsUploadKey)};
 }
 
 Bucket::Page gcs_folders(const HttpResponse& response) {

@@ -31,12 +31,11 @@ struct S3Page {
 [[nodiscard]] Bucket::Page gcs_objects(const HttpResponse& response);
 [[nodiscard]] Bucket::Page gcs_folders(const HttpResponse& response);
 
-// In the metadata of a composed object, this key names the upload that it was made from.
+// In the metadata of a composed or copied object, this key names the upload or the copy that made it.
 inline constexpr const char* kGcsUploadKey = "tensorferry-upload";
 
 struct GcsObject {
   Bucket::Object object;
-  std::string crc32c;
   std::string upload;  // see kGcsUploadKey
 };
 [[nodiscard]] GcsObject gcs_object(const HttpResponse& response);

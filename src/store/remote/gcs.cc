@@ -39,6 +39,11 @@ std::string new_upload_id() {
   return fmt::format("{:016x}{:08x}", now.count(), std::random_device()());
 }
 
+// Returns the metadata by which a request whose answer was lost knows the object that it made.
+nlohmann::json marked_with(const std::string& id) {
+  return {{"contentType", "application/octet-stream"}, {"metadata", {{kGcsUploadKey, id}}}};
+}
+
 class Gcs final : public Bucket {
  public:
   explicit Gcs(const std::string& name) : Bucket("gs://" + name, {}), name_(name) {}
@@ -52,10 +57,14 @@ class Gcs final : public Bucket {
 
   void copy(const Object& from, const std::string& to, const Approval& approve) override {
     const std::string url = fmt::format("{}/rewriteTo/b/{}/o/{}", url_of("", from.key), name_, escape(to));
+    // A CRC-32C could not identify the copy: it is the same for all files of one size that end in their own,
+    // as OCDBT's manifests and zarr's chunks do.
+    const std::string id = new_upload_id();
+    const std::string body = dump_json(marked_with(id));
     const auto write = [&](const Precondition& precondition) {
       // A large object takes several requests.
       for (std::string token;;) {
-        HttpRequest request = json_request(url, "{}");
+        HttpRequest request = json_request(url, body);
         if (!from.tag.empty()) add_parameter(request, "sourceGeneration", from.tag);
         if (!token.empty()) add_parameter(request, "rewriteToken", token);
         const Outcome outcome =
@@ -64,10 +73,7 @@ class Gcs final : public Bucket {
         if (outcome != Outcome::kDone || token.empty()) return outcome;
       }
     };
-    write_approved(to, approve, write, [&](const Object& found) {
-      const std::string checksum = describe(from.key).crc32c;
-      return found.size == from.size && !checksum.empty() && describe(to).crc32c == checksum;
-    });
+    write_approved(to, approve, write, [&](const Object& /*found*/) { return describe(to).upload == id; });
   }
 
   // An object holds up to 5 TiB.
@@ -252,9 +258,7 @@ class Gcs final : public Bucket {
 
   Outcome compose(const Upload& upload, std::span<const std::string> keys, const std::string& into,
                   const Precondition& precondition) try {
-    nlohmann::json content;
-    content["destination"]["contentType"] = "application/octet-stream";
-    content["destination"]["metadata"][kGcsUploadKey] = upload.id;
+    nlohmann::json content{{"destination", marked_with(upload.id)}};
     for (const std::string& key : keys) content["sourceObjects"].push_back({{"name", key}});
     // A shared upload keeps its parts, since a resumed job must find them all.
     if (upload.is_private) content["deleteSourceObjects"] = true;
