@@ -46,6 +46,10 @@ generating_classes: ["*LMHeadModel", "*CausalLM*"]
 task_classes: ["*ForSequenceClassification", "*ForTokenClassification", "*ForQuestionAnswering"]
 # The classes that need the weights of the towers that their config has.
 multimodal_classes: ["*ForConditionalGeneration"]
+tower_tensors: ["*vis*", "*patch_embed*"]
+# The prediction layers that a recipe may leave out, and the fields of a config that count any kind of them.
+prediction_tensors: ["mtp.*", "*.mtp_layers.*"]
+prediction_counts: [num_nextn_predict_layers, mtp_num_hidden_layers]
 task_heads: ["score.*", "classifier.*", "qa_outputs.*"]
 
 # Fields of a config that no recipe follows, each with a tensor that the model then has.

@@ -29,6 +29,7 @@ let:
   rope_types: ['default']
   rotates_part: true
   maxtext_rotates_part: true
+  left_out_layer: ('mtp.layers.0')
 
 layers:
   scheme: hybrid

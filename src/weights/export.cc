@@ -10,6 +10,7 @@
 #include "weights/constants.h"
 #include "weights/copies.h"
 #include "weights/fp8_kernels.h"
+#include "weights/model_class.h"
 
 namespace tensorferry {
 namespace {
@@ -164,9 +165,7 @@ Converted export_hf(const ModelWeights& weights, std::optional<DType> dtype) {
   if (weights.library == nullptr) add_notes(model, folding_note(weights.mappings, flat, true), out);
   // MaxText has no head for another task, so the export is a language model.
   Value config = model.config();
-  if (const Value classes = config["architectures"];
-      !classes.list().empty() && is_known("task_classes", classes.list().front().plain())) {
-    const std::string name = classes.list().front().plain();
+  if (const std::string name = class_of(config); is_known("task_classes", name)) {
     config = config.merged(
         Value::Map{{"architectures", Value::List{name.substr(0, name.rfind("For")) + "ForCausalLM"}}});
     out.notes.push_back(

@@ -5,10 +5,12 @@
 #include "core/text.h"
 #include "format/any/open.h"
 #include "format/hf/quantized.h"
-#include "match/diagnosis.h"
 #include "maxtext/paths.h"
 #include "maxtext/wrapping.h"
+#include "store/extent.h"
 #include "weights/copies.h"
+#include "weights/model_class.h"
+#include "weights/original_checks.h"
 
 namespace tensorferry {
 namespace {
@@ -26,41 +28,6 @@ std::vector<std::string> stranded_weights(Tree own, BoundRecipe model, bool hold
   return names;
 }
 
-// Returns the first field in which two configs describe different towers, or an empty text.
-std::string differing_tower(const Value& ours, const Value& theirs, bool holds_tower) {
-  if (ours["model_type"] != theirs["model_type"]) return "model_type";
-  for (const auto& [key, value] : theirs.map()) {
-    if (!key.ends_with("_config") || key == "text_config" || is_known("quantization_fields", key)) continue;
-    if (value.is_true() != ours[key].is_true()) return key;
-    if (holds_tower || !value.is_true() || key == "thinker_config") continue;
-    // Saving a config again adds the defaults, and may change the dtype and the names of its classes.
-    for (const auto& [field, setting] : value.map()) {
-      const Value own = ours[key][field];
-      if (setting.text() == nullptr && !setting.is_null() && !own.is_null() && own != setting)
-        return fmt::format("{}.{}", key, field);
-    }
-  }
-  return "";
-}
-
-// Returns how the text model of `theirs` differs from that of `model`, or an empty text. A run may have
-// changed the vocabulary and untied the head, which the rest does not depend on.
-std::string differing_text_model(const ModelWeights& theirs, BoundRecipe model) {
-  if (model.config() == theirs.model.config()) return "";
-  const auto layers_of = [&](BoundRecipe each) {
-    each.choose(theirs.model.choices());
-    each.set_multimodal(false);
-    each.bind_tensors({});
-    std::vector<Mapping> mappings = each.mappings();
-    std::erase_if(mappings, [](const Mapping& mapping) { return mapping.sizes.contains("vocab"); });
-    return expected_hf(mappings, DType::kBfloat16);
-  };
-  const Tree found = layers_of(theirs.model);
-  const Tree wanted = layers_of(std::move(model));
-  const Match fit = match(found, wanted);
-  return fit.ok() ? "" : first_line(diagnose(found, wanted, fit).error());
-}
-
 // A 16-bit model may have a few float32 weights, such as a delta net's decay rates. A run stores them like
 // all others, so only the original shows which they are.
 void keep_float32(const ModelWeights& theirs, const ModelWeights& weights, Converted& out) {
@@ -73,29 +40,24 @@ void keep_float32(const ModelWeights& theirs, const ModelWeights& weights, Conve
   };
   std::vector<Mapping> mappings;
   std::ranges::copy_if(weights.mappings, std::back_inserter(mappings), is_float32);
-  // The config's dtype may be untrue.
-  if (precision_of(theirs.found.tree) == DType::kFloat32 && 4 * mappings.size() > weights.mappings.size())
-    return;
-  // Norms in float32 are a trainer's habit, and no part of how the model was published.
-  if (4 * mappings.size() > weights.mappings.size())
+  if (4 * mappings.size() > weights.mappings.size()) {
+    // So many mean that the config's dtype is untrue, or that a trainer kept every norm in float32. Neither
+    // is how the model was published.
+    if (precision_of(theirs.found.tree) == DType::kFloat32) return;
     std::erase_if(mappings,
                   [](const Mapping& mapping) { return !is_known("float32_weights", mapping.hf_name(0, 0)); });
+  }
   for (Leaf& wide : to_hf(mappings, weights.model.tensors(), DType::kFloat32, {}).tree) {
     const auto leaf = std::ranges::find(out.tree, wide.path, &Leaf::path);
     if (leaf != out.tree.end()) leaf->tensor = std::move(wide.tensor);
   }
 }
 
-// Returns whether the config of `out` names a class with a vision tower, and `out` has none.
-bool lacks_tower_of_class(const ModelWeights& weights, const Converted& out) {
-  const Value& config = weights.model.config();
-  const auto is_tower = [](const Leaf& leaf) {
-    return fits(join(leaf.path), "*vis*") || fits(join(leaf.path), "*patch_embed*");
-  };
-  const Value classes = config["architectures"];
-  return config["vision_config"].is_true() && !classes.list().empty() &&
-         is_known("multimodal_classes", classes.list().front().plain()) &&
-         std::ranges::none_of(out.tree, is_tower);
+// Returns whether `folder` has weights. A clone without Git LFS has only pointers to them.
+bool has_weight_files(const Location& folder) {
+  return std::ranges::any_of(list_if_present(folder), [&](const Entry& file) {
+    return file.name.ends_with(".safetensors") && !holds_lfs_pointer(folder / file.name);
+  });
 }
 
 }  // namespace
@@ -125,11 +87,8 @@ Original::Original(const Checkpoint& source, const ResolvedModel& resolved, cons
   if (model.config()["model_type"] != resolved.model.config()["model_type"]) return;
   can_complete_ = true;
 
-  if (std::optional<Checkpoint> named = named_checkpoint(resolved.config_path)) {
-    const ConversionRecord theirs = ConversionRecord::read(named->provenance);
-    if (record.original.empty() && !theirs.original.empty()) record = theirs;
-    try_named(std::move(*named), record, resolved);
-  }
+  if (const std::optional<Location> named = named_folder(resolved.config_path))
+    try_named(*named, record, resolved);
   if (!found_ && !record.original.empty()) try_recorded(record, resolved);
   // Stock MaxText does not record that it has a tower, which it may have trained.
   if (!found_ && holds_tower_ && !held_paths_.empty() && model.has_tower() && !model.is_multimodal()) {
@@ -204,7 +163,8 @@ std::string Original::objection_to(const Found& found, const ConversionRecord& r
     if (const std::optional<Error> lack = refusal_of([&] { require_indexed(*found.checkpoint); }))
       return first_line(*lack);
     const bool fits_config = theirs.fit.missing.empty() && theirs.fit.misshapen.empty();
-    return fits_config ? "" : "its tensors are not those of its config: " + theirs.misfit().problem();
+    if (!fits_config) return "its tensors are not those of its config: " + theirs.misfit().problem();
+    return misfit_of_prediction_layer(theirs, found.rest);
   }
   const std::vector<std::string> differing =
       found.rest.differing_parts(record.original_sums, found.held,
@@ -219,11 +179,19 @@ std::string Original::objection_to(const Found& found, const ConversionRecord& r
                      printable(record.original));
 }
 
-void Original::try_named(Checkpoint named, const ConversionRecord& record, const ResolvedModel& resolved) {
-  const std::string name = named.location.shown();
+void Original::try_named(const Location& folder, ConversionRecord& record, const ResolvedModel& resolved) {
+  const std::string name = folder.shown();
   std::optional<Found> found;
-  if (const auto refusal = refusal_of([&] { found = with_rest(std::move(named), resolved); }))
+  const std::optional<Error> refusal = refusal_of([&] {
+    Checkpoint named = open_checkpoint(folder);
+    const ConversionRecord theirs = ConversionRecord::read(named.provenance);
+    if (record.original.empty() && !theirs.original.empty()) record = theirs;
+    found = with_rest(std::move(named), resolved);
+  });
+  if (refusal && has_weight_files(folder)) {
+    unreadable_ = about("the rest of the model cannot come from " + name, *refusal);
     findings_.notes.push_back(fmt::format("nothing is taken from {}: {}", name, first_line(*refusal)));
+  }
   if (!found) return;
   if (const std::string objection = objection_to(*found, record, resolved); !objection.empty()) {
     const Error error = mismatch("the rest of the model cannot come from {}: {}", name, objection);
@@ -284,11 +252,20 @@ LoadOptions Original::adjusted(LoadOptions options) const {
 
 void Original::complete(const ModelWeights& weights, Converted& out) const {
   found_ ? take_rest(weights, out) : say_how_to_get_rest(weights, out);
-  if (!weights.record.complete && lacks_tower_of_class(weights, out)) {
-    out.warnings.emplace_back(
-        "config.json describes a vision tower that the export lacks, so transformers would give it random "
-        "weights");
+  const auto is_tower = [](const Leaf& leaf) { return is_known("tower_tensors", join(leaf.path)); };
+  if (weights.record.complete || !class_needs_tower(weights.model.config()) ||
+      std::ranges::any_of(out.tree, is_tower))
+    return;
+  const Error lack = mismatch(
+      "its config names {}, and the export would lack that class's vision tower, which transformers would "
+      "fill with random weights",
+      printable(class_of(weights.model.config())));
+  if (!options_.text_only && !options_.model.allow.mismatch) {
+    throw advise(unreadable_.value_or(lack), {},
+                 "pass --config with the original's folder, weights included; or export the text model alone "
+                 "with --text-only");
   }
+  out.warnings.push_back(first_line(lack));
 }
 
 void Original::say_how_to_get_rest(const ModelWeights& weights, Converted& out) const {
@@ -300,6 +277,8 @@ void Original::say_how_to_get_rest(const ModelWeights& weights, Converted& out) 
                                 [&](const Leaf& leaf) { return join(leaf.path).starts_with(part.first); });
   };
   if (!is_cut && std::ranges::none_of(weights.record.original_sums, is_lacking)) return;
+  if (unreadable_ && !options_.model.allow.mismatch)
+    throw advise(*unreadable_, {}, "or export the text model alone with --text-only");
   out.add(findings_);
   if (can_complete_)
     out.notes.emplace_back(

@@ -1,5 +1,6 @@
-// Completes an export with what its checkpoint never held (rest.h), from the model that it was made from.
-// That is the one which --config names, or else the one in the record, if it is on this machine.
+// Completes an export with the rest of the model: the towers, prediction layers and unused weights that its
+// checkpoint does not hold (rest.h). They come from the original, which is the Hugging Face model that
+// --config names, or else the one in the checkpoint's record, if that is on this machine.
 #pragma once
 #include "weights/export.h"
 #include "weights/rest.h"
@@ -15,7 +16,8 @@ class Original {
   // Returns how the source is to be loaded for complete().
   [[nodiscard]] LoadOptions adjusted(LoadOptions options) const;
 
-  // Adds the rest to `out`, the export of `weights`, or says there how to get it.
+  // Adds the rest to `out`, the export of `weights`, or says there how to get it. Throws Error if the export
+  // would lack what its config describes, or what --config was meant to supply.
   void complete(const ModelWeights& weights, Converted& out) const;
 
  private:
@@ -23,7 +25,7 @@ class Original {
     std::shared_ptr<const Checkpoint> checkpoint;
     std::shared_ptr<const ModelWeights> weights;
     RestOfModel rest;
-    std::set<std::string> held;          // the parts that the source has itself
+    std::set<std::string> held;          // the parts of `rest` that the source holds, and so keeps
     std::set<std::string> false_copies;  // the tensors that should repeat another one, and do not
   };
 
@@ -32,7 +34,8 @@ class Original {
   // Returns why `found` cannot be the original of a checkpoint with that record, or an empty text.
   [[nodiscard]] std::string objection_to(const Found& found, const ConversionRecord& record,
                                          const ResolvedModel& resolved) const;
-  void try_named(Checkpoint named, const ConversionRecord& record, const ResolvedModel& resolved);
+  // An empty `record` is replaced by that of the checkpoint in `folder`.
+  void try_named(const Location& folder, ConversionRecord& record, const ResolvedModel& resolved);
   void try_recorded(const ConversionRecord& record, const ResolvedModel& resolved);
   void take_rest(const ModelWeights& weights, Converted& out) const;
   void say_how_to_get_rest(const ModelWeights& weights, Converted& out) const;
@@ -44,6 +47,7 @@ class Original {
   std::set<std::string> held_paths_;  // of a source with MaxText's names
   bool can_complete_ = false;         // the right original would be used
   std::optional<Found> found_;
+  std::optional<Error> unreadable_;  // why the weights that --config names cannot be used
   Findings findings_;
 };
 

@@ -6,6 +6,7 @@
 #include "format/hf/quantized.h"
 #include "format/hf/wrappers.h"
 #include "weights/export.h"
+#include "weights/model_class.h"
 #include "weights/respell.h"
 
 namespace tensorferry {
@@ -34,14 +35,9 @@ bool has_codes(const Tree& tree) {
   });
 }
 
-std::string class_of(const BoundRecipe& model) {
-  const Value classes = model.config()["architectures"];
-  return classes.list().empty() ? "" : classes.list().front().plain();
-}
-
 // A classifier or an embedding model has its own head, or none, in the place of the recipe's.
 bool differs_only_by_task(const ModelWeights& weights) {
-  const std::string name = class_of(weights.model);
+  const std::string name = class_of(weights.model.config());
   const bool is_headless = is_known("headless_classes", name) && !is_known("generating_classes", name);
   if (!is_headless && !is_known("task_classes", name) && !weights.files.contains(kModulesFile)) return false;
   const Tree expected = weights.expected();
@@ -55,7 +51,7 @@ bool differs_only_by_task(const ModelWeights& weights) {
 
 // Throws Error unless the tree has the task's head or the tower that the config's class needs.
 void require_parts_of_class(const ModelWeights& weights) {
-  const std::string name = class_of(weights.model);
+  const std::string name = class_of(weights.model.config());
   const Value width = weights.model.variable("embed");
   const Value& config = weights.model.config();
   const std::int64_t labels = config["id2label"].is_true() ? std::ssize(config["id2label"].map())
@@ -67,9 +63,9 @@ void require_parts_of_class(const ModelWeights& weights) {
   if (is_known("task_classes", name) && std::ranges::none_of(weights.found.tree, is_head))
     throw mismatch("its config names {}, and it has no head for that task of the shape [{}, {}]",
                    printable(name), labels, width.plain());
-  const auto is_of_tower = [](const LeftOut& leaf) { return fits(leaf.name, "*vis*"); };
-  if (is_known("multimodal_classes", name) && weights.model.config()["vision_config"].is_true() &&
-      !weights.model.is_multimodal() && std::ranges::none_of(weights.findings.left_out, is_of_tower))
+  const auto is_of_tower = [](const LeftOut& leaf) { return is_known("tower_tensors", leaf.name); };
+  if (class_needs_tower(config) && !weights.model.is_multimodal() &&
+      std::ranges::none_of(weights.findings.left_out, is_of_tower))
     throw mismatch("its config names {}, and it has no weights of the vision tower", printable(name));
 }
 
@@ -121,7 +117,7 @@ std::shared_ptr<const ModelWeights> checked_weights(const Checkpoint& source, Re
   resolved.allow = {};
   if (!has_codes(source.tree) && !has_packed_weights(source.tree)) resolved.quantization = {};
   const bool needs_tower =
-      resolved.model.has_tower() && is_known("multimodal_classes", class_of(resolved.model));
+      resolved.model.has_tower() && is_known("multimodal_classes", class_of(resolved.model.config()));
   std::shared_ptr<const ModelWeights> weights;
   const std::optional<Error> refusal =
       refusal_of([&] { weights = load_weights(source, resolved, {.multimodal = needs_tower}); });
@@ -177,6 +173,21 @@ void respell_for_export(const ModelWeights& weights, Converted& out) {
                                   counted(static_cast<std::int64_t>(removed), "tensor"), added));
 }
 
+// Returns `config` counting only the prediction layers that --drop has left in `weights`.
+Value with_predictions_recounted(const Value& config, const ModelWeights& weights, Converted& out) {
+  const auto is_prediction = [](const LeftOut& leaf) { return is_known("prediction_tensors", leaf.name); };
+  if (std::ranges::any_of(weights.findings.left_out, is_prediction)) return config;
+  const std::int64_t count = weights.model.predictions();
+  const Value fields = text_fields(config, {});
+  Value::Map changes;
+  for (const Value& field : known("prediction_counts")) {
+    if (fields[field.plain()].integer().value_or(0) <= count) continue;
+    changes[field.plain()] = count;
+    out.notes.push_back(fmt::format("config.json now has {} {}, as the output does", field.plain(), count));
+  }
+  return with_text_fields(config, changes);
+}
+
 }  // namespace
 
 void reexport_hf(Checkpoint source, const std::optional<ResolvedModel>& resolved,
@@ -184,7 +195,7 @@ void reexport_hf(Checkpoint source, const std::optional<ResolvedModel>& resolved
   const std::optional<DType> dtype = requested_dtype(options.dtype);
   const bool is_checked = !options.model.allow.mismatch;
   const std::string text = out.config ? *out.config : read_config(out.files.at(kConfigFile));
-  const Value config = parse_config(text, kConfigFile);
+  Value config = parse_config(text, kConfigFile);
   if (is_checked) require_flat_names(source);
   out.add(remove_wrappers(source.tree, resolved.has_value()));
 
@@ -200,6 +211,12 @@ void reexport_hf(Checkpoint source, const std::optional<ResolvedModel>& resolved
   }
   if (!resolved)
     out.notes.emplace_back("no recipe knows this model, so its tensors are not checked against its config");
+
+  if (weights && !options.drop.empty()) {
+    const Value recounted = with_predictions_recounted(config, *weights, out);
+    if (recounted != config) out.config = config_text(recounted);
+    config = recounted;
+  }
 
   const Value method = quantization_of(config)["quant_method"];
   const bool is_loadable = method.is_true() && method != "modelopt";

@@ -75,13 +75,17 @@ void require_config_of_run(const Checkpoint& checkpoint, const std::shared_ptr<c
 
 }  // namespace
 
-std::optional<Checkpoint> named_checkpoint(const std::string& path) {
+std::optional<Location> named_folder(const std::string& path) {
   if (path.empty()) return std::nullopt;
   Location where = locate(path);
   if (where.name() == kConfigFile) where = where.parent();
   if (where.name() == kCarriedFolder && (where.parent() / kSidecarFile).is_file()) where = where.parent();
-  if (!where.is_folder()) return std::nullopt;
-  return probe([&] { return std::optional(open_checkpoint(where)); });
+  return where.is_folder() ? std::optional(where) : std::nullopt;
+}
+
+std::optional<Checkpoint> named_checkpoint(const std::string& path) {
+  const std::optional<Location> folder = named_folder(path);
+  return folder ? probe([&] { return std::optional(open_checkpoint(*folder)); }) : std::nullopt;
 }
 
 Value own_quantization(const Checkpoint& checkpoint, const Value& config) {

@@ -37,6 +37,9 @@ enum class Prefer : std::uint8_t { kCarried, kNamed };
                                                           const ModelOptions& options,
                                                           const std::optional<std::string>& edited = {});
 
+// Returns the folder that has the config at `path`, or nullopt if that is a file on its own.
+[[nodiscard]] std::optional<Location> named_folder(const std::string& path);
+
 // Returns the checkpoint whose config is at `path`, or nullopt if there is only a config.
 [[nodiscard]] std::optional<Checkpoint> named_checkpoint(const std::string& path);
 

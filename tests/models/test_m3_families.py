@@ -278,3 +278,15 @@ def test_the_launcher_trains_from_hugging_face_and_its_step_exports(tiny, publis
     back = read_weights(tmp_path / "back")
     for key, array in text_weights(model).items():
         np.testing.assert_array_equal(back[key].astype("f8"), array.astype("f8"), err_msg=key)
+
+
+def test_a_class_that_needs_its_tower_is_not_exported_without_it(published, tmp_path):
+    """transformers has no class for GLM-5.3's text model alone."""
+    model = edited(published(GLM), tmp_path / "hf")
+    cli.convert(model, tmp_path / "maxtext")
+    moved = model.rename(tmp_path / "moved")
+    message = cli.refusal(tmp_path / "maxtext", tmp_path / "no")
+    assert all(word in message for word in ("vision tower", "--config", "--text-only"))
+    assert_mentions(cli.convert(tmp_path / "maxtext", tmp_path / "text", "--text-only")["warnings"], "tower")
+    assert cli.convert(tmp_path / "maxtext", tmp_path / "whole", "--config", moved)["warnings"] == []
+    assert_same_weights(tmp_path / "whole", moved)

@@ -248,8 +248,73 @@ def test_an_original_without_its_tower_is_named_as_such(original, checkpoint, tm
 
     partial = edited(original, tmp_path / "partial", remove_tower)
     assert "lacks the model.visual" in cli.refusal(checkpoint, tmp_path / "no", "--config", partial)
-    (warning,) = cli.convert(unrecorded(checkpoint), tmp_path / "back", "--config", partial)["warnings"]
-    assert "vision tower that the export lacks" in warning
+    message = cli.refusal(unrecorded(checkpoint), tmp_path / "no", "--config", partial)
+    assert all(word in message for word in ("vision tower", "--text-only"))
+
+
+def truncate(folder):
+    file = folder / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-100])
+
+
+def test_an_original_that_cannot_be_read_stops_the_export(original, checkpoint, tmp_path):
+    damaged = shutil.copytree(original, tmp_path / "damaged")
+    truncate(damaged)
+    assert cli.convert(checkpoint, tmp_path / "back", "--config", damaged)["original"] == str(original)
+    message = cli.refusal(unrecorded(checkpoint), tmp_path / "no", "--config", damaged)
+    assert all(word in message for word in (str(damaged / "model.safetensors"), "--text-only"))
+    flags = ("--config", damaged, "--text-only")
+    assert_text_model(tmp_path / "text", cli.convert(checkpoint, tmp_path / "text", *flags))
+
+
+def test_a_clone_without_its_weights_gives_the_text_model(original, checkpoint, tmp_path):
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 1000\n"
+    (original / "model.safetensors").write_text(pointer)
+    report = cli.convert(unrecorded(checkpoint), tmp_path / "text", "--config", original)
+    assert_text_model(tmp_path / "text", report)
+
+
+def test_a_model_without_a_rest_needs_only_the_config(tiny, tmp_path):
+    cli.convert(tiny("qwen3"), tmp_path / "maxtext")
+    damaged = shutil.copytree(tiny("qwen3"), tmp_path / "damaged")
+    truncate(damaged)
+    cli.convert(unrecorded(tmp_path / "maxtext"), tmp_path / "back", "--config", damaged)
+    assert_same_weights(tmp_path / "back", tiny("qwen3"))
+
+
+@pytest.mark.parametrize("family", ["qwen3.5", "qwen3-next"])
+def test_without_a_record_a_prediction_layer_is_checked_against_the_models_own(tiny, tmp_path, family):
+    attending = "model.layers.3."  # the first with full attention
+    layer = {
+        "mtp.layers.0." + name.partition(attending)[2]: array
+        for name, array in read_weights(tiny(family)).items()
+        if attending in name
+    }
+    whole = edited(tiny(family), tmp_path / "whole", lambda weights: weights.update(layer))
+    cli.convert(whole, tmp_path / "maxtext")
+    checkpoint = unrecorded(tmp_path / "maxtext")
+    cli.convert(checkpoint, tmp_path / "back", "--config", whole)
+    assert_same_weights(tmp_path / "back", whole)
+
+    key = "mtp.layers.0.self_attn.k_proj.weight"
+    faults = [(key, lambda w: w.pop(key)), (key, lambda w: w.update({key: w[key][1:]}))]
+    faults += [("experts", lambda w, name=name: w.pop(name)) for name in layer if ".experts." in name][:1]
+    for i, (word, change) in enumerate(faults):
+        broken = edited(whole, tmp_path / f"broken-{i}", change)
+        assert word in cli.refusal(checkpoint, tmp_path / "no", "--config", broken)
+
+
+def test_a_dropped_prediction_layer_leaves_a_true_config(original, tmp_path):
+    cli.convert(original, tmp_path / "bare", "--to", "hf", "--drop", "mtp.*")
+    assert read_config(tmp_path / "bare")["text_config"]["mtp_num_hidden_layers"] == 0
+    extra = edited(original, tmp_path / "extra", lambda w: w.update({"v_head.weight": np.ones(2, BF16)}))
+    cli.convert(extra, tmp_path / "kept", "--to", "hf", "--drop", "v_head.*")
+    assert_whole(tmp_path / "kept", original)
+
+    model = stream_models.make_model(tmp_path, stream_models.CONFIGS["deepseek3"])
+    layer = f"model.layers.{read_config(model)['num_hidden_layers']}.*"
+    cli.convert(model, tmp_path / "deepseek", "--to", "hf", "--drop", layer)
+    assert read_config(tmp_path / "deepseek") == read_config(model) | dict(num_nextn_predict_layers=0)
 
 
 def test_a_resized_model_gets_the_prediction_layer_that_its_run_did_without(tmp_path):
