@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import os
 import shutil
 
 import maxtext.trainers.post_train.distillation.train_distill
@@ -14,11 +15,12 @@ import pytest
 import yaml
 from flax import linen, nnx
 from maxtext.configs import types
+from maxtext.integration.tunix.tunix_adapter import HF_MODEL_CONFIGS
 from maxtext.utils import model_creation_utils
 from tunix.sft import checkpoint_manager, peft_trainer
 
 from support import cli, launched, stock_maxtext, stock_transformers
-from support.conditions import assert_mentions
+from support.conditions import assert_mentions, full
 from support.forked import forked
 from support.launched import DISTILL, DPO, SFT, assert_hooked, flags_of
 from support.launcher_models import LLAMA3_2, LONG, changed
@@ -68,12 +70,22 @@ def preferences(grain, tmp_path_factory):
     return grain | flags | FLOAT32
 
 
-def test_dpo_from_hugging_face_resumes_as_stock_goes_on_and_exports(tiny, preferences, tmp_path):
-    base = tiny("llama3.1")
-    converted = flags_of(cli.convert(base, tmp_path / "maxtext"))
-    stock = launched.run(DPO, tmp_path / "stock", ours=False, steps=4, **converted | preferences)
+def list_llama2():
+    """Stock DPO needs an entry under the model's name, which it does not use."""
+    HF_MODEL_CONFIGS["default"] = HF_MODEL_CONFIGS["llama3.1-8b"]
+
+
+# The arguments of Llama 2 name no preset, so the Qwen3 of dpo.yml must not take its place.
+@pytest.mark.parametrize("family", ["llama2", full("llama3.1")])
+def test_dpo_from_hugging_face_resumes_as_stock_goes_on_and_exports(tiny, preferences, tmp_path, family):
+    base = tiny(family)
+    converted = dict(model_name="default") | flags_of(cli.convert(base, tmp_path / "maxtext"))
+    stock = launched.run(
+        DPO, tmp_path / "stock", ours=False, steps=4, before=list_llama2, **converted | preferences
+    )
     run = functools.partial(launched.run, DPO, tmp_path / "ours", load_parameters_path=base, **preferences)
-    first = run(steps=2)
+    # Orbax itself refuses a relative folder.
+    first = run(steps=2, base_output_directory="ours", before=lambda: os.chdir(tmp_path))
     assert "rope_max_timescale was" in run(steps=4, rope_max_timescale=999, status=2).log
     assert "reference model" in run(steps=4, load_parameters_path=None, status=2).log
     second = run(steps=4)

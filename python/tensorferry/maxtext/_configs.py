@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from tensorferry._options import absolute
 from tensorferry._patch import find, replace
 from tensorferry.maxtext import _allow, _converted, _entry, _exact, _hooked, _plan, _record, _route, _sources
 from tensorferry.maxtext._arithmetic import OWN, flags_for, parsed
@@ -10,6 +11,7 @@ from tensorferry.maxtext._given import given_flags
 from tensorferry.maxtext._plan import Plan, Role
 
 PYCONFIG = "maxtext.configs.pyconfig"
+OUTPUT_FOLDERS = ("base_output_directory", "checkpoint_dir", "local_checkpoint_directory")
 
 _being_made: list[Plan] = []
 
@@ -56,6 +58,7 @@ def _prepare_for_pydantic(raw_keys: dict[str, Any], config_class: Any, proceed: 
     if not _being_made:
         return proceed()
     plan = _being_made[-1]
+    _make_outputs_absolute(raw_keys)
     if plan.role == "outline":
         raw_keys.pop(OWN, None)
         _drop_default_models(raw_keys, plan)
@@ -66,6 +69,14 @@ def _prepare_for_pydantic(raw_keys: dict[str, Any], config_class: Any, proceed: 
     flags = proceed()
     _exact.take(plan, arguments, plan.flags | flags)
     return flags
+
+
+def _make_outputs_absolute(raw_keys: dict[str, Any]) -> None:
+    """Orbax refuses a relative path, but only at the first save, when the training before it is lost."""
+    for key in OUTPUT_FOLDERS:
+        folder = str(raw_keys.get(key) or "none")
+        if folder.lower() != "none" and not folder.startswith("/"):
+            raw_keys[key] = absolute(folder)
 
 
 def _drop_default_models(raw_keys: dict[str, Any], outline: Plan) -> None:

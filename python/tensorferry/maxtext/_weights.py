@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -53,6 +54,8 @@ def from_pretrained(
             fix="merge the adapter, and decode from that:\n"
             "  tensorferry convert BASE MERGED --to maxtext --adapter ADAPTER",
         )
+    if wrap_with_tunix_adapter:
+        _list_for_tunix(plan)
     if plan.for_stock_loader:
         return proceed()
     if unknown:
@@ -85,6 +88,13 @@ def _own_steps(plan: _plan.Plan) -> dict[str, Any] | None:
         return None
     run = str(config.checkpoint_dir)
     return dict(weights_path=run) if _core.is_run(run) else None
+
+
+def _list_for_tunix(plan: _plan.Plan) -> None:
+    """MaxText's adapter for Tunix looks up a config by model_name, and has none for Llama 2 or Mistral."""
+    if text := plan.model_config:
+        configs = find("maxtext.integration.tunix.tunix_adapter.HF_MODEL_CONFIGS")
+        configs.setdefault(plan.config.model_name, SimpleNamespace(to_dict=lambda: json.loads(text)))
 
 
 def _with_tunix_adapter(model: Any, config: Any, pad_id: int | None) -> Any:
