@@ -18,7 +18,7 @@ unit_tests = seq 0 3 | GTEST_TOTAL_SHARDS=4 xargs -P $$(nproc) -I {} env GTEST_S
   $(1)/unit_tests --gtest_brief=1
 cxx_files = $(shell find include src tests -name '*.h' -o -name '*.cc')
 
-.PHONY: all demo install wheel sdist unit test test-full test-build sanitize fuzz lint format bench clean \
+.PHONY: all demo install wheel sdist unit test test-full test-build sanitize fuzz lint format reference bench clean \
         build-packages test-packages oracles overlays servers sanitizers linters packagers
 .NOTPARALLEL:
 
@@ -100,6 +100,9 @@ lint: test-packages linters
 format: linters
 	.venv-lint/bin/ruff format
 	clang-format -i $(cxx_files)
+
+reference: all linters
+	.venv-lint/bin/python -m scripts.reference
 
 bench: test-packages oracles servers
 	$(configure) -B build $(ccache) -DTENSORFERRY_TESTS=ON $(call with_python,.venv)

@@ -1,4 +1,8 @@
-"""Saves, restores, converts and checks checkpoints of Orbax, MaxText, Flax and Hugging Face."""
+"""Saves, restores, converts and checks checkpoints of Orbax, MaxText, Flax and Hugging Face.
+
+The signatures use three type aliases. A `PathLike` is a path, or a `gs://`, `s3://` or `hf://` URL as a
+`str`. A `Size` is a number of bytes, or text such as `"512MiB"`. A `Step` is a step number or `"latest"`.
+"""
 
 from tensorferry import _core, orbax
 from tensorferry._checkpoint import open, restore, save

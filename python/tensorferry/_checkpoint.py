@@ -42,13 +42,24 @@ def save(
     threads: int | None = None,
     processes: Sequence[int] | None = None,
 ) -> None:
-    """Writes `tree` as a checkpoint that stock Orbax reads. It is durable when this returns.
+    """Saves a tree as a checkpoint that stock Orbax can read, and returns once it is durable.
 
-    A `path` that ends in .safetensors gets that one file instead, with `/` between the keys of a name.
+    Under `jax.distributed`, every process must make the call, and each writes its own shards.
 
-    Under jax.distributed every process calls it, and each writes its own shards. If only some call it,
-    `processes` lists their `jax.process_index()`. With `lora`, which `load_state` returns, the base
-    weights are left out and that record is stored.
+    Args:
+        path: The folder to create. If the path ends in `.safetensors`, one such file is written instead.
+        tree: A tree of NumPy or JAX arrays, random keys, numbers and strings, such as a Flax or optax state.
+        overwrite: Whether to replace an existing checkpoint at `path`.
+        metadata: JSON values to store as Orbax's `custom_metadata`.
+        lora: The `lora` field of the result of `load_state`. If it is given, the base weights are left out,
+            and the adapter's settings are recorded.
+        compress: `"none"`, `"zstd"` or `"planes"`. All are lossless. The default is `"planes"` in a bucket
+            and `"none"` elsewhere.
+        zarr: The version of the zarr format, 2 or 3.
+        ocdbt: Whether to store the chunks in an OCDBT database. If false, each chunk is a file.
+        memory: The memory budget for buffers. The default is 256 MiB per thread.
+        threads: The number of compute threads. The default is one per CPU.
+        processes: The `jax.process_index()` of each process that makes the call, if not all of them do.
     """
     check_arguments(save, dict(processes=processes))
     members = members_of(processes)
@@ -87,14 +98,29 @@ def restore(
     memory: Size | None = None,
     threads: int | None = None,
 ) -> Any:
-    """Returns a new tree with the structure, dtypes and shardings of `target`, whose leaves may be abstract.
+    """Reads a checkpoint into a new tree with the structure, dtypes and shardings of `target`.
 
-    With no target, it is dicts and lists of NumPy arrays. Layer layouts, wrappings, Hugging Face's names and
-    dtypes are adapted, and each adaptation is logged. A tensor that is missing, surplus or misshapen raises
-    MismatchError before any data is read. With `partial`, a surplus one is left, and a missing one keeps the
-    target's value, or gets that of `init()` if the target's is abstract.
+    Differences in layer layout, wrapper keys, Hugging Face names and dtypes are adapted and logged.
 
-    Of a run, it takes the newest step that is intact, as `CheckpointManager.restore` does.
+    Args:
+        path: A checkpoint of any supported format. From a training run, the newest intact step is read.
+        target: The tree to imitate. Its leaves may be abstract, such as `jax.ShapeDtypeStruct`. Without a
+            target, the result is nested dicts and lists of NumPy arrays.
+        partial: Whether to accept missing and unexpected tensors. A missing one keeps the target's value.
+        init: A function that returns a freshly initialized tree. It supplies the abstract leaves that are
+            not restored.
+        step: The step of a run to read. The default is the newest intact one.
+        item: The item of an Orbax step to read. The default is the one with the weights.
+        config: The model's config.json, or a folder that contains it. It is needed only when tensors must
+            be renamed and the checkpoint has no config.
+        model: A MaxText model name, as an alternative to `config`.
+        recipe: A YAML file that describes a model family which is not built in.
+        memory: The memory budget for buffers. The default is 256 MiB per thread.
+        threads: The number of compute threads. The default is one per CPU.
+
+    Raises:
+        MismatchError: A tensor is missing, unexpected or of the wrong shape. No data has been read yet.
+        DamagedError: The checkpoint is damaged, and there is no older step to fall back on.
     """
     step = number_of(step)
     request = RestoreRequest(
@@ -114,7 +140,13 @@ def restore(
 
 @checked
 def open(path: PathLike, *, step: Step | None = None, item: str | None = None) -> Any:
-    """The stored tree, as dicts and lists of LazyArray. Only metadata is read."""
+    """Opens a checkpoint as nested dicts and lists of `LazyArray`. Only metadata is read.
+
+    Args:
+        path: A checkpoint of any supported format.
+        step: The step of a run to open. The default is the newest finished one.
+        item: The item of an Orbax step to open. The default is the one with the weights.
+    """
     # The arrays may be read after the working folder has changed.
     where = str(Path(path).absolute()) if Path(path).exists() else text_of(path)
     checkpoint = _core.Checkpoint(where, number_of(step), item or "")

@@ -123,16 +123,21 @@ def convert(
     processes: Sequence[int] | None = None,
     **common: Unpack[WithAdapter],
 ) -> dict[str, Any]:
-    """Converts between Hugging Face, MaxText, Orbax and safetensors.
+    """Converts a checkpoint, or a tree in memory, between Hugging Face, MaxText, Orbax and safetensors.
 
-    `src` is a path, or any tree that `save` takes. A tree gives what saving it and converting that checkpoint
-    would, and needs `config` or `model` to say which model it is. If it has LoRA factors, `lora` is their
-    qwix.LoraRule or the record that `load_state` returns.
+    The keywords that are not listed here are the flags of `tensorferry convert`, and the result is its JSON
+    report. With a tree under `jax.distributed`, every process makes the call, process 0 writes `dst`, and
+    all return the report.
 
-    `average` is the numbers of some steps of the run `src`, or text such as "last:4".
-
-    Under jax.distributed every process passes its part of the tree, the first writes `dst`, and all return
-    the report. If only some make the call, `processes` lists their `jax.process_index()`.
+    Args:
+        src: A path, or any tree that `save` accepts. A tree needs `config` or `model`, and gives the same
+            output as saving it and converting that checkpoint.
+        dst: A new folder, or one `.safetensors` file.
+        average: A list of the steps to average, or text such as `"last:4"`.
+        lora: For a tree with LoRA factors: their `qwix.LoraRule`, or the `lora` field of the result of
+            `load_state`.
+        processes: For a tree: the `jax.process_index()` of each process that makes the call, if not all of
+            them do.
     """
     arguments = _with_common(locals())
     if not isinstance(src, str | os.PathLike):
@@ -168,20 +173,31 @@ def hf_weights(
     scratch: PathLike | None = None,
     processes: Sequence[int] | None = None,
 ) -> Generator[Weight, None, None]:
-    """Yields the name and a new NumPy array of each tensor that `convert(tree, dst, to="hf")` would write.
+    """Yields the tensors that `convert(tree, dst, to="hf")` would write, as pairs of a name and an array.
 
-    The keywords are those of `convert`. The tree is checked against its model by this call, and each tensor
-    for NaN and Inf before it is yielded. Do not change or donate the tree's arrays until the last is taken.
+    Each array is a new NumPy array. The call itself checks the tree against its model, and each tensor is
+    checked for NaN and Inf before it is yielded. Do not change or donate the tree's arrays until you have
+    taken the last tensor.
 
-    If the tree is sharded over processes, all of them make the call and take the tensors in step. Each gets
-    every tensor whole, in the same order.
+    If the tree is sharded over processes, all of them must make the call and iterate together. Each gets
+    every tensor in full, in the same order. The keywords that are not listed here are the flags of
+    `tensorferry convert`.
+
+    Args:
+        tree: Any tree that `save` accepts. It needs `config` or `model`.
+        lora: For a tree with LoRA factors: their `qwix.LoraRule`, or the `lora` field of the result of
+            `load_state`.
+        processes: The `jax.process_index()` of each process that makes the call, if not all of them do.
     """
     return stream_weights(_call_on(tree, hf_weights, locals()))
 
 
 @checked
 def steps(run: PathLike) -> dict[str, Any]:
-    """Lists a run's steps, the oldest first, in `steps`."""
+    """Lists the steps of a training run, oldest first.
+
+    The result is the JSON report of `tensorferry steps`, with the list in its field `steps`.
+    """
     return _run("steps", locals(), "run")
 
 
@@ -189,7 +205,10 @@ def steps(run: PathLike) -> dict[str, Any]:
 def inspect(
     path: PathLike, *, digest: bool = False, stats: bool = False, **common: Unpack[Common]
 ) -> dict[str, Any]:
-    """Lists a checkpoint's tensors. With `stats` it measures each, and each layer."""
+    """Lists a checkpoint's tensors.
+
+    The keywords are the flags of `tensorferry inspect`, and the result is its JSON report.
+    """
     return _run("inspect", locals(), "path")
 
 
@@ -197,7 +216,11 @@ def inspect(
 def check(
     path: PathLike, *, against: PathLike | None = None, layout: str | None = None, **common: Unpack[Common]
 ) -> dict[str, Any]:
-    """Finds damage, NaN and Inf, or why a model will not load it. The answer is in `ok`."""
+    """Finds damage, NaN and Inf, or explains why a checkpoint does not load.
+
+    The keywords are the flags of `tensorferry check`, and the result is its JSON report. The field `ok`
+    holds the answer.
+    """
     return _run("check", locals(), "path")
 
 
@@ -210,7 +233,11 @@ def diff(
     rtol: float | None = None,
     **common: Unpack[Common],
 ) -> dict[str, Any]:
-    """Compares two checkpoints across formats and layouts. The answer is in `equal`."""
+    """Compares two checkpoints, across formats and layer layouts.
+
+    The keywords are the flags of `tensorferry diff`, and the result is its JSON report. The field `equal`
+    holds the answer.
+    """
     return _run("diff", locals(), "a", "b")
 
 
@@ -232,7 +259,11 @@ def verify(
     plot: PathLike | None = None,
     **common: Unpack[WithAdapter],
 ) -> dict[str, Any]:
-    """Proves a checkpoint by its logits. The answer is in `ok`, and the culprit in `first_bad_layer`."""
+    """Runs a checkpoint on the CPU, and compares its logits with a reference.
+
+    The keywords are the flags of `tensorferry verify`, and the result is its JSON report. The field `ok`
+    holds the answer, and `first_bad_layer` says where a difference begins.
+    """
     return _run("verify", locals() | dict(ids=_listed(ids)), "path")
 
 
@@ -247,11 +278,18 @@ def generate(
     tokenizer: PathLike | None = None,
     **common: Unpack[WithAdapter],
 ) -> dict[str, Any]:
-    """Decodes greedily. The new tokens are in `ids`, and after a `prompt` their `text` too."""
+    """Generates tokens on the CPU with greedy decoding, as a quick test of a checkpoint.
+
+    The keywords are the flags of `tensorferry generate`, and the result is its JSON report. The field `ids`
+    holds the new tokens. If a `prompt` was given, `text` holds them as text.
+    """
     return _run("generate", locals() | dict(ids=_listed(ids)), "path")
 
 
 @checked
 def recipes(name: str | None = None) -> dict[str, Any]:
-    """Lists the model families, or gives the text of one's recipe."""
+    """Lists the model families, or returns the recipe that `name` selects.
+
+    The result is the JSON report of `tensorferry recipes`.
+    """
     return _run("recipes", locals(), "name")

@@ -19,9 +19,13 @@ FIXES = dict(
 
 
 class Error(Exception):
-    """The base of all errors. Its message is the `problem`, and then the `cause` and the `fix` if known.
+    """The base class of tensorferry's errors. Its message joins `problem`, `cause` and `fix`.
 
-    `kind` is "invalid", "mismatch", "damaged", "io" or "cancelled".
+    Attributes:
+        kind: `"invalid"`, `"mismatch"`, `"damaged"`, `"io"` or `"cancelled"`.
+        problem: What went wrong.
+        cause: The likely cause, or an empty string.
+        fix: What to do about it, or an empty string.
     """
 
     kind = "invalid"
@@ -32,13 +36,13 @@ class Error(Exception):
 
 
 class MismatchError(Error):
-    """The checkpoint's tensors are not those that the target has."""
+    """The checkpoint's tensors do not match the target's."""
 
     kind = "mismatch"
 
 
 class DamagedError(Error):
-    """Stored bytes are missing, cut short, or fail their checksum."""
+    """Stored bytes are missing or truncated, or fail their checksum."""
 
     kind = "damaged"
 

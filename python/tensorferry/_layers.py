@@ -14,10 +14,17 @@ from tensorferry._tree import EMPTY, flatten, is_abstract, is_jax, nest
 def stack_layers(
     tree: Any, *, cache: bool = False, config: PathLike | None = None, model: str | None = None
 ) -> Any:
-    """The tree in MaxText's scanned layout, as nested dicts. Shardings are kept, and the layer axis has none.
+    """Returns a MaxText tree in the scanned layout, as nested dicts.
 
-    With `cache`, it is a prefill KV cache: all layers, DeepSeek's dense ones first, go on axis 0 of one
-    `decoder/layers`. `config` or `model` is needed only where the tree does not tell its family.
+    Shardings are kept, and the new layer axis is not sharded.
+
+    Args:
+        tree: A tree with MaxText's names. Its leaves may be abstract.
+        cache: Whether the tree is a prefill KV cache. If so, all layers are stacked on axis 0 of one
+            `decoder/layers`, with DeepSeek's dense layers first, as MaxText's engine does.
+        config: The model's config.json, or a folder that contains it. It is needed only if the tree's keys
+            do not show how its layers are arranged.
+        model: A MaxText model name, as an alternative to `config`.
     """
     return _restack(tree, True, cache, 0, model_options(config, model, None))
 
@@ -31,7 +38,17 @@ def unstack_layers(
     config: PathLike | None = None,
     model: str | None = None,
 ) -> Any:
-    """The inverse of `stack_layers`. DeepSeek's stacked cache needs `dense_layers`, `config` or `model`."""
+    """Returns a MaxText tree in the unscanned layout. This is the inverse of `stack_layers`.
+
+    Args:
+        tree: A tree with MaxText's names. Its leaves may be abstract.
+        cache: Whether the tree is a stacked prefill KV cache.
+        dense_layers: The number of leading dense layers in a DeepSeek cache. `config` or `model` can supply
+            it instead.
+        config: The model's config.json, or a folder that contains it. It is needed only if the tree's keys
+            do not show how its layers are arranged.
+        model: A MaxText model name, as an alternative to `config`.
+    """
     return _restack(tree, False, cache, dense_layers, model_options(config, model, None))
 
 

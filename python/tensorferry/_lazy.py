@@ -20,7 +20,12 @@ WINDOW_BYTES = 8 << 20
 
 
 class LazyArray:
-    """A stored array. `np.asarray(x)` reads all of it, and `x[2, 10:20]` only what that needs."""
+    """A stored array that is read on demand. `open` returns these.
+
+    `np.asarray(x)` reads all of it. An index of integers and slices, such as `x[2, 10:20]`, reads only the
+    chunks that it needs. `dtype`, `shape`, `ndim`, `size`, `nbytes` and `len(x)` are as in NumPy, and read
+    no data.
+    """
 
     def __init__(self, checkpoint: _core.Checkpoint, index: int, dtype: str, shape: Shape) -> None:
         self._checkpoint = checkpoint

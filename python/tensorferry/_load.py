@@ -25,14 +25,24 @@ Conversion: TypeAlias = Callable[[dict[str, Any]], Any]
 
 @dataclass(frozen=True, kw_only=True)
 class Loaded:
-    """What `load_state` returns."""
+    """The result of `load_state`.
+
+    Attributes:
+        state: The state to train from.
+        source: Where the state came from: `"run"`, `"huggingface"`, `"weights"`, `"state"`, `"adapter"` or
+            `"nothing"`.
+        path: The checkpoint that was read, or None.
+        step: The number of the step that was restored, if the source is `"run"` or `"state"`.
+        notes: A message for each damaged step that was skipped, and for each adaptation.
+        lora: The adapter's settings, to pass to `save`. It is None unless `lora` was given.
+    """
 
     state: Any = field(repr=False)
     source: Source
-    path: str | None  # what was read
-    step: int | None  # the number of its step folder, for a source that continues a run
-    notes: list[str]  # damage that was skipped, and every adaptation
-    lora: dict[str, Any] | None  # the adapter's record, to pass to `save`
+    path: str | None
+    step: int | None
+    notes: list[str]
+    lora: dict[str, Any] | None
 
 
 def load_state(
@@ -55,20 +65,38 @@ def load_state(
     memory: Size | None = None,
     threads: int | None = None,
 ) -> Loaded:
-    """Returns the state to start a job from. It tries these sources in order, and uses the first that exists.
+    """Returns the state that a training job starts from, whether the job is new or is resuming.
 
-    1. The newest whole step of `manager`, with `iterator` set in place.
-    2. The weights of the Hugging Face model at `hf_path`.
-    3. The weights of the checkpoint at `weights_path`.
-    4. All of the checkpoint at `state_path`, with `iterator`. For safetensors, `conversion_fn`, a function or
-       its dotted name, turns a dict of its tensors into the nested state.
-    5. Nothing: the state is as initialised.
+    It tries `manager`, `hf_path`, `weights_path` and `state_path` in that order, and uses the first that
+    exists. With none, the state is freshly initialized.
 
-    What is not restored keeps the target's value, or gets that of `init()` if the target's is abstract.
+    If the target has LoRA factors, its base weights always come from `hf_path` or `weights_path`, and are
+    quantized where the target's are. Its adapter comes from `manager`, `adapter_path` or `state_path`, in
+    that order, or is freshly initialized.
 
-    A target with a LoRA adapter gets its base from 2 or 3, quantized where the target's is, and its adapter
-    from 1, `adapter_path` or 4, or else as initialised. `lora` is its qwix.LoraRule. An adapter that was
-    trained with another "alpha", "base" or "quantization" is refused unless `allow_changed` lists that.
+    Args:
+        target: The training state to imitate. Its leaves may be abstract.
+        manager: The run to resume. Its newest intact step is restored.
+        iterator: A data iterator with Grain's `get_state` and `set_state`. Its position is restored in
+            place, from `manager` or `state_path`.
+        hf_path: A Hugging Face model to take the weights from.
+        weights_path: A checkpoint to take only the weights from.
+        state_path: A checkpoint to take the full training state from.
+        conversion_fn: For a `state_path` in safetensors: a function, or its dotted name, that turns a dict
+            of NumPy arrays into the nested state.
+        adapter_path: A PEFT folder or a checkpoint to take the LoRA factors from.
+        lora: The `qwix.LoraRule` of the target's adapter.
+        allow_changed: What may differ from the adapter's earlier training: any of `"alpha"`, `"base"` and
+            `"quantization"`. A change that is not listed is refused.
+        partial: Whether to accept missing and unexpected tensors.
+        init: A function that returns a freshly initialized state. It supplies the abstract leaves that are
+            not restored.
+        config: The model's config.json, or a folder that contains it. It is needed only when tensors must
+            be renamed and the checkpoint has no config.
+        model: A MaxText model name, as an alternative to `config`.
+        recipe: A YAML file that describes a model family which is not built in.
+        memory: The memory budget for buffers. The default is 256 MiB per thread.
+        threads: The number of compute threads. The default is one per CPU.
     """
     check_arguments(load_state, dict(manager=manager))
     channel = manager._channel if manager else new_channel()

@@ -38,10 +38,15 @@ def _layers_of(model: Any) -> Any:
 def record_logits(
     model: Any, path: PathLike, ids: Sequence[int] | Sequence[Sequence[int]] | None = None
 ) -> None:
-    """Writes a reference for `verify --logits`, with the hidden state after each layer.
+    """Runs a transformers model, and saves its logits and hidden states as a reference for `verify`.
 
-    `model` is a causal model of transformers, which runs as it is; or a folder or Hub name, which is loaded
-    in float32. `ids` is one sequence or several of one length; by default 64 fixed tokens.
+    It needs the packages transformers and torch.
+
+    Args:
+        model: A causal language model of transformers, which is run as it is. A folder or a Hub repo id is
+            loaded in float32 first.
+        path: The safetensors file to write.
+        ids: One sequence of token ids, or several of equal length. The default is 64 fixed ids.
     """
     import safetensors.torch
     import torch

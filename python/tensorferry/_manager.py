@@ -33,17 +33,31 @@ from tensorferry._shards import borrow
 
 
 class CheckpointManager:
-    """Saves the steps of a run in the background, keeps the newest, and resumes from the newest whole one.
+    """Saves the steps of a training run in the background, deletes old steps, and restores the newest.
 
-    Steps that `save_interval_steps` divides go to `directory`, which keeps the newest `max_to_keep` and those
-    that `keep_period` divides. With a `local_directory`, each process writes there first, also the steps that
-    `local_save_interval_steps` divides, and the copy to `directory` follows in the background. A save
-    copies the shards that it writes into at most `staging_memory`, by default half of this process's share of
-    the host's free memory. `memory` bounds all else that a save or a restore takes.
+    Use it as a context manager, or call `close` at the end. Under `jax.distributed`, every process makes
+    one, and calls `save` and `restore` with the same steps. A forked child must make its own.
 
-    Under jax.distributed every process makes one, and calls `save` and `restore` with the same steps. A
-    forked child cannot use its parent's manager, and makes its own. Ctrl-C ends any wait, and a save that is
-    in the background goes on.
+    Args:
+        directory: The run's folder. With several processes, all of them must see it.
+        max_to_keep: How many of the newest steps to keep. The default is to keep all.
+        keep_period: Steps whose number is a multiple of this are never deleted.
+        save_interval_steps: `save` stores the steps whose number is a multiple of this.
+        local_directory: A fast folder on each host. Each process saves there first, and the copy to
+            `directory` follows in the background.
+        local_save_interval_steps: The interval for `local_directory`. The default is `save_interval_steps`.
+        local_max_to_keep: How many of the newest steps to keep in `local_directory`.
+        asynchronous: Whether `save` may return before the step is durable.
+        save_on_preemption: Whether the first `save` after SIGTERM is forced, and waits until it is durable.
+        item: The name of the Orbax item that holds the tree. By default, the run's existing name is kept.
+        compress: `"none"`, `"zstd"` or `"planes"`. All are lossless. The default is `"planes"` in a bucket
+            and `"none"` elsewhere.
+        zarr: The version of the zarr format, 2 or 3.
+        ocdbt: Whether to store the chunks in an OCDBT database. If false, each chunk is a file.
+        memory: The memory budget for all but the host copies of a save. The default is 256 MiB per thread.
+        staging_memory: The limit on the host copies that an asynchronous save makes of its shards. The
+            default is half of this process's share of the host's free memory.
+        threads: The number of compute threads. The default is one per CPU.
     """
 
     def __init__(
@@ -110,11 +124,12 @@ class CheckpointManager:
 
     @checked
     def should_save(self, step: int) -> bool:
+        """Returns whether `save` would store `step` without `force`."""
         return self.reached_preemption(step) or self._run.should_save(operator.index(step))
 
     @checked
     def reached_preemption(self, step: int) -> bool:
-        """Whether the job has been told to stop. After `save` of this step, it can."""
+        """Returns whether the job has been told to stop. If so, call `save` for `step` and then exit."""
         # A notice that arrives after `save` has skipped this step takes effect from the next step on.
         return operator.index(step) != self._step_before_notice and self._is_preempted(step)
 
@@ -131,11 +146,19 @@ class CheckpointManager:
         lora: Mapping[str, Any] | None = None,
         force: bool = False,
     ) -> bool:
-        """Saves `step` if it is due, and returns whether it did. Its arrays may then be changed or donated.
+        """Saves a step if it is due, and returns whether it did.
 
-        An error of an earlier save is raised here. MaxText's NNX models, and any NNX state in a run that has
-        that layout, are stored in the Linen layout, without caches and intermediates. With `lora`, which
-        `load_state` returns, the base weights are left out and that record is stored.
+        When it returns, the tree's arrays may be changed or donated. If an earlier save has failed in the
+        background, this call raises its error.
+
+        Args:
+            step: The step number.
+            tree: The state to save. MaxText's NNX models are stored in the Linen layout, as MaxText does.
+            iterator: A data iterator with Grain's `get_state`. Each process stores its own position.
+            metadata: JSON values to store as Orbax's `custom_metadata`.
+            lora: The `lora` field of the result of `load_state`. If it is given, the base weights are left
+                out, and the adapter's settings are recorded.
+            force: Whether to save even if the step is not due.
         """
         self._run.require_own_process()
         if self._is_closed:
@@ -188,8 +211,18 @@ class CheckpointManager:
         partial: bool = False,
         init: Callable[[], Any] | None = None,
     ) -> Any:
-        """As `tensorferry.restore`, and sets `iterator` in place. With no step, it is the newest that is
-        whole, which `latest_step` gives from then on."""
+        """Reads a step into a new tree, as `tensorferry.restore` does.
+
+        Args:
+            step: The step to read. The default is the newest intact one, which `latest_step` returns
+                afterwards.
+            target: The tree to imitate. Without it, the result is dicts and lists of NumPy arrays.
+            iterator: A data iterator with Grain's `get_state` and `set_state`. Its position is restored in
+                place.
+            partial: Whether to accept missing and unexpected tensors.
+            init: A function that returns a freshly initialized tree. It supplies the abstract leaves that
+                are not restored.
+        """
         with self._on_all_processes():
             check_arguments(CheckpointManager.restore, locals())
             request = RestoreRequest(
@@ -201,13 +234,15 @@ class CheckpointManager:
             return request.tree_of(candidates.values)
 
     def all_steps(self) -> list[int]:
-        """In either tier, but for those found damaged. It waits for a save that is under way.
+        """Returns the sorted step numbers in both folders, without those that were found to be damaged.
 
-        From its first save until it is closed, a manager answers from memory, and does not see other jobs.
+        It waits for a save that is in progress. From its first save until it is closed, a manager answers
+        from memory, and does not see the steps of other jobs.
         """
         return sorted(self._run.steps())
 
     def latest_step(self) -> int | None:
+        """Returns the last of `all_steps`, or None if the run has no step."""
         return max(self._run.steps(), default=None)
 
     def _peek(self, step: Step) -> _core.Checkpoint:
@@ -218,16 +253,17 @@ class CheckpointManager:
 
     @checked
     def metadata(self, step: Step) -> dict[str, Any]:
+        """Returns the `metadata` that was saved with `step`."""
         return dict(json.loads(self._peek(step).metadata))
 
     @checked
     def iterator_states(self, step: Step) -> list[Any]:
-        """The state of each process's data iterator."""
+        """Returns the state of each process's data iterator at `step`, ordered by `jax.process_index()`."""
         checkpoint = self._peek(step)
         return [json.loads(checkpoint.iterator_state(index)) for index in range(checkpoint.iterator_count)]
 
     def wait_until_finished(self) -> None:
-        """Returns when every save is durable in every tier, or raises the error of one that failed."""
+        """Waits until every save is durable in both folders, or raises the error of one that failed."""
         self._run.require_own_process()
         try:
             self._run.wait()
@@ -235,9 +271,9 @@ class CheckpointManager:
             report(self._run.take_notes())
 
     def close(self) -> None:
-        """Waits as `wait_until_finished` does. From then on the run can be read, and not saved to.
+        """Waits as `wait_until_finished` does. Afterwards the manager can still read, but cannot save.
 
-        If it is interrupted, the manager stays open. In a forked child it does nothing.
+        If the wait is interrupted, the manager stays open. In a forked child, this does nothing.
         """
         if self._run.is_inherited:
             return

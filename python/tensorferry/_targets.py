@@ -19,10 +19,14 @@ MOST_LAYERS = 256
 
 @checked
 def lora_targets(model: Any, pattern: str, *, layers: int | None = None) -> str:
-    """The `module_path` that makes qwix adapt what `pattern` means in `model`, a module or a tree of weights.
+    """Returns a `module_path` for `qwix.LoraRule` that selects the same modules in any layer layout.
 
-    `layers/` in the pattern is any layer, and `layers_3/` and `layers/3/` are the same one. A scanned stack
-    is adapted whole, so numbers in the pattern must cover all of the model's `layers`.
+    Args:
+        model: A module, or a tree of weights, with MaxText's names.
+        pattern: A regular expression for the full path of a module. `layers/` matches any layer, and both
+            `layers_3/` and `layers/3/` match layer 3.
+        layers: The number of layers in the model. A scanned stack can only be adapted as a unit, so a
+            pattern with layer numbers must cover this many.
     """
     return only(matched_modules(model, pattern, layers or MOST_LAYERS))
 

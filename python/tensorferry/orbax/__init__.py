@@ -18,11 +18,18 @@ def install(
     staging_memory: Size | None = None,
     threads: int | None = None,
 ) -> None:
-    """From here on, this process's Orbax saves and restores use tensorferry's engine.
+    """Makes this process's later Orbax saves and restores write and read arrays through tensorferry.
 
-    Orbax keeps its managers, policies, other items and commit. The keywords are those of
-    `tensorferry.CheckpointManager`, and a later call replaces them. Under jax.distributed every process calls
-    it. It imports neither Orbax nor JAX, so it may come before their environment variables are set.
+    Orbax still manages the steps, applies its policies, saves the other items and commits. Under
+    `jax.distributed`, every process must make the call. It imports neither Orbax nor JAX, so it may come
+    before their environment variables are set. A later call replaces the settings.
+
+    Args:
+        compress: `"none"`, `"zstd"` or `"planes"`. The default is `"planes"` in a bucket and `"none"`
+            elsewhere.
+        memory: The memory budget for each item that is being saved or restored.
+        staging_memory: The limit on the host copies of each item that is being saved.
+        threads: The number of compute threads. The default is one per CPU.
     """
     if compress not in (None, "none", "zstd", "planes"):
         raise ValueError(f"compress is 'none', 'zstd' or 'planes', not {compress!r}")
