@@ -22,7 +22,8 @@ def test_the_documented_runs_train_and_save(page, samples, grain, tmp_path):  # 
         given = dict(word.split("=", 1) for word in rest if word != "...")
         output = Path(given.pop("base_output_directory", "out")).absolute()
         assert output.is_relative_to(Path.cwd())
-        flags = sizes | grain | dict(use_sft=False, steps=2) | given
+        data = grain | (launched.preference_data(tmp_path) if entry == launched.DPO else {})
+        flags = sizes | data | dict(use_sft=False, steps=2) | given
         done = launched.run(entry, output, **flags)
         assert len(done.losses) == 2
         assert any((output / flags.get("run_name", "run") / "checkpoints").iterdir())

@@ -9,8 +9,6 @@ import shutil
 import maxtext.trainers.post_train.distillation.train_distill
 import maxtext.trainers.post_train.dpo.train_dpo  # Imported once, for all children.
 import numpy as np
-import pyarrow
-import pyarrow.parquet
 import pytest
 import yaml
 from flax import linen, nnx
@@ -62,12 +60,7 @@ def assert_exports_trained_weights(run, base, folder):
 
 @pytest.fixture(scope="module")
 def preferences(grain, tmp_path_factory):
-    random, file = np.random.default_rng(0), tmp_path_factory.mktemp("preferences") / "data.parquet"
-    names = ("prompt", "chosen", "rejected")
-    columns = {name: random.integers(3, launched.VOCABULARY, (100, 6)).tolist() for name in names}
-    pyarrow.parquet.write_table(pyarrow.table(columns), file)
-    flags = dict(grain_train_files=file, train_data_columns=f"[{','.join(names)}]", eval_interval=-1)
-    return grain | flags | FLOAT32
+    return grain | launched.preference_data(tmp_path_factory.mktemp("preferences")) | FLOAT32
 
 
 def list_llama2():

@@ -12,8 +12,8 @@ from support.page_samples import samples  # noqa: F401  A fixture.
 
 each_page = pytest.mark.parametrize("page", pages.PAGES, ids=lambda page: page.stem)
 
-# Of MaxText's converters and of the benchmark.
-FOREIGN_FLAGS = {"--revision", "--repeats"}
+# These belong to no command of ours, but to the program itself, MaxText's converters and the benchmark.
+FOREIGN_FLAGS = {"--version", "--revision", "--repeats"}
 
 
 def snippets(page):
@@ -84,3 +84,8 @@ def test_the_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     assert all(f"(docs/{page.name})" in pages.PAGES[0].read_text() for page in pages.PAGES[1:])
+
+
+@pytest.mark.parametrize("page", [*pages.PAGES, cli.ROOT / "CHANGELOG.md"], ids=lambda page: page.stem)
+def test_no_page_has_our_own_words_for_dequantize_fix_and_module(page):
+    assert not re.findall(r"(?i)\b(?:widen\w*|mend(?:s|ed|ing|able)?|rooms)\b", page.read_text())

@@ -63,6 +63,15 @@ def grain_data(folder, seed=0):
     return flags | dict(tokenizer_type="sentencepiece", tokenizer_path=tokenizer)
 
 
+def preference_data(folder):
+    """The flags that turn those of `grain_data` to rows for DPO, from a file that this writes."""
+    random, file = np.random.default_rng(0), folder / "preferences.parquet"
+    names = ("prompt", "chosen", "rejected")
+    columns = {name: random.integers(3, VOCABULARY, (100, 6)).tolist() for name in names}
+    pyarrow.parquet.write_table(pyarrow.table(columns), file)
+    return dict(grain_train_files=file, train_data_columns=f"[{','.join(names)}]", eval_interval=-1)
+
+
 @dataclass
 class Run:
     losses: dict  # by step, of this run alone
