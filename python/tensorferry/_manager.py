@@ -146,7 +146,7 @@ class CheckpointManager:
         lora: Mapping[str, Any] | None = None,
         force: bool = False,
     ) -> bool:
-        """Saves a step if it is due, and returns whether it did.
+        """Saves a step if the save intervals or a preemption call for it, and returns whether it did.
 
         When it returns, the tree's arrays may be changed or donated. If an earlier save has failed in the
         background, this call raises its error.
@@ -158,7 +158,7 @@ class CheckpointManager:
             metadata: JSON values to store as Orbax's `custom_metadata`.
             lora: The `lora` field of the result of `load_state`. If it is given, the base weights are left
                 out, and the adapter's settings are recorded.
-            force: Whether to save even if the step is not due.
+            force: Whether to save regardless of the save intervals.
         """
         self._run.require_own_process()
         if self._is_closed:
@@ -234,7 +234,7 @@ class CheckpointManager:
             return request.tree_of(candidates.values)
 
     def all_steps(self) -> list[int]:
-        """Returns the sorted step numbers in both folders, without those that were found to be damaged.
+        """Returns the sorted step numbers, including local ones, but not those found to be damaged.
 
         It waits for a save that is in progress. From its first save until it is closed, a manager answers
         from memory, and does not see the steps of other jobs.
@@ -263,7 +263,7 @@ class CheckpointManager:
         return [json.loads(checkpoint.iterator_state(index)) for index in range(checkpoint.iterator_count)]
 
     def wait_until_finished(self) -> None:
-        """Waits until every save is durable in both folders, or raises the error of one that failed."""
+        """Waits until every save and every copy to `directory` is durable, or raises a failure's error."""
         self._run.require_own_process()
         try:
             self._run.wait()
