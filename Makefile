@@ -1,12 +1,17 @@
 # docs/contributing.md describes the targets.
 PREFIX ?= /usr/local
 DIST ?= dist
+ARCHS ?= $(sort $(shell uname -m) aarch64)
+ARM_FILTER ?= -$(slow_unit_tests)
 PYTEST_ARGS ?=
 BENCH_ARGS ?=
 FUZZ_SECONDS ?= 600
 FUZZ_TARGETS ?=
 UNITY ?= OFF
 
+# The packages of environment.yml come before the system's, if `make packages` has installed them.
+export PATH := $(CURDIR)/.venv-build/bin:$(PATH)
+export CMAKE_PREFIX_PATH := $(CURDIR)/.venv-build$(addprefix :,$(CMAKE_PREFIX_PATH))
 # Without this, ccache passes over whatever uses a precompiled header.
 export CCACHE_SLOPPINESS = pch_defines,time_macros
 configure := cmake -S . -G Ninja --log-level=WARNING -DCMAKE_UNITY_BUILD=$(UNITY)
@@ -18,16 +23,15 @@ unit_tests = seq 0 3 | GTEST_TOTAL_SHARDS=4 xargs -P $$(nproc) -I {} env GTEST_S
   $(1)/unit_tests --gtest_brief=1
 cxx_files = $(shell find include src tests -name '*.h' -o -name '*.cc')
 
-.PHONY: all demo install wheel sdist unit test test-full test-build sanitize fuzz lint format reference bench clean \
-        build-packages test-packages oracles overlays servers sanitizers linters packagers
+.PHONY: all demo install wheel sdist unit test test-full test-arm test-build sanitize fuzz lint format reference \
+        bench clean packages oracles overlays servers sanitizers linters
 .NOTPARALLEL:
 
 all:
 	$(configure) -B build $(ccache)
 	cmake --build build --target tensorferry_cli
 
-demo: build-packages
-	@scripts/install-packages.sh python3-dev python3-venv
+demo: packages
 	@scripts/install-venv.sh .venv-demo requirements/demo.txt "$$(command -v python3)"
 	$(configure) -B build $(ccache) $(call with_python,.venv-demo)
 	cmake --build build --target tensorferry_cli _core
@@ -36,14 +40,11 @@ demo: build-packages
 install: all
 	cmake --install build --prefix $(PREFIX)
 
-# auditwheel copies the system's libraries into the wheel, and tags it with the oldest glibc that it runs on.
-wheel: packagers
-	rm -rf build-wheel/dist
-	.venv-wheel/bin/python -m build --wheel --no-isolation --outdir build-wheel/dist \
-	  -Cbuild-dir=build-wheel $(addprefix -Ccmake.args=,$(ccache))
-	PATH="$(CURDIR)/.venv-wheel/bin:$$PATH" auditwheel repair --wheel-dir $(DIST) build-wheel/dist/*.whl
+wheel:
+	set -e; for arch in $(ARCHS); do scripts/wheel/build.sh $$arch $(DIST); done
 
-sdist: packagers
+sdist:
+	@scripts/install-venv.sh .venv-wheel requirements/wheel.txt
 	.venv-wheel/bin/python -m build --sdist --no-isolation --outdir $(DIST)
 
 # These cut a job at every call, or run many histories, and take most of the unit tests' time.
@@ -51,7 +52,7 @@ slow_unit_tests := Tiers/PowerCut.*:Outputs/Resume.*:Stores/Histories.*
 # `make test` leaves these cases of them to `make test-full`.
 full_unit_tests := Outputs/Resume.*/Planes:Outputs/Resume.*/Files:Outputs/Resume.*/OneFile
 
-unit: test-packages
+unit: packages
 	$(configure) -B build $(ccache) -DTENSORFERRY_TESTS=ON
 	cmake --build build --target unit_tests
 	$(call unit_tests,env GTEST_FILTER='-$(slow_unit_tests)' build)
@@ -60,11 +61,14 @@ test: test-build
 	$(call unit_tests,env GTEST_FILTER='-$(full_unit_tests)' build)
 	$(pytest) -m 'not full' $(PYTEST_ARGS)
 
-test-full: test-build overlays sanitize
+test-full: test-build overlays sanitize wheel test-arm
 	$(call unit_tests,env TENSORFERRY_HISTORIES=10000 build)
 	$(pytest) $(PYTEST_ARGS)
 
-test-build: test-packages oracles servers
+test-arm:
+	scripts/wheel/test-arm.sh $(DIST) '$(ARM_FILTER)'
+
+test-build: packages oracles servers
 	$(configure) -B build $(ccache) -DTENSORFERRY_TESTS=ON $(call with_python,.venv)
 	cmake --build build
 
@@ -76,7 +80,7 @@ sanitized = $(configure) -B build-$(1) $(ccache) -DCMAKE_CXX_COMPILER=clang++ -D
 asan = $(call sanitized,asan,fuzzer-no-link$(comma)address$(comma)undefined) -DTENSORFERRY_FUZZ=ON
 
 # The sanitizers' runtimes cannot start under the wide address randomisation of recent kernels.
-sanitize: test-packages sanitizers
+sanitize: packages sanitizers
 	$(asan)
 	cmake --build build-asan --target unit_tests
 	$(call unit_tests,setarch --addr-no-randomize build-asan)
@@ -84,15 +88,16 @@ sanitize: test-packages sanitizers
 	cmake --build build-tsan --target unit_tests
 	$(call unit_tests,setarch --addr-no-randomize build-tsan)
 
-fuzz: test-packages sanitizers
+fuzz: packages sanitizers
 	$(asan)
 	cmake --build build-asan --target fuzz
 	scripts/fuzz.sh $(FUZZ_SECONDS) $(FUZZ_TARGETS)
 
-lint: test-packages linters
+lint: packages linters
 	.venv-lint/bin/ruff check
 	.venv-lint/bin/ruff format --check
 	.venv-lint/bin/mypy
+	.venv-actionlint/bin/actionlint
 	clang-format --dry-run --Werror $(cxx_files)
 	$(configure) -B build-lint -DCMAKE_UNITY_BUILD=ON -DTENSORFERRY_TESTS=ON -DTENSORFERRY_FUZZ=ON $(call with_python,.venv-lint)
 	run-clang-tidy -p build-lint -j $$(nproc) -quiet '^(?!.*nanobind)'
@@ -104,7 +109,7 @@ format: linters
 reference: all linters
 	.venv-lint/bin/python -m scripts.reference
 
-bench: test-packages oracles servers
+bench: packages oracles servers
 	$(configure) -B build $(ccache) -DTENSORFERRY_TESTS=ON $(call with_python,.venv)
 	cmake --build build --target tensorferry_cli _core simulate_pod
 	.venv/bin/python -m benchmarks $(BENCH_ARGS)
@@ -112,11 +117,8 @@ bench: test-packages oracles servers
 clean:
 	rm -rf build build-asan build-lint build-tsan build-wheel dist
 
-build-packages:
+packages:
 	@scripts/install-packages.sh
-
-test-packages:
-	@scripts/install-packages.sh libgmock-dev libgtest-dev python3-dev python3-venv time
 
 oracles:
 	@scripts/install-venv.sh .venv requirements/oracles.txt
@@ -129,12 +131,9 @@ servers:
 	@scripts/install-servers.sh
 
 sanitizers:
-	@scripts/install-packages.sh clang libclang-rt-dev
+	@scripts/install-apt.sh clang libclang-rt-dev
 
 linters:
-	@scripts/install-packages.sh clang-format clang-tidy python3-venv
+	@scripts/install-apt.sh clang-format clang-tidy
+	@scripts/install-conda.sh .venv-actionlint actionlint=1.7
 	@scripts/install-venv.sh .venv-lint requirements/lint.txt
-
-packagers:
-	@scripts/install-packages.sh python3-dev python3-venv
-	@scripts/install-venv.sh .venv-wheel requirements/wheel.txt

@@ -40,7 +40,7 @@ def measure(command: Command, output: Path) -> Measure:
     os.sync()
     with tempfile.NamedTemporaryFile("r") as record:
         start = time.perf_counter()
-        run(["/usr/bin/time", "--format=%M", f"--output={record.name}", *command])
+        run(["time", "--format=%M", f"--output={record.name}", *command])
         return Measure(time.perf_counter() - start, int(record.read()) / 1024)
 
 

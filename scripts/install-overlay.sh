@@ -6,11 +6,8 @@ cd "$(dirname "$0")/.."
 folder=$PWD/.venv-$1 requirements=requirements/$1.txt
 
 if ! cmp --silent "$requirements" "$folder/installed.txt"; then
-  PATH=$PATH:$(dirname "$(realpath .venv)")/.venv-uv/bin
-  system_certificates=/etc/ssl/certs/ca-certificates.crt
-  [[ -f $system_certificates ]] && export SSL_CERT_FILE=${SSL_CERT_FILE:-$system_certificates}
   rm -rf "$folder"
-  uv pip install --quiet --python .venv --compile-bytecode --no-deps --target "$folder" \
+  scripts/uv.sh pip install --quiet --python .venv --compile-bytecode --no-deps --target "$folder" \
     --requirement "$requirements"
   cp "$requirements" "$folder/installed.txt"
 fi

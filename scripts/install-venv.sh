@@ -1,29 +1,25 @@
 #!/usr/bin/env bash
 # install-venv.sh FOLDER REQUIREMENTS [PYTHON]: makes FOLDER an environment with those pinned packages.
-# The default is Python 3.12, which MaxText needs.
+# PYTHON is a path or a range of versions. The default is Python 3.12, which MaxText needs.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 folder=$1 requirements=$2
 
 cmp --silent "$requirements" "$folder/installed.txt" && exit
 
-if ! uv --version &> /dev/null; then
-  python3 -m venv .venv-uv
-  .venv-uv/bin/pip install --quiet uv
-  PATH=$PWD/.venv-uv/bin:$PATH
+# Prints the path of a Python 3.12 that has its headers. If the machine has none, it installs conda-forge's.
+default_python() {
+  local has_headers='import os, sysconfig; os.stat(sysconfig.get_path("include") + "/Python.h")'
+  for python in .venv-build/bin/python3.12 "${PYENV_ROOT:-$HOME/.pyenv}"/versions/3.12*/bin/python python3.12; do
+    "$python" -c "$has_headers" &> /dev/null && command -v "$python" && return
+  done
+  scripts/install-conda.sh .venv-python python=3.12 && echo .venv-python/bin/python
+}
+
+if [[ ! -x $folder/bin/python ]]; then
+  python=${3:-$(default_python)}
+  scripts/uv.sh venv --quiet --no-project --python "$python" "$folder"
 fi
-
-# uv brings its own certificates, which lack any that the system's administrator has added.
-system_certificates=/etc/ssl/certs/ca-certificates.crt
-[[ -f $system_certificates ]] && export SSL_CERT_FILE=${SSL_CERT_FILE:-$system_certificates}
-
-# uv finds or downloads the interpreter, but cannot see one of pyenv's that is not selected.
-python=3.12
-for candidate in "${PYENV_ROOT:-$HOME/.pyenv}"/versions/3.12*/bin/python; do
-  [[ -x $candidate ]] && python=$candidate
-done
-
-[[ -x $folder/bin/python ]] || uv venv --no-project --python "${3:-$python}" "$folder"
 # Importing MaxText takes three times as long without compiled bytecode.
-uv pip install --quiet --python "$folder" --compile-bytecode --no-deps --requirement "$requirements"
+scripts/uv.sh pip install --quiet --python "$folder" --compile-bytecode --no-deps --requirement "$requirements"
 cp "$requirements" "$folder/installed.txt"

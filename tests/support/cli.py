@@ -50,7 +50,7 @@ def digests(checkpoint, *flags):
 def peak_mib(*args, **options):
     """The peak resident memory of a command. GNU time takes it, as a child of this process inherits ours."""
     with tempfile.NamedTemporaryFile("r") as record:
-        run(*args, under=("/usr/bin/time", "--format=%M", f"--output={record.name}"), **options)
+        run(*args, under=("time", "--format=%M", f"--output={record.name}"), **options)
         return int(record.read().split()[-1]) / 1024
 
 
