@@ -24,7 +24,7 @@ unit_tests = seq 0 3 | GTEST_TOTAL_SHARDS=4 xargs -P $$(nproc) -I {} env GTEST_S
 cxx_files = $(shell find include src tests -name '*.h' -o -name '*.cc')
 
 .PHONY: all demo install wheel sdist unit test test-full test-arm test-build sanitize fuzz lint format reference \
-        bench clean packages oracles overlays servers sanitizers linters
+        docs bench clean packages oracles overlays servers sanitizers linters
 .NOTPARALLEL:
 
 all:
@@ -93,7 +93,7 @@ fuzz: packages sanitizers
 	cmake --build build-asan --target fuzz
 	scripts/fuzz.sh $(FUZZ_SECONDS) $(FUZZ_TARGETS)
 
-lint: packages linters
+lint: packages linters docs
 	.venv-lint/bin/ruff check
 	.venv-lint/bin/ruff format --check
 	.venv-lint/bin/mypy
@@ -108,6 +108,10 @@ format: linters
 
 reference: all linters
 	.venv-lint/bin/python -m scripts.reference
+
+docs:
+	@scripts/install-venv.sh .venv-docs requirements/docs.txt
+	NO_MKDOCS_2_WARNING=1 .venv-docs/bin/mkdocs build
 
 bench: packages oracles servers
 	$(configure) -B build $(ccache) -DTENSORFERRY_TESTS=ON $(call with_python,.venv)

@@ -10,7 +10,8 @@ from support import cli, installed, pages
 from support.forked import forked
 from support.page_samples import samples  # noqa: F401  A fixture.
 
-each_page = pytest.mark.parametrize("page", pages.PAGES, ids=lambda page: page.stem)
+ALL_PAGES = [*pages.PAGES, *pages.GUIDES]
+each_page = pytest.mark.parametrize("page", ALL_PAGES, ids=lambda page: page.stem)
 
 # These belong to no command of ours, but to the program itself, MaxText's converters and the benchmark.
 FOREIGN_FLAGS = {"--version", "--revision", "--repeats"}
@@ -28,7 +29,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@each_page
+@pytest.mark.parametrize("page", pages.PAGES, ids=lambda page: page.stem)
 def test_the_examples_run(page, samples, tmp_path):  # noqa: F811
     forked(pages.run)(pages.blocks(page), tmp_path, samples)
 
@@ -83,9 +84,10 @@ def test_the_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    assert all(f"(docs/{page.name})" in pages.PAGES[0].read_text() for page in pages.PAGES[1:])
+    readme, *others = ALL_PAGES
+    assert [page for page in others if f"({page.relative_to(cli.ROOT)})" not in readme.read_text()] == []
 
 
-@pytest.mark.parametrize("page", [*pages.PAGES, cli.ROOT / "CHANGELOG.md"], ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [*ALL_PAGES, cli.ROOT / "CHANGELOG.md"], ids=lambda page: page.stem)
 def test_no_page_has_our_own_words_for_dequantize_fix_and_module(page):
     assert not re.findall(r"(?i)\b(?:widen\w*|mend(?:s|ed|ing|able)?|rooms)\b", page.read_text())

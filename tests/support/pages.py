@@ -16,6 +16,7 @@ import tensorferry
 from support import cli, page_samples
 
 PAGES = [cli.ROOT / "README.md", *sorted(cli.ROOT.glob("docs/*.md"))]
+GUIDES = sorted(cli.ROOT.glob("docs/guides/*.md"))  # support/guides.py runs these.
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 RUNNABLE = re.compile(r"(\w+=\S* )*(tensorferry |python -c |python -m tensorferry)")
 ELSEWHERE = re.compile(r"\w://|--ray\b|\bray=")
