@@ -19,7 +19,7 @@ def test_the_documented_runs_train_and_save(page, samples, grain, tmp_path):  # 
 
     def train(words):
         entry, *rest = words[words.index("tensorferry.maxtext") + 1 :]
-        given = dict(word.split("=", 1) for word in rest if word != "...")
+        given = dict(word.split("=", 1) for word in rest)
         output = Path(given.pop("base_output_directory", "out")).absolute()
         assert output.is_relative_to(Path.cwd())
         data = grain | (launched.preference_data(tmp_path) if entry == launched.DPO else {})

@@ -59,6 +59,12 @@ def test_no_example_escapes_by_its_form(page):
 
 
 @each_page
+def test_no_command_is_left_unfinished(page):
+    commands = [each for block in pages.blocks(page) if block.language == "sh" for each in block.commands()]
+    assert not [command for command in commands if "..." in command.split()]
+
+
+@each_page
 def test_the_flags_and_make_targets_exist(page):
     known = cli.flags()
     targets = re.findall(r"^([\w-]+):", (cli.ROOT / "Makefile").read_text(), re.MULTILINE)
