@@ -24,6 +24,8 @@ constexpr std::int64_t kTinyJobBytes = 32 * kMiB;
 constexpr std::int64_t kShortestRangeBytes = kRemoteRunBytes;
 // A streamed read gets shorter ones too, if the memory would not hold this many of them.
 constexpr std::int64_t kLeastStreamedRanges = 6;
+// With fewer connections than this, one long request is faster than the short ones that they could overlap.
+constexpr int kLeastConnectionsToSplit = 3;
 
 // These bound what a group's blocks take to describe, and how long a connection waits for the next read.
 constexpr std::int64_t kMostGroupBytes = 16 * kGiB;
@@ -361,7 +363,7 @@ class DownloadPlanner {
           out_.order == Order::kStrict ? group.arena_bytes + bytes : std::max(group.arena_bytes, bytes);
     }
     group.joining = {range_bytes_, kMostJoinDistance, kMostGroupBytes, is_streamed_[first]};
-    if (group.joining.is_streamed) {
+    if (group.joining.is_streamed && out_.connections >= kLeastConnectionsToSplit) {
       group.joining.range_bytes = std::clamp(out_.blocks * out_.block_bytes / kLeastStreamedRanges,
                                              kShortestRangeBytes, range_bytes_);
     }

@@ -20,6 +20,9 @@ constexpr std::int64_t kCachedArrayBytes = kGiB;
 constexpr double kMostDecodesIfCached = 1.5;
 constexpr double kMostChecksummedReads = 16;
 constexpr double kMostDownloads = 2;
+// Through scratch an array comes in one long request, where batches that cannot hold its rows make many short
+// ones.
+constexpr double kMostDownloadsIfCached = 1.25;
 
 // This holds a long range for each of the most connections.
 constexpr std::int64_t kMostDownloadBytes = 8 * kGiB;
@@ -32,9 +35,9 @@ constexpr std::int64_t kUsualUnitBytes = 8 * kMiB;
 constexpr std::int64_t kMaxUnits = 1 << 25;
 
 double most_passes(const Source& source) {
-  if (source.is_remote()) return kMostDownloads;
-  if (source.access() != Source::Access::kCompressed) return kMostChecksummedReads;
   const bool is_cached = volume(source.grid().shape) * size_of(source.dtype()) <= kCachedArrayBytes;
+  if (source.is_remote()) return is_cached ? kMostDownloadsIfCached : kMostDownloads;
+  if (source.access() != Source::Access::kCompressed) return kMostChecksummedReads;
   return is_cached ? kMostDecodesIfCached : kMostDecodes;
 }
 
@@ -254,9 +257,9 @@ bool try_batches(const Sink& sink, Plan& plan) {
     // A disk gives a batch just the rows that it wants. A request brings the gaps between them too.
     if (!is_read_whole(source, plan.spilled) && !is_downloaded(source, plan.spilled)) continue;
     if (passes < 1.05) continue;
-    // Reading a small array again costs too little to matter.
-    if (passes * static_cast<double>(volume(source->grid().shape) * size_of(source->dtype())) < 16 * kMiB)
-      continue;
+    // Reading a small array again costs too little to matter. Over a network, a model's many layers add up.
+    const auto bytes = static_cast<double>(volume(source->grid().shape) * size_of(source->dtype()));
+    if (passes * bytes < (source->is_remote() ? 2 : 16) * kMiB) continue;
     plan.detours.push_back({source->name(), passes, false});
     if (passes > most_passes(*source)) plan.spilled.insert(source);
   }

@@ -12,6 +12,7 @@ import pytest
 
 import tensorferry
 from support import cli, quantized, stock_orbax, weights
+from support.conditions import full
 from support.forked import forked
 from tensorferry import _core
 
@@ -80,6 +81,17 @@ def test_a_conversion_fetches_each_byte_once_within_the_budget(s3, midsize, tmp_
     assert cli.digests(s3.download("out", tmp_path / "out")) == cli.digests(
         tmp_path / "maxtext" if to == "maxtext" else midsize
     )
+
+
+@pytest.mark.parametrize("memory", [full(32), 64])
+def test_a_small_budget_still_fetches_each_byte_once_in_long_requests(s3, midsize, tmp_path, memory):
+    source = s3.upload(midsize, "source")
+    flags = ("--memory", f"{memory}MiB", "--threads", "2")
+    assert cli.peak_mib("convert", source, s3 / "out", *flags) < memory + 32
+    ranges = ranges_of(s3, least=MIB // 16)
+    assert fetched_twice(ranges) < total(ranges) / 20
+    assert total(ranges) / len(ranges) > 2 * MIB
+    cli.run("diff", midsize, s3.download("out", tmp_path / "out"))
 
 
 @pytest.mark.parametrize("axis", [0, 1])
