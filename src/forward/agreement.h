@@ -23,6 +23,7 @@ struct Agreement {
 // The approximate peak memory of compare_logits().
 inline constexpr std::int64_t kAgreementBytes = 4 << 20;
 
+// For each slice, `ours` is called before `reference`.
 [[nodiscard]] Agreement compare_logits(const Logits& ours, const Logits& reference, std::int64_t rows,
                                        std::int64_t vocabulary, ThreadPool& pool);
 

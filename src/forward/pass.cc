@@ -46,7 +46,8 @@ Rows Pass::normed(Rows x, const Norm& norm) {
 }
 
 void Pass::add_noise(std::span<float> values, const std::string& name) {
-  jitter(values, std::hypot(noise_.activations, error_of(name)));
+  const std::size_t clean = values.size() / positions.size() * noise_.clean_rows;
+  jitter(values.subspan(clean), std::hypot(noise_.activations, error_of(name)));
 }
 
 void Pass::jitter(std::span<float> values, float error) {

@@ -22,6 +22,7 @@ struct Norm {
 struct Noise {
   std::map<std::string, float> weights;  // keyed by the weight's name
   float activations = 0;
+  std::int64_t clean_rows = 0;  // how many of the first rows get none of the activations' noise
 
   [[nodiscard]] bool is_none() const { return weights.empty() && activations == 0; }
 };
@@ -51,7 +52,8 @@ class Pass {
   }
   [[nodiscard]] Rows normed(Rows x, const Norm& norm);
 
-  // Adds the activations' noise to `values`, and the noise of the weight `name` if it produced them.
+  // Adds the activations' noise to `values`, which has a row for each token, and the noise of the weight
+  // `name` if it produced them.
   void add_noise(std::span<float> values, const std::string& name = {});
 
   void for_each(std::int64_t count, const std::function<void(std::int64_t)>& body) {

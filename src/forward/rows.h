@@ -20,6 +20,10 @@ struct Rows {
     return std::span(values).subspan(row * width, width);
   }
 
+  [[nodiscard]] Rows between(std::int64_t first, std::int64_t last) const {
+    return {last - first, width, {values.begin() + first * width, values.begin() + last * width}};
+  }
+
   [[nodiscard]] bool is_finite() const {
     return std::ranges::all_of(values, [](float value) { return std::isfinite(value); });
   }

@@ -10,6 +10,7 @@ import torch
 
 from benchmarks import generate, shapes
 from support import cli, faults, stock_transformers
+from support.conditions import full
 from support.families import FAMILIES, LLAMA3_SCALING, TOKENS, cycle, families, layouts_of, yarn
 from support.weights import edited, read_config, read_weights, write_weights
 
@@ -248,6 +249,19 @@ def test_a_bfloat16_reference_loosens_the_limits_and_says_so(tiny, tmp_path):
     assert any("small faults can hide" in note for note in report["notes"])
     swapped, layer = faulty(model, tmp_path / "swapped", faults.layers_swapped)
     assert verdict(swapped, "--logits", reference, ok=False)["first_bad_layer"] == layer
+
+
+@pytest.mark.parametrize("family", ["qwen3", full("gemma4-e2b"), full("qwen3.5"), full("gemma3")])
+def test_a_sample_of_rounded_tokens_leaves_the_others_as_they_are(tiny, tmp_path, family):
+    """With 64 tokens or more, the sample runs in the same pass. --atol switches it off."""
+    model, ids = tiny(family), [IDS[0], IDS[0][::-1]]
+    reference = stock_transformers.record(model, tmp_path / "ref.safetensors", ids, torch.bfloat16)
+    bare = logits_only(reference, tmp_path / "bare.safetensors")
+    sampled, plain = verdict(model, "--logits", bare), verdict(model, "--logits", bare, "--atol", "100")
+    assert "bfloat16" in sampled["rounding"]
+    assert all(sampled[key] == plain[key] for key in ("max_abs", "max_kl", "top1", "tokens"))
+    for fault in (faults.layers_swapped, faults.transposed, faults.nan):
+        verdict(faulty(model, tmp_path / fault.__name__, fault)[0], "--logits", bare, ok=False)
 
 
 def test_the_figures_are_those_of_numpy(tiny, recorded, tmp_path):

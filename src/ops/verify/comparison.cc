@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/lists.h"
 #include "core/text.h"
 #include "forward/agreement.h"
 
@@ -27,6 +28,10 @@ constexpr int kMostSimulations = 6;
 // would pass too.
 constexpr double kMostForWeights = 0.4;
 constexpr double kMostForActivations = 1;
+// With a 16-bit reference, this many tokens run a second time within the first pass, with rounding simulated.
+// That costs no second read of the weights, and is usually enough to explain the difference.
+constexpr std::int64_t kSampledTokens = 8;
+constexpr std::int64_t kLeastTokensToSample = 64;
 
 // Returns the largest relative error of any row, skipping rows with router near-ties unless they are NaN.
 double error_of(const Rows& ours, const Rows& theirs, const std::vector<bool>& near_ties = {}) {
@@ -41,7 +46,7 @@ double error_of(const Rows& ours, const Rows& theirs, const std::vector<bool>& n
 class Proof {
  public:
   Proof(const Comparison& comparison, const VerifyOptions& options, VerifyReport& report)
-      : contest_(comparison),
+      : comparison_(comparison),
         network_(*comparison.loaded.network),
         reference_(comparison.reference),
         options_(options),
@@ -61,9 +66,9 @@ class Proof {
       return {};
     }
     if (!reference_.is_finite) report_.notes.emplace_back("the reference itself has NaN or Inf");
-    if (!reference_.is_finite && contest_.other == nullptr) return {};
+    if (!reference_.is_finite && comparison_.other == nullptr) return {};
 
-    noise_ = possible_rounding(contest_.loaded, contest_.other, reference_.precision, exactness());
+    noise_ = possible_rounding(comparison_.loaded, comparison_.other, reference_.precision, exactness());
     const bool may_pass = !has_own_limits && !std::isnan(report_.max_abs);
     const bool logits_pass = may_pass && pass_with_rounding();
     if (reference_.has_states) judge_blocks();
@@ -75,7 +80,7 @@ class Proof {
   }
 
  private:
-  [[nodiscard]] Pass noisy_pass() const { return {contest_.pool, reference_.positions, noise_, &pass_}; }
+  [[nodiscard]] Pass noisy_pass() const { return {comparison_.pool, reference_.positions, noise_, &pass_}; }
 
   [[nodiscard]] Logits logits_of(const Rows& x, Pass& pass) const {
     return [this, &pass, finished = network_.finish(x, pass)](std::int64_t first, std::int64_t last) {
@@ -85,7 +90,7 @@ class Proof {
 
   [[nodiscard]] Agreement compare(const Logits& ours, const Logits& theirs) const {
     return compare_logits(ours, theirs, std::ssize(reference_.ids),
-                          std::min(network_.vocabulary(), reference_.vocabulary), contest_.pool);
+                          std::min(network_.vocabulary(), reference_.vocabulary), comparison_.pool);
   }
 
   [[nodiscard]] Agreement against_reference(const Rows& x) {
@@ -93,26 +98,69 @@ class Proof {
                    [&](std::int64_t first, std::int64_t last) { return reference_.logits(first, last); });
   }
 
-  void advance(std::size_t stage, Rows& x, Pass& pass) {
-    network_.advance(stage, reference_.ids, x, pass);
+  void advance(std::size_t stage, std::span<const std::int64_t> ids, Rows& x, Pass& pass) {
+    network_.advance(stage, ids, x, pass);
     if (!options_.resources.progress) return;
     options_.resources.progress(
         network_.bytes() * static_cast<std::int64_t>(stage) / std::ssize(network_.stages()),
         network_.bytes());
   }
 
+  // A router needs a pass to follow, and hidden states need a pass for each block anyway.
+  [[nodiscard]] bool samples_rounding() const {
+    return reference_.precision != DType::kFloat32 && !reference_.has_states && !network_.routes() &&
+           !options_.atol && !options_.max_kl && std::ssize(reference_.ids) >= kLeastTokensToSample;
+  }
+
+  // Returns a pass over the tokens at `positions`, and then the first of them again with the reference's
+  // rounding.
+  [[nodiscard]] Pass with_sample(std::vector<std::int64_t> positions) const {
+    const Noise noise{.activations = rounding_error(reference_.precision),
+                      .clean_rows = std::ssize(positions)};
+    positions.insert(positions.end(), reference_.positions.begin(),
+                     reference_.positions.begin() + kSampledTokens);
+    return {comparison_.pool, std::move(positions), noise};
+  }
+
+  // Returns how far the sample's logits have moved. `x` is the last state of a pass from with_sample().
+  [[nodiscard]] Agreement movement_of_sample(const Rows& x) const {
+    Rows pairs = x.between(0, kSampledTokens);
+    append(pairs.values, x.between(x.count - kSampledTokens, x.count).values);
+    pairs.count *= 2;
+    Pass pass = with_sample({reference_.positions.begin(), reference_.positions.begin() + kSampledTokens});
+    const Logits logits = logits_of(pairs, pass);
+    Rows both;
+    return compare_logits(
+        [&](std::int64_t first, std::int64_t last) {
+          both = logits(first, last);
+          return both.between(kSampledTokens, both.count);
+        },
+        [&](std::int64_t /*first*/, std::int64_t /*last*/) { return both.between(0, kSampledTokens); },
+        kSampledTokens, network_.vocabulary(), comparison_.pool);
+  }
+
   void run_freely() {
+    const std::int64_t rows = std::ssize(reference_.ids);
+    std::vector<std::int64_t> ids = reference_.ids;
+    std::optional<Pass> sampling;
+    if (samples_rounding()) {
+      ids.insert(ids.end(), reference_.ids.begin(), reference_.ids.begin() + kSampledTokens);
+      sampling.emplace(with_sample(reference_.positions));
+    }
+    Rows x;
     for (std::size_t number = 0; number < network_.stages().size(); ++number) {
       const Stage& stage = network_.stages()[number];
-      advance(number, last_state_, pass_);
+      advance(number, ids, x, sampling ? *sampling : pass_);
+      last_state_ = x.between(0, rows);
       if (!first_infinite_ && !last_state_.is_finite()) first_infinite_ = number;
       if (const Rows* state = reference_.state_after(number)) {
-        const bool is_whole_layer = stage.layer && contest_.other == nullptr;
+        const bool is_whole_layer = stage.layer && comparison_.other == nullptr;
         report_.blocks.push_back({stage.layer, is_whole_layer ? "layer" : stage.name,
                                   error_of(last_state_, *state), exact_state_});
         block_stages_.push_back(number);
       }
     }
+    if (sampling) sampled_ = movement_of_sample(x);
     seen_ = against_reference(last_state_);
     report_.max_abs = largest(seen_.max_abs);
     report_.max_kl = largest(seen_.kl);
@@ -121,19 +169,28 @@ class Proof {
     report_.max_abs_by_token = seen_.max_abs;
   }
 
-  // Runs the model again with random errors of the rounding's size, and widens the limits by what they moved.
+  void allow_for(const Agreement& moved) {
+    report_.abs_limit = std::max(*report_.abs_limit, kMargin * largest(moved.max_abs));
+    report_.kl_limit = std::max(*report_.kl_limit, 2 * kMargin * kMargin * largest(moved.kl));
+  }
+
+  // Runs the model again with random errors of the rounding's size, and raises the limits by what they moved.
   bool pass_with_rounding() {
     if (noise_.is_none()) return explains_rows(pass_.near_ties);
     report_.rounding = describe(noise_);
     const double most = seen_.spread * (noise_.activations > 0 ? kMostForActivations : kMostForWeights);
+    if (sampled_ && kMargin * largest(sampled_->max_abs) <= most) {
+      allow_for(*sampled_);
+      if (rows_past_limits() == 0) return true;
+    }
     Pass noisy = noisy_pass();
     for (int simulation = 0; simulation < kMostSimulations; ++simulation) {
       noisy.near_ties.assign(noisy.near_ties.size(), false);
       Rows x;
-      for (std::size_t stage = 0; stage < network_.stages().size(); ++stage) advance(stage, x, noisy);
+      for (std::size_t stage = 0; stage < network_.stages().size(); ++stage)
+        advance(stage, reference_.ids, x, noisy);
       const Agreement moved = compare(logits_of(x, noisy), logits_of(last_state_, pass_));
-      report_.abs_limit = std::max(*report_.abs_limit, kMargin * largest(moved.max_abs));
-      report_.kl_limit = std::max(*report_.kl_limit, 2 * kMargin * kMargin * largest(moved.kl));
+      allow_for(moved);
       if (!reference_.has_states && *report_.abs_limit > most) {
         report_.abs_limit = most;
         report_.notes.emplace_back(
@@ -179,7 +236,7 @@ class Proof {
     auto block = report_.blocks.begin();
     for (std::size_t stage = 0; stage < network_.stages().size(); ++stage) {
       near_ties.assign(near_ties.size(), false);
-      advance(stage, x, pass_);
+      advance(stage, reference_.ids, x, pass_);
       if (!noise_.is_none()) network_.advance(stage, reference_.ids, moved, noisy);
       const Rows* state = reference_.state_after(stage);
       if (state == nullptr) continue;
@@ -222,7 +279,9 @@ class Proof {
   }
 
   void explain() {
-    const auto is_folded = [&](const auto& weight) { return contest_.loaded.folded.contains(weight.first); };
+    const auto is_folded = [&](const auto& weight) {
+      return comparison_.loaded.folded.contains(weight.first);
+    };
     const bool allowed_for_all = !std::ranges::all_of(noise_.weights, is_folded);
     if (report_.ok && rows_past_limits() > 0) {
       report_.notes.push_back(
@@ -262,7 +321,7 @@ class Proof {
     return network_.head_tensors();
   }
 
-  const Comparison& contest_;
+  const Comparison& comparison_;
   Network& network_;
   Reference& reference_;
   const VerifyOptions& options_;
@@ -271,6 +330,7 @@ class Proof {
   double exact_state_;
   Rows last_state_;
   Agreement seen_;
+  std::optional<Agreement> sampled_;  // see kSampledTokens
   Noise noise_;
   bool head_is_sound_ = true;                  // as far as is known
   std::vector<std::size_t> block_stages_;      // the stage of each of the report's blocks
