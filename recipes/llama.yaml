@@ -43,7 +43,8 @@ libraries:
           config has {theta}{'' if rope_type == 'default' else ' with a scaling'}
 
 arguments:
-  model_name: ('llama3.1-8b' if interleaved)
+  # Even the default is stated, since MaxText's dpo.yml names another model.
+  model_name: ('llama3.1-8b' if interleaved else 'default')
   rope_use_scale: rope_type == 'llama3' and maxtext_has_rope if interleaved
 
 models:
