@@ -11,6 +11,7 @@ from benchmarks import (
     buckets,
     converting,
     families,
+    headline,
     live,
     maxtext_run,
     pods,
@@ -70,6 +71,7 @@ def machine() -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("groups", nargs="*", choices=GROUPS, help="the rows to run; by default all")
+    parser.add_argument("--headline", action="store_true", help="run the groups of the headline rows too")
     parser.add_argument("--repeats", type=int, default=3, help="timed runs of each command (default: 3)")
     parser.add_argument(
         "--work",
@@ -84,9 +86,12 @@ def main() -> None:
     print(f"{machine()}; median time and highest peak memory of {options.repeats} runs; syncs counted.\n")
     print_line(*COLUMNS)
     print_line(*("-" * max(width, 3) for width in COLUMNS.values()))
-    for group in options.groups or GROUPS:
+    rows = []
+    for group in dict.fromkeys([*options.groups, *headline.GROUP_NAMES * options.headline]) or GROUPS:
         for row in GROUPS[group](bench):
             print_row(row)
+            rows.append(row)
+    print("", *headline.table(rows), sep="\n")
 
 
 if __name__ == "__main__":

@@ -102,7 +102,7 @@ def mixture_of_experts(bench: Bench) -> Iterator[Row]:
     remove(unscanned)
 
 
-def widened(model: str, bench: Bench) -> Iterator[Row]:
+def dequantized(model: str, bench: Bench) -> Iterator[Row]:
     source = bench.inputs.hf(model)
     size = json.loads(run(bench.convert(source, "--dry-run", "--json")))["bytes"]
     peer = f"writing {size / 1e9:.1f} GB", peers.write(size, bench.output)
@@ -152,8 +152,8 @@ GROUPS: Groups = {
     "4B-stock": partial(from_stock_maxtext, "4B"),
     "4B-memory": partial(in_little_memory, "4B"),
     "moe": mixture_of_experts,
-    "fp8": partial(widened, "FP8"),
-    "mxfp4": partial(widened, "MXFP4"),
+    "fp8": partial(dequantized, "FP8"),
+    "mxfp4": partial(dequantized, "MXFP4"),
     "inspect": many_tensors,
     "671B": metadata_only,
     "10x-bytes": partial(tenfold, "3.7GB", "0.37GB", "3.7 GB"),

@@ -13,11 +13,15 @@ from pathlib import Path
 
 Command = Sequence[object]
 
+# A run that takes longer than this is its own warm-up.
+LONG_SECONDS = 30
+
 
 @dataclass
 class Measure:
     seconds: float
     peak_mib: float
+    spread: Sequence[float] = ()  # the seconds of the fastest run and of the slowest
 
 
 def remove(path: Path) -> None:
@@ -45,7 +49,9 @@ def measure(command: Command, output: Path) -> Measure:
 
 
 def summary(runs: Sequence[Measure]) -> Measure:
-    return Measure(statistics.median(each.seconds for each in runs), max(each.peak_mib for each in runs))
+    seconds = [each.seconds for each in runs]
+    peak_mib = max(each.peak_mib for each in runs)
+    return Measure(statistics.median(seconds), peak_mib, (min(seconds), max(seconds)))
 
 
 def race(commands: Sequence[Command], output: Path, repeats: int) -> list[Measure]:
@@ -55,7 +61,7 @@ def race(commands: Sequence[Command], output: Path, repeats: int) -> list[Measur
         for command, measures in zip(commands, runs, strict=True):
             # The warm-up comes right before: a virtual machine hands idle memory back to its host, and the
             # first touch after a pause can be 30 times slower.
-            measure(command, output)
-            measures.append(measure(command, output))
+            first = measure(command, output)
+            measures.append(first if first.seconds > LONG_SECONDS else measure(command, output))
     remove(output)
     return [summary(measures) for measures in runs]

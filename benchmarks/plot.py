@@ -1,34 +1,37 @@
-"""Draws docs/performance.svg from the tables in docs/performance.md: python -m benchmarks.plot"""
+"""Draws docs/performance.svg from the first table of docs/performance.md: python -m benchmarks.plot"""
 
-import re
+import itertools
 from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/performance.md"
-MET, MISSED = "#2a78b5", "#d1491f"
+OURS, PEERS = "#2a78b5", "#b9bec4"
 
 
 def main() -> None:
-    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in PAGE.read_text().splitlines()]
-    timed = [(row, found) for row in rows if len(row) == 8 and (found := re.match(r"\**([\d.]+)x", row[7]))]
-    figure = Figure((9, 0.19 * len(timed) + 1), layout="constrained")
+    lines = itertools.dropwhile(lambda line: not line.startswith("|"), PAGE.read_text().splitlines())
+    table = list(itertools.takewhile(lambda line: line.startswith("|"), lines))[2:]
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in table]
+    figure = Figure((9, 0.34 * len(rows) + 0.9), layout="constrained", facecolor="white")
     axes = figure.subplots()
-    for place, (row, limit) in enumerate(timed):
-        ratio, most = float(row[6]), float(limit[1])
-        colour = MISSED if limit[0].startswith("*") else MET
-        axes.plot([ratio, most], [place, place], color=colour, linewidth=1)
-        axes.plot(most, place, "|", color="black")
-        axes.plot(ratio, place, "o", color=colour, markersize=5)
-    axes.set_yticks(range(len(timed)), [f"{row[0]} / {row[3]}" for row, _ in timed], fontsize=7.5)
-    axes.set(xscale="log", ylim=(len(timed), -1))
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.grid(axis="x", color="#dddddd")
-    axes.set_title(
-        "Our time over the peer's (dot) and its target (tick)\nLeft is faster; red is missed", fontsize=9
+    for place, (_, ours, _, peer, theirs, _, speed_up) in enumerate(rows):
+        our_seconds, their_seconds = ours.split()[0], theirs.split()[0]
+        share = float(our_seconds) / float(their_seconds)
+        axes.barh(place, 1, 0.72, color=PEERS, label="the tool that it is compared with" * (place == 0))
+        axes.barh(place, share, 0.72, color=OURS, label="tensorferry" * (place == 0))
+        axes.text(share + 0.01, place, f"{our_seconds} s, {speed_up} as fast", va="center", fontsize=9)
+        axes.text(max(share, 1) + 0.01, place, f"{peer}: {their_seconds} s", va="center", fontsize=9)
+    axes.set_yticks(range(len(rows)), [row[0] for row in rows], fontsize=9)
+    axes.set(xlim=(0, 1.45), xticks=[], ylim=(len(rows) - 0.5, -0.5))
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=2, frameon=False, reverse=True)
+    figure.suptitle(
+        "Time taken on two cores, as a share of the other tool's (shorter is faster)", fontsize=11
     )
-    # The same tables give the same file.
+    # The same table gives the same file.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):
         figure.savefig(PAGE.with_suffix(".svg"), metadata={"Date": None, "Creator": None})
 
