@@ -126,8 +126,8 @@ struct Group {
 };
 
 constexpr const char* kCheckpointHelp =
-    "A run folder, a step, an item, a model folder or one safetensors file: a path, or a gs://, s3:// or "
-    "hf:// URL";
+    "A Hugging Face model folder, a safetensors file, or an Orbax run, step or item. Give a path, or a "
+    "gs://, s3:// or hf:// URL";
 
 Group add_command(CLI::App& program, const char* name, const char* summary, const char* footer = "") {
   return {*program.add_subcommand(name, summary)->footer(footer), "Flags"};
@@ -135,10 +135,12 @@ Group add_command(CLI::App& program, const char* name, const char* summary, cons
 
 void add_adapter(CLI::App& command, AdapterOptions& options) {
   const Group group{command, "Adapter"};
-  group.add("--adapter", text("PATH", options.path), "A LoRA adapter to merge into the weights");
-  group.add("--lora-alpha", real(options.alpha), "The adapter's alpha, where nothing recorded it");
+  group.add("--adapter", text("PATH", options.path), "Merge this LoRA adapter into the weights");
+  group.add("--lora-alpha", real(options.alpha),
+            "The adapter's LoRA alpha. Needed only if its checkpoint does not record it");
   group.add("--quantize", text("int8|int4|nf4|float8_e4m3fn|none", options.quantize),
-            "How QLoRA quantised the base, where nothing recorded it. A tile size follows a colon: nf4:64");
+            "How QLoRA quantized the base model. Needed only if the adapter does not record it. Add a tile "
+            "size after a colon, as in nf4:64");
 }
 
 // A command takes those of the words that it has something to stop at.
@@ -156,30 +158,34 @@ void add_allow(const Group& group, Allowances& allow, const std::vector<std::str
 
 void add_tokenizer(const Group& group, ModelOptions& model) {
   group.add("--tokenizer", text("DIR", model.tokenizer),
-            "A folder whose tokenizer and chat template replace the model's");
+            "Use the tokenizer and chat template in this folder instead of the model's");
 }
 
 void add_allow_to_run(const Group& group, Allowances& allow) {
   add_allow(group, allow, {"base", "mismatch", "inexact"},
-            "Go on despite another base than the adapter's, tensors that are not the config's, or a run "
-            "whose flags its config cannot express");
+            "Continue despite a failed check. base: the adapter was trained on other weights. mismatch: the "
+            "tensors do not match the config. inexact: config.json cannot express the flags of the training "
+            "run. May be repeated");
 }
 
 void add_output(CLI::App& command, Arguments& arguments) {
   const Group group{command, "Output"};
   group.add("--json", arguments.json, "Print the result as one JSON object");
-  group.add("-q,--quiet", arguments.quiet, "Show no progress and no notes");
+  group.add("-q,--quiet", arguments.quiet, "Hide progress and notes");
 }
 
 void add_shared(CLI::App& command, Arguments& arguments) {
   const Group source{command, "Source"};
-  source.add("--step", step_or_latest(arguments.selection.step), "The step of a run [latest]");
+  source.add("--step", step_or_latest(arguments.selection.step),
+             "Which step of a training run to read [default: latest]");
   source.add("--item", text("ITEM", arguments.selection.item),
-             "The item of a step [the one with the weights]");
+             "Which item of an Orbax step to read [default: the one with the weights]");
   source.add("--config", text("PATH", arguments.model.config),
-             "The model's config.json, or a folder that carries it");
-  source.add("--model", text("NAME", arguments.model.model), "A MaxText model name, as `recipes` lists it");
-  source.add("--recipe", text("FILE", arguments.model.recipe), "A recipe for a family that is not built in");
+             "The model's config.json, or a model folder or checkpoint that contains it");
+  source.add("--model", text("NAME", arguments.model.model),
+             "A MaxText model name. `tensorferry recipes` lists the names");
+  source.add("--recipe", text("FILE", arguments.model.recipe),
+             "A YAML file that describes a model family which is not built in");
 
   Resources& resources = arguments.resources;
   const auto set_memory = [&resources](const std::string& given) {
@@ -191,64 +197,74 @@ void add_shared(CLI::App& command, Arguments& arguments) {
     return threads >= 1 && threads <= 1024;
   };
   const Group machine{command, "Resources"};
-  machine.add("--memory", {"SIZE", "", set_memory}, "The budget, such as 512MiB [256MiB a thread]");
+  machine.add("--memory", {"SIZE", "", set_memory},
+              "The memory budget, such as 512MiB or 2GB [default: 256MiB per thread]");
   machine.add("--threads", {"N", "a number from 1 to 1024", set_threads},
-              "Threads that compute [one a processor]");
-  machine.add("--scratch", text("DIR", resources.scratch), "A local folder for temporary data");
+              "The number of compute threads [default: one per CPU]");
+  machine.add("--scratch", text("DIR", resources.scratch), "A local folder for temporary files");
   add_output(command, arguments);
 }
 
 void add_convert(CLI::App& program, Arguments& arguments) {
   ConvertOptions& options = arguments.convert;
-  const Group own = add_command(
-      program, "convert", "Convert between Hugging Face, MaxText, Orbax and safetensors",
-      "With no --to, Hugging Face goes to MaxText and any other model to Hugging Face. With --layout, "
-      "--params-only or another form of Orbax output, MaxText stays MaxText.");
+  const Group own =
+      add_command(program, "convert", "Convert between Hugging Face, MaxText, Orbax and safetensors",
+                  "Without --to, a Hugging Face model is converted to MaxText, and any other model to "
+                  "Hugging Face. A MaxText checkpoint stays in MaxText's format if you pass --layout, "
+                  "--params-only, --compress, --zarr or --no-ocdbt.");
   own.add_path("SRC", arguments.first, kCheckpointHelp);
-  own.add_path("DST", arguments.second, "A new folder, or one .safetensors file");
-  own.add("--to", target(options), "What to write. orbax and safetensors keep the tree as it is");
+  own.add_path("DST", arguments.second, "Where to write: a new folder, or one .safetensors file");
+  own.add(
+      "--to", target(options),
+      "The output format. orbax and safetensors copy the tree without renaming or rearranging its tensors");
   own.add("--layout", enumeration<Layout>(options.layout, kLayoutNames),
-          "How MaxText's layers are stored [as they are; scanned for an import]");
+          "Whether MaxText's layers are stacked, as with scan_layers=true [default: the layout of a MaxText "
+          "source, otherwise scanned]");
   own.add("--dtype", text("bfloat16|float16|float32", options.dtype),
-          "Round the floats [nothing is rounded]");
+          "Cast floating-point tensors to this dtype [default: no rounding]");
   const auto schemes =
       mapped(weight_schemes(), [](const WeightScheme& each) { return std::string(each.name); });
   own.add("--scheme",
           choice(schemes, [&options, schemes](int position) { options.scheme = schemes[position]; }),
-          "Quantize the linear layers of a Hugging Face model");
+          "Quantize the linear layers of the Hugging Face output");
   own.add("--average", step_list(options.average),
-          "Take the mean of a run's weights over the steps STEP,STEP,... or over the newest, as last:N");
+          "Average a run's weights over the listed steps, as in 100,200, or over its newest N steps, as in "
+          "last:4");
   const auto set_vocabulary = [&options](const std::string& given) {
     return (options.vocab_size = parse_index(given).value_or(0)) > 0;
   };
   own.add("--vocab-size", {"N", "a whole number from 1", set_vocabulary},
-          "Grow or cut the embedding and the head to N tokens. New rows are the mean of the old");
+          "Resize the embedding and the LM head to N tokens. Each new row is the mean of the old rows");
   own.add("--params-only", options.params_only, "Keep only the weights of a training state");
-  own.add("--multimodal", options.multimodal, "Carry the vision tower too");
-  own.add("--text-only", options.text_only, "Export the text model alone, with nothing from its original");
-  add_allow(
-      own, arguments.model.allow, {"nan", "base", "mismatch", "inexact"},
-      "Go on despite NaN or Inf, another base than the adapter's, tensors that are not the config's, or a "
-      "model that cannot be expressed exactly. It may be repeated");
+  own.add("--multimodal", options.multimodal, "Convert the vision tower too");
+  own.add("--text-only", options.text_only,
+          "Export only the text model, and copy no tensors from the original Hugging Face model");
+  add_allow(own, arguments.model.allow, {"nan", "base", "mismatch", "inexact"},
+            "Continue despite a failed check. nan: the output has NaN or Inf. base: the base model is not "
+            "the recorded one. mismatch: the tensors do not match the config. inexact: the output would not "
+            "compute exactly the same model. May be repeated");
   const auto add_pattern = [&options](const std::string& pattern) {
     return !options.drop.emplace_back(pattern).empty();
   };
   own.add_repeatable("--drop", {"PATTERN", "", add_pattern},
-                     "Leave out these tensors, such as 'v_head.*'. It may be repeated");
+                     "Leave out the tensors that match this pattern, such as 'v_head.*'. May be repeated");
   add_tokenizer(own, arguments.model);
-  own.add("--dry-run", options.dry_run, "Check, state the memory and disk needed, and stop");
-  own.add("--overwrite", options.overwrite, "Replace a checkpoint that is at DST");
-  own.add("--resume", options.resume, "Go on with a conversion that was stopped or killed");
+  own.add("--dry-run", options.dry_run,
+          "Check the conversion and print the memory and disk space that it needs, but write nothing");
+  own.add("--overwrite", options.overwrite, "Replace an existing checkpoint at DST");
+  own.add("--resume", options.resume, "Continue a conversion that was stopped or killed");
 
   OrbaxOptions& orbax = options.orbax;
   const Group form{own.command, "Orbax output"};
   form.add("--compress", enumeration<Compression>(orbax.compression, kCompressionNames),
-           "planes is the smallest for weights [planes in a bucket, else none]");
+           "Lossless compression. planes, which is Blosc with a byte shuffle, makes weights the smallest "
+           "[default: planes in a bucket, otherwise none]");
   form.add("--zarr", choice({"2", "3"}, [&orbax](int position) { orbax.zarr = 2 + position; }),
-           "The version of zarr [3]");
+           "The version of the zarr format [default: 3]");
   own.command
       .add_flag_callback(
-          "--no-ocdbt", [&orbax] { orbax.ocdbt = false; }, "Store each chunk as a file")
+          "--no-ocdbt", [&orbax] { orbax.ocdbt = false; },
+          "Store each chunk as a separate file, and not in an OCDBT database")
       ->group(form.heading);
   // Even with their default values, these flags ask for Orbax output.
   own.command.callback([&arguments, &command = own.command] {
@@ -259,15 +275,16 @@ void add_convert(CLI::App& program, Arguments& arguments) {
   add_adapter(own.command, options.adapter);
   add_shared(own.command, arguments);
   Group{own.command, "Resources"}.add("--ray", text("ADDRESS", arguments.ray),
-                                      "Spread the work over a Ray cluster. It needs the Python package");
+                                      "Spread the work over this Ray cluster. Needs the Python package");
 }
 
 void add_inspect(CLI::App& program, Arguments& arguments) {
   const Group own = add_command(program, "inspect", "List a checkpoint's tensors");
   own.add_path("CKPT", arguments.first, kCheckpointHelp);
-  own.add("--digest", arguments.inspect.digest, "Read every tensor and give its SHA-256");
+  own.add("--digest", arguments.inspect.digest, "Read every tensor, and print its SHA-256");
   own.add("--stats", arguments.inspect.stats,
-          "Read every tensor, and give its rms, largest magnitude, zeros, NaN and Inf, by layer too");
+          "Read every tensor, and print its RMS, its largest magnitude and its counts of zeros, NaN and Inf, "
+          "also for each layer");
   add_shared(own.command, arguments);
 }
 
@@ -278,42 +295,46 @@ void add_steps(CLI::App& program, Arguments& arguments) {
 }
 
 void add_check(CLI::App& program, Arguments& arguments) {
-  const Group own = add_command(program, "check", "Find damage, NaN and Inf, or why a model will not load it",
-                                "It reads every byte. With --against it reads only metadata.");
+  const Group own =
+      add_command(program, "check", "Find damage, NaN and Inf, or explain why a checkpoint does not load",
+                  "Without --against, check reads every byte. With it, check reads only metadata.");
   own.add_path("CKPT", arguments.first, kCheckpointHelp);
   own.add("--against", text("MODEL", arguments.check.against),
-          "A config.json, a model folder, a MaxText model name or another checkpoint");
+          "Check that the checkpoint loads as this model: a config.json, a model folder, a MaxText model "
+          "name or another checkpoint");
   own.add("--layout", enumeration<Layout>(arguments.check.layout, kLayoutNames),
-          "The layout that MODEL will have");
+          "The layer layout that MODEL expects");
   add_shared(own.command, arguments);
 }
 
 void add_diff(CLI::App& program, Arguments& arguments) {
   const Group own = add_command(program, "diff", "Compare two checkpoints, across formats and layouts",
-                                "With no tolerance, dtypes and bits must be the same. Where they differ, "
-                                "charts show how far each layer is from B's.");
+                                "Without --atol or --rtol, dtypes and bits must be identical. If values "
+                                "differ, charts show how far each layer of A is from that of B.");
   own.add_path("A", arguments.first, kCheckpointHelp);
-  own.add_path("B", arguments.second, "Another");
-  own.add("--atol", real(arguments.diff.atol), "Allow this absolute difference");
-  own.add("--rtol", real(arguments.diff.rtol), "Allow this share of B's value on top");
+  own.add_path("B", arguments.second, "The checkpoint to compare it with");
+  own.add("--atol", real(arguments.diff.atol), "The absolute tolerance");
+  own.add("--rtol", real(arguments.diff.rtol),
+          "The relative tolerance, as a fraction of B's value. It is added to --atol");
   add_shared(own.command, arguments);
 }
 
 void add_verify(CLI::App& program, Arguments& arguments) {
   VerifyOptions& options = arguments.verify;
-  const Group own =
-      add_command(program, "verify", "Prove a checkpoint by its logits, and name the first wrong layer",
-                  "It needs --logits or --against. With no limit given, the limits follow the "
-                  "precision of the reference and of the weights.");
+  const Group own = add_command(
+      program, "verify", "Compare a checkpoint's logits with a reference, and name the first wrong layer",
+      "Pass either --logits or --against. Without --atol or --max-kl, the tolerances depend on the precision "
+      "of the reference and of the weights.");
   own.add_path("CKPT", arguments.first, kCheckpointHelp);
-  own.add(
-      "--logits", text("FILE", options.logits),
-      "A reference: the file that Python's tensorferry.record_logits writes, or MaxText's golden JSON Lines");
-  own.add("--against", text("PATH", options.against), "Another checkpoint of the model, run in step");
-  own.add("--ids", tokens(options.ids), "The tokens for --against [64 fixed ones]");
-  own.add("--atol", real(options.atol), "Allow a logit to differ by this much");
-  own.add("--max-kl", real(options.max_kl), "Allow a token this KL divergence");
-  own.add("--plot", text("FILE", options.plot), "Draw the error by layer, as SVG");
+  own.add("--logits", text("FILE", options.logits),
+          "Compare with recorded logits: a file from `tensorferry.record_logits` in Python, or MaxText's "
+          "golden logits in JSON Lines");
+  own.add("--against", text("PATH", options.against),
+          "Compare with another checkpoint of the same model, layer by layer");
+  own.add("--ids", tokens(options.ids), "The input token ids for --against [default: 64 fixed ids]");
+  own.add("--atol", real(options.atol), "The largest allowed difference in any logit");
+  own.add("--max-kl", real(options.max_kl), "The largest allowed KL divergence at any token");
+  own.add("--plot", text("FILE", options.plot), "Write a chart of the error in each layer to this SVG file");
   add_allow_to_run(own, arguments.model.allow);
   add_adapter(own.command, options.adapter);
   add_shared(own.command, arguments);
@@ -321,43 +342,45 @@ void add_verify(CLI::App& program, Arguments& arguments) {
 
 void add_generate(CLI::App& program, Arguments& arguments) {
   GenerateOptions& options = arguments.generate;
-  const Group own =
-      add_command(program, "generate", "Decode greedily, to see that a checkpoint still speaks",
-                  "It needs --prompt or --ids. Weights that do not fit --memory are read again for "
-                  "each token, so its default is larger here than in the other commands.");
+  const Group own = add_command(
+      program, "generate", "Generate text on the CPU, as a quick test of a checkpoint",
+      "Pass either --prompt or --ids. Decoding is greedy. Weights that do not fit in --memory are read again "
+      "for each token, so the default budget is larger than in the other commands.");
   own.add_path("CKPT", arguments.first, kCheckpointHelp);
   CLI::Option* prompt =
-      own.command.add_option("--prompt", arguments.prompt, "Text to go on from. It needs the Python package")
+      own.command.add_option("--prompt", arguments.prompt, "The text to continue. Needs the Python package")
           ->type_name("TEXT")
           ->group(own.heading)
-          ->excludes(own.add("--ids", tokens(options.ids), "The prompt as tokens"));
+          ->excludes(own.add("--ids", tokens(options.ids), "The prompt as token ids"));
   own.command
       .add_flag("--chat", arguments.chat,
                 "Put the prompt into the model's chat template, as a user's message")
       ->group(own.heading)
       ->needs(prompt);
-  own.add("--max-tokens", whole(options.max_tokens), "The most new tokens [64]");
+  own.add("--max-tokens", whole(options.max_tokens),
+          "The largest number of tokens to generate [default: 64]");
   add_tokenizer(own, arguments.model);
   add_allow_to_run(own, arguments.model.allow);
   add_adapter(own.command, options.adapter);
   add_shared(own.command, arguments);
   own.command.get_option("--memory")
       ->description(
-          "The budget, such as 512MiB [what the model needs, up to a quarter of the machine's memory]");
+          "The memory budget, such as 512MiB or 2GB [default: what the model needs, up to a quarter of the "
+          "machine's memory]");
   own.command.callback([&arguments] {
     if (!arguments.prompt && arguments.generate.ids.empty()) throw CLI::RequiredError("--prompt or --ids");
   });
 }
 
 void add_recipes(CLI::App& program, Arguments& arguments) {
-  const Group own = add_command(program, "recipes", "List the model families, or print one's recipe");
+  const Group own = add_command(program, "recipes", "List the model families, or print the recipe of one");
   own.add("NAME", text("RECIPE", arguments.first),
-          "A family, a block that families include, or a model name");
+          "The recipe to print: a family, a model name, or a shared block such as blocks/attention");
   add_output(own.command, arguments);
 }
 
 void add_completions(CLI::App& program, Arguments& arguments) {
-  const Group own = add_command(program, "completions", "Print the script that completes commands in a shell",
+  const Group own = add_command(program, "completions", "Print a tab-completion script for a shell",
                                 "To load it in bash, in zsh after compinit, and in fish:\n"
                                 "  source <(tensorferry completions bash)\n"
                                 "  source <(tensorferry completions zsh)\n"
@@ -371,7 +394,7 @@ void add_completions(CLI::App& program, Arguments& arguments) {
 
 std::unique_ptr<CLI::App> define_program(Arguments& arguments) {
   auto program = std::make_unique<CLI::App>(
-      "Converts, checks and verifies checkpoints of Hugging Face, MaxText and Orbax", "tensorferry");
+      "Convert, check and verify Hugging Face, MaxText and Orbax checkpoints", "tensorferry");
   program->set_help_flag("-h,--help", "Print this help")->group("Flags");
   program->set_version_flag("--version", "tensorferry " TENSORFERRY_VERSION, "Print the version")
       ->group("Flags");
@@ -386,7 +409,7 @@ std::unique_ptr<CLI::App> define_program(Arguments& arguments) {
       "  tensorferry convert run/checkpoints served --config hf-model\n"
       "  tensorferry verify ckpt --against hf-model\n"
       "  tensorferry convert --help\n\n"
-      "Exit status: 0 done or yes, 1 the answer is no, 2 it could not be done.");
+      "Exit status: 0 on success, 1 if check, diff or verify finds a problem, 2 on an error.");
   return program;
 }
 

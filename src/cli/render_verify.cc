@@ -75,7 +75,7 @@ std::string render(const VerifyReport& report) {
 std::string render(const GenerateReport& report) {
   return fmt::format(
       "{} in {:.2f} s{}{}\n", counted(std::ssize(report.ids), "token"), report.seconds,
-      report.ids.size() > 1 ? fmt::format(", {:.1f} a second after the first", report.tokens_per_second) : "",
+      report.ids.size() > 1 ? fmt::format(", {:.1f} tokens/s after the first", report.tokens_per_second) : "",
       report.stopped ? "; the last is a stop token" : "");
 }
 

@@ -103,7 +103,7 @@ def test_the_files_of_a_run_stay_behind(model, tmp_path, place):
     crafted.write(run / place, dict.fromkeys(PRIVATE[:3], SECRET))
     report = cli.convert(run, tmp_path / "back")
     assert report["files"] == model_files(tmp_path / "back") == ["config.json"]
-    assert "not carried, as no part of the model: " + ", ".join(PRIVATE[:3]) in report["notes"]
+    assert "not copied, since the model does not need them: " + ", ".join(PRIVATE[:3]) in report["notes"]
 
 
 def test_the_report_lists_the_files_in_a_dry_run_and_in_text(model, tmp_path):

@@ -369,7 +369,8 @@ Checkpoint open_folder(const Location& folder) {
 
   const bool is_adapter = shards.contains(kAdapterFile);
   std::erase_if(files, [&](const std::string& file) { return shards.contains(file); });
-  if (!files.empty()) checkpoint.notes.push_back("not read, as no part of the model: " + listed(files));
+  if (!files.empty())
+    checkpoint.notes.push_back("not read, since they are not part of the model: " + listed(files));
   checkpoint.files = find_model_files(folder);
   if (checkpoint.files.contains(kConfigFile) && !is_adapter) {
     checkpoint.format = Checkpoint::Format::kHuggingFace;

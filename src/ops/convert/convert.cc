@@ -94,7 +94,7 @@ void describe_files(const Converted& converted, ConvertReport& report) {
   std::vector<std::string> unrelated = files.unrelated;
   std::erase_if(unrelated, [&](const std::string& name) { return names.contains(name); });
   if (!unrelated.empty())
-    report.notes.push_back("not carried, as no part of the model: " + listed(unrelated, 5));
+    report.notes.push_back("not copied, since the model does not need them: " + listed(unrelated, 5));
 }
 
 void describe(const Conversion& conversion, const Plan& plan, ConvertReport& report) {

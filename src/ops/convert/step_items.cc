@@ -96,8 +96,7 @@ Converted translate_step(Checkpoint source, const ConvertOptions& options, const
   if (rest.is_whole_step && keeps_step(options)) std::ignore = orbax::read_iterators(rest);
   for (const orbax::Item& item : other_items_of(rest)) {
     if (!rest.is_whole_step || !keeps_step(options)) {
-      out.left_out.push_back(
-          {item.name, "another item of the step, which --to orbax of the whole step keeps"});
+      out.left_out.push_back({item.name, "another item of the step (--to orbax copies every item)"});
     } else if (item.is_tree && has_tree_handler(rest, item.name)) {
       convert_item(rest, item.name, options, out);
     } else {
