@@ -87,7 +87,7 @@ def test_other_files_stay_behind_and_one_note_names_a_few(model):
     crafted.write(model, dict.fromkeys(PRIVATE, SECRET) | dict.fromkeys(own, b"public"))
     report = export(model)
     assert report["files"] == sorted([*own, "config.json"])
-    (note,) = (note for note in report["notes"] if "not carried" in note)
+    (note,) = (note for note in report["notes"] if "not copied" in note)
     assert "api_tokens.json" in note
     assert note.endswith("and 5 more")
     assert report["warnings"] == []
