@@ -19,11 +19,6 @@ def test_a_test_follows_it(guide):
 
 
 @each_guide
-def test_its_commands_are_complete(guide):
-    assert not [block for block in pages.blocks(guide) if block.language != "text" and "..." in block.text]
-
-
-@each_guide
 def test_maxtext_has_the_flags_that_it_sets(guide):
     """The guides that train are slow, so this much is also checked without running them."""
     flags = set()

@@ -72,7 +72,7 @@ def list_llama2():
 @pytest.mark.parametrize("family", ["llama2", full("llama3.1")])
 def test_dpo_from_hugging_face_resumes_as_stock_goes_on_and_exports(tiny, preferences, tmp_path, family):
     base = tiny(family)
-    converted = dict(model_name="default") | flags_of(cli.convert(base, tmp_path / "maxtext"))
+    converted = flags_of(cli.convert(base, tmp_path / "maxtext"))
     stock = launched.run(
         DPO, tmp_path / "stock", ours=False, steps=4, before=list_llama2, **converted | preferences
     )
