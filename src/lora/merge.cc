@@ -252,10 +252,15 @@ void Merger::check_sums(const std::function<Tree()>& weights, const BaseCheck& c
   out_.warnings.push_back(error.problem());
 }
 
+void Merger::leave_out_unplaced(std::vector<LeftOut> tensors) {
+  for (const LeftOut& tensor : tensors) out_.unplaced.insert(tensor.name);
+  append(out_.left_out, std::move(tensors));
+}
+
 void Merger::report() {
   if (adapted_ + replaced_ == 0) throw invalid("the adapter changes no weight of this model");
   const std::string quantize = adapter_.settings.quantize();
-  const std::string form = quantization_      ? fmt::format("quantised from {} as {} and widened again",
+  const std::string form = quantization_      ? fmt::format("quantized from {} as {} and dequantized again",
                                                             name_of(kernel_dtype_), quantize)
                            : quantize.empty() ? "as it is (if QLoRA trained the adapter, pass --quantize)"
                                               : "as it is";

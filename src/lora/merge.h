@@ -6,6 +6,8 @@ namespace tensorferry::lora {
 
 struct Merged : Findings {
   std::optional<std::string> config;  // the text of config.json, if the merge changes it
+  std::set<std::string>
+      unplaced;  // those of `left_out` that adapt a part which the base lacks, such as a tower
 };
 
 // Changes `base.tree`. `options.to` is the output's format. Throws Error::Kind::kMismatch if the adapter does

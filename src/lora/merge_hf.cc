@@ -1,5 +1,6 @@
 // Merges into a base that has Hugging Face's names.
 #include "core/text.h"
+#include "engine/compare.h"
 #include "format/hf/quantized.h"
 #include "format/hf/wrappers.h"
 #include "lora/merger.h"
@@ -84,8 +85,20 @@ void Merger::merge_into_hf() {
     base_.tree.push_back(
         {{{resolved_ ? resolved_->model.respelled(usual) : (is_nested ? "language_model." : "") + usual}}});
   }
+  if (resolved_) update_copies(resolved_->model, changed);
   for (const auto& [name, tensor] : changed) {
     if (leaves.contains(name)) base_.tree[leaves.at(name)].tensor = tensor;
+  }
+}
+
+// A prediction layer's copy of the embedding or the head follows the merged one, if it was a true copy.
+void Merger::update_copies(const BoundRecipe& model, Tensors& changed) const {
+  for (const BoundRecipe::Duplicate& duplicate : model.duplicates(BoundRecipe::Copies::kMayDiffer)) {
+    const std::string copy = plain_name(duplicate.name);
+    const std::string original = plain_name(duplicate.original);
+    if (changed.contains(original) && weights_.contains(copy) &&
+        same_weight(weights_.at(copy), weights_.at(original), options_.resources))
+      changed.emplace(copy, changed.at(original));
   }
 }
 

@@ -65,7 +65,7 @@ void Merger::merge_into_library(const LibraryTree& stored) {
 // Returns the factors by plain name, or none if the adapter is not a library's.
 FactorMap Merger::library_factors(bool has_tower) {
   if (adapter_.library == nullptr) return {};
-  if (!has_tower) append(out_.left_out, leave_out_tower(adapter_.factors, *adapter_.library));
+  if (!has_tower) leave_out_unplaced(leave_out_tower(adapter_.factors, *adapter_.library));
   return adapter_.library_factors(plain_mappings(resolved_.value().model, *adapter_.library));
 }
 

@@ -114,7 +114,7 @@ void Merger::record_choices(const BoundRecipe& model) {
 
 // Returns the factors by flat path, and leaves in `whole` the flat weights that are new.
 FactorMap Merger::peft_in_maxtext(Peft& peft, const BoundRecipe& model, Tree& whole) {
-  append(out_.left_out, model.leave_out(peft.tensors(), Naming::kHuggingFace));
+  leave_out_unplaced(model.leave_out(peft.tensors(), Naming::kHuggingFace));
   Shapes shapes = shapes_of(mappings_);
   find_embedding(shapes);
   Changes changes = peft_changes(peft, shapes);

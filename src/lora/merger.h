@@ -31,8 +31,10 @@ class Merger {
   void report();
   void take_trained_files();
   void take_run_config();
+  void leave_out_unplaced(std::vector<LeftOut> tensors);
 
   void merge_into_hf();
+  void update_copies(const BoundRecipe& model, Tensors& changed) const;
   void respell(const BoundRecipe& model, FactorMap& factors);
   [[nodiscard]] Tree imported_weights(BoundRecipe model) const;
 

@@ -5,7 +5,8 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <filesystem>
+
+#include "core/error.h"
 
 namespace tensorferry {
 namespace {
@@ -13,7 +14,8 @@ namespace {
 Descriptor open_unnamed(const std::string& folder) {
   std::string path = scratch_folder(folder) + "/tensorferry-scratch-XXXXXX";
   const int fd = ::mkostemp(path.data(), O_CLOEXEC);
-  if (fd < 0) throw system_error("make the scratch file", path);
+  if (fd < 0)
+    throw advise(system_error("make the scratch file", path), {}, "name a folder for it with --scratch");
   ::unlink(path.c_str());
   return {fd, path};
 }
@@ -21,7 +23,9 @@ Descriptor open_unnamed(const std::string& folder) {
 }  // namespace
 
 std::string scratch_folder(const std::string& folder) {
-  return folder.empty() ? std::filesystem::temp_directory_path().string() : folder;
+  if (!folder.empty()) return folder;
+  const char* temporary = std::getenv("TMPDIR");
+  return temporary != nullptr && *temporary != '\0' ? temporary : "/tmp";
 }
 
 UnnamedFile::UnnamedFile(const std::string& folder) : file_(open_unnamed(folder)) {}

@@ -11,6 +11,7 @@
 #include "weights/copies.h"
 #include "weights/model_class.h"
 #include "weights/original_checks.h"
+#include "weights/prediction_count.h"
 
 namespace tensorferry {
 namespace {
@@ -53,6 +54,54 @@ void keep_float32(const ModelWeights& theirs, const ModelWeights& weights, Conve
   }
 }
 
+// Returns whether `source` holds the towers that its config describes. Throws Error if it holds only some of
+// them, since an export of the text model would leave behind what a run may have trained.
+bool require_usable_tower(const Checkpoint& source, const ResolvedModel& resolved) {
+  std::shared_ptr<const ModelWeights> whole;
+  std::optional<Error> lack =
+      refusal_of([&] { whole = load_weights(source, resolved, {.multimodal = true, .is_export = true}); });
+  if (whole && !whole->fit.ok() && whole->fit.surplus.empty() && whole->fit.misshapen.empty()) {
+    const Tree wanted = whole->expected();
+    if (std::ranges::all_of(whole->fit.missing, [&](std::size_t i) { return is_in_tower(wanted[i]); }))
+      lack = whole->misfit();
+  }
+  if (!lack || resolved.allow.mismatch) return whole && whole->fit.ok();
+  throw advise(about("its towers cannot be exported", *lack), {},
+               "export the text model alone with --text-only");
+}
+
+// Throws Error if `theirs` has tensors of a prediction layer that are too few to be taken for one.
+void require_no_stray_prediction(const ModelWeights& theirs) {
+  const std::string next =
+      fmt::format("*layers.{}.*", theirs.model.plan().layers + theirs.model.predictions());
+  for (const std::size_t i : theirs.fit.surplus) {
+    const std::string name = join(theirs.found.tree[i].path);
+    if (fits(name, next) || is_known("prediction_tensors", name))
+      throw mismatch("{} belongs to a prediction layer that lacks other tensors", printable(name));
+  }
+}
+
+// Throws Error for a tensor of the original that has a row for each token, if the export has other tokens.
+void require_same_vocabulary(const Leaf& taken, const ModelWeights& theirs, const ModelWeights& weights) {
+  const Value before = theirs.model.variable("vocab");
+  const Value now = weights.model.variable("vocab");
+  if (before == now || !is_known("token_tables", join(taken.path)) || taken.tensor.rank() == 0 ||
+      Value(taken.tensor.shape()[0]) != before)
+    return;
+  throw advise(mismatch("the original's {} has {} rows, and this model has {} tokens", printable(taken.path),
+                        before.plain(), now.plain()),
+               {},
+               "export the text model alone with --text-only; or export it whole first, and then pass that "
+               "to --vocab-size");
+}
+
+// The original's config may not count the prediction layers that only the checkpoint has.
+void count_own_predictions(const ModelWeights& weights, Converted& out) {
+  const std::int64_t count = weights.model.predictions();
+  if (count > 0 && out.config && weights.record.original.empty())
+    recount_predictions(parse_config(*out.config, kConfigFile), count, std::less<>(), out);
+}
+
 // Returns whether `folder` has weights. A clone without Git LFS has only pointers to them.
 bool has_weight_files(const Location& folder) {
   return std::ranges::any_of(list_if_present(folder), [&](const Entry& file) {
@@ -80,6 +129,7 @@ Original::Original(const Checkpoint& source, const ResolvedModel& resolved, cons
   if (const auto stranded = stranded_weights(std::move(own), model, holds_tower_); !stranded.empty()) {
     findings_.notes.push_back(fmt::format(
         "nothing is taken from an original model, since the checkpoint has its own {}", listed(stranded, 1)));
+    if (!holds_tower_ && model.has_tower()) require_usable_tower(source, resolved);
     return;
   }
   // A user's recipe may make every export a text model.
@@ -91,11 +141,8 @@ Original::Original(const Checkpoint& source, const ResolvedModel& resolved, cons
     try_named(*named, record, resolved);
   if (!found_ && !record.original.empty()) try_recorded(record, resolved);
   // Stock MaxText does not record that it has a tower, which it may have trained.
-  if (!found_ && holds_tower_ && !held_paths_.empty() && model.has_tower() && !model.is_multimodal()) {
-    const auto whole =
-        probe([&] { return load_weights(source, resolved, {.multimodal = true, .is_export = true}); });
-    tower_fits_ = whole && whole->fit.ok();
-  }
+  if (!found_ && holds_tower_ && !held_paths_.empty() && model.has_tower() && !model.is_multimodal())
+    tower_fits_ = require_usable_tower(source, resolved);
 }
 
 std::optional<Original::Found> Original::with_rest(Checkpoint candidate,
@@ -109,6 +156,7 @@ std::optional<Original::Found> Original::with_rest(Checkpoint candidate,
   described.allow = {};
   const std::optional<DType> dtype = requested_dtype(options_.dtype);
   auto weights = load_weights(candidate, described, {.dtype = dtype});
+  require_no_stray_prediction(*weights);
   RestOfModel rest(candidate.tree, *weights, dtype);
   if (rest.parts().empty()) return std::nullopt;
   // With its tower, the model shows how the tower's names are spelled, and whether it fits the config.
@@ -164,7 +212,8 @@ std::string Original::objection_to(const Found& found, const ConversionRecord& r
       return first_line(*lack);
     const bool fits_config = theirs.fit.missing.empty() && theirs.fit.misshapen.empty();
     if (!fits_config) return "its tensors are not those of its config: " + theirs.misfit().problem();
-    return misfit_of_prediction_layer(theirs, found.rest);
+    const std::string misfit = misfit_of_prediction_layer(theirs, found.rest);
+    return misfit.empty() && !theirs.model.has_tower() ? misfit_of_tower(theirs, found.rest) : misfit;
   }
   const std::vector<std::string> differing =
       found.rest.differing_parts(record.original_sums, found.held,
@@ -193,6 +242,7 @@ void Original::try_named(const Location& folder, ConversionRecord& record, const
     findings_.notes.push_back(fmt::format("nothing is taken from {}: {}", name, first_line(*refusal)));
   }
   if (!found) return;
+  if (record.original.empty()) note_unchecked(*found, name);
   if (const std::string objection = objection_to(*found, record, resolved); !objection.empty()) {
     const Error error = mismatch("the rest of the model cannot come from {}: {}", name, objection);
     if (!options_.model.allow.base && !options_.model.allow.mismatch) {
@@ -207,12 +257,25 @@ void Original::try_named(const Location& folder, ConversionRecord& record, const
   found_ = std::move(found);
 }
 
+void Original::note_unchecked(const Found& found, const std::string& name) {
+  std::set<Path> described;
+  for (const Leaf& leaf : found.weights->expected()) described.insert(leaf.path);
+  std::vector<std::string> parts;
+  for (const auto& [part, tree] : found.rest.parts()) {
+    if (std::ranges::none_of(tree, [&](const Leaf& leaf) { return described.contains(leaf.path); }))
+      parts.push_back(part);
+  }
+  if (parts.empty()) return;
+  findings_.notes.push_back(fmt::format(
+      "no recipe describes {}, so those tensors of {} are only partly checked", listed(parts, 3), name));
+}
+
 void Original::try_recorded(const ConversionRecord& record, const ResolvedModel& resolved) {
   const std::string name = printable(record.original);
   // A record is data from a file, so it never makes a request.
   if (!record.original.starts_with('/')) {
     findings_.notes.push_back(
-        fmt::format("the original is {}, which is downloaded only if --config names it", name));
+        fmt::format("the original is {}, which is read only if --config names it", name));
     return;
   }
   std::optional<Found> found;
@@ -250,17 +313,27 @@ LoadOptions Original::adjusted(LoadOptions options) const {
   return options;
 }
 
-void Original::complete(const ModelWeights& weights, Converted& out) const {
-  found_ ? take_rest(weights, out) : say_how_to_get_rest(weights, out);
+std::set<Path> Original::complete(const ModelWeights& weights, Converted& out) const {
+  std::set<Path> taken;
+  if (found_) {
+    taken = take_rest(weights, out);
+    count_own_predictions(weights, out);
+  } else {
+    say_how_to_get_rest(weights, out);
+  }
+  require_tower_of_class(weights, out);
+  return taken;
+}
+
+void Original::require_tower_of_class(const ModelWeights& weights, Converted& out) const {
   const auto is_tower = [](const Leaf& leaf) { return is_known("tower_tensors", join(leaf.path)); };
-  if (weights.record.complete || !class_needs_tower(weights.model.config()) ||
-      std::ranges::any_of(out.tree, is_tower))
-    return;
+  if (!class_needs_tower(weights.model.config()) || std::ranges::any_of(out.tree, is_tower)) return;
   const Error lack = mismatch(
       "its config names {}, and the export would lack that class's vision tower, which transformers would "
       "fill with random weights",
       printable(class_of(weights.model.config())));
-  if (!options_.text_only && !options_.model.allow.mismatch) {
+  // A complete checkpoint was made from a model that had no tower either.
+  if (!options_.text_only && !options_.model.allow.mismatch && !weights.record.complete) {
     throw advise(unreadable_.value_or(lack), {},
                  "pass --config with the original's folder, weights included; or export the text model alone "
                  "with --text-only");
@@ -278,14 +351,14 @@ void Original::say_how_to_get_rest(const ModelWeights& weights, Converted& out) 
   };
   if (!is_cut && std::ranges::none_of(weights.record.original_sums, is_lacking)) return;
   if (unreadable_ && !options_.model.allow.mismatch)
-    throw advise(*unreadable_, {}, "or export the text model alone with --text-only");
+    throw advise(*unreadable_, {}, "to export the text model alone, add --text-only");
   out.add(findings_);
   if (can_complete_)
     out.notes.emplace_back(
         "to get the rest of the model, pass --config with the original's folder, weights included");
 }
 
-void Original::take_rest(const ModelWeights& weights, Converted& out) const {
+std::set<Path> Original::take_rest(const ModelWeights& weights, Converted& out) const {
   keep_float32(*found_->weights, weights, out);
   Tensors own;
   for (const Leaf& leaf : out.tree) own.emplace(join(leaf.path), leaf.tensor);
@@ -306,18 +379,24 @@ void Original::take_rest(const ModelWeights& weights, Converted& out) const {
       if (own.contains(name) || (found_->held.contains(part) && !repeats.contains(name))) continue;
       // A prediction layer's copy of the embedding follows the one that was trained.
       const bool follows = repeats.contains(name) && own.contains(repeats.at(name));
+      if (!follows) require_same_vocabulary(leaf, *found_->weights, weights);
       taken.push_back({leaf.path, follows ? own.at(repeats.at(name)) : leaf.tensor});
     }
     if (taken.size() > before) parts.push_back(part);
   }
-  if (taken.empty()) return;
+  if (taken.empty()) return {};
   if (const std::optional<DType> dtype = requested_dtype(options_.dtype)) cast_tree(taken, *dtype, weights);
   out.add(findings_);
   out.notes.push_back(fmt::format("{} of the original {} complete the model: {}",
                                   counted(std::ssize(taken), "tensor"), found_->checkpoint->location.shown(),
                                   listed(parts, 3)));
+  std::set<Path> paths;
+  for (const Leaf& leaf : taken) {
+    if (!repeats.contains(join(leaf.path))) paths.insert(leaf.path);
+  }
   append(out.tree, std::move(taken));
   out.original = found_->checkpoint;
+  return paths;
 }
 
 }  // namespace tensorferry

@@ -18,7 +18,8 @@ class Original {
 
   // Adds the rest to `out`, the export of `weights`, or says there how to get it. Throws Error if the export
   // would lack what its config describes, or what --config was meant to supply.
-  void complete(const ModelWeights& weights, Converted& out) const;
+  // Returns the names that have the original's values.
+  std::set<Path> complete(const ModelWeights& weights, Converted& out) const;
 
  private:
   struct Found {
@@ -37,7 +38,9 @@ class Original {
   // An empty `record` is replaced by that of the checkpoint in `folder`.
   void try_named(const Location& folder, ConversionRecord& record, const ResolvedModel& resolved);
   void try_recorded(const ConversionRecord& record, const ResolvedModel& resolved);
-  void take_rest(const ModelWeights& weights, Converted& out) const;
+  void note_unchecked(const Found& found, const std::string& name);
+  std::set<Path> take_rest(const ModelWeights& weights, Converted& out) const;
+  void require_tower_of_class(const ModelWeights& weights, Converted& out) const;
   void say_how_to_get_rest(const ModelWeights& weights, Converted& out) const;
 
   const ConvertOptions& options_;

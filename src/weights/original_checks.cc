@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "core/text.h"
 #include "match/diagnosis.h"
 
@@ -100,6 +102,31 @@ std::string misfit_of_prediction_layer(const ModelWeights& theirs, const RestOfM
   if (found.expert_values == wanted.expert_values) return "";
   return fmt::format("the experts of its {} have {} values, and its config gives {}",
                      printable(layer.plain()), found.expert_values, wanted.expert_values);
+}
+
+std::string misfit_of_tower(const ModelWeights& theirs, const RestOfModel& rest) {
+  std::int64_t depth = 0;
+  for (const Value& field : known("tower_depths"))
+    depth = theirs.model.config()["vision_config"][field.plain()].integer().value_or(depth);
+  Tree tower;
+  for (const auto& [part, tree] : rest.parts()) {
+    if (is_known("tower_tensors", part)) append(tower, tree);
+  }
+  LayerShapes first;
+  for (std::int64_t number = 0; number < depth && !tower.empty(); ++number) {
+    LayerShapes block;
+    for (const Value& list : known("tower_blocks"))
+      block.add(tower, fmt::format(".{}.{}.", list.plain(), number));
+    if (block.shapes.empty())
+      return fmt::format("its vision tower lacks block {} of the {} that its config states", number, depth);
+    if (number == 0) first = block;
+    std::vector<std::pair<std::string, Shape>> odd;
+    std::ranges::set_symmetric_difference(first.shapes, block.shapes, std::back_inserter(odd));
+    if (!odd.empty())
+      return fmt::format("blocks 0 and {} of its vision tower differ in {}", number,
+                         printable(odd.front().first));
+  }
+  return "";
 }
 
 }  // namespace tensorferry

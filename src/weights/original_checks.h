@@ -16,4 +16,8 @@ namespace tensorferry {
 // model's layer that is most like it.
 [[nodiscard]] std::string misfit_of_prediction_layer(const ModelWeights& theirs, const RestOfModel& rest);
 
+// Checks a vision tower that the recipe has no rules for. It must have as many blocks as its config states,
+// and they must be alike.
+[[nodiscard]] std::string misfit_of_tower(const ModelWeights& theirs, const RestOfModel& rest);
+
 }  // namespace tensorferry

@@ -7,6 +7,7 @@
 #include "format/hf/wrappers.h"
 #include "weights/export.h"
 #include "weights/model_class.h"
+#include "weights/prediction_count.h"
 #include "weights/respell.h"
 
 namespace tensorferry {
@@ -173,21 +174,6 @@ void respell_for_export(const ModelWeights& weights, Converted& out) {
                                   counted(static_cast<std::int64_t>(removed), "tensor"), added));
 }
 
-// Returns `config` counting only the prediction layers that --drop has left in `weights`.
-Value with_predictions_recounted(const Value& config, const ModelWeights& weights, Converted& out) {
-  const auto is_prediction = [](const LeftOut& leaf) { return is_known("prediction_tensors", leaf.name); };
-  if (std::ranges::any_of(weights.findings.left_out, is_prediction)) return config;
-  const std::int64_t count = weights.model.predictions();
-  const Value fields = text_fields(config, {});
-  Value::Map changes;
-  for (const Value& field : known("prediction_counts")) {
-    if (fields[field.plain()].integer().value_or(0) <= count) continue;
-    changes[field.plain()] = count;
-    out.notes.push_back(fmt::format("config.json now has {} {}, as the output does", field.plain(), count));
-  }
-  return with_text_fields(config, changes);
-}
-
 }  // namespace
 
 void reexport_hf(Checkpoint source, const std::optional<ResolvedModel>& resolved,
@@ -212,11 +198,9 @@ void reexport_hf(Checkpoint source, const std::optional<ResolvedModel>& resolved
   if (!resolved)
     out.notes.emplace_back("no recipe knows this model, so its tensors are not checked against its config");
 
-  if (weights && !options.drop.empty()) {
-    const Value recounted = with_predictions_recounted(config, *weights, out);
-    if (recounted != config) out.config = config_text(recounted);
-    config = recounted;
-  }
+  const auto is_prediction = [](const LeftOut& leaf) { return is_known("prediction_tensors", leaf.name); };
+  if (weights && !options.drop.empty() && std::ranges::none_of(weights->findings.left_out, is_prediction))
+    config = recount_predictions(config, weights->model.predictions(), std::greater<>(), out);
 
   const Value method = quantization_of(config)["quant_method"];
   const bool is_loadable = method.is_true() && method != "modelopt";

@@ -189,12 +189,15 @@ Value resized_config(const ModelWeights& weights, Value config, std::int64_t tok
 }
 
 void require_special_tokens(const Value& config, std::int64_t before, std::int64_t tokens) {
-  for (const Value& part : {config, config["text_config"]}) {
-    for (const char* field : {"bos_token_id", "eos_token_id", "pad_token_id"}) {
-      const Value ids = part[field].integer() ? Value::List{part[field]} : part[field];
+  for (const Value& part :
+       {config, config["text_config"], config["thinker_config"], text_fields(config, {})}) {
+    for (const auto& [field, value] : part.map()) {
+      if (!field.ends_with("_token_id") && !field.ends_with("_token_index")) continue;
+      const Value ids = value.integer() ? Value::List{value} : value;
       for (const Value& id : ids.list()) {
         if (id.integer() >= tokens && id.integer() < before)
-          throw invalid("--vocab-size {} would cut off token {}, the config's {}", tokens, id.plain(), field);
+          throw invalid("--vocab-size {} would cut off token {}, the config's {}", tokens, id.plain(),
+                        printable(field));
       }
     }
   }

@@ -231,3 +231,14 @@ def test_a_run_from_hugging_face_records_its_original(tiny, tmp_path):
     run = launched.run(launched.TRAIN, tmp_path, steps=1, load_parameters_path=tiny("gemma3-vision"))
     assert cli.convert(run.checkpoints, tmp_path / "out")["original"] == str(tiny("gemma3-vision"))
     assert read_weights(tmp_path / "out").keys() == read_weights(tiny("gemma3-vision")).keys()
+
+
+@pytest.mark.parametrize("lost", ["vision_encoder", "audio_encoder"])
+def test_one_of_two_towers_is_not_left_behind_unasked(whole, tmp_path, lost):
+    model = edited(whole("qwen3-omni"), tmp_path / "hf")
+    cli.convert(model, tmp_path / "both", "--multimodal")
+    cli.convert(tmp_path / "both", tmp_path / "one", "--to", "maxtext", "--drop", lost)
+    model.rename(tmp_path / "moved")
+    assert "--text-only" in cli.refusal(tmp_path / "one", tmp_path / "no")
+    cli.convert(tmp_path / "one", tmp_path / "text", "--text-only")
+    assert not any("visual" in name or "audio" in name for name in read_weights(tmp_path / "text"))

@@ -1,14 +1,15 @@
 """An export takes what its checkpoint never held from the original."""
 
+import json
 import shutil
 
 import numpy as np
 import pytest
 
 import tensorferry
-from support import cli, named_class, stream_models
+from support import cli, m3_models, named_class, stream_models
 from support.families import TOKENS
-from support.weights import BF16, assert_same_weights, edited, read_config, read_weights
+from support.weights import BF16, assert_same_weights, edited, read_config, read_weights, write_weights
 
 TOWER = "model.visual.blocks.1.mlp.linear_fc1.weight"
 PREDICTION = {"mtp.fc.weight": np.arange(48 * 96).reshape(48, 96).astype(BF16)}
@@ -323,3 +324,86 @@ def test_a_resized_model_gets_the_prediction_layer_that_its_run_did_without(tmp_
     cli.convert(model, tmp_path / "maxtext", "--vocab-size", 120)
     assert cli.convert(tmp_path / "maxtext", tmp_path / "back", "--drop", "mtp_block")["warnings"] == []
     assert_same_weights(tmp_path / "back", tmp_path / "wanted")
+
+
+def adapter_of(model, folder, modules, saved=()):
+    """A PEFT adapter with random factors for `modules`, and new values for the weights `saved`."""
+    weights, draw = read_weights(model), np.random.default_rng(0)
+    tensors = {f"{name}.weight": draw.normal(size=weights[f"{name}.weight"].shape) for name in saved}
+    for name in modules:
+        outputs, inputs = weights[f"{name}.weight"].shape
+        tensors[f"{name}.lora_A.weight"] = draw.normal(size=(4, inputs))
+        tensors[f"{name}.lora_B.weight"] = draw.normal(size=(outputs, 4))
+    folder.mkdir()
+    tensors = {f"base_model.model.{name}": array.astype(BF16) for name, array in tensors.items()}
+    write_weights(folder / "adapter_model.safetensors", tensors)
+    config = dict(peft_type="LORA", r=4, lora_alpha=8, target_modules=modules, modules_to_save=list(saved))
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return folder
+
+
+ADAPTED = ["model.language_model.layers.3.self_attn.o_proj", "model.visual.blocks.0.attn.qkv"]
+
+
+@pytest.mark.parametrize("flags", [[], ["--dtype", "float32"]], ids=["stored", "float32"])
+def test_an_adapter_is_merged_into_the_originals_tower_too(original, checkpoint, tmp_path, flags):
+    adapter = adapter_of(original, tmp_path / "adapter", ADAPTED, ["model.visual.merger.linear_fc2"])
+    cli.convert(original, tmp_path / "wanted", "--to", "hf", "--adapter", adapter, *flags)
+    report = cli.convert(checkpoint, tmp_path / "merged", "--adapter", adapter, *flags)
+    assert [each["name"] for each in report["left_out"]] == ["step"]
+    assert_same_weights(tmp_path / "merged", tmp_path / "wanted")
+
+
+def test_an_import_that_leaves_out_an_adapted_tower_says_how_to_get_it_back(original, tmp_path):
+    adapter = adapter_of(original, tmp_path / "adapter", ADAPTED)
+    (warning,) = cli.convert(original, tmp_path / "maxtext", "--adapter", adapter)["warnings"]
+    assert "model.visual" in warning
+    assert_text_model(tmp_path / "text", cli.convert(tmp_path / "maxtext", tmp_path / "text"))
+    assert "the merge of" in cli.refusal(tmp_path / "maxtext", tmp_path / "no", "--config", original)
+    cli.convert(original, tmp_path / "wanted", "--to", "hf", "--adapter", adapter)
+    cli.convert(tmp_path / "maxtext", tmp_path / "back", "--config", tmp_path / "wanted")
+    assert_same_weights(tmp_path / "back", tmp_path / "wanted")
+
+    text_only = adapter_of(original, tmp_path / "text-adapter", ADAPTED[:1])
+    assert cli.convert(original, tmp_path / "plain", "--adapter", text_only)["warnings"] == []
+    assert cli.convert(tmp_path / "plain", tmp_path / "whole")["original"] == str(original)
+
+
+def test_a_prediction_layers_copy_follows_a_merged_head(tmp_path):
+    model = stream_models.make_model(tmp_path, stream_models.CONFIGS["deepseek3"])
+    adapter = adapter_of(model, tmp_path / "adapter", ["model.layers.1.self_attn.o_proj"], ["lm_head"])
+    cli.convert(model, tmp_path / "merged", "--to", "hf", "--adapter", adapter)
+    weights = read_weights(tmp_path / "merged")
+    (copy,) = (array for name, array in weights.items() if name.endswith("shared_head.head.weight"))
+    assert copy.tobytes() == weights["lm_head.weight"].tobytes()
+
+
+def test_a_tower_that_no_recipe_describes_must_have_its_blocks(tmp_path):
+    config = m3_models.glm5_3()
+    config["vision_config"]["depth"] = 2
+    model = m3_models.make_model(tmp_path / "hf", config)
+    cli.convert(model, tmp_path / "maxtext", "--drop", "*layers.6.*")
+    checkpoint = unrecorded(tmp_path / "maxtext")
+    cli.convert(checkpoint, tmp_path / "back", "--config", model)
+    assert read_weights(tmp_path / "back").keys() == read_weights(model).keys()
+    lost = {"blocks.1.attn.qkv.weight": "attn.qkv", "visual.blocks.1.": "block 1", "6.enorm": "prediction"}
+    for i, (pattern, word) in enumerate(lost.items()):
+        names = [name for name in read_weights(model) if pattern in name]
+        broken = edited(model, tmp_path / f"broken-{i}", lambda w, names=names: list(map(w.pop, names)))
+        assert word in cli.refusal(checkpoint, tmp_path / "no", "--config", broken)
+
+
+def test_the_config_counts_a_prediction_layer_that_only_the_checkpoint_has(tmp_path):
+    model = m3_models.make_model(tmp_path / "hf", m3_models.CONFIGS["qwen3.8-flash-next"])
+    cli.convert(model, tmp_path / "maxtext")
+    cli.convert(model, tmp_path / "without", "--to", "hf", "--drop", "mtp.*")
+    cli.convert(unrecorded(tmp_path / "maxtext"), tmp_path / "back", "--config", tmp_path / "without")
+    assert read_config(tmp_path / "back") == read_config(model)
+
+
+def test_a_table_of_the_original_is_not_left_at_another_vocabulary(original, tmp_path):
+    table = {"mtp.embed_tokens.weight": read_weights(original)["model.language_model.embed_tokens.weight"]}
+    model = edited(original, tmp_path / "hf", lambda weights: weights.update(table), image_token_id=110)
+    cli.convert(model, tmp_path / "maxtext")
+    assert "mtp.embed_tokens" in cli.refusal(tmp_path / "maxtext", tmp_path / "no", "--vocab-size", 130)
+    assert "image_token_id" in cli.refusal(model, tmp_path / "no", "--to", "hf", "--vocab-size", 100)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/text.h"
 #include "format/any/open.h"
 #include "format/hf/quantized.h"
 #include "format/orbax/writer.h"
@@ -46,6 +47,7 @@ class Translator {
   }
 
   Converted run(const Checkpoint* adapter) && {
+    adapter_ = adapter;
     const bool rounds =
         !options_.adapter.path.empty() || (dtype_ && dtype_ != DType::kFloat32) || record_.rounded;
     if (options_.text_only && options_.multimodal)
@@ -59,7 +61,7 @@ class Translator {
     const std::vector<LeftOut> dropped = drop_tensors(source_.tree, options_.drop);
     if (options_.adapter.path.empty()) require_dropped(dropped, options_.drop);
     if (is_maxtext_ && !dropped.empty()) forget_dropped();
-    merge_adapter(adapter);
+    merge_adapter();
     append(merged_.left_out, dropped);
     require_dropped(merged_.left_out, options_.drop);
     if (options_.vocab_size != 0) resize();
@@ -133,7 +135,7 @@ class Translator {
   }
 
   // Merges the adapter that is named, or one that an export would otherwise drop.
-  void merge_adapter(const Checkpoint* opened) {
+  void merge_adapter() {
     const AdapterOptions& given = options_.adapter;
     const bool is_named = !given.path.empty();
     const bool keeps_tree = to_ == Target::kOrbax || to_ == Target::kSafetensors;
@@ -158,12 +160,38 @@ class Translator {
                    "", "to merge an adapter into it, name that with --adapter");
     }
     if (!is_named && (content_ != Content::kFactorsAndBase || !renames())) return;
-    merged_ = lora::merge_named(source_, options_, opened);
+    if (is_named && !is_maxtext_ && library_ == nullptr && renames()) unmerged_ = source_;
+    merged_ = lora::merge_named(source_, options_, adapter_);
     // The merged tree's `step` is not the source's, so an export does not name it as left out.
     if (is_maxtext_ && renames())
       std::erase_if(source_.tree, [](const Leaf& leaf) { return leaf.path == Path{{"step"}}; });
     content_ = Content::kNoAdapter;
     record_ = ConversionRecord::read(source_.provenance);
+  }
+
+  // The adapter may also change the tensors that an export has `taken` from its original.
+  void merge_into_rest(const std::set<Path>& taken) {
+    if (taken.empty() || merged_.unplaced.empty()) return;
+    Checkpoint whole = *out_.original;
+    std::map<Path, Tensor> stored;
+    for (const Leaf& leaf : whole.tree) stored[leaf.path] = leaf.tensor;
+    ConvertOptions options = options_;
+    options.model.allow.base = true;  // The source has been checked, and is the adapter's real base.
+    std::ignore = lora::merge_named(whole, options, adapter_);
+    std::map<Path, Tensor> changed;
+    for (const Leaf& leaf : whole.tree) {
+      const auto before = stored.find(leaf.path);
+      if (taken.contains(leaf.path) && before != stored.end() &&
+          &before->second.node() != &leaf.tensor.node())
+        changed[leaf.path] = leaf.tensor;
+    }
+    for (Leaf& leaf : out_.tree) {
+      if (changed.contains(leaf.path)) leaf.tensor = changed.at(leaf.path);
+    }
+    std::erase_if(merged_.left_out,
+                  [&](const LeftOut& leaf) { return merged_.unplaced.contains(leaf.name); });
+    out_.notes.push_back(fmt::format("the adapter is also merged into {} of the original",
+                                     counted(std::ssize(changed), "weight")));
   }
 
   void resize() {
@@ -212,7 +240,7 @@ class Translator {
     }
     if (original) {
       out_ = export_hf(*weights, dtype_);
-      original->complete(*weights, out_);
+      merge_into_rest(original->complete(*weights, out_));
       if (!dtype_ && options_.scheme.empty()) export_fp8_kernels(*weights, out_);
     } else if (to_ == Target::kLibrary) {
       out_ = export_library(*weights, library_named(options_.library), dtype_, options_.resources);
@@ -229,11 +257,27 @@ class Translator {
   }
 
   // An export will find the source as it is stored, whatever --drop and --vocab-size have made of it.
-  [[nodiscard]] ConversionRecord record_of_source(const ModelWeights& weights) const {
-    const auto stored =
-        unchanged_ ? probe([&] { return load_weights(*unchanged_, weights, load_options()); }) : nullptr;
-    return record_as_original(stored ? *unchanged_ : source_, stored ? *stored : weights,
-                              /*only_samples=*/false, options_.resources);
+  [[nodiscard]] ConversionRecord record_of_source(const ModelWeights& weights) {
+    const auto record_of = [&](const std::optional<Checkpoint>& earlier) {
+      const auto stored =
+          earlier ? probe([&] { return load_weights(*earlier, weights, load_options()); }) : nullptr;
+      return record_as_original(stored ? *earlier : source_, stored ? *stored : weights,
+                                /*only_samples=*/false, options_.resources);
+    };
+    ConversionRecord record = record_of(unchanged_);
+    if (!unmerged_ || record.original.empty()) return record;
+    for (const auto& [part, sums] : record_of(unmerged_).original_sums) {
+      const auto is_its = [start = part](const LeftOut& leaf) { return leaf.name.starts_with(start); };
+      if (record.original_sums[part] == sums || std::ranges::none_of(weights.findings.left_out, is_its))
+        continue;
+      out_.warnings.push_back(
+          fmt::format("the adapter also changes {}, which the output lacks. To export the whole model later, "
+                      "merge the adapter with --to hf, and pass that to --config",
+                      printable(part)));
+      record.original = fmt::format("the merge of {} into {}", options_.adapter.path, record.original);
+      break;
+    }
+    return record;
   }
 
   // This works for any family. The model is needed only for the report's name and for options that change the
@@ -387,6 +431,8 @@ class Translator {
 
   Checkpoint source_;
   std::optional<Checkpoint> unchanged_;  // the source before --drop and --vocab-size
+  std::optional<Checkpoint> unmerged_;   // a Hugging Face source before the merge
+  const Checkpoint* adapter_ = nullptr;  // the named adapter, if it is in memory
   ConvertOptions options_;
   std::optional<DType> dtype_;
   ConversionRecord record_;
