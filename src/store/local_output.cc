@@ -36,8 +36,10 @@ class LocalOutput final : public OutputFile {
   }
 
   void write(std::int64_t offset, Bytes bytes) override {
-    const std::int64_t head = round_up(offset, kPageBytes) - offset;
-    const std::int64_t middle = (std::ssize(bytes) - head) / kPageBytes * kPageBytes;
+    // A direct write must share no page of the cache with a cached one, and Arm's pages may have 64 KiB.
+    const std::int64_t page = ::getpagesize();
+    const std::int64_t head = round_up(offset, page) - offset;
+    const std::int64_t middle = (std::ssize(bytes) - head) / page * page;
     const bool aligned = (reinterpret_cast<std::uintptr_t>(bytes.data()) + head) % kPageBytes == 0;
     if (!direct_ || !aligned || middle < kWorthDirect) return write_cached(offset, bytes);
     // A file system may refuse the alignment, or take a part. The cached path then goes on, or says what is
