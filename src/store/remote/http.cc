@@ -72,19 +72,23 @@ struct Authorities {
   const char* folder = nullptr;
 };
 
-// Finds the system's certificate authorities, since a wheel's libcurl knows only where the system that built
-// it keeps them. A folder of hashed names comes first, as it spares each connection the parsing of the entire
-// bundle.
+// Finds the system's certificate authorities, since a wheel's libcurl knows of none. Debian's folder of
+// hashed names comes first, as it spares each connection the parsing of the entire bundle. On other systems
+// that folder may hold only the few authorities that an administrator has put there.
 Authorities system_authorities() {
+  constexpr const char* kDebianBundle = "/etc/ssl/certs/ca-certificates.crt";
+  const auto is_readable = [](const char* file) { return ::access(file, R_OK) == 0; };
   glob_t hashed{};
   const bool has_hashes = ::glob("/etc/ssl/certs/*.0", GLOB_NOSORT, nullptr, &hashed) == 0;
   ::globfree(&hashed);
-  if (has_hashes) return {.folder = "/etc/ssl/certs"};
-  for (const char* file : {"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt",
-                           "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem"}) {
-    if (::access(file, R_OK) == 0) return {.file = file};
+  const Authorities folder{.folder = has_hashes ? "/etc/ssl/certs" : nullptr};
+  if (has_hashes && is_readable(kDebianBundle) && is_readable("/etc/debian_version")) return folder;
+  for (const char* file :
+       {kDebianBundle, "/etc/pki/tls/certs/ca-bundle.crt",
+        "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem", "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem"}) {
+    if (is_readable(file)) return {.file = file, .folder = folder.folder};
   }
-  return {};
+  return folder;
 }
 
 bool may_pass(CURLcode code) {
@@ -224,6 +228,8 @@ class HttpCall::Transfer {
     set(CURLOPT_HTTP_VERSION, CURL_HTTP_VERSION_1_1);
     set(CURLOPT_CAINFO, trusted.file);
     set(CURLOPT_CAPATH, trusted.folder);
+    set(CURLOPT_PROXY_CAINFO, system.file);
+    set(CURLOPT_PROXY_CAPATH, system.folder);
     set(CURLOPT_BUFFERSIZE, kBufferBytes);
     set(CURLOPT_UPLOAD_BUFFERSIZE, kBufferBytes);
     set(CURLOPT_CONNECTTIMEOUT, route.is_nearby ? kNearbySeconds : kConnectSeconds);
