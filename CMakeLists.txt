@@ -17,9 +17,17 @@ endif()
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 # Contraction would fuse a multiplication with an addition, and results must not depend on the processor.
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off)
+# For the same reason, char is signed on Arm too. GCC's notes there are about a calling convention of 2020.
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
+  add_compile_options(-fsigned-char -Wno-psabi)
+endif()
 
 # GCC takes the moves of Boost's small_vector for reads out of bounds, and some changes of strings for overlaps.
 add_compile_options("$<$<CXX_COMPILER_ID:GNU>:-Wno-stringop-overread;-Wno-restrict>")
+# From release 13 on, it takes any reference that a function returns for one into a temporary argument.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
+  add_compile_options(-Wno-dangling-reference)
+endif()
 
 include(GNUInstallDirs)
 include(cmake/dependencies.cmake)

@@ -5,29 +5,32 @@ channels:
   - conda-forge
   - nodefaults
 dependencies:
-  - cmake>=3.22
+  # These are the tools. conda-gcc-specs has the compiler look in the environment without its being activated.
+  - binutils
+  - cmake=4
+  - conda-gcc-specs
   - curl
   - gcc=14
   - gxx=14
-  - conda-gcc-specs
   - make
   - ninja
   - pip
   - python=3.12
   - time
-  - blosc
-  - cli11
-  - fmt
-  - gmock
-  - isa-l
-  - libboost-headers
-  - libcurl
-  - libhwy
-  - nlohmann_json
+  # These are the libraries of cmake/dependencies.cmake, and GoogleTest.
+  - blosc=1
+  - cli11=2
+  - fmt=12
+  - gmock=1.17
+  - isa-l=2
+  - libboost-headers=1.91
+  - libcurl=8
+  - libhwy=1.4
+  - nlohmann_json=3
   - openssl=3
-  - pcre2
-  - pugixml
-  - simdjson
-  - xxhash
-  - yaml-cpp
-  - zstd
+  - pcre2=10
+  - pugixml=1
+  - simdjson=4
+  - xxhash=0.8
+  - yaml-cpp=0.8
+  - zstd=1

@@ -5,7 +5,6 @@ set(missing_packages "")
 
 # `library` is empty for a package that has only headers.
 function(require_package package header library)
-  set(required_packages ${required_packages} ${package} PARENT_SCOPE)
   find_path(${package}_INCLUDE_DIR ${header})
   if(library)
     find_library(${package}_LIBRARY ${library})
@@ -22,7 +21,7 @@ require_package(libblosc-dev blosc.h blosc)
 require_package(libboost-dev boost/container/small_vector.hpp "")
 require_package(libcli11-dev CLI/CLI.hpp "")
 require_package(libcurl4-openssl-dev curl/curl.h curl)
-require_package(libfmt-dev fmt/core.h fmt)
+require_package(libfmt-dev fmt/format.h fmt)
 require_package(libhwy-dev hwy/highway.h hwy)
 require_package(libisal-dev isa-l/crc.h isal)
 require_package(libpcre2-dev pcre2.h pcre2-8)
@@ -35,5 +34,15 @@ require_package(libzstd-dev zstd.h zstd)
 require_package(nlohmann-json3-dev nlohmann/json.hpp "")
 
 if(missing_packages)
-  message(FATAL_ERROR "Some libraries are missing. On Debian or Ubuntu:\n  sudo apt-get install${missing_packages}")
+  message(FATAL_ERROR "Some libraries are missing. On Debian 12, Ubuntu 24.04 or later:\n"
+    "  sudo apt-get install${missing_packages}\n"
+    "On other systems, or without root, use environment.yml as docs/install.md describes.")
+endif()
+
+# A static library does not bring those that it needs.
+if(TENSORFERRY_STATIC_LIBRARIES)
+  foreach(library IN ITEMS ssl crypto lz4 snappy z zstd)
+    list(APPEND dependencies ${TENSORFERRY_STATIC_LIBRARIES}/lib/lib${library}.a)
+  endforeach()
+  list(APPEND dependencies ${CMAKE_DL_LIBS})
 endif()

@@ -5,21 +5,21 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB binding_sources CONFIGURE_DEPENDS src/python/*.cc)
-nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS ${binding_sources})
+nanobind_add_module(_core STABLE_ABI NB_DOMAIN tensorferry NB_SUPPRESS_WARNINGS ${binding_sources})
 target_link_libraries(_core PRIVATE commands)
 unite_folders(_core)
 # Other extensions in the process, such as TensorStore's, bring their own copies of our libraries.
-target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
+file(CONFIGURE OUTPUT exports.map CONTENT "{ global: PyInit__core; local: *; };")
+target_link_options(_core PRIVATE LINKER:--version-script=${PROJECT_BINARY_DIR}/exports.map)
 
 if(SKBUILD)
   install(TARGETS _core DESTINATION tensorferry)
   install(TARGETS tensorferry_cli DESTINATION ${SKBUILD_SCRIPTS_DIR})
   include(cmake/completions.cmake)
   install_completions(${SKBUILD_DATA_DIR}/share)
-  # A wheel has the libraries' code in it, so it has their licences too.
-  foreach(package IN LISTS required_packages)
-    install(FILES /usr/share/doc/${package}/copyright OPTIONAL DESTINATION ${SKBUILD_METADATA_DIR}/licenses/${package})
-  endforeach()
+  if(TENSORFERRY_STATIC_LIBRARIES)
+    install(FILES ${TENSORFERRY_STATIC_LIBRARIES}/third-party-licenses.txt DESTINATION ${SKBUILD_METADATA_DIR}/licenses)
+  endif()
 else()
   set(package ${PROJECT_BINARY_DIR}/python/tensorferry)
   set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})

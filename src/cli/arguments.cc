@@ -1,6 +1,6 @@
 #include "cli/arguments.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "cli/flags.h"
 #include "cli/screen.h"

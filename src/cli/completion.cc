@@ -1,6 +1,6 @@
 #include "cli/completion.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "cli/flags.h"
 #include "core/text.h"

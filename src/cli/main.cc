@@ -1,6 +1,5 @@
 #include <unistd.h>
 
-#include <array>
 #include <filesystem>
 
 #include "cli/program.h"
@@ -16,16 +15,13 @@ const char* package_flag(const Arguments& arguments) {
   return arguments.ray.empty() ? nullptr : "--ray";
 }
 
-// pip puts the package's own command beside this program. auditwheel moves the program, and leaves a script
-// in its place, whose path comes as argv[0].
+// pip puts the package's own command beside this program.
 [[noreturn]] void exec_python(const char* flag, char** argv) {
-  for (const std::filesystem::path& program : std::array<std::filesystem::path, 2>{"/proc/self/exe", *argv}) {
-    std::error_code error;
-    std::string script = std::filesystem::canonical(program, error).replace_filename("tensorferry-python");
-    argv[0] = script.data();
-    // A bare name was found on the PATH, and not in the working folder.
-    if (!error && program.has_parent_path()) ::execv(argv[0], argv);
-  }
+  std::error_code error;
+  std::string script =
+      std::filesystem::canonical("/proc/self/exe", error).replace_filename("tensorferry-python");
+  argv[0] = script.data();
+  if (!error) ::execv(argv[0], argv);
   std::string command = "python -m tensorferry";
   while (*++argv != nullptr) command += fmt::format(" {}", shell_word(*argv));
   throw advise(

@@ -1,6 +1,6 @@
 #include "cli/perform.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "core/json.h"
 #include "ops/convert/convert.h"

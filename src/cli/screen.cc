@@ -1,6 +1,6 @@
 #include "cli/screen.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sys/ioctl.h>
 
 #include <algorithm>

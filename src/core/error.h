@@ -1,6 +1,6 @@
 // Builds errors in the project's manner: what is wrong, the likely cause, the fix.
 #pragma once
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <atomic>
 #include <optional>

@@ -1,6 +1,6 @@
 #include "lora/fingerprint.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

@@ -1,6 +1,7 @@
 #include "lora/maxtext_factors.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <set>

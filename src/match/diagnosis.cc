@@ -1,7 +1,7 @@
 // Each rule below recognizes one kind of difference. The first that applies gives the diagnosis.
 #include "match/diagnosis.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <array>

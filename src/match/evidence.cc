@@ -1,5 +1,5 @@
 // Builds the tables of a diagnosis.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

@@ -1,5 +1,6 @@
 // Formats the reports as JSON. Their field names are a contract with scripts.
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <nlohmann/json.hpp>
 

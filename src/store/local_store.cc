@@ -1,7 +1,6 @@
 #include "store/local_store.h"
 
 #include <fcntl.h>
-#include <linux/magic.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <sys/sysmacros.h>
@@ -25,6 +24,9 @@ namespace fs = std::filesystem;
 
 constexpr int kRaceTries = 8;
 constexpr int kMostLinks = 40;
+// These are FUSE_SUPER_MAGIC and STATX_ATTR_MOUNT_ROOT, which the wheels' older kernel headers lack.
+constexpr long kFuseType = 0x65735546;
+constexpr std::uint64_t kMountRootAttribute = 0x2000;
 
 void require(const std::error_code& code, std::string_view action, const std::string& path) {
   errno = code.value();
@@ -239,7 +241,7 @@ class LocalStore final : public Store {
   bool is_mounted_bucket(const std::string& folder) override {
     struct statfs system {};
     struct stat status {};
-    if (::statfs(folder.c_str(), &system) != 0 || system.f_type != FUSE_SUPER_MAGIC ||
+    if (::statfs(folder.c_str(), &system) != 0 || system.f_type != kFuseType ||
         ::stat(folder.c_str(), &status) != 0) {
       return false;
     }
@@ -258,7 +260,7 @@ class LocalStore final : public Store {
   bool replaceable(const std::string& folder) override {
     struct statx status {};
     const bool is_mount = ::statx(AT_FDCWD, folder.c_str(), 0, 0, &status) == 0 &&
-                          (status.stx_attributes & STATX_ATTR_MOUNT_ROOT) != 0;
+                          (status.stx_attributes & kMountRootAttribute) != 0;
     std::error_code code;
     // A folder has to be read to be synced.
     return !is_mount && !fs::equivalent(folder, ".", code) &&

@@ -1,6 +1,7 @@
 #include "weights/export.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <set>
 

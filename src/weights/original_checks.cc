@@ -1,6 +1,7 @@
 #include "weights/original_checks.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 

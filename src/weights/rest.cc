@@ -1,6 +1,7 @@
 #include "weights/rest.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "core/text.h"
 #include "engine/sums.h"

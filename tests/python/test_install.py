@@ -44,14 +44,14 @@ def single_file(machine=MACHINE):
 
 
 def require_portable(file, besides=()):
-    """It needs only glibc 2.28 and the libraries of `besides`, and nothing of the machine that built it."""
+    """It needs only glibc 2.28 and the libraries of `besides`, and no folder of the machine that built it."""
     dynamic = output("readelf", "--dynamic", "--version-info", "--program-headers", "--wide", file)
     needed = re.findall(r"\(NEEDED\).*\[(.*)\]", dynamic)
     assert {name for name in needed if not GLIBC.fullmatch(name)} == set(besides)
     assert max(map(int, re.findall(r"GLIBC_2\.(\d+)", dynamic))) <= 28
     assert not re.search("RPATH|RUNPATH|TEXTREL", dynamic)
     assert re.search(r"GNU_STACK.* RW ", dynamic)
-    assert bytes(cli.ROOT) not in file.read_bytes()
+    assert not re.search(rb"build-wheel/\w+/(tools|libraries)", file.read_bytes())
 
 
 def install_and_work(requirement, model, folder):

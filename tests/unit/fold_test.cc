@@ -1,6 +1,6 @@
 #include "match/fold.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <gmock/gmock.h>
 
 namespace tensorferry {

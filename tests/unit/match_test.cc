@@ -1,6 +1,6 @@
 #include "match/match.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <gmock/gmock.h>
 
 #include "core/error.h"

@@ -1,6 +1,6 @@
 #include "format/peft/writer.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <charconv>
 #include <cmath>

@@ -1,6 +1,7 @@
 #include "format/safetensors/header.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <simdjson.h>
 
 #include <algorithm>

@@ -1,6 +1,7 @@
 #include "ops/convert/average.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 

@@ -1,6 +1,7 @@
 #include "ops/convert/conversion.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <xxhash.h>
 
 #include <algorithm>

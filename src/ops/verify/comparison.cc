@@ -1,6 +1,6 @@
 #include "ops/verify/comparison.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>
