@@ -2,6 +2,7 @@
 # Downloads the model of the demo and the tests (270 MB) unless it is there, and prints its folder.
 set -euo pipefail
 cd "$(dirname "$0")/.."
+source scripts/certificates.sh
 
 model=HuggingFaceTB/SmolLM2-135M-Instruct
 folder=build/models/${model#*/}

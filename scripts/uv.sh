@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Runs uv, which it first installs into .venv-uv unless it is on the PATH.
 set -euo pipefail
-folder=$(realpath "$(dirname "$0")/..")/.venv-uv
+scripts=$(realpath "$(dirname "$0")")
+folder=${scripts%/*}/.venv-uv
 
 # Debian and Ubuntu come without pip and ensurepip, but anyone can download their package of pip and unpack it.
 install_uv() {
@@ -10,7 +11,7 @@ install_uv() {
   if ! python3 -m pip --version &> /dev/null; then
     PYTHONPATH=$(python3 -c 'import ensurepip; print(*ensurepip.__path__)' 2> /dev/null)/_bundled || true
     if ! compgen -G "$PYTHONPATH/pip-*.whl" > /dev/null; then
-      (cd "$scratch" && "$folder/../scripts/user-apt.sh" apt-get download python3-pip-whl && dpkg -x ./*.deb .)
+      (cd "$scratch" && "$scripts/user-apt.sh" apt-get download python3-pip-whl && dpkg -x ./*.deb .)
       PYTHONPATH=$scratch/usr/share/python-wheels
     fi
     PYTHONPATH=$(echo "$PYTHONPATH"/pip-*.whl)
@@ -27,7 +28,5 @@ if ! uv --version &> /dev/null; then
   hash -r
 fi
 
-# uv brings its own certificates, which lack any that the system's administrator has added.
-system_certificates=/etc/ssl/certs/ca-certificates.crt
-[[ -f $system_certificates ]] && export SSL_CERT_FILE=${SSL_CERT_FILE:-$system_certificates}
+source "$scripts/certificates.sh"
 exec uv "$@"
