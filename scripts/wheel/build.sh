@@ -28,10 +28,10 @@ for version in 3.11 3.12; do
     "$venv/bin/python" -m build --wheel --no-isolation --outdir "$raw" -Cbuild-dir="$WHEEL_FOLDER/$version"
 done
 
-# There is nothing for auditwheel to copy in. It refuses a wheel that needs more than the tag allows.
+# There is nothing for auditwheel to copy in. It tags each wheel with the oldest glibc that it runs on.
 mkdir -p "$dist"
 rm -f "$dist"/tensorferry-*"$WHEEL_ARCH"{,.whl}
-PATH=$venv/bin:$PATH auditwheel repair --only-plat --plat "manylinux_2_28_$WHEEL_ARCH" --wheel-dir "$dist" "$raw"/*.whl
+PATH=$venv/bin:$PATH auditwheel repair --only-plat --plat auto --wheel-dir "$dist" "$raw"/*.whl
 
 release=$(basename "$raw"/*abi3*.whl | cut -d- -f1,2)
 "$triple-strip" -o "$dist/$release-linux-$WHEEL_ARCH" "$WHEEL_FOLDER/$version/tensorferry"

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # test-arm.sh FOLDER FILTER: builds the aarch64 wheels into FOLDER, and tests that build under QEMU on glibc 2.28.
-# It runs the kernels' tests on three processors, the C++ tests that FILTER matches, and the main job.
+# It runs the kernels' tests on three processors, the main job, and the C++ tests that FILTER matches.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 scripts/wheel/build.sh aarch64 "$1"
@@ -23,7 +23,6 @@ for processor in neoverse-n1 neoverse-v1 neoverse-n2; do
 done
 # QEMU emulates this one fastest.
 export QEMU_CPU=neoverse-n1
-seq 0 3 | GTEST_TOTAL_SHARDS=4 xargs -P "$(nproc)" -I {} env GTEST_SHARD_INDEX={} "${unit_tests[@]}" --gtest_filter="$2"
 
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
@@ -37,3 +36,6 @@ for version in 3.11 3.12; do
   echo "The wheel on Python $version"
   (cd "$(mktemp -d -p "$scratch")" && "${emulator[@]}" "$python/bin/python" "$jobs/job.py" "$model")
 done
+
+echo "The C++ tests"
+seq 0 3 | GTEST_TOTAL_SHARDS=4 xargs -P "$(nproc)" -I {} env GTEST_SHARD_INDEX={} "${unit_tests[@]}" --gtest_filter="$2"

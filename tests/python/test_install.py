@@ -7,6 +7,7 @@ import os
 import platform
 import re
 import shutil
+import ssl
 import subprocess
 import sys
 import zipfile
@@ -14,6 +15,7 @@ import zipfile
 import pytest
 
 from support import cli
+from support.mocks import Mock
 
 pytestmark = pytest.mark.full
 
@@ -92,6 +94,55 @@ def test_a_wheel_is_small_and_self_contained(python, machine, tmp_path):
     licensed = re.findall(r"(?m)^======== (\S+).*\n\s+[^=\s]", notices.read_text())
     libraries = {*output("scripts/library-packages.sh").split(), "nanobind", "liblz4-dev", "zlib1g-dev"}
     assert libraries <= {re.sub(r"boost[\d.]+", "boost", name) for name in licensed}
+
+
+def make_certificate(folder, host):
+    """Returns a self-signed certificate's file, which also holds its key, and its name in a hashed folder."""
+    file = folder / f"{host}.pem"
+    request = f"req -x509 -newkey rsa:2048 -nodes -subj /CN={host} -addext subjectAltName=DNS:{host}"
+    run("openssl", *request.split(), "-keyout", file, "-out", file, capture_output=True)
+    return file, output("openssl", "x509", "-hash", "-noout", "-in", file).strip() + ".0"
+
+
+# The files of `ours` hold the server's authority, and those of `others` do not. HASH is a hashed name.
+@pytest.mark.parametrize(
+    ("ours", "others", "answer"),
+    [
+        (["ssl/certs/HASH", "ssl/certs/ca-certificates.crt"], ["debian_version"], "does not exist"),
+        (["pki/tls/certs/ca-bundle.crt"], [], "does not exist"),
+        (["pki/tls/certs/ca-bundle.crt"], ["ssl/certs/HASH"], "does not exist"),
+        (["pki/ca-trust/extracted/pem/tls-ca-bundle.pem"], [], "does not exist"),
+        (["ssl/ca-bundle.pem"], [], "does not exist"),
+        ([], ["pki/tls/certs/ca-bundle.crt"], "set SSL_CERT_FILE"),
+    ],
+    ids=["debian", "red-hat", "red-hat-with-a-hashed-file", "fedora", "suse", "untrusted"],
+)
+def test_the_single_file_finds_the_system_s_certificates(ours, others, answer, tmp_path, monkeypatch):
+    for host, paths in {"localhost": ours, "other": others}.items():
+        certificate, hashed = make_certificate(tmp_path, host)
+        for path in paths:
+            file = tmp_path / "etc" / path.replace("HASH", hashed)
+            file.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(certificate, file)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(tmp_path / "localhost.pem")
+    mock = Mock(lambda *_: (200, b"<ListBucketResult/>"))
+    mock.socket = context.wrap_socket(mock.socket, server_side=True)
+    for variable in ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "AWS_CA_BUNDLE"):
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"https://localhost:{mock.server_port}")
+    with_that_etc = [
+        "unshare",
+        "--map-root-user",
+        "--mount",
+        "sh",
+        "-c",
+        'mount --bind etc /etc && "$@"',
+        "-",
+    ]
+    with mock:
+        command = [*with_that_etc, single_file(), "inspect", "s3://bucket/run"]
+        assert answer in subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
 
 
 def test_the_wheel(tiny, tmp_path):
