@@ -17,7 +17,7 @@ install_uv() {
     PYTHONPATH=$(echo "$PYTHONPATH"/pip-*.whl)
     export PYTHONPATH
   fi
-  python3 -m pip install --quiet --no-warn-script-location --upgrade --target "$folder" uv
+  PIP_ROOT_USER_ACTION=ignore python3 -m pip install --quiet --no-warn-script-location --upgrade --target "$folder" uv
   rm -rf "$scratch"
 }
 
