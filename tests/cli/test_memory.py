@@ -1,34 +1,16 @@
 """Resident memory follows the budget, not the model: at most the budget + 32 MiB + 2 KiB a tensor."""
 
-import shutil
-import subprocess
-import sys
-
 import pytest
 
 from benchmarks import generate, shapes
 from support import cli
+from support.zstd_frames import in_zstd_frames
 
 
 def convert_within(budget, model, source, destination, *flags):
     peak = cli.peak_mib("convert", source, destination, "--memory", f"{budget}MiB", *flags)
     assert peak <= budget + 32 + 2 * len(model.tensors) / 1024
     return peak
-
-
-def in_zstd_frames(source, folder):
-    """The model as MaxText's converter stores it: scanned, in 16 compressed frames a tensor."""
-    cli.convert(source, folder / "tiles")
-    command = [
-        sys.executable,
-        "-m",
-        "benchmarks.rechunk",
-        folder / "tiles/0/items",
-        folder / "frames/0/items",
-    ]
-    subprocess.run(command, cwd=cli.ROOT, check=True)
-    shutil.rmtree(folder / "tiles")
-    return folder / "frames"
 
 
 @pytest.mark.full

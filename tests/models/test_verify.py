@@ -13,6 +13,7 @@ from support import cli, faults, stock_transformers
 from support.conditions import full
 from support.families import FAMILIES, LLAMA3_SCALING, TOKENS, cycle, families, layouts_of, yarn
 from support.weights import edited, read_config, read_weights, write_weights
+from support.zstd_frames import in_zstd_frames
 
 # Longer than every window and chunk of the tiny models.
 IDS = [[(7 + 29 * i + i * i) % 96 + 3 for i in range(40)]]
@@ -360,8 +361,6 @@ def test_what_cannot_be_verified_is_refused(tiny, recorded, tmp_path):
 
 @pytest.mark.full
 def test_memory_follows_the_budget_also_for_maxtexts_frames(tmp_path):
-    from test_memory import in_zstd_frames
-
     model = shapes.dense("qwen3", 512, 12288, 12, 8, vocab_size=8000)  # 520 MB, in frames of 9 MB.
     source = generate.write_model(tmp_path / "source", model)
     flags = ("--against", source, "--ids", "1,2,3,4,5,6,7,8", "--atol", "0", "--memory", "128MiB")

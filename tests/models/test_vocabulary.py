@@ -11,7 +11,7 @@ import tensorferry
 from support import cli, m3_models, rewrite, stock_transformers, stream_models
 from support.conditions import assert_mentions
 from support.families import TOKENS, carry_all, families
-from support.weights import BF16, assert_same_weights, edited, read_config, read_weights
+from support.weights import BF16, assert_same_weights, digests, edited, read_config, read_weights
 
 TABLES = ("embed_tokens.weight", "lm_head.weight", "embed_tokens_per_layer.weight")
 
@@ -30,7 +30,14 @@ def assert_resized(folder, model, rows):
     assert tables
     for name, table in tables.items():
         (own,) = (array for key, array in found.items() if key.split(".")[-2:] == name.split(".")[-2:])
-        assert own.tobytes() == resized(table, rows).tobytes(), name
+        assert own[: len(table)].tobytes() == table[:rows].tobytes(), name
+        # A mean exactly between two values may go to either, if MaxText has folded a scale into the table.
+        exact, nearest = resized(table, rows, np.float64), resized(table, rows)
+        np.testing.assert_array_equal(abs(np.float64(own) - exact), abs(np.float64(nearest) - exact), name)
+
+
+def other_digests(folder):
+    return digests({name: array for name, array in read_weights(folder).items() if not name.endswith(TABLES)})
 
 
 @pytest.mark.parametrize("rows", [100, 131])
@@ -54,7 +61,7 @@ def test_every_direction_gives_the_same_model(tiny, tmp_path, family, rows):
     for source, flags in dict(imported=(), kept=(), maxtext=size).items():
         cli.convert(tmp_path / source, tmp_path / f"{source}-hf", *flags, *tower)
         assert_resized(tmp_path / f"{source}-hf", model, rows)
-        assert_same_weights(tmp_path / f"{source}-hf", tmp_path / "imported-hf")
+        assert other_digests(tmp_path / f"{source}-hf") == other_digests(tmp_path / "imported-hf")
 
 
 def test_a_prediction_layer_s_copies_follow(tmp_path):
