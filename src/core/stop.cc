@@ -61,6 +61,8 @@ void forward_stop(std::atomic<bool>& cancel, const std::function<void()>& work) 
   });
   try {
     await(done);
+    // The work may have seen the stop first, and ended between two polls.
+    StopScope::throw_if_stopped();
   } catch (const Error&) {
     cancel = true;
   }

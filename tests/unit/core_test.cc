@@ -49,5 +49,15 @@ TEST(ParallelFor, ItsThreadsStopWithTheCaller) {
   });
 }
 
+TEST(ForwardStop, PassesOnAStopThatTheWorkSawFirst) {
+  std::atomic<bool> stop = false;
+  std::atomic<bool> cancel = false;
+  const StopScope scope(&stop);
+  forward_stop(cancel, [] {});
+  EXPECT_FALSE(cancel);
+  forward_stop(cancel, [&] { stop = true; });
+  EXPECT_TRUE(cancel);
+}
+
 }  // namespace
 }  // namespace tensorferry
