@@ -71,6 +71,29 @@ tensors:
       - {hf: q_weight, maxtext: q_weight, axes: streams embed}
       - {hf: k_weight, maxtext: k_weight, axes: streams embed}
 
+rest:
+  - when: outer.vision_config.num_hidden_layers
+    let:
+      tower: outer.vision_config
+      wide: tower.hidden_size ?? 1024
+      inner: tower.intermediate_size ?? 2816
+      side: tower.patch_size ?? 14
+      merge: tower.downsample_ratio ?? 3
+    tensors:
+      - {hf: vision.patch_embed.proj, weight: [wide, 3 * side * side], bias: true}
+      - {hf: vision.norm, weight: [wide]}
+      - {hf: aligner.w1, weight: [embed, wide * merge * merge], bias: true}
+      - {hf: aligner.w2, weight: [embed, embed], bias: true}
+      - {hf: [image_start, image_newline, image_end], shape: [embed]}
+      - for: {number: tower.num_hidden_layers}
+        hf: vision.blocks.{number}
+        tensors:
+          - {hf: [norm1, norm2], weight: [wide]}
+          - {hf: attn.wqkv, weight: [3 * wide, wide], bias: true}
+          - {hf: attn.wo, weight: [wide, wide], bias: true}
+          - {hf: mlp.w1, weight: [2 * inner, wide]}
+          - {hf: mlp.w2, weight: [wide, inner]}
+
 export:
   - when: config.num_nextn_predict_layers and not complete
     set: {num_nextn_predict_layers: 0}

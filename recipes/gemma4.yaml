@@ -2,7 +2,7 @@ version: 1
 name: gemma4
 summary: Gemma 4, dense, mixture of experts, E2B and E4B; the vision tower of 26B and 31B with --multimodal
 model_types: [gemma4, gemma4_text]
-include: [blocks/gemma, blocks/gemma4-vision]
+include: [blocks/gemma, blocks/gemma4-vision, blocks/gemma4-rest]
 
 defaults:
   vocab_size: 262144

@@ -138,6 +138,38 @@ tensors:
           - {hf: index_kpool_compress_ape, maxtext: index_kpool_compress_ape, axes: pool index}
           - {hf: index_kpool_compress_gate, maxtext: index_kpool_compress_gate, axes: index embed}
 
+rest:
+  - when: outer.vision_config
+    let:
+      tower: outer.vision_config
+      wide: tower.hidden_size ?? 1024
+      inner: tower.intermediate_size ?? 4096
+      out: tower.out_hidden_size ?? 1536
+      projected: tower.projection_intermediate_size ?? 10240
+      side: tower.patch_size ?? 14
+      merge: tower.spatial_merge_size ?? 2
+      biased: tower.attention_bias ?? true
+    hf: visual
+    tensors:
+      - hf: patch_embed.proj
+        weight: [wide, "tower.in_channels ?? 3", "tower.temporal_patch_size ?? 2", side, side]
+        bias: true
+      - {hf: post_layernorm, weight: [wide]}
+      - {hf: downsample, weight: [out, wide, merge, merge], bias: true}
+      - {hf: merger.proj, weight: [out, out]}
+      - {hf: merger.post_projection_norm, weight: [out], bias: true}
+      - {hf: [merger.gate_proj, merger.up_proj], weight: [projected, out]}
+      - {hf: merger.down_proj, weight: [out, projected]}
+      - for: {number: "tower.depth ?? 24"}
+        hf: blocks.{number}
+        tensors:
+          - {hf: [norm1, norm2], weight: [wide]}
+          - {hf: [attn.q_norm, attn.k_norm], weight: ["wide // (tower.num_heads ?? 16)"]}
+          - {hf: attn.qkv, weight: [3 * wide, wide], bias: biased}
+          - {hf: attn.proj, weight: [wide, wide], bias: biased}
+          - {hf: [mlp.gate_proj, mlp.up_proj], weight: [inner, wide], bias: biased}
+          - {hf: mlp.down_proj, weight: [wide, inner], bias: biased}
+
 leave_out:
   - {hf: [model.visual.*, visual.*], say: "the vision tower, which MaxText has no place for"}
 

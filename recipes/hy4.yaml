@@ -69,6 +69,13 @@ tensors:
           - {hf: scale, maxtext: scale, axes: "2", dtype: float32}
       - {hf: ffn_hc, maxtext: ffn_hc, tensors: *mixer}
 
+rest:
+  - when: shape('model.mtp_layers.0.self_attn.o_proj.weight')
+    hf: mtp_layers.0
+    tensors:
+      - {hf: eh_proj, weight: [embed, 2 * embed]}
+      - {hf: [enorm, hnorm, input_layernorm, post_attention_layernorm], weight: [embed]}
+
 leave_out:
   - hf: model.mtp_layers.*
     say: the multi-token-prediction layer, which the text model has no place for

@@ -2,7 +2,7 @@ version: 1
 name: kimi-k3
 summary: Kimi K3, text
 model_types: [kimi_k3, kimi_linear]
-include: [blocks/decoder, blocks/norms]
+include: [blocks/decoder, blocks/norms, blocks/moonvit]
 
 defaults:
   routed_scaling_factor: 1.0

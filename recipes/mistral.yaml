@@ -2,7 +2,7 @@ version: 1
 name: mistral
 summary: Mistral and Ministral; Mistral Small 3 and Ministral 3 without their vision towers
 model_types: [mistral, ministral, ministral3, mistral3]
-include: [blocks/dense, blocks/mistral]
+include: [blocks/dense, blocks/mistral, blocks/pixtral]
 
 defaults:
   sliding_window: 4096

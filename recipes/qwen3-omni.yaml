@@ -2,7 +2,7 @@ version: 1
 name: qwen3-omni
 summary: The thinker of Qwen3-Omni; its vision and audio towers with --multimodal
 model_types: [qwen3_omni_moe]
-include: [blocks/decoder, blocks/norms, blocks/qwen3-vl, blocks/qwen3-moe-layer, blocks/qwen-audio]
+include: [blocks/decoder, blocks/norms, blocks/qwen3-vl, blocks/qwen3-moe-layer, blocks/qwen-audio, blocks/qwen-speech]
 
 defaults:
   vocab_size: 3584

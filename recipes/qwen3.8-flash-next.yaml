@@ -109,6 +109,32 @@ tensors:
       - {hf: hyper_connection_mixer, maxtext: hyper_connection_mixer, include: blocks/qwen-streams}
     sizes: {width: embed}
 
+rest:
+  - when: outer.vision_config
+    let:
+      tower: outer.vision_config
+      wide: tower.hidden_size ?? 1152
+      inner: tower.intermediate_size ?? 4304
+      side: tower.patch_size ?? 16
+      merged: wide * (tower.spatial_merge_size ?? 2) * (tower.spatial_merge_size ?? 2)
+    hf: visual
+    tensors:
+      - hf: patch_embed.proj
+        weight: [wide, "tower.in_channels ?? 3", "tower.temporal_patch_size ?? 2", side, side]
+        bias: true
+      - {hf: pos_embed, weight: ["tower.num_position_embeddings ?? 2304", wide]}
+      - {hf: merger.norm, weight: [wide], bias: true}
+      - {hf: merger.linear_fc1, weight: [merged, merged], bias: true}
+      - {hf: merger.linear_fc2, weight: ["tower.out_hidden_size ?? 3584", merged], bias: true}
+      - for: {number: "tower.depth ?? 27"}
+        hf: blocks.{number}
+        tensors:
+          - {hf: [norm1, norm2], weight: [wide], bias: true}
+          - {hf: attn.qkv, weight: [3 * wide, wide], bias: true}
+          - {hf: attn.proj, weight: [wide, wide], bias: true}
+          - {hf: mlp.linear_fc1, weight: [inner, wide], bias: true}
+          - {hf: mlp.linear_fc2, weight: [wide, inner], bias: true}
+
 leave_out:
   - {hf: [model.visual.*, model.language_model.visual.*], say: "the vision tower, which MaxText has no place for"}
 

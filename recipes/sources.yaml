@@ -47,9 +47,6 @@ task_classes: ["*ForSequenceClassification", "*ForTokenClassification", "*ForQue
 # The classes that need the weights of the towers that their config has.
 multimodal_classes: ["*ForConditionalGeneration"]
 tower_tensors: ["*vis*", "*patch_embed*"]
-# The fields of a vision_config that count its blocks, and the keys under which a tower numbers them.
-tower_depths: [depth, num_hidden_layers, vt_num_hidden_layers]
-tower_blocks: [blocks, layers]
 # The prediction layers that a recipe may leave out, and the fields of a config that count any kind of them.
 prediction_tensors: ["mtp.*", "*.mtp_layers.*"]
 prediction_counts: [num_nextn_predict_layers, mtp_num_hidden_layers]

@@ -107,7 +107,7 @@ refuse:
   - maxtext: [decoder/*/wi/kernel, mtp_block/*/wi/kernel, "*/wi"]
     say: gate and up are fused (it was saved with fused_mlp or prefuse_moe_weights), which no recipe covers
   - maxtext: [AqtDotGeneral*, "*/AqtDotGeneral*", "*/qvalue"]
-    say: its weights are quantised for serving; export the checkpoint that they were made from
+    say: its weights are quantized for serving; export the checkpoint that they were made from
 
 ambiguous:
   - when: (written.num_experts ?? written.num_local_experts) != (written.num_local_experts ?? written.num_experts)

@@ -70,7 +70,7 @@ libraries:
               - {hf: layer_norm2, path: ln2, tensors: *layer_norm}
               - hf: mlp.fc1
                 path: mlp/fc1
-                tensors: &widening
+                tensors: &expanding
                   - {hf: weight, path: kernel, axes: tower_mlp width -> width tower_mlp}
                   - {hf: bias, path: bias, axes: tower_mlp}
               - hf: mlp.fc2
@@ -126,7 +126,7 @@ libraries:
             tensors:
               - {hf: layer_norm1, path: LayerNorm_0, tensors: *layer_norm}
               - {hf: layer_norm2, path: LayerNorm_1, tensors: *layer_norm}
-              - {hf: mlp.fc1, path: MlpBlock_0/Dense_0, tensors: *widening}
+              - {hf: mlp.fc1, path: MlpBlock_0/Dense_0, tensors: *expanding}
               - {hf: mlp.fc2, path: MlpBlock_0/Dense_1, tensors: *narrowing}
               - hf: self_attn
                 path: MultiHeadDotProductAttention_0

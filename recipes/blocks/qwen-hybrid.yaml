@@ -60,6 +60,13 @@ tensors:
       - {hf: A_log, maxtext: A_log, axes: value_heads}
       - {hf: dt_bias, maxtext: dt_bias, axes: value_heads}
 
+rest:
+  - when: shape('mtp.layers.0.self_attn.o_proj.weight')
+    hf: mtp
+    tensors:
+      - {hf: fc, weight: [embed, 2 * embed]}
+      - {hf: [pre_fc_norm_embedding, pre_fc_norm_hidden, norm], weight: [embed]}
+
 leave_out:
   - hf: mtp.*
     say: the multi-token-prediction layer, which the text model has no place for

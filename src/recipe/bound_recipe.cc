@@ -257,6 +257,10 @@ std::vector<BoundRecipe::Duplicate> BoundRecipe::duplicates(Copies which) const 
   return all;
 }
 
+void BoundRecipe::for_each_rest_tensor(const RestVisitor& visit) const {
+  for (const RestRule& rule : recipe_->rest) visit_rest(rule, scope_, visit);
+}
+
 std::int64_t BoundRecipe::predictions() const {
   const auto count = recipe_->indices.find(kPrediction);
   return count == recipe_->indices.end() ? 0 : scope_.integer(count->second, 0, kMaxLayers);
@@ -351,6 +355,9 @@ std::vector<std::string> BoundRecipe::arguments() const {
     if (!scope_.evaluate(expression).is_null())
       arguments.push_back(printable(key + "=" + scope_.text(expression)));
   }
+  // A user's recipe may name no preset, and one that a config such as dpo.yml names would change the model.
+  if (arguments.empty() || !arguments.front().starts_with("model_name="))
+    arguments.insert(arguments.begin(), "model_name=default");
   return arguments;
 }
 

@@ -95,6 +95,8 @@ class BoundRecipe {
   // Returns each way in which MaxText, even under the launcher, would compute another model.
   [[nodiscard]] std::vector<std::string> inexact() const { return messages(recipe_->inexact); }
   [[nodiscard]] std::vector<Duplicate> duplicates(Copies which = Copies::kAll) const;
+  // Calls `visit` for each tensor that the recipe's `rest` describes.
+  void for_each_rest_tensor(const RestVisitor& visit) const;
 
   [[nodiscard]] LayerPlan plan() const;
   // Returns how many multi-token-prediction layers follow the layers of plan().

@@ -28,8 +28,8 @@ const Tensor& weight(const Mapping& mapping, const Tensors& tensors, const std::
   if (can_have(mapping, tensor.dtype())) return tensor;
   throw advise(invalid("{} is {}, and a weight must be a float of 16 bits or more", printable(name),
                        format_type(tensor.dtype(), tensor.shape())),
-               "the checkpoint is quantised in a way that its config does not state",
-               "use the unquantised model");
+               "the checkpoint is quantized in a way that its config does not state",
+               "use the unquantized model");
 }
 
 // Tensors that are joined or stacked need one dtype, and so do the layers of a rule. If they differ, float32

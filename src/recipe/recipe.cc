@@ -4,6 +4,7 @@
 #include <set>
 
 #include "core/error.h"
+#include "core/lists.h"
 #include "core/model_limits.h"
 #include "core/text.h"
 #include "recipe/catalog.h"
@@ -112,7 +113,7 @@ class Loader {
     file.allow_only({"version",  "name",   "summary", "model_types", "include", "defaults", "let",
                      "indices",  "layers", "choices", "tensors",     "copies",  "refuse",   "leave_out",
                      "warnings", "notes",  "export",  "arguments",   "forward", "models",   "ambiguous",
-                     "inexact",  "ask",    "renames", "libraries"});
+                     "inexact",  "ask",    "renames", "libraries",   "rest"});
     read_members(file, group);
     if (first_time) read_sections(file);
   }
@@ -247,6 +248,11 @@ class Loader {
     for (const Yaml& choice : file.entries("choices")) read_choice(choice);
     for (const Yaml& renaming : file.items("renames")) read_renaming(renaming);
     for (const Yaml& copy : file.items("copies")) read_copy(copy);
+    for (const Yaml& rule : file.items("rest")) {
+      recipe_.rest.push_back(read_rest_rule(
+          rule, [&](const Yaml& node) { return formula(&node); },
+          [&](const Yaml& node) { return text(node); }));
+    }
     read_remarks(recipe_.refuse, file.items("refuse"));
     read_remarks(recipe_.leave_out, file.items("leave_out"));
     read_remarks(recipe_.ambiguous, file.items("ambiguous"));
@@ -329,6 +335,7 @@ class Loader {
     for (const Definitions* definitions : {&recipe_.let, &recipe_.indices}) {
       for (const auto& entry : *definitions) known.push_back(entry.first);
     }
+    for (const RestRule& rule : recipe_.rest) append(known, variables_of(rule));
     std::ranges::sort(known);
     for (const auto& [name, where] : names_) {
       if (std::ranges::binary_search(known, name)) continue;

@@ -9,6 +9,7 @@
 #include "core/dtype.h"
 #include "recipe/axes.h"
 #include "recipe/expression.h"
+#include "recipe/rest_rules.h"
 
 namespace tensorferry {
 
@@ -105,6 +106,7 @@ struct Recipe {
   std::vector<Renaming> renamings;
   std::vector<Rule> rules;
   std::vector<Copy> copies;
+  std::vector<RestRule> rest;
   std::vector<Remark> refuse, leave_out, ambiguous, inexact, ask, warnings, notes;
   std::vector<Edit> edits;
   std::vector<std::pair<std::string, Expression>> arguments;

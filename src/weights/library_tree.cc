@@ -84,7 +84,7 @@ std::string_view kind_of_state(const Leaf& leaf) {
   if (!leaf.tensor) return "not a tensor";
   if (is_optimizer_state(leaf.path)) return "optimizer state";
   if (role_of(leaf) == Role::kRandom) return "RNG state";
-  if (role_of(leaf) == Role::kQuantization) return "quantisation statistics";
+  if (role_of(leaf) == Role::kQuantization) return "quantization statistics";
   return unboxed(leaf.path) == Path{{"step"}} ? "step counter" : "";
 }
 

@@ -124,7 +124,7 @@ void import_library(LibraryTree stored, const LoadOptions& options, ModelWeights
   const auto is_quantized = [](const Leaf& leaf) { return leaf.path.back().text == "qvalue"; };
   if (const auto leaf = std::ranges::find_if(tree, is_quantized); leaf != tree.end()) {
     throw advise(
-        mismatch("it has {}: its weights are quantised", printable(leaf->path)), {},
+        mismatch("it has {}: its weights are quantized", printable(leaf->path)), {},
         "use the checkpoint that they were made from. A QLoRA adapter in it can be exported with --to peft");
   }
   model.bind_tensors(tree);

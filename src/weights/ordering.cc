@@ -21,15 +21,15 @@ BoundRecipe with_forms(BoundRecipe model, const Forms& forms) {
 
 // Returns the first rows of each tensor.
 std::vector<std::vector<float>> leading_values(const Tree& tree, Resources resources) {
-  Tree widened = tree;
+  Tree upcast = tree;
   std::vector<std::vector<float>> values(tree.size());
   std::vector<Request> requests;
   for (std::size_t i = 0; i < tree.size(); ++i) {
-    widened[i].tensor = cast(tree[i].tensor, DType::kFloat32);
+    upcast[i].tensor = cast(tree[i].tensor, DType::kFloat32);
     Shape shape = tree[i].tensor.shape();
     shape[0] = std::clamp<std::int64_t>(kMostSampledValues * shape[0] / volume(shape), 1, shape[0]);
     values[i].resize(volume(shape));
-    requests.push_back({&widened[i], whole(shape), std::as_writable_bytes(std::span(values[i]))});
+    requests.push_back({&upcast[i], whole(shape), std::as_writable_bytes(std::span(values[i]))});
   }
   resources.progress = {};
   fill(requests, resources);

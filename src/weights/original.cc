@@ -70,31 +70,6 @@ bool require_usable_tower(const Checkpoint& source, const ResolvedModel& resolve
                "export the text model alone with --text-only");
 }
 
-// Throws Error if `theirs` has tensors of a prediction layer that are too few to be taken for one.
-void require_no_stray_prediction(const ModelWeights& theirs) {
-  const std::string next =
-      fmt::format("*layers.{}.*", theirs.model.plan().layers + theirs.model.predictions());
-  for (const std::size_t i : theirs.fit.surplus) {
-    const std::string name = join(theirs.found.tree[i].path);
-    if (fits(name, next) || is_known("prediction_tensors", name))
-      throw mismatch("{} belongs to a prediction layer that lacks other tensors", printable(name));
-  }
-}
-
-// Throws Error for a tensor of the original that has a row for each token, if the export has other tokens.
-void require_same_vocabulary(const Leaf& taken, const ModelWeights& theirs, const ModelWeights& weights) {
-  const Value before = theirs.model.variable("vocab");
-  const Value now = weights.model.variable("vocab");
-  if (before == now || !is_known("token_tables", join(taken.path)) || taken.tensor.rank() == 0 ||
-      Value(taken.tensor.shape()[0]) != before)
-    return;
-  throw advise(mismatch("the original's {} has {} rows, and this model has {} tokens", printable(taken.path),
-                        before.plain(), now.plain()),
-               {},
-               "export the text model alone with --text-only; or export it whole first, and then pass that "
-               "to --vocab-size");
-}
-
 // The original's config may not count the prediction layers that only the checkpoint has.
 void count_own_predictions(const ModelWeights& weights, Converted& out) {
   const std::int64_t count = weights.model.predictions();
@@ -201,7 +176,8 @@ std::set<std::string> Original::parts_held(const Found& found) const {
 std::string Original::objection_to(const Found& found, const ConversionRecord& record,
                                    const ResolvedModel& resolved) const {
   const ModelWeights& theirs = *found.weights;
-  if (found.held.size() == found.rest.parts().size()) return "";
+  if (found.held.size() == found.rest.parts().size())
+    return record.original.empty() ? misfit_of_rest(theirs, found.rest) : "";
   if (const std::string how = differing_text_model(theirs, resolved.model); !how.empty())
     return "its text model has other sizes: " + how;
   if (const std::string field = differing_tower(resolved.model.config(), theirs.model.config(), holds_tower_);
@@ -213,7 +189,7 @@ std::string Original::objection_to(const Found& found, const ConversionRecord& r
     const bool fits_config = theirs.fit.missing.empty() && theirs.fit.misshapen.empty();
     if (!fits_config) return "its tensors are not those of its config: " + theirs.misfit().problem();
     const std::string misfit = misfit_of_prediction_layer(theirs, found.rest);
-    return misfit.empty() && !theirs.model.has_tower() ? misfit_of_tower(theirs, found.rest) : misfit;
+    return misfit.empty() ? misfit_of_rest(theirs, found.rest) : misfit;
   }
   const std::vector<std::string> differing =
       found.rest.differing_parts(record.original_sums, found.held,
@@ -258,13 +234,7 @@ void Original::try_named(const Location& folder, ConversionRecord& record, const
 }
 
 void Original::note_unchecked(const Found& found, const std::string& name) {
-  std::set<Path> described;
-  for (const Leaf& leaf : found.weights->expected()) described.insert(leaf.path);
-  std::vector<std::string> parts;
-  for (const auto& [part, tree] : found.rest.parts()) {
-    if (std::ranges::none_of(tree, [&](const Leaf& leaf) { return described.contains(leaf.path); }))
-      parts.push_back(part);
-  }
+  const std::vector<std::string> parts = undescribed_parts(*found.weights, found.rest);
   if (parts.empty()) return;
   findings_.notes.push_back(fmt::format(
       "no recipe describes {}, so those tensors of {} are only partly checked", listed(parts, 3), name));

@@ -5,11 +5,16 @@
 
 #include <algorithm>
 
+#include "core/lists.h"
 #include "core/text.h"
 #include "match/diagnosis.h"
+#include "weights/prediction_count.h"
 
 namespace tensorferry {
 namespace {
+
+// Files put a tower at the top, under `model`, or under `model.language_model`.
+constexpr int kMaxKeysBeforeRest = 2;
 
 // Describes a layer by the shape of each name below it.
 struct LayerShapes {
@@ -29,6 +34,36 @@ struct LayerShapes {
     }
   }
 };
+
+std::string misshapen(const std::string& name, const Shape& stored, const std::string& wanted) {
+  return fmt::format("its {} has the shape [{}], and its config gives [{}]", printable(name),
+                     fmt::join(stored, ", "), printable(wanted));
+}
+
+// Calls `action` with each tensor of the recipe's `rest`, and with the leaf whose name ends so, or null.
+void for_each_described(
+    const ModelWeights& theirs, const RestOfModel& rest,
+    const std::function<void(const std::string&, const Value::List&, const Leaf*)>& action) {
+  Tree stored = theirs.found.tree;
+  std::map<std::string, const Leaf*> by_ending;
+  for (const auto& [part, tree] : rest.parts()) {
+    append(stored, tree);
+    for (const Leaf& leaf : tree) {
+      const std::string name = "." + join(leaf.path);
+      std::size_t dot = 0;
+      for (int skipped = 0; skipped <= kMaxKeysBeforeRest && dot != std::string::npos; ++skipped) {
+        by_ending.emplace(name.substr(dot + 1), &leaf);
+        dot = name.find('.', dot + 1);
+      }
+    }
+  }
+  BoundRecipe model = theirs.model;
+  model.bind_tensors(stored);
+  model.for_each_rest_tensor([&](const std::string& name, const Value::List& shape) {
+    const auto found = by_ending.find(name);
+    action(name, shape, found == by_ending.end() ? nullptr : found->second);
+  });
+}
 
 }  // namespace
 
@@ -95,39 +130,71 @@ std::string misfit_of_prediction_layer(const ModelWeights& theirs, const RestOfM
   for (const auto& [name, shape] : wanted.shapes) {
     const auto stored = found.shapes.find(name);
     if (stored == found.shapes.end()) return "its prediction layer lacks " + printable(prefix + name);
-    if (stored->second != shape) {
-      return fmt::format("its {} has the shape [{}], and its config gives [{}]", printable(prefix + name),
-                         fmt::join(stored->second, ", "), fmt::join(shape, ", "));
-    }
+    if (stored->second != shape)
+      return misshapen(prefix + name, stored->second, fmt::to_string(fmt::join(shape, ", ")));
   }
   if (found.expert_values == wanted.expert_values) return "";
   return fmt::format("the experts of its {} have {} values, and its config gives {}",
                      printable(layer.plain()), found.expert_values, wanted.expert_values);
 }
 
-std::string misfit_of_tower(const ModelWeights& theirs, const RestOfModel& rest) {
-  std::int64_t depth = 0;
-  for (const Value& field : known("tower_depths"))
-    depth = theirs.model.config()["vision_config"][field.plain()].integer().value_or(depth);
-  Tree tower;
+std::string misfit_of_rest(const ModelWeights& theirs, const RestOfModel& rest) {
+  std::string misfit;
+  const std::optional<Error> refusal = refusal_of([&] {
+    for_each_described(
+        theirs, rest, [&](const std::string& name, const Value::List& shape, const Leaf* leaf) {
+          if (!misfit.empty()) return;
+          if (leaf == nullptr) {
+            misfit = fmt::format("it lacks {}, which its config calls for", printable(name));
+          } else if (!std::ranges::equal(shape, leaf->tensor.shape(),
+                                         [](const Value& wanted, std::int64_t size) {
+                                           return wanted.is_null() || wanted.integer() == size;
+                                         })) {
+            const auto sizes =
+                mapped(shape, [](const Value& size) { return size.is_null() ? "any" : size.json(); });
+            misfit =
+                misshapen(join(leaf->path), leaf->tensor.shape(), fmt::to_string(fmt::join(sizes, ", ")));
+          }
+        });
+  });
+  return refusal ? first_line(*refusal) : misfit;
+}
+
+std::vector<std::string> undescribed_parts(const ModelWeights& theirs, const RestOfModel& rest) {
+  std::set<Path> described;
+  for (const Leaf& leaf : theirs.expected()) described.insert(leaf.path);
+  std::ignore = refusal_of([&] {
+    for_each_described(theirs, rest, [&](const std::string&, const Value::List&, const Leaf* leaf) {
+      if (leaf != nullptr) described.insert(leaf->path);
+    });
+  });
+  std::vector<std::string> parts;
   for (const auto& [part, tree] : rest.parts()) {
-    if (is_known("tower_tensors", part)) append(tower, tree);
+    if (std::ranges::none_of(tree, [&](const Leaf& leaf) { return described.contains(leaf.path); }))
+      parts.push_back(part);
   }
-  LayerShapes first;
-  for (std::int64_t number = 0; number < depth && !tower.empty(); ++number) {
-    LayerShapes block;
-    for (const Value& list : known("tower_blocks"))
-      block.add(tower, fmt::format(".{}.{}.", list.plain(), number));
-    if (block.shapes.empty())
-      return fmt::format("its vision tower lacks block {} of the {} that its config states", number, depth);
-    if (number == 0) first = block;
-    std::vector<std::pair<std::string, Shape>> odd;
-    std::ranges::set_symmetric_difference(first.shapes, block.shapes, std::back_inserter(odd));
-    if (!odd.empty())
-      return fmt::format("blocks 0 and {} of its vision tower differ in {}", number,
-                         printable(odd.front().first));
+  return parts;
+}
+
+void require_no_stray_prediction(const ModelWeights& theirs) {
+  for (const std::size_t i : theirs.fit.surplus) {
+    const std::string name = join(theirs.found.tree[i].path);
+    if (is_in_next_layer(name, theirs.model) || is_known("prediction_tensors", name))
+      throw mismatch("{} belongs to a prediction layer that lacks other tensors", printable(name));
   }
-  return "";
+}
+
+void require_same_vocabulary(const Leaf& taken, const ModelWeights& theirs, const ModelWeights& weights) {
+  const Value before = theirs.model.variable("vocab");
+  const Value now = weights.model.variable("vocab");
+  if (before == now || !is_known("token_tables", join(taken.path)) || taken.tensor.rank() == 0 ||
+      Value(taken.tensor.shape()[0]) != before)
+    return;
+  throw advise(mismatch("the original's {} has {} rows, and this model has {} tokens", printable(taken.path),
+                        before.plain(), now.plain()),
+               {},
+               "export the text model alone with --text-only; or export it whole first, and then pass that "
+               "to --vocab-size");
 }
 
 }  // namespace tensorferry

@@ -1,5 +1,5 @@
-// Compares a model with the one whose export it is to complete (original.h). Each function returns the first
-// difference as a phrase, or an empty text.
+// Compares a model with the one whose export it is to complete (original.h). A function that returns a text
+// gives the first difference as a phrase, or an empty text.
 #pragma once
 #include "weights/rest.h"
 
@@ -16,8 +16,16 @@ namespace tensorferry {
 // model's layer that is most like it.
 [[nodiscard]] std::string misfit_of_prediction_layer(const ModelWeights& theirs, const RestOfModel& rest);
 
-// Checks a vision tower that the recipe has no rules for. It must have as many blocks as its config states,
-// and they must be alike.
-[[nodiscard]] std::string misfit_of_tower(const ModelWeights& theirs, const RestOfModel& rest);
+// Checks the parts that the recipe has no rules for against its `rest`.
+[[nodiscard]] std::string misfit_of_rest(const ModelWeights& theirs, const RestOfModel& rest);
+
+// Returns the parts of which the recipe describes no tensor.
+[[nodiscard]] std::vector<std::string> undescribed_parts(const ModelWeights& theirs, const RestOfModel& rest);
+
+// Throws Error if `theirs` has tensors of a prediction layer that are too few to be taken for one.
+void require_no_stray_prediction(const ModelWeights& theirs);
+
+// Throws Error for a tensor of the original that has a row for each token, if the export has other tokens.
+void require_same_vocabulary(const Leaf& taken, const ModelWeights& theirs, const ModelWeights& weights);
 
 }  // namespace tensorferry

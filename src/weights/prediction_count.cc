@@ -21,4 +21,8 @@ Value recount_predictions(const Value& config, std::int64_t count,
   return recounted;
 }
 
+bool is_in_next_layer(const std::string& name, const BoundRecipe& model) {
+  return fits(name, fmt::format("*layers.{}.*", model.plan().layers + model.predictions()));
+}
+
 }  // namespace tensorferry

@@ -11,4 +11,7 @@ namespace tensorferry {
 Value recount_predictions(const Value& config, std::int64_t count,
                           const std::function<bool(std::int64_t, std::int64_t)>& is_wrong, Converted& out);
 
+// Returns whether a Hugging Face name lies in the layer that follows all those that `model` has rules for.
+[[nodiscard]] bool is_in_next_layer(const std::string& name, const BoundRecipe& model);
+
 }  // namespace tensorferry

@@ -99,13 +99,11 @@ void check_roughly(Checkpoint source, ResolvedModel resolved, const Resources& r
   }
   const bool lacks_part = std::ranges::any_of(is_there, [](const auto& part) { return !part.second; });
   const bool has_misfits = !weights->fit.missing.empty() || !weights->fit.misshapen.empty();
-  const std::string next_layer =
-      fmt::format("*layers.{}.*", weights->model.plan().layers + weights->model.predictions());
   const bool has_strays = std::ranges::any_of(weights->fit.surplus, [&](std::size_t i) {
     const std::string name = join(weights->found.tree[i].path);
     Tree alone{weights->found.tree[i]};
-    return is_known("value_heads", name) ||
-           (fits(name, next_layer) && weights->model.leave_out(alone, Naming::kHuggingFace).empty());
+    return is_known("value_heads", name) || (is_in_next_layer(name, weights->model) &&
+                                             weights->model.leave_out(alone, Naming::kHuggingFace).empty());
   });
   if (lacks_part || has_strays || (has_misfits && unknown == 0 && weights->fit.surplus.empty()))
     require_fit(*weights, resources);

@@ -9,7 +9,15 @@ import pytest
 import tensorferry
 from support import cli, m3_models, named_class, stream_models
 from support.families import TOKENS
-from support.weights import BF16, assert_same_weights, edited, read_config, read_weights, write_weights
+from support.weights import (
+    BF16,
+    assert_same_weights,
+    edited,
+    read_config,
+    read_weights,
+    unrecorded,
+    write_weights,
+)
 
 TOWER = "model.visual.blocks.1.mlp.linear_fc1.weight"
 PREDICTION = {"mtp.fc.weight": np.arange(48 * 96).reshape(48, 96).astype(BF16)}
@@ -26,13 +34,6 @@ def original(tiny, tmp_path):
 def checkpoint(original, tmp_path):
     cli.convert(original, tmp_path / "maxtext")
     return tmp_path / "maxtext"
-
-
-def unrecorded(checkpoint):
-    """Makes it a checkpoint such as stock MaxText saves."""
-    (checkpoint / "0/items/tensorferry.json").unlink()
-    shutil.rmtree(checkpoint / "0/items/huggingface")
-    return checkpoint
 
 
 def with_last_value_changed(weights):
@@ -291,6 +292,8 @@ def test_without_a_record_a_prediction_layer_is_checked_against_the_models_own(t
         for name, array in read_weights(tiny(family)).items()
         if attending in name
     }
+    norms = ["mtp.norm.weight", "mtp.pre_fc_norm_embedding.weight", "mtp.pre_fc_norm_hidden.weight"]
+    layer |= PREDICTION | dict.fromkeys(norms, np.ones(48, BF16))
     whole = edited(tiny(family), tmp_path / "whole", lambda weights: weights.update(layer))
     cli.convert(whole, tmp_path / "maxtext")
     checkpoint = unrecorded(tmp_path / "maxtext")
@@ -300,6 +303,7 @@ def test_without_a_record_a_prediction_layer_is_checked_against_the_models_own(t
     key = "mtp.layers.0.self_attn.k_proj.weight"
     faults = [(key, lambda w: w.pop(key)), (key, lambda w: w.update({key: w[key][1:]}))]
     faults += [("experts", lambda w, name=name: w.pop(name)) for name in layer if ".experts." in name][:1]
+    faults += [(name, lambda w, name=name: w.pop(name)) for name in [*PREDICTION, *norms]]
     for i, (word, change) in enumerate(faults):
         broken = edited(whole, tmp_path / f"broken-{i}", change)
         assert word in cli.refusal(checkpoint, tmp_path / "no", "--config", broken)
@@ -376,21 +380,6 @@ def test_a_prediction_layers_copy_follows_a_merged_head(tmp_path):
     weights = read_weights(tmp_path / "merged")
     (copy,) = (array for name, array in weights.items() if name.endswith("shared_head.head.weight"))
     assert copy.tobytes() == weights["lm_head.weight"].tobytes()
-
-
-def test_a_tower_that_no_recipe_describes_must_have_its_blocks(tmp_path):
-    config = m3_models.glm5_3()
-    config["vision_config"]["depth"] = 2
-    model = m3_models.make_model(tmp_path / "hf", config)
-    cli.convert(model, tmp_path / "maxtext", "--drop", "*layers.6.*")
-    checkpoint = unrecorded(tmp_path / "maxtext")
-    cli.convert(checkpoint, tmp_path / "back", "--config", model)
-    assert read_weights(tmp_path / "back").keys() == read_weights(model).keys()
-    lost = {"blocks.1.attn.qkv.weight": "attn.qkv", "visual.blocks.1.": "block 1", "6.enorm": "prediction"}
-    for i, (pattern, word) in enumerate(lost.items()):
-        names = [name for name in read_weights(model) if pattern in name]
-        broken = edited(model, tmp_path / f"broken-{i}", lambda w, names=names: list(map(w.pop, names)))
-        assert word in cli.refusal(checkpoint, tmp_path / "no", "--config", broken)
 
 
 def test_the_config_counts_a_prediction_layer_that_only_the_checkpoint_has(tmp_path):

@@ -40,6 +40,11 @@ def load(folder):
 
 
 @forked
+def require_loads(folder):
+    load(folder)
+
+
+@forked
 @torch.no_grad()
 def logits(folder, ids, adapter=None):
     model = load(folder)

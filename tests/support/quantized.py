@@ -42,6 +42,6 @@ def mxfp4_twins(folder, model):
             0, 256, (experts, outputs, inputs // 32, 16), np.uint8
         )
         scales = packed[f"{name}_scales"] = rng.integers(119, 124, blocks.shape[:-1], np.uint8)
-        widened = convert_moe_packed_tensors(torch.from_numpy(blocks), torch.from_numpy(scales))
-        plain[name] = widened.float().numpy().astype(BF16)
+        dequantized = convert_moe_packed_tensors(torch.from_numpy(blocks), torch.from_numpy(scales))
+        plain[name] = dequantized.float().numpy().astype(BF16)
     return write_twins(folder, model, packed, plain, dict(quant_method="mxfp4"))

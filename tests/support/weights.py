@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 
 import ml_dtypes
 import numpy as np
@@ -87,3 +88,10 @@ def nest(leaves):
             node = node.setdefault(key, {})
         node[last] = leaf
     return tree
+
+
+def unrecorded(checkpoint):
+    """Makes a converted checkpoint into one such as stock MaxText saves."""
+    (checkpoint / "0/items/tensorferry.json").unlink()
+    shutil.rmtree(checkpoint / "0/items/huggingface")
+    return checkpoint

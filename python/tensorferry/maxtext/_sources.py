@@ -156,8 +156,5 @@ def model_flags(given: Mapping[str, Any], resumes: bool) -> list[str]:
         )
     # _record.py supplies the other flags, once it knows which of them the user has given.
     words = [word for word in model.arguments() if word.split("=")[0] in STRUCTURE - given.keys()]
-    # A user's recipe may name no preset, and the one that dpo.yml names would then change the model.
-    if not any(word.startswith("model_name=") for word in words):
-        words.insert(0, "model_name=default")
     logger.info("the model is taken from the config.json of %r: %s", checkpoint.path, " ".join(words))
     return [*words, *["override_model_config=true"] * ("override_model_config" not in given)]
