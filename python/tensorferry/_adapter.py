@@ -9,6 +9,7 @@ import numpy as np
 from tensorferry import _core
 from tensorferry._arrays import described, type_of
 from tensorferry._errors import FIXES, Error, MismatchError
+from tensorferry._fingerprint import differing_kinds, sums_of
 from tensorferry._linen import gaps, in_adapter_layout, in_linen_layout, recomputed, training_state
 from tensorferry._tree import Leaf
 
@@ -83,7 +84,7 @@ def require_same(path: str, stored: Record, now: Record, allowed: Collection[str
     if refused:
         lines = "".join(f"\n  {changes[name]}" for name in refused)
         raise MismatchError(
-            f"the adapter in {path!r} was not trained like this:\n{lines}",
+            f"the adapter in {path!r} was trained with other settings:\n{lines}",
             fix=FIXES["allow"].format(names=refused, words=",".join(refused)),
         )
     return [f"changed, as allowed: {text}" for text in changes.values()]
@@ -95,23 +96,13 @@ def _differences(stored: Record, now: Record) -> Iterable[tuple[str, str]]:
         yield "alpha", f"its alpha is {stored['lora_alpha']!r}, and this run's is {now['lora_alpha']!r}"
     if "lora_weight_qtype" in both and _quantization(stored) != _quantization(now):
         yield "quantization", f"its base was {_quantization(stored)}, and this run's is {_quantization(now)}"
-    field = "ordered_sums" if sums_in(stored, "ordered_sums") and sums_in(now, "ordered_sums") else "sums"
-    old, new = sums_in(stored, field), sums_in(now, field)
-    shared = sorted(old.keys() & new.keys())
-    differing = [kind for kind in shared if old[kind] != new[kind]] if shared else sorted(new)
-    if old and differing:
-        more = f" and {len(differing) - 4} more" if len(differing) > 4 else ""
-        yield (
-            "base",
-            f"its base {_origin(stored)} has other weights than this run's {_origin(now)}: "
-            f"{ascii(', '.join(differing[:4]))[1:-1]}{more} differ",
-        )
+    if differing := differing_kinds(stored.get("base"), now.get("base")):
+        origins = f"its base {_origin(stored)} has other weights than this run's {_origin(now)}"
+        yield "base", f"{origins}: {differing} differ"
 
 
-def sums_in(record: Record, field: str = "sums") -> dict[str, str]:
-    base = record.get("base")
-    sums = base.get(field) if isinstance(base, dict) else None
-    return sums if isinstance(sums, dict) else {}
+def sums_in(record: Record) -> dict[str, str]:
+    return sums_of(record.get("base"), "sums")
 
 
 def _origin(record: Record) -> str:
@@ -122,6 +113,6 @@ def _origin(record: Record) -> str:
 def _quantization(record: Record) -> str:
     qtype, tile = record["lora_weight_qtype"], record.get("lora_tile_size")
     if not qtype:
-        return "not quantised"
+        return "not quantized"
     tiles = f" in tiles of {tile!r}" if tile else ""
     return f"{qtype!r}{tiles}" + (f" by {record[CALIBRATION]!r}" if CALIBRATION in record else "")

@@ -53,6 +53,22 @@ class Fingerprint:
         }
 
 
+def sums_of(fields: Any, name: str) -> dict[str, str]:
+    """`fields` is what a record holds of `Fingerprint.as_fields()`, and may be anything that a file can."""
+    sums = fields.get(name) if isinstance(fields, dict) else None
+    return sums if isinstance(sums, dict) else {}
+
+
+def differing_kinds(stored: Any, now: Any) -> str:
+    """Names the first kinds of weights in which two fingerprints differ, or returns an empty text."""
+    name = "ordered_sums" if sums_of(stored, "ordered_sums") and sums_of(now, "ordered_sums") else "sums"
+    old, new = sums_of(stored, name), sums_of(now, name)
+    shared = sorted(old.keys() & new.keys())
+    differing = [kind for kind in shared if old[kind] != new[kind]] if shared else sorted(new)
+    more = f" and {len(differing) - 4} more" if len(differing) > 4 else ""
+    return ascii(", ".join(differing[:4]))[1:-1] + more if old else ""
+
+
 def base_record(
     base: _core.Checkpoint | None, options: _core.ModelOptions, fingerprint: Fingerprint
 ) -> dict[str, Any]:

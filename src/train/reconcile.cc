@@ -67,8 +67,10 @@ Partners reconcile(const Tree& found, const Tree& wanted, const Leniency& lenien
     if (matters && !may_skip) {
       has.push_back(found[i]);
     } else {
-      (matters ? ledger.notable : ledger.routine)["in the checkpoint, and not restored"].push_back(
-          join(found[i].path));
+      const char* note = leniency.weights_only && !matters
+                             ? "beside the weights, which are all that this load reads"
+                             : "in the checkpoint, and not restored";
+      (matters ? ledger.notable : ledger.routine)[note].push_back(join(found[i].path));
     }
   }
   // Where nothing fits at all, the diagnosis needs to see what was wanted.

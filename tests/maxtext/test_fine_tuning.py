@@ -27,6 +27,7 @@ def test_a_stopped_run_resumes_its_optimizer_and_its_data(reference, flags, tiny
     assert first.losses | second.losses == stock.losses
     assert "reading past" not in second.log
     assert second.steps == [3, 4, 6]
+    assert "not restored" not in second.log
     for item in ("model_params", "optimizer_state"):
         assert cli.digests(second.checkpoints / "6" / item) == cli.digests(stock.checkpoints / "6" / item)
 

@@ -96,7 +96,7 @@ def run_watched(entry, folder, with_logits=False, **flags):
 
 @forked
 def as_the_run_should_hold(base, weights, qtype, weight_dtype):
-    """The base checkpoint's weights, quantised by eager qwix where the run's are."""
+    """The base checkpoint's weights, quantized by eager qwix where the run's are."""
     expected = {}
     for name, stored in flatten(tensorferry.restore(base)["params"]["params"]).items():
         weight = np.asarray(stored, jnp.dtype(weight_dtype))

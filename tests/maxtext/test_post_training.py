@@ -23,7 +23,7 @@ from support.forked import forked
 from support.launched import DISTILL, DPO, SFT, assert_hooked, flags_of
 from support.launcher_models import LLAMA3_2, LONG, changed
 from support.page_samples import with_tokenizer
-from support.weights import assert_same_weights, digests, read_config, read_weights
+from support.weights import assert_same_weights, digests, edited, read_config, read_weights
 from tensorferry.maxtext import _entry
 from tensorferry.maxtext._launch import patch_maxtext
 
@@ -63,6 +63,10 @@ def preferences(grain, tmp_path_factory):
     return grain | launched.preference_data(tmp_path_factory.mktemp("preferences")) | FLOAT32
 
 
+def one_value_changed(weights):
+    weights["model.layers.1.mlp.down_proj.weight"][-1, -1] += 1
+
+
 def list_llama2():
     """Stock DPO needs an entry under the model's name, which it does not use."""
     HF_MODEL_CONFIGS["default"] = HF_MODEL_CONFIGS["llama3.1-8b"]
@@ -81,7 +85,12 @@ def test_dpo_from_hugging_face_resumes_as_stock_goes_on_and_exports(tiny, prefer
     first = run(steps=2, base_output_directory="ours", before=lambda: os.chdir(tmp_path))
     assert "rope_max_timescale was" in run(steps=4, rope_max_timescale=999, status=2).log
     assert "reference model" in run(steps=4, load_parameters_path=None, status=2).log
-    second = run(steps=4)
+    other = edited(base, tmp_path / "other", one_value_changed)
+    assert_mentions(
+        run(steps=4, load_parameters_path=other, status=2).log, "reference model", "wo/kernel differ"
+    )
+    # The same weights in another place and format are the same reference.
+    second = run(steps=4, load_parameters_path=converted["load_parameters_path"])
     assert len(first.losses) == len(second.losses) == 2
     assert first.losses | second.losses == stock.losses
     assert "reading past" not in second.log
@@ -141,6 +150,11 @@ def test_distillation_of_two_models_from_hugging_face_resumes_and_exports(grain,
     # The schedule follows `steps`, so the stopped run is a copy of this one's first half.
     shutil.copytree(whole.checkpoints / "2", tmp_path / "parts/run/checkpoints/2")
     shutil.move(student, tmp_path / "elsewhere")
+    teacher.rename(tmp_path / "first-teacher")
+    edited(tmp_path / "first-teacher", teacher, one_value_changed)
+    assert_mentions(run("parts", steps=4, status=2).log, "the teacher in", "TENSORFERRY_ALLOW=base")
+    shutil.rmtree(teacher)
+    (tmp_path / "first-teacher").rename(teacher)
     second = run("parts", steps=4)
     assert "Restored from checkpoint step 2" in second.log
     assert ("reading past 2 batches" in second.log) == (data == "hf")

@@ -35,6 +35,8 @@ class Plan:
 plans: list[Plan] = []
 # This run's LoRA record, which is filled in when its adapter is made.
 lora_record: dict[str, Any] = {}
+# The entries that describe the frozen model of this run, which are filled in when that is loaded.
+frozen_record: dict[str, str] = {}
 
 
 def add(plan: Plan, config: Any) -> None:

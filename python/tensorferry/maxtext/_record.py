@@ -26,7 +26,7 @@ from tensorferry.maxtext._arithmetic import (
     text_of,
     turns_pairs,
 )
-from tensorferry.maxtext._plan import Plan
+from tensorferry.maxtext._plan import Plan, frozen_record
 
 # A step inherits the entries of its first weights' record that start with one of these.
 INHERITED = ("had_copies", "run.changed", "choice.", "original")
@@ -167,7 +167,9 @@ def _preset(flags: Flags) -> _core.Model | None:
 def model_of(plan: Plan) -> tuple[dict[str, bytes], dict[str, str]]:
     """Returns the files and the record that each step carries."""
     files = _tokenizer.as_trained(plan.files, plan.config, plan.named)
-    record = plan.record | ({"trained_tokenizer": "true"} if any(map(_core.is_of_tokenizer, files)) else {})
+    record = plan.record | frozen_record
+    if any(map(_core.is_of_tokenizer, files)):
+        record["trained_tokenizer"] = "true"
     if plan.model_config:
         files["config.json"] = plan.model_config.encode()
     return files, record

@@ -7,7 +7,7 @@ from typing import Any
 
 from tensorferry import _core
 from tensorferry._errors import Error, logger
-from tensorferry.maxtext import _entry, _fit
+from tensorferry.maxtext import _entry, _fit, _frozen
 from tensorferry.maxtext._arithmetic import Flags, flags_for, text_of
 from tensorferry.maxtext._plan import Plan
 
@@ -33,8 +33,6 @@ IGNORED_BY_TUNIX = (
     "checkpoint_todelete_subdir",
     "checkpoint_todelete_full_path",
 )
-# Under this key a step records where the frozen reference model of its run came from.
-REFERENCE = "run.reference"
 # With these, MaxText pads, repeats, fuses, renames or leaves out weights as it loads them.
 RESHAPING = (
     "prefuse_moe_weights",
@@ -77,7 +75,7 @@ def decide(plan: Plan, config_class: Any) -> None:
     elif plan.for_orbax:
         logger.warning("Orbax's manager keeps the steps of this run, with the hook: %s", plan.for_orbax)
     _refuse_ignored_flags(plan)
-    _require_reference(plan)
+    _frozen.require_named(plan)
 
 
 def _is_set(value: Any) -> bool:
@@ -155,22 +153,6 @@ def _refuse_ignored_flags(plan: Plan) -> None:
         )
     for flag in _set_among(IGNORED_BY_TUNIX, flags):
         logger.warning("%s has no effect in Tunix's trainers, with or without the launcher", flag)
-
-
-def _require_reference(plan: Plan) -> None:
-    """The steps hold only the trained model. Without first weights, MaxText would make a random reference."""
-    if not _entry.current.has_reference or plan.role != "trained":
-        return
-    if (plan.flags.get("dpo") or {}).get("algo") == "orpo":
-        return
-    if path := plan.flags.get("load_parameters_path"):
-        plan.record[REFERENCE] = str(path)
-    elif plan.is_resume and plan.source and (earlier := plan.source.provenance.get(REFERENCE)):
-        raise Error(
-            f"this run trains against the reference model in {earlier!r}, which its steps do not hold",
-            "without load_parameters_path the reference would have random weights.",
-            "give load_parameters_path, as at the run's start",
-        )
 
 
 def require_adapter_in_pre_training(plan: Plan) -> None:

@@ -10,10 +10,10 @@ from flax import linen, nnx
 
 import tensorferry
 from tensorferry import _core
-from tensorferry._errors import Error
+from tensorferry._errors import Error, logger
 from tensorferry._initial import initialised
 from tensorferry._patch import find, replace
-from tensorferry.maxtext import _entry, _plan, _sources
+from tensorferry.maxtext import _entry, _frozen, _plan, _sources
 
 CREATION = "maxtext.utils.model_creation_utils"
 NOT_STORED = (nnx.RngState, nnx.Cache, nnx.Intermediate, nnx.BatchStat)
@@ -57,26 +57,33 @@ def from_pretrained(
     if wrap_with_tunix_adapter:
         _list_for_tunix(plan)
     if plan.for_stock_loader:
-        return proceed()
-    if unknown:
-        return _by_stock(str(config.load_parameters_path), unknown, proceed)
-    source = _own_steps(plan) or _sources.of(config)
-    if "weights_path" not in source:
-        return proceed()
-    # With no scan_layers flag MaxText takes the checkpoint's layout. With one, the restore adapts.
-    if "scan_layers" not in {*plan.given, *getattr(config, "_pydantic_config", config).model_fields_set}:
-        config = verify_and_sync_scan_layers(config)
-    how = mesh, devices, model_mode, rng_key
-    create, abstract = create_nnx_abstract_model(config, *how, quant_mode_str=quant_mode_str)
-    models_mesh = mesh or abstract.mesh
+        made = proceed()
+    elif unknown:
+        made = _by_stock(str(config.load_parameters_path), unknown, proceed)
+    elif "weights_path" not in (source := _own_steps(plan) or _sources.of(config)):
+        made = proceed()
+    else:
+        # With no scan_layers flag MaxText takes the checkpoint's layout. With one, the restore adapts.
+        if "scan_layers" not in {*plan.given, *getattr(config, "_pydantic_config", config).model_fields_set}:
+            config = verify_and_sync_scan_layers(config)
+        model, models_mesh = _loaded(config, source, (mesh, devices, model_mode, rng_key), quant_mode_str)
+        if wrap_with_tunix_adapter:
+            with jax.set_mesh(models_mesh):
+                model = _with_tunix_adapter(model, config, tokenizer_pad_id)
+        made = model if mesh else (model, models_mesh)
+    if model_mode == "train" and not config.attention.startswith("vllm"):
+        _frozen.require_unchanged(plan, made if mesh else made[0])
+    return made
+
+
+def _loaded(config: Any, source: dict[str, Any], how: tuple[Any, ...], quant_mode: str) -> tuple[Any, Any]:
+    """Returns the model and its mesh. `how` is MaxText's mesh, devices, model mode and key."""
+    create, abstract = create_nnx_abstract_model(config, *how, quant_mode_str=quant_mode)
+    mesh = how[0] or abstract.mesh
     graph, others, weights = nnx.split(abstract, NOT_STORED, ...)
     weights = tensorferry.load_state(weights, **source).state
-    with jax.set_mesh(models_mesh), linen.logical_axis_rules(config.logical_axis_rules):
-        model = nnx.merge(graph, weights, initialised(others, create))
-    if wrap_with_tunix_adapter:
-        with jax.set_mesh(models_mesh):
-            model = _with_tunix_adapter(model, config, tokenizer_pad_id)
-    return model if mesh else (model, models_mesh)
+    with jax.set_mesh(mesh), linen.logical_axis_rules(config.logical_axis_rules):
+        return nnx.merge(graph, weights, initialised(others, create)), mesh
 
 
 def _own_steps(plan: _plan.Plan) -> dict[str, Any] | None:
@@ -87,7 +94,10 @@ def _own_steps(plan: _plan.Plan) -> dict[str, Any] | None:
     if config.lora.enable_lora or config.learn_to_init_mode or not config.enable_checkpointing:
         return None
     run = str(config.checkpoint_dir)
-    return dict(weights_path=run) if _core.is_run(run) else None
+    if not _core.is_run(run):
+        return None
+    logger.info("resuming in two loads: first the weights alone, then the full state with the optimizer")
+    return dict(weights_path=run)
 
 
 def _list_for_tunix(plan: _plan.Plan) -> None:
