@@ -353,7 +353,7 @@ Converted export_adapter(Adapter adapter, const ConvertOptions& options) {
   append(out.notes, model.notes());
   if (adapter.settings.is_quantized()) {
     out.warnings.push_back(
-        fmt::format("it was trained on a base quantised as {}, which PEFT does not do in the same way: "
+        fmt::format("it was trained on a base quantized as {}, which PEFT does not do in the same way: "
                     "`convert BASE DST --adapter` gives the model that was trained",
                     printable(adapter.settings.quantize())));
   }

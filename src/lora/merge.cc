@@ -108,7 +108,7 @@ const Mapping* Merger::rule_of(const std::string& name) const {
 const Tensor& Merger::weight(const std::string& name) const {
   if (weights_.contains(name)) return weights_.at(name);
   throw advise(mismatch("the model has no {}, which the adapter changes", printable(name)),
-               "the adapter was trained on another model, or the checkpoint holds its weights quantised.");
+               "the adapter was trained on another model, or the checkpoint holds its weights quantized.");
 }
 
 void Merger::find_embedding(const Shapes& shapes) {

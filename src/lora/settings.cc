@@ -23,7 +23,7 @@ std::optional<Quantization> parse_quantization(const std::string& text) {
   const std::int64_t tile = parts.size() == 2 ? parse_index(parts[1]).value_or(0) : 0;
   if (name == kTypeNames.end() || (parts.size() > 1 && tile < 1)) {
     throw invalid(
-        "the quantisation {} is not known: --quantize takes int8, int4, nf4 or float8_e4m3fn, with or "
+        "the quantization {} is not known: --quantize takes int8, int4, nf4 or float8_e4m3fn, with or "
         "without a tile size as in nf4:64, or none",
         printable(text));
   }
@@ -99,7 +99,7 @@ std::optional<Quantization> Settings::quantization() const {
   const Value method = (*this)["weight_calibration_method"];
   if (method.is_null() && std::ranges::count(kTypeNames, (*this)[kType].plain()) > 0)
     return parse_quantization(quantize());
-  throw advise(invalid("its base was quantised as {}{}, which cannot be repeated here", printable(quantize()),
+  throw advise(invalid("its base was quantized as {}{}, which cannot be repeated here", printable(quantize()),
                        method.is_null() ? "" : " by the calibration " + printable(method.plain())),
                "", "pass --quantize none to merge it onto the base at full precision");
 }

@@ -106,7 +106,7 @@ def test_the_same_base_is_known_in_another_format_layout_and_sharding(tmp_path, 
     tensorferry.convert(qwen3, tmp_path / "scanned")
     run(PLAIN, tmp_path / "run", 1, hf_path=qwen3)
     job = run(NF4, tmp_path / "run", 1, weights_path=tmp_path / "scanned", allow_changed=["quantization"])
-    assert_mentions(job.loaded.notes, "as allowed", "not quantised", "'nf4' in tiles of 2")
+    assert_mentions(job.loaded.notes, "as allowed", "not quantized", "'nf4' in tiles of 2")
 
 
 @in_worker

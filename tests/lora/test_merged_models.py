@@ -7,7 +7,7 @@ import pytest
 
 import tensorferry
 from support import cli, stock_peft
-from support.weights import edited, flatten, nest, read_weights, write_weights
+from support.weights import assert_same_weights, edited, flatten, nest, read_weights, write_weights
 
 IDS = [[5, 17, 40, 3, 88, 61]]
 RULE = dict(enable_lora=True, lora_rank=2, lora_alpha=4.0, lora_weight_qtype=None, lora_tile_size=None)
@@ -195,6 +195,21 @@ def test_a_peft_export_names_only_a_base_that_the_sums_confirm(tiny, tmp_path):
         assert (
             json.loads((tmp_path / "peft/adapter_config.json").read_text())["base_model_name_or_path"] == name
         )
+
+
+def test_an_adapter_does_not_replace_its_base(tiny, tmp_path):
+    base = edited(tiny("qwen3"), tmp_path / "base")
+    run, target = adapter_run(base, tmp_path)
+    cli.convert(run, tmp_path / "peft", "--to", "peft")
+    with tensorferry.CheckpointManager(tmp_path / "factors") as manager:
+        loaded = tensorferry.load_state(target, hf_path=base, lora=RULE)
+        factors = {name: value for name, value in flatten(loaded.state).items() if "_lora_" in name}
+        manager.save(1, nest(factors), lora=loaded.lora)
+    targets = [("run", "peft"), ("peft", "maxtext"), *(("factors", to) for to in ("peft", "orbax", "hf"))]
+    for adapter, to in targets:
+        assert "holds the" in cli.refusal(tmp_path / adapter, base, "--to", to, "--overwrite")
+    assert_same_weights(base, tiny("qwen3"))
+    cli.convert(run, base / "adapter", "--to", "peft")
 
 
 def test_a_base_that_lacks_a_weight_is_checked_too(tiny, tmp_path):

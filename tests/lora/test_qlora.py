@@ -35,7 +35,7 @@ def write_adapter(folder, weights, strength, rank=3):
 
 @forked
 def as_qwix_has_them(kernels, dtype, qtype, tile):
-    """Scanned kernels, quantised and widened again. They are cast first, as MaxText's layers do it."""
+    """Scanned kernels, quantized and dequantized again. They are cast first, as MaxText's layers do it."""
     result = {}
     for name, kernel in kernels.items():
         inputs = (0, 2) if "/out/" in name else (0,)
@@ -146,7 +146,7 @@ def test_a_quantization_that_cannot_be_repeated_stops_only_the_merge(tiny, tmp_p
     cli.convert(base, tmp_path / "merged", "--adapter", tmp_path / "run", "--quantize", "none")
     cli.run("check", tmp_path / "run", "--against", base)
     assert_mentions(
-        cli.convert(tmp_path / "run", tmp_path / "back")["warnings"], "trained on a base quantised"
+        cli.convert(tmp_path / "run", tmp_path / "back")["warnings"], "trained on a base quantized"
     )
 
 

@@ -106,8 +106,11 @@ Checkpoint open_any(const Location& given, const Selection& selection, Purpose p
       throw no_checkpoint(where, entries);
     }
   }
-  if (has_selection)
-    throw invalid("{} is safetensors, which has no steps or items to choose from", where.shown());
+  if (has_selection) {
+    throw advise(
+        invalid("{} is safetensors, which has no steps or items to choose from", where.shown()), {},
+        "to choose a step of another input, such as an adapter, name its folder: RUN/checkpoints/STEP");
+  }
   if (is_temporary(where) || is_flagged(entry->is_folder ? where : where.parent())) throw unfinished(where);
   return entry->is_folder ? safetensors::open_folder(where) : safetensors::open_file(where);
 }

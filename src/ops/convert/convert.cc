@@ -9,6 +9,7 @@
 #include "engine/run.h"
 #include "format/any/open.h"
 #include "format/orbax/writer.h"
+#include "lora/adapter.h"
 #include "ops/convert/live_tree.h"
 #include "ops/convert/quantizing.h"
 #include "weights/tokenizer_files.h"
@@ -28,7 +29,18 @@ struct Sources {
   std::optional<Input> stored;  // where `checkpoint` is, unless it is in memory
   const Checkpoint* live_adapter = nullptr;
   std::vector<Checkpoint> earlier_steps;
+  std::optional<Location> base;  // the model without which the source or the output is of no use
 };
+
+std::optional<Location> needed_base(const Checkpoint& source, const ConvertOptions& options) {
+  const lora::Content content = lora::content_of(source);
+  if (content == lora::Content::kNoAdapter ||
+      (content == lora::Content::kFactorsAndBase && options.to != Target::kPeft))
+    return std::nullopt;
+  const auto base =
+      probe([&] { return lora::open_recorded_base(source, lora::Adapter(source, {}).settings); });
+  return base ? std::optional(base->location) : std::nullopt;
+}
 
 void require_inputs_spared(const Conversion& conversion, const Sources& sources) {
   const ConvertOptions& options = conversion.options;
@@ -47,6 +59,7 @@ void require_inputs_spared(const Conversion& conversion, const Sources& sources)
     inputs.push_back({"original model", original->location, original->location, original->nested_shards});
   for (const Input& input : inputs)
     require_spared(conversion.destination, is_orbax(conversion.converted.to), input);
+  if (sources.base) require_file_spared(conversion.destination, *sources.base, "adapter's base");
   // The model's files may come from yet another place, such as the base that an adapter names.
   for (const auto& [name, file] : conversion.converted.files)
     require_file_spared(conversion.destination, file, "model's " + printable(name));
@@ -136,6 +149,7 @@ ConvertReport convert_opened(Sources sources, const Location& destination, const
   ConvertReport report{.source = sources.checkpoint.location.path,
                        .dry_run = options.dry_run,
                        .notes = std::exchange(sources.checkpoint.notes, {})};
+  sources.base = needed_base(sources.checkpoint, options);
   Conversion conversion({std::move(sources.checkpoint), std::move(sources.earlier_steps)}, destination,
                         options, sources.live_adapter);
   conversion.can_resume = sources.stored && sources.live_adapter == nullptr;

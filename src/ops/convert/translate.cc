@@ -9,6 +9,7 @@
 #include "lora/convert.h"
 #include "lora/maxtext_factors.h"
 #include "lora/merge.h"
+#include "lora/merge_rest.h"
 #include "maxtext/paths.h"
 #include "ops/convert/average.h"
 #include "store/extent.h"
@@ -169,31 +170,6 @@ class Translator {
     record_ = ConversionRecord::read(source_.provenance);
   }
 
-  // The adapter may also change the tensors that an export has `taken` from its original.
-  void merge_into_rest(const std::set<Path>& taken) {
-    if (taken.empty() || merged_.unplaced.empty()) return;
-    Checkpoint whole = *out_.original;
-    std::map<Path, Tensor> stored;
-    for (const Leaf& leaf : whole.tree) stored[leaf.path] = leaf.tensor;
-    ConvertOptions options = options_;
-    options.model.allow.base = true;  // The source has been checked, and is the adapter's real base.
-    std::ignore = lora::merge_named(whole, options, adapter_);
-    std::map<Path, Tensor> changed;
-    for (const Leaf& leaf : whole.tree) {
-      const auto before = stored.find(leaf.path);
-      if (taken.contains(leaf.path) && before != stored.end() &&
-          &before->second.node() != &leaf.tensor.node())
-        changed[leaf.path] = leaf.tensor;
-    }
-    for (Leaf& leaf : out_.tree) {
-      if (changed.contains(leaf.path)) leaf.tensor = changed.at(leaf.path);
-    }
-    std::erase_if(merged_.left_out,
-                  [&](const LeftOut& leaf) { return merged_.unplaced.contains(leaf.name); });
-    out_.notes.push_back(fmt::format("the adapter is also merged into {} of the original",
-                                     counted(std::ssize(changed), "weight")));
-  }
-
   void resize() {
     if (content_ != Content::kNoAdapter) {
       throw advise(invalid("--vocab-size is for a model, and this holds an adapter"), {},
@@ -240,7 +216,7 @@ class Translator {
     }
     if (original) {
       out_ = export_hf(*weights, dtype_);
-      merge_into_rest(original->complete(*weights, out_));
+      lora::merge_into_rest(original->complete(*weights, out_), options_, adapter_, merged_, out_);
       if (!dtype_ && options_.scheme.empty()) export_fp8_kernels(*weights, out_);
     } else if (to_ == Target::kLibrary) {
       out_ = export_library(*weights, library_named(options_.library), dtype_, options_.resources);

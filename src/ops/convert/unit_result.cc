@@ -9,7 +9,7 @@
 namespace tensorferry {
 namespace {
 
-constexpr int kReceiptDepth = 5;
+constexpr int kResultDepth = 5;
 
 // The JSON library would silently convert a fraction or a negative number to a count.
 bool holds_only_counts(const nlohmann::json& value, int depth) {
@@ -45,7 +45,7 @@ std::string encode_results(const std::vector<UnitResult>& results) { return dump
 std::vector<UnitResult> decode_results(std::string_view text) {
   const nlohmann::json list = parse_json(text, "a list of units");
   try {
-    if (holds_only_counts(list, kReceiptDepth)) return list;
+    if (holds_only_counts(list, kResultDepth)) return list;
   } catch (const nlohmann::json::exception&) {
     // A field is absent, or of another type.
   }
