@@ -230,5 +230,5 @@ def _merged(bits: Any) -> Any:
     if bits.dtype.kind == "c":
         parts = _merged(jax.numpy.stack([_devices.as_bits(bits.real), _devices.as_bits(bits.imag)]))
         return jax.lax.complex(*_devices.from_bits(parts, bits.real.dtype))
-    widened = bits.astype(np.uint8) if bits.dtype.itemsize == 1 else bits
-    return jax.lax.pmax(widened, "replica").astype(bits.dtype)
+    upcast = bits.astype(np.uint8) if bits.dtype.itemsize == 1 else bits
+    return jax.lax.pmax(upcast, "replica").astype(bits.dtype)

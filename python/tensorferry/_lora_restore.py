@@ -107,7 +107,7 @@ class LoraRestore:
         self._adapter = self._adapter or (checkpoint if brings_adapter else None)
         self.notes += checkpoint.restore_notes() + restoring.notes
         if quantized:
-            self.notes.append(Routine(f"quantised as they were read ({len(quantized)}): {', '.join(kinds)}"))
+            self.notes.append(Routine(f"quantized as they were read ({len(quantized)}): {', '.join(kinds)}"))
         return checkpoint
 
     def finish(self) -> Any:
@@ -156,4 +156,4 @@ class LoraRestore:
                 raise Error(f"lora has rank {rank}, but {name_of(leaf.path)} is {list(leaf.value.shape)}")
         base = self._indices("weight")
         if base and self.record.get("lora_weight_qtype") and not quantized_in(self._leaves, base):
-            raise Error("lora has a weight_qtype, but no weight of the target is quantised")
+            raise Error("lora has a weight_qtype, but no weight of the target is quantized")

@@ -70,7 +70,7 @@ Loss run_steps(const std::byte* from, DType dtype, const Steps& steps, std::byte
     const std::byte* block = from + done * size_of(dtype);
     const Floats before = Floats(input).first(std::min(kBlock, count - done));
     const Floats values = Floats(work).first(before.size());
-    widen(block, dtype, steps.front().result != DType::kFloat32, before);
+    upcast(block, dtype, steps.front().result != DType::kFloat32, before);
     std::ranges::copy(before, values.begin());
     for (const Step& step : steps) apply(step, values);
     narrow(values, result, to + done * size_of(result));
@@ -79,7 +79,7 @@ Loss run_steps(const std::byte* from, DType dtype, const Steps& steps, std::byte
     Loss lost = dtype == DType::kFloat64 ? count_double_loss(block, values) : count_loss(before, values);
     if (lost.overflowed > 0 && dtype == DType::kFloat16) {
       // The largest float16 values round up to a finite bfloat16, and overflow only on the way back.
-      widen(to + done * size_of(result), result, false, values);
+      upcast(to + done * size_of(result), result, false, values);
       lost.overflowed = count_loss(before, values).overflowed;
     }
     loss += lost;

@@ -39,7 +39,7 @@ inline float round_to_odd(double value) {
   return float_of((bits_of(nearest) - (std::abs(nearest) > std::abs(value) ? 1 : 0)) | 1);
 }
 
-inline void widen(const std::byte* HWY_RESTRICT from, DType dtype, bool rounds_again, Floats to) {
+inline void upcast(const std::byte* HWY_RESTRICT from, DType dtype, bool rounds_again, Floats to) {
   if (dtype == DType::kBfloat16) {
     for (std::size_t i = 0; i < to.size(); ++i) to[i] = from_bfloat16(load<std::uint16_t>(from, i));
   } else if (dtype == DType::kFloat16) {

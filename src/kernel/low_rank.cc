@@ -88,7 +88,7 @@ HWY_INLINE void with_type(DType dtype, const auto& action) {
   action(std::integral_constant<DType, DType::kFloat32>());
 }
 
-void widen(const std::byte* HWY_RESTRICT from, DType dtype, float* HWY_RESTRICT to, std::int64_t count) {
+void upcast(const std::byte* HWY_RESTRICT from, DType dtype, float* HWY_RESTRICT to, std::int64_t count) {
   with_type(dtype, [&](auto type) HWY_ATTR {
     for (std::int64_t i = 0; i < count; ++i) to[i] = load<type>(from, i);
   });
@@ -167,7 +167,7 @@ void requantize(float* HWY_RESTRICT values, const float* HWY_RESTRICT scales, st
 
 void load_panel(const Line& line, std::int64_t start, std::int64_t count, const LineFormat& format,
                 float* values) {
-  widen(line.from + start * size_of(format.from), format.from, values, count);
+  upcast(line.from + start * size_of(format.from), format.from, values, count);
   if (line.scales == nullptr) return;
   Panel spread;
   const float* scales = line.scales + start;

@@ -171,7 +171,7 @@ SquareSums quantize_groups(const Band& band, std::int64_t group, float global_sc
   SquareSums sums;
   for (std::int64_t done = 0; done < total; done += kTileValues) {
     const std::int64_t count = std::min(kTileValues, total - done);
-    widen(band.values + done * size, band.dtype, false, Floats(tile.values).first(count));
+    upcast(band.values + done * size, band.dtype, false, Floats(tile.values).first(count));
     Floats sizes = Floats(tile.values).first(count);
     float* next = halvings.data();
     for (std::int64_t span = 1; span < group; span *= 2, next += sizes.size()) {
@@ -232,7 +232,7 @@ SquareSums quantize_blocks(const Band& band, const BlockRule& rule, std::byte* c
     for (std::int64_t column = 0; column < band.columns; column += kTileValues) {
       const std::int64_t count = std::min(kTileValues, band.columns - column);
       const std::int64_t padded = round_up(count, kLeastGroup);
-      widen(line + column * kSize, band.dtype, false, Floats(tile.values).first(count));
+      upcast(line + column * kSize, band.dtype, false, Floats(tile.values).first(count));
       std::fill(tile.values.begin() + count, tile.values.begin() + padded, 0.0F);
       encode_tile<CodeKind::kFloat8>(tile, padded, &divisors[column / width],
                                      rule.columns > 0 ? width : kTileValues, quotients, sums);

@@ -88,7 +88,7 @@ std::optional<Path> collection_path(const Leaf& leaf, const Path& root) {
 std::string_view bookkeeping(const Leaf& leaf) {
   if (is_optimizer_state(leaf.path)) return "optimizer state";
   if (role_of(leaf) == Role::kRandom) return "RNG state";
-  if (role_of(leaf) == Role::kQuantization) return "quantisation statistics";
+  if (role_of(leaf) == Role::kQuantization) return "quantization statistics";
   if (!leaf.path.empty() && leaf.path.front().text == "step") return "step counter";
   return leaf.tensor ? "" : "not a tensor";
 }

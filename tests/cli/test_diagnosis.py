@@ -1,4 +1,4 @@
-"""`check --against`: one diagnosis, and a command that mends the checkpoint when it is pasted."""
+"""`check --against`: one diagnosis, and a command that repairs the checkpoint when it is pasted."""
 
 import json
 import math
@@ -23,7 +23,7 @@ def diagnosis(checkpoint, model, *flags):
     return cli.run("check", checkpoint, "--against", model, *flags, status=1).stdout
 
 
-def mend(text):
+def repair(text):
     """Pastes the printed command into a shell, and returns the folder that it wrote."""
     (command,) = re.findall(r"tensorferry convert .*", text)
     path = f"{cli.PROGRAM.parent}:{os.environ['PATH']}"
@@ -45,9 +45,9 @@ def test_older_unscanned_naming_is_diagnosed_and_mended(tiny, tmp_path, family, 
     text = diagnosis(faulty, tiny(family))
     assert re.search(rf"older naming \(({old}|moe_layer_0)\)", text)
     assert len(text.splitlines()) < 20
-    mended = mend(text)
-    assert weight_digests(mended) == weight_digests(good)
-    cli.run("check", mended, "--against", tiny(family), "--layout", "unscanned")
+    repaired = repair(text)
+    assert weight_digests(repaired) == weight_digests(good)
+    cli.run("check", repaired, "--against", tiny(family), "--layout", "unscanned")
 
 
 @pytest.mark.parametrize("root", ["layers", "scanned_blocks"])
@@ -63,7 +63,7 @@ def test_older_gemma4_blocks_are_diagnosed_and_mended(tiny, tmp_path, root):
     text = diagnosis(faulty, model / "config.json")
     assert f"older naming ({root}/layers_0)" in text
     assert "scanned_blocks/local_layers" in text
-    assert weight_digests(mend(text)) == weight_digests(imported(model, tmp_path / "good"))
+    assert weight_digests(repair(text)) == weight_digests(imported(model, tmp_path / "good"))
 
 
 def test_other_layer_axes_are_diagnosed_and_mended(tiny, tmp_path):
@@ -83,9 +83,9 @@ def test_other_layer_axes_are_diagnosed_and_mended(tiny, tmp_path):
     for problem, faulty in cases.items():
         text = diagnosis(faulty, model)
         assert problem in text
-        mended = mend(text)
-        cli.run("check", mended, "--against", model)
-        assert sorted(weight_digests(mended).values()) == sorted(weight_digests(good).values())
+        repaired = repair(text)
+        cli.run("check", repaired, "--against", model)
+        assert sorted(weight_digests(repaired).values()) == sorted(weight_digests(good).values())
 
 
 @pytest.mark.parametrize("stored", OTHER)
@@ -99,7 +99,7 @@ def test_the_other_layout_gets_one_message_and_the_way_to_switch(tiny, tmp_path,
         assert f"its layers are {stored}, but the model expects them {OTHER[stored]}" in text
         assert "layers_{0..2}/" in text
         assert "scan_layers=" in text
-        assert weight_digests(mend(text)) == weight_digests(wanted)
+        assert weight_digests(repair(text)) == weight_digests(wanted)
 
 
 @pytest.mark.parametrize("form", ["hf", "scanned", "unscanned"])
@@ -144,7 +144,7 @@ def test_a_wrapping_that_pretraining_cannot_load_is_mended_from_the_chosen_step(
     save(tmp_path / "run/4/model_params", {name: leaf * 0 for name, leaf in weights.items()})
     text = diagnosis(tmp_path / "run", model, "--step", 2)
     assert "under base, with an NNX `value` key" in text
-    assert weight_digests(mend(text)) == weight_digests(good)
+    assert weight_digests(repair(text)) == weight_digests(good)
     cli.run("check", tmp_path / "run", "--step", 2, "--against", tmp_path / "run/2")
 
 
@@ -155,7 +155,7 @@ def test_hugging_face_weights_are_not_what_maxtext_loads(tiny, tmp_path):
     for against in ([model, "--layout", "unscanned"], [wanted]):
         text = diagnosis(model, *against)
         assert "under Hugging Face's names" in text
-        assert weight_digests(mend(text)) == weight_digests(wanted)
+        assert weight_digests(repair(text)) == weight_digests(wanted)
 
 
 def test_fused_and_pipelined_trees_are_refused_by_name(tiny, tmp_path):

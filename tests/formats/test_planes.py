@@ -57,14 +57,14 @@ def test_stock_orbax_reads_every_length_of_block(tmp_path, zarr):
     # Blosc splits a block into planes from 128 elements on, and our blocks have up to 256 KiB.
     lengths = [1, 127, 128, 129, 2**17 - 1, 2**17, 2**17 + 1, 3 * 2**17 + 2]
     weights = {f"{np.dtype(t).name}_{n}": values((n,), t) for n in lengths for t in ("u1", BF16, "f4", "i8")}
-    weights |= dict(zeros=np.zeros(300_000, BF16), widened=values((300_000,), BF16).astype("f4"))
+    weights |= dict(zeros=np.zeros(300_000, BF16), upcast=values((300_000,), BF16).astype("f4"))
     item = with_planes(tmp_path, weights, "--zarr", zarr)
     assert digests(stock_orbax.restore(item)) == cli.digests(item) == digests(weights)
 
 
 def test_planes_of_zeros_take_no_room(tmp_path):
-    widened = values((1000, 1000), BF16).astype("f4")
-    assert sum(files(with_planes(tmp_path, dict(w=widened))).values()) < 0.36 * widened.nbytes
+    upcast = values((1000, 1000), BF16).astype("f4")
+    assert sum(files(with_planes(tmp_path, dict(w=upcast))).values()) < 0.36 * upcast.nbytes
 
 
 @ZARRS

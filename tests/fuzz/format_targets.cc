@@ -33,10 +33,11 @@ void mend_crc(std::string& content, std::size_t start, std::size_t length) {
   overwrite(content, start + length - 4, crc32c(bytes_of(content).subspan(start, length - 4)));
 }
 
-// Mends what would stop a mutation at the door: lengths and checksums.
-using Mend = std::function<void(const std::string& name, std::string& content)>;
+// Repairs what would stop a mutation at the door: lengths and checksums.
+using Repair = std::function<void(const std::string& name, std::string& content)>;
 
-void use_folder(const std::string& bytes, const Mend& mend, const std::function<void(const Location&)>& use) {
+void use_folder(const std::string& bytes, const Repair& repair,
+                const std::function<void(const Location&)>& use) {
   constexpr std::string_view kMark = "\n@@";
   const Location folder{std::make_shared<MemoryStore>(), "/folder"};
   try {
@@ -46,7 +47,7 @@ void use_folder(const std::string& bytes, const Mend& mend, const std::function<
       std::string content = bytes.substr(start, at - start);
       const std::string name = content.substr(0, content.find('\n'));
       content.erase(0, name.size() + 1);
-      mend(name, content);
+      repair(name, content);
       put(folder / name, content);
     }
     use(folder);
@@ -145,11 +146,11 @@ const Target kOcdbt("ocdbt", [](const std::string& bytes) {
 });
 
 const Target kOrbax("orbax", [](const std::string& bytes) {
-  const auto mend = [](const std::string& name, std::string& content) {
+  const auto repair = [](const std::string& name, std::string& content) {
     mend_json(name, content);
     mend_ocdbt(name, content);
   };
-  use_folder(bytes, mend, use_checkpoint);
+  use_folder(bytes, repair, use_checkpoint);
 });
 
 // We take a frame apart into its blocks, and must get what libblosc gets from the whole.
@@ -166,7 +167,7 @@ void compare_with_libblosc(const Tensor& tensor, const std::string& frame) {
 const Target kZarr("zarr", [](const std::string& bytes) {
   std::optional<zarr::Metadata> metadata;
   std::string frame;
-  const auto mend = [&](const std::string& name, std::string& content) {
+  const auto repair = [&](const std::string& name, std::string& content) {
     if (!metadata) return void(metadata = zarr::decode_metadata(content));
     if (metadata->sharded) return;
     if (metadata->blosc && content.size() >= 16)
@@ -175,7 +176,7 @@ const Target kZarr("zarr", [](const std::string& bytes) {
     if (metadata->blosc && name == zarr::chunk_key(*metadata, Shape(metadata->chunks.shape.size())))
       frame = content.substr(0, content.size() - (metadata->crc ? 4 : 0));
   };
-  use_folder(bytes, mend, [&](const Location& folder) {
+  use_folder(bytes, repair, [&](const Location& folder) {
     if (!metadata) throw invalid("there is no array");
     const Tensor tensor =
         stored(zarr::open_array(std::make_shared<FolderValues>(folder), "", *metadata, false));

@@ -221,7 +221,7 @@ def test_tunix_loads_an_adapter_of_pefts(name, rank, model, tmp_path):
 @pytest.mark.parametrize(
     ("name", "qtype", "tile"), [("llama", "nf4", 4), ("llama", "int4", None), ("gemma3", "int4", 2)]
 )
-def test_a_qlora_adapter_is_merged_onto_the_base_as_qwix_quantised_it(
+def test_a_qlora_adapter_is_merged_onto_the_base_as_qwix_quantized_it(
     name, qtype, tile, model, adapted, tmp_path
 ):
     runs, expected = adapted(name, weight_qtype=qtype, tile_size=tile)
@@ -231,7 +231,7 @@ def test_a_qlora_adapter_is_merged_onto_the_base_as_qwix_quantised_it(
         cli.convert(base, tmp_path / kind, "--adapter", runs / "adapter", *flags)
         assert_close(stock_transformers.logits(tmp_path / kind, TOKENS), expected)
     if qtype != "nf4":
-        assert "quantised" in cli.refusal(runs / "both", tmp_path / "out", *flags)
+        assert "quantized" in cli.refusal(runs / "both", tmp_path / "out", *flags)
 
 
 @forked

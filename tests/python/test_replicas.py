@@ -270,7 +270,7 @@ def test_a_mesh_of_some_of_the_processes(tmp_path):
 @pytest.mark.full
 @pytest.mark.parametrize("qtype", [full(None), "nf4"])
 def test_a_hugging_face_base_and_its_adapter_are_exchanged(tmp_path, tiny, qtype):
-    """The base is summed and quantised only once it is complete, so all is as in a single process."""
+    """The base is summed and quantized only once it is complete, so all is as in a single process."""
     qwen3, setup = tiny("qwen3"), Setup(qtype=qtype, tile=2 if qtype else None)
 
     def load(_):

@@ -223,16 +223,16 @@ TEST_F(Views, Float8IsScaledByItsOwnBlockUpToTheEdges) {
     const Shape grid{2, ceil_div(rows, block[0]), ceil_div(columns, block[1])};
     const Known codes = source(DType::kFloat8E4m3fn, {2, rows, columns});
     const Known scales = without_nans(source(random_.pick({DType::kFloat32, DType::kBfloat16}), grid), 0x7f);
-    Known widened{dequantize_fp8(codes.tensor, scales.tensor, block[0], block[1])};
+    Known dequantized{dequantize_fp8(codes.tensor, scales.tensor, block[0], block[1])};
     for (std::int64_t i = 0; i < 2 * rows * columns; ++i) {
       const std::int64_t line = i / columns;
       const std::int64_t scale =
           (line / rows * grid[1] + line % rows / block[0]) * grid[2] + i % columns / block[1];
       const float code = from_float8_e4m3fn(static_cast<std::uint8_t>(codes.bytes[i]));
-      append_bfloat16(widened.bytes, code * static_cast<float>(value_of(scales, scale)));
+      append_bfloat16(dequantized.bytes, code * static_cast<float>(value_of(scales, scale)));
     }
-    expect_right_boxes(widened, 4);
-    expect_right_boxes(transposed(reshaped(widened)), 2);
+    expect_right_boxes(dequantized, 4);
+    expect_right_boxes(transposed(reshaped(dequantized)), 2);
   }
 }
 
@@ -242,15 +242,15 @@ TEST_F(Views, Mxfp4IsReadFromAnyOffset) {
     const Shape shape{turn == 0 ? 5000 : random_.between(1, 5), turn == 0 ? 1 : random_.between(1, 4)};
     const Known pairs = source(DType::kUint8, {shape[0], shape[1], 16});
     const Known scales = source(DType::kUint8, shape);
-    Known widened{dequantize_mxfp4(pairs.tensor, scales.tensor)};
+    Known dequantized{dequantize_mxfp4(pairs.tensor, scales.tensor)};
     for (std::int64_t i = 0; i < 32 * volume(shape); ++i) {
       const std::byte code = bytes_of(pairs.bytes)[i / 2] >> (i % 2 * 4) & std::byte{15};
       const double level = value_at(&code, DType::kFloat4E2m1fn, 0).first;
-      append_bfloat16(widened.bytes, std::ldexp(static_cast<float>(level),
-                                                static_cast<int>(value_of(scales, i / 32)) - 127));
+      append_bfloat16(dequantized.bytes, std::ldexp(static_cast<float>(level),
+                                                    static_cast<int>(value_of(scales, i / 32)) - 127));
     }
-    expect_right_boxes(widened, 6);
-    expect_right_boxes(transposed(reshaped(widened)), 2);
+    expect_right_boxes(dequantized, 6);
+    expect_right_boxes(transposed(reshaped(dequantized)), 2);
   }
 }
 

@@ -47,7 +47,7 @@ TEST(Wrapping, ListsAllThatIsNoWeight) {
               UnorderedElementsAre(FieldsAre(HasSubstr("mu"), "optimizer state"),
                                    FieldsAre(HasSubstr("dropout"), "RNG state"),
                                    FieldsAre(HasSubstr("aqt"), "RNG state"),
-                                   FieldsAre(HasSubstr("gradient"), "quantisation statistics"),
+                                   FieldsAre(HasSubstr("gradient"), "quantization statistics"),
                                    FieldsAre(HasSubstr("reference"), "outside the model")));
 }
 

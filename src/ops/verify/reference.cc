@@ -67,8 +67,8 @@ class Recorded final : public Reference {
   // Logits are often upcast before they are stored, so their precision is inferred from their values.
   [[nodiscard]] DType narrowest_dtype() {
     const Rows last = read(logits_, {{std::ssize(ids) - 1, 0}, {1, vocabulary}});
-    const auto fits = [&](auto narrow, auto widen) {
-      return std::ranges::all_of(last.values, [&](float logit) { return widen(narrow(logit)) == logit; });
+    const auto fits = [&](auto round, auto to_float) {
+      return std::ranges::all_of(last.values, [&](float logit) { return to_float(round(logit)) == logit; });
     };
     if (fits([](float x) { return to_bfloat16(x); }, [](std::uint32_t x) { return from_bfloat16(x); }))
       return DType::kBfloat16;
