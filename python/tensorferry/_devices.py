@@ -100,7 +100,7 @@ def bits_of(dtype: Any) -> int:
 
 
 def as_bits(array: Any) -> Any:
-    """Views numbers as unsigned integers, which XLA moves unchanged. It may upcast a float and alter a NaN."""
+    """Views numbers as unsigned integers, which XLA moves unchanged. An upcast could alter a NaN."""
     import jax
 
     if array.dtype.kind in "bc":

@@ -59,8 +59,8 @@ class Census {
 DType dtype_on_return(const Mapping& mapping, DType stored, DType commonest) {
   if (mapping.rule->integers) return *mapping.rule->integers;
   if (!mapping.gain.empty()) return DType::kFloat32;  // The products need more bits than their factors.
-  const bool was_widened = mapping.folds() && !mapping.rule->dtype && stored == DType::kFloat32;
-  return was_widened && commonest != DType::kFloat64 ? commonest : stored;
+  const bool was_upcast = mapping.folds() && !mapping.rule->dtype && stored == DType::kFloat32;
+  return was_upcast && commonest != DType::kFloat64 ? commonest : stored;
 }
 
 // Returns whether the weights of `mapping`, which are `own` in a model of `commonest`, keep that dtype.
