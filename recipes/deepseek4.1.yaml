@@ -72,7 +72,7 @@ tensors:
       - {hf: k_weight, maxtext: k_weight, axes: streams embed}
 
 rest:
-  - when: outer.vision_config.num_hidden_layers
+  - when: outer.vision_config
     let:
       tower: outer.vision_config
       wide: tower.hidden_size ?? 1024
@@ -85,7 +85,7 @@ rest:
       - {hf: aligner.w1, weight: [embed, wide * merge * merge], bias: true}
       - {hf: aligner.w2, weight: [embed, embed], bias: true}
       - {hf: [image_start, image_newline, image_end], shape: [embed]}
-      - for: {number: tower.num_hidden_layers}
+      - for: {number: "tower.num_hidden_layers ?? 32"}
         hf: vision.blocks.{number}
         tensors:
           - {hf: [norm1, norm2], weight: [wide]}

@@ -70,10 +70,11 @@ tensors:
       - {hf: ffn_hc, maxtext: ffn_hc, tensors: *mixer}
 
 rest:
-  - when: shape('model.mtp_layers.0.self_attn.o_proj.weight')
+  - when: shape('model.mtp_layers.0.self_attn.o_proj.weight') or shape('model.mtp_layers.0.input_layernorm.weight')
     hf: mtp_layers.0
     tensors:
       - {hf: eh_proj, weight: [embed, 2 * embed]}
+      - {hf: self_attn.o_proj, weight: [embed, null]}
       - {hf: [enorm, hnorm, input_layernorm, post_attention_layernorm], weight: [embed]}
 
 leave_out:

@@ -3,10 +3,10 @@
 version: 1
 
 rest:
-  - when: outer.vision_config.vt_num_hidden_layers ?? outer.vision_config.num_hidden_layers
+  - when: outer.vision_config
     let:
       tower: outer.vision_config
-      depth: tower.vt_num_hidden_layers ?? tower.num_hidden_layers
+      depth: tower.vt_num_hidden_layers ?? tower.num_hidden_layers ?? 27
       wide: tower.vt_hidden_size ?? tower.hidden_size ?? 1152
       inner: tower.vt_intermediate_size ?? tower.intermediate_size ?? 4304
       side: tower.patch_size ?? 14

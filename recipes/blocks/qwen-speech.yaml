@@ -5,7 +5,7 @@ let:
   speaks: outer.thinker_config and outer.enable_audio_output != false
 
 rest:
-  - {when: speaks, hf: talker.codec_head, weight: [null, null]}
+  - {when: speaks, hf: [talker.codec_head, code2wav.code_embedding], weight: [null, null]}
   - when: speaks and outer.talker_config
     let:
       part: outer.talker_config.text_config

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <limits>
+#include <optional>
 
 #include "core/lists.h"
 
@@ -13,7 +15,10 @@ constexpr std::int64_t kMaxRestRepeats = 1 << 16;
 void visit_name(const std::string& name, const RestRule& rule, Scope& scope, const RestVisitor& visit) {
   for (const RestRule& member : rule.members) visit_rest(member, scope, visit, name + ".");
   if (!rule.members.empty()) return;
-  const Value::List shape = mapped(rule.shape, [&](const Expression& size) { return scope.traversed(size); });
+  const Value::List shape = mapped(rule.shape, [&](const Expression& size) {
+    const bool is_any = size.kind == Expression::Kind::kConstant && size.constant.is_null();
+    return is_any ? Value() : Value(scope.integer(size, 0, std::numeric_limits<std::int64_t>::max()));
+  });
   visit(rule.is_module ? name + ".weight" : name, shape);
   if (rule.bias && scope.holds(rule.bias)) visit(name + ".bias", {shape.front()});
 }
@@ -51,8 +56,11 @@ std::vector<std::string> variables_of(const RestRule& rule) {
   return names;
 }
 
-void visit_rest(const RestRule& rule, Scope scope, const RestVisitor& visit, const std::string& prefix) {
-  if (!scope.holds(rule.when)) return;
+void visit_rest(const RestRule& rule, Scope& outer, const RestVisitor& visit, const std::string& prefix) {
+  // Even a constant condition costs a step, so that the scope's budget bounds every loop.
+  if (rule.when && !outer.traversed(rule.when).is_true()) return;
+  std::optional<Scope> own;
+  Scope& scope = rule.let.empty() && rule.repeats.empty() ? outer : own.emplace(outer);
   for (const auto& [name, value] : rule.let) scope.set(name, scope.traversed(value));
   if (rule.hf.empty()) {
     for (const RestRule& member : rule.members) visit_rest(member, scope, visit, prefix);

@@ -29,8 +29,8 @@ using ExpressionParser = std::function<Expression(const Yaml&)>;
 // Returns the variables that `rule` and its members define.
 [[nodiscard]] std::vector<std::string> variables_of(const RestRule& rule);
 
-// Receives the end of a tensor's name, and its shape, in which a null stands for any size.
+// Receives a tensor's name, and its shape, in which a null stands for any size.
 using RestVisitor = std::function<void(const std::string& name, const Value::List& shape)>;
-void visit_rest(const RestRule& rule, Scope scope, const RestVisitor& visit, const std::string& prefix = "");
+void visit_rest(const RestRule& rule, Scope& outer, const RestVisitor& visit, const std::string& prefix = "");
 
 }  // namespace tensorferry

@@ -12,7 +12,9 @@ namespace tensorferry {
 }
 
 [[nodiscard]] inline bool class_needs_tower(const Value& config) {
-  return config["vision_config"].is_true() && is_known("multimodal_classes", class_of(config));
+  const bool has_tower =
+      config["vision_config"].is_true() || config["thinker_config"]["vision_config"].is_true();
+  return has_tower && is_known("multimodal_classes", class_of(config));
 }
 
 }  // namespace tensorferry

@@ -354,7 +354,10 @@ std::set<Path> Original::take_rest(const ModelWeights& weights, Converted& out) 
     }
     if (taken.size() > before) parts.push_back(part);
   }
-  if (taken.empty()) return {};
+  if (taken.empty()) {
+    append(out.warnings, findings_.warnings);
+    return {};
+  }
   if (const std::optional<DType> dtype = requested_dtype(options_.dtype)) cast_tree(taken, *dtype, weights);
   out.add(findings_);
   out.notes.push_back(fmt::format("{} of the original {} complete the model: {}",

@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <array>
 
 #include "core/lists.h"
 #include "core/text.h"
@@ -13,8 +14,8 @@
 namespace tensorferry {
 namespace {
 
-// Files put a tower at the top, under `model`, or under `model.language_model`.
-constexpr int kMaxKeysBeforeRest = 2;
+// Files put these before the names in a recipe's `rest`.
+constexpr std::array kRestPrefixes{"", "model.", "model.language_model."};
 
 // Describes a layer by the shape of each name below it.
 struct LayerShapes {
@@ -40,28 +41,26 @@ std::string misshapen(const std::string& name, const Shape& stored, const std::s
                      fmt::join(stored, ", "), printable(wanted));
 }
 
-// Calls `action` with each tensor of the recipe's `rest`, and with the leaf whose name ends so, or null.
+// Calls `action` with each tensor of the recipe's `rest`, and with the leaf of that name, or null.
 void for_each_described(
     const ModelWeights& theirs, const RestOfModel& rest,
     const std::function<void(const std::string&, const Value::List&, const Leaf*)>& action) {
   Tree stored = theirs.found.tree;
-  std::map<std::string, const Leaf*> by_ending;
+  std::map<std::string, const Leaf*> by_name;
   for (const auto& [part, tree] : rest.parts()) {
     append(stored, tree);
     for (const Leaf& leaf : tree) {
-      const std::string name = "." + join(leaf.path);
-      std::size_t dot = 0;
-      for (int skipped = 0; skipped <= kMaxKeysBeforeRest && dot != std::string::npos; ++skipped) {
-        by_ending.emplace(name.substr(dot + 1), &leaf);
-        dot = name.find('.', dot + 1);
+      const std::string name = join(leaf.path);
+      for (const std::string_view prefix : kRestPrefixes) {
+        if (name.starts_with(prefix)) by_name.emplace(name.substr(prefix.size()), &leaf);
       }
     }
   }
   BoundRecipe model = theirs.model;
   model.bind_tensors(stored);
   model.for_each_rest_tensor([&](const std::string& name, const Value::List& shape) {
-    const auto found = by_ending.find(name);
-    action(name, shape, found == by_ending.end() ? nullptr : found->second);
+    const auto found = by_name.find(name);
+    action(name, shape, found == by_name.end() ? nullptr : found->second);
   });
 }
 
@@ -139,6 +138,13 @@ std::string misfit_of_prediction_layer(const ModelWeights& theirs, const RestOfM
 }
 
 std::string misfit_of_rest(const ModelWeights& theirs, const RestOfModel& rest) {
+  for (const auto& [part, tree] : rest.parts()) {
+    for (const Leaf& leaf : tree) {
+      if (join(leaf.path).ends_with(".weight") && !is_wide_float(leaf.tensor.dtype()))
+        return fmt::format("its {} is {}, and has no scales", printable(leaf.path),
+                           name_of(leaf.tensor.dtype()));
+    }
+  }
   std::string misfit;
   const std::optional<Error> refusal = refusal_of([&] {
     for_each_described(

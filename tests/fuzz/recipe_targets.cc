@@ -75,7 +75,9 @@ const Target kRecipe("recipe", [](const std::string& bytes) {
   const auto recipe = std::make_shared<const Recipe>(parse_recipe(bytes, "mine.yaml"));
   for (const auto& [name, fields] : recipe->models)
     try_step([&, &name = name] { std::ignore = preset_config(*recipe, name); });
-  there_and_back({BoundRecipe(recipe, parse_config(kSmallConfig, kConfigFile)), kSmallConfig});
+  const BoundRecipe model(recipe, parse_config(kSmallConfig, kConfigFile));
+  try_step([&] { model.for_each_rest_tensor([](const std::string&, const Value::List&) {}); });
+  there_and_back({model, kSmallConfig});
 });
 
 const Target kConfig("config", [](const std::string& bytes) {

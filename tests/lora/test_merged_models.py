@@ -1,6 +1,7 @@
 """A merge carries what was trained, onto the base that it was trained on."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -207,7 +208,12 @@ def test_an_adapter_does_not_replace_its_base(tiny, tmp_path):
         manager.save(1, nest(factors), lora=loaded.lora)
     targets = [("run", "peft"), ("peft", "maxtext"), *(("factors", to) for to in ("peft", "orbax", "hf"))]
     for adapter, to in targets:
-        assert "holds the" in cli.refusal(tmp_path / adapter, base, "--to", to, "--overwrite")
+        assert re.search(
+            "the (adapter's base|source)", cli.refusal(tmp_path / adapter, base, "--to", to, "--overwrite")
+        )
+    assert "adapter's base" in cli.refusal(tmp_path / "factors", base / "model.safetensors", "--overwrite")
+    merge = ["--adapter", tmp_path / "factors", "--to", "hf", "--overwrite"]
+    assert "adapter's base" in cli.refusal(tmp_path / "start", base, *merge)
     assert_same_weights(base, tiny("qwen3"))
     cli.convert(run, base / "adapter", "--to", "peft")
 

@@ -87,7 +87,7 @@ def test_dpo_from_hugging_face_resumes_as_stock_goes_on_and_exports(tiny, prefer
     assert "reference model" in run(steps=4, load_parameters_path=None, status=2).log
     other = edited(base, tmp_path / "other", one_value_changed)
     assert_mentions(
-        run(steps=4, load_parameters_path=other, status=2).log, "reference model", "wo/kernel differ"
+        run(steps=4, load_parameters_path=other, status=2).log, "reference model", "differ in wo/kernel"
     )
     # The same weights in another place and format are the same reference.
     second = run(steps=4, load_parameters_path=converted["load_parameters_path"])
@@ -152,7 +152,10 @@ def test_distillation_of_two_models_from_hugging_face_resumes_and_exports(grain,
     shutil.move(student, tmp_path / "elsewhere")
     teacher.rename(tmp_path / "first-teacher")
     edited(tmp_path / "first-teacher", teacher, one_value_changed)
-    assert_mentions(run("parts", steps=4, status=2).log, "the teacher in", "TENSORFERRY_ALLOW=base")
+    assert_mentions(run("parts", steps=4, status=2).log, "the teacher is not", "TENSORFERRY_ALLOW=base")
+    shutil.rmtree(teacher)
+    edited(tmp_path / "first-teacher", teacher, rms_norm_eps=0.01)
+    assert "differ in normalization_layer_epsilon" in run("parts", steps=4, status=2).log
     shutil.rmtree(teacher)
     (tmp_path / "first-teacher").rename(teacher)
     second = run("parts", steps=4)

@@ -159,8 +159,39 @@ def test_a_whole_part_that_the_config_calls_for_must_be_there(made, tmp_path, fa
     model, checkpoint = made(family, *flags)
     lacking = without(model, tmp_path / "lacking", part)
     assert re.search(f"it lacks ({part})", cli.refusal(checkpoint, tmp_path / "no", "--config", lacking))
-    cli.convert(checkpoint, tmp_path / "meant", "--config", lacking, "--allow", "base")
+    report = cli.convert(checkpoint, tmp_path / "meant", "--config", lacking, "--allow", "base")
+    assert any("it lacks" in warning for warning in report["warnings"])
     assert_same_weights(tmp_path / "meant", lacking)
+
+
+def test_an_omni_that_has_only_its_talker_is_refused(made, tmp_path):
+    model, checkpoint = made("qwen3-omni")
+    lacking = without(model, tmp_path / "lacking", "visual|audio_tower")
+    assert "vision tower" in cli.refusal(checkpoint, tmp_path / "no", "--config", lacking)
+
+
+def test_a_tower_that_transformers_could_not_use_is_refused(made, tmp_path):
+    def misplace(weights):
+        weights |= {f"old.{name}": weights.pop(name) for name in list(weights) if "vision_tower" in name}
+
+    def strip_scales(weights):
+        name = next(name for name in weights if "patch_conv" in name)
+        weights[name] = weights[name].astype("i1")
+
+    model, checkpoint = made("mistral3")
+    for word, change in {"it lacks vision_tower": misplace, "int8, and has no scales": strip_scales}.items():
+        broken = edited(model, tmp_path / change.__name__, change)
+        assert word in cli.refusal(checkpoint, tmp_path / "no", "--config", broken)
+
+
+def test_a_size_in_a_users_rest_must_be_a_number(made, tmp_path):
+    model, checkpoint = made("mistral3")
+    rule = "{hf: vision_tower.ln_pre, weight: [outer.vision_config.hiden_size]}"
+    recipe = tmp_path / "mine.yaml"
+    recipe.write_text(
+        f"version: 1\nname: mine\nmodel_types: [mistral3]\ninclude: [mistral]\nrest: [{rule}]\n"
+    )
+    assert "mine.yaml:5" in cli.refusal(checkpoint, tmp_path / "no", "--config", model, "--recipe", recipe)
 
 
 def test_a_kimi_that_transformers_saved_comes_back_whole_or_as_its_text_model(made, tmp_path):

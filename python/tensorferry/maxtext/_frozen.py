@@ -6,14 +6,17 @@ The steps hold only the trained model, so they record the frozen one's path and 
 import json
 from typing import Any
 
-from tensorferry._errors import Error, MismatchError
+from tensorferry import _core
+from tensorferry._errors import Error, MismatchError, logger
 from tensorferry._fingerprint import Fingerprint, differing_kinds
 from tensorferry._tree import flatten
 from tensorferry.maxtext import _allow, _entry, _plan
+from tensorferry.maxtext._arithmetic import differences
 from tensorferry.maxtext._plan import Plan
 
 PATH = "run.reference"
 SUMS = "run.reference_sums"
+TEACHER_FLAGS = "run.teacher_flags"
 
 
 def _has_reference(plan: Plan) -> bool:
@@ -39,22 +42,38 @@ def require_unchanged(plan: Plan, model: Any) -> None:
     """Records `model` if it is the run's frozen one, and raises if the resumed step had another."""
     from flax import nnx
 
-    path = plan.flags.get("load_parameters_path")
-    if _plan.frozen_record or not path or not (_has_reference(plan) or plan.role == "teacher"):
+    is_teacher = plan.role == "teacher"
+    if _plan.frozen_record or not (is_teacher or _has_reference(plan)):
         return
     weights = flatten(nnx.state(getattr(model, "base", model), nnx.Param))[0]
     fingerprint = Fingerprint(weights)
     for leaf in weights:
         fingerprint.add(leaf.path, leaf.value)
-    sums = fingerprint.as_fields()
-    trained = _plan.latest() if plan.role == "teacher" else plan
-    if trained.is_resume and trained.source and "base" not in _allow.words():
-        stored = trained.source.provenance
-        if differing := differing_kinds(json.loads(stored.get(SUMS, "{}")), sums):
-            role = "teacher" if plan.role == "teacher" else "reference model"
-            raise MismatchError(
-                f"the {role} in {str(path)!r} is not the one that {trained.source.path!r} was trained "
-                f"against, which was in {stored.get(PATH)!r}: {differing} differ",
-                fix=f"load the earlier {role}, or, if the change is meant, run with {_allow.VARIABLE}=base",
-            )
-    _plan.frozen_record.update({PATH: str(path), SUMS: json.dumps(sums)})
+    record = {SUMS: json.dumps(fingerprint.as_fields())}
+    # RL may convert its reference from the Hub, and then has no path.
+    if path := plan.flags.get("load_parameters_path"):
+        record[PATH] = str(path)
+    if is_teacher:
+        record[TEACHER_FLAGS] = plan.record["run.flags"]
+    trained = _plan.latest() if is_teacher else plan
+    if trained.is_resume and trained.source:
+        _require_same("teacher" if is_teacher else "reference model", trained.source, record)
+    _plan.frozen_record.update(record)
+
+
+def _require_same(role: str, step: _core.Checkpoint, record: dict[str, str]) -> None:
+    stored = step.provenance
+    changed = differing_kinds(json.loads(stored.get(SUMS, "{}")), json.loads(record[SUMS]))
+    if not changed and TEACHER_FLAGS in stored.keys() & record.keys():
+        flags = differences(json.loads(stored[TEACHER_FLAGS]), json.loads(record[TEACHER_FLAGS]))
+        changed = ", ".join(sorted(flags))
+    if not changed:
+        return
+    problem = f"the {role} is not the one that {step.path!r} was trained against: they differ in {changed}"
+    if "base" not in _allow.words():
+        earlier = f", which was in {stored[PATH]!r}" if PATH in stored else ""
+        raise MismatchError(
+            problem,
+            fix=f"load the earlier {role}{earlier}; or, if that is meant, run with {_allow.VARIABLE}=base",
+        )
+    logger.warning("as allowed, %s", problem)

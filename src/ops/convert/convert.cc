@@ -29,17 +29,20 @@ struct Sources {
   std::optional<Input> stored;  // where `checkpoint` is, unless it is in memory
   const Checkpoint* live_adapter = nullptr;
   std::vector<Checkpoint> earlier_steps;
-  std::optional<Location> base;  // the model without which the source or the output is of no use
+  std::optional<Input> base;  // the model without which the source or the output is of no use
 };
 
-std::optional<Location> needed_base(const Checkpoint& source, const ConvertOptions& options) {
-  const lora::Content content = lora::content_of(source);
-  if (content == lora::Content::kNoAdapter ||
-      (content == lora::Content::kFactorsAndBase && options.to != Target::kPeft))
-    return std::nullopt;
+std::optional<Input> recorded_base(const Checkpoint& adapter) {
   const auto base =
-      probe([&] { return lora::open_recorded_base(source, lora::Adapter(source, {}).settings); });
-  return base ? std::optional(base->location) : std::nullopt;
+      probe([&] { return lora::open_recorded_base(adapter, lora::Adapter(adapter, {}).settings); });
+  if (!base) return std::nullopt;
+  return Input{"adapter's base", base->location, base->location, base->nested_shards};
+}
+
+bool needs_base(const Checkpoint& source, const ConvertOptions& options) {
+  const lora::Content content = lora::content_of(source);
+  return content != lora::Content::kNoAdapter &&
+         (content != lora::Content::kFactorsAndBase || options.to == Target::kPeft);
 }
 
 void require_inputs_spared(const Conversion& conversion, const Sources& sources) {
@@ -47,8 +50,12 @@ void require_inputs_spared(const Conversion& conversion, const Sources& sources)
   std::vector<Input> inputs;
   if (sources.stored) inputs.push_back(*sources.stored);
   for (const Location& item : conversion.averaged.earlier_items) inputs.push_back({"source", item, item});
-  if (const std::string& path = options.adapter.path; !path.empty() && sources.live_adapter == nullptr)
-    inputs.push_back({"adapter", locate(path), open_checkpoint(path).location});
+  if (const std::string& path = options.adapter.path; !path.empty() && sources.live_adapter == nullptr) {
+    const Checkpoint adapter = lora::open_adapter(path);
+    inputs.push_back({"adapter", locate(path), adapter.location});
+    if (const std::optional<Input> base = recorded_base(adapter)) inputs.push_back(*base);
+  }
+  if (sources.base) inputs.push_back(*sources.base);
   if (const std::string& path = options.model.config; !path.empty())
     inputs.push_back({"config", locate(path), config_in(locate(path))});
   if (const std::string& path = options.model.recipe; !path.empty())
@@ -59,7 +66,7 @@ void require_inputs_spared(const Conversion& conversion, const Sources& sources)
     inputs.push_back({"original model", original->location, original->location, original->nested_shards});
   for (const Input& input : inputs)
     require_spared(conversion.destination, is_orbax(conversion.converted.to), input);
-  if (sources.base) require_file_spared(conversion.destination, *sources.base, "adapter's base");
+
   // The model's files may come from yet another place, such as the base that an adapter names.
   for (const auto& [name, file] : conversion.converted.files)
     require_file_spared(conversion.destination, file, "model's " + printable(name));
@@ -149,7 +156,7 @@ ConvertReport convert_opened(Sources sources, const Location& destination, const
   ConvertReport report{.source = sources.checkpoint.location.path,
                        .dry_run = options.dry_run,
                        .notes = std::exchange(sources.checkpoint.notes, {})};
-  sources.base = needed_base(sources.checkpoint, options);
+  if (needs_base(sources.checkpoint, options)) sources.base = recorded_base(sources.checkpoint);
   Conversion conversion({std::move(sources.checkpoint), std::move(sources.earlier_steps)}, destination,
                         options, sources.live_adapter);
   conversion.can_resume = sources.stored && sources.live_adapter == nullptr;
