@@ -62,11 +62,14 @@ def test_an_export_of_each_form_gives_the_librarys_logits(name, model, trained, 
 
 
 @pytest.mark.full
-def test_the_tower_is_left_out_unless_it_is_asked_for(model, trained, tmp_path):
+def test_the_tower_comes_back_unless_the_text_model_is_asked_for(model, trained, tmp_path):
     forms, expected = trained("vision")
-    left_out = cli.convert(forms / "flat", tmp_path / "hf", "--config", model("vision"))["left_out"]
-    assert left_out
-    assert all("--multimodal" in each["reason"] for each in left_out)
+    config = ("--config", model("vision"))
+    cli.convert(forms / "flat", tmp_path / "whole", *config)
+    cli.convert(forms / "flat", tmp_path / "asked", *config, "--multimodal")
+    assert read_weights(tmp_path / "whole").keys() == read_weights(model("vision")).keys()
+    assert_same_weights(tmp_path / "whole", tmp_path / "asked")
+    assert cli.convert(forms / "flat", tmp_path / "hf", *config, "--text-only")["left_out"]
     assert read_config(tmp_path / "hf")["model_type"] == "gemma3_text"
     assert_close(stock_transformers.logits(tmp_path / "hf", TOKENS), expected)
 

@@ -155,7 +155,7 @@ def test_what_the_hub_cannot_do_is_refused(hub, model):
 def test_a_real_model_goes_to_a_failing_bucket_and_back(s3, smollm2, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "empty"))
     monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
-    s3.proxy.fail_one_in(10)
+    s3.proxy.fail_one_in(4)
     cli.convert("hf://HuggingFaceTB/SmolLM2-135M-Instruct", s3 / "run")
     cli.convert(s3 / "run", tmp_path / "back")
     assert len(s3.proxy.faults) > 10
