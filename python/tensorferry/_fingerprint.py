@@ -54,7 +54,7 @@ class Fingerprint:
 
 
 def sums_of(fields: Any, name: str) -> dict[str, str]:
-    """`fields` is what a record holds of `Fingerprint.as_fields()`, and may be anything that a file can."""
+    """`fields` is a stored result of `Fingerprint.as_fields()`. It comes from a file, so may be malformed."""
     sums = fields.get(name) if isinstance(fields, dict) else None
     return sums if isinstance(sums, dict) else {}
 

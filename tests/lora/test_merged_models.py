@@ -8,7 +8,15 @@ import pytest
 
 import tensorferry
 from support import cli, stock_peft
-from support.weights import assert_same_weights, edited, flatten, nest, read_weights, write_weights
+from support.weights import (
+    assert_same_weights,
+    edited,
+    flatten,
+    nest,
+    one_value_changed,
+    read_weights,
+    write_weights,
+)
 
 IDS = [[5, 17, 40, 3, 88, 61]]
 RULE = dict(enable_lora=True, lora_rank=2, lora_alpha=4.0, lora_weight_qtype=None, lora_tile_size=None)
@@ -60,10 +68,6 @@ def layers_swapped(weights):
 def rows_swapped(weights):
     weight = weights["model.layers.1.self_attn.q_proj.weight"]
     weight[[0, 1]] = weight[[1, 0]]
-
-
-def one_value_changed(weights):
-    weights["model.layers.1.self_attn.o_proj.weight"][3, 5] += 1
 
 
 @pytest.mark.parametrize("change", [layers_swapped, rows_swapped, one_value_changed])

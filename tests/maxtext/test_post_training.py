@@ -23,7 +23,7 @@ from support.forked import forked
 from support.launched import DISTILL, DPO, SFT, assert_hooked, flags_of
 from support.launcher_models import LLAMA3_2, LONG, changed
 from support.page_samples import with_tokenizer
-from support.weights import assert_same_weights, digests, edited, read_config, read_weights
+from support.weights import assert_same_weights, digests, edited, one_value_changed, read_config, read_weights
 from tensorferry.maxtext import _entry
 from tensorferry.maxtext._launch import patch_maxtext
 
@@ -63,10 +63,6 @@ def preferences(grain, tmp_path_factory):
     return grain | launched.preference_data(tmp_path_factory.mktemp("preferences")) | FLOAT32
 
 
-def one_value_changed(weights):
-    weights["model.layers.1.mlp.down_proj.weight"][-1, -1] += 1
-
-
 def list_llama2():
     """Stock DPO needs an entry under the model's name, which it does not use."""
     HF_MODEL_CONFIGS["default"] = HF_MODEL_CONFIGS["llama3.1-8b"]
@@ -87,7 +83,7 @@ def test_dpo_from_hugging_face_resumes_as_stock_goes_on_and_exports(tiny, prefer
     assert "reference model" in run(steps=4, load_parameters_path=None, status=2).log
     other = edited(base, tmp_path / "other", one_value_changed)
     assert_mentions(
-        run(steps=4, load_parameters_path=other, status=2).log, "reference model", "differ in wo/kernel"
+        run(steps=4, load_parameters_path=other, status=2).log, "reference model", "differ in out/kernel"
     )
     # The same weights in another place and format are the same reference.
     second = run(steps=4, load_parameters_path=converted["load_parameters_path"])

@@ -59,6 +59,10 @@ def edited(model, folder, change=None, shards=1, **config):
     return write_model(folder, read_config(model) | config, weights, shards)
 
 
+def one_value_changed(weights):
+    weights["model.layers.1.self_attn.o_proj.weight"][3, 5] += 1
+
+
 def digests(arrays):
     """Maps each name to (dtype, shape, SHA-256), so that == compares bit for bit and fails readably."""
     return {

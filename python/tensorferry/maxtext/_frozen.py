@@ -25,7 +25,7 @@ def _has_reference(plan: Plan) -> bool:
 
 
 def require_named(plan: Plan) -> None:
-    """Without first weights, MaxText would make a random reference."""
+    """Without load_parameters_path, MaxText would give the reference model random weights."""
     if not _has_reference(plan):
         return
     if path := plan.flags.get("load_parameters_path"):
