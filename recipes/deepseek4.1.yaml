@@ -20,6 +20,7 @@ let:
   has_indexer: ratio and layer in config.index_source_layer_ids
   candidates: config.candidate_source_layer_id ?? -1
   mixes: streams * (2 + streams)
+  draft_layers: config.num_nextn_predict_layers or len(config.dspark_target_layer_ids)
   table: find(config.engram_layer_ids, layer)
   ngrams: config.engram_num_embeddings[table]
   ngram_head: config.engram_head_dim
@@ -72,6 +73,8 @@ tensors:
       - {hf: k_weight, maxtext: k_weight, axes: streams embed}
 
 rest:
+  - {when: is_dspark, hf: ["{last_draft}.markov_head.embed", "{last_draft}.markov_head.head"],
+     weight: [vocab, markov_rank]}
   - when: outer.vision_config
     let:
       tower: outer.vision_config
@@ -85,6 +88,7 @@ rest:
       - {hf: aligner.w1, weight: [embed, wide * merge * merge], bias: true}
       - {hf: aligner.w2, weight: [embed, embed], bias: true}
       - {hf: [image_start, image_newline, image_end], shape: [embed]}
+      - {for: {number: layers}, hf: "layers.{number}.ffn.gate.bias_vl", shape: [experts]}
       - for: {number: "tower.num_hidden_layers ?? 32"}
         hf: vision.blocks.{number}
         tensors:

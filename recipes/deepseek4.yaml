@@ -34,6 +34,7 @@ let:
   hashed: layer < hash_layers
   chosen: config.num_experts_per_tok
   prediction_mark: 'mtp.{layer}.enorm.weight'
+  draft_layers: config.n_mtp_layers ?? len(config.dspark_target_layer_ids)
   layer_list: ('mtp' if predicts else 'model.layers')
   first_layer: layers if predicts else 0
   key_norm: ('norm' if prefix == 'saved' and not predicts else 'kv_norm')
@@ -97,6 +98,15 @@ tensors:
         axes: embed inputs, embed inputs -> (inputs + inputs) embed
       - {hf: norm.weight, maxtext: "{mtp}_final_norm/scale", axes: embed}
       - {hf: hc_head, maxtext: hc_head, include: blocks/stream-head}
+
+rest:
+  - when: is_dspark
+    hf: "{last_draft}"
+    tensors:
+      - {hf: [markov_head.markov_w1, markov_head.markov_w2], weight: [vocab, markov_rank]}
+      - {hf: hc_head_fn, shape: [streams, all_streams]}
+      - {hf: hc_head_base, shape: [streams]}
+      - {hf: hc_head_scale, shape: [1]}
 
 refuse:
   - when: config.compress_ratios and any_layer(not listed_type)

@@ -69,13 +69,43 @@ tensors:
           - {hf: scale, maxtext: scale, axes: "2", dtype: float32}
       - {hf: ffn_hc, maxtext: ffn_hc, tensors: *mixer}
 
+# The prediction layer has an indexer of its own, and one residual stream.
 rest:
-  - when: shape('model.mtp_layers.0.self_attn.o_proj.weight') or shape('model.mtp_layers.0.input_layernorm.weight')
+  - when: shape('model.mtp_layers.0.self_attn.o_proj.weight') or shape('model.mtp_layers.0.input_layernorm.weight') or
+      shape('model.mtp_layers.0.mlp.gate.weight')
+    let:
+      is_fused: not shape('model.mtp_layers.0.mlp.experts.0.up_proj.weight') and
+        not shape('model.mtp_layers.0.mlp.experts.0.down_proj.weight')
+      inner: expert_mlp
     hf: mtp_layers.0
     tensors:
       - {hf: eh_proj, weight: [embed, 2 * embed]}
-      - {hf: self_attn.o_proj, weight: [embed, null]}
-      - {hf: [enorm, hnorm, input_layernorm, post_attention_layernorm], weight: [embed]}
+      - {hf: [enorm, hnorm, input_layernorm, post_attention_layernorm, final_layernorm], weight: [embed]}
+      - hf: self_attn
+        tensors:
+          - {hf: q_a_proj, weight: [q_rank, embed]}
+          - {hf: q_a_layernorm, weight: [q_rank]}
+          - {hf: q_b_proj, weight: [heads * query, q_rank]}
+          - {hf: kv_a_proj_with_mqa, weight: [latent, embed]}
+          - {hf: kv_a_layernorm, weight: [kv_rank]}
+          - {hf: kv_b_proj, weight: [heads * key_value, kv_rank]}
+          - {hf: linear_gate, weight: [heads * value, embed]}
+          - {hf: o_proj, weight: [embed, heads * value]}
+          - {hf: learnable_sink_param, shape: [heads]}
+          - {hf: indexer.wq_b, weight: [index_heads * index_head, q_rank]}
+          - {hf: indexer.wk, weight: [index_head, embed]}
+          - {hf: indexer.k_norm, weight: [index_head], bias: true}
+          - {hf: indexer.weights_proj, weight: [index_heads, embed]}
+      - {hf: mlp.gate, weight: [experts, embed]}
+      - {hf: mlp.gate.e_score_correction_bias, shape: [experts]}
+      - let: {inner: config.n_shared_experts * expert_mlp}
+        hf: mlp.shared_experts
+        tensors: &mlp
+          - {hf: [gate_proj, up_proj], weight: [inner, embed]}
+          - {hf: down_proj, weight: [embed, inner]}
+      - {when: is_fused, hf: mlp.experts.gate_up_proj, shape: [experts, 2 * inner, embed]}
+      - {when: is_fused, hf: mlp.experts.down_proj, shape: [experts, embed, inner]}
+      - {when: not is_fused, for: {each: experts}, hf: "mlp.experts.{each}", tensors: *mlp}
 
 leave_out:
   - hf: model.mtp_layers.*

@@ -26,6 +26,37 @@ tensors:
       - {hf: norm_q.weight, maxtext: query_norm/scale, axes: head_dim}
       - {hf: norm_k.weight, maxtext: key_norm/scale, axes: head_dim}
 
+# config.json does not describe the generators, so each one is checked if the original has tensors of it.
+rest:
+  - when: shape('proj_in.weight') or shape('norm_moe_gen.weight') or
+      any_layer(shape('layers.{layer}.self_attn.add_q_proj.weight'))
+    tensors:
+      - {hf: norm_moe_gen, weight: [embed]}
+      - {hf: [proj_in, time_embedder.linear_1], weight: [embed, null], bias: true}
+      - {hf: time_embedder.linear_2, weight: [embed, embed], bias: true}
+      - {hf: proj_out, weight: ["shape('proj_in.weight')[1] ?? 0", embed], bias: true}
+      - for: {number: layers}
+        hf: layers.{number}
+        tensors:
+          - {hf: [input_layernorm_moe_gen, post_attention_layernorm_moe_gen], weight: [embed]}
+          - {hf: self_attn.add_q_proj, weight: [heads * head_dim, embed], bias: config.attention_bias}
+          - {hf: [self_attn.add_k_proj, self_attn.add_v_proj], weight: [kv_heads * head_dim, embed],
+             bias: config.attention_bias}
+          - {hf: self_attn.to_add_out, weight: [embed, heads * head_dim], bias: config.attention_bias}
+          - {hf: [self_attn.norm_added_q, self_attn.norm_added_k], weight: [head_dim]}
+          - {hf: [mlp_moe_gen.gate_proj, mlp_moe_gen.up_proj], weight: [mlp, embed]}
+          - {hf: mlp_moe_gen.down_proj, weight: [embed, mlp]}
+  - when: shape('audio_modality_embed') or shape('audio_proj_in.weight') or shape('audio_proj_out.weight')
+    tensors:
+      - {hf: audio_modality_embed, shape: [embed]}
+      - {hf: audio_proj_in, weight: [embed, null], bias: true}
+      - {hf: audio_proj_out, weight: ["shape('audio_proj_in.weight')[1] ?? 0", embed], bias: true}
+  - when: shape('action_modality_embed') or shape('action_proj_in.fc.weight') or shape('action_proj_out.fc.weight')
+    tensors:
+      - {hf: action_modality_embed, shape: [embed]}
+      - {hf: action_proj_in.bias, weight: [null, embed]}
+      - {hf: [action_proj_in.fc, action_proj_out.fc, action_proj_out.bias], weight: [null, null]}
+
 leave_out:
   - when: not multimodal
     hf: [blocks.*, merger.*, patch_embed.*, pos_embed.*, deepstack_merger_list.*]

@@ -1,7 +1,7 @@
 # What DeepSeek V4 and 4.1 share: several residual streams, a window over one shared key, and experts in every layer.
 # The rules have the names of transformers' modules, which adapters use. DeepSeek publishes others.
 version: 1
-include: [blocks/decoder]
+include: [blocks/decoder, blocks/dspark]
 
 defaults:
   vocab_size: 129280
@@ -100,9 +100,6 @@ tensors:
       - {hf: shared_experts, maxtext: shared_experts, include: blocks/mlp}
 
 leave_out:
-  - when: not predictions
-    hf: mtp.*
-    say: DSpark's draft layers, which MaxText has no place for
   - hf: [vision.*, aligner.*, image_*, "*.gate.bias_vl"]
     say: a tower, which the text model has no place for
 

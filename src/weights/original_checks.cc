@@ -41,10 +41,26 @@ std::string misshapen(const std::string& name, const Shape& stored, const std::s
                      fmt::join(stored, ", "), printable(wanted));
 }
 
-// Calls `action` with each tensor of the recipe's `rest`, and with the leaf of that name, or null.
-void for_each_described(
-    const ModelWeights& theirs, const RestOfModel& rest,
-    const std::function<void(const std::string&, const Value::List&, const Leaf*)>& action) {
+// A tensor that the recipe's `rest` calls for.
+struct Described {
+  std::string name;
+  Value::List shape;  // Null stands for any size.
+  const Leaf* stored = nullptr;
+
+  // Returns how the stored tensor differs, or an empty text.
+  [[nodiscard]] std::string misfit() const {
+    if (stored == nullptr) return fmt::format("it lacks {}, which its config calls for", printable(name));
+    const auto allows = [](const Value& wanted, std::int64_t size) {
+      return wanted.is_null() || wanted.integer() == size;
+    };
+    if (std::ranges::equal(shape, stored->tensor.shape(), allows)) return "";
+    const auto sizes = mapped(shape, [](const Value& size) { return size.is_null() ? "any" : size.json(); });
+    return misshapen(join(stored->path), stored->tensor.shape(), fmt::to_string(fmt::join(sizes, ", ")));
+  }
+};
+
+void for_each_described(const ModelWeights& theirs, const RestOfModel& rest,
+                        const std::function<void(const Described&)>& action) {
   Tree stored = theirs.found.tree;
   std::map<std::string, const Leaf*> by_name;
   for (const auto& [part, tree] : rest.parts()) {
@@ -60,7 +76,7 @@ void for_each_described(
   model.bind_tensors(stored);
   model.for_each_rest_tensor([&](const std::string& name, const Value::List& shape) {
     const auto found = by_name.find(name);
-    action(name, shape, found == by_name.end() ? nullptr : found->second);
+    action({name, shape, found == by_name.end() ? nullptr : found->second});
   });
 }
 
@@ -147,21 +163,9 @@ std::string misfit_of_rest(const ModelWeights& theirs, const RestOfModel& rest) 
   }
   std::string misfit;
   const std::optional<Error> refusal = refusal_of([&] {
-    for_each_described(
-        theirs, rest, [&](const std::string& name, const Value::List& shape, const Leaf* leaf) {
-          if (!misfit.empty()) return;
-          if (leaf == nullptr) {
-            misfit = fmt::format("it lacks {}, which its config calls for", printable(name));
-          } else if (!std::ranges::equal(shape, leaf->tensor.shape(),
-                                         [](const Value& wanted, std::int64_t size) {
-                                           return wanted.is_null() || wanted.integer() == size;
-                                         })) {
-            const auto sizes =
-                mapped(shape, [](const Value& size) { return size.is_null() ? "any" : size.json(); });
-            misfit =
-                misshapen(join(leaf->path), leaf->tensor.shape(), fmt::to_string(fmt::join(sizes, ", ")));
-          }
-        });
+    for_each_described(theirs, rest, [&](const Described& tensor) {
+      if (misfit.empty()) misfit = tensor.misfit();
+    });
   });
   return refusal ? first_line(*refusal) : misfit;
 }
@@ -170,8 +174,8 @@ std::vector<std::string> undescribed_parts(const ModelWeights& theirs, const Res
   std::set<Path> described;
   for (const Leaf& leaf : theirs.expected()) described.insert(leaf.path);
   std::ignore = refusal_of([&] {
-    for_each_described(theirs, rest, [&](const std::string&, const Value::List&, const Leaf* leaf) {
-      if (leaf != nullptr) described.insert(leaf->path);
+    for_each_described(theirs, rest, [&](const Described& tensor) {
+      if (tensor.stored != nullptr) described.insert(tensor.stored->path);
     });
   });
   std::vector<std::string> parts;

@@ -78,18 +78,95 @@ def kimi_k3():
     return with_tensors(m3_models.make_model, m3_models.kimi_k3() | dict(vision_config=tower), shapes)
 
 
+def with_layers(config, layers_of, shapes):
+    """Like with_tensors, and adds the layers that `layers_of` makes of the model's own."""
+
+    def build(folder):
+        model = with_tensors(stream_models.make_model, config, shapes)(folder.with_name("partial"))
+        return edited(model, folder, lambda weights: weights.update(layers_of(weights)))
+
+    return build
+
+
+def below(weights, prefix):
+    return {name.removeprefix(prefix): array for name, array in weights.items() if name.startswith(prefix)}
+
+
+DSPARK = dict(dspark_block_size=5, dspark_target_layer_ids=[3, 4], dspark_markov_rank=6)
+DSPARK_SHAPES = {"mtp.0.main_proj.weight": (48, 96), "mtp.0.main_norm.weight": 48, "mtp.1.norm.weight": 48}
+DSPARK_SHAPES["mtp.1.confidence_head.proj.weight"] = (1, 54)
+
+
+def drafts(weights, experts=5):
+    """A draft layer is one of the model's without its compressor and indexer, and may have fewer experts."""
+    unwanted = re.compile(rf"compressor|indexer|experts\.[{experts}-9]")
+    return {
+        f"mtp.{number}.{name}": array[:experts] if name.startswith("ffn.gate") else array
+        for name, array in below(weights, "layers.2.").items()
+        for number in range(2)
+        if not unwanted.search(name)
+    }
+
+
+def deepseek4():
+    shapes = DSPARK_SHAPES | {f"mtp.1.markov_head.markov_w{i}.weight": (112, 6) for i in (1, 2)}
+    shapes |= {"mtp.1.hc_head_fn": (3, 144), "mtp.1.hc_head_base": 3, "mtp.1.hc_head_scale": 1}
+    return with_layers(stream_models.deepseek4(num_nextn_predict_layers=0, **DSPARK), drafts, shapes)
+
+
+def hy4():
+    def prediction(weights):
+        layer = below(weights, "model.layers.5.")
+        return {f"model.mtp_layers.0.{name}": layer[name] for name in layer if not name.startswith("hc_")}
+
+    config = stream_models.hy4()
+    embed = config["hidden_size"]
+    shapes = dict(enorm=embed, hnorm=embed, final_layernorm=embed, eh_proj=(embed, 2 * embed))
+    return with_layers(config, prediction, {f"model.mtp_layers.0.{k}.weight": v for k, v in shapes.items()})
+
+
+def weaver(folder):
+    """The generators' names are those of diffusers' Cosmos3OmniTransformer."""
+    twins = dict(to_q="add_q_proj", to_k="add_k_proj", to_v="add_v_proj", to_out="to_add_out")
+    twins |= dict(norm_q="norm_added_q", norm_k="norm_added_k")
+    for module in ("mlp", "norm", "input_layernorm", "post_attention_layernorm"):
+        twins[module] = f"{module}_moe_gen"
+
+    def add_generators(weights):
+        for name in [name for name in weights if name.startswith(("layers.", "norm."))]:
+            weights[".".join(twins.get(key, key) for key in name.split("."))] = weights[name]
+        (embed,) = weights["norm.weight"].shape
+        biased = {"proj_in": (embed, 12), "proj_out": (12, embed)}
+        biased |= {"audio_proj_in": (embed, 5), "audio_proj_out": (5, embed)}
+        biased |= {"time_embedder.linear_1": (embed, 256), "time_embedder.linear_2": (embed, embed)}
+        tables = {"in.fc": 3 * embed, "in.bias": embed, "out.fc": 3 * embed, "out.bias": 3}
+        shapes = with_biases(biased) | {f"action_proj_{k}.weight": (2, size) for k, size in tables.items()}
+        shapes |= dict(audio_modality_embed=embed, action_modality_embed=embed)
+        weights |= {name: np.ones(shape, BF16) for name, shape in shapes.items()}
+
+    model = named_class.make_model(folder.with_name("language"), towers.weaver())
+    return edited(model, folder, add_generators)
+
+
+def with_biases(modules):
+    weights = {f"{name}.weight": shape for name, shape in modules.items()}
+    return weights | {f"{name}.bias": shape[0] for name, shape in modules.items()}
+
+
 def deepseek4_1():
     config = stream_models.deepseek4_1()
+    config["text_config"] |= DSPARK | dict(num_nextn_predict_layers=2, dspark_n_routed_experts=3)
     embed = config["text_config"]["hidden_size"]
     config["vision_config"] = dict(num_hidden_layers=1, hidden_size=8, intermediate_size=10, patch_size=2)
     biased = {"vision.patch_embed.proj": (8, 12), "aligner.w1": (embed, 72), "aligner.w2": (embed, embed)}
     biased |= {"vision.blocks.0.attn.wqkv": (24, 8), "vision.blocks.0.attn.wo": (8, 8)}
     plain = {"vision.norm": 8, "vision.blocks.0.norm1": 8, "vision.blocks.0.norm2": 8}
     plain |= {"vision.blocks.0.mlp.w1": (20, 8), "vision.blocks.0.mlp.w2": (8, 10)}
-    shapes = {f"{name}.weight": shape for name, shape in (biased | plain).items()}
-    shapes |= {f"{name}.bias": shape[0] for name, shape in biased.items()}
+    plain |= {"mtp.1.markov_head.embed": (112, 6), "mtp.1.markov_head.head": (112, 6)}
+    shapes = {f"{name}.weight": shape for name, shape in plain.items()} | with_biases(biased) | DSPARK_SHAPES
+    shapes |= {f"layers.{number}.ffn.gate.bias_vl": 5 for number in range(9)}
     shapes |= dict.fromkeys(["image_start", "image_newline", "image_end"], embed)
-    return with_tensors(stream_models.make_model, config, shapes)
+    return with_layers(config, lambda weights: drafts(weights, experts=3), shapes)
 
 
 def made_by(module, config):
@@ -105,7 +182,10 @@ MODELS = {
     "glm5.3": (made_by(m3_models, glm5_3()), "visual"),
     "flash-next": (made_by(m3_models, m3_models.CONFIGS["qwen3.8-flash-next"]), "visual"),
     "kimi-k3": (kimi_k3(), "vision|mm_projector"),
-    "deepseek4.1": (deepseek4_1(), "vision|aligner|image_"),
+    "deepseek4.1": (deepseek4_1(), "vision|aligner|image_|bias_vl|mtp"),
+    "deepseek4": (deepseek4(), "mtp"),
+    "hy4": (hy4(), "mtp"),
+    "weaver": (weaver, "moe_gen|add|proj_(in|out)|time_|modality"),
 }
 
 
@@ -230,3 +310,19 @@ def test_a_prediction_layer_that_lacks_its_mark_is_noticed(made, tmp_path):
     model, checkpoint = made("glm5.3", "--drop", "*layers.6.*")
     lacking = without(model, tmp_path / "lacking", "6.enorm")
     assert "prediction" in cli.refusal(checkpoint, tmp_path / "no", "--config", lacking)
+
+
+@pytest.mark.parametrize("family", ["deepseek4", "hy4", "weaver"])
+def test_a_part_that_transformers_does_not_save_may_be_absent(made, tmp_path, family):
+    model, checkpoint = made(family)
+    lacking = without(model, tmp_path / "lacking", MODELS[family][1])
+    cli.convert(checkpoint, tmp_path / "back", "--config", lacking)
+    assert_same_weights(tmp_path / "back", lacking)
+
+
+def test_a_prediction_layer_without_its_mark_is_not_taken_for_dspark(tmp_path):
+    model = stream_models.make_model(tmp_path, stream_models.deepseek4())
+    cli.convert(model, tmp_path / "maxtext", "--drop", "mtp.*")
+    lacking = without(model, tmp_path / "lacking", "enorm")
+    refusal = cli.refusal(unrecorded(tmp_path / "maxtext"), tmp_path / "no", "--config", lacking)
+    assert "it lacks mtp.0.enorm.weight" in refusal
