@@ -19,7 +19,8 @@ ccache = $(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache)
 # The demo and the tests may have different Pythons, and CMake would keep the headers of the first.
 with_python = -U '*Python*' -DTENSORFERRY_PYTHON=ON -DPython_EXECUTABLE=$(CURDIR)/$(1)/bin/python
 pytest := .venv/bin/python -m pytest --numprocesses=auto --maxprocesses=4
-unit_tests = seq 0 3 | GTEST_TOTAL_SHARDS=4 xargs -P $$(nproc) -I {} env GTEST_SHARD_INDEX={} \
+# A few tests take minutes, so small shards are what keeps every core busy.
+unit_tests = seq 0 31 | GTEST_TOTAL_SHARDS=32 xargs -P $$(nproc) -I {} env GTEST_SHARD_INDEX={} \
   $(1)/unit_tests --gtest_brief=1
 cxx_files = $(shell find include src tests -name '*.h' -o -name '*.cc')
 
