@@ -9,10 +9,12 @@ import shutil
 import maxtext.trainers.post_train.distillation.train_distill
 import maxtext.trainers.post_train.dpo.train_dpo  # Imported once, for all children.
 import numpy as np
+import pyarrow.parquet
 import pytest
 import yaml
 from flax import linen, nnx
 from maxtext.configs import types
+from maxtext.input_pipeline.input_pipeline_utils import KeepFeatures
 from maxtext.integration.tunix.tunix_adapter import HF_MODEL_CONFIGS
 from maxtext.utils import model_creation_utils
 from tunix.sft import checkpoint_manager, peft_trainer
@@ -117,6 +119,19 @@ def keep_first_logits(file):
     peft_trainer.PeftTrainer.train = train
 
 
+def offline_data(folder):
+    """The flags that distil from a teacher's stored logits, in a file that this writes."""
+    rows = dict(text=[5, 6, 7, 8], top_k_logits=4 * [[1.0, 0.5]], top_k_indices=4 * [[6, 7]])
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(400 * [rows]), folder / "offline.parquet")
+    return dict(offline_data_dir=folder / "offline.parquet", before=read_lists_as_arrays)
+
+
+def read_lists_as_arrays():
+    """In the child: MaxText would keep a parquet file's nested lists as arrays of objects."""
+    stock = KeepFeatures.map
+    KeepFeatures.map = lambda self, row: {k: np.array(list(v)) for k, v in stock(self, row).items()}
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("data", ["grain", "hf"])
 def test_distillation_of_two_models_from_hugging_face_resumes_and_exports(grain, tmp_path, data):
@@ -160,6 +175,11 @@ def test_distillation_of_two_models_from_hugging_face_resumes_and_exports(grain,
     assert_hooked(second, *ITEMS)
     assert same_steps(second, whole)
     assert_exports_trained_weights(second, tmp_path / "elsewhere", tmp_path / "out")
+    if data == "grain":
+        # Offline distillation loads no teacher, and its steps still know which one the run had.
+        assert run("parts", steps=6, **offline_data(tmp_path)).steps[-1] == 6
+        edited(teacher.rename(tmp_path / "first-teacher"), teacher, one_value_changed)
+        assert "the teacher is not" in run("parts", steps=8, status=2).log
 
 
 @pytest.mark.full

@@ -24,6 +24,13 @@ def _has_reference(plan: Plan) -> bool:
     return _entry.current.has_reference and plan.role == "trained" and not is_orpo
 
 
+def carry_over(plan: Plan) -> None:
+    """A resume may load no frozen model, as offline distillation does, and its steps must still record it."""
+    if plan.is_resume and plan.source:
+        stored = plan.source.provenance
+        plan.record |= {key: stored[key] for key in (PATH, SUMS, TEACHER_FLAGS) if key in stored}
+
+
 def require_named(plan: Plan) -> None:
     """Without load_parameters_path, MaxText would give the reference model random weights."""
     if not _has_reference(plan):

@@ -75,6 +75,7 @@ def decide(plan: Plan, config_class: Any) -> None:
     elif plan.for_orbax:
         logger.warning("Orbax's manager keeps the steps of this run, with the hook: %s", plan.for_orbax)
     _refuse_ignored_flags(plan)
+    _frozen.carry_over(plan)
     _frozen.require_named(plan)
 
 
