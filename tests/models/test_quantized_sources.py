@@ -116,6 +116,19 @@ def test_modelopt_nvfp4(tiny, tmp_path, marker):
     assert_read_as(source, write_model(tmp_path / "twin", read_config(model), plain), tmp_path)
 
 
+def test_modelopt_mxfp8(tiny, tmp_path):
+    model, rng = tiny("qwen3", **DENSE), np.random.default_rng(0)
+    packed, plain = read_weights(model), read_weights(model)
+    for name in [name for name in plain if name.endswith("_proj.weight")]:
+        rows, columns = plain[name].shape
+        codes = packed[name] = rng.uniform(-448, 448, (rows, columns)).astype(FP8)
+        exponents = packed[name + "_scale"] = rng.integers(110, 120, (rows, columns // 32), np.uint8)
+        plain[name] = (codes.astype("f4") * exponents.view(E8M0).astype("f4").repeat(32, axis=1)).astype(BF16)
+    stated = dict(quantization_config=dict(quant_method="modelopt", quant_algo="MXFP8"))
+    source = write_model(tmp_path / "packed", read_config(model) | stated, packed)
+    assert_read_as(source, write_model(tmp_path / "twin", read_config(model), plain), tmp_path)
+
+
 @pytest.mark.parametrize("block", [128, 32])
 def test_deepseek_v4_s_fp8_and_fp4_with_exponents_for_scales(tiny, tmp_path, block):
     model, rng = tiny("qwen3-moe", **DENSE, moe_intermediate_size=64), np.random.default_rng(0)

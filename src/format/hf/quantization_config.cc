@@ -87,7 +87,8 @@ StatedForms stated_forms(const Value& quantization) {
     throw unreadable_form(method.is_null() ? "as its config says in " + quantization.json().substr(0, 100)
                                            : "by the quant_method " + method.plain());
   }
-  if (algorithm.is_null() || is_among(algorithm.plain(), {"FP8", "FP8_PER_CHANNEL_PER_TOKEN"})) return {};
+  if (algorithm.is_null() || is_among(algorithm.plain(), {"FP8", "FP8_PER_CHANNEL_PER_TOKEN", "MXFP8"}))
+    return {};
   if (!is_among(algorithm.plain(), {"NVFP4", "W4A16_NVFP4"}))
     throw unreadable_form("as " + algorithm.plain());
   return {.has_modelopt_float4 = true};

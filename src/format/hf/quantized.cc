@@ -55,7 +55,7 @@ Tensor from_fp8(const Tensor& weight, const Tensor& scales, const StatedForms& f
   const Shape& shape = weight.shape();
   std::optional<Shape> block = block_that_fits(shape, scales, forms.float8_blocks);
   // MXFP8 may stand among the weights of a model whose config names other blocks.
-  if (!block && scales.dtype() == DType::kFloat8E8m0fnu)
+  if (!block && (scales.dtype() == DType::kFloat8E8m0fnu || scales.dtype() == DType::kUint8))
     block = block_that_fits(shape, scales, {{Shape{1, kMxGroup}}});
   if (block) return dequantize({BlockCodes::Kind::kFloat8, weight, scales, *block}, dtype);
   if (forms.has_one_block)
