@@ -34,7 +34,9 @@ let:
   hashed: layer < hash_layers
   chosen: config.num_experts_per_tok
   prediction_mark: 'mtp.{layer}.enorm.weight'
-  draft_layers: config.n_mtp_layers ?? len(config.dspark_target_layer_ids)
+  # The published config counts one prediction layer, however many draft layers there are.
+  draft_layers: config.n_mtp_layers ?? (config.num_nextn_predict_layers if (config.num_nextn_predict_layers ?? 0) > 1
+    else len(config.dspark_target_layer_ids))
   layer_list: ('mtp' if predicts else 'model.layers')
   first_layer: layers if predicts else 0
   key_norm: ('norm' if prefix == 'saved' and not predicts else 'kv_norm')

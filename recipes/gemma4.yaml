@@ -27,6 +27,7 @@ let:
   layer_input: config.hidden_size_per_layer_input ?? 0
   sharing_layers: config.num_kv_shared_layers ?? 0
   small: layer_input or sharing_layers
+  has_unlisted_parts: sharing_layers
   cycle: 5 if small and config.layer_types[4] == 'full_attention' else 6
   keyed_layers: layers - sharing_layers
   has_key: layer < keyed_layers

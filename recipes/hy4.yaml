@@ -71,13 +71,12 @@ tensors:
 
 # The prediction layer has an indexer of its own, and one residual stream.
 rest:
-  - when: shape('model.mtp_layers.0.self_attn.o_proj.weight') or shape('model.mtp_layers.0.input_layernorm.weight') or
-      shape('model.mtp_layers.0.mlp.gate.weight')
+  - when: shape('model.mtp_layers.*')
     let:
-      is_fused: not shape('model.mtp_layers.0.mlp.experts.0.up_proj.weight') and
-        not shape('model.mtp_layers.0.mlp.experts.0.down_proj.weight')
+      is_fused: not shape('model.mtp_layers.*.experts.*.weight')
       inner: expert_mlp
-    hf: mtp_layers.0
+    for: {number: "max(config.num_nextn_predict_layers ?? 1, 1)"}
+    hf: mtp_layers.{number}
     tensors:
       - {hf: eh_proj, weight: [embed, 2 * embed]}
       - {hf: [enorm, hnorm, input_layernorm, post_attention_layernorm, final_layernorm], weight: [embed]}

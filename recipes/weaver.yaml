@@ -8,6 +8,7 @@ let:
   prefix: ('diffusers' if outer.text_config else 'plain')
   export_prefix: null # transformers loads each of these forms
   diffusers_names: prefix == 'diffusers'
+  has_unlisted_parts: true
 
 choices:
   prefix:
@@ -28,8 +29,7 @@ tensors:
 
 # config.json does not describe the generators, so each one is checked if the original has tensors of it.
 rest:
-  - when: shape('proj_in.weight') or shape('norm_moe_gen.weight') or
-      any_layer(shape('layers.{layer}.self_attn.add_q_proj.weight'))
+  - when: shape('*moe_gen*') or shape('layers.*add*') or shape('proj_*') or shape('time_embedder.*')
     tensors:
       - {hf: norm_moe_gen, weight: [embed]}
       - {hf: [proj_in, time_embedder.linear_1], weight: [embed, null], bias: true}
@@ -46,12 +46,12 @@ rest:
           - {hf: [self_attn.norm_added_q, self_attn.norm_added_k], weight: [head_dim]}
           - {hf: [mlp_moe_gen.gate_proj, mlp_moe_gen.up_proj], weight: [mlp, embed]}
           - {hf: mlp_moe_gen.down_proj, weight: [embed, mlp]}
-  - when: shape('audio_modality_embed') or shape('audio_proj_in.weight') or shape('audio_proj_out.weight')
+  - when: shape('audio_*')
     tensors:
       - {hf: audio_modality_embed, shape: [embed]}
       - {hf: audio_proj_in, weight: [embed, null], bias: true}
       - {hf: audio_proj_out, weight: ["shape('audio_proj_in.weight')[1] ?? 0", embed], bias: true}
-  - when: shape('action_modality_embed') or shape('action_proj_in.fc.weight') or shape('action_proj_out.fc.weight')
+  - when: shape('action_*')
     tensors:
       - {hf: action_modality_embed, shape: [embed]}
       - {hf: action_proj_in.bias, weight: [null, embed]}

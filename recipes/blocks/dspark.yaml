@@ -3,8 +3,7 @@
 version: 1
 
 let:
-  has_drafts: not predictions and (shape('mtp.0.main_proj.weight') or
-    any_layer(shape('mtp.{layer}.attn_norm.weight') or shape('mtp.{layer}.confidence_head.proj.weight')))
+  has_drafts: not predictions and shape('mtp.*')
   is_dspark: has_drafts and config.dspark_block_size and config.dspark_target_layer_ids
   last_draft: 'mtp.{draft_layers - 1}'
   markov_rank: config.dspark_markov_rank ?? 256
@@ -46,3 +45,8 @@ leave_out:
   - when: not predictions
     hf: mtp.*
     say: DSpark's draft layers, which MaxText has no place for
+
+export:
+  - when: config.dspark_block_size and not predictions and not complete
+    set: {dspark_block_size: 0}
+    say: config.json now turns DSpark off, since the checkpoint has no draft layers

@@ -30,6 +30,7 @@ let:
   rotates_part: true
   maxtext_rotates_part: true
   left_out_layer: ('mtp.layers.0')
+  has_unlisted_parts: config.mtp_num_hidden_layers == null
 
 layers:
   scheme: hybrid

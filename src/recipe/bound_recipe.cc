@@ -88,7 +88,11 @@ void BoundRecipe::bind_tensors(const Tree& tree) {
   }
   tensors_ = tensors;
   scope_.set_shapes([tensors](const std::string& name) {
-    const auto found = tensors->find(name);
+    const auto is_match = [&](const auto& entry) {
+      return entry.second.rank() > 0 && fits(entry.first, name);
+    };
+    const bool is_pattern = name.find('*') != std::string::npos;
+    const auto found = is_pattern ? std::ranges::find_if(*tensors, is_match) : tensors->find(name);
     if (found == tensors->end()) return Value();
     return Value(Value::List(found->second.shape().begin(), found->second.shape().end()));
   });

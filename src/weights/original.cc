@@ -319,7 +319,10 @@ void Original::say_how_to_get_rest(const ModelWeights& weights, Converted& out) 
     return std::ranges::none_of(out.tree,
                                 [&](const Leaf& leaf) { return join(leaf.path).starts_with(part.first); });
   };
-  if (!is_cut && std::ranges::none_of(weights.record.original_sums, is_lacking)) return;
+  // Without a record, only the original's own tensors show whether it has such parts.
+  const bool may_lack = unreadable_ && weights.record.original.empty() && !weights.record.complete &&
+                        weights.model.variable("has_unlisted_parts").is_true();
+  if (!is_cut && !may_lack && std::ranges::none_of(weights.record.original_sums, is_lacking)) return;
   if (unreadable_ && !options_.model.allow.mismatch)
     throw advise(*unreadable_, {}, "to export the text model alone, add --text-only");
   out.add(findings_);

@@ -1,6 +1,8 @@
 """A stock checkpoint has no fingerprint, so its original must have every tensor that the config calls for."""
 
+import json
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -326,3 +328,30 @@ def test_a_prediction_layer_without_its_mark_is_not_taken_for_dspark(tmp_path):
     lacking = without(model, tmp_path / "lacking", "enorm")
     refusal = cli.refusal(unrecorded(tmp_path / "maxtext"), tmp_path / "no", "--config", lacking)
     assert "it lacks mtp.0.enorm.weight" in refusal
+
+
+@pytest.mark.parametrize("family", ["deepseek4", "weaver"])
+def test_a_truncated_original_stops_the_export_of_a_part_that_no_config_counts(made, tmp_path, family):
+    model, checkpoint = made(family, *["--multimodal"] * (family == "weaver"))
+    damaged = shutil.copytree(model, tmp_path / "damaged")
+    shard = max(damaged.glob("*.safetensors"))
+    shard.write_bytes(shard.read_bytes()[:-100])
+    assert "the rest of the model cannot come" in cli.refusal(
+        checkpoint, tmp_path / "no", "--config", damaged
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "kept"), [("deepseek4", "ffn.experts"), ("hy4", "eh_proj"), ("weaver", "mlp_moe_gen")]
+)
+def test_a_few_tensors_of_a_part_do_not_pass_for_all_of_it(made, tmp_path, family, kept):
+    model, checkpoint = made(family)
+    lacking = without(model, tmp_path / "lacking", f"^(?!.*{kept}).*({MODELS[family][1]})")
+    assert "it lacks" in cli.refusal(checkpoint, tmp_path / "no", "--config", lacking)
+
+
+def test_an_export_without_draft_layers_turns_dspark_off(made, tmp_path):
+    model, checkpoint = made("deepseek4")
+    for flags, block_size in [([], 5), (["--text-only"], 0)]:
+        cli.convert(checkpoint, back := tmp_path / str(block_size), "--config", model, *flags)
+        assert json.loads((back / "config.json").read_text())["dspark_block_size"] == block_size
