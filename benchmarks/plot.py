@@ -8,6 +8,8 @@ from matplotlib.figure import Figure
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/performance.md"
 OURS, PEERS = "#2a78b5", "#b9bec4"
+# A bar of more than this share leaves no space for its label beside it, so the label goes inside.
+LONG_BAR = 0.5
 
 
 def main() -> None:
@@ -19,12 +21,14 @@ def main() -> None:
     for place, (_, ours, _, peer, theirs, _, speed_up) in enumerate(rows):
         our_seconds, their_seconds = ours.split()[0], theirs.split()[0]
         share = float(our_seconds) / float(their_seconds)
-        axes.barh(place, 1, 0.72, color=PEERS, label="the tool that it is compared with" * (place == 0))
-        axes.barh(place, share, 0.72, color=OURS, label="tensorferry" * (place == 0))
-        axes.text(share + 0.01, place, f"{our_seconds} s, {speed_up} as fast", va="center", fontsize=9)
+        axes.barh(place, 1, 0.8, color=PEERS, label="the tool that it is compared with" * (place == 0))
+        axes.barh(place, share, 0.6, color=OURS, label="tensorferry" * (place == 0))
+        start, color = (0, "white") if share > LONG_BAR else (share, "black")
+        label = f"{our_seconds} s, {speed_up} as fast"
+        axes.text(start + 0.01, place, label, color=color, va="center", fontsize=9)
         axes.text(max(share, 1) + 0.01, place, f"{peer}: {their_seconds} s", va="center", fontsize=9)
     axes.set_yticks(range(len(rows)), [row[0] for row in rows], fontsize=9)
-    axes.set(xlim=(0, 1.45), xticks=[], ylim=(len(rows) - 0.5, -0.5))
+    axes.set(xlim=(0, 1.65), xticks=[], ylim=(len(rows) - 0.5, -0.5))
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
     figure.legend(loc="outside lower center", ncols=2, frameon=False, reverse=True)
