@@ -48,12 +48,9 @@ def from_pretrained(
 ) -> Any:
     """MaxText would first initialise the weights that it is about to read."""
     plan = _plan.of(config)
-    if model_mode != "train" and not config.attention.startswith("vllm") and config.lora.lora_restore_path:
-        raise Error(
-            "decoding would ignore lora.lora_restore_path",
-            fix="merge the adapter, and decode from that:\n"
-            "  tensorferry convert BASE MERGED --to maxtext --adapter ADAPTER",
-        )
+    is_for_vllm = config.attention.startswith("vllm")
+    if model_mode != "train" and not is_for_vllm:
+        _refuse_adapter_in_decoding(config)
     if wrap_with_tunix_adapter:
         _list_for_tunix(plan)
     if plan.for_stock_loader:
@@ -63,17 +60,30 @@ def from_pretrained(
     elif "weights_path" not in (source := _own_steps(plan) or _sources.of(config)):
         made = proceed()
     else:
-        # With no scan_layers flag MaxText takes the checkpoint's layout. With one, the restore adapts.
-        if "scan_layers" not in {*plan.given, *getattr(config, "_pydantic_config", config).model_fields_set}:
-            config = verify_and_sync_scan_layers(config)
+        config = _with_layout(config, plan)
         model, models_mesh = _loaded(config, source, (mesh, devices, model_mode, rng_key), quant_mode_str)
         if wrap_with_tunix_adapter:
             with jax.set_mesh(models_mesh):
                 model = _with_tunix_adapter(model, config, tokenizer_pad_id)
         made = model if mesh else (model, models_mesh)
-    if model_mode == "train" and not config.attention.startswith("vllm"):
+    if model_mode == "train" and not is_for_vllm:
         _frozen.require_unchanged(plan, made if mesh else made[0])
     return made
+
+
+def _refuse_adapter_in_decoding(config: Any) -> None:
+    if config.lora.lora_restore_path:
+        raise Error(
+            "decoding would ignore lora.lora_restore_path",
+            fix="merge the adapter, and decode from that:\n"
+            "  tensorferry convert BASE MERGED --to maxtext --adapter ADAPTER",
+        )
+
+
+def _with_layout(config: Any, plan: _plan.Plan) -> Any:
+    """With no scan_layers flag MaxText takes the checkpoint's layout. With one, the restore adapts."""
+    flags = {*plan.given, *getattr(config, "_pydantic_config", config).model_fields_set}
+    return config if "scan_layers" in flags else verify_and_sync_scan_layers(config)
 
 
 def _loaded(config: Any, source: dict[str, Any], how: tuple[Any, ...], quant_mode: str) -> tuple[Any, Any]:
