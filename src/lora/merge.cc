@@ -312,9 +312,12 @@ Merged merge_named(Checkpoint& base, const ConvertOptions& options, const Checkp
                  "name the base model first, and the adapter with --adapter");
   }
   return naming("merging " + printable(given.path), [&] {
-    Checkpoint adapter = opened != nullptr ? *opened : open_adapter(given.path);
+    const auto whole =
+        std::make_shared<const Checkpoint>(opened != nullptr ? *opened : open_adapter(given.path));
+    Checkpoint adapter = *whole;
     const std::vector<LeftOut> dropped = drop_tensors(adapter.tree, options.drop);
     Merged merged = merge_adapter(base, {adapter, given}, options);
+    merged.adapter = whole;
     append(merged.left_out, dropped);
     merged.notes.insert(merged.notes.begin(), adapter.notes.begin(), adapter.notes.end());
     return merged;

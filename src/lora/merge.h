@@ -8,6 +8,8 @@ struct Merged : Findings {
   std::optional<std::string> config;  // the text of config.json, if the merge changes it
   std::set<std::string>
       unplaced;  // those of `left_out` that adapt a part which the base lacks, such as a tower
+  // The adapter that the options name. It is opened only once, since a run may meanwhile commit a newer step.
+  std::shared_ptr<const Checkpoint> adapter;
 };
 
 // Changes `base.tree`. `options.to` is the output's format. Throws Error::Kind::kMismatch if the adapter does

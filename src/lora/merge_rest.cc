@@ -6,14 +6,13 @@
 
 namespace tensorferry::lora {
 
-void merge_into_rest(const std::set<Path>& taken, ConvertOptions options, const Checkpoint* opened,
-                     Merged& merged, Converted& out) {
+void merge_into_rest(const std::set<Path>& taken, ConvertOptions options, Merged& merged, Converted& out) {
   if (taken.empty() || merged.unplaced.empty()) return;
   Checkpoint whole = *out.original;
   std::map<Path, Tensor> stored;
   for (const Leaf& leaf : whole.tree) stored[leaf.path] = leaf.tensor;
   options.model.allow.base = true;  // The source has been checked, and is the adapter's real base.
-  std::ignore = merge_named(whole, options, opened);
+  std::ignore = merge_named(whole, options, merged.adapter.get());
   std::map<Path, Tensor> changed;
   for (const Leaf& leaf : whole.tree) {
     const auto before = stored.find(leaf.path);

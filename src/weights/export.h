@@ -29,6 +29,7 @@ struct Converted : Findings {
   ModelFiles item_files;  // to be copied, by their names in the step
 
   std::shared_ptr<const Checkpoint> original;  // the model that some of `tree` is taken from (original.h)
+  std::shared_ptr<const Checkpoint> adapter;   // the one that --adapter has merged into `tree`
 };
 
 // Returns an output with no tree yet, which has the family, the files and the notes of `resolved`.

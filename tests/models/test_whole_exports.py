@@ -1,6 +1,5 @@
 """An export takes what its checkpoint never held from the original."""
 
-import json
 import shutil
 
 import numpy as np
@@ -11,12 +10,12 @@ from support import cli, m3_models, named_class, stream_models
 from support.families import TOKENS
 from support.weights import (
     BF16,
+    adapter_of,
     assert_same_weights,
     edited,
     read_config,
     read_weights,
     unrecorded,
-    write_weights,
 )
 
 TOWER = "model.visual.blocks.1.mlp.linear_fc1.weight"
@@ -328,22 +327,6 @@ def test_a_resized_model_gets_the_prediction_layer_that_its_run_did_without(tmp_
     cli.convert(model, tmp_path / "maxtext", "--vocab-size", 120)
     assert cli.convert(tmp_path / "maxtext", tmp_path / "back", "--drop", "mtp_block")["warnings"] == []
     assert_same_weights(tmp_path / "back", tmp_path / "wanted")
-
-
-def adapter_of(model, folder, modules, saved=()):
-    """A PEFT adapter with random factors for `modules`, and new values for the weights `saved`."""
-    weights, draw = read_weights(model), np.random.default_rng(0)
-    tensors = {f"{name}.weight": draw.normal(size=weights[f"{name}.weight"].shape) for name in saved}
-    for name in modules:
-        outputs, inputs = weights[f"{name}.weight"].shape
-        tensors[f"{name}.lora_A.weight"] = draw.normal(size=(4, inputs))
-        tensors[f"{name}.lora_B.weight"] = draw.normal(size=(outputs, 4))
-    folder.mkdir()
-    tensors = {f"base_model.model.{name}": array.astype(BF16) for name, array in tensors.items()}
-    write_weights(folder / "adapter_model.safetensors", tensors)
-    config = dict(peft_type="LORA", r=4, lora_alpha=8, target_modules=modules, modules_to_save=list(saved))
-    (folder / "adapter_config.json").write_text(json.dumps(config))
-    return folder
 
 
 ADAPTED = ["model.language_model.layers.3.self_attn.o_proj", "model.visual.blocks.0.attn.qkv"]

@@ -99,3 +99,19 @@ def unrecorded(checkpoint):
     (checkpoint / "0/items/tensorferry.json").unlink()
     shutil.rmtree(checkpoint / "0/items/huggingface")
     return checkpoint
+
+
+def adapter_of(model, folder, modules, saved=(), seed=0):
+    """A PEFT adapter with random factors for `modules`, and new values for the weights `saved`."""
+    weights, draw = read_weights(model), np.random.default_rng(seed)
+    tensors = {f"{name}.weight": draw.normal(size=weights[f"{name}.weight"].shape) for name in saved}
+    for name in modules:
+        outputs, inputs = weights[f"{name}.weight"].shape
+        tensors[f"{name}.lora_A.weight"] = draw.normal(size=(4, inputs))
+        tensors[f"{name}.lora_B.weight"] = draw.normal(size=(outputs, 4))
+    folder.mkdir()
+    tensors = {f"base_model.model.{name}": array.astype(BF16) for name, array in tensors.items()}
+    write_weights(folder / "adapter_model.safetensors", tensors)
+    config = dict(peft_type="LORA", r=4, lora_alpha=8, target_modules=modules, modules_to_save=list(saved))
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return folder

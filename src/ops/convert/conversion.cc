@@ -9,9 +9,9 @@
 #include "core/names.h"
 #include "core/text.h"
 #include "destination/destination.h"
-#include "format/any/open.h"
 #include "format/orbax/writer.h"
 #include "format/safetensors/reader.h"
+#include "store/any/locate.h"
 #include "store/local_store.h"
 #include "store/scratch.h"
 #include "weights/scheme_plan.h"
@@ -65,6 +65,10 @@ std::string stamp(const Location& checkpoint, bool is_nested, const Location& ou
     hash.add(entry.size, entry.version);
   }
   return hash.text();
+}
+
+std::string stamp(const Checkpoint& checkpoint, const Location& output) {
+  return stamp(checkpoint.location, checkpoint.format == Checkpoint::Format::kOrbax, output);
 }
 
 std::string stamp(const Converted& converted) {
@@ -157,17 +161,12 @@ Fingerprint Conversion::fingerprint() const {
                   {kAdapterFiles, ""},
                   {kModel, stamp(converted)},
                   {kUnits, stamp(writer())}};
-  if (const auto& original = converted.original) {
-    all[kOriginalFiles] =
-        stamp(original->location, original->format == Checkpoint::Format::kOrbax, destination.place);
-  }
+  if (converted.original) all[kOriginalFiles] = stamp(*converted.original, destination.place);
   for (const Location& item : averaged.earlier_items)
     all[kSourceFiles] += stamp(item, true, destination.place);
-  if (!adapter.path.empty()) {
-    const Checkpoint opened = open_checkpoint(adapter.path);
-    all["--adapter"] = opened.location.resolved().path;
-    all[kAdapterFiles] =
-        stamp(opened.location, opened.format == Checkpoint::Format::kOrbax, destination.place);
+  if (const auto& merged = converted.adapter) {
+    all["--adapter"] = merged->location.resolved().path;
+    all[kAdapterFiles] = stamp(*merged, destination.place);
   }
   return all;
 }

@@ -50,10 +50,9 @@ void require_inputs_spared(const Conversion& conversion, const Sources& sources)
   std::vector<Input> inputs;
   if (sources.stored) inputs.push_back(*sources.stored);
   for (const Location& item : conversion.averaged.earlier_items) inputs.push_back({"source", item, item});
-  if (const std::string& path = options.adapter.path; !path.empty() && sources.live_adapter == nullptr) {
-    const Checkpoint adapter = lora::open_adapter(path);
-    inputs.push_back({"adapter", locate(path), adapter.location});
-    if (const std::optional<Input> base = recorded_base(adapter)) inputs.push_back(*base);
+  if (const auto& adapter = conversion.converted.adapter; adapter && sources.live_adapter == nullptr) {
+    inputs.push_back({"adapter", locate(options.adapter.path), adapter->location});
+    if (const std::optional<Input> base = recorded_base(*adapter)) inputs.push_back(*base);
   }
   if (sources.base) inputs.push_back(*sources.base);
   if (const std::string& path = options.model.config; !path.empty())

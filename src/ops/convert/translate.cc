@@ -48,7 +48,6 @@ class Translator {
   }
 
   Converted run(const Checkpoint* adapter) && {
-    adapter_ = adapter;
     const bool rounds =
         !options_.adapter.path.empty() || (dtype_ && dtype_ != DType::kFloat32) || record_.rounded;
     if (options_.text_only && options_.multimodal)
@@ -62,7 +61,7 @@ class Translator {
     const std::vector<LeftOut> dropped = drop_tensors(source_.tree, options_.drop);
     if (options_.adapter.path.empty()) require_dropped(dropped, options_.drop);
     if (is_maxtext_ && !dropped.empty()) forget_dropped();
-    merge_adapter();
+    merge_adapter(adapter);
     append(merged_.left_out, dropped);
     require_dropped(merged_.left_out, options_.drop);
     if (options_.vocab_size != 0) resize();
@@ -88,6 +87,7 @@ class Translator {
     if (!dropped.empty() && renames()) out_.provenance.erase("complete");
     if (out_.library != nullptr) out_.tree = wrap_library(std::move(out_.tree), *out_.library);
     out_.to = to_;
+    out_.adapter = merged_.adapter;
     out_.files = with_named_tokenizer(std::move(out_.files), options_.model.tokenizer);
     out_.must_be_finite =
         to_ == Target::kHuggingFace || to_ == Target::kPeft || !options_.adapter.path.empty();
@@ -136,7 +136,7 @@ class Translator {
   }
 
   // Merges the adapter that is named, or one that an export would otherwise drop.
-  void merge_adapter() {
+  void merge_adapter(const Checkpoint* live_adapter) {
     const AdapterOptions& given = options_.adapter;
     const bool is_named = !given.path.empty();
     const bool keeps_tree = to_ == Target::kOrbax || to_ == Target::kSafetensors;
@@ -162,7 +162,7 @@ class Translator {
     }
     if (!is_named && (content_ != Content::kFactorsAndBase || !renames())) return;
     if (is_named && !is_maxtext_ && library_ == nullptr && renames()) unmerged_ = source_;
-    merged_ = lora::merge_named(source_, options_, adapter_);
+    merged_ = lora::merge_named(source_, options_, live_adapter);
     // The merged tree's `step` is not the source's, so an export does not name it as left out.
     if (is_maxtext_ && renames())
       std::erase_if(source_.tree, [](const Leaf& leaf) { return leaf.path == Path{{"step"}}; });
@@ -216,7 +216,7 @@ class Translator {
     }
     if (original) {
       out_ = export_hf(*weights, dtype_);
-      lora::merge_into_rest(original->complete(*weights, out_), options_, adapter_, merged_, out_);
+      lora::merge_into_rest(original->complete(*weights, out_), options_, merged_, out_);
       if (!dtype_ && options_.scheme.empty()) export_fp8_kernels(*weights, out_);
     } else if (to_ == Target::kLibrary) {
       out_ = export_library(*weights, library_named(options_.library), dtype_, options_.resources);
@@ -408,7 +408,6 @@ class Translator {
   Checkpoint source_;
   std::optional<Checkpoint> unchanged_;  // the source before --drop and --vocab-size
   std::optional<Checkpoint> unmerged_;   // a Hugging Face source before the merge
-  const Checkpoint* adapter_ = nullptr;  // the named adapter, if it is in memory
   ConvertOptions options_;
   std::optional<DType> dtype_;
   ConversionRecord record_;
