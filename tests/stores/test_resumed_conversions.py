@@ -13,7 +13,7 @@ from benchmarks import generate, shapes
 from support import cli, stock_orbax
 from support.conditions import assert_mentions, files
 from support.preempted import JOURNAL, converting, journal_of, resumed_share, stopped
-from support.weights import digests, edited, flatten, read_weights
+from support.weights import adapter_of, digests, edited, flatten, read_weights
 
 FORMS = {
     "maxtext": ("out",),
@@ -211,3 +211,16 @@ def test_fifty_conversions_killed_at_random(midsize, tmp_path, form):
         went_on += any(note.startswith("resumed") for note in last["notes"])
         shutil.rmtree(tmp_path / "try")
     assert went_on > 0
+
+
+def test_a_merge_does_not_go_on_with_other_factors_or_another_alpha(midsize, tmp_path):
+    modules = [f"model.layers.0.mlp.{name}" for name in ("up_proj", "down_proj")]
+    adapter = adapter_of(midsize, tmp_path / "adapter", modules)
+    words = (midsize, tmp_path / "out", "--to", "hf", "--adapter", adapter / "adapter_model.safetensors")
+    stopped(*words)
+    message = cli.error("convert", *words, "--resume", "--drop", "up_proj.lora_*")
+    assert_mentions(message, "--drop was not given and is up_proj.lora_*")
+
+    config = adapter / "adapter_config.json"
+    config.write_text(config.read_text().replace('"lora_alpha": 8', '"lora_alpha": 16'))
+    assert_mentions(cli.error("convert", *words, "--resume"), "the adapter's files")

@@ -5,11 +5,13 @@
 #include <xxhash.h>
 
 #include <algorithm>
+#include <set>
 
 #include "core/names.h"
 #include "core/text.h"
 #include "destination/destination.h"
 #include "format/orbax/writer.h"
+#include "format/peft/reader.h"
 #include "format/safetensors/reader.h"
 #include "store/any/locate.h"
 #include "store/local_store.h"
@@ -69,6 +71,14 @@ std::string stamp(const Location& checkpoint, bool is_nested, const Location& ou
 
 std::string stamp(const Checkpoint& checkpoint, const Location& output) {
   return stamp(checkpoint.location, checkpoint.format == Checkpoint::Format::kOrbax, output);
+}
+
+// An adapter's settings may lie outside its location: beside its one file, or in the metadata of its step.
+std::string stamp_of_settings(const Checkpoint& adapter) {
+  Hash hash;
+  hash.add(adapter.step_content.metadata);
+  if (const std::optional<Location> config = lora::config_file(adapter)) hash.add(config->read(kGiB));
+  return hash.text();
 }
 
 std::string stamp(const Converted& converted) {
@@ -137,36 +147,38 @@ Fingerprint Conversion::fingerprint() const {
   const Compression compression =
       is_orbax(converted.to) ? orbax::compression_in(destination.place.store->traits(), options.orbax)
                              : Compression::kNone;
-  Fingerprint all{{"tensorferry's version", TENSORFERRY_VERSION},
-                  {"the source", source_.resolved().path},
-                  {kSourceFiles, stamp(source_, is_orbax_source_, destination.place)},
-                  {"--to", name_of(converted.to, options.library)},
-                  {"--layout", converted.layout ? name(kLayoutNames, *converted.layout) : ""},
-                  {"--dtype", options.dtype},
-                  {"--scheme", options.scheme},
-                  {"--params-only", flag(options.params_only)},
-                  {"--multimodal", flag(options.multimodal)},
-                  {"--text-only", flag(options.text_only)},
-                  {kOriginalFiles, ""},
-                  {"--compress", name(kCompressionNames, compression)},
-                  {"--zarr", std::to_string(options.orbax.zarr)},
-                  {"--no-ocdbt", flag(!options.orbax.ocdbt)},
-                  {"--model", options.model.model},
-                  {"--allow nan", flag(options.model.allow.nan)},
-                  {"--lora-alpha", adapter.alpha ? fmt::to_string(*adapter.alpha) : ""},
-                  {"--quantize", adapter.quantize},
-                  {"--average", options.average},
-                  {"--vocab-size", options.vocab_size == 0 ? "" : std::to_string(options.vocab_size)},
-                  {"--adapter", ""},
-                  {kAdapterFiles, ""},
-                  {kModel, stamp(converted)},
-                  {kUnits, stamp(writer())}};
+  Fingerprint all{
+      {"tensorferry's version", TENSORFERRY_VERSION},
+      {"the source", source_.resolved().path},
+      {kSourceFiles, stamp(source_, is_orbax_source_, destination.place)},
+      {"--to", name_of(converted.to, options.library)},
+      {"--layout", converted.layout ? name(kLayoutNames, *converted.layout) : ""},
+      {"--dtype", options.dtype},
+      {"--scheme", options.scheme},
+      {"--params-only", flag(options.params_only)},
+      {"--multimodal", flag(options.multimodal)},
+      {"--text-only", flag(options.text_only)},
+      {kOriginalFiles, ""},
+      {"--compress", name(kCompressionNames, compression)},
+      {"--zarr", std::to_string(options.orbax.zarr)},
+      {"--no-ocdbt", flag(!options.orbax.ocdbt)},
+      {"--model", options.model.model},
+      {"--allow nan", flag(options.model.allow.nan)},
+      {"--lora-alpha", adapter.alpha ? fmt::to_string(*adapter.alpha) : ""},
+      {"--quantize", adapter.quantize},
+      {"--average", options.average},
+      {"--vocab-size", options.vocab_size == 0 ? "" : std::to_string(options.vocab_size)},
+      {"--drop", fmt::to_string(fmt::join(std::set(options.drop.begin(), options.drop.end()), " "))},
+      {"--adapter", ""},
+      {kAdapterFiles, ""},
+      {kModel, stamp(converted)},
+      {kUnits, stamp(writer())}};
   if (converted.original) all[kOriginalFiles] = stamp(*converted.original, destination.place);
   for (const Location& item : averaged.earlier_items)
     all[kSourceFiles] += stamp(item, true, destination.place);
   if (const auto& merged = converted.adapter) {
     all["--adapter"] = merged->location.resolved().path;
-    all[kAdapterFiles] = stamp(*merged, destination.place);
+    all[kAdapterFiles] = stamp(*merged, destination.place) + stamp_of_settings(*merged);
   }
   return all;
 }
