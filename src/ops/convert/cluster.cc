@@ -6,6 +6,7 @@
 #include "core/json.h"
 #include "engine/run.h"
 #include "format/any/open.h"
+#include "lora/adapter.h"
 #include "ops/convert/checked_units.h"
 #include "ops/convert/quantizing.h"
 
@@ -51,8 +52,10 @@ void dispatch(const Conversion& conversion, const Fingerprint& fingerprint, cons
   if (units.empty()) return;
   conversion.writer().open_to_guests();
   nlohmann::json job_spec{{"fingerprint", fingerprint}, {"staging", attempt_name}};
-  // The run may have a newer step by the time that a worker looks.
+  // A run may have a newer step by the time that a worker looks.
   if (const auto step = conversion.options.selection.step) job_spec["step"] = *step;
+  if (const auto& adapter = conversion.converted.adapter; adapter && adapter->step)
+    job_spec["adapter"] = adapter->location.resolved().path;
   const std::unique_ptr<Cluster, decltype([](Cluster* running) { running->stop(); })> stopper(&cluster);
   const std::vector<Task> tasks = partition(units, plan, std::max(cluster.connect(), 1));
   cluster.start(dump_json(job_spec), tasks);
@@ -70,7 +73,9 @@ Worker::Worker(const Location& source, const Location& destination, ConvertOptio
   if (driver.contains("step")) options.selection.step = driver["step"];
   settle_scheme(options);
   OpenedSource opened = open_source(source, options);
-  conversion_.emplace(std::move(opened), destination, options);
+  std::optional<Checkpoint> adapter;
+  if (driver.contains("adapter")) adapter = lora::open_adapter(driver["adapter"]);
+  conversion_.emplace(std::move(opened), destination, options, adapter ? &*adapter : nullptr);
   if (const std::string change = difference(driver.at("fingerprint"), conversion_->fingerprint());
       !change.empty()) {
     throw advise(invalid("this worker would not write what the driver has planned: {}", change),
