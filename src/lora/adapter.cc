@@ -6,6 +6,7 @@
 #include "lora/library_factors.h"
 #include "lora/maxtext_factors.h"
 #include "store/local_store.h"
+#include "store/remote/url.h"
 #include "weights/ordering.h"
 
 namespace tensorferry::lora {
@@ -15,6 +16,16 @@ std::vector<Location> places_of_base(const Location& adapter, const std::string&
   if (name.empty() || adapter.store != local_store() || printable(name) != name) return {};
   if (name.starts_with('/')) return {{local_store(), name}};
   return {{local_store(), adapter.resolved().parent().path + "/" + name}, {local_store(), "./" + name}};
+}
+
+// Returns the base that an adapter_config.json names, as a URL if it is one revision of a model on the Hub.
+Value base_of_peft(const Value& config, const Location& adapter) {
+  const std::string name = config["base_model_name_or_path"].plain();
+  const Value revision = config["revision"];
+  if (!revision.is_true() || std::ranges::any_of(places_of_base(adapter, name), &Location::is_folder) ||
+      name.starts_with('/'))
+    return config["base_model_name_or_path"];
+  return fmt::format("hf://{}@{}", name, remote::escape(revision.plain()));
 }
 
 std::string base_with_config(const Adapter& adapter) {
@@ -84,8 +95,8 @@ Adapter::Adapter(Checkpoint source, const AdapterOptions& options)
       throw with_known_cause(*refusal, evidence_of(checkpoint));
     const Value& config = peft.value().config();
     settings.set("lora_alpha", config["lora_alpha"]);
-    if (const Value base = config["base_model_name_or_path"]; settings.base().empty() && base.is_true())
-      settings.set("base", Value::Map{{"path", base}});
+    if (settings.base().empty() && config["base_model_name_or_path"].is_true())
+      settings.set("base", Value::Map{{"path", base_of_peft(config, checkpoint.location)}});
     checkpoint.files.erase(kAdapterConfigFile);
   } else if (auto model =
                  holds_maxtext_model(checkpoint.tree) ? std::nullopt : unwrap_library(checkpoint.tree)) {

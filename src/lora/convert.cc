@@ -6,6 +6,7 @@
 #include "lora/library_factors.h"
 #include "lora/maxtext_factors.h"
 #include "lora/merge.h"
+#include "store/remote/url.h"
 #include "view/views.h"
 #include "weights/layout.h"
 #include "weights/tokenizer_files.h"
@@ -92,19 +93,16 @@ void detect_prefixes(const Tree& tensors, BoundRecipe& model) {
   model.detect_choices();
 }
 
-// Returns the name under which transformers loads the adapter's base, or an empty string. A run may record a
-// MaxText checkpoint, which it cannot load.
-std::string base_name(const Adapter& adapter, const ResolvedModel& resolved, const ConvertOptions& options) {
-  const auto for_transformers = [](const std::string& path) {
-    return path.starts_with("hf://") ? split(path.substr(5), '@').front() : path;
-  };
+// Returns the path or the URL of the adapter's base in a form that transformers loads, or an empty string. A
+// run may record a MaxText checkpoint, which it cannot load.
+std::string place_of_base(const Adapter& adapter, const ResolvedModel& resolved,
+                          const ConvertOptions& options) {
   const bool has_sums = adapter.settings["base"]["sums"].is_true();
   const std::string path = adapter.settings.base();
-  if (!path.empty() && (!has_sums || path.starts_with("hf://"))) return for_transformers(path);
-  const auto name_of_model = [&](const Checkpoint& model) {
+  if (!path.empty() && (!has_sums || path.starts_with("hf://"))) return path;
+  const auto place_of = [&](const Checkpoint& model) {
     const bool is_original = model.format == Checkpoint::Format::kHuggingFace;
-    return for_transformers(is_original ? model.location.resolved().path
-                                        : ConversionRecord::read(model.provenance).origin);
+    return is_original ? model.location.resolved().path : ConversionRecord::read(model.provenance).origin;
   };
   // --config is often the model that a chain of runs began with, and only the sums tell if it is this one's
   // base.
@@ -117,14 +115,20 @@ std::string base_name(const Adapter& adapter, const ResolvedModel& resolved, con
                                .resources = options.resources};
     return !refusal_of([&] { merge_adapter(model, std::move(plain), check); });
   };
-  if (!name_of_model(named).empty() && (!has_sums || is_base(named))) return name_of_model(named);
+  if (!place_of(named).empty() && (!has_sums || is_base(named))) return place_of(named);
   const Checkpoint recorded = open_recorded_base(adapter.checkpoint, adapter.settings).value_or(Checkpoint());
   for (const Checkpoint* each : {&recorded, &adapter.checkpoint}) {
-    if (!name_of_model(*each).empty()) return name_of_model(*each);
+    if (!place_of(*each).empty()) return place_of(*each);
   }
   if (has_sums) return "";
   const Value stated = resolved.model.config()["_name_or_path"];
   return stated.text() != nullptr ? *stated.text() : "";
+}
+
+PeftBase for_peft(const std::string& place, std::string owner) {
+  if (!place.starts_with("hf://")) return {place, "", std::move(owner)};
+  const auto url = place.find('@') == std::string::npos ? std::nullopt : remote::parse_store_url(place);
+  return {split(place.substr(5), '@').front(), url ? url->revision : "", std::move(owner)};
 }
 
 // The sums of a base hold only under the names that the run had.
@@ -328,12 +332,12 @@ Converted export_adapter(Adapter adapter, const ConvertOptions& options) {
       if (!factors.contains(name)) others.push_back(std::move(name));
     }
   }
-  const std::string base = base_name(adapter, resolved, options);
+  const std::string base = place_of_base(adapter, resolved, options);
   const bool has_tower = text_model_alone(model.config()) != model.config();
   const Value classes = model.config()["architectures"];
   const bool is_wrapped = has_tower && model.respelled("model.") != "model." && !classes.list().empty();
   PeftFiles files = as_peft(factors, rank, alpha, others, has_tower,
-                            {base, is_wrapped ? classes.list().front().plain() : ""});
+                            for_peft(base, is_wrapped ? classes.list().front().plain() : ""));
 
   Converted out = output_with_model(adapter, resolved);
   out.tree = std::move(files.tree);

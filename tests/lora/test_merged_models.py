@@ -202,6 +202,18 @@ def test_a_peft_export_names_only_a_base_that_the_sums_confirm(tiny, tmp_path):
         )
 
 
+@pytest.mark.parametrize("revision", [None, "v1", "refs/pr/3", "try/2"])
+def test_the_revision_of_a_base_on_the_hub_survives_a_round_trip(tiny, tmp_path, revision):
+    stem = "model.layers.0.self_attn.q_proj.lora_"
+    tensors = {stem + "A.weight": noise(2, 48), stem + "B.weight": noise(56, 2)}
+    base = dict(base_model_name_or_path="org/model", revision=revision)
+    cli.convert(
+        peft_folder(tmp_path / "lora", tensors, **base), tmp_path / "maxtext", "--config", tiny("qwen3")
+    )
+    cli.convert(tmp_path / "maxtext", tmp_path / "back")
+    assert json.loads((tmp_path / "back/adapter_config.json").read_text()).items() >= base.items()
+
+
 def test_an_adapter_does_not_replace_its_base(tiny, tmp_path):
     base = edited(tiny("qwen3"), tmp_path / "base")
     run, target = adapter_run(base, tmp_path)

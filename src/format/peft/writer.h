@@ -12,8 +12,9 @@ struct PeftFiles {
 
 // The model that an adapter is for.
 struct PeftBase {
-  std::string name;   // a path or a repository, or empty if it is not known
-  std::string owner;  // the class that holds the text model beside its towers, or empty if it has none
+  std::string name;      // a path or a repository, or empty if it is not known
+  std::string revision;  // of the repository, or empty for its main branch
+  std::string owner;     // the class that holds the text model beside its towers, or empty if it has none
 };
 
 // Returns the files of a PEFT adapter. `factors` are keyed by the names of the weights, and all have the
