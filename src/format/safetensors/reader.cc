@@ -376,7 +376,7 @@ Checkpoint open_folder(const Location& folder) {
     checkpoint.format = Checkpoint::Format::kHuggingFace;
     if ((folder / kAdapterConfigFile).is_file()) {
       checkpoint.notes.emplace_back(
-          "this is the base model alone: the PEFT adapter beside it is not merged unless --adapter names it");
+          "the PEFT adapter beside this model is not merged unless --adapter names it");
     }
   } else {
     checkpoint.files.merge(carried_files(folder, sidecar, checkpoint.notes));
