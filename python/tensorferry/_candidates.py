@@ -12,6 +12,13 @@ Read: TypeAlias = Callable[[_core.Checkpoint, bool], tuple[dict[int, Any], list[
 Prepare: TypeAlias = Callable[[_core.Checkpoint], tuple[_core.Checkpoint, bool]]
 
 
+def open_in_all(path: str, channel: Channel | None) -> _core.Checkpoint:
+    """Opens the same step of a run, or the same commit of the Hub, in every process."""
+    opened: list[_core.Checkpoint] = []
+    _core.restore(path, None, "", False, False, channel, opened.append, [])
+    return opened[-1]
+
+
 class Candidates:
     """Keeps the last candidate's result. On exit it logs the notes and, on success, sets the iterator."""
 

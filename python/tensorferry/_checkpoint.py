@@ -126,16 +126,19 @@ def restore(
     request = RestoreRequest(
         target, partial, init, model_options(config, model, recipe), resources(memory, threads)
     )
-    # Processes that hold parts of the same arrays communicate to divide the reading, or to agree on a step.
-    if spans_job(request.leaves) and (
-        has_replicas(request.leaves) or (step is None and _core.is_run(text_of(path)))
-    ):
+    # Processes that hold parts of the same arrays communicate to divide the reading, or to agree on a source.
+    if spans_job(request.leaves) and (has_replicas(request.leaves) or _may_move(text_of(path), step)):
         request.channel = new_channel()
         with on_all_processes(request.channel, begins_call=True):
             pass
     with Candidates(request.read, None, request.channel) as candidates:
         candidates.from_path(text_of(path), request.wants_optimizer, step, item or "")
         return request.tree_of(candidates.values)
+
+
+def _may_move(path: str, step: int | None) -> bool:
+    """A run may commit a step, and a branch of the Hub may get a commit, while the processes open it."""
+    return path.startswith("hf://") or (step is None and _core.is_run(path))
 
 
 @checked

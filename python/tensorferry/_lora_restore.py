@@ -14,6 +14,7 @@ from tensorferry._adapter import (
     sums_in,
     uses_of,
 )
+from tensorferry._candidates import open_in_all
 from tensorferry._errors import FIXES, Error, MismatchError, Routine
 from tensorferry._fingerprint import Fingerprint, base_record
 from tensorferry._initial import completed
@@ -80,8 +81,8 @@ class LoraRestore:
 
     def take_base(self, path: str, channel: Channel | None) -> _core.Checkpoint:
         """Reads weights to quantize one kind at a time, so the whole model is never held unquantized."""
+        checkpoint = open_in_all(path, channel)
         with on_all_processes(channel):
-            checkpoint = _core.Checkpoint(path, None, "")
             brings_adapter = "factor" in stored_uses(checkpoint)
             wanted = self._indices("weight", "variable", *["factor"] * brings_adapter)
             is_quantized = any(_core.unboxed(keys)[-1:] == ("qvalue",) for keys, *_ in checkpoint.leaves())

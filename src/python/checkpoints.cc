@@ -92,6 +92,7 @@ void bind_checkpoints(nb::module_& module) {
                                .notes = self.notes};
            })
       .def_prop_ro("path", [](const Checkpoint& self) { return self.location.path; })
+      .def_prop_ro("pinned_path", [](const Checkpoint& self) { return pinned_url(self.location); })
       .def_ro("step", &Checkpoint::step)
       .def_prop_ro("is_safetensors",
                    [](const Checkpoint& self) { return self.format != Checkpoint::Format::kOrbax; })

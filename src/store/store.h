@@ -119,6 +119,10 @@ class Store {
   }
   // Returns the store that a snapshot was taken of, and null for any other.
   [[nodiscard]] virtual std::shared_ptr<Store> live() { return nullptr; }
+  // Returns the commit that a branch of the Hub is read at. Other stores have none.
+  [[nodiscard]] virtual std::string commit_id() { return ""; }
+  // Makes a store that has not been used yet read the commit_id() that another process has found.
+  virtual void pin_to(const std::string& /*commit_id*/) {}
   // Forgets the content that it holds in memory, so that a read which failed its checksum can be repeated.
   virtual void drop_cache() {}
   // Returns the folder that has no other above it.

@@ -36,17 +36,22 @@ void restore_newest(const RestoreSource& source, ProcessGroup& group, const Rest
   for (int round = 1;; ++round) {
     Location where;
     Checkpoint checkpoint;
-    // Only the first process looks for the step, and tells the others the way there from `where`.
-    const std::string way = group.broadcast([&] {
+    // Only the first process looks for the Hub's commit and for the step, and tells the others the way there
+    // from `where`.
+    const std::string found = group.broadcast([&] {
       where = locate(source.url);
       checkpoint = open_live(where, source.selection);
       const std::string& step = checkpoint.step_folder.path;
-      return checkpoint.step && step.starts_with(where.path + "/") ? step.substr(where.path.size() + 1) : "";
+      const bool is_in_run = checkpoint.step && step.starts_with(where.path + "/");
+      return where.store->commit_id() + ":" + (is_in_run ? step.substr(where.path.size() + 1) : "");
     });
+    const std::string commit_id = found.substr(0, found.find(':'));
+    const std::string way = found.substr(commit_id.size() + 1);
     const bool is_last = round == kMostRetirements;
     const auto open_and_restore = [&] {
       if (group.rank() != 0) {
         where = locate(source.url);
+        where.store->pin_to(commit_id);
         checkpoint = open_live(way.empty() ? where : where / way, source.selection);
       }
       require_indexed(checkpoint);

@@ -14,7 +14,8 @@ import tokenizers
 from support import cli, rewrite
 from support.conditions import assert_mentions, full
 from support.launched import TRAIN, flags_of, run, sized
-from support.weights import nest
+from support.weights import edited, nest
+from tensorferry.maxtext import _plan
 
 LLAMA = sized("llama2-7b")
 NO_SAVES = dict(save_checkpoint_on_start=False, save_checkpoint_on_completion=False, checkpoint_period=100)
@@ -135,6 +136,31 @@ def test_a_gated_model_loads_from_the_hub_and_a_given_flag_decides(tiny, importe
     ours = run(TRAIN, tmp_path, steps=1, before=lambda: os.environ.pop("HF_HUB_OFFLINE"), **flags)
     assert list(ours.losses) == [0]
     assert json.loads((ours.checkpoints / "0/items/huggingface/config.json").read_text())["rope_theta"] == 123
+
+
+@pytest.mark.full
+def test_the_weights_come_from_the_commit_that_the_flags_came_from(tiny, imported, hub, tmp_path):
+    hub.revisions["main"] = tiny("qwen3")
+    first = hub.commit("main")
+    pushed = edited(tiny("qwen3"), tmp_path / "pushed", lambda weights: weights[min(weights)].fill(1))
+
+    is_configured = tmp_path / "is-configured"
+
+    def answer(request, body):
+        if is_configured.exists():
+            hub.revisions["main"] = pushed
+        return hub.answer(request, body)
+
+    def before():
+        os.environ.pop("HF_HUB_OFFLINE")
+        add = _plan.add
+        _plan.add = lambda *arguments: (add(*arguments), is_configured.touch())
+
+    hub.api.answer = answer
+    flags = imported("qwen3", "scanned") | dict(load_parameters_path=hub.URL)
+    assert list(run(TRAIN, tmp_path, steps=1, before=before, **flags).losses) == [0]
+    assert hub.revisions["main"] == pushed
+    assert {request.path.split("/")[4] for request in hub.cdn.requests} == {first}
 
 
 def stopped(folder, **flags):

@@ -23,7 +23,8 @@ def serve_stock_loader(plan: Plan) -> None:
     layout = "scanned" if config.scan_layers else "unscanned"
     run = _sources.run_folder(plan.flags)
     # Jobs that have no run_name share that folder, and may load different weights.
-    folder = f"{run}/converted/{plan.role}-{layout}-{digest_of(absolute(source['weights_path']))[:8]}"
+    digest = digest_of(absolute(_sources.weights_path(plan.flags)))
+    folder = f"{run}/converted/{plan.role}-{layout}-{digest[:8]}"
     logger.warning(
         "MaxText loads the weights itself (%s), from a conversion in %r", plan.for_stock_loader, folder
     )

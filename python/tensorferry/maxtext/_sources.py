@@ -12,7 +12,7 @@ import tensorferry
 from tensorferry import _core
 from tensorferry._errors import Error, logger
 from tensorferry._options import absolute, model_options
-from tensorferry.maxtext import _entry
+from tensorferry.maxtext import _entry, _plan
 from tensorferry.maxtext._arithmetic import STRUCTURE, turns_pairs
 
 SOURCE_FLAGS = (
@@ -132,10 +132,17 @@ def model_in(checkpoint: _core.Checkpoint, flags: Mapping[str, Any]) -> _core.Mo
     return _core.Model.of(checkpoint, model_options(None, ordering_name(flags), None))
 
 
+def _at_planned_commit(path: str, config: Any) -> str:
+    """The flags describe one commit of a model on the Hub, so the weights must not come from a later one."""
+    source = _plan.of(config).source
+    is_planned = source and path.startswith("hf://") and f"{source.path}/".startswith(f"{path.rstrip('/')}/")
+    return source.pinned_path if source and is_planned else path
+
+
 def of(config: Any) -> dict[str, Any]:
     """Returns the keywords of `load_state` that name what a new run starts from."""
     flags = {key: getattr(config, key) for key in SOURCE_FLAGS}
-    weights, state = weights_path(flags), str(config.load_full_state_path or "")
+    weights, state = _at_planned_commit(weights_path(flags), config), str(config.load_full_state_path or "")
     checkpoint = opened(weights or state)
     model = name_for(checkpoint, flags) if checkpoint and (weights or not checkpoint.is_safetensors) else None
     return dict(weights_path=weights, model=model) if weights else dict(state_path=state, model=model)

@@ -26,4 +26,10 @@ Location locate(const std::string& url) {
   return {local_store(), url.substr(0, std::max<std::size_t>(url.find_last_not_of('/') + 1, 1))};
 }
 
+std::string pinned_url(const Location& where) {
+  const std::optional<remote::StoreUrl> far = remote::parse_store_url(where.path);
+  if (!far || far->scheme != "hf") return where.path;
+  return fmt::format("hf://{}@{}{}", far->name, where.store->commit_id(), far->path.substr(far->root.size()));
+}
+
 }  // namespace tensorferry

@@ -11,4 +11,8 @@ namespace tensorferry {
 // too.
 [[nodiscard]] Location locate(const std::string& url);
 
+// Returns a path or a URL of `where` that locate() reads at the same commit, even if a branch moves
+// meanwhile.
+[[nodiscard]] std::string pinned_url(const Location& where);
+
 }  // namespace tensorferry

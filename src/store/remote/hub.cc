@@ -120,6 +120,17 @@ class HubStore final : public RemoteStore {
     return {.concurrency = kRequestsInFlight, .is_writable = false, .is_remote = true};
   }
 
+  std::string commit_id() override { return commit().id; }
+
+  void pin_to(const std::string& id) override {
+    if (is_hash(revision_) && revision_ != id) {
+      throw advise(
+          invalid("the processes find different commits of {}: {} and {}", model_, printable(id), revision_),
+          "the branch has just moved, or a host has fallen back to its cache.", "start the job again");
+    }
+    revision_ = id;
+  }
+
   std::optional<Entry> stat(const std::string& path) override { return commit().files.stat(path); }
   std::vector<Entry> list(const std::string& folder) override { return commit().files.list(folder); }
 
@@ -157,8 +168,11 @@ class HubStore final : public RemoteStore {
     if (commit_) return *commit_;
     std::string id;
     try {
-      if (is_offline_)
-        throw invalid("{} is not in {}, and HF_HUB_OFFLINE is set", printable(root()), cache_.shown());
+      if (is_offline_) {
+        throw invalid("{} is not in {}, and HF_HUB_OFFLINE is set",
+                      printable(is_hash(revision_) ? fmt::format("hf://{}@{}", model_, revision_) : root()),
+                      cache_.shown());
+      }
       id = hub_->ask("find", root(), {.url = api_url("revision/" + escape(revision_))}, hub_commit);
       return commit_.emplace(fetch_commit(id));
     } catch (const Error& error) {

@@ -1,0 +1,88 @@
+"""The processes of a job read one version of a source, even if they would each find another."""
+
+import os
+import time
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+import tensorferry
+from support import processes
+from support.conditions import assert_mentions
+from support.weights import write_weights
+from tensorferry._lora_restore import LoraRestore
+
+
+def sharded(*shape):
+    sharding = NamedSharding(Mesh(np.array(jax.devices()), ("x",)), PartitionSpec("x"))
+    return jax.make_array_from_callback(shape, sharding, lambda box: np.zeros(shape, np.float32)[box])
+
+
+def own_values(array):
+    return np.unique(array.addressable_shards[0].data).tolist()
+
+
+def filled(folder, value):
+    folder.mkdir(parents=True)
+    write_weights(folder / "model.safetensors", dict(w=np.full((4, 4), value, np.float32)))
+    return folder
+
+
+def restore_from_hub(index, url, cache=None):
+    os.environ.pop("HF_HUB_OFFLINE", None)
+    if cache and index == 1:
+        os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(cache))
+    try:
+        return own_values(tensorferry.restore(url, dict(w=sharded(4, 4)))["w"])
+    except tensorferry.Error as error:
+        return str(error)
+
+
+def test_a_push_to_the_hub_while_the_processes_open_it(hub, tmp_path):
+    hub.revisions["main"], pushed = filled(tmp_path / "old", 1), filled(tmp_path / "new", 2)
+
+    def answer_and_push(request, body):
+        answer = hub.answer(request, body)
+        hub.revisions["main"] = pushed
+        return answer
+
+    hub.api.answer = answer_and_push
+    assert processes.run(2, restore_from_hub, hub.URL) == [[1], [1]]
+
+
+def test_a_host_whose_cache_has_an_older_commit_stops_the_restore(hub, tmp_path):
+    hub.revisions["main"] = filled(tmp_path / "new", 2)
+    cached = tmp_path / "cache/models--org--model"
+    filled(cached / "snapshots" / ("a" * 40), 1)
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text("a" * 40)
+    for message in processes.run(2, restore_from_hub, hub.URL, tmp_path / "cache"):
+        assert_mentions(message, f"{hub.URL}@{hub.commit('main')} is not in")
+
+
+def load_base_while_its_run_commits(index, run, unfinished):
+    take_base = LoraRestore.take_base
+
+    def take_base_late(*arguments):
+        time.sleep(1)
+        unfinished.rename(run / "2")
+        return take_base(*arguments)
+
+    layer = dict(kernel=sharded(4, 4), kernel_lora_a=sharded(4, 2), kernel_lora_b=sharded(2, 4))
+    with pytest.MonkeyPatch.context() as patches:
+        if index == 1:
+            patches.setattr(LoraRestore, "take_base", take_base_late)
+        loaded = tensorferry.load_state(dict(params=dict(layer=layer)), weights_path=run)
+    return own_values(loaded.state["params"]["layer"]["kernel"])
+
+
+def test_an_adapters_base_is_one_step_of_its_run(tmp_path):
+    run = tmp_path / "run"
+    with tensorferry.CheckpointManager(run) as manager:
+        for step in (1, 2):
+            manager.save(step, dict(params=dict(layer=dict(kernel=np.full((4, 4), step, np.float32)))))
+    unfinished = (run / "2").rename(tmp_path / "unfinished")
+    first, second = processes.run(2, load_base_while_its_run_commits, run, unfinished)
+    assert first == second in ([1], [2])
