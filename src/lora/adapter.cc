@@ -20,12 +20,14 @@ std::vector<Location> places_of_base(const Location& adapter, const std::string&
 
 // Returns the base that an adapter_config.json names, as a URL if it is one revision of a model on the Hub.
 Value base_of_peft(const Value& config, const Location& adapter) {
-  const std::string name = config["base_model_name_or_path"].plain();
+  Value name = config["base_model_name_or_path"];
   const Value revision = config["revision"];
-  if (!revision.is_true() || std::ranges::any_of(places_of_base(adapter, name), &Location::is_folder) ||
-      name.starts_with('/'))
-    return config["base_model_name_or_path"];
-  return fmt::format("hf://{}@{}", name, remote::escape(revision.plain()));
+  if (!revision.is_true() || std::ranges::any_of(places_of_base(adapter, name.plain()), &Location::is_folder))
+    return name;
+  const auto url = probe([&] {
+    return remote::parse_store_url(fmt::format("hf://{}@{}", name.plain(), remote::escape(revision.plain())));
+  });
+  return url && url->name == name.plain() ? Value(url->path) : name;
 }
 
 std::string base_with_config(const Adapter& adapter) {

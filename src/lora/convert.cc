@@ -126,9 +126,11 @@ std::string place_of_base(const Adapter& adapter, const ResolvedModel& resolved,
 }
 
 PeftBase for_peft(const std::string& place, std::string owner) {
-  if (!place.starts_with("hf://")) return {place, "", std::move(owner)};
-  const auto url = place.find('@') == std::string::npos ? std::nullopt : remote::parse_store_url(place);
-  return {split(place.substr(5), '@').front(), url ? url->revision : "", std::move(owner)};
+  const auto url = probe([&] { return remote::parse_store_url(place); });
+  if (!url || url->scheme != "hf") return {place, "", std::move(owner)};
+  const bool has_revision = url->root.find('@') != std::string::npos;
+  return {url->name + url->path.substr(url->root.size()), has_revision ? url->revision : "",
+          std::move(owner)};
 }
 
 // The sums of a base hold only under the names that the run had.

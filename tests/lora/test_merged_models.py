@@ -202,16 +202,21 @@ def test_a_peft_export_names_only_a_base_that_the_sums_confirm(tiny, tmp_path):
         )
 
 
-@pytest.mark.parametrize("revision", [None, "v1", "refs/pr/3", "try/2"])
-def test_the_revision_of_a_base_on_the_hub_survives_a_round_trip(tiny, tmp_path, revision):
+@pytest.mark.parametrize(
+    ("name", "revision", "kept"),
+    [("org/model", each, each) for each in (None, "v1", "refs/pr/3", "try/2")]
+    + [(path, "v1", None) for path in ("../base", "models/my base", "gs://b/base", "out/sft/final", "/base")],
+)
+def test_the_revision_of_a_base_on_the_hub_survives_a_round_trip(tiny, tmp_path, name, revision, kept):
     stem = "model.layers.0.self_attn.q_proj.lora_"
     tensors = {stem + "A.weight": noise(2, 48), stem + "B.weight": noise(56, 2)}
-    base = dict(base_model_name_or_path="org/model", revision=revision)
+    base = dict(base_model_name_or_path=name, revision=revision)
     cli.convert(
         peft_folder(tmp_path / "lora", tensors, **base), tmp_path / "maxtext", "--config", tiny("qwen3")
     )
     cli.convert(tmp_path / "maxtext", tmp_path / "back")
-    assert json.loads((tmp_path / "back/adapter_config.json").read_text()).items() >= base.items()
+    exported = json.loads((tmp_path / "back/adapter_config.json").read_text())
+    assert (exported["base_model_name_or_path"], exported["revision"]) == (name, kept)
 
 
 def test_an_adapter_does_not_replace_its_base(tiny, tmp_path):
