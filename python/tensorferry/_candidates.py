@@ -13,9 +13,10 @@ Prepare: TypeAlias = Callable[[_core.Checkpoint], tuple[_core.Checkpoint, bool]]
 
 
 def open_in_all(path: str, channel: Channel | None) -> _core.Checkpoint:
-    """Opens the same step of a run, or the same commit of the Hub, in every process."""
+    """Opens the weights of the same step of a run, or the same commit of the Hub, in every process."""
     opened: list[_core.Checkpoint] = []
-    _core.restore(path, None, "", False, False, channel, opened.append, [])
+    wants_optimizer, may_choose, skips_optimizer = False, False, True
+    _core.restore(path, None, "", wants_optimizer, may_choose, skips_optimizer, channel, opened.append, [])
     return opened[-1]
 
 
@@ -51,7 +52,9 @@ class Candidates:
 
         # Processes that do not communicate could choose different steps.
         may_choose = self._channel is not None or is_alone()
-        _core.restore(path, step, item, wants_optimizer, may_choose, self._channel, attempt, self.notes)
+        _core.restore(
+            path, step, item, wants_optimizer, may_choose, False, self._channel, attempt, self.notes
+        )
 
     def _try(self, checkpoint: _core.Checkpoint, weights_only: bool = False) -> None:
         self._forget()

@@ -212,6 +212,7 @@ def restore(
     item: str,
     wants_optimizer: bool,
     may_choose: bool,
+    skips_optimizer: bool,
     channel: _Channel | None,
     attempt: Callable[[Checkpoint], None],
     notes: list[str],

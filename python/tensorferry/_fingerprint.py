@@ -73,7 +73,7 @@ def base_record(
     base: _core.Checkpoint | None, options: _core.ModelOptions, fingerprint: Fingerprint
 ) -> dict[str, Any]:
     """Returns the `base` of an adapter's record. It has a family if our recipe arranged the weights."""
-    path = base and absolute(base.path)
+    path = base and absolute(base.pinned_path)
     model = (
         _core.Model.of(base, options)
         if base and (base.is_safetensors or "family" in base.provenance)

@@ -55,7 +55,7 @@ void restore_newest(const RestoreSource& source, ProcessGroup& group, const Rest
         checkpoint = open_live(way.empty() ? where : where / way, source.selection);
       }
       require_indexed(checkpoint);
-      const bool takes_all = checkpoint.is_whole_step || source.wants_optimizer;
+      const bool takes_all = !source.skips_optimizer && (checkpoint.is_whole_step || source.wants_optimizer);
       if (takes_all && checkpoint.other_items.size() + checkpoint.lost_items.size() > 0) {
         restore(orbax::with_optimizer_item(checkpoint));
       } else {

@@ -11,6 +11,7 @@ struct RestoreSource {
   // Allows another step of a run if the newest is damaged or is removed meanwhile. That is safe only if
   // `group` has every process that must read the same step.
   bool may_choose = true;
+  bool skips_optimizer = false;  // the optimizer's item is never opened, and so may be lost
 };
 
 // Opens the checkpoint in every process of `group`, and hands it to `restore`. Adds to `notes` the steps that

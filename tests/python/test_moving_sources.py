@@ -1,16 +1,20 @@
 """The processes of a job read one version of a source, even if they would each find another."""
 
 import os
+import shutil
 import time
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
+import qwix
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import tensorferry
 from support import processes
 from support.conditions import assert_mentions
+from support.forked import forked
 from support.weights import write_weights
 from tensorferry._lora_restore import LoraRestore
 
@@ -22,6 +26,15 @@ def sharded(*shape):
 
 def own_values(array):
     return np.unique(array.addressable_shards[0].data).tolist()
+
+
+def adapted():
+    layer = dict(kernel=sharded(4, 4), kernel_lora_a=sharded(4, 2), kernel_lora_b=sharded(2, 4))
+    return dict(params=dict(layer=layer))
+
+
+def base(value):
+    return dict(params=dict(layer=dict(kernel=np.full((4, 4), value, np.float32))))
 
 
 def filled(folder, value):
@@ -70,11 +83,10 @@ def load_base_while_its_run_commits(index, run, unfinished):
         unfinished.rename(run / "2")
         return take_base(*arguments)
 
-    layer = dict(kernel=sharded(4, 4), kernel_lora_a=sharded(4, 2), kernel_lora_b=sharded(2, 4))
     with pytest.MonkeyPatch.context() as patches:
         if index == 1:
             patches.setattr(LoraRestore, "take_base", take_base_late)
-        loaded = tensorferry.load_state(dict(params=dict(layer=layer)), weights_path=run)
+        loaded = tensorferry.load_state(adapted(), weights_path=run)
     return own_values(loaded.state["params"]["layer"]["kernel"])
 
 
@@ -82,7 +94,31 @@ def test_an_adapters_base_is_one_step_of_its_run(tmp_path):
     run = tmp_path / "run"
     with tensorferry.CheckpointManager(run) as manager:
         for step in (1, 2):
-            manager.save(step, dict(params=dict(layer=dict(kernel=np.full((4, 4), step, np.float32)))))
+            manager.save(step, base(step))
     unfinished = (run / "2").rename(tmp_path / "unfinished")
     first, second = processes.run(2, load_base_while_its_run_commits, run, unfinished)
     assert first == second in ([1], [2])
+
+
+@forked
+def test_an_adapters_base_needs_no_optimizer(tmp_path):
+    with ocp.CheckpointManager(tmp_path) as manager:
+        items = dict(model_params=base(3), optimizer_state=dict(count=np.int32([1])))
+        manager.save(
+            1, args=ocp.args.Composite(**{name: ocp.args.PyTreeSave(tree) for name, tree in items.items()})
+        )
+    shutil.rmtree(tmp_path / "1/optimizer_state")
+    loaded = tensorferry.load_state(adapted(), weights_path=tmp_path)
+    assert own_values(loaded.state["params"]["layer"]["kernel"]) == [3]
+
+
+def recorded_base(_, url):
+    os.environ.pop("HF_HUB_OFFLINE", None)
+    rule = qwix.LoraRule(rank=2, alpha=4)
+    return tensorferry.load_state(adapted(), weights_path=url, lora=rule).lora["base"]["path"]
+
+
+def test_an_adapter_records_the_commit_of_its_base(hub, tmp_path):
+    tensorferry.save(tmp_path / "repository/base", base(1))
+    hub.revisions["main"] = tmp_path / "repository"
+    assert processes.run(2, recorded_base, f"{hub.URL}/base") == [f"{hub.URL}@{hub.commit('main')}/base"] * 2

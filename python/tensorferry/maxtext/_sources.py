@@ -132,17 +132,19 @@ def model_in(checkpoint: _core.Checkpoint, flags: Mapping[str, Any]) -> _core.Mo
     return _core.Model.of(checkpoint, model_options(None, ordering_name(flags), None))
 
 
-def _at_planned_commit(path: str, config: Any) -> str:
+def at_planned_commit(path: str, plan: _plan.Plan) -> str:
     """The flags describe one commit of a model on the Hub, so the weights must not come from a later one."""
-    source = _plan.of(config).source
-    is_planned = source and path.startswith("hf://") and f"{source.path}/".startswith(f"{path.rstrip('/')}/")
-    return source.pinned_path if source and is_planned else path
+    source, folder = plan.source, path.rstrip("/")
+    if source and path.startswith("hf://") and f"{source.path}/".startswith(f"{folder}/"):
+        return source.pinned_path.removesuffix(source.path.removeprefix(folder))
+    return path
 
 
 def of(config: Any) -> dict[str, Any]:
     """Returns the keywords of `load_state` that name what a new run starts from."""
     flags = {key: getattr(config, key) for key in SOURCE_FLAGS}
-    weights, state = _at_planned_commit(weights_path(flags), config), str(config.load_full_state_path or "")
+    weights = at_planned_commit(weights_path(flags), _plan.of(config))
+    state = at_planned_commit(str(config.load_full_state_path or ""), _plan.of(config))
     checkpoint = opened(weights or state)
     model = name_for(checkpoint, flags) if checkpoint and (weights or not checkpoint.is_safetensors) else None
     return dict(weights_path=weights, model=model) if weights else dict(state_path=state, model=model)

@@ -139,6 +139,7 @@ def load_params_from_path(
         return proceed()
     if further := sorted(set(unknown) - READING_HINTS):
         return _by_stock(path, further, proceed)
+    path = _sources.at_planned_commit(path, plan)
     checkpoint = _sources.opened(path)
     model = _sources.name_for(checkpoint, plan.flags) if checkpoint and plan.flags else None
     return tensorferry.load_state(abstract_unboxed_params, weights_path=path, model=model).state
