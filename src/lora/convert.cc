@@ -98,7 +98,7 @@ void detect_prefixes(const Tree& tensors, BoundRecipe& model) {
 std::string place_of_base(const Adapter& adapter, const ResolvedModel& resolved,
                           const ConvertOptions& options) {
   const bool has_sums = adapter.settings["base"]["sums"].is_true();
-  const std::string path = adapter.settings.base();
+  std::string path = adapter.settings.base();
   if (!path.empty() && (!has_sums || path.starts_with("hf://"))) return path;
   const auto place_of = [&](const Checkpoint& model) {
     const bool is_original = model.format == Checkpoint::Format::kHuggingFace;
