@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "format/checkpoint.h"
 #include "tensorferry/tensorferry.h"
 
 namespace tensorferry {
@@ -18,6 +19,8 @@ namespace tensorferry::cli {
 class Tokenizer {
  public:
   virtual ~Tokenizer() = default;
+  // Reads the tokenizer from the model's `files`. It must be called before encode() and decode().
+  virtual void load(const Location& checkpoint, const ModelFiles& files) = 0;
   [[nodiscard]] virtual std::vector<std::int64_t> encode(const std::string& text) const = 0;
   [[nodiscard]] virtual std::string decode(const std::vector<std::int64_t>& ids) const = 0;
 };

@@ -4,15 +4,21 @@
 
 #include "core/json.h"
 #include "ops/convert/convert.h"
+#include "ops/generate.h"
 #include "store/any/locate.h"
 
 namespace tensorferry::cli {
 namespace {
 
-Generation generate_text(const Arguments& arguments, GenerateOptions options) {
-  if (arguments.prompt) options.ids = arguments.tokenizer->encode(*arguments.prompt);
-  Generation generation{generate(arguments.first, options)};
-  if (arguments.prompt) generation.text = arguments.tokenizer->decode(generation.ids);
+Generation generate_text(const Arguments& arguments, const GenerateOptions& options) {
+  if (!arguments.prompt) return {generate(arguments.first, options)};
+  const auto tokenize = [&, &prompt = *arguments.prompt](const Location& checkpoint,
+                                                         const ModelFiles& files) {
+    arguments.tokenizer->load(checkpoint, files);
+    return arguments.tokenizer->encode(prompt);
+  };
+  Generation generation{generate(arguments.first, options, tokenize)};
+  generation.text = arguments.tokenizer->decode(generation.ids);
   return generation;
 }
 

@@ -1,4 +1,4 @@
-#include "tensorferry/generate.h"
+#include "ops/generate.h"
 
 #include <algorithm>
 #include <numeric>
@@ -56,9 +56,13 @@ std::int64_t best_token(const LoadedNetwork& loaded, const Rows& state, Pass& pa
 }  // namespace
 
 GenerateReport generate(const std::string& checkpoint, const GenerateOptions& options) {
+  return generate(checkpoint, options, [&](const Location&, const ModelFiles&) { return options.ids; });
+}
+
+GenerateReport generate(const std::string& checkpoint, const GenerateOptions& options,
+                        const TokenizePrompt& tokenize) {
   const StopScope stop(options.resources.cancel);
   const Stopwatch watch;
-  if (options.ids.empty()) throw invalid("the prompt has no tokens");
   if (options.max_tokens < 1 || options.max_tokens > kMaxTokens)
     throw invalid("--max-tokens is from 1 to {}, not {}", kMaxTokens, options.max_tokens);
   Resources resources = options.resources;
@@ -66,12 +70,16 @@ GenerateReport generate(const std::string& checkpoint, const GenerateOptions& op
   // Without a budget the engine keeps its usual one, and the weights may take more.
   const std::int64_t memory = resources.memory > 0 ? network_memory(resources)
                                                    : std::max(network_memory(resources), usable_memory() / 4);
-  const LoadedNetwork loaded = load_network(open_checkpoint(checkpoint, options.selection), options.model,
-                                            options.adapter, resources, memory);
+  Checkpoint opened = open_checkpoint(checkpoint, options.selection);
+  const Location location = opened.location;
+  const LoadedNetwork loaded =
+      load_network(std::move(opened), options.model, options.adapter, resources, memory);
+  const std::vector<std::int64_t> ids = tokenize(location, loaded.files);
+  if (ids.empty()) throw invalid("the prompt has no tokens");
   const Value::List stops = stop_tokens(loaded);
   Network& network = *loaded.network;
-  network.require_ids(options.ids);
-  const std::int64_t prompt = std::ssize(options.ids);
+  network.require_ids(ids);
+  const std::int64_t prompt = std::ssize(ids);
   network.prepare({std::min(prompt, kPromptPiece), prompt + options.max_tokens}, memory, resources);
 
   GenerateReport report{.path = loaded.path, .family = loaded.family, .notes = loaded.notes};
@@ -83,7 +91,7 @@ GenerateReport generate(const std::string& checkpoint, const GenerateOptions& op
   }
   ThreadPool pool(budget_of(resources).threads, resources.cancel);
   Pass pass(pool, {});
-  Rows state = forward_tokens(network, options.ids, 0, pass);
+  Rows state = forward_tokens(network, ids, 0, pass);
   Stopwatch since_first;
   while (true) {
     const std::int64_t token = report.ids.emplace_back(best_token(loaded, state, pass));

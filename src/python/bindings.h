@@ -35,12 +35,10 @@ struct TreeBuilder {
 [[nodiscard]] nb::tuple shape_tuple(const Shape& shape);
 [[nodiscard]] Shape shape_from(nb::handle sizes);
 
-// These two are called without the GIL.
+// Returns a tokenizer of the `tokenizers` package. With `chat`, it applies the model's chat template.
+[[nodiscard]] std::shared_ptr<cli::Tokenizer> package_tokenizer(bool chat);
 
-// Returns the tokenizer of the checkpoint that `arguments` name.
-[[nodiscard]] std::shared_ptr<cli::Tokenizer> tokenizer_for(const cli::Arguments& arguments);
-
-// `arguments` were parsed from `words`, which each worker parses again.
+// This is called without the GIL. `arguments` were parsed from `words`, which each worker parses again.
 [[nodiscard]] std::shared_ptr<Cluster> cluster_for(const cli::Arguments& arguments,
                                                    const std::vector<std::string>& words);
 

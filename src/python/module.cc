@@ -32,7 +32,7 @@ void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
 // Supplies what the native program cannot: one line for each flag that needs Python.
 void extend(cli::Arguments& arguments, const std::vector<std::string>& words) {
   if (!arguments.ray.empty()) arguments.cluster = cluster_for(arguments, words);
-  if (arguments.prompt) arguments.tokenizer = tokenizer_for(arguments);
+  if (arguments.prompt) arguments.tokenizer = package_tokenizer(arguments.chat);
 }
 
 int run_program(const std::vector<std::string>& words) {

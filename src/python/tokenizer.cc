@@ -2,12 +2,10 @@
 #include <nanobind/stl/vector.h>
 
 #include "core/error.h"
+#include "core/knowledge.h"
 #include "core/text.h"
-#include "format/any/open.h"
 #include "format/hf/token_ids.h"
-#include "lora/adapter.h"
 #include "python/bindings.h"
-#include "weights/resolve.h"
 #include "weights/tokenizer_files.h"
 
 namespace tensorferry::python {
@@ -31,27 +29,34 @@ Error error_in_package(const nb::python_error& error) {
 // Wraps a tokenizer of the `tokenizers` package.
 class PackageTokenizer final : public cli::Tokenizer {
  public:
-  PackageTokenizer(const ModelFiles& files, bool chat)
-      : chat_files_(chat ? std::optional(chat_files(files)) : std::nullopt) {
+  explicit PackageTokenizer(bool chat) : chat_(chat) {}
+
+  void load(const Location& checkpoint, const ModelFiles& files) override try {
+    if (!files.contains(kTokenizerFile)) {
+      throw advise(invalid("{} has no {}, which --prompt needs", checkpoint.shown(), kTokenizerFile), {},
+                   "name the model's folder with --tokenizer, or give the tokens with --ids");
+    }
+    if (chat_) chat_files_ = chat_files(files);
     const Location& file = files.at(kTokenizerFile);
     const std::string text = file.read(kMaxTokenizerBytes);
     const nb::gil_scoped_acquire gil;
     tokenizer_ = keep(nb::module_::import_("tensorferry._logits")
                           .attr("load_tokenizer")(nb::bytes(text.data(), text.size()), file.shown()));
+  } catch (const nb::python_error& error) {
+    throw error_in_package(error);
   }
 
   [[nodiscard]] std::vector<std::int64_t> encode(const std::string& text) const override try {
     const nb::gil_scoped_acquire gil;
     nb::object whole = nb::cast(text);
-    if (chat_files_) {
+    if (chat_) {
       nb::dict files;
-      for (const auto& [name, content] : *chat_files_)
+      for (const auto& [name, content] : chat_files_)
         files[nb::cast(name)] = nb::bytes(content.data(), content.size());
       whole = nb::module_::import_("tensorferry._chat").attr("as_chat")(files, text);
     }
     // A template writes the special tokens itself.
-    const nb::object encoded =
-        tokenizer_->attr("encode")(whole, nb::arg("add_special_tokens") = !chat_files_);
+    const nb::object encoded = tokenizer_->attr("encode")(whole, nb::arg("add_special_tokens") = !chat_);
     return nb::cast<std::vector<std::int64_t>>(encoded.attr("ids"));
   } catch (const nb::python_error& error) {
     throw error_in_package(error);
@@ -63,27 +68,15 @@ class PackageTokenizer final : public cli::Tokenizer {
   }
 
  private:
-  std::optional<std::map<std::string, std::string>> chat_files_;
+  bool chat_;
+  std::map<std::string, std::string> chat_files_;
   std::shared_ptr<nb::object> tokenizer_;
 };
 
 }  // namespace
 
-std::shared_ptr<cli::Tokenizer> tokenizer_for(const cli::Arguments& arguments) {
-  const Checkpoint checkpoint = open_checkpoint(arguments.first, arguments.selection);
-  ModelFiles files = require_model(checkpoint, arguments.model).files;
-  if (const std::string& adapter = arguments.generate.adapter.path;
-      !adapter.empty() && arguments.model.tokenizer.empty())
-    files = overlaid(std::move(files), tokenizer_files(lora::open_adapter(adapter).files));
-  if (!files.contains(kTokenizerFile)) {
-    throw advise(invalid("{} has no {}, which --prompt needs", checkpoint.location.shown(), kTokenizerFile),
-                 {}, "name the model's folder with --tokenizer, or give the tokens with --ids");
-  }
-  try {
-    return std::make_shared<PackageTokenizer>(files, arguments.chat);
-  } catch (const nb::python_error& error) {
-    throw error_in_package(error);
-  }
+std::shared_ptr<cli::Tokenizer> package_tokenizer(bool chat) {
+  return std::make_shared<PackageTokenizer>(chat);
 }
 
 }  // namespace tensorferry::python

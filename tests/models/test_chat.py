@@ -11,6 +11,7 @@ import transformers
 import tensorferry
 from support import cli, stock_transformers
 from support.forked import forked
+from support.weights import read_weights, write_weights
 from tensorferry._chat import as_chat
 
 TEMPLATE = """{{ bos_token }}
@@ -62,6 +63,18 @@ def test_the_template_is_applied_as_transformers_applies_it(tiny, tmp_path, form
         tensorferry.generate(tmp_path / "maxtext", prompt=QUESTION, chat=True, max_tokens=16)["ids"]
         == expected
     )
+
+
+def test_the_tokenizer_and_the_weights_come_from_one_commit(tiny, hub, tmp_path):
+    old = chat_model(tiny, tmp_path / "old", chat_template=TEMPLATE)
+    new = chat_model(tiny, tmp_path / "new", chat_template="{{ bos_token }}Q")
+    weights = read_weights(new)
+    write_weights(new / "model.safetensors", weights | {"lm_head.weight": -weights["lm_head.weight"]})
+    hub.push_once_opened(old, new)
+    from_hub, wanted = (
+        tensorferry.generate(model, prompt=QUESTION, chat=True, max_tokens=8) for model in (hub.URL, old)
+    )
+    assert (from_hub["ids"], from_hub["text"]) == (wanted["ids"], wanted["text"])
 
 
 def test_smollm2_answers(smollm2):

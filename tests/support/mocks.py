@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import threading
 import urllib.parse
 
 import pytest
@@ -48,6 +49,18 @@ class Hub:
 
     def expire(self):
         self.signature += 1
+
+    def push_once_opened(self, old, new):
+        """Serves the folder `old` as main for one request, and `new` from then on."""
+        in_turn = threading.Lock()
+
+        def answer_and_push(request, body):
+            with in_turn:
+                answer = self.answer(request, body)
+                self.revisions["main"] = new
+            return answer
+
+        self.revisions["main"], self.api.answer = old, answer_and_push
 
     def commit(self, revision):
         folder = self.revisions[revision]
