@@ -12,14 +12,6 @@ Read: TypeAlias = Callable[[_core.Checkpoint, bool], tuple[dict[int, Any], list[
 Prepare: TypeAlias = Callable[[_core.Checkpoint], tuple[_core.Checkpoint, bool]]
 
 
-def open_in_all(path: str, channel: Channel | None) -> _core.Checkpoint:
-    """Opens the weights of the same step of a run, or the same commit of the Hub, in every process."""
-    opened: list[_core.Checkpoint] = []
-    wants_optimizer, may_choose, skips_optimizer = False, False, True
-    _core.restore(path, None, "", wants_optimizer, may_choose, skips_optimizer, channel, opened.append, [])
-    return opened[-1]
-
-
 class Candidates:
     """Keeps the last candidate's result. On exit it logs the notes and, on success, sets the iterator."""
 
@@ -52,9 +44,7 @@ class Candidates:
 
         # Processes that do not communicate could choose different steps.
         may_choose = self._channel is not None or is_alone()
-        _core.restore(
-            path, step, item, wants_optimizer, may_choose, False, self._channel, attempt, self.notes
-        )
+        _core.restore(path, step, item, wants_optimizer, may_choose, self._channel, attempt, self.notes)
 
     def _try(self, checkpoint: _core.Checkpoint, weights_only: bool = False) -> None:
         self._forget()

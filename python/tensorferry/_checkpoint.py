@@ -22,6 +22,7 @@ from tensorferry._options import (
     resources,
     text_of,
 )
+from tensorferry._pinned import is_on_hub, pinned_model
 from tensorferry._process_group import members_of, new_channel, on_all_processes, process_index, spans_job
 from tensorferry._restore import RestoreRequest
 from tensorferry._shards import borrow
@@ -127,18 +128,18 @@ def restore(
         target, partial, init, model_options(config, model, recipe), resources(memory, threads)
     )
     # Processes that hold parts of the same arrays communicate to divide the reading, or to agree on a source.
-    if spans_job(request.leaves) and (has_replicas(request.leaves) or _may_move(text_of(path), step)):
+    if spans_job(request.leaves) and (
+        has_replicas(request.leaves)
+        or any(map(is_on_hub, (path, config, recipe)))
+        or (step is None and _core.is_run(text_of(path)))
+    ):
         request.channel = new_channel()
         with on_all_processes(request.channel, begins_call=True):
             pass
+        request.model = pinned_model(config, model, recipe, request.channel)
     with Candidates(request.read, None, request.channel) as candidates:
         candidates.from_path(text_of(path), request.wants_optimizer, step, item or "")
         return request.tree_of(candidates.values)
-
-
-def _may_move(path: str, step: int | None) -> bool:
-    """A run may commit a step, and a branch of the Hub may get a commit, while the processes open it."""
-    return path.startswith("hf://") or (step is None and _core.is_run(path))
 
 
 @checked

@@ -14,6 +14,7 @@ from tensorferry._iterator import Resumable
 from tensorferry._lora_restore import LoraRestore
 from tensorferry._manager import CheckpointManager
 from tensorferry._options import PathLike, Size, check_arguments, model_options, resources, text_of
+from tensorferry._pinned import pinned, pinned_model
 from tensorferry._process_group import new_channel, on_all_processes
 from tensorferry._restore import RestoreRequest, as_stored
 from tensorferry._shards import borrow
@@ -144,6 +145,10 @@ def load_state(
         for name, place, prepare in order:
             if place and source == "nothing":
                 source = name
+                # These are pinned only now, so that a run can resume while the Hub is down.
+                request.model = pinned_model(config, model, recipe, channel)
+                if name == "adapter":
+                    base = pinned(base, channel)
                 candidates.from_path(place, request.wants_optimizer and name == "state", prepare=prepare)
         checkpoint = candidates.checkpoint
         if lora_restore and checkpoint:

@@ -14,7 +14,6 @@ from tensorferry._adapter import (
     sums_in,
     uses_of,
 )
-from tensorferry._candidates import open_in_all
 from tensorferry._errors import FIXES, Error, MismatchError, Routine
 from tensorferry._fingerprint import Fingerprint, base_record
 from tensorferry._initial import completed
@@ -81,7 +80,7 @@ class LoraRestore:
 
     def take_base(self, path: str, channel: Channel | None) -> _core.Checkpoint:
         """Reads weights to quantize one kind at a time, so the whole model is never held unquantized."""
-        checkpoint = open_in_all(path, channel)
+        checkpoint = _core.open_in_all(path, channel)
         with on_all_processes(channel):
             brings_adapter = "factor" in stored_uses(checkpoint)
             wanted = self._indices("weight", "variable", *["factor"] * brings_adapter)

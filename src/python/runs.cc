@@ -105,13 +105,25 @@ std::optional<std::int64_t> restore_step(SharedManager& self, std::optional<std:
 }
 
 void restore_path(const std::string& path, std::optional<std::int64_t> step, const std::string& item,
-                  bool wants_optimizer, bool may_choose, bool skips_optimizer, nb::handle channel,
-                  const nb::callable& attempt, nb::list list) {
+                  bool wants_optimizer, bool may_choose, nb::handle channel, const nb::callable& attempt,
+                  nb::list list) {
   const std::shared_ptr<ProcessGroup> group = group_from(channel);
   Interruptible call;
   Notes notes{std::move(list)};
-  const RestoreSource source{path, {step, item}, wants_optimizer, may_choose, skips_optimizer};
+  using Optimizer = RestoreSource::Optimizer;
+  const RestoreSource source{
+      path, {step, item}, wants_optimizer ? Optimizer::kAlways : Optimizer::kWithWholeStep, may_choose};
   call.run([&] { restore_checkpoint(source, group, attempt_in_python(call, attempt), notes.texts); });
+}
+
+Checkpoint open_weights_in_all(const std::string& path, nb::handle channel) {
+  const std::shared_ptr<ProcessGroup> group = group_from(channel);
+  return interruptibly([&] { return open_in_all(path, *group); });
+}
+
+std::string pin_in_all(const std::string& url, nb::handle channel) {
+  const std::shared_ptr<ProcessGroup> group = group_from(channel);
+  return interruptibly([&] { return group->broadcast([&] { return pinned_url(locate(url)); }); });
 }
 
 // Python's exit handlers cannot set the exit status. This one runs after all of them, in forked children too.
@@ -154,7 +166,9 @@ void bind_runs(nb::module_& module) {
       .def("peek", waiting(&Manager::peek))
       .def("skip_damaged_steps", waiting(&Manager::skip_damaged_steps))
       .def("restore", restore_step, optional, any, any);
-  module.def("restore", restore_path, any, optional, any, any, any, any, optional, any, any);
+  module.def("restore", restore_path, any, optional, any, any, any, optional, any, any);
+  module.def("open_in_all", open_weights_in_all, any, optional);
+  module.def("pin_in_all", pin_in_all, any, optional);
   module.def("is_run",
              [](const std::string& path) { return interruptibly([&] { return is_run(locate(path)); }); });
   module.def("step_folders", [](const std::string& path) {

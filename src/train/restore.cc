@@ -15,6 +15,8 @@
 namespace tensorferry {
 namespace {
 
+using Optimizer = RestoreSource::Optimizer;
+
 constexpr int kMostOpenings = 3;
 
 // Opening a step that retention is removing can fail in any way, and the next attempt finds the run without
@@ -55,7 +57,8 @@ void restore_newest(const RestoreSource& source, ProcessGroup& group, const Rest
         checkpoint = open_live(way.empty() ? where : where / way, source.selection);
       }
       require_indexed(checkpoint);
-      const bool takes_all = !source.skips_optimizer && (checkpoint.is_whole_step || source.wants_optimizer);
+      const bool takes_all = source.optimizer == Optimizer::kAlways ||
+                             (source.optimizer == Optimizer::kWithWholeStep && checkpoint.is_whole_step);
       if (takes_all && checkpoint.other_items.size() + checkpoint.lost_items.size() > 0) {
         restore(orbax::with_optimizer_item(checkpoint));
       } else {
@@ -101,11 +104,19 @@ void restore_checkpoint(const RestoreSource& source, const std::shared_ptr<Proce
   const auto restore_item = [&](Checkpoint step) {
     if (!item.empty() && step.item != item)
       throw invalid("{} has no item {}", step.step_folder.shown(), printable(item));
-    if (!item.empty() && !source.wants_optimizer) std::ignore = orbax::take_optimizer_item(step.tree, item);
+    if (!item.empty() && source.optimizer != Optimizer::kAlways)
+      std::ignore = orbax::take_optimizer_item(step.tree, item);
     restore(step);
   };
   if (!Manager(orbax::run_in(where), {.item = item}, group, group).restore(std::nullopt, restore_item, notes))
     throw;
+}
+
+Checkpoint open_in_all(const std::string& url, ProcessGroup& group) {
+  Checkpoint opened;
+  restore_newest({.url = url, .optimizer = Optimizer::kNever, .may_choose = false}, group,
+                 [&](const Checkpoint& checkpoint) { opened = checkpoint; });
+  return opened;
 }
 
 bool is_run(const Location& where) {

@@ -5,19 +5,24 @@
 namespace tensorferry {
 
 struct RestoreSource {
+  // Says when the item that holds the optimizer's state is opened too. One that is not opened may be lost.
+  enum class Optimizer : std::uint8_t { kNever, kWithWholeStep, kAlways };
+
   std::string url;
   Selection selection;
-  bool wants_optimizer = false;  // the optimizer's item is opened even if one item is selected
+  Optimizer optimizer = Optimizer::kWithWholeStep;
   // Allows another step of a run if the newest is damaged or is removed meanwhile. That is safe only if
   // `group` has every process that must read the same step.
   bool may_choose = true;
-  bool skips_optimizer = false;  // the optimizer's item is never opened, and so may be lost
 };
 
 // Opens the checkpoint in every process of `group`, and hands it to `restore`. Adds to `notes` the steps that
 // it passes over.
 void restore_checkpoint(const RestoreSource& source, const std::shared_ptr<ProcessGroup>& group,
                         const RestoreFunction& restore, std::vector<std::string>& notes);
+
+// Opens the weights of the same step of a run, or the same commit of the Hub, in every process of `group`.
+[[nodiscard]] Checkpoint open_in_all(const std::string& url, ProcessGroup& group);
 
 // Returns whether `where` is a folder of steps.
 [[nodiscard]] bool is_run(const Location& where);

@@ -12,10 +12,10 @@ import qwix
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import tensorferry
-from support import processes
+from support import cli, processes
 from support.conditions import assert_mentions
 from support.forked import forked
-from support.weights import write_weights
+from support.weights import adapter_of, edited, flatten, nest, read_weights, write_weights
 from tensorferry._lora_restore import LoraRestore
 
 
@@ -54,15 +54,27 @@ def restore_from_hub(index, url, cache=None):
 
 
 def test_a_push_to_the_hub_while_the_processes_open_it(hub, tmp_path):
-    hub.revisions["main"], pushed = filled(tmp_path / "old", 1), filled(tmp_path / "new", 2)
-
-    def answer_and_push(request, body):
-        answer = hub.answer(request, body)
-        hub.revisions["main"] = pushed
-        return answer
-
-    hub.api.answer = answer_and_push
+    hub.push_once_opened(filled(tmp_path / "old", 1), filled(tmp_path / "new", 2))
     assert processes.run(2, restore_from_hub, hub.URL) == [[1], [1]]
+
+
+def embedding_by_config(_, call, model, url, shape):
+    os.environ.pop("HF_HUB_OFFLINE", None)
+    target = dict(params=dict(params=dict(token_embedder=dict(embedding=sharded(*shape)))))
+    if call == "restore":
+        state = tensorferry.restore(model, target, config=url, partial=True)
+    else:
+        state = tensorferry.load_state(target, hf_path=model, config=url, partial=True).state
+    return np.asarray(jax.tree.leaves(state)[0].addressable_shards[0].data)
+
+
+@pytest.mark.parametrize("call", ["restore", "load_state"])
+def test_a_push_to_the_repository_of_the_config(call, hub, tiny, tmp_path):
+    model = tiny("llama2")
+    embedding = read_weights(model)["model.embed_tokens.weight"].astype(np.float32)
+    hub.push_once_opened(model, edited(model, tmp_path / "new", num_hidden_layers=9))
+    shards = processes.run(2, embedding_by_config, call, model, hub.URL, embedding.shape)
+    np.testing.assert_array_equal(np.concatenate(shards), embedding)
 
 
 def test_a_host_whose_cache_has_an_older_commit_stops_the_restore(hub, tmp_path):
@@ -110,6 +122,26 @@ def test_an_adapters_base_needs_no_optimizer(tmp_path):
     shutil.rmtree(tmp_path / "1/optimizer_state")
     loaded = tensorferry.load_state(adapted(), weights_path=tmp_path)
     assert own_values(loaded.state["params"]["layer"]["kernel"]) == [3]
+
+
+@forked
+def embedding_under_adapter(model, adapter, url):
+    os.environ.pop("HF_HUB_OFFLINE", None)
+    cli.convert(model, adapter.parent / "base")
+    cli.convert(adapter, adapter.parent / "factors", "--to", "maxtext", "--config", model)
+    base, factors = (tensorferry.restore(adapter.parent / name) for name in ("base", "factors"))
+    factors = {name.removesuffix("/value"): factor for name, factor in flatten(factors).items()}
+    target = dict(params=nest(flatten(base["params"]["params"]) | factors))
+    state = tensorferry.load_state(target, hf_path=url, adapter_path=adapter).state
+    return state["params"]["token_embedder"]["embedding"]
+
+
+def test_a_peft_adapter_gets_the_weights_of_the_commit_whose_config_it_got(hub, tiny, tmp_path):
+    model, name = tiny("llama2"), "model.embed_tokens.weight"
+    hub.push_once_opened(model, edited(model, tmp_path / "new", lambda weights: weights[name].fill(0)))
+    modules = [weight.removesuffix(".weight") for weight in read_weights(model) if "o_proj" in weight]
+    embedding = embedding_under_adapter(model, adapter_of(model, tmp_path / "adapter", modules), hub.URL)
+    np.testing.assert_array_equal(embedding, read_weights(model)[name])
 
 
 def recorded_base(_, url):

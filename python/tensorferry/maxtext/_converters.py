@@ -11,6 +11,7 @@ from urllib.parse import quote
 
 import tensorferry
 from tensorferry._errors import Error
+from tensorferry._pinned import is_on_hub
 from tensorferry.maxtext import _allow, _sources
 
 TO_MAXTEXT = "maxtext.checkpoint_conversion.to_maxtext"
@@ -158,7 +159,7 @@ def _to_maxtext(settings: _Settings, name: str, original: str, common: dict[str,
 
 
 def _at(source: str, revision: str) -> str:
-    return f"{source}@{quote(revision, safe='')}" if revision and source.startswith("hf://") else source
+    return f"{source}@{quote(revision, safe='')}" if revision and is_on_hub(source) else source
 
 
 def _to_hugging_face(settings: _Settings, name: str, original: str, common: dict[str, Any]) -> dict[str, Any]:

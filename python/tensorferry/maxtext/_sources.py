@@ -12,6 +12,7 @@ import tensorferry
 from tensorferry import _core
 from tensorferry._errors import Error, logger
 from tensorferry._options import absolute, model_options
+from tensorferry._pinned import is_on_hub
 from tensorferry.maxtext import _entry, _plan
 from tensorferry.maxtext._arithmetic import STRUCTURE, turns_pairs
 
@@ -135,7 +136,7 @@ def model_in(checkpoint: _core.Checkpoint, flags: Mapping[str, Any]) -> _core.Mo
 def at_planned_commit(path: str, plan: _plan.Plan) -> str:
     """The flags describe one commit of a model on the Hub, so the weights must not come from a later one."""
     source, folder = plan.source, path.rstrip("/")
-    if source and path.startswith("hf://") and f"{source.path}/".startswith(f"{folder}/"):
+    if source and is_on_hub(path) and f"{source.path}/".startswith(f"{folder}/"):
         return source.pinned_path.removesuffix(source.path.removeprefix(folder))
     return path
 
