@@ -1,9 +1,10 @@
 """A merge uses one step of the adapter's run, even if the run commits another meanwhile."""
 
 from support import cli
+from support.advancing_run import two_step_run
 from support.conditions import assert_mentions
 from support.preempted import stopped
-from support.weights import adapter_of, assert_same_weights
+from support.weights import assert_same_weights
 
 
 def advancing_run(model, modules, hub, folder):
@@ -11,13 +12,10 @@ def advancing_run(model, modules, hub, folder):
 
     A merge with `--config hub.URL` asks for it just after opening the adapter.
     """
-    run, unfinished = folder / "run", folder / "unfinished"
-    for seed, step in enumerate([run / "1", unfinished]):
-        cli.convert(adapter_of(model, folder / f"adapter-{seed}", modules, seed=seed), step, "--to", "orbax")
+    run, commit = two_step_run(model, modules, folder)
 
     def commit_and_answer(request, body):
-        if unfinished.exists():
-            unfinished.rename(run / "2")
+        commit()
         return hub.answer(request, body)
 
     hub.revisions["main"], hub.api.answer = model, commit_and_answer

@@ -14,9 +14,10 @@ import pytest
 
 from benchmarks import local_ray
 from support import cli, stock_orbax
+from support.advancing_run import two_step_run
 from support.conditions import assert_mentions, files
 from support.preempted import attempts_of, converting, pages, resumed_share
-from support.weights import adapter_of, digests, flatten
+from support.weights import digests, flatten
 
 PACKAGE = cli.ROOT / "build/python"
 MODULE = (sys.executable, "-m", "tensorferry")
@@ -90,15 +91,13 @@ def test_workers_quantize_as_one_machine_does(ray, midsize, tmp_path):
 
 
 def test_workers_merge_the_step_that_the_driver_opened(ray, midsize, tmp_path):
-    run, output = tmp_path / "run", tmp_path / "out"
-    for seed, step in enumerate([run / "1", tmp_path / "unfinished"]):
-        adapter = adapter_of(midsize, tmp_path / f"adapter-{seed}", ["model.layers.0.mlp.up_proj"], seed=seed)
-        cli.convert(adapter, step, "--to", "orbax")
+    run, commit = two_step_run(midsize, ["model.layers.0.mlp.up_proj"], tmp_path)
+    output = tmp_path / "out"
     with spread(ray, midsize, output, "--adapter", run) as driver:
         # The driver begins its output before it connects to Ray.
         while not attempts_of(output).exists() and driver.poll() is None:
             time.sleep(0.005)
-        (tmp_path / "unfinished").rename(run / "2")
+        commit()
         report_of(driver)
     assert cli.digests(output) == cli.imported(midsize, tmp_path / "alone", "--adapter", run / "1")
 

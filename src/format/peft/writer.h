@@ -13,7 +13,7 @@ struct PeftFiles {
 // The model that an adapter is for.
 struct PeftBase {
   std::string name;      // a path or a repository, or empty if it is not known
-  std::string revision;  // of the repository, or empty for its main branch
+  std::string revision;  // the repository's branch, tag or commit, or empty for its main branch
   std::string owner;     // the class that holds the text model beside its towers, or empty if it has none
 };
 

@@ -136,7 +136,7 @@ class Translator {
   }
 
   // Merges the adapter that is named, or one that an export would otherwise drop.
-  void merge_adapter(const Checkpoint* live_adapter) {
+  void merge_adapter(const Checkpoint* opened_adapter) {
     const AdapterOptions& given = options_.adapter;
     const bool is_named = !given.path.empty();
     const bool keeps_tree = to_ == Target::kOrbax || to_ == Target::kSafetensors;
@@ -162,7 +162,7 @@ class Translator {
     }
     if (!is_named && (content_ != Content::kFactorsAndBase || !renames())) return;
     if (is_named && !is_maxtext_ && library_ == nullptr && renames()) unmerged_ = source_;
-    merged_ = lora::merge_named(source_, options_, live_adapter);
+    merged_ = lora::merge_named(source_, options_, opened_adapter);
     // The merged tree's `step` is not the source's, so an export does not name it as left out.
     if (is_maxtext_ && renames())
       std::erase_if(source_.tree, [](const Leaf& leaf) { return leaf.path == Path{{"step"}}; });

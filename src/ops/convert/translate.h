@@ -7,7 +7,7 @@ namespace tensorferry {
 
 // Uses `to`, `layout`, `dtype`, `params_only`, `multimodal`, `adapter` and `model` of the options. Throws
 // Error, which starts with "cannot convert", if a tensor is missing, unexpected or of the wrong shape.
-// `adapter` is the one that the options name, if it is in memory.
+// `adapter` is the one that the options name, if the caller has already opened it or holds it in memory.
 [[nodiscard]] Converted translate(Checkpoint source, const ConvertOptions& options,
                                   const Checkpoint* adapter = nullptr);
 
