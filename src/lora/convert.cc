@@ -93,8 +93,8 @@ void detect_prefixes(const Tree& tensors, BoundRecipe& model) {
   model.detect_choices();
 }
 
-// Returns the path or the URL of the adapter's base in a form that transformers loads, or an empty string. A
-// run may record a MaxText checkpoint, which it cannot load.
+// Returns the path or the URL of the adapter's base in Hugging Face's format, or an empty string. A run may
+// record a MaxText checkpoint, which transformers cannot load.
 std::string place_of_base(const Adapter& adapter, const ResolvedModel& resolved,
                           const ConvertOptions& options) {
   const bool has_sums = adapter.settings["base"]["sums"].is_true();

@@ -285,9 +285,22 @@ void Merger::take_trained_files() {
   ModelFiles trained = adapter_.checkpoint.files;
   trained.erase(kConfigFile);
   trained.unrelated.clear();
-  if (!tokenizer_files(trained).empty()) {
+  const ModelFiles tokenizer = tokenizer_files(trained);
+  const bool is_overruled = !options_.model.tokenizer.empty();
+  // The base's file would silently stand in for one that training may have changed.
+  const auto damaged = std::ranges::find_if(tokenizer.rejected, &RejectedFile::is_damage);
+  if (damaged != tokenizer.rejected.end() && !is_overruled) {
+    throw advise(invalid("{}", damaged->message), {},
+                 "if the adapter was trained with the base's tokenizer, you may delete that file instead");
+  }
+  if (!tokenizer.empty()) {
+    // The adapter may have only a template, which goes with the vocabulary that --config names.
+    if (resolved_ && !options_.model.config.empty())
+      base_.files = overlaid(std::move(base_.files), tokenizer_files(resolved_->files));
     base_.provenance.merge(ConversionRecord{.has_trained_tokenizer = true}.write());
-    out_.notes.emplace_back(has_tokenizer(trained)
+  }
+  if (!tokenizer.empty() && !is_overruled) {
+    out_.notes.emplace_back(has_tokenizer(tokenizer)
                                 ? "the tokenizer and its chat template, if any, are the adapter's"
                                 : "the adapter's files replace those of the base's tokenizer");
   }

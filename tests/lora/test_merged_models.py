@@ -9,6 +9,7 @@ import pytest
 import tensorferry
 from support import cli, stock_peft
 from support.weights import (
+    adapter_of,
     assert_same_weights,
     edited,
     flatten,
@@ -256,3 +257,30 @@ def test_a_config_that_the_factors_do_not_bear_out_is_refused(tiny, tmp_path, fi
         tmp_path / "lora", {stem + "A.weight": noise(2, 48), stem + "B.weight": noise(56, 2)}, **field
     )
     assert next(iter(field)) in cli.refusal(tiny("qwen3"), tmp_path / "out", "--adapter", adapter)
+
+
+def base_and_adapter(tiny, folder):
+    base = edited(tiny("llama2"), folder / "base")
+    (base / "tokenizer.json").write_text('{"of": "base"}')
+    return base, adapter_of(base, folder / "adapter", ["model.layers.0.self_attn.o_proj"])
+
+
+def test_an_adapters_template_goes_with_the_vocabulary_that_config_names(tiny, tmp_path):
+    base, adapter = base_and_adapter(tiny, tmp_path)
+    named = edited(base, tmp_path / "named")
+    (named / "tokenizer.json").write_text('{"of": "config"}')
+    (adapter / "chat_template.jinja").write_text("trained")
+    cli.convert(base, tmp_path / "out", "--to", "hf", "--adapter", adapter, "--config", named)
+    assert (tmp_path / "out/tokenizer.json").read_text() == '{"of": "config"}'
+    assert (tmp_path / "out/chat_template.jinja").read_text() == "trained"
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "chat_template.jinja"])
+def test_the_base_does_not_stand_in_for_an_empty_file_of_the_adapters_tokenizer(tiny, tmp_path, name):
+    base, adapter = base_and_adapter(tiny, tmp_path)
+    (adapter / name).touch()
+    words = (base, tmp_path / "out", "--to", "hf", "--adapter", adapter)
+    assert f"{adapter / name} is left behind: it is empty" in cli.error("convert", *words)
+    assert not (tmp_path / "out").exists()
+    cli.convert(*words, "--tokenizer", base)
+    assert (tmp_path / "out/tokenizer.json").read_text() == '{"of": "base"}'
