@@ -1,5 +1,6 @@
 """Loads a training job's first state from the first of its sources that exists."""
 
+import functools
 import pkgutil
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -118,6 +119,11 @@ def load_state(
         base = text_of(hf_path) or text_of(weights_path)
     base_source: Source = "huggingface" if hf_path else "weights"
 
+    # A run that resumes does not call this unless it needs its base, and so does not wait for the Hub.
+    @functools.cache
+    def pin_model() -> None:
+        request.model = pinned_model(config, model, recipe, channel)
+
     def as_weights(checkpoint: _core.Checkpoint) -> tuple[_core.Checkpoint, bool]:
         if lora_restore:
             like = described((leaf.path, type_of(leaf)) for leaf in request.leaves)
@@ -145,8 +151,7 @@ def load_state(
         for name, place, prepare in order:
             if place and source == "nothing":
                 source = name
-                # These are pinned only now, so that a run can resume while the Hub is down.
-                request.model = pinned_model(config, model, recipe, channel)
+                pin_model()
                 if name == "adapter":
                     base = pinned(base, channel)
                 candidates.from_path(place, request.wants_optimizer and name == "state", prepare=prepare)
@@ -154,6 +159,7 @@ def load_state(
         if lora_restore and checkpoint:
             lora_restore.take_adapter(checkpoint, candidates.values)
         if lora_restore and base and (lora_restore.lacks_base or not checkpoint):
+            pin_model()
             opened = lora_restore.take_base(base, channel)
             if not checkpoint:
                 source, checkpoint = base_source, opened

@@ -17,7 +17,7 @@ def pinned(path: PathLike | None, channel: Channel | None) -> str:
 def pinned_model(
     config: PathLike | None, model: str | None, recipe: PathLike | None, channel: Channel | None
 ) -> _core.ModelOptions:
-    """Leaves the paths of a single process as they are, since it reads them only if it needs them."""
+    """Returns the model options, with paths that mean the same commit in all processes of `channel`."""
     if channel:
         config, recipe = pinned(config, channel), pinned(recipe, channel)
     return model_options(config, model, recipe)

@@ -121,9 +121,18 @@ Checkpoint open_weights_in_all(const std::string& path, nb::handle channel) {
   return interruptibly([&] { return open_in_all(path, *group); });
 }
 
+// A URL that cannot be pinned is returned as it is, so that it fails only if something is read from it.
 std::string pin_in_all(const std::string& url, nb::handle channel) {
   const std::shared_ptr<ProcessGroup> group = group_from(channel);
-  return interruptibly([&] { return group->broadcast([&] { return pinned_url(locate(url)); }); });
+  const auto pin = [&]() -> std::string {
+    try {
+      return pinned_url(locate(url));
+    } catch (const Error& error) {
+      if (error.kind() == Error::Kind::kCancelled) throw;
+      return url;
+    }
+  };
+  return interruptibly([&] { return group->broadcast(pin); });
 }
 
 // Python's exit handlers cannot set the exit status. This one runs after all of them, in forked children too.

@@ -5,7 +5,7 @@
 namespace tensorferry {
 
 struct RestoreSource {
-  // Says when the item that holds the optimizer's state is opened too. One that is not opened may be lost.
+  // Says when the item that holds the optimizer's state is opened too. If it is not, it may be missing.
   enum class Optimizer : std::uint8_t { kNever, kWithWholeStep, kAlways };
 
   std::string url;

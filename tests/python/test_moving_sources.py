@@ -28,8 +28,8 @@ def own_values(array):
     return np.unique(array.addressable_shards[0].data).tolist()
 
 
-def adapted():
-    layer = dict(kernel=sharded(4, 4), kernel_lora_a=sharded(4, 2), kernel_lora_b=sharded(2, 4))
+def adapted(array=sharded):
+    layer = dict(kernel=array(4, 4), kernel_lora_a=array(4, 2), kernel_lora_b=array(2, 4))
     return dict(params=dict(layer=layer))
 
 
@@ -61,20 +61,34 @@ def test_a_push_to_the_hub_while_the_processes_open_it(hub, tmp_path):
 def embedding_by_config(_, call, model, url, shape):
     os.environ.pop("HF_HUB_OFFLINE", None)
     target = dict(params=dict(params=dict(token_embedder=dict(embedding=sharded(*shape)))))
+    if call == "load_state with factors":
+        target["params"]["params"]["decoder"] = adapted()["params"]
     if call == "restore":
         state = tensorferry.restore(model, target, config=url, partial=True)
     else:
         state = tensorferry.load_state(target, hf_path=model, config=url, partial=True).state
-    return np.asarray(jax.tree.leaves(state)[0].addressable_shards[0].data)
+    return np.asarray(state["params"]["params"]["token_embedder"]["embedding"].addressable_shards[0].data)
 
 
-@pytest.mark.parametrize("call", ["restore", "load_state"])
+@pytest.mark.parametrize("call", ["restore", "load_state", "load_state with factors"])
 def test_a_push_to_the_repository_of_the_config(call, hub, tiny, tmp_path):
     model = tiny("llama2")
     embedding = read_weights(model)["model.embed_tokens.weight"].astype(np.float32)
     hub.push_once_opened(model, edited(model, tmp_path / "new", num_hidden_layers=9))
     shards = processes.run(2, embedding_by_config, call, model, hub.URL, embedding.shape)
     np.testing.assert_array_equal(np.concatenate(shards), embedding)
+
+
+def restore_without_the_hub(_, path, url):
+    os.environ.pop("HF_HUB_OFFLINE", None)
+    restored = tensorferry.restore(path, adapted(), config=url)
+    loaded = tensorferry.load_state(adapted(), adapter_path=path, hf_path=url).state
+    return [own_values(state["params"]["layer"]["kernel"]) for state in (restored, loaded)]
+
+
+def test_a_repository_that_is_not_needed_may_be_gone(hub, tmp_path):
+    tensorferry.save(tmp_path / "whole", adapted(lambda *shape: np.full(shape, 3, np.float32)))
+    assert processes.run(2, restore_without_the_hub, tmp_path / "whole", hub.URL) == [[[3], [3]]] * 2
 
 
 def test_a_host_whose_cache_has_an_older_commit_stops_the_restore(hub, tmp_path):
