@@ -286,10 +286,11 @@ void Merger::take_trained_files() {
   trained.erase(kConfigFile);
   trained.unrelated.clear();
   const ModelFiles tokenizer = tokenizer_files(trained);
-  const bool is_overruled = !options_.model.tokenizer.empty();
-  // The base's file would silently stand in for one that training may have changed.
+  const std::string& named = options_.model.tokenizer;
+  const auto names_vocabulary = [&] { return has_tokenizer(with_named_tokenizer({}, named)); };
+  // If a damaged file of the adapter were skipped, the output would get the base's file, which may differ.
   const auto damaged = std::ranges::find_if(tokenizer.rejected, &RejectedFile::is_damage);
-  if (damaged != tokenizer.rejected.end() && !is_overruled) {
+  if (damaged != tokenizer.rejected.end() && !probe(names_vocabulary)) {
     throw advise(invalid("{}", damaged->message), {},
                  "if the adapter was trained with the base's tokenizer, you may delete that file instead");
   }
@@ -299,7 +300,7 @@ void Merger::take_trained_files() {
       base_.files = overlaid(std::move(base_.files), tokenizer_files(resolved_->files));
     base_.provenance.merge(ConversionRecord{.has_trained_tokenizer = true}.write());
   }
-  if (!tokenizer.empty() && !is_overruled) {
+  if (!tokenizer.empty() && named.empty()) {
     out_.notes.emplace_back(has_tokenizer(tokenizer)
                                 ? "the tokenizer and its chat template, if any, are the adapter's"
                                 : "the adapter's files replace those of the base's tokenizer");

@@ -281,6 +281,9 @@ def test_the_base_does_not_stand_in_for_an_empty_file_of_the_adapters_tokenizer(
     (adapter / name).touch()
     words = (base, tmp_path / "out", "--to", "hf", "--adapter", adapter)
     assert f"{adapter / name} is left behind: it is empty" in cli.error("convert", *words)
+    (tmp_path / "template").mkdir()
+    (tmp_path / "template/chat_template.jinja").write_text("named")
+    assert "it is empty" in cli.error("convert", *words, "--tokenizer", tmp_path / "template")
     assert not (tmp_path / "out").exists()
     cli.convert(*words, "--tokenizer", base)
     assert (tmp_path / "out/tokenizer.json").read_text() == '{"of": "base"}'
