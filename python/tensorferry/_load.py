@@ -119,7 +119,7 @@ def load_state(
         base = text_of(hf_path) or text_of(weights_path)
     base_source: Source = "huggingface" if hf_path else "weights"
 
-    # A run that resumes does not call this unless it needs its base, and so does not wait for the Hub.
+    # Pinning asks the Hub, so a resumed run does so only if the base weights must be read.
     @functools.cache
     def pin_model() -> None:
         request.model = pinned_model(config, model, recipe, channel)

@@ -5,7 +5,7 @@
 namespace tensorferry {
 
 struct RestoreSource {
-  // Says when the item that holds the optimizer's state is opened too. If it is not, it may be missing.
+  // Says when the optimizer's folder in a step is opened too. A folder that is not opened need not exist.
   enum class Optimizer : std::uint8_t { kNever, kWithWholeStep, kAlways };
 
   std::string url;
