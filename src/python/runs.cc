@@ -121,15 +121,17 @@ Checkpoint open_weights_in_all(const std::string& path, nb::handle channel) {
   return interruptibly([&] { return open_in_all(path, *group); });
 }
 
-// A URL that cannot be pinned is returned as it is, so that it fails only if something is read from it.
+// If the Hub does not tell the commit, this pins `url` to Git's null commit, which no repository has. A
+// restore that never reads from `url` then succeeds, and one that does fails instead of following the branch.
 std::string pin_in_all(const std::string& url, nb::handle channel) {
   const std::shared_ptr<ProcessGroup> group = group_from(channel);
+  constexpr std::size_t kCommitDigits = 40;
   const auto pin = [&]() -> std::string {
     try {
       return pinned_url(locate(url));
     } catch (const Error& error) {
       if (error.kind() == Error::Kind::kCancelled) throw;
-      return url;
+      return url_at_commit(url, std::string(kCommitDigits, '0'));
     }
   };
   return interruptibly([&] { return group->broadcast(pin); });

@@ -91,6 +91,21 @@ def test_a_repository_that_is_not_needed_may_be_gone(hub, tmp_path):
     assert processes.run(2, restore_without_the_hub, tmp_path / "whole", hub.URL) == [[[3], [3]]] * 2
 
 
+def error_of_restore(*arguments):
+    with pytest.raises(tensorferry.Error) as raised:
+        embedding_by_config(*arguments)
+    return str(raised.value)
+
+
+def test_a_config_that_could_not_be_pinned_is_not_read_from_its_branch(hub, tiny):
+    model = tiny("llama2")
+    hub.revisions["main"], failures = model, [404]
+    hub.api.answer = lambda request, body: failures.pop() if failures else hub.answer(request, body)
+    shape = read_weights(model)["model.embed_tokens.weight"].shape
+    for message in processes.run(2, error_of_restore, "restore", model, hub.URL, shape):
+        assert_mentions(message, hub.URL, "404")
+
+
 def test_a_host_whose_cache_has_an_older_commit_stops_the_restore(hub, tmp_path):
     hub.revisions["main"] = filled(tmp_path / "new", 2)
     cached = tmp_path / "cache/models--org--model"

@@ -26,10 +26,15 @@ Location locate(const std::string& url) {
   return {local_store(), url.substr(0, std::max<std::size_t>(url.find_last_not_of('/') + 1, 1))};
 }
 
+std::string url_at_commit(const std::string& url, const std::string& commit) {
+  const std::optional<remote::StoreUrl> far = remote::parse_store_url(url);
+  if (!far || far->scheme != "hf") return url;
+  return fmt::format("hf://{}@{}{}", far->name, commit, far->path.substr(far->root.size()));
+}
+
 std::string pinned_url(const Location& where) {
-  const std::optional<remote::StoreUrl> far = remote::parse_store_url(where.path);
-  if (!far || far->scheme != "hf") return where.path;
-  return fmt::format("hf://{}@{}{}", far->name, where.store->commit_id(), far->path.substr(far->root.size()));
+  // A tree in memory has no store.
+  return where.store ? url_at_commit(where.path, where.store->commit_id()) : where.path;
 }
 
 }  // namespace tensorferry

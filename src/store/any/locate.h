@@ -11,6 +11,9 @@ namespace tensorferry {
 // too.
 [[nodiscard]] Location locate(const std::string& url);
 
+// Returns `url` with `commit` as its revision. A path outside the Hub is returned unchanged.
+[[nodiscard]] std::string url_at_commit(const std::string& url, const std::string& commit);
+
 // Returns a path or a URL of `where` that locate() reads at the same commit, even if a branch moves
 // meanwhile.
 [[nodiscard]] std::string pinned_url(const Location& where);
