@@ -30,6 +30,16 @@ std::shared_ptr<const Recipe> builtin_recipe(const Value& config, const Location
   return recipe;
 }
 
+// Reads a file that the caller has named. A flaw in such a file must not count as damage to the checkpoint,
+// or a restore would give up an intact step for an older one.
+template <class Read>
+auto read_argument(const Read& read) try {
+  return with_second_read(read);
+} catch (const Error& error) {
+  if (error.kind() != Error::Kind::kDamaged) throw;
+  throw with_kind(Error::Kind::kInvalid, error);
+}
+
 // Returns the files beside a config.json, or those that a converted checkpoint carries.
 ModelFiles named_files(const Location& named) {
   if (named.is_folder() && !(named / kConfigFile).stat()) {
@@ -157,7 +167,7 @@ ResolvedModel require_model(const Checkpoint& checkpoint, const ModelOptions& op
   std::string recipe_name = "the recipe that the checkpoint carries";
   if (!options.recipe.empty()) {
     const Location file = locate(options.recipe);
-    user_recipe = file.read(kMaxRecipeBytes);
+    user_recipe = read_argument([&] { return file.read(kMaxRecipeBytes); });
     recipe_name = file.shown();
   }
   std::shared_ptr<const Recipe> recipe;
@@ -166,7 +176,7 @@ ResolvedModel require_model(const Checkpoint& checkpoint, const ModelOptions& op
 
   ModelFiles files = checkpoint.files;
   if (!options.config.empty()) {
-    files = overlaid(checkpoint.files, named_files(locate(options.config)));
+    files = overlaid(checkpoint.files, read_argument([&] { return named_files(locate(options.config)); }));
     if (record.has_trained_tokenizer) files = overlaid(std::move(files), tokenizer_files(checkpoint.files));
   } else if (prefer == Prefer::kNamed && !options.model.empty()) {
     files.erase(kConfigFile);
@@ -177,8 +187,8 @@ ResolvedModel require_model(const Checkpoint& checkpoint, const ModelOptions& op
   std::string text;
   const auto file = files.find(kConfigFile);
   if (file != files.end()) {
-    text = read_config(file->second);
-    config = parse_config(text, file->second.shown());
+    const auto read = [&] { return parse_config(text = read_config(file->second), file->second.shown()); };
+    config = options.config.empty() ? read() : read_argument(read);
     if (!recipe) recipe = builtin_recipe(config, file->second, options.model);
     // The name may be mistyped, or one that is refused.
     if (!options.model.empty() && !recipe->models.empty())

@@ -177,6 +177,22 @@ def test_a_path_that_is_not_there_is_no_fresh_start(tmp_path, argument):
         tensorferry.load_state(dict(w=0), **{argument: tmp_path / "absent"})
 
 
+@pytest.mark.parametrize(
+    ("argument", "name"), [("config", "absent"), ("config", "."), ("config", "cut"), ("recipe", "absent")]
+)
+def test_a_bad_config_or_recipe_does_not_make_a_step_look_damaged(tmp_path, argument, name):
+    (tmp_path / "cut").write_text("{")
+    tree = dict(w=np.ones(2))
+    with tensorferry.CheckpointManager(tmp_path / "run") as manager:
+        manager.save(1, tree)
+        manager.save(2, tree | dict(more=np.ones(2)))
+    with tensorferry.CheckpointManager(tmp_path / "run") as manager:
+        with pytest.raises(tensorferry.Error, match=r"is missing|not valid JSON") as raised:
+            tensorferry.load_state(tree, manager=manager, partial=True, **{argument: tmp_path / name})
+        assert raised.value.kind == "invalid"
+        assert tensorferry.load_state(tree, manager=manager, partial=True).step == 2
+
+
 def test_a_run_whose_every_step_is_damaged_is_no_fresh_start(tmp_path):
     tree = dict(w=np.ones(10_000))
     with tensorferry.CheckpointManager(tmp_path) as manager:
