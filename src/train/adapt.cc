@@ -77,7 +77,12 @@ class Fitting {
     if (options_.model.model.empty() || record.choices.empty() ||
         checkpoint_.format != Checkpoint::Format::kOrbax)
       return;
-    const auto named = probe([&] { return model_if_known(checkpoint_, options_.model); });
+    auto named = probe([&] { return model_if_known(checkpoint_, options_.model); });
+    // The name tells the ordering even if the config or the recipe cannot be read.
+    const auto by_name = [&] {
+      return std::optional(require_model(checkpoint_, {.model = options_.model.model}, Prefer::kNamed));
+    };
+    if (!named) named = probe(by_name);
     for (const auto& [choice, form] : named ? named->model.hidden_choices() : Forms()) {
       if (!record.choices.contains(choice) || record.choices.at(choice) == form) continue;
       throw advise(

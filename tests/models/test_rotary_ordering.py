@@ -124,3 +124,6 @@ def test_a_restore_refuses_the_name_of_the_other_ordering(base, tmp_path):
     target = tensorferry.restore(tmp_path / "pairs")
     with pytest.raises(tensorferry.MismatchError, match="records the rotary ordering `pairs`"):
         tensorferry.restore(tmp_path / "pairs", target, model=NAMES["halves"])
+    for mistyped in (dict(config=tmp_path / "nowhere"), dict(recipe=tmp_path / "nowhere.yaml")):
+        with pytest.raises(tensorferry.MismatchError, match="records the rotary ordering `pairs`"):
+            tensorferry.restore(tmp_path / "pairs", target, model=NAMES["halves"], **mistyped)
