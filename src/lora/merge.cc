@@ -288,11 +288,14 @@ void Merger::take_trained_files() {
   const ModelFiles tokenizer = tokenizer_files(trained);
   const std::string& named = options_.model.tokenizer;
   const auto names_vocabulary = [&] { return has_tokenizer(with_named_tokenizer({}, named)); };
-  // If a damaged file of the adapter were skipped, the output would get the base's file, which may differ.
-  const auto damaged = std::ranges::find_if(tokenizer.rejected, &RejectedFile::is_damage);
-  if (damaged != tokenizer.rejected.end() && !probe(names_vocabulary)) {
-    throw advise(invalid("{}", damaged->message), {},
-                 "if the adapter was trained with the base's tokenizer, you may delete that file instead");
+  const auto replaces_base = [](const std::string& name) {
+    return is_of_tokenizer(name) || name == kGenerationConfigFile || name.ends_with("processor_config.json");
+  };
+  // If a rejected file of the adapter were skipped, the output would get the base's file, which may differ.
+  for (const RejectedFile& file : trained.rejected) {
+    if (!replaces_base(file.name) || (is_of_tokenizer(file.name) && probe(names_vocabulary))) continue;
+    throw advise(invalid("{}", file.message), {},
+                 "if the adapter was trained with the base's file, you may delete the adapter's instead");
   }
   if (!tokenizer.empty()) {
     // The adapter may have only a template, which goes with the vocabulary that --config names.
@@ -307,8 +310,7 @@ void Merger::take_trained_files() {
   }
   // The base's licence stays, and so does whatever else says how to load the model.
   std::erase_if(trained, [&](const auto& file) {
-    return base_.files.contains(file.first) && !is_of_tokenizer(file.first) &&
-           file.first != kGenerationConfigFile && !file.first.ends_with("processor_config.json");
+    return base_.files.contains(file.first) && !replaces_base(file.first);
   });
   base_.files = overlaid(std::move(base_.files), std::move(trained));
   base_.provenance.erase("origin");

@@ -297,11 +297,13 @@ def test_adapters_and_merges_follow_the_same_rules(model, tmp_path):
     stock_peft.make_adapter(model, adapter, [[1, 2]], tokens=320)
     crafted.write(adapter, {"train.py": SECRET, "chat_template.jinja": TEMPLATE})
     link(adapter / "tokenizer_config.json", private_file(tmp_path, CREDENTIALS))
-    merged = cli.convert(model, tmp_path / "merged", "--adapter", adapter, "--to", "hf")
-    assert merged["files"] == model_files(tmp_path / "merged") == ["chat_template.jinja", "config.json"]
+    merge = (model, tmp_path / "merged", "--adapter", adapter, "--to", "hf")
+    assert "tokenizer_config.json is left behind" in cli.refusal(*merge)
     copied = cli.convert(adapter, tmp_path / "copy", "--to", "safetensors")
     assert copied["files"] == model_files(tmp_path / "copy") == ["adapter_config.json", "chat_template.jinja"]
-    for report in (merged, copied):
-        assert any("tokenizer_config.json is left behind" in warning for warning in report["warnings"])
+    assert any("tokenizer_config.json is left behind" in warning for warning in copied["warnings"])
+    (adapter / "tokenizer_config.json").unlink()
+    merged = cli.convert(*merge)
+    assert merged["files"] == model_files(tmp_path / "merged") == ["chat_template.jinja", "config.json"]
     link(adapter / "adapter_config.json", tmp_path / "home/private")
     assert "is left behind" in cli.refusal(adapter, tmp_path / "output", "--to", "safetensors")

@@ -275,6 +275,19 @@ def test_an_adapters_template_goes_with_the_vocabulary_that_config_names(tiny, t
     assert (tmp_path / "out/chat_template.jinja").read_text() == "trained"
 
 
+@pytest.mark.parametrize("content", ["", "something else"], ids=["empty", "unrecognized"])
+@pytest.mark.parametrize(
+    "name", ["tokenizer.json", "chat_template.jinja", "generation_config.json", "preprocessor_config.json"]
+)
+def test_the_base_does_not_stand_in_for_a_bad_link_of_the_adapter(tiny, tmp_path, name, content):
+    base, adapter = base_and_adapter(tiny, tmp_path)
+    (tmp_path / "elsewhere").write_text(content)
+    (adapter / name).symlink_to(tmp_path / "elsewhere")
+    message = cli.error("convert", base, tmp_path / "out", "--to", "hf", "--adapter", adapter)
+    assert f"{adapter / name} is left behind" in message
+    assert not (tmp_path / "out").exists()
+
+
 @pytest.mark.parametrize("name", ["tokenizer.json", "chat_template.jinja"])
 def test_the_base_does_not_stand_in_for_an_empty_file_of_the_adapters_tokenizer(tiny, tmp_path, name):
     base, adapter = base_and_adapter(tiny, tmp_path)
