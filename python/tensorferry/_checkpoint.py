@@ -22,7 +22,7 @@ from tensorferry._options import (
     resources,
     text_of,
 )
-from tensorferry._pinned import is_on_hub, pinned_model
+from tensorferry._pinned import Pins, is_on_hub
 from tensorferry._process_group import members_of, new_channel, on_all_processes, process_index, spans_job
 from tensorferry._restore import RestoreRequest
 from tensorferry._shards import borrow
@@ -136,8 +136,8 @@ def restore(
         request.channel = new_channel()
         with on_all_processes(request.channel, begins_call=True):
             pass
-        request.model = pinned_model(config, model, recipe, request.channel)
-    with Candidates(request.read, None, request.channel) as candidates:
+    with Pins(request.channel) as pins, Candidates(request.read, None, request.channel) as candidates:
+        request.model = pins.model(config, model, recipe)
         candidates.from_path(text_of(path), request.wants_optimizer, step, item or "")
         return request.tree_of(candidates.values)
 

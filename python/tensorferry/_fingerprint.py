@@ -14,7 +14,7 @@ import numpy as np
 from tensorferry import _core
 from tensorferry._arrays import Shape, Type, described, slices_of
 from tensorferry._boxes import slabs
-from tensorferry._options import absolute
+from tensorferry._options import absolute, model_options
 from tensorferry._tree import Leaf, Path, is_jax
 
 HOST_SLAB_VALUES = 1 << 18
@@ -74,11 +74,10 @@ def base_record(
 ) -> dict[str, Any]:
     """Returns the `base` of an adapter's record. It has a family if our recipe arranged the weights."""
     path = base and absolute(base.pinned_path)
-    model = (
-        _core.Model.of(base, options)
-        if base and (base.is_safetensors or "family" in base.provenance)
-        else None
-    )
+    model = None
+    if base and (base.is_safetensors or "family" in base.provenance):
+        # A converted base describes itself, so the record is whole even if a named config cannot be read.
+        model = _core.Model.of(base, options) or _core.Model.of(base, model_options(None, None, None))
     known = dict(family=model.family, choices=model.hidden_choices()) if model else {}
     return dict(path=path) | known | fingerprint.as_fields()
 

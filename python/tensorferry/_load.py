@@ -1,6 +1,5 @@
 """Loads a training job's first state from the first of its sources that exists."""
 
-import functools
 import pkgutil
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -15,7 +14,7 @@ from tensorferry._iterator import Resumable
 from tensorferry._lora_restore import LoraRestore
 from tensorferry._manager import CheckpointManager
 from tensorferry._options import PathLike, Size, check_arguments, model_options, resources, text_of
-from tensorferry._pinned import pinned, pinned_model
+from tensorferry._pinned import Pins
 from tensorferry._process_group import new_channel, on_all_processes
 from tensorferry._restore import RestoreRequest, as_stored
 from tensorferry._shards import borrow
@@ -119,11 +118,6 @@ def load_state(
         base = text_of(hf_path) or text_of(weights_path)
     base_source: Source = "huggingface" if hf_path else "weights"
 
-    # Pinning asks the Hub, so a resumed run does so only if the base weights must be read.
-    @functools.cache
-    def pin_model() -> None:
-        request.model = pinned_model(config, model, recipe, channel)
-
     def as_weights(checkpoint: _core.Checkpoint) -> tuple[_core.Checkpoint, bool]:
         if lora_restore:
             like = described((leaf.path, type_of(leaf)) for leaf in request.leaves)
@@ -144,22 +138,20 @@ def load_state(
         ("adapter", text_of(adapter_path), as_weights) if lora_restore else (base_source, base, as_weights),
         ("state", text_of(state_path), as_state),
     ]
-    with Candidates(
-        lora_restore.read_adapter if lora_restore else request.read, iterator, channel
-    ) as candidates:
+    read = lora_restore.read_adapter if lora_restore else request.read
+    with Pins(channel) as pins, Candidates(read, iterator, channel) as candidates:
+        request.model = pins.model(config, model, recipe)
         source: Source = "run" if manager and candidates.from_run(manager._run, None) else "nothing"
         for name, place, prepare in order:
             if place and source == "nothing":
                 source = name
-                pin_model()
                 if name == "adapter":
-                    base = pinned(base, channel)
+                    base = pins.path(base)
                 candidates.from_path(place, request.wants_optimizer and name == "state", prepare=prepare)
         checkpoint = candidates.checkpoint
         if lora_restore and checkpoint:
             lora_restore.take_adapter(checkpoint, candidates.values)
         if lora_restore and base and (lora_restore.lacks_base or not checkpoint):
-            pin_model()
             opened = lora_restore.take_base(base, channel)
             if not checkpoint:
                 source, checkpoint = base_source, opened

@@ -1,6 +1,7 @@
 // Bindings for saving and for a run's Manager.
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/set.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -121,20 +122,25 @@ Checkpoint open_weights_in_all(const std::string& path, nb::handle channel) {
   return interruptibly([&] { return open_in_all(path, *group); });
 }
 
-// If the Hub does not tell the commit, this pins `url` to Git's null commit, which no repository has. A
-// restore that never reads from `url` then succeeds, and one that does fails instead of following the branch.
-std::string pin_in_all(const std::string& url, nb::handle channel) {
+// Returns `url` at the commit that the first process finds. If the lookup fails, it returns `url` at the
+// commit `otherwise`, and the error's message.
+std::pair<std::string, std::string> pin_in_all(const std::string& url, const std::string& otherwise,
+                                               nb::handle channel) {
   const std::shared_ptr<ProcessGroup> group = group_from(channel);
-  constexpr std::size_t kCommitDigits = 40;
+  std::string failure;
   const auto pin = [&]() -> std::string {
     try {
       return pinned_url(locate(url));
     } catch (const Error& error) {
       if (error.kind() == Error::Kind::kCancelled) throw;
-      return url_at_commit(url, std::string(kCommitDigits, '0'));
+      failure = error.what();
+      return url_at_commit(url, otherwise);
     }
   };
-  return interruptibly([&] { return group->broadcast(pin); });
+  return interruptibly([&] {
+    std::string pinned = group->broadcast(pin);
+    return std::pair(std::move(pinned), group->broadcast([&] { return failure; }));
+  });
 }
 
 // Python's exit handlers cannot set the exit status. This one runs after all of them, in forked children too.
@@ -179,7 +185,7 @@ void bind_runs(nb::module_& module) {
       .def("restore", restore_step, optional, any, any);
   module.def("restore", restore_path, any, optional, any, any, any, optional, any, any);
   module.def("open_in_all", open_weights_in_all, any, optional);
-  module.def("pin_in_all", pin_in_all, any, optional);
+  module.def("pin_in_all", pin_in_all, any, any, optional);
   module.def("is_run",
              [](const std::string& path) { return interruptibly([&] { return is_run(locate(path)); }); });
   module.def("step_folders", [](const std::string& path) {

@@ -79,6 +79,25 @@ def test_a_push_to_the_repository_of_the_config(call, hub, tiny, tmp_path):
     np.testing.assert_array_equal(np.concatenate(shards), embedding)
 
 
+def resume_by_config(_, run, target, url):
+    os.environ.pop("HF_HUB_OFFLINE", None)
+    with tensorferry.CheckpointManager(run) as manager:
+        return tensorferry.load_state(target, manager=manager, config=url).state
+
+
+def test_a_push_to_the_repository_of_the_config_while_a_run_resumes(hub, tiny, tmp_path):
+    model, weights = tiny("llama2"), {}
+    for layout in ("scanned", "unscanned"):
+        cli.convert(model, tmp_path / layout, "--layout", layout)
+        weights[layout] = tensorferry.restore(tmp_path / layout)["params"]
+    with tensorferry.CheckpointManager(tmp_path / "run") as manager:
+        manager.save(1, weights["scanned"])
+    hub.push_once_opened(model, edited(model, tmp_path / "new", model_type="unknown"))
+    target = jax.tree.map(np.zeros_like, weights["unscanned"])
+    for state in processes.run(2, resume_by_config, tmp_path / "run", target, hub.URL):
+        jax.tree.map(np.testing.assert_array_equal, state, weights["unscanned"])
+
+
 def restore_without_the_hub(_, path, url):
     os.environ.pop("HF_HUB_OFFLINE", None)
     restored = tensorferry.restore(path, adapted(), config=url)
@@ -99,11 +118,26 @@ def error_of_restore(*arguments):
 
 def test_a_config_that_could_not_be_pinned_is_not_read_from_its_branch(hub, tiny):
     model = tiny("llama2")
-    hub.revisions["main"], failures = model, [404]
+    hub.revisions["main"], failures = model, [401]
     hub.api.answer = lambda request, body: failures.pop() if failures else hub.answer(request, body)
     shape = read_weights(model)["model.embed_tokens.weight"].shape
     for message in processes.run(2, error_of_restore, "restore", model, hub.URL, shape):
-        assert_mentions(message, hub.URL, "404")
+        assert_mentions(message, hub.URL, "401")
+        assert "@0000" not in message
+
+
+@forked
+def error_of_base(url, adapter):
+    os.environ.pop("HF_HUB_OFFLINE", None)
+    with pytest.raises(tensorferry.Error) as raised:
+        tensorferry.load_state(adapted(), hf_path=url, adapter_path=adapter)
+    return str(raised.value)
+
+
+def test_a_mistyped_branch_of_an_adapters_base_is_named(hub, tiny, tmp_path):
+    hub.revisions["main"] = model = tiny("llama2")
+    adapter = adapter_of(model, tmp_path / "adapter", ["model.layers.0.self_attn.o_proj"])
+    assert_mentions(error_of_base(f"{hub.URL}@mian", adapter), f"{hub.URL}@mian", "404")
 
 
 def test_a_host_whose_cache_has_an_older_commit_stops_the_restore(hub, tmp_path):
@@ -171,6 +205,18 @@ def test_a_peft_adapter_gets_the_weights_of_the_commit_whose_config_it_got(hub, 
     modules = [weight.removesuffix(".weight") for weight in read_weights(model) if "o_proj" in weight]
     embedding = embedding_under_adapter(model, adapter_of(model, tmp_path / "adapter", modules), hub.URL)
     np.testing.assert_array_equal(embedding, read_weights(model)[name])
+
+
+@forked
+def test_a_converted_base_is_recorded_whole_despite_a_mistyped_config(tiny, tmp_path):
+    cli.convert(tiny("qwen3"), tmp_path / "base", "--to", "tunix")
+    target = tensorferry.restore(tmp_path / "base") | dict(
+        w_lora_a=np.zeros((4, 2)), w_lora_b=np.zeros((2, 4))
+    )
+    options = dict(weights_path=tmp_path / "base", lora=qwix.LoraRule(rank=2, alpha=4))
+    expected = tensorferry.load_state(target, **options).lora["base"]
+    assert expected["family"] == "qwen3"
+    assert tensorferry.load_state(target, config=tmp_path / "nowhere", **options).lora["base"] == expected
 
 
 def recorded_base(_, url):
