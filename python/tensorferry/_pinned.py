@@ -18,7 +18,8 @@ class Pins:
     """Pins the paths of one restore. All processes of `channel` make the same calls.
 
     A path whose lookup fails is pinned to Git's null commit, which no repository has. A restore that never
-    reads that path then succeeds. One that does read it fails, and on exit the lookup's error is raised.
+    reads that path then succeeds. If a restore does read the path, the `with` block raises the lookup's
+    error.
     """
 
     def __init__(self, channel: Channel | None) -> None:
